@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.25)
+project(shoal VERSION 0.1.0 LANGUAGES CXX)
+
+option(SHOAL_CUDA "Build the CUDA module" OFF)
+option(SHOAL_TESTS "Build the tests and benchmarks" ON)
+
+include(cmake/targets.cmake)
+
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Threads REQUIRED)
+
+# What users run. `all` adds the tests and benchmarks.
+add_custom_target(product)
+
+shoal_add_folders(src/* src/backend/*)
+if(SHOAL_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  include(GoogleTest)
+  shoal_add_folders(tests/* bench)
+endif()

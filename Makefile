@@ -1,0 +1,69 @@
+# Every target installs what it needs, with no root. docs/development.md explains each one.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+FLAGS ?=
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+# Environments are named after what they hold, so all checkouts share them and one ccache.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shoal
+checksum = $(firstword $(shell cat $(1) | cksum))
+TOOLCHAIN := $(CACHE)/toolchain-$(call checksum,environment.yml)
+VENV := $(CACHE)/venv-$(call checksum,environment.yml tests/requirements.txt)
+
+export PATH := $(VENV)/bin:$(TOOLCHAIN)/bin:$(PATH):/usr/local/cuda/bin
+export CCACHE_BASEDIR := $(CURDIR)
+export SHOAL_BUILD_DIR := $(abspath $(BUILD))
+export PYTHONDONTWRITEBYTECODE := 1
+
+CUDA ?= 0
+SOURCES = $(wildcard $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh'))
+
+.PHONY: build serve test test-gpu lint format configure compile-tests shell clean
+
+build: configure
+	cmake --build $(BUILD) -j $(JOBS) --target product
+
+serve: CUDA = $(shell PATH="$(PATH)"; nvidia-smi -L >/dev/null 2>&1 && command -v nvcc >/dev/null && echo 1 || echo 0)
+serve: build
+	$(BUILD)/bin/shoal serve --model-path "$(MODEL)" $(FLAGS)
+
+test: compile-tests $(VENV)/.ready
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --progress
+	pytest
+
+lint: compile-tests $(VENV)/.ready
+	@clang-format --dry-run --Werror $(SOURCES)
+	ruff check
+	ruff format --check
+	mypy
+	python tools/tidy.py --build $(BUILD) --cache $(CACHE)/tidy --jobs $(JOBS)
+
+format: $(VENV)/.ready
+	@clang-format -i $(SOURCES)
+	ruff format
+
+# A shell with the toolchain and the oracles on PATH, or one command: make shell RUN='ninja -C build'.
+shell: $(VENV)/.ready
+	@$(or $(value RUN),bash)
+
+clean:
+	rm -rf $(BUILD)
+
+compile-tests: configure
+	cmake --build $(BUILD) -j $(JOBS)
+
+configure: $(TOOLCHAIN)/.ready
+	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHOAL_CUDA=$(CUDA) \
+	  -DCMAKE_PREFIX_PATH=$(TOOLCHAIN) \
+	  -DCMAKE_CXX_COMPILER=$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++ \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+
+$(TOOLCHAIN)/.ready:
+	tools/install-toolchain environment.yml $(TOOLCHAIN)
+	touch $@
+
+$(VENV)/.ready: | $(TOOLCHAIN)/.ready
+	uv venv --quiet --clear --python $(TOOLCHAIN)/bin/python $(VENV)
+	uv pip install --python $(VENV)/bin/python --requirement tests/requirements.txt
+	touch $@

@@ -1,0 +1,29 @@
+#include "base/error.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+namespace shoal {
+
+Error::Error(ErrorKind kind, const std::string& cause, std::string remedy, std::string field)
+    : std::runtime_error(cause),
+      kind_(kind),
+      remedy_(std::move(remedy)),
+      field_(std::move(field)) {}
+
+std::string Error::one_line() const {
+  return remedy_.empty() ? what() : fmt::format("{}; {}", what(), remedy_);
+}
+
+std::string system_message(int error_number) {
+  return std::generic_category().message(error_number);
+}
+
+void check_failed(const char* file, int line, const char* condition, const std::string& values) {
+  fmt::print(stderr, "internal error at {}:{}: expected {}{}{}\n", file, line, condition,
+             values.empty() ? "" : ", but ", values);
+  std::abort();
+}
+
+}  // namespace shoal

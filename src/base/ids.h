@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shoal {
+
+using TokenId = int32_t;
+
+enum class RequestId : int64_t {};
+enum class StepId : int64_t {};
+enum class PageId : int32_t {};
+
+// Padding writes here. It is never given to a request.
+inline constexpr PageId kReservedPage{0};
+
+// A token that the host may not have seen yet: an id, or "the one last sampled for this seat".
+// A seat is a running request's place in the device's per-request arrays.
+class TokenRef {
+ public:
+  TokenRef() = default;
+  static constexpr TokenRef known(TokenId id) { return TokenRef(id); }
+  static constexpr TokenRef last_sampled(int32_t seat) { return TokenRef(~seat); }
+
+  constexpr TokenId resolve(const TokenId* sampled_by_seat) const {
+    return bits_ >= 0 ? bits_ : sampled_by_seat[~bits_];
+  }
+
+ private:
+  explicit constexpr TokenRef(int32_t bits) : bits_(bits) {}
+  int32_t bits_ = 0;
+};
+
+}  // namespace shoal

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "base/number_formats.h"
+
+namespace shoal {
+
+// How a fast back end stores a matrix. F32 and F16 sources are rounded to BF16.
+enum class WeightFormat { kBF16, kBlockFp8 };
+
+// Rows of a matrix in host memory, as a checkpoint holds them: [out, in].
+struct MatrixSource {
+  const std::byte* data = nullptr;
+  DType type = DType::kBF16;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t row_stride = 0;         // In elements.
+  const float* scales = nullptr;  // FP8 only: a multiplier per block; edge blocks are partial.
+  int64_t scale_stride = 0;
+
+  // Writes the `columns` true values of one row.
+  void read_row(int64_t row, float* out) const;
+};
+
+// Several matrices with one input, stacked by rows so that one product serves them all.
+struct MatrixShape {
+  std::vector<int64_t> part_rows;
+  int64_t columns = 0;
+  WeightFormat format = WeightFormat::kBF16;
+
+  int64_t rows() const;
+};
+
+// `count` gated FFNs, each down(silu(gate x) * up x). A dense FFN has count 1.
+struct FfnShape {
+  int64_t count = 1;
+  int64_t hidden = 0;
+  int64_t width = 0;
+  WeightFormat format = WeightFormat::kBF16;
+};
+
+enum class FfnPart { kGate, kUp, kDown };  // [width, hidden] twice, then [hidden, width].
+
+// MLA's kv_b_proj, [heads * (nope + value), latent]: per head, W_UK's rows and then W_UV's.
+struct MlaUpShape {
+  int64_t heads = 0;
+  int64_t latent = 0;
+  int64_t nope = 0;
+  int64_t value = 0;
+  WeightFormat format = WeightFormat::kBF16;
+};
+
+// Weights as a back end packed them. Each back end derives its own; others see only the shape.
+template <class Shape>
+class Packed {
+ public:
+  explicit Packed(Shape shape) : shape_(std::move(shape)) {}
+  Packed(const Packed&) = delete;
+  Packed& operator=(const Packed&) = delete;
+  virtual ~Packed() = default;
+
+  const Shape& shape() const { return shape_; }
+
+ private:
+  Shape shape_;
+};
+
+using Matrix = Packed<MatrixShape>;
+using Ffns = Packed<FfnShape>;
+using MlaUp = Packed<MlaUpShape>;
+
+// A source stays valid until its reader is called again. Its type is FP8 exactly when the
+// shape's format is.
+using MatrixReader = std::function<MatrixSource(int64_t part)>;
+using FfnReader = std::function<MatrixSource(int64_t index, FfnPart part)>;
+
+}  // namespace shoal
