@@ -53,7 +53,9 @@ clean:
 compile-tests: configure
 	cmake --build $(BUILD) -j $(JOBS)
 
+# CMake's cache remembers paths, so another toolchain starts it afresh.
 configure: $(TOOLCHAIN)/.ready
+	@grep -qsF $(TOOLCHAIN) $(BUILD)/CMakeCache.txt || rm -f $(BUILD)/CMakeCache.txt
 	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHOAL_CUDA=$(CUDA) \
 	  -DCMAKE_PREFIX_PATH=$(TOOLCHAIN) \
 	  -DCMAKE_CXX_COMPILER=$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++ \

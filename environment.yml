@@ -9,6 +9,7 @@ dependencies:
   - ninja=1.13
   - ccache=4.14
   - pkg-config=0.29
+  - clang-22=22.1  # Holds the built-in headers that clang-tidy parses.
   - clang-tools=22.1
   - clang-format=22.1
   - python=3.12
