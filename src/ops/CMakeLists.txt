@@ -1,1 +1,6 @@
-shoal_library(ops SOURCES weights.cpp host_device.cpp PUBLIC shoal_base)
+shoal_library(ops
+  SOURCES
+    host_device.cpp
+    reference_sizing.cpp
+    weights.cpp
+  PUBLIC shoal_base)

@@ -1,0 +1,3 @@
+shoal_library(reference
+  SOURCES attention.cpp dense.cpp moe.cpp reference_device.cpp sampling.cpp
+  PUBLIC shoal_ops)

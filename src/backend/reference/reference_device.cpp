@@ -1,0 +1,81 @@
+#include "backend/reference/reference_device.h"
+
+#include <algorithm>
+
+#include "backend/reference/reference_ops.h"
+#include "base/arithmetic.h"
+#include "ops/host_device.h"
+#include "ops/reference_sizing.h"
+
+namespace shoal {
+namespace reference {
+namespace {
+
+class ReferenceDevice final : public HostDevice {
+ public:
+  std::string description() const override { return "reference, scalar FP32"; }
+  const Sizing& sizing() const override { return sizing_; }
+  Ops& ops() override { return ops_; }
+  void reserve(const Workload& /*workload*/) override {}
+
+  std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& read) override {
+    auto matrix = std::make_unique<StackedMatrix>(shape);
+    for (int64_t part = 0; part < std::ssize(shape.part_rows); ++part) {
+      matrix->parts.push_back(copy(read(part), shape.format));
+    }
+    return matrix;
+  }
+
+  std::unique_ptr<Ffns> pack(const FfnShape& shape, const FfnReader& read) override {
+    auto packed = std::make_unique<PlainFfns>(shape);
+    for (int64_t index = 0; index < shape.count; ++index) {
+      packed->ffns.push_back({copy(read(index, FfnPart::kGate), shape.format),
+                              copy(read(index, FfnPart::kUp), shape.format),
+                              copy(read(index, FfnPart::kDown), shape.format)});
+    }
+    return packed;
+  }
+
+  std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixSource& source) override {
+    auto packed = std::make_unique<PlainMlaUp>(shape);
+    packed->matrix = copy(source, shape.format);
+    return packed;
+  }
+
+ private:
+  PlainMatrix copy(const MatrixSource& source, WeightFormat format) {
+    const int64_t rows = source.rows;
+    const int64_t columns = source.columns;
+    Buffer memory = allocate(ReferenceSizing::matrix_bytes(rows, columns, format));
+    MatrixSource values{memory.get(), DType::kF32, rows, columns, columns};
+    if (format != WeightFormat::kBlockFp8) {
+      auto* floats = reinterpret_cast<float*>(memory.get());
+      for (int64_t row = 0; row < rows; ++row) source.read_row(row, floats + row * columns);
+      return {std::move(memory), values};
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      std::copy_n(source.data + row * source.row_stride, columns, memory.get() + row * columns);
+    }
+    auto* scales = reinterpret_cast<float*>(memory.get() + round_up(rows * columns, 4));
+    values.type = DType::kFp8;
+    values.scales = scales;
+    values.scale_stride = ceil_div(columns, kFp8Block);
+    for (int64_t block = 0; block < ceil_div(rows, kFp8Block); ++block) {
+      std::copy_n(source.scales + block * source.scale_stride, values.scale_stride,
+                  scales + block * values.scale_stride);
+    }
+    return {std::move(memory), values};
+  }
+
+  ReferenceSizing sizing_;
+  ReferenceOps ops_;
+};
+
+}  // namespace
+}  // namespace reference
+
+std::unique_ptr<Device> make_reference_device() {
+  return std::make_unique<reference::ReferenceDevice>();
+}
+
+}  // namespace shoal
