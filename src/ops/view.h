@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -40,7 +41,8 @@ struct View : Extents<Rank> {
   T* data = nullptr;
 
   View() = default;
-  constexpr View(T* first, const Extents<Rank>& extents) : Extents<Rank>(extents), data(first) {}
+  template <std::derived_from<Extents<Rank>> E>  // So that a braced list always means sizes.
+  constexpr View(T* first, const E& extents) : Extents<Rank>(extents), data(first) {}
   constexpr View(T* first, const std::array<int64_t, Rank>& sizes)
       : View(first, Extents<Rank>::dense(sizes)) {}
   template <class U>
@@ -78,7 +80,8 @@ struct UntypedView : Extents<Rank> {
   DType type = DType::kF32;
 
   UntypedView() = default;
-  constexpr UntypedView(Byte* first, DType element, const Extents<Rank>& extents)
+  template <std::derived_from<Extents<Rank>> E>
+  constexpr UntypedView(Byte* first, DType element, const E& extents)
       : Extents<Rank>(extents), data(first), type(element) {}
   constexpr UntypedView(Byte* first, DType element, const std::array<int64_t, Rank>& sizes)
       : UntypedView(first, element, Extents<Rank>::dense(sizes)) {}
