@@ -1,0 +1,34 @@
+#pragma once
+
+// Loads the CUDA back end at run time, so that the program starts with no NVIDIA libraries.
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+
+#include "ops/device.h"
+
+namespace shoal {
+
+struct CudaMemory {
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;  // With this process's CUDA context already made.
+};
+
+// Whether the machine shows an NVIDIA GPU, usable or not. It does not start the driver.
+bool nvidia_gpu_present();
+
+// Both throw kUnavailable if the module, the driver or that GPU is absent, and kFailed if the
+// module is broken, the driver is too old or the card is not sm_90.
+std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, int ordinal);
+CudaMemory cuda_memory(const std::filesystem::path& module, int ordinal);
+
+// What the module exports, under the name kCudaModuleSymbol. Errors cross as exceptions.
+struct CudaModule {
+  std::unique_ptr<Device> (*open)(int ordinal);
+  CudaMemory (*memory)(int ordinal);
+};
+
+inline constexpr const char* kCudaModuleSymbol = "shoal_cuda_module";
+
+}  // namespace shoal

@@ -1,0 +1,195 @@
+#include "ops/cuda_sizing.h"
+
+#include <algorithm>
+#include <numeric>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace shoal {
+namespace cuda {
+namespace {
+
+constexpr int64_t kMaxPartialRows = 32 * kKiB;    // 64 MiB at MLA's width: four waves of blocks.
+constexpr int64_t kMaxExpandedRows = 512 * kKiB;  // 256 MiB.
+
+void require(bool holds, std::string_view subject, int64_t value, std::string_view rule) {
+  if (holds) return;
+  throw invalid(fmt::format("{} is {}, but on CUDA it must be {}", subject, value, rule),
+                "use --device cpu");
+}
+
+void require_multiple(std::string_view subject, int64_t value, int64_t multiple) {
+  require(value % multiple == 0, subject, value, fmt::format("a multiple of {}", multiple));
+}
+
+void require_equal(std::string_view subject, int64_t value, int64_t only) {
+  require(value == only, subject, value, std::to_string(only));
+}
+
+void require_at_most(std::string_view subject, int64_t value, int64_t limit) {
+  require(value <= limit, subject, value, fmt::format("at most {}", limit));
+}
+
+// Kernels copy 16 bytes at a time.
+int64_t column_multiple(WeightFormat format) { return format == WeightFormat::kBF16 ? 8 : 16; }
+
+}  // namespace
+
+void check_supported(const MatrixShape& shape) {
+  require_multiple("a matrix's input width", shape.columns, column_multiple(shape.format));
+  if (shape.format == WeightFormat::kBF16) return;
+  for (size_t part = 0; part + 1 < shape.part_rows.size(); ++part) {
+    require_multiple("the output width of a fused FP8 projection", shape.part_rows[part], 8);
+  }
+}
+
+void check_supported(const FfnShape& shape) {
+  require_multiple("hidden_size", shape.hidden, column_multiple(shape.format));
+  require_multiple("an FFN's intermediate size", shape.width, column_multiple(shape.format));
+  require_at_most("the number of experts on one rank", shape.count, kMaxExperts);
+}
+
+void check_supported(const MlaUpShape& shape) {
+  require_equal("kv_lora_rank", shape.latent, kMlaLatent);
+  require_equal("qk_nope_head_dim", shape.nope, kMlaNope);
+  require_equal("v_head_dim", shape.value, kMlaValue);
+}
+
+int64_t MatrixLayout::scales_offset() const {
+  return round_up(rows * row_bytes(), kAllocationAlignment);
+}
+
+int64_t MatrixLayout::bytes() const {
+  const int64_t scales = is_fp8() ? ceil_div(rows, scale_rows) * column_blocks() : 0;
+  return scales_offset() + round_up(4 * scales, kAllocationAlignment);
+}
+
+MatrixLayout layout_of(const MatrixShape& shape) {
+  int64_t scale_rows = kFp8Block;
+  for (size_t part = 0; part + 1 < shape.part_rows.size(); ++part) {
+    scale_rows = std::gcd(scale_rows, shape.part_rows[part]);
+  }
+  return {shape.rows(), shape.columns, shape.format, scale_rows};
+}
+
+MatrixLayout gate_up_layout(const FfnShape& shape) {
+  return {shape.count * 2 * shape.width, shape.hidden, shape.format,
+          std::gcd(kFp8Block, shape.width)};
+}
+
+MatrixLayout down_layout(const FfnShape& shape) {
+  return {shape.count * shape.hidden, shape.width, shape.format, std::gcd(kFp8Block, shape.hidden)};
+}
+
+MatrixLayout expand_layout(const MlaUpShape& shape) {
+  return {shape.heads * (shape.nope + shape.value), shape.latent, shape.format};
+}
+
+MatrixLayout absorb_layout(const MlaUpShape& shape) {
+  return {shape.heads * shape.latent, shape.nope, shape.format};
+}
+
+int64_t ScratchLayout::add_region(int64_t bytes) {
+  const int64_t offset = bytes_;
+  bytes_ += round_up(bytes, kAllocationAlignment);
+  return offset;
+}
+
+QuantizedScratch::QuantizedScratch(int64_t rows, int64_t columns, WeightFormat format) {
+  if (format == WeightFormat::kBF16) return;
+  values = add_region(rows * columns);
+  scales = add_region(4 * rows * ceil_div(columns, kFp8Block));
+}
+
+FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k) {
+  const int64_t pairs = tokens * top_k;
+  quantized = add_region(std::max(QuantizedScratch(tokens, shape.hidden, shape.format).bytes(),
+                                  QuantizedScratch(pairs, shape.width, shape.format).bytes()));
+  activated = add_region(2 * pairs * shape.width);
+  sorted_tokens = add_region(4 * pairs);
+  sorted_pairs = add_region(4 * pairs);
+  tiles = add_region(kTileBytes * max_grouped_tiles(pairs, shape.count, kSmallestTileRows));
+  live_pairs = add_region(4);
+}
+
+AttentionScratch::AttentionScratch(const Workload& workload)
+    : max_splits(
+          std::clamp<int64_t>(ceil_div(workload.max_length, kMinKeysPerSplit), 1, kMaxKeySplits)) {
+  int64_t heads = 0;
+  int64_t width = 0;
+  if (workload.gqa) {
+    heads = workload.gqa->heads;
+    width = workload.gqa->head_dim;
+  }
+  if (workload.mla) {
+    heads = std::max(heads, workload.mla->up.heads);
+    width = kMlaLatent;
+    // Every head at once over a prefix of a few steps, and never less than one head.
+    const int64_t keys = std::min(workload.max_length, 4 * workload.max_tokens);
+    expanded_rows = std::max(workload.max_length, std::min(heads * keys, kMaxExpandedRows));
+    expanded = add_region(2 * expanded_rows * (kMlaNope + kMlaValue));
+    slots = add_region(4 * workload.max_length);
+  }
+  partial_rows = std::min(workload.max_tokens * heads * max_splits, kMaxPartialRows);
+  partials = add_region(4 * partial_rows * width);
+  log_sums = add_region(4 * partial_rows);
+}
+
+SamplingScratch::SamplingScratch(int64_t rows, int64_t vocab) {
+  adjusted = add_region(4 * rows * vocab);
+}
+
+}  // namespace cuda
+
+void CudaSizing::check_supported(const Workload& workload) const {
+  cuda::require_multiple("hidden_size", workload.hidden, 8);
+  for (const MatrixShape& shape : workload.matrices) cuda::check_supported(shape);
+  for (const FfnShape& shape : workload.dense_ffns) cuda::check_supported(shape);
+  if (workload.mla) {
+    cuda::check_supported(workload.mla->up);
+    cuda::require_equal("qk_rope_head_dim", workload.mla->rope, cuda::kMlaRope);
+  }
+  if (workload.gqa) {
+    const int64_t width = workload.gqa->head_dim;
+    cuda::require(width == 64 || width == 128, "head_dim", width, "64 or 128");
+  }
+  if (workload.moe) {
+    cuda::check_supported(workload.moe->experts);
+    cuda::require_at_most("the number of routed experts", workload.moe->routed_experts,
+                          cuda::kMaxExperts);
+    cuda::require_at_most("num_experts_per_tok", workload.moe->top_k, cuda::kMaxTopK);
+  }
+}
+
+int64_t CudaSizing::packed_bytes(const MatrixShape& shape) const {
+  return cuda::layout_of(shape).bytes();
+}
+
+int64_t CudaSizing::packed_bytes(const FfnShape& shape) const {
+  return cuda::gate_up_layout(shape).bytes() + cuda::down_layout(shape).bytes();
+}
+
+int64_t CudaSizing::packed_bytes(const MlaUpShape& shape) const {
+  return cuda::expand_layout(shape).bytes() + cuda::absorb_layout(shape).bytes();
+}
+
+int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
+  int64_t bytes = 0;
+  const auto fit = [&](const cuda::ScratchLayout& layout) {
+    bytes = std::max(bytes, layout.bytes());
+  };
+  const int64_t rows = std::min(workload.max_tokens, cuda::kRowsPerPass);
+  for (const MatrixShape& shape : workload.matrices) {
+    fit(cuda::QuantizedScratch(rows, shape.columns, shape.format));
+  }
+  for (const FfnShape& shape : workload.dense_ffns) fit(cuda::FfnScratch(shape, rows, 1));
+  if (const auto& moe = workload.moe) {
+    fit(cuda::FfnScratch(moe->experts, std::min(moe->max_tokens, cuda::kRowsPerPass), moe->top_k));
+  }
+  fit(cuda::AttentionScratch(workload));
+  fit(cuda::SamplingScratch(workload.max_logit_rows, workload.vocab));
+  return bytes;
+}
+
+}  // namespace shoal
