@@ -33,6 +33,7 @@ struct MatrixShape {
   WeightFormat format = WeightFormat::kBF16;
 
   int64_t rows() const;
+  bool operator==(const MatrixShape&) const = default;
 };
 
 // `count` gated FFNs, each down(silu(gate x) * up x). A dense FFN has count 1.
@@ -41,6 +42,8 @@ struct FfnShape {
   int64_t hidden = 0;
   int64_t width = 0;
   WeightFormat format = WeightFormat::kBF16;
+
+  bool operator==(const FfnShape&) const = default;
 };
 
 enum class FfnPart { kGate, kUp, kDown };  // [width, hidden] twice, then [hidden, width].
