@@ -1,5 +1,6 @@
 shoal_library(ops
   SOURCES
+    cpu_layout.cpp cpu_sizing.cpp
     host_device.cpp cuda_sizing.cpp
     reference_sizing.cpp
     weights.cpp

@@ -1,0 +1,112 @@
+#include "backend/cpu/attention_tile.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace shoal::cpu {
+
+TileRows find_entries(const KvLayer& cache, const PageId* pages, int64_t tile, int64_t keys,
+                      int64_t offset) {
+  const int64_t page_size = cache.shape[1];
+  const int64_t width = cache.shape[2];
+  TileRows rows{};
+  for (int64_t key = 0; key < keys;) {
+    const int64_t position = tile * kTileKeys + key;
+    const BF16* entry =
+        cache.as<BF16>().data + slot_of(pages, page_size, position) * width + offset;
+    const int64_t page_end = std::min(keys, key + page_size - position % page_size);
+    for (; key < page_end; ++key, entry += width) rows[key] = entry;
+  }
+  return rows;
+}
+
+TileAttention::TileAttention(const Context& context, const ConstActivations<3>& query,
+                             float softmax_scale, const Activations<3>& out)
+    : kernels_(context.kernels),
+      scratch_(context.scratch),
+      query_(query.as<float>()),
+      softmax_scale_(softmax_scale),
+      out_(out.as<float>()) {
+  SHOAL_CHECK(query.shape[0] * query.shape[1] <= std::ssize(scratch_.states),
+              "{} tokens of {} heads exceed the reserved workload", query.shape[0], query.shape[1]);
+}
+
+void TileAttention::pack(TileRows rows, int64_t keys, int64_t value_offset,
+                         const TilePanels& panels) const {
+  for (int64_t first = 0; first < keys; first += kPanelRows) {
+    kernels_.pack_rows(std::span(rows).subspan(first, std::min(kPanelRows, keys - first)),
+                       key_width(), &panels.keys[matrix_elements(first, key_width())]);
+  }
+  for (int64_t key = 0; key < keys; ++key) rows[key] += value_offset;
+  kernels_.pack_transposed(std::span(rows).first(keys), value_width(), panels.values.data(),
+                           panel_elements(kTileKeys));
+}
+
+void TileAttention::stage_queries(const QueryBlock& block, int worker) const {
+  const Operands queries{scratch_.workers[worker].operands.data(), block.rows};
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const float* query = query_[block.token(row)][block.head(row)].data;
+    kernels_.store_operands(query, key_width(), queries, row, 0);
+  }
+}
+
+void TileAttention::attend(const QueryBlock& block, int64_t tile, const TilePanels& panels,
+                           int worker, const TileResult& result) const {
+  const WorkerScratch& scratch = scratch_.workers[worker];
+  const Operands queries{scratch.operands.data(), block.rows};
+  const Operands probabilities{scratch.probabilities.data(), block.rows};
+  const int64_t keys = block.keys_in(tile);
+
+  for (int64_t first = 0; first < keys; first += kPanelRows) {
+    const Panel panel{&panels.keys[matrix_elements(first, key_width())], key_width()};
+    kernels_.multiply(queries, panel, &scratch.sums[first], kTileKeys);
+  }
+  for (int64_t row = 0; row < block.rows; ++row) {
+    float* scores = &scratch.sums[row * kTileKeys];
+    const int64_t visible = std::clamp<int64_t>(block.keys(row) - tile * kTileKeys, 0, keys);
+    const float max = kernels_.max(scores, visible);
+    const double sum = kernels_.exponentiate(scores, max, softmax_scale_, visible, scores);
+    result.states[row] = {max, static_cast<float>(sum)};
+    std::fill(scores + visible, scores + keys, 0.0F);
+    kernels_.store_operands(scores, keys, probabilities, row, 0);
+  }
+  for (int64_t first = 0; first < value_width(); first += kPanelRows) {
+    const Panel panel{&panels.values[matrix_elements(first, kTileKeys)], keys};
+    kernels_.multiply(probabilities, panel, &result.values[first], result_stride());
+  }
+}
+
+void TileAttention::fold(const QueryBlock& block, int64_t row, int64_t tile,
+                         const TileResult& result) const {
+  const int64_t keys_left = block.keys(row) - tile * kTileKeys;
+  if (keys_left <= 0) return;
+  const int64_t token = block.token(row);
+  const int64_t head = block.head(row);
+  SoftmaxState& total = scratch_.states[token * out_.shape[1] + head];
+  float* out = out_[token][head].data;
+  const SoftmaxState part = result.states[row];
+  const float* values = &result.values[row * result_stride()];
+
+  if (tile == 0) {
+    total = part;
+    std::copy_n(values, value_width(), out);
+  } else {
+    const float fade = std::exp(-std::abs(part.max - total.max) * softmax_scale_);
+    const float old_scale = part.max > total.max ? fade : 1;
+    const float new_scale = part.max > total.max ? 1 : fade;
+    total = {std::max(total.max, part.max), total.sum * old_scale + part.sum * new_scale};
+    kernels_.blend(out, old_scale, values, new_scale, value_width(), out);
+  }
+  if (keys_left <= kTileKeys) kernels_.scale(out, 1 / total.sum, value_width(), out);
+}
+
+void TileAttention::attend_and_fold(const QueryBlock& block, int64_t tile, const TilePanels& panels,
+                                    int worker) const {
+  const TileResult& result = scratch_.workers[worker].result;
+  attend(block, tile, panels, worker, result);
+  for (int64_t row = 0; row < block.rows; ++row) fold(block, row, tile, result);
+}
+
+}  // namespace shoal::cpu

@@ -1,0 +1,68 @@
+#pragma once
+
+// Attention, a tile of keys at a time. Tiles start at multiples of kTileKeys, each has a softmax
+// of its own, and a query folds them in by rising position. So its result depends neither on the
+// other queries nor on which thread took which tile.
+
+#include <array>
+
+#include "backend/cpu/cpu_ops.h"
+
+namespace shoal::cpu {
+
+// Up to kQueryRows queries of one sequence that read the same keys. They are the rows from
+// `first_row` of its [tokens, group] queries.
+struct QueryBlock {
+  int64_t first_token;     // The sequence's, among the op's rows.
+  int64_t first_position;  // Of that token.
+  int64_t first_head;
+  int64_t group;
+  int64_t first_row;
+  int64_t rows;
+
+  int64_t token(int64_t row) const { return first_token + (first_row + row) / group; }
+  int64_t head(int64_t row) const { return first_head + (first_row + row) % group; }
+  int64_t keys(int64_t row) const { return first_position + (first_row + row) / group + 1; }
+  int64_t tiles() const { return ceil_div(keys(rows - 1), kTileKeys); }
+  int64_t keys_in(int64_t tile) const {
+    return std::min(kTileKeys, keys(rows - 1) - tile * kTileKeys);
+  }
+};
+
+// Where each key of a tile starts.
+using TileRows = std::array<const BF16*, kTileKeys>;
+
+// The cache entries of a tile's first `keys` positions, each from `offset`.
+TileRows find_entries(const KvLayer& cache, const PageId* pages, int64_t tile, int64_t keys,
+                      int64_t offset);
+
+// The steps that the attention ops share. `out` holds the running sums until the last tile.
+class TileAttention {
+ public:
+  TileAttention(const Context& context, const ConstActivations<3>& query, float softmax_scale,
+                const Activations<3>& out);
+
+  // Each key's value starts `value_offset` after it.
+  void pack(TileRows rows, int64_t keys, int64_t value_offset, const TilePanels& panels) const;
+
+  // Must precede attend() on the same worker.
+  void stage_queries(const QueryBlock& block, int worker) const;
+  void attend(const QueryBlock& block, int64_t tile, const TilePanels& panels, int worker,
+              const TileResult& result) const;
+  void fold(const QueryBlock& block, int64_t row, int64_t tile, const TileResult& result) const;
+  void attend_and_fold(const QueryBlock& block, int64_t tile, const TilePanels& panels,
+                       int worker) const;
+
+ private:
+  int64_t key_width() const { return query_.shape[2]; }
+  int64_t value_width() const { return out_.shape[2]; }
+  int64_t result_stride() const { return round_up(value_width(), kPanelRows); }
+
+  const Kernels& kernels_;
+  const Scratch& scratch_;
+  View<const float, 3> query_;
+  float softmax_scale_;
+  View<float, 3> out_;
+};
+
+}  // namespace shoal::cpu

@@ -1,0 +1,75 @@
+// Conversions, sums, norms and the gate.
+
+#if defined(SHOAL_CPU_ELEMENTWISE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHOAL_CPU_ELEMENTWISE_INL_H
+#undef SHOAL_CPU_ELEMENTWISE_INL_H
+#else
+#define SHOAL_CPU_ELEMENTWISE_INL_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include <cmath>
+
+#include "backend/cpu/kernels/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::cpu::HWY_NAMESPACE {
+
+inline constexpr hn::Rebind<hwy::bfloat16_t, FloatTag> kNarrow;
+
+inline void widen(const BF16* in, int64_t count, float* out) {
+  const auto* narrow_in = reinterpret_cast<const hwy::bfloat16_t*>(in);
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    at.store(kFloats, hn::PromoteTo(kFloats, at.load(kNarrow, narrow_in)), out);
+  });
+}
+
+inline void narrow(const float* in, int64_t count, BF16* out) {
+  auto* narrow_out = reinterpret_cast<hwy::bfloat16_t*>(out);
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    at.store(kNarrow, hn::DemoteTo(kNarrow, at.load(kFloats, in)), narrow_out);
+  });
+}
+
+inline void blend(const float* a, float a_scale, const float* b, float b_scale, int64_t count,
+                  float* out) {
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    const Floats first = at.load(kFloats, a) * hn::Set(kFloats, a_scale);
+    at.store(kFloats, hn::MulAdd(at.load(kFloats, b), hn::Set(kFloats, b_scale), first), out);
+  });
+}
+
+inline void scale(const float* in, float factor, int64_t count, float* out) {
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    at.store(kFloats, at.load(kFloats, in) * hn::Set(kFloats, factor), out);
+  });
+}
+
+inline void rms_norm(const float* in, const float* gain, float epsilon, int64_t count, float* out) {
+  Floats squares = hn::Zero(kFloats);
+  for_each_vector(0, count, [&](auto at) HWY_ATTR {
+    const Floats values = at.load(kFloats, in);
+    squares = hn::MulAdd(values, values, squares);
+  });
+  const float mean = hn::ReduceSum(kFloats, squares) / static_cast<float>(count);
+  const float factor = 1 / std::sqrt(mean + epsilon);
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    const Floats unit = at.load(kFloats, in) * hn::Set(kFloats, factor);
+    at.store(kFloats, unit * at.load(kFloats, gain), out);
+  });
+}
+
+inline void swiglu(const float* gate, const float* up, int64_t count, float* out) {
+  constexpr float kLargestExponent = 88;  // Keeps exp() finite.
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    const Floats x = at.load(kFloats, gate);
+    const Floats decay = hn::Exp(kFloats, hn::Min(hn::Neg(x), hn::Set(kFloats, kLargestExponent)));
+    at.store(kFloats, x / (hn::Set(kFloats, 1) + decay) * at.load(kFloats, up), out);
+  });
+}
+
+}  // namespace shoal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

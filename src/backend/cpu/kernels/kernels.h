@@ -1,0 +1,75 @@
+#pragma once
+
+// The inner loops, compiled once for each instruction set. Everything above them is plain C++.
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "ops/cpu_layout.h"
+
+namespace shoal::cpu {
+
+// A product's input rows, [blocks, rows, kBlockColumns], so that a pass over them is sequential.
+// They are FP32, or BF16 where the instruction set multiplies BF16 pairs.
+struct Operands {
+  void* data = nullptr;
+  int64_t rows = 0;
+};
+
+// 64 rows of a matrix: [columns / 2, kPanelRows, 2]. An odd last column is paired with zeros.
+struct Panel {
+  const void* data = nullptr;
+  int64_t columns = 0;
+  const float* scales = nullptr;  // One for each block if the data are FP8; null for BF16.
+};
+
+// The tokens that precede one in falling order of logit, with ties to the lowest id.
+struct Precedence {
+  int64_t count = 0;
+  double weight = 0;
+};
+
+// Counts are in elements, and no kernel reads or writes past them.
+struct Kernels {
+  std::string_view instruction_set;
+
+  // Writes a row from `column`, a multiple of kPanelRows, and a zero after it if `count` is odd.
+  void (*store_operands)(const float* in, int64_t count, Operands out, int64_t row, int64_t column);
+  // out[row, 0..63] = in[row] * transpose(panel). Each value sums its blocks in order, and each
+  // block its columns in order, whatever the number of rows.
+  void (*multiply)(Operands in, const Panel& panel, float* out, int64_t out_stride);
+
+  // Makes a panel of up to kPanelRows rows. Its other rows keep what they held.
+  void (*pack_rows)(std::span<const BF16* const> rows, int64_t columns, BF16* panel);
+  // Makes the panels of transpose(rows), `panel_stride` elements apart.
+  void (*pack_transposed)(std::span<const BF16* const> rows, int64_t columns, BF16* panels,
+                          int64_t panel_stride);
+
+  void (*widen)(const BF16* in, int64_t count, float* out);
+  void (*narrow)(const float* in, int64_t count, BF16* out);
+  // out = a * a_scale + b * b_scale. Here and below, `out` may be an input.
+  void (*blend)(const float* a, float a_scale, const float* b, float b_scale, int64_t count,
+                float* out);
+  void (*scale)(const float* in, float factor, int64_t count, float* out);
+  void (*rms_norm)(const float* in, const float* gain, float epsilon, int64_t count, float* out);
+  // out = silu(gate) * up
+  void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+
+  bool (*all_finite)(const float* in, int64_t count);
+  float (*max)(const float* in, int64_t count);
+  int64_t (*argmax)(const float* in, int64_t count);  // The lowest index. No input may be NaN.
+  // out = exp((in - max) * factor), unless `out` is null. Returns the sum.
+  double (*exponentiate)(const float* in, float max, float factor, int64_t count, float* out);
+  // Turns uniform draws into (logit - max) * factor - log(-log(draw)).
+  void (*gumbel_scores)(const float* logits, float max, float factor, int64_t count, float* draws);
+  // Measures what precedes `token`, and sets all other scores, its own too, to -infinity.
+  Precedence (*keep_preceding)(const float* logits, const float* weights, int64_t count,
+                               int64_t token, float* scores);
+};
+
+// Those that this machine can run, fastest first.
+std::vector<Kernels> runnable_kernels();
+
+}  // namespace shoal::cpu

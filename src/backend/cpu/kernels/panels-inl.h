@@ -1,0 +1,91 @@
+// Turns rows of weights or of the cache into panels.
+
+#if defined(SHOAL_CPU_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHOAL_CPU_PANELS_INL_H
+#undef SHOAL_CPU_PANELS_INL_H
+#else
+#define SHOAL_CPU_PANELS_INL_H
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "backend/cpu/kernels/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::cpu::HWY_NAMESPACE {
+
+// Moves four pairs of each of four rows, from `column`, to their places in a panel.
+HWY_INLINE void transpose_pairs(const BF16* const* rows, int64_t column, BF16* out) {
+  constexpr hn::Full128<uint16_t> kHalves;
+  constexpr hn::Full128<uint32_t> kPairs;
+  constexpr hn::Full128<uint64_t> kQuads;
+  const auto load = [&](int row) HWY_ATTR {
+    const auto* first = reinterpret_cast<const uint16_t*>(rows[row] + column);
+    return hn::BitCast(kPairs, hn::LoadU(kHalves, first));
+  };
+  const auto store = [&](int64_t pair, auto values) HWY_ATTR {
+    auto* first = reinterpret_cast<uint16_t*>(out + pair * 2 * kPanelRows);
+    hn::StoreU(hn::BitCast(kHalves, values), kHalves, first);
+  };
+  const auto low01 = hn::BitCast(kQuads, hn::InterleaveLower(kPairs, load(0), load(1)));
+  const auto low23 = hn::BitCast(kQuads, hn::InterleaveLower(kPairs, load(2), load(3)));
+  const auto high01 = hn::BitCast(kQuads, hn::InterleaveUpper(kPairs, load(0), load(1)));
+  const auto high23 = hn::BitCast(kQuads, hn::InterleaveUpper(kPairs, load(2), load(3)));
+  store(0, hn::InterleaveLower(kQuads, low01, low23));
+  store(1, hn::InterleaveUpper(kQuads, low01, low23));
+  store(2, hn::InterleaveLower(kQuads, high01, high23));
+  store(3, hn::InterleaveUpper(kQuads, high01, high23));
+}
+
+inline void pack_rows(std::span<const BF16* const> rows, int64_t columns, BF16* panel) {
+  constexpr int64_t kLineRows = 16;     // Their pairs fill one cache line of the panel.
+  constexpr int64_t kLineColumns = 32;  // These fill one cache line of a row.
+  const int64_t count = std::ssize(rows);
+  const int64_t whole_rows = count / 4 * 4;
+  const int64_t whole_columns = columns / 8 * 8;
+  for (int64_t first = 0; first < whole_rows; first += kLineRows) {
+    const int64_t end = std::min(first + kLineRows, whole_rows);
+    for (int64_t column = 0; column < whole_columns; column += 8) {
+      // Rows are too short and too scattered for the hardware to fetch them ahead.
+      if (column % kLineColumns == 0) {
+        for (int64_t row = end; row < std::min(end + kLineRows, count); ++row) {
+          hwy::Prefetch(rows[row] + column);
+        }
+      }
+      for (int64_t row = first; row < end; row += 4) {
+        transpose_pairs(&rows[row], column, panel + panel_index(row, column));
+      }
+    }
+  }
+  for (int64_t row = 0; row < count; ++row) {
+    for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
+      std::memcpy(panel + panel_index(row, column), rows[row] + column, sizeof(BF16));
+    }
+    if (columns % 2 != 0) panel[panel_index(row, columns)] = BF16{};
+  }
+}
+
+inline void pack_transposed(std::span<const BF16* const> rows, int64_t columns, BF16* panels,
+                            int64_t panel_stride) {
+  constexpr hn::Rebind<uint16_t, FloatTag> kHalves;
+  const int64_t count = std::ssize(rows);
+  for (int64_t row = 0; row < count; row += 2) {
+    const auto* even = reinterpret_cast<const uint16_t*>(rows[row]);
+    const auto* odd = row + 1 < count ? reinterpret_cast<const uint16_t*>(rows[row + 1]) : nullptr;
+    for_each_vector(0, columns, [=](auto at) HWY_ATTR {
+      auto pairs = hn::PromoteTo(kWords, at.load(kHalves, even));
+      if (odd != nullptr) pairs |= hn::ShiftLeft<16>(hn::PromoteTo(kWords, at.load(kHalves, odd)));
+      BF16* panel = panels + at.first / kPanelRows * panel_stride;
+      BF16* out = panel + panel_index(at.first % kPanelRows, row);
+      hn::StoreU(pairs, kWords, reinterpret_cast<uint32_t*>(out));
+    });
+  }
+}
+
+}  // namespace shoal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
