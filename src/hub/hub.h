@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace shoal {
+
+struct HubSettings {
+  std::string endpoint = "https://huggingface.co";
+  std::filesystem::path cache;
+  std::string token;
+  bool offline = false;
+  bool show_progress = true;
+  std::filesystem::path ca_bundle;  // Empty for libcurl's own.
+};
+
+// Reads the variables, and the token file, that huggingface_hub reads.
+HubSettings hub_settings(const std::function<std::optional<std::string>(const char*)>& environment);
+
+// What to fetch besides config.json and generation_config.json.
+struct HubFiles {
+  bool tokenizer = true;
+  bool weights = true;
+};
+
+// Brings a model into the cache, in huggingface_hub's layout, and returns its snapshot folder.
+// A complete snapshot serves when the hub is unreachable. Progress goes to stderr.
+std::filesystem::path fetch_model(const std::string& repo_id, const std::string& revision,
+                                  HubFiles files, const HubSettings& settings);
+
+}  // namespace shoal

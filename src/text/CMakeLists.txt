@@ -1,0 +1,11 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(oniguruma REQUIRED IMPORTED_TARGET oniguruma)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+
+shoal_library(text
+  SOURCES
+    added_tokens.cpp bpe.cpp output_text.cpp regex.cpp split.cpp stop_patterns.cpp stop_strings.cpp
+    tiktoken_model.cpp tokenizer.cpp tokenizer_config.cpp tokenizer_json.cpp tokenizer_model.cpp
+    unicode.cpp
+  PUBLIC shoal_base nlohmann_json::nlohmann_json
+  PRIVATE PkgConfig::oniguruma PkgConfig::utf8proc)

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "base/ids.h"
+#include "text/byte_trie.h"
+#include "text/regex.h"
+
+namespace shoal {
+
+// A token that is recognised whole, before the text is cut into words.
+struct AddedToken {
+  TokenId id = 0;
+  std::string content;
+  bool special = false;
+  bool normalized = false;   // Matched after normalisation, and so after the others.
+  bool single_word = false;  // Not matched next to a word character.
+  bool lstrip = false;       // Swallows the white space before it.
+  bool rstrip = false;       // Swallows the white space after it.
+};
+
+class AddedTokenFinder {
+ public:
+  // Ordinary text, then the token that ends it. Only the last segment has no token.
+  struct Segment {
+    std::string_view text;
+    std::optional<TokenId> token;
+  };
+
+  void add(const AddedToken& token);
+
+  // Takes the leftmost match, and the longest among those.
+  std::vector<Segment> split(std::string_view text) const;
+
+ private:
+  const AddedToken* longest_at(std::string_view text) const;
+  bool touches_word(std::string_view text, size_t begin, size_t end) const;
+
+  ByteTrie trie_;
+  std::unordered_map<int32_t, AddedToken> by_node_;
+  // Rust's \w, which `tokenizers` uses here.
+  Regex word_character_{R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}])",
+                        Regex::Syntax::kTokenizers};
+};
+
+}  // namespace shoal

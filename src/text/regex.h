@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+struct re_pattern_buffer;
+
+namespace shoal {
+
+// A compiled Oniguruma pattern over valid UTF-8. Searching is thread-safe.
+class Regex {
+ public:
+  enum class Syntax { kTokenizers, kPython, kLiteral };
+  struct Match {
+    size_t begin;
+    size_t end;
+  };
+
+  // Throws an Error that gives the pattern and what is wrong with it.
+  Regex(std::string_view pattern, Syntax syntax);
+
+  // The first match that begins at or after `from`. Throws an Error if it backtracks more than
+  // `max_retries` times; 0 sets no limit.
+  std::optional<Match> search(std::string_view text, size_t from, uint64_t max_retries = 0) const;
+
+ private:
+  std::shared_ptr<re_pattern_buffer> compiled_;
+};
+
+}  // namespace shoal
