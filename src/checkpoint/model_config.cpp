@@ -1,0 +1,290 @@
+#include "checkpoint/model_config.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/files.h"
+#include "base/number_formats.h"
+#include "checkpoint/json_file.h"
+
+namespace shoal {
+namespace {
+
+constexpr std::array kLatentTypes{"deepseek_v2", "deepseek_v3", "kimi_k2", "deepseek_v32",
+                                  "glm_moe_dsa"};
+constexpr std::array kGroupedTypes{"llama", "qwen2", "qwen3", "qwen3_moe"};
+constexpr int64_t kMaxLayers = 1024;
+constexpr const char* kFileRemedy = "save it as plain UTF-8 JSON, or download it again";
+
+bool is_one_of(const std::string& value, const auto& choices) {
+  return std::ranges::find(choices, value) != std::end(choices);
+}
+
+void refuse_flag(const ConfigKeys& keys, const std::string& key, bool supported) {
+  if (keys.flag(key, supported) != supported) {
+    throw keys.wrong(key, "that is not supported", "serve a checkpoint that does not need it");
+  }
+}
+
+std::vector<TokenId> read_eos_tokens(const ConfigKeys& keys) {
+  std::vector<TokenId> tokens;
+  for (const int64_t id : keys.integers("eos_token_id")) tokens.push_back(static_cast<TokenId>(id));
+  return tokens;
+}
+
+RopeConfig read_rope(const ConfigKeys& top, int64_t max_positions) {
+  // An override in the older spelling must win over a file in the newer one.
+  const auto parameters = top.section("rope_parameters");
+  const auto keys = top.has("rope_scaling") ? top.section("rope_scaling") : parameters;
+  RopeConfig rope;
+  rope.theta = top.positive("rope_theta", rope.theta);
+  if (parameters) rope.theta = parameters->positive("rope_theta", rope.theta);
+  if (keys) rope.theta = keys->positive("rope_theta", rope.theta);
+  for (const ConfigKeys& place : {top, keys.value_or(top)}) {
+    if (place.positive("partial_rotary_factor", 1) != 1) {
+      throw place.wrong("partial_rotary_factor", "only 1 is supported");
+    }
+  }
+  if (!keys) return rope;
+
+  const std::string type_key = keys->has("rope_type") ? "rope_type" : "type";
+  const std::string type = keys->text(type_key, "default");
+  if (type == "default") return rope;
+  rope.factor = keys->positive("factor");
+  rope.original_length = keys->size("original_max_position_embeddings", max_positions);
+  if (type == "linear") {
+    rope.scaling = RopeConfig::Scaling::kLinear;
+  } else if (type == "llama3") {
+    rope.scaling = RopeConfig::Scaling::kLlama3;
+    rope.low_frequency_factor = keys->positive("low_freq_factor");
+    rope.high_frequency_factor = keys->positive("high_freq_factor");
+  } else if (type == "yarn") {
+    rope.scaling = RopeConfig::Scaling::kYarn;
+    rope.beta_fast = keys->positive("beta_fast", rope.beta_fast);
+    rope.beta_slow = keys->positive("beta_slow", rope.beta_slow);
+    rope.mscale = keys->number("mscale").value_or(0);
+    rope.mscale_all_dim = keys->number("mscale_all_dim").value_or(0);
+    rope.attention_factor = keys->number("attention_factor");
+    rope.truncate = keys->flag("truncate", true);
+  } else {
+    throw keys->wrong(type_key, "only default, linear, llama3 and yarn are supported");
+  }
+  return rope;
+}
+
+int64_t even_size(const ConfigKeys& keys, const std::string& key, std::optional<int64_t> fallback) {
+  const int64_t size = keys.size(key, fallback);
+  if (size == 0 || size % 2 != 0) throw keys.wrong(key, "RoPE needs an even number");
+  return size;
+}
+
+MlaConfig read_mla(const ConfigKeys& keys) {
+  refuse_flag(keys, "attention_bias", false);
+  refuse_flag(keys, "rope_interleave", true);
+  return {.query_rank = keys.size("q_lora_rank", 0, 0),
+          .latent = keys.size("kv_lora_rank"),
+          .nope = keys.size("qk_nope_head_dim"),
+          .rope = even_size(keys, "qk_rope_head_dim", {}),
+          .value = keys.size("v_head_dim")};
+}
+
+GqaConfig read_gqa(const ConfigKeys& keys, const ModelConfig& model) {
+  refuse_flag(keys, "use_sliding_window", false);
+  const bool bias = keys.flag("attention_bias", false);
+  const bool qwen2 = model.model_type == "qwen2";
+  const int64_t usual_head_dim = model.model_type == "qwen3" ? 128 : model.hidden / model.heads;
+  const GqaConfig gqa{.kv_heads = keys.size("num_key_value_heads", model.heads),
+                      .head_dim = even_size(keys, "head_dim", usual_head_dim),
+                      .qkv_bias = bias || qwen2,
+                      .out_bias = bias && !qwen2,
+                      .qk_norm = model.model_type.starts_with("qwen3")};
+  if (model.heads % gqa.kv_heads != 0) {
+    throw keys.wrong("num_key_value_heads", fmt::format("must divide the {} heads", model.heads));
+  }
+  return gqa;
+}
+
+void read_groups(const ConfigKeys& keys, MoeConfig& moe) {
+  moe.groups = keys.size("n_group", 1);
+  moe.kept_groups = keys.size("topk_group", moe.groups);
+  const int64_t least = moe.method == MoeConfig::Method::kNoAuxTc && moe.groups > 1 ? 2 : 1;
+  if (moe.experts % moe.groups != 0 || moe.experts / moe.groups < least) {
+    throw keys.wrong("n_group", fmt::format("must split the {} experts into equal groups of {} or "
+                                            "more",
+                                            moe.experts, least));
+  }
+  if (moe.kept_groups > moe.groups) {
+    throw keys.wrong("topk_group", fmt::format("there are only {} groups", moe.groups));
+  }
+}
+
+MoeConfig read_deepseek_moe(const ConfigKeys& keys, const ModelConfig& model) {
+  const bool v2 = model.model_type == "deepseek_v2";
+  MoeConfig moe;
+  moe.experts = keys.size("n_routed_experts");
+  moe.width = keys.size("moe_intermediate_size");
+  moe.shared_width = keys.size("n_shared_experts", 0, 0) * moe.width;
+  moe.normalize = keys.flag("norm_topk_prob", !v2);
+  moe.scale = keys.positive("routed_scaling_factor", v2 ? 1 : 2.5);
+
+  const std::string scoring = keys.text("scoring_func", v2 ? "softmax" : "sigmoid");
+  if (scoring != "softmax" && scoring != "sigmoid") {
+    throw keys.wrong("scoring_func", "must be softmax or sigmoid");
+  }
+  moe.sigmoid = scoring == "sigmoid";
+
+  const std::string method = keys.text("topk_method", v2 ? "greedy" : "noaux_tc");
+  if (method == "group_limited_greedy") {
+    moe.method = MoeConfig::Method::kGroupLimitedGreedy;
+  } else if (method == "noaux_tc") {
+    moe.method = MoeConfig::Method::kNoAuxTc;
+  } else if (method != "greedy") {
+    throw keys.wrong("topk_method", "must be greedy, group_limited_greedy or noaux_tc");
+  }
+  if (moe.method != MoeConfig::Method::kGreedy) read_groups(keys, moe);
+
+  const int64_t first = keys.size("first_k_dense_replace", v2 ? 0 : 3, 0);
+  const int64_t period = keys.size("moe_layer_freq", 1);
+  for (int64_t layer = 0; layer < model.layers; ++layer) {
+    moe.in_layer.push_back(layer >= first && layer % period == 0);
+  }
+  return moe;
+}
+
+MoeConfig read_qwen_moe(const ConfigKeys& keys, const ModelConfig& model) {
+  MoeConfig moe;
+  const bool newer = keys.has("num_local_experts") && !keys.has("num_experts");
+  moe.experts = keys.size(newer ? "num_local_experts" : "num_experts");
+  moe.width = keys.size("moe_intermediate_size");
+  moe.normalize = keys.flag("norm_topk_prob", false);
+  const int64_t period = keys.size("decoder_sparse_step", 1);
+  const std::vector<int64_t> dense = keys.integers("mlp_only_layers");
+  for (int64_t layer = 0; layer < model.layers; ++layer) {
+    moe.in_layer.push_back((layer + 1) % period == 0 && std::ranges::count(dense, layer) == 0);
+  }
+  return moe;
+}
+
+std::optional<MoeConfig> read_moe(const ConfigKeys& keys, const ModelConfig& model) {
+  if (!model.mla && model.model_type != "qwen3_moe") return std::nullopt;
+  MoeConfig moe = model.mla ? read_deepseek_moe(keys, model) : read_qwen_moe(keys, model);
+  moe.top_k = keys.size("num_experts_per_tok");
+  const int64_t reachable = moe.experts / moe.groups * moe.kept_groups;
+  if (moe.top_k > reachable) {
+    throw keys.wrong("num_experts_per_tok", fmt::format("only {} can be chosen", reachable));
+  }
+  if (std::ranges::count(moe.in_layer, true) == 0) return std::nullopt;
+  return moe;
+}
+
+void read_quantization(const ConfigKeys& top, ModelConfig& model) {
+  const auto keys = top.section("quantization_config");
+  if (!keys) return;
+  const std::string remedy = "serve the model's BF16 or block-FP8 release";
+  const auto require = [&](const std::string& key, const std::string& value) {
+    if (keys->text(key, value) != value) {
+      throw keys->wrong(key, fmt::format("only {} is supported", value), remedy);
+    }
+  };
+  require("quant_method", "fp8");
+  require("fmt", "e4m3");
+  require("activation_scheme", "dynamic");
+  if (keys->integers("weight_block_size") != std::vector{kFp8Block, kFp8Block}) {
+    throw keys->wrong("weight_block_size", "only [128, 128] is supported", remedy);
+  }
+  model.block_fp8 = true;
+  model.unquantized_modules =
+      keys->texts(keys->has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert");
+}
+
+}  // namespace
+
+bool ModelConfig::is_fp8(std::string_view module) const {
+  if (!block_fp8) return false;
+  // An entry matches whole dotted parts: "mlp.gate" is not "mlp.gate_proj".
+  return std::ranges::none_of(unquantized_modules, [&](const std::string& entry) {
+    const size_t at = module.find(entry);
+    const size_t end = at + entry.size();
+    return at != std::string_view::npos && (at == 0 || module[at - 1] == '.') &&
+           (end == module.size() || module[end] == '.');
+  });
+}
+
+ModelConfig parse_model_config(std::string_view text, std::string_view overrides,
+                               const std::string& source) {
+  nlohmann::json object = parse_json_object(text, source, kFileRemedy);
+  object.update(parse_json_object(overrides, "--json-model-override-args",
+                                  R"(quote it like '{"num_hidden_layers": 5}')"));
+  const ConfigKeys keys(object, source);
+
+  ModelConfig model;
+  model.model_type = keys.text("model_type");
+  const bool latent = is_one_of(model.model_type, kLatentTypes);
+  if (!latent && !is_one_of(model.model_type, kGroupedTypes)) {
+    throw keys.wrong("model_type", "that family is not supported",
+                     fmt::format("use one of {}, {}", fmt::join(kLatentTypes, ", "),
+                                 fmt::join(kGroupedTypes, ", ")));
+  }
+  if (keys.text("hidden_act", "silu") != "silu") {
+    throw keys.wrong("hidden_act", "only silu is supported");
+  }
+  refuse_flag(keys, "mlp_bias", false);
+
+  model.architectures = keys.texts("architectures");
+  model.vocab = keys.size("vocab_size");
+  model.hidden = keys.size("hidden_size");
+  model.layers = keys.size("num_hidden_layers");
+  model.mtp_layers = keys.size("num_nextn_predict_layers", 0, 0);
+  if (model.layers > kMaxLayers) {
+    throw keys.wrong("num_hidden_layers", fmt::format("the limit is {}", kMaxLayers));
+  }
+  model.heads = keys.size("num_attention_heads");
+  model.dense_width = keys.size("intermediate_size");
+  model.max_positions = keys.size("max_position_embeddings");
+  model.norm_epsilon = static_cast<float>(keys.positive("rms_norm_eps", 1e-6));
+  model.tied_embeddings = keys.flag("tie_word_embeddings", false);
+  model.eos_tokens = read_eos_tokens(keys);
+  model.rope = read_rope(keys, model.max_positions);
+  if (model.rope.scaling == RopeConfig::Scaling::kYarn) {
+    const double stretched = model.rope.factor * static_cast<double>(model.rope.original_length);
+    model.max_positions =
+        std::max(model.max_positions, static_cast<int64_t>(std::min(stretched, 0x1p24)));
+  }
+
+  if (latent) {
+    model.mla = read_mla(keys);
+  } else {
+    model.gqa = read_gqa(keys, model);
+  }
+  if (model.model_type == "deepseek_v32" || model.model_type == "glm_moe_dsa") {
+    model.indexer = {keys.size("index_n_heads"), keys.size("index_head_dim"),
+                     keys.size("index_topk")};
+    model.mla->query_rank = keys.size("q_lora_rank");
+  }
+  model.moe = read_moe(keys, model);
+  read_quantization(keys, model);
+  return model;
+}
+
+ModelConfig read_model_config(const std::filesystem::path& folder, std::string_view overrides) {
+  const std::filesystem::path file = folder / "config.json";
+  return parse_model_config(read_file(file), overrides, file.string());
+}
+
+GenerationConfig read_generation_config(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / "generation_config.json";
+  if (!std::filesystem::exists(file)) return {};
+  const nlohmann::json object = parse_json_object(read_file(file), file.string(), kFileRemedy);
+  const ConfigKeys keys(object, file.string());
+  GenerationConfig config{.eos_tokens = read_eos_tokens(keys),
+                          .temperature = keys.number("temperature"),
+                          .top_p = keys.number("top_p"),
+                          .min_p = keys.number("min_p"),
+                          .repetition_penalty = keys.number("repetition_penalty")};
+  if (keys.size("top_k", 0, -1) > 0) config.top_k = keys.size("top_k");
+  return config;
+}
+
+}  // namespace shoal

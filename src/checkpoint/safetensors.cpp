@@ -1,0 +1,173 @@
+#include "checkpoint/safetensors.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <functional>
+
+#include "base/files.h"
+#include "checkpoint/json_file.h"
+
+namespace shoal {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kIndexName = "model.safetensors.index.json";
+constexpr const char* kSingleName = "model.safetensors";
+constexpr const char* kDownloadAgain = "download the file again";
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+using Mapping = std::unique_ptr<void, std::function<void(void*)>>;
+
+Mapping map_file(const fs::path& path, size_t bytes) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  void* start =
+      descriptor < 0 ? MAP_FAILED : mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  const int reason = errno;
+  if (descriptor >= 0) close(descriptor);
+  if (start == MAP_FAILED) {
+    throw invalid(fmt::format("cannot read {}: {}", path.string(), system_message(reason)),
+                  "check the file's permissions");
+  }
+  return {start, [bytes](void* memory) { munmap(memory, bytes); }};
+}
+
+}  // namespace
+
+class Safetensors::File {
+ public:
+  struct Entry {
+    std::string type;
+    std::vector<int64_t> shape;
+    std::array<uint64_t, 2> range{};  // Bytes, from the end of the header.
+  };
+
+  explicit File(const fs::path& path) : path_(path.string()) {
+    std::error_code error;
+    const size_t size = fs::file_size(path, error);
+    if (error) {
+      throw invalid(fmt::format("{} is missing: {}", path_, error.message()), kDownloadAgain);
+    }
+    require_bytes(sizeof(uint64_t), size);
+    mapping_ = map_file(path, size);
+    const std::string_view bytes(static_cast<const char*>(mapping_.get()), size);
+    if (bytes.starts_with("version https://git-lfs")) {
+      throw invalid(fmt::format("{} is a Git LFS pointer, not weights", path_),
+                    "run `git lfs pull` in its folder");
+    }
+    uint64_t header_bytes = 0;
+    std::memcpy(&header_bytes, bytes.data(), sizeof header_bytes);
+    if (header_bytes > kMaxHeaderBytes) throw damaged("it has no safetensors header");
+    const size_t data_start = sizeof header_bytes + header_bytes;
+    require_bytes(data_start, size);
+    data_ = reinterpret_cast<const std::byte*>(bytes.data()) + data_start;
+    require_bytes(data_start + read_header(bytes.substr(sizeof header_bytes, header_bytes)), size);
+  }
+
+  const std::unordered_map<std::string, Entry>& entries() const { return entries_; }
+
+  StoredTensor tensor(const std::string& name) const {
+    const auto found = entries_.find(name);
+    if (found == entries_.end()) {
+      throw invalid(fmt::format("{} lacks {}, which {} places there", path_, name, kIndexName),
+                    "the files are from different checkpoints: download them again");
+    }
+    const Entry& entry = found->second;
+    constexpr std::array kTypes{DType::kF32, DType::kF16, DType::kBF16, DType::kFp8};
+    const auto* type = std::ranges::find(kTypes, entry.type, name_of);
+    if (type == kTypes.end()) {
+      throw invalid(fmt::format("{}: {} has the unsupported type {}", path_, name, entry.type),
+                    "serve the model's BF16 or block-FP8 release");
+    }
+    auto bytes = static_cast<double>(size_of(*type));
+    for (const int64_t size : entry.shape) bytes *= static_cast<double>(size);
+    if (bytes != static_cast<double>(entry.range[1] - entry.range[0])) {
+      throw damaged(fmt::format("the shape of {} does not match its size", name));
+    }
+    return {path_, *type, entry.shape, data_ + entry.range[0]};
+  }
+
+ private:
+  // Returns the bytes of data that the header describes.
+  uint64_t read_header(std::string_view text) {
+    const nlohmann::json header = parse_json_object(text, "the header of " + path_, kDownloadAgain);
+    uint64_t end = 0;
+    for (const auto& [name, value] : header.items()) {
+      if (name == "__metadata__") continue;
+      Entry& entry = entries_[name];
+      try {
+        value.at("dtype").get_to(entry.type);
+        value.at("shape").get_to(entry.shape);
+        value.at("data_offsets").get_to(entry.range);
+      } catch (const nlohmann::json::exception&) {
+        throw damaged(fmt::format("the entry for {} is malformed", name));
+      }
+      if (entry.range[0] > entry.range[1] || entry.range[1] > uint64_t{1} << 60) {
+        throw damaged(fmt::format("the offsets of {} are impossible", name));
+      }
+      end = std::max(end, entry.range[1]);
+    }
+    return end;
+  }
+
+  void require_bytes(uint64_t needed, uint64_t size) const {
+    if (size >= needed) return;
+    throw invalid(
+        fmt::format("{} is cut short: it has {} bytes and needs at least {}", path_, size, needed),
+        kDownloadAgain);
+  }
+
+  Error damaged(const std::string& how) const {
+    return invalid(fmt::format("{} is damaged: {}", path_, how), kDownloadAgain);
+  }
+
+  std::string path_;
+  Mapping mapping_;
+  const std::byte* data_ = nullptr;
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+Safetensors::Safetensors(fs::path folder) : folder_(std::move(folder)) {
+  if (const fs::path index = folder_ / kIndexName; fs::exists(index)) {
+    listing_ = index.string();
+    const nlohmann::json object = parse_json_object(read_file(index), listing_, kDownloadAgain);
+    try {
+      object.at("weight_map").get_to(file_of_tensor_);
+    } catch (const nlohmann::json::exception&) {
+      throw invalid(listing_ + " has no \"weight_map\" from tensors to files", kDownloadAgain);
+    }
+  } else if (fs::is_symlink(folder_ / kSingleName) || fs::exists(folder_ / kSingleName)) {
+    listing_ = (folder_ / kSingleName).string();
+    for (const auto& entry : open(kSingleName).entries()) {
+      file_of_tensor_.emplace(entry.first, kSingleName);
+    }
+  } else {
+    throw invalid(
+        fmt::format("{} has neither {} nor {}", folder_.string(), kSingleName, kIndexName),
+        "download the safetensors weights, or use --load-format dummy for random ones");
+  }
+}
+
+Safetensors::~Safetensors() = default;
+
+Safetensors::File& Safetensors::open(const std::string& file_name) {
+  std::unique_ptr<File>& file = files_[file_name];
+  if (!file) file = std::make_unique<File>(folder_ / file_name);
+  return *file;
+}
+
+StoredTensor Safetensors::tensor(const std::string& name) {
+  const auto found = file_of_tensor_.find(name);
+  if (found == file_of_tensor_.end()) {
+    throw invalid(fmt::format("{} has no tensor {}, which config.json calls for", listing_, name),
+                  "use the config.json that was published with these weights");
+  }
+  return open(found->second).tensor(name);
+}
+
+}  // namespace shoal

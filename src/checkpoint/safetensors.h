@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/number_formats.h"
+
+namespace shoal {
+
+struct StoredTensor {
+  std::string file;  // For messages.
+  DType type = DType::kF32;
+  std::vector<int64_t> shape;
+  const std::byte* data = nullptr;
+};
+
+// A folder's safetensors files, mapped into memory. A file is opened when one of its tensors is
+// first asked for, so a model cut to a few layers needs only the files that hold them.
+class Safetensors {
+ public:
+  explicit Safetensors(std::filesystem::path folder);
+  Safetensors(const Safetensors&) = delete;
+  Safetensors& operator=(const Safetensors&) = delete;
+  ~Safetensors();
+
+  // Throws an Error that names the file, if the tensor is absent or the file damaged.
+  StoredTensor tensor(const std::string& name);
+
+ private:
+  class File;
+  File& open(const std::string& file_name);
+
+  std::filesystem::path folder_;
+  std::string listing_;  // Where the tensor names come from, for messages.
+  std::unordered_map<std::string, std::string> file_of_tensor_;
+  std::unordered_map<std::string, std::unique_ptr<File>> files_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,96 @@
+#include "plan/buffers.h"
+
+#include "base/arithmetic.h"
+#include "request/request.h"
+
+namespace shoal {
+namespace {
+
+static_assert(RequestLimits::kTopLogprobs <= kMaxTopLogprobs);
+
+template <class T, int Rank>
+void place(View<T, Rank>& view, const Allocate& allocate, const std::array<int64_t, +Rank>& shape) {
+  view = {nullptr, shape};
+  view.data = reinterpret_cast<T*>(allocate(view.elements() * int64_t{sizeof(T)}));
+}
+
+template <int Rank>
+void place(Activations<Rank>& view, DType type, const Allocate& allocate,
+           const std::array<int64_t, +Rank>& shape) {
+  view = {nullptr, type, shape};
+  view.data = allocate(view.elements() * size_of(type));
+}
+
+}  // namespace
+
+int64_t kv_entry_width(const ModelConfig& model, const Layout& layout) {
+  if (model.mla) return model.mla->latent + model.mla->rope;
+  return 2 * ceil_div(model.gqa->kv_heads, layout.attention_tp) * model.gqa->head_dim;
+}
+
+Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
+                            const StepLimits& limits, DType type, const Allocate& allocate) {
+  const int64_t tokens = limits.tokens;
+  const int64_t heads = model.heads / layout.attention_tp;
+  const int64_t entry = kv_entry_width(model, layout);
+  Workspace space;
+  place(space.residual, allocate, {tokens, model.hidden});
+  place(space.normed, type, allocate, {tokens, model.hidden});
+  place(space.delta, type, allocate, {tokens, model.hidden});
+
+  if (const auto& mla = model.mla) {
+    const int64_t query = heads * (mla->nope + mla->rope);
+    const bool compressed = mla->query_rank > 0;
+    place(space.projected, type, allocate,
+          {tokens, (compressed ? mla->query_rank : query) + entry});
+    if (compressed) place(space.query, type, allocate, {tokens, query});
+    place(space.absorbed_query, type, allocate, {limits.absorbed_tokens, heads, entry});
+    place(space.absorbed_out, type, allocate, {limits.absorbed_tokens, heads, mla->latent});
+    place(space.attended, type, allocate, {tokens, heads * mla->value});
+  } else {
+    place(space.projected, type, allocate, {tokens, heads * model.gqa->head_dim + entry});
+    place(space.attended, type, allocate, {tokens, heads * model.gqa->head_dim});
+  }
+
+  if (const auto& moe = model.moe) {
+    place(space.router_logits, allocate, {tokens, moe->experts});
+    place(space.expert_slots, allocate, {tokens, moe->top_k});
+    place(space.expert_weights, allocate, {tokens, moe->top_k});
+    place(space.expert_rows, type, allocate, {tokens, moe->top_k, model.hidden});
+  }
+  place(space.head_input, type, allocate, {limits.logit_rows, model.hidden});
+  place(space.logits, allocate, {limits.logit_rows, model.vocab});
+  return space;
+}
+
+Tables declare_tables(const ModelConfig& model, const StepLimits& limits,
+                      const Allocate& allocate) {
+  Tables tables;
+  place(tables.rope, allocate,
+        {limits.context_length, model.mla ? model.mla->rope : model.gqa->head_dim});
+  if (model.moe) place(tables.slot_of_expert, allocate, {model.moe->experts});
+  place(tables.sampled_by_seat, allocate, {limits.requests});
+  return tables;
+}
+
+StepArrays declare_step_arrays(const StepLimits& limits, const Allocate& allocate) {
+  const int64_t queries = limits.tokens * (1 + RequestLimits::kScoredTokens);
+  const int64_t tops = limits.tokens * RequestLimits::kTopLogprobs;
+  StepArrays arrays;
+  place(arrays.tokens, allocate, {limits.tokens});
+  place(arrays.sequences, allocate, {limits.requests});
+  place(arrays.pages, allocate,
+        {limits.requests * ceil_div(limits.context_length, limits.page_size)});
+  place(arrays.logit_rows, allocate, {limits.tokens});
+  place(arrays.sampling, allocate, {limits.requests});
+  place(arrays.biases, allocate,
+        {limits.requests * (RequestLimits::kLogitBiases + RequestLimits::kStopTokens)});
+  place(arrays.queries, allocate, {queries});
+  place(arrays.sampled, allocate, {limits.requests});
+  place(arrays.answers, allocate, {queries});
+  place(arrays.top_tokens, allocate, {tops});
+  place(arrays.top_logprobs, allocate, {tops});
+  return arrays;
+}
+
+}  // namespace shoal

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+
+#include "ops/ops.h"
+#include "ops/sizing.h"
+#include "plan/step_limits.h"
+
+namespace shoal {
+
+// The planner's allocator counts and returns null. The runner's returns memory.
+using Allocate = std::function<std::byte*(int64_t bytes)>;
+
+// The model's working memory, with a row for each token of the largest step.
+struct Workspace {
+  View<float, 2> residual;
+  Activations<2> normed;
+  Activations<2> delta;           // What attention or the FFN adds to the residual.
+  Activations<2> projected;       // The output of AttentionWeights::in.
+  Activations<2> query;           // MLA with a compressed query only.
+  Activations<3> absorbed_query;  // [absorbed_tokens, heads, latent + rope]
+  Activations<3> absorbed_out;    // [absorbed_tokens, heads, latent]
+  Activations<2> attended;        // [tokens, heads * value]
+  View<float, 2> router_logits;
+  View<int32_t, 2> expert_slots;
+  View<float, 2> expert_weights;
+  Activations<3> expert_rows;  // [tokens, top_k, hidden]
+  Activations<2> head_input;   // [logit_rows, hidden]
+  View<float, 2> logits;       // [logit_rows, vocab]
+};
+
+// What outlives a step, beside the KV cache, and is written once or by the device alone.
+struct Tables {
+  View<float, 2> rope;              // [context_length, rotated width]
+  View<int32_t, 1> slot_of_expert;  // [experts]
+  View<TokenId, 1> sampled_by_seat;
+};
+
+// What the host tells the device in a step, and what comes back. The device has one copy at
+// fixed addresses; the host has one for each step in flight.
+struct StepArrays {
+  View<StepToken, 1> tokens;
+  View<Sequence, 1> sequences;
+  View<PageId, 1> pages;
+  View<int32_t, 1> logit_rows;  // The token rows whose logits are needed.
+  View<SamplingRow, 1> sampling;
+  View<LogitBias, 1> biases;
+  View<LogprobQuery, 1> queries;
+  View<TokenId, 1> sampled;
+  View<float, 1> answers;
+  View<TokenId, 1> top_tokens;
+  View<float, 1> top_logprobs;
+};
+
+// One page id indexes every pool. Page 0 is the reserved one.
+struct KvPools {
+  std::vector<KvLayer> layers;
+  View<TokenId, 2> tokens;  // [pages, page_size]
+};
+
+Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
+                            const StepLimits& limits, DType type, const Allocate& allocate);
+Tables declare_tables(const ModelConfig& model, const StepLimits& limits, const Allocate& allocate);
+StepArrays declare_step_arrays(const StepLimits& limits, const Allocate& allocate);
+
+// Values in one token's cache entry, in one layer on one rank.
+int64_t kv_entry_width(const ModelConfig& model, const Layout& layout);
+
+}  // namespace shoal

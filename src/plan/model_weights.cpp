@@ -1,0 +1,188 @@
+#include "plan/model_weights.h"
+
+#include <fmt/format.h>
+
+namespace shoal {
+namespace {
+
+class Declarer {
+ public:
+  Declarer(const ModelConfig& model, const Layout& layout, WeightSupplier& supplier)
+      : model_(model), layout_(layout), supplier_(supplier) {}
+
+  ModelWeights all(bool with_mtp) {
+    ModelWeights weights;
+    const TensorName table{"model.embed_tokens.weight", model_.vocab, model_.hidden};
+    weights.embedding = supplier_.matrix({table}, {{model_.vocab}, model_.hidden});
+    for (int64_t i = 0; i < model_.layers; ++i) weights.layers.push_back(layer(i));
+    weights.final_gain = vector("model.norm.weight", model_.hidden);
+    if (model_.tied_embeddings && layout_.head_tp == 1) {
+      weights.head = weights.embedding;
+    } else {
+      const TensorName head{model_.tied_embeddings ? table.name : "lm_head.weight", model_.vocab,
+                            model_.hidden};
+      weights.head =
+          supplier_.matrix({head}, {{head_rows(model_.vocab, layout_.head_tp)}, model_.hidden});
+    }
+    if (with_mtp) weights.layers.push_back(mtp_layer());
+    return weights;
+  }
+
+ private:
+  struct Projection {
+    std::string module;
+    int64_t rows = 0;
+    int64_t row_ways = 1;
+  };
+
+  WeightFormat format_of(const std::string& module) const {
+    return model_.is_fp8(module) ? WeightFormat::kBlockFp8 : WeightFormat::kBF16;
+  }
+
+  Vector vector(const std::string& name, int64_t size) {
+    return supplier_.vector({{name, size}}, size);
+  }
+
+  Vector biases(const std::vector<Projection>& parts) {
+    std::vector<TensorName> names;
+    int64_t size = 0;
+    for (const Projection& part : parts) {
+      names.push_back({part.module + ".bias", part.rows});
+      size += part.rows / part.row_ways;
+    }
+    return supplier_.vector(names, size);
+  }
+
+  std::unique_ptr<Matrix> matrix(const std::vector<Projection>& parts, int64_t columns,
+                                 int64_t column_ways = 1) {
+    MatrixShape shape{.columns = columns / column_ways, .format = format_of(parts[0].module)};
+    std::vector<TensorName> names;
+    for (const Projection& part : parts) {
+      names.push_back({part.module + ".weight", part.rows, columns});
+      shape.part_rows.push_back(part.rows / part.row_ways);
+    }
+    return supplier_.matrix(names, shape);
+  }
+
+  std::unique_ptr<Matrix> unquantized(const std::string& module, int64_t rows, int64_t columns) {
+    return supplier_.matrix({{module + ".weight", rows, columns}}, {{rows}, columns});
+  }
+
+  std::unique_ptr<Ffns> ffns(const FfnName& name, int64_t count, int64_t ways) {
+    const std::string first = name.module + (name.numbered ? ".0" : "") + ".gate_proj";
+    return supplier_.ffns(name, {count, name.hidden, name.width / ways, format_of(first)});
+  }
+
+  AttentionWeights latent_attention(const std::string& at) {
+    const MlaConfig& mla = *model_.mla;
+    const int64_t ways = layout_.attention_tp;
+    const int64_t query_rows = model_.heads * (mla.nope + mla.rope);
+    const Projection compress{at + "kv_a_proj_with_mqa", mla.latent + mla.rope};
+    AttentionWeights weights;
+    if (mla.query_rank == 0) {
+      weights.in = matrix({{at + "q_proj", query_rows, ways}, compress}, model_.hidden);
+    } else {
+      weights.in = matrix({{at + "q_a_proj", mla.query_rank}, compress}, model_.hidden);
+      weights.query_gain = vector(at + "q_a_layernorm.weight", mla.query_rank);
+      weights.query_up = matrix({{at + "q_b_proj", query_rows, ways}}, mla.query_rank);
+    }
+    weights.key_gain = vector(at + "kv_a_layernorm.weight", mla.latent);
+    weights.kv_up = supplier_.mla_up(
+        {at + "kv_b_proj.weight", model_.heads * (mla.nope + mla.value), mla.latent},
+        {model_.heads / ways, mla.latent, mla.nope, mla.value, format_of(at + "kv_b_proj")});
+    weights.out = matrix({{at + "o_proj", model_.hidden}}, model_.heads * mla.value, ways);
+    if (model_.indexer) indexer(at + "indexer.");
+    return weights;
+  }
+
+  AttentionWeights grouped_attention(const std::string& at) {
+    const GqaConfig& gqa = *model_.gqa;
+    const int64_t ways = layout_.attention_tp;
+    const int64_t kv_ways = std::min(ways, gqa.kv_heads);  // Past that, KV heads are replicated.
+    const std::vector<Projection> in{{at + "q_proj", model_.heads * gqa.head_dim, ways},
+                                     {at + "k_proj", gqa.kv_heads * gqa.head_dim, kv_ways},
+                                     {at + "v_proj", gqa.kv_heads * gqa.head_dim, kv_ways}};
+    const Projection out{at + "o_proj", model_.hidden};
+    AttentionWeights weights;
+    weights.in = matrix(in, model_.hidden);
+    weights.out = matrix({out}, model_.heads * gqa.head_dim, ways);
+    if (gqa.qkv_bias) weights.in_bias = biases(in);
+    if (gqa.out_bias) weights.out_bias = biases({out});
+    if (gqa.qk_norm) {
+      weights.query_gain = vector(at + "q_norm.weight", gqa.head_dim);
+      weights.key_gain = vector(at + "k_norm.weight", gqa.head_dim);
+    }
+    return weights;
+  }
+
+  MoeWeights experts(const std::string& at) {
+    const MoeConfig& moe = *model_.moe;
+    MoeWeights weights;
+    weights.router = unquantized(at + "gate", moe.experts, model_.hidden);
+    if (moe.method == MoeConfig::Method::kNoAuxTc) {
+      weights.router_bias = vector(at + "gate.e_score_correction_bias", moe.experts);
+    }
+    weights.experts = ffns({at + "experts", true, model_.hidden, moe.width},
+                           layout_.experts_per_rank, layout_.expert_tp);
+    if (moe.shared_width > 0) {
+      weights.shared = ffns({at + "shared_experts", false, model_.hidden, moe.shared_width}, 1,
+                            layout_.shared_expert_tp);
+    }
+    return weights;
+  }
+
+  LayerWeights layer(int64_t index) {
+    const std::string at = fmt::format("model.layers.{}.", index);
+    LayerWeights weights;
+    weights.attention_gain = vector(at + "input_layernorm.weight", model_.hidden);
+    weights.attention =
+        model_.mla ? latent_attention(at + "self_attn.") : grouped_attention(at + "self_attn.");
+    weights.ffn_gain = vector(at + "post_attention_layernorm.weight", model_.hidden);
+    if (model_.has_experts(index)) {
+      weights.moe = experts(at + "mlp.");
+    } else {
+      weights.dense =
+          ffns({at + "mlp", false, model_.hidden, model_.dense_width}, 1, layout_.dense_tp);
+    }
+    return weights;
+  }
+
+  // No layer code reads the weights that the next two add: they are declared to be counted.
+
+  void indexer(const std::string& at) {
+    const IndexerConfig& index = *model_.indexer;
+    matrix({{at + "wq_b", index.heads * index.head_dim}}, model_.mla->query_rank);
+    matrix({{at + "wk", index.head_dim}}, model_.hidden);
+    vector(at + "k_norm.weight", index.head_dim);
+    vector(at + "k_norm.bias", index.head_dim);
+    unquantized(at + "weights_proj", index.heads, model_.hidden);
+  }
+
+  LayerWeights mtp_layer() {
+    const std::string at = fmt::format("model.layers.{}.", model_.layers);
+    for (const char* norm : {"enorm", "hnorm", "shared_head.norm"}) {
+      vector(at + norm + ".weight", model_.hidden);
+    }
+    unquantized(at + "eh_proj", model_.hidden, 2 * model_.hidden);
+    return layer(model_.layers);
+  }
+
+  const ModelConfig& model_;
+  const Layout& layout_;
+  WeightSupplier& supplier_;
+};
+
+}  // namespace
+
+TensorName FfnName::tensor(int64_t index, FfnPart part) const {
+  const std::string at = numbered ? fmt::format("{}.{}", module, index) : module;
+  if (part == FfnPart::kDown) return {at + ".down_proj.weight", hidden, width};
+  return {at + (part == FfnPart::kGate ? ".gate_proj.weight" : ".up_proj.weight"), width, hidden};
+}
+
+ModelWeights declare_weights(const ModelConfig& model, const Layout& layout, bool with_mtp,
+                             WeightSupplier& supplier) {
+  return Declarer(model, layout, supplier).all(with_mtp);
+}
+
+}  // namespace shoal

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/model_config.h"
+#include "ops/view.h"
+#include "ops/weights.h"
+#include "plan/layout.h"
+
+namespace shoal {
+
+using Vector = View<const float, 1>;
+
+// Whatever a family lacks is null.
+struct AttentionWeights {
+  std::unique_ptr<Matrix> in;  // Stacked: [q_a or q; kv_a] for MLA, [q; k; v] otherwise.
+  Vector in_bias;
+  Vector query_gain;  // MLA: over the compressed query. Otherwise over each head.
+  Vector key_gain;    // MLA: over the latent.
+  std::unique_ptr<Matrix> query_up;
+  std::unique_ptr<MlaUp> kv_up;
+  std::unique_ptr<Matrix> out;
+  Vector out_bias;
+};
+
+struct MoeWeights {
+  std::unique_ptr<Matrix> router;
+  Vector router_bias;
+  std::unique_ptr<Ffns> experts;
+  std::unique_ptr<Ffns> shared;
+};
+
+struct LayerWeights {
+  Vector attention_gain;
+  AttentionWeights attention;
+  Vector ffn_gain;
+  std::unique_ptr<Ffns> dense;  // Null where the layer has experts.
+  MoeWeights moe;
+};
+
+// One rank's weights.
+struct ModelWeights {
+  std::shared_ptr<Matrix> embedding;
+  std::vector<LayerWeights> layers;
+  Vector final_gain;
+  std::shared_ptr<Matrix> head;
+};
+
+// A tensor as the checkpoint holds it. A vector has no columns.
+struct TensorName {
+  std::string name;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// The FFN at `module`, or one at `module`.0, `module`.1 and so on.
+struct FfnName {
+  std::string module;
+  bool numbered = false;
+  int64_t hidden = 0;
+  int64_t width = 0;
+
+  TensorName tensor(int64_t index, FfnPart part) const;
+};
+
+// Is told of each weight in turn, with the shape of this rank's share. The planner's supplier
+// counts bytes and the loader's reads files, so the two cannot disagree.
+class WeightSupplier {
+ public:
+  virtual ~WeightSupplier() = default;
+  virtual Vector vector(const std::vector<TensorName>& parts, int64_t size) = 0;
+  virtual std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
+                                         const MatrixShape& shape) = 0;
+  virtual std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) = 0;
+  virtual std::unique_ptr<MlaUp> mla_up(const TensorName& name, const MlaUpShape& shape) = 0;
+};
+
+// The one list of a model's weights, with their published names.
+ModelWeights declare_weights(const ModelConfig& model, const Layout& layout, bool with_mtp,
+                             WeightSupplier& supplier);
+
+}  // namespace shoal

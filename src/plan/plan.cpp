@@ -1,0 +1,175 @@
+#include "plan/plan.h"
+
+#include <cmath>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/units.h"
+#include "plan/buffers.h"
+#include "plan/model_weights.h"
+
+namespace shoal {
+namespace {
+
+constexpr int64_t kCpuKvContexts = 4;
+constexpr int64_t kCpuReserve = 256 * kMiB;
+constexpr int64_t kCudaReserve = 1536 * kMiB;  // The context, kernel images and graphs.
+constexpr int64_t kNcclReserve = 1536 * kMiB;
+constexpr int64_t kMaxKvPages = INT32_MAX - 1;
+
+int64_t aligned(int64_t bytes) { return round_up(bytes, kAllocationAlignment); }
+
+class WeightCounter final : public WeightSupplier {
+ public:
+  explicit WeightCounter(const Sizing& sizing) : sizing_(sizing) {}
+  int64_t bytes() const { return bytes_; }
+
+  Vector vector(const std::vector<TensorName>& /*parts*/, int64_t size) override {
+    bytes_ += aligned(size * int64_t{sizeof(float)});
+    return {nullptr, {size}};
+  }
+  std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& /*parts*/,
+                                 const MatrixShape& shape) override {
+    return count(shape);
+  }
+  std::unique_ptr<Ffns> ffns(const FfnName& /*name*/, const FfnShape& shape) override {
+    return count(shape);
+  }
+  std::unique_ptr<MlaUp> mla_up(const TensorName& /*name*/, const MlaUpShape& shape) override {
+    return count(shape);
+  }
+
+ private:
+  template <class Shape>
+  std::unique_ptr<Packed<Shape>> count(const Shape& shape) {
+    bytes_ += sizing_.packed_bytes(shape);
+    return std::make_unique<Packed<Shape>>(shape);
+  }
+
+  const Sizing& sizing_;
+  int64_t bytes_ = 0;
+};
+
+Workload workload_of(const Plan& plan, const ModelWeights& weights) {
+  const ModelConfig& model = plan.model;
+  const StepLimits& limits = plan.limits;
+  Workload work{.max_tokens = limits.tokens,
+                .max_sequences = limits.requests,
+                .max_length = limits.context_length,
+                .max_logit_rows = limits.logit_rows,
+                .page_size = limits.page_size,
+                .hidden = model.hidden,
+                .vocab = model.vocab};
+  const auto note = [](auto& shapes, const auto& weight) {
+    if (weight && std::ranges::count(shapes, weight->shape()) == 0) {
+      shapes.push_back(weight->shape());
+    }
+  };
+  for (const LayerWeights& layer : weights.layers) {
+    note(work.matrices, layer.attention.in);
+    note(work.matrices, layer.attention.query_up);
+    note(work.matrices, layer.attention.out);
+    note(work.matrices, layer.moe.router);
+    note(work.dense_ffns, layer.dense);
+    note(work.dense_ffns, layer.moe.shared);
+    if (layer.attention.kv_up) {
+      work.mla = {layer.attention.kv_up->shape(), model.mla->rope, limits.absorbed_tokens};
+    }
+    if (layer.moe.experts) {
+      work.moe = {layer.moe.experts->shape(), model.moe->experts, model.moe->top_k, limits.tokens};
+    }
+  }
+  if (model.gqa) {
+    const int64_t ways = plan.layout.attention_tp;
+    work.gqa = {model.heads / ways, ceil_div(model.gqa->kv_heads, ways), model.gqa->head_dim};
+  }
+  return work;
+}
+
+int64_t fixed_workspace_bytes(const Plan& plan, const Sizing& sizing) {
+  int64_t bytes = sizing.scratch_bytes(plan.workload);
+  const Allocate count = [&](int64_t more) {
+    bytes += aligned(more);
+    return nullptr;
+  };
+  declare_workspace(plan.model, plan.layout, plan.limits, sizing.activation_type(), count);
+  declare_tables(plan.model, plan.limits, count);
+  declare_step_arrays(plan.limits, count);
+  return bytes;
+}
+
+// Gives the KV pool what the other parts leave, within the flags' caps.
+void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware) {
+  RankBytes& bytes = plan.bytes;
+  const int64_t page_size = plan.limits.page_size;
+  const int64_t kv_page = page_size * plan.kv_bytes_per_token;
+  const int64_t token_page = page_size * int64_t{sizeof(TokenId)};
+  const int64_t memory = plan.rank_memory_bytes;
+
+  const int64_t room = memory - bytes.total() - 2 * kAllocationAlignment;
+  int64_t pages = room / (kv_page + token_page) - 1;
+  if (pages < 1) {
+    throw invalid(
+        fmt::format("the model does not fit: each of {} {} has {}, and needs {} before any KV "
+                    "(weights {}, workspaces {}, exchange buffers {}, reserve {})",
+                    plan.layout.world_size(), hardware.gpu ? "GPUs" : "CPU ranks",
+                    format_bytes(memory), format_bytes(bytes.total()), format_bytes(bytes.weights),
+                    format_bytes(bytes.workspace), format_bytes(bytes.exchange),
+                    format_bytes(bytes.reserve)),
+        bytes.weights + bytes.reserve < memory
+            ? "lower --chunked-prefill-size, --max-running-requests or --context-length"
+            : "use more memory, or a smaller model");
+  }
+  if (const auto fraction = options.mem_fraction_static) {
+    const auto cap = static_cast<int64_t>(*fraction * static_cast<double>(memory));
+    pages = std::min(pages, (cap - bytes.weights - kAllocationAlignment) / kv_page - 1);
+    if (pages < 1) {
+      const double least =
+          static_cast<double>(bytes.weights + 3 * kv_page) / static_cast<double>(memory);
+      throw invalid(
+          fmt::format("--mem-fraction-static {} allows {} for weights and KV, and the weights "
+                      "alone take {}",
+                      *fraction, format_bytes(cap), format_bytes(bytes.weights)),
+          fmt::format("use {:.2f} or more, or drop the flag", std::ceil(least * 100) / 100));
+    }
+  }
+  if (options.max_total_tokens) {
+    if (*options.max_total_tokens < page_size) {
+      throw invalid(
+          fmt::format("--max-total-tokens {} is less than one page", *options.max_total_tokens),
+          fmt::format("use {} or more, or lower --page-size", page_size));
+    }
+    pages = std::min(pages, *options.max_total_tokens / page_size);
+  } else if (!hardware.gpu) {
+    pages = std::min(pages, kCpuKvContexts * ceil_div(plan.limits.context_length, page_size));
+  }
+  plan.kv_pages = std::min(pages, +kMaxKvPages);
+  bytes.kv = aligned((plan.kv_pages + 1) * kv_page);
+  bytes.workspace += aligned((plan.kv_pages + 1) * token_page);
+}
+
+}  // namespace
+
+Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardware& hardware,
+               const Sizing& sizing) {
+  Plan plan{.model = model, .layout = make_layout(model, options.layout)};
+  plan.limits = resolve_limits(model, plan.layout, options, hardware);
+
+  WeightCounter counter(sizing);
+  const ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
+  plan.workload = workload_of(plan, weights);
+  sizing.check_supported(plan.workload);
+
+  const int64_t node_ranks = plan.layout.world_size() / plan.layout.nodes;
+  plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : node_ranks);
+  plan.bytes.weights = counter.bytes();
+  plan.bytes.workspace = fixed_workspace_bytes(plan, sizing);
+  plan.bytes.reserve =
+      hardware.gpu ? kCudaReserve + (plan.layout.ranks > 1 ? kNcclReserve : 0) : kCpuReserve;
+  plan.kv_bytes_per_token = std::ssize(weights.layers) * kv_entry_width(model, plan.layout) *
+                            size_of(sizing.cache_type());
+  size_kv(plan, options, hardware);
+  return plan;
+}
+
+}  // namespace shoal

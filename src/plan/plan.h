@@ -1,0 +1,39 @@
+#pragma once
+
+#include "ops/sizing.h"
+#include "plan/layout.h"
+#include "plan/step_limits.h"
+
+namespace shoal {
+
+struct RankBytes {
+  int64_t weights = 0;
+  int64_t kv = 0;
+  int64_t workspace = 0;
+  int64_t exchange = 0;
+  int64_t reserve = 0;  // For CUDA and NCCL, or on a CPU for the server's own heap.
+
+  int64_t allocated() const { return weights + kv + workspace + exchange; }
+  int64_t total() const { return allocated() + reserve; }
+};
+
+// Everything that a rank will allocate, from config.json and the flags alone.
+struct Plan {
+  ModelConfig model;
+  Layout layout;
+  StepLimits limits;
+  Workload workload;
+  int64_t rank_memory_bytes = 0;
+  RankBytes bytes;
+  int64_t kv_bytes_per_token = 0;
+  int64_t kv_pages = 0;  // Those that requests can have. The reserved page comes on top.
+
+  int64_t kv_tokens() const { return kv_pages * limits.page_size; }
+  int64_t longest_request() const { return std::min(limits.context_length, kv_tokens()); }
+};
+
+// Throws an Error, with the numbers and a remedy, unless the deployment can work.
+Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardware& hardware,
+               const Sizing& sizing);
+
+}  // namespace shoal

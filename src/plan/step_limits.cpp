@@ -1,0 +1,103 @@
+#include "plan/step_limits.h"
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "plan/nearest.h"
+
+namespace shoal {
+namespace {
+
+struct Defaults {
+  int64_t page_size;
+  int64_t requests;  // A group's.
+  int64_t chunk;     // All groups'.
+  int64_t graph_batch;
+};
+
+constexpr Defaults kGpuDefaults{
+    .page_size = 64, .requests = 2048, .chunk = 8192, .graph_batch = 512};
+constexpr Defaults kCpuDefaults{.page_size = 16, .requests = 256, .chunk = 2048, .graph_batch = 0};
+constexpr int64_t kLeastAbsorbedTokens = 1024;
+constexpr int64_t kLeastLogitRows = 128;
+
+int64_t resolve_context(const ModelConfig& model, const PlanOptions& options) {
+  const int64_t length = options.context_length.value_or(model.max_positions);
+  if (length > model.max_positions) {
+    throw invalid(fmt::format("--context-length {} is more than the model's {} positions", length,
+                              model.max_positions),
+                  fmt::format("lower it, or insist with --json-model-override-args "
+                              "'{{\"max_position_embeddings\": {}}}'",
+                              length));
+  }
+  return length;
+}
+
+int64_t per_group(const char* flag, int64_t total, int64_t groups) {
+  if (total < groups) {
+    throw invalid(
+        fmt::format("{} {} leaves nothing for each of {} attention groups", flag, total, groups),
+        fmt::format("use {} {} or more", flag, groups));
+  }
+  return total / groups;
+}
+
+int64_t resolve_prefill(const PlanOptions& options, int64_t groups, int64_t usual_chunk) {
+  const int64_t total = options.chunked_prefill_size.value_or(std::max(usual_chunk, groups));
+  if (total < 1) return options.max_prefill_tokens;
+  const int64_t chunk = per_group("--chunked-prefill-size", total, groups);
+  // SGLang's pages hold one token unless asked, so only a page size that was asked for can clash.
+  if (options.page_size && options.role != Role::kDecode && chunk % *options.page_size != 0) {
+    const int64_t unit = *options.page_size * groups;
+    std::vector sizes{round_up(total, unit)};
+    if (total > unit) sizes.insert(sizes.begin(), total / unit * unit);
+    throw invalid(
+        fmt::format("a prefill chunk of {} tokens{} is not a multiple of the page size, {}", chunk,
+                    groups > 1 ? fmt::format(" ({} over {} attention groups)", total, groups) : "",
+                    *options.page_size),
+        fmt::format("use --chunked-prefill-size {}", either(sizes)));
+  }
+  return std::min(chunk, options.max_prefill_tokens);
+}
+
+std::vector<int64_t> resolve_graph_batches(const PlanOptions& options, int64_t usual_largest,
+                                           int64_t requests) {
+  if (!options.graphs || options.role == Role::kPrefill) return {};
+  std::vector<int64_t> batches = options.graph_batches;
+  if (batches.empty()) {
+    const int64_t largest = std::min(options.graph_max_batch.value_or(usual_largest), requests);
+    for (int64_t batch = 1; batch < largest;
+         batch += std::min<int64_t>(batch, batch < 128 ? 8 : 32)) {
+      batches.push_back(batch);
+    }
+    if (largest > 0) batches.push_back(largest);
+  }
+  for (int64_t& batch : batches) batch = std::min(batch, requests);
+  std::ranges::sort(batches);
+  batches.erase(std::ranges::unique(batches).begin(), batches.end());
+  return batches;
+}
+
+}  // namespace
+
+StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
+                          const PlanOptions& options, const Hardware& hardware) {
+  const Defaults& usual = hardware.gpu ? kGpuDefaults : kCpuDefaults;
+  const int64_t groups = layout.attention_groups;
+  StepLimits limits;
+  limits.context_length = resolve_context(model, options);
+  limits.page_size = options.page_size.value_or(usual.page_size);
+  limits.requests =
+      per_group("--max-running-requests",
+                options.max_running_requests.value_or(usual.requests * groups), groups);
+  limits.prefill_tokens = resolve_prefill(options, groups, usual.chunk);
+  limits.graph_batches = resolve_graph_batches(options, usual.graph_batch, limits.requests);
+
+  const int64_t graph_rows =
+      (limits.graph_batches.empty() ? 0 : limits.graph_batches.back()) * options.draft_tokens;
+  limits.tokens = limits.prefill_tokens + limits.requests * options.draft_tokens;
+  limits.absorbed_tokens = std::min(limits.tokens, std::max(graph_rows, +kLeastAbsorbedTokens));
+  limits.logit_rows = std::min(limits.tokens, std::max(graph_rows, +kLeastLogitRows));
+  return limits;
+}
+
+}  // namespace shoal

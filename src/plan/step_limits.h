@@ -1,0 +1,29 @@
+#pragma once
+
+#include "checkpoint/model_config.h"
+#include "plan/layout.h"
+#include "plan/options.h"
+
+namespace shoal {
+
+// From this many query tokens, MLA's expanded form costs less than the absorbed one.
+inline constexpr int64_t kLongRowTokens = 128;
+
+// The most that one attention group's step may hold. The scheduler stays within these, and every
+// buffer is sized from them.
+struct StepLimits {
+  int64_t context_length = 0;
+  int64_t page_size = 0;
+  int64_t requests = 0;
+  int64_t prefill_tokens = 0;
+  int64_t tokens = 0;                  // Prefill and decode together.
+  int64_t absorbed_tokens = 0;         // In one attention call over short rows; more are tiled.
+  int64_t logit_rows = 0;              // In one product with the output head; more are tiled.
+  std::vector<int64_t> graph_batches;  // Rising.
+};
+
+// Applies the hardware's defaults, and divides by the attention groups where SGLang does.
+StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
+                          const PlanOptions& options, const Hardware& hardware);
+
+}  // namespace shoal

@@ -1,0 +1,1 @@
+shoal_library(request SOURCES request.cpp PUBLIC shoal_base)

@@ -1,0 +1,2 @@
+add_library(shoal_step INTERFACE)
+target_link_libraries(shoal_step INTERFACE shoal_request)
