@@ -1,0 +1,12 @@
+#pragma once
+
+#include "model/pass.h"
+#include "plan/model_weights.h"
+
+namespace shoal {
+
+// Reads space.normed, adds this step's entries to `cache`, and leaves the output in space.delta.
+void attend(const ModelConfig& model, const AttentionWeights& weights, const KvLayer& cache,
+            const Pass& pass);
+
+}  // namespace shoal

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "model/tensor_source.h"
+#include "ops/device.h"
+#include "plan/plan.h"
+
+namespace shoal {
+
+// Is told the bytes packed so far, of the plan's weight bytes. It may throw to stop the load.
+using LoadProgress = std::function<void(int64_t bytes)>;
+
+struct LoadedWeights {
+  ModelWeights weights;
+  std::vector<Buffer> vectors;  // The memory behind each Vector.
+};
+
+// Checks every tensor's name, shape and type before it reads the first, so that a bad last file
+// is reported at once.
+LoadedWeights load_weights(const Plan& plan, TensorSource& source, Device& device,
+                           const LoadProgress& progress);
+
+}  // namespace shoal

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/model_config.h"
+
+namespace shoal {
+
+// Radians a position for each of width / 2 pairs.
+std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t width);
+
+// A RopeTable's values.
+std::vector<float> rope_table(const RopeConfig& rope, int64_t positions, int64_t width);
+
+// What attention scores are multiplied by. YaRN corrects it in MLA models.
+float softmax_scale(const ModelConfig& model);
+
+}  // namespace shoal

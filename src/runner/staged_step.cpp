@@ -1,0 +1,190 @@
+#include "runner/staged_step.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+
+namespace shoal {
+namespace {
+
+template <class T>
+void append(const View<T, 1>& array, int64_t& used, const std::type_identity_t<T>& value) {
+  SHOAL_CHECK(used < array.shape[0], "a step overflows an array of {}", array.shape[0]);
+  array[used++] = value;
+}
+
+int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
+
+const LogprobParams* logprobs_of(const StepRow& row) {
+  return row.request->logprobs ? &*row.request->logprobs : nullptr;
+}
+
+}  // namespace
+
+StagedStep::StagedStep(StepPlan plan, int64_t padded_rows, const StepLimits& limits,
+                       const StepArrays& host, const StepArrays& device)
+    : plan_(std::move(plan)), limits_(limits), host_(host), device_(device) {
+  for (const StepRow& row : plan_.rows) add_row(row);
+  while (sequences_ < std::max<int64_t>(padded_rows, 1)) add_padding_row();
+
+  int64_t token_row = 0;
+  for (const StepRow& row : plan_.rows) {
+    const TokenId* target = row.request->prompt.data() + row.first_scored;
+    const int64_t first = token_row + row.first_scored - 1 - row.first_position;
+    for (int64_t i = 0; i < row.scored; ++i) {
+      add_logit_row(first + i, logprobs_of(row), TokenRef::known(target[i]));
+    }
+    token_row += std::ssize(row.tokens);
+  }
+}
+
+void StagedStep::add_row(const StepRow& row) {
+  const int64_t pages = ceil_div(row.length(), limits_.page_size);
+  SHOAL_CHECK(row.length() <= limits_.context_length && pages <= std::ssize(row.pages) &&
+                  row.seat < limits_.requests,
+              "a row in seat {} has {} tokens in {} pages", row.seat, row.length(),
+              row.pages.size());
+  const Sequence sequence{.tokens = narrow(std::ssize(row.tokens)),
+                          .length = narrow(row.length()),
+                          .first_page = pages_};
+  add_sequence(sequence);
+  for (int64_t i = 0; i < pages; ++i) append(host_.pages, pages_, row.pages[i]);
+  int64_t position = row.first_position;
+  for (const TokenRef token : row.tokens) {
+    append(host_.tokens, tokens_,
+           {token, narrow(position), slot_of(row.pages.data(), limits_.page_size, position)});
+    ++position;
+  }
+  if (row.samples) add_sampling_row(row, sequence, tokens_ - 1);
+}
+
+void StagedStep::add_padding_row() {
+  add_sequence({.tokens = 1});
+  append(host_.tokens, tokens_, {});
+  append(host_.sampling, sampling_rows_, {});
+  add_logit_row(tokens_ - 1, nullptr, {});
+}
+
+// Comes before the sequence's tokens are added.
+void StagedStep::add_sequence(Sequence sequence) {
+  const bool is_long = sequence.tokens >= kLongRowTokens;
+  if (is_long || runs_.empty() || runs_.back().long_length > 0 ||
+      runs_.back().tokens + sequence.tokens > limits_.absorbed_tokens) {
+    runs_.push_back({.first_token = tokens_,
+                     .sequences = {device_.sequences.rows(sequences_, 0), device_.pages},
+                     .long_length = is_long ? sequence.length : 0,
+                     .long_first_page = is_long ? sequence.first_page : 0});
+  }
+  AttentionRun& run = runs_.back();
+  sequence.first_token = narrow(run.tokens);
+  run.tokens += sequence.tokens;
+  run.sequences.rows.shape[0] += 1;
+  run.sequences.max_tokens = std::max<int64_t>(run.sequences.max_tokens, sequence.tokens);
+  append(host_.sequences, sequences_, sequence);
+}
+
+void StagedStep::add_sampling_row(const StepRow& row, const Sequence& sequence, int64_t token_row) {
+  const SamplingParams& params = row.request->sampling;
+  const int64_t prompt_length = std::ssize(row.request->prompt);
+  std::map<TokenId, float> biases = params.logit_bias;
+  if (row.length() - prompt_length < params.min_new_tokens) {
+    for (const TokenId token : params.stop_tokens) {
+      biases[token] = -std::numeric_limits<float>::infinity();
+    }
+  }
+  append(host_.sampling, sampling_rows_,
+         {.seat = row.seat,
+          .temperature = params.temperature,
+          .top_k = params.top_k,
+          .top_p = params.top_p,
+          .min_p = params.min_p,
+          .repetition_penalty = params.repetition_penalty,
+          .frequency_penalty = params.frequency_penalty,
+          .presence_penalty = params.presence_penalty,
+          .prompt_length = narrow(prompt_length),
+          .length = sequence.length,
+          .first_page = sequence.first_page,
+          .first_bias = narrow(biases_),
+          .biases = narrow(std::ssize(biases)),
+          .seed = params.seed});
+  for (const auto& [token, bias] : biases) append(host_.biases, biases_, {token, bias});
+  add_logit_row(token_row, logprobs_of(row), TokenRef::last_sampled(row.seat));
+}
+
+void StagedStep::add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen) {
+  int64_t rows = logit_rows();
+  const int32_t row_in_tile = narrow(rows % limits_.logit_rows);
+  append(host_.logit_rows, rows, narrow(token_row));
+  int64_t queries = first_query_.back();
+  if (params != nullptr) {
+    append(host_.queries, queries, {row_in_tile, chosen});
+    for (const TokenId token : params->tokens) {
+      append(host_.queries, queries, {row_in_tile, TokenRef::known(token)});
+    }
+    top_logprobs_ = std::max(top_logprobs_, params->top);
+  }
+  first_query_.push_back(queries);
+}
+
+void StagedStep::upload(Device& device) const {
+  const auto copy = [&]<class T>(View<T, 1> StepArrays::* array, int64_t count) {
+    if (count == 0) return;
+    device.upload((device_.*array).data, (host_.*array).data, count * int64_t{sizeof(T)});
+  };
+  copy(&StepArrays::tokens, tokens_);
+  copy(&StepArrays::sequences, sequences_);
+  copy(&StepArrays::pages, pages_);
+  copy(&StepArrays::logit_rows, logit_rows());
+  copy(&StepArrays::sampling, sampling_rows_);
+  copy(&StepArrays::biases, biases_);
+  copy(&StepArrays::queries, first_query_.back());
+}
+
+void StagedStep::download(Device& device) const {
+  const auto copy = [&]<class T>(View<T, 1> StepArrays::* array, int64_t count) {
+    if (count == 0) return;
+    device.download((host_.*array).data, (device_.*array).data, count * int64_t{sizeof(T)});
+  };
+  copy(&StepArrays::sampled, sampling_rows_);
+  copy(&StepArrays::answers, first_query_.back());
+  copy(&StepArrays::top_tokens, logit_rows() * top_logprobs_);
+  copy(&StepArrays::top_logprobs, logit_rows() * top_logprobs_);
+}
+
+PositionScores StagedStep::scores_at(int64_t logit_row, TokenId chosen,
+                                     const LogprobParams& params) const {
+  const float* answer = host_.answers.data + first_query_[logit_row];
+  PositionScores scores{.chosen = {chosen, *answer}};
+  for (const TokenId token : params.tokens) scores.requested.push_back({token, *++answer});
+  const int64_t first = logit_row * top_logprobs_;
+  for (int64_t i = first; i < first + params.top; ++i) {
+    scores.top.push_back({host_.top_tokens[i], host_.top_logprobs[i]});
+  }
+  return scores;
+}
+
+StepResult StagedStep::result() const {
+  StepResult result{.id = plan_.id};
+  int64_t sampling_row = 0;
+  int64_t scored_row = sampling_rows_;
+  for (const StepRow& row : plan_.rows) {
+    const Request& request = *row.request;
+    RowResult& out = result.rows.emplace_back();
+    for (int64_t i = 0; i < row.scored; ++i) {
+      out.prompt_scores.push_back(
+          scores_at(scored_row++, request.prompt[row.first_scored + i], *request.logprobs));
+      out.non_finite |= std::isnan(out.prompt_scores.back().chosen.logprob);
+    }
+    if (!row.samples) continue;
+    const TokenId token = host_.sampled[sampling_row];
+    out.non_finite |= token == kNonFiniteLogits;
+    out.tokens.push_back(token);
+    if (request.logprobs) out.scores.push_back(scores_at(sampling_row, token, *request.logprobs));
+    ++sampling_row;
+  }
+  return result;
+}
+
+}  // namespace shoal

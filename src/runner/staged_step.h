@@ -1,0 +1,57 @@
+#pragma once
+
+#include <vector>
+
+#include "model/pass.h"
+#include "ops/device.h"
+#include "step/step.h"
+
+namespace shoal {
+
+// A StepPlan written out as the arrays that kernels read, and their answers read back.
+//
+// Logit rows are numbered with the sampling rows first, then the scored prompt positions. They are
+// computed in tiles of limits.logit_rows.
+class StagedStep {
+ public:
+  // `host` is this step's own copy of the arrays. With `padded_rows` above 0, the plan must be a
+  // decode of at most that many rows, and is padded to it.
+  StagedStep(StepPlan plan, int64_t padded_rows, const StepLimits& limits, const StepArrays& host,
+             const StepArrays& device);
+
+  View<const StepToken, 1> tokens() const { return device_.tokens.rows(0, tokens_); }
+  std::span<const AttentionRun> runs() const { return runs_; }
+  int64_t sampling_rows() const { return sampling_rows_; }
+  int64_t logit_rows() const { return std::ssize(first_query_) - 1; }
+  // The log-probability queries of logit rows from `row` on start here.
+  int64_t first_query(int64_t row) const { return first_query_[row]; }
+  int64_t top_logprobs() const { return top_logprobs_; }
+
+  void upload(Device& device) const;
+  void download(Device& device) const;
+  // Once the download has finished.
+  StepResult result() const;
+
+ private:
+  void add_row(const StepRow& row);
+  void add_padding_row();
+  void add_sequence(Sequence sequence);
+  void add_sampling_row(const StepRow& row, const Sequence& sequence, int64_t token_row);
+  void add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen);
+  PositionScores scores_at(int64_t logit_row, TokenId chosen, const LogprobParams& params) const;
+
+  StepPlan plan_;
+  const StepLimits& limits_;
+  const StepArrays& host_;
+  const StepArrays& device_;
+  std::vector<AttentionRun> runs_;
+  std::vector<int64_t> first_query_{0};
+  int64_t tokens_ = 0;
+  int64_t sequences_ = 0;
+  int64_t pages_ = 0;
+  int64_t sampling_rows_ = 0;
+  int64_t biases_ = 0;
+  int64_t top_logprobs_ = 0;
+};
+
+}  // namespace shoal
