@@ -1,0 +1,80 @@
+#include "kv/page_pool.h"
+
+#include <ranges>
+
+#include "base/error.h"
+
+namespace shoal {
+namespace {
+
+std::string key_of(const PageContent& content) {
+  std::string key(reinterpret_cast<const char*>(&content.parent), sizeof content.parent);
+  key.append(reinterpret_cast<const char*>(content.tokens.data()), content.tokens.size_bytes());
+  if (content.parent == kReservedPage) key += content.salt;
+  return key;
+}
+
+}  // namespace
+
+PagePool::PagePool(int64_t pages) : capacity_(pages) {}
+
+PageId PagePool::take() {
+  SHOAL_CHECK(available() > 0, "all {} pages are held", capacity_);
+  PageId page{};
+  if (!free_.empty()) {
+    page = free_.back();
+    free_.pop_back();
+  } else if (std::ssize(states_) <= capacity_) {
+    page = static_cast<PageId>(states_.size());
+    states_.emplace_back();
+  } else {
+    page = evictable_.front();
+    evictable_.pop_front();
+    tree_.erase(tree_.find(*state(page).key));
+  }
+  state(page) = {.holders = 1};
+  ++held_;
+  return page;
+}
+
+void PagePool::hold(PageId page) {
+  State& entry = state(page);
+  if (entry.holders++ > 0) return;
+  SHOAL_CHECK(entry.key != nullptr, "page {} is free", static_cast<int32_t>(page));
+  evictable_.erase(entry.place);
+  ++held_;
+}
+
+void PagePool::release(std::span<const PageId> pages) {
+  for (const PageId page : std::views::reverse(pages)) {
+    State& entry = state(page);
+    SHOAL_CHECK(entry.holders > 0, "page {} is not held", static_cast<int32_t>(page));
+    if (--entry.holders > 0) continue;
+    --held_;
+    if (entry.key == nullptr) {
+      free_.push_back(page);
+    } else {
+      entry.place = evictable_.insert(evictable_.end(), page);
+    }
+  }
+}
+
+std::optional<PageId> PagePool::find(const PageContent& content) const {
+  const auto found = tree_.find(key_of(content));
+  return found == tree_.end() ? std::nullopt : std::optional(found->second);
+}
+
+PageId PagePool::remember(const PageContent& content, PageId page) {
+  const auto [entry, is_new] = tree_.emplace(key_of(content), page);
+  if (is_new) state(page).key = &entry->first;
+  return entry->second;
+}
+
+void PagePool::forget_all() {
+  for (State& entry : states_) entry.key = nullptr;
+  free_.insert(free_.end(), evictable_.begin(), evictable_.end());
+  evictable_.clear();
+  tree_.clear();
+}
+
+}  // namespace shoal

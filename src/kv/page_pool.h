@@ -1,0 +1,64 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "base/ids.h"
+
+namespace shoal {
+
+// One edge of the prefix tree: a full page of tokens after the page `parent`.
+struct PageContent {
+  PageId parent = kReservedPage;  // The reserved page stands for the root.
+  std::span<const TokenId> tokens;
+  std::string_view salt;  // Each salt has a root of its own.
+};
+
+// Counts who holds each KV page, and remembers what full pages contain in a radix tree whose
+// digits are pages. A page that nobody holds keeps its place in the tree until it is needed.
+//
+// Whoever holds a cached page also holds its ancestors, so leaves are always evicted first.
+class PagePool {
+ public:
+  explicit PagePool(int64_t pages);  // They get the ids 1 to `pages`.
+
+  int64_t capacity() const { return capacity_; }
+  int64_t available() const { return capacity_ - held_; }  // Free, or cached and not held.
+  int64_t cached() const { return std::ssize(tree_); }
+
+  // Holds a free page, or else the cached one that was released longest ago.
+  PageId take();
+  void hold(PageId page);
+  bool is_held(PageId page) const { return state(page).holders > 0; }
+  // Takes a sequence's pages in order.
+  void release(std::span<const PageId> pages);
+
+  std::optional<PageId> find(const PageContent& content) const;
+  // Enters a held page in the tree. If another page has that content, returns that one instead.
+  PageId remember(const PageContent& content, PageId page);
+  void forget_all();
+
+ private:
+  struct State {
+    int32_t holders = 0;
+    const std::string* key = nullptr;   // In `tree_`, if cached.
+    std::list<PageId>::iterator place;  // In `evictable_`, if cached and not held.
+  };
+
+  State& state(PageId page) { return states_[static_cast<size_t>(page)]; }
+  const State& state(PageId page) const { return states_[static_cast<size_t>(page)]; }
+
+  int64_t capacity_;
+  int64_t held_ = 0;
+  std::vector<State> states_{1};  // Grows as pages are first used.
+  std::vector<PageId> free_;      // Reused before untouched pages, which cost a CPU no memory.
+  std::list<PageId> evictable_;
+  std::unordered_map<std::string, PageId> tree_;
+};
+
+}  // namespace shoal

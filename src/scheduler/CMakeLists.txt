@@ -1,0 +1,1 @@
+shoal_library(scheduler SOURCES scheduler.cpp PUBLIC shoal_kv shoal_step)

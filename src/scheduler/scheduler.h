@@ -1,0 +1,128 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <variant>
+
+#include "kv/page_pool.h"
+#include "step/step.h"
+
+namespace shoal {
+
+struct SchedulerOptions {
+  int64_t pages = 0;
+  int64_t page_size = 0;
+  int64_t max_running = 0;
+  int64_t prefill_tokens = 0;  // In one step. Decode rows come on top.
+  bool prefix_cache = true;
+  // A request is admitted only if every running one could still grow by this many tokens.
+  // More means fewer preemptions and smaller batches.
+  int64_t headroom_tokens = 256;
+};
+
+// The request must fit in the pool by itself.
+struct Submit {
+  RequestId id{};
+  std::shared_ptr<const Request> request;
+};
+
+// Ends a request in any state, with no further Output. An unknown id is ignored.
+struct Cancel {
+  RequestId id{};
+};
+
+// Allowed only while no request is waiting or running.
+struct FlushCache {};
+
+// Step results must come in the order in which the steps were planned.
+using Event = std::variant<Submit, Cancel, FlushCache, StepResult>;
+using Effects = std::vector<std::pair<RequestId, Output>>;
+
+struct SchedulerLoad {
+  int64_t waiting = 0;
+  int64_t running = 0;
+  int64_t steps_in_flight = 0;
+  int64_t held_pages = 0;
+  int64_t cached_pages = 0;
+};
+
+// Decides what each step computes. A deterministic state machine with no clock, thread or tensor.
+//
+// Steps run in order, so a page joins the prefix cache as soon as the step that fills it is
+// planned. A page or a seat returns to the pool only when no step in flight refers to it.
+class Scheduler {
+ public:
+  explicit Scheduler(const SchedulerOptions& options);
+
+  void apply(Event event, Effects& effects);
+  // The next step, unless there is nothing to compute or kMaxStepsInFlight are unfinished.
+  std::optional<StepPlan> plan();
+  SchedulerLoad load() const;
+
+ private:
+  struct Job {
+    RequestId id{};
+    std::shared_ptr<const Request> request;
+    std::vector<TokenId> tokens;  // The prompt, then the output so far.
+    std::vector<PositionScores> prompt_scores;
+    int64_t next_scored = 0;  // The first prompt token whose score is not yet known.
+    std::optional<int64_t> cached_tokens;
+    int64_t preemptions = 0;
+
+    // While it runs:
+    int32_t seat = 0;
+    std::vector<PageId> pages;
+    int64_t pages_in_tree = 0;
+    int64_t planned = 0;  // Positions in the cache, once the steps in flight have finished.
+    int64_t unread = 0;   // Tokens that those steps draw.
+    std::optional<StepId> last_step;
+
+    int64_t length() const { return std::ssize(tokens) + unread; }
+    int64_t final_length() const;
+    // The last token is drawn, but never fed back.
+    int64_t positions_to_plan() const;
+  };
+
+  struct RowOwner {
+    RequestId id{};
+    int64_t preemptions = 0;   // A row planned before a preemption is void.
+    bool reaches_end = false;  // Not a middle chunk of a prefill.
+  };
+
+  struct StepInFlight {
+    StepId id{};
+    std::vector<RowOwner> owners;
+    std::vector<std::vector<PageId>> pages_to_release;
+    std::vector<int32_t> seats_to_release;
+  };
+
+  void handle(Submit& submit, Effects& effects);
+  void handle(const Cancel& cancel, Effects& effects);
+  void handle(FlushCache flush, Effects& effects);
+  void handle(StepResult& result, Effects& effects);
+  void take_row(Job& job, const RowOwner& owner, RowResult& row, Effects& effects);
+
+  bool grow(Job& job);
+  bool admit(Job& job, int64_t& headroom_pages);
+  void add_row(Job& job, int64_t count, StepPlan& step);
+  void share_full_pages(Job& job);
+  void preempt_newest();
+  void vacate(Job& job);
+  void release_after_last_step(const Job& job, std::vector<PageId> pages,
+                               std::optional<int32_t> seat);
+
+  int64_t pages_for(int64_t tokens) const;
+  int64_t headroom_of(const Job& job) const;
+  PageContent content_of(const Job& job, std::span<const PageId> pages, int64_t index) const;
+
+  SchedulerOptions options_;
+  PagePool pool_;
+  std::vector<int32_t> free_seats_;
+  // Ids rise with arrival, so both are in first-come order.
+  std::map<RequestId, Job> waiting_;
+  std::map<RequestId, Job> running_;
+  std::deque<StepInFlight> in_flight_;
+  int64_t steps_planned_ = 0;
+};
+
+}  // namespace shoal
