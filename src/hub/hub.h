@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -13,7 +14,9 @@ struct HubSettings {
   std::string token;
   bool offline = false;
   bool show_progress = true;
-  std::filesystem::path ca_bundle;  // Empty for libcurl's own.
+  std::filesystem::path ca_bundle;                   // Empty for libcurl's own.
+  std::chrono::seconds stall_timeout{60};            // How long a transfer may receive nothing.
+  std::chrono::milliseconds first_retry_delay{500};  // Doubles with each failure in a row.
 };
 
 // Reads the variables, and the token file, that huggingface_hub reads.

@@ -1,0 +1,6 @@
+find_package(CURL 7.87 REQUIRED)
+
+shoal_library(hub
+  SOURCES download.cpp hub.cpp hub_client.cpp listing.cpp progress.cpp repo_cache.cpp settings.cpp
+  PUBLIC shoal_base
+  PRIVATE CURL::libcurl nlohmann_json::nlohmann_json)

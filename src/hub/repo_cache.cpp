@@ -1,0 +1,86 @@
+#include "hub/repo_cache.h"
+
+#include <algorithm>
+#include <cctype>
+#include <fstream>
+#include <random>
+
+#include "base/error.h"
+#include "base/files.h"
+
+namespace shoal {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string folder_name(std::string repo_id) {
+  const auto allowed = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
+  };
+  if (!std::ranges::all_of(repo_id, allowed) || std::ranges::count(repo_id, '/') > 1 ||
+      !stays_inside(repo_id) || repo_id.find("--") != std::string::npos) {
+    throw invalid(fmt::format("{:?} is neither a folder nor a model's name on the hub", repo_id),
+                  "give a folder that exists, or a name like OWNER/MODEL");
+  }
+  if (const size_t slash = repo_id.find('/'); slash != std::string::npos) {
+    repo_id.replace(slash, 1, "--");
+  }
+  return "models--" + repo_id;
+}
+
+// Makes `path` under another name and renames it, so that other processes see all of it or none.
+template <typename Make>
+void publish(const fs::path& path, const Make& make) {
+  create_directories(path.parent_path());
+  const fs::path draft = fmt::format("{}.{:08x}.tmp", path.string(), std::random_device()());
+  make(draft);
+  rename(draft, path);
+}
+
+}  // namespace
+
+bool stays_inside(std::string_view path) {
+  const fs::path parts = path;
+  return !path.empty() && parts.is_relative() && path.find('\0') == std::string::npos &&
+         std::ranges::none_of(parts, [](const fs::path& part) {
+           return part.empty() || part == "." || part == "..";
+         });
+}
+
+RepoCache::RepoCache(const fs::path& cache, const std::string& repo_id)
+    : folder_(cache / folder_name(repo_id)), locks_(cache / ".locks" / folder_.filename()) {}
+
+fs::path RepoCache::blob(const RemoteFile& file) const { return folder_ / "blobs" / file.blob; }
+
+fs::path RepoCache::lock(const RemoteFile& file) const { return locks_ / (file.blob + ".lock"); }
+
+fs::path RepoCache::snapshot(const std::string& commit) const {
+  return folder_ / "snapshots" / commit;
+}
+
+std::optional<std::string> RepoCache::commit_of(const std::string& revision) const {
+  if (is_hash(revision)) return revision;
+  const fs::path ref = folder_ / "refs" / revision;
+  if (!is_regular_file(ref)) return std::nullopt;
+  std::string commit = read_file(ref);
+  commit.erase(commit.find_last_not_of("\r\n") + 1);
+  return is_hash(commit) ? std::optional(commit) : std::nullopt;
+}
+
+void RepoCache::set_commit(const std::string& revision, const std::string& commit) const {
+  if (commit_of(revision) == commit) return;  // A read-only cache then still serves.
+  publish(folder_ / "refs" / revision, [&](const fs::path& draft) {
+    if (!(std::ofstream(draft) << commit << std::flush)) {
+      throw fs::filesystem_error("write", draft, {errno, std::generic_category()});
+    }
+  });
+}
+
+void RepoCache::link(const std::string& commit, const RemoteFile& file) const {
+  const fs::path path = snapshot(commit) / file.name;
+  publish(path, [&](const fs::path& draft) {
+    create_symlink(blob(file).lexically_relative(path.parent_path()), draft);
+  });
+}
+
+}  // namespace shoal

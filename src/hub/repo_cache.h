@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "hub/listing.h"
+
+namespace shoal {
+
+// One model's part of huggingface_hub's cache:
+//   models--OWNER--NAME/blobs/HASH, with HASH.incomplete while it downloads
+//   models--OWNER--NAME/snapshots/COMMIT/FILE, a link to the blob
+//   models--OWNER--NAME/refs/REVISION, which holds the commit
+//   .locks/models--OWNER--NAME/HASH.lock
+class RepoCache {
+ public:
+  // Throws an Error if `repo_id` is not a model's name.
+  RepoCache(const std::filesystem::path& cache, const std::string& repo_id);
+
+  std::filesystem::path blob(const RemoteFile& file) const;
+  std::filesystem::path lock(const RemoteFile& file) const;
+  std::filesystem::path snapshot(const std::string& commit) const;
+
+  std::optional<std::string> commit_of(const std::string& revision) const;
+  void set_commit(const std::string& revision, const std::string& commit) const;
+  void link(const std::string& commit, const RemoteFile& file) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::filesystem::path locks_;
+};
+
+// Whether `path`, put under a folder, names a file inside it.
+bool stays_inside(std::string_view path);
+
+}  // namespace shoal

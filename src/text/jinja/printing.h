@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "text/jinja/value.h"
+
+// Python's ways of turning a value into text.
+namespace shoal::jinja {
+
+std::string to_text(const Value& value);  // str()
+std::string to_repr(const Value& value);  // repr()
+Value to_markup(const Value& value);      // Escapes HTML, unless the value is marked safe.
+
+// The parameters of json.dumps.
+struct JsonStyle {
+  bool ensure_ascii = false;
+  std::optional<std::string> indent;
+  std::string item_separator = ", ";
+  std::string key_separator = ": ";
+  bool sort_keys = false;
+};
+std::string to_json(const Value& value, const JsonStyle& style);
+
+std::string percent_format(std::string_view format, const Value& values);       // format % values
+std::string brace_format(std::string_view format, const Arguments& arguments);  // str.format
+
+}  // namespace shoal::jinja

@@ -1,0 +1,83 @@
+// Lets the Python tests compare the text module with its oracles. Reads one JSON request a line
+// and writes one reply a line: {"result": ...} or {"error": ...}.
+
+#include <iostream>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "text/chat_template.h"
+#include "text/output_text.h"
+#include "text/tokenizer.h"
+
+namespace shoal {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Strings = std::vector<std::string>;
+
+Json render(const Json& request) {
+  std::optional<std::filesystem::path> file;
+  if (request.contains("file")) file = request["file"].get<std::string>();
+  const auto chat = ChatTemplate::load(request.at("folder").get<std::string>(), file);
+  if (!chat) return nullptr;
+  return chat->render({.messages = request.at("messages"),
+                       .tools = request.value("tools", Json()),
+                       .variables = request.value("variables", Json()),
+                       .add_generation_prompt = request.value("add_generation_prompt", true),
+                       .continue_final_message = request.value("continue_final_message", false)});
+}
+
+Json stream(const Tokenizer& tokenizer, const Json& request) {
+  OutputText text(tokenizer, {.skip_special_tokens = request.value("skip_special_tokens", true),
+                              .stop = request.value("stop", Strings()),
+                              .stop_regex = request.value("stop_regex", Strings()),
+                              .no_stop_trim = request.value("no_stop_trim", false)});
+  const size_t min_tokens = request.value("min_tokens", size_t{0});
+  Strings pieces;
+  for (const Json& id : request.at("ids"))
+    pieces.push_back(text.push(id, pieces.size() >= min_tokens));
+  pieces.push_back(text.finish());
+  return {{"pieces", pieces},
+          {"matched", text.matched_stop() ? Json(*text.matched_stop()) : Json()}};
+}
+
+Json answer(const Json& request, std::map<std::string, Tokenizer>& tokenizers) {
+  const std::string action = request.at("action");
+  if (action == "render") return render(request);
+
+  const std::string folder = request.at("folder");
+  if (!tokenizers.contains(folder)) tokenizers.emplace(folder, Tokenizer::load(folder));
+  const Tokenizer& tokenizer = tokenizers.at(folder);
+  if (action == "stream") return stream(tokenizer, request);
+  if (action == "encode") {
+    return tokenizer.encode(request.at("text").get<std::string>(),
+                            request.value("add_special_tokens", false));
+  }
+  if (action == "decode") {
+    return tokenizer.decode(request.at("ids").get<std::vector<TokenId>>(),
+                            request.value("skip_special_tokens", false));
+  }
+  SHOAL_CHECK(action == "describe", "{}", action);
+  return {{"size", tokenizer.size()}, {"eos", tokenizer.eos_token().value_or(-1)}};
+}
+
+}  // namespace
+}  // namespace shoal
+
+int main() try {
+  std::ios::sync_with_stdio(false);
+  std::map<std::string, shoal::Tokenizer> tokenizers;
+  for (std::string line; std::getline(std::cin, line);) {
+    shoal::Json reply;
+    try {
+      reply["result"] = shoal::answer(shoal::Json::parse(line), tokenizers);
+    } catch (const shoal::Error& error) {
+      reply["error"] = error.one_line();
+    }
+    std::cout << reply << '\n' << std::flush;
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
