@@ -1,0 +1,3 @@
+add_executable(model_bench ceilings.cpp flags.cpp metered_device.cpp model_bench.cpp)
+target_include_directories(model_bench PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(model_bench PRIVATE shoal_cpu shoal_highway shoal_runner)

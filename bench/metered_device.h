@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "ops/device.h"
+
+namespace shoal::bench {
+
+// The work that the model needs, from the ops' true shapes: padding and masked scores count for
+// nothing, and a weight counts once a call.
+struct Usage {
+  double seconds = 0;
+  double flops = 0;
+  double weight_bytes = 0;
+
+  Usage& operator+=(const Usage& other);
+};
+
+struct Meter {
+  std::map<std::string_view, Usage> by_op;
+  // For each expert call: the experts that got a token, and the busiest one's share of the choices.
+  std::vector<double> experts_used;
+  std::vector<double> busiest_share;
+};
+
+// Wraps a device that computes on the host, and records each op in `meter`.
+std::unique_ptr<Device> meter_device(std::unique_ptr<Device> device, Meter& meter);
+
+}  // namespace shoal::bench

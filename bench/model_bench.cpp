@@ -1,0 +1,218 @@
+// Runs a model with dummy weights on the CPU, and compares its speed with the machine's ceilings.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <numeric>
+
+#include "backend/cpu/cpu_device.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/units.h"
+#include "bench/ceilings.h"
+#include "bench/flags.h"
+#include "bench/metered_device.h"
+#include "runner/runner.h"
+
+namespace shoal::bench {
+namespace {
+
+// DeepSeek-V2-Lite, cut from 27 layers to 8.
+constexpr std::string_view kDefaultConfig = R"({
+  "model_type": "deepseek_v2", "vocab_size": 102400, "hidden_size": 2048, "num_hidden_layers": 8,
+  "num_attention_heads": 16, "q_lora_rank": null, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+  "qk_rope_head_dim": 64, "v_head_dim": 128, "intermediate_size": 10944,
+  "first_k_dense_replace": 1, "moe_intermediate_size": 1408, "n_routed_experts": 64,
+  "n_shared_experts": 2, "num_experts_per_tok": 6, "topk_method": "greedy",
+  "scoring_func": "softmax", "max_position_embeddings": 163840})";
+
+// One prefill or one decode step.
+struct Trial {
+  double seconds;
+  Meter meter;
+
+  Usage usage() const {
+    Usage total;
+    for (const auto& [name, usage] : meter.by_op) total += usage;
+    total.seconds = seconds;
+    return total;
+  }
+};
+
+template <class Work>
+double seconds_of(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+Plan plan_for(const Flags& flags, const Sizing& sizing) {
+  ModelConfig model = parse_model_config(
+      flags.config.empty() ? std::string(kDefaultConfig) : read_file(flags.config),
+      flags.overrides);
+  model.block_fp8 = model.block_fp8 || flags.fp8;
+  constexpr int64_t kLargestPage = 64;
+  const int64_t streams = std::ranges::max(flags.streams);
+  const int64_t decoded = round_up(flags.context + flags.steps, kLargestPage);
+  const int64_t prompt = round_up(flags.prompt, kLargestPage);
+  const PlanOptions options{.context_length = std::max(prompt, decoded),
+                            .max_total_tokens = std::max(prompt, streams * decoded),
+                            .max_running_requests = streams};
+  return make_plan(model, options,
+                   {.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)}, sizing);
+}
+
+// Feeds the runner random tokens, so that the experts vary as they do in real text.
+class Driver {
+ public:
+  explicit Driver(const Flags& flags)
+      : device_(meter_device(make_cpu_device(flags.cpu), meter_)),
+        plan_(plan_for(flags, device_->sizing())) {
+    const double seconds =
+        seconds_of([&] { runner_.emplace(plan_, *device_, comm_, *dummy_source()); });
+    fmt::print("{}, {} layers, on {}\n{} of {} weights packed in {:.1f} s\n",
+               plan_.model.model_type, plan_.model.layers, device_->description(),
+               format_bytes(plan_.bytes.weights), plan_.model.block_fp8 ? "FP8" : "BF16", seconds);
+  }
+
+  Trial prefill(int64_t tokens) {
+    return measure([&] { fill(0, tokens, tokens); });
+  }
+
+  std::vector<Trial> decode(int64_t streams, int64_t context, int64_t steps) {
+    for (int32_t seat = 0; seat < streams; ++seat) fill(seat, context, context + steps);
+    std::vector<Trial> trials;
+    for (int64_t position = context; position < context + steps; ++position) {
+      StepPlan step;
+      for (int32_t seat = 0; seat < streams; ++seat) {
+        step.rows.push_back(row(seat, position, 1, context + steps));
+      }
+      trials.push_back(measure([&] { run(step); }));
+    }
+    return trials;
+  }
+
+ private:
+  // Each seat has pages of its own for `capacity` tokens.
+  StepRow row(int32_t seat, int64_t first, int64_t tokens, int64_t capacity) {
+    StepRow row{.request = request_, .seat = seat, .first_position = first, .samples = true};
+    for (int64_t i = 0; i < tokens; ++i) {
+      row.tokens.push_back(
+          TokenRef::known(static_cast<TokenId>(mix_bits(draws_++) % plan_.model.vocab)));
+    }
+    const int64_t first_page = 1 + seat * ceil_div(capacity, plan_.limits.page_size);
+    for (int64_t i = 0; i < ceil_div(row.length(), plan_.limits.page_size); ++i) {
+      row.pages.push_back(static_cast<PageId>(first_page + i));
+    }
+    return row;
+  }
+
+  void fill(int32_t seat, int64_t tokens, int64_t capacity) {
+    for (int64_t first = 0; first < tokens; first += plan_.limits.prefill_tokens) {
+      run({.rows = {
+               row(seat, first, std::min(plan_.limits.prefill_tokens, tokens - first), capacity)}});
+    }
+  }
+
+  void run(const StepPlan& step) {
+    const StepResult result = runner_->launch(step)();
+    if (std::ranges::any_of(result.rows, &RowResult::non_finite)) {
+      throw failure("the model gave non-finite logits, so its speed means nothing");
+    }
+  }
+
+  template <class Work>
+  Trial measure(const Work& work) {
+    meter_ = {};
+    const double seconds = seconds_of(work);
+    return {seconds, meter_};
+  }
+
+  Meter meter_;
+  std::unique_ptr<Device> device_;
+  Plan plan_;
+  SingleRank comm_;
+  std::optional<Runner> runner_;
+  std::shared_ptr<const Request> request_ = std::make_shared<Request>();
+  uint64_t draws_ = 0;
+};
+
+std::string rates(const Usage& usage, const Ceilings& ceilings) {
+  const double bytes = usage.weight_bytes / usage.seconds;
+  const double flops = usage.flops / usage.seconds;
+  return fmt::format("{:9.1f} {:6.1f} {:4.0f}% {:8.1f} {:4.0f}%", 1e3 * usage.seconds, bytes / 1e9,
+                     100 * bytes / ceilings.bytes_per_second, flops / 1e9,
+                     100 * flops / ceilings.flops);
+}
+
+double mean(const std::vector<double>& values) {
+  return std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
+}
+
+struct Phase {
+  std::string name;
+  int64_t tokens;  // In one trial.
+  std::vector<Trial> trials;
+};
+
+void report(Phase& phase, const Ceilings& ceilings, bool by_op) {
+  std::ranges::sort(phase.trials, {}, &Trial::seconds);
+  const auto print = [&](const std::string& name, const Trial& trial) {
+    fmt::print("{:<28} {:8.1f} {}\n", name, static_cast<double>(phase.tokens) / trial.seconds,
+               rates(trial.usage(), ceilings));
+  };
+  const Trial& best = phase.trials.front();
+  print(phase.name + ", median", phase.trials[phase.trials.size() / 2]);
+  print("  best", best);
+  if (by_op) {
+    for (const auto& [name, usage] : best.meter.by_op) {
+      fmt::print("    {:<33} {}\n", name, rates(usage, ceilings));
+    }
+  }
+  if (!best.meter.experts_used.empty()) {
+    fmt::print("  a layer used {:.1f} experts, and the busiest had {:.1f}% of the choices\n",
+               mean(best.meter.experts_used), 100 * mean(best.meter.busiest_share));
+  }
+}
+
+void benchmark(const Flags& flags) {
+  Driver driver(flags);
+  const Ceilings before = measure_ceilings(flags.cpu.threads);
+  std::vector<Phase> phases;
+  if (flags.prefills > 0) {
+    Phase& phase = phases.emplace_back(fmt::format("prefill {}", flags.prompt), flags.prompt);
+    for (int64_t i = 0; i < flags.prefills; ++i)
+      phase.trials.push_back(driver.prefill(flags.prompt));
+  }
+  for (const int64_t streams : flags.streams) {
+    if (flags.steps == 0) break;
+    phases.push_back({fmt::format("decode {} x {}", streams, flags.context), streams,
+                      driver.decode(streams, flags.context, flags.steps)});
+  }
+  const Ceilings after = measure_ceilings(flags.cpu.threads);
+
+  const Ceilings ceilings{std::max(before.bytes_per_second, after.bytes_per_second),
+                          std::max(before.flops, after.flops)};
+  fmt::print("ceilings: {:.1f} GB/s read, {:.1f} GFLOPS in FP32\n\n",
+             ceilings.bytes_per_second / 1e9, ceilings.flops / 1e9);
+  fmt::print("{:<28} {:>8} {:>9} {:>12} {:>14}\n", "", "tokens/s", "ms", "weight GB/s", "GFLOPS");
+  for (Phase& phase : phases) report(phase, ceilings, flags.by_op);
+}
+
+}  // namespace
+}  // namespace shoal::bench
+
+int main(int argc, char** argv) {
+  try {
+    const auto flags = shoal::bench::parse_flags({argv + 1, argv + argc});
+    if (flags) shoal::bench::benchmark(*flags);
+    return 0;
+  } catch (const shoal::Error& error) {
+    std::fprintf(stderr, "error: %s\n       %s\n", error.what(), error.remedy().c_str());
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+  }
+  return 1;
+}
