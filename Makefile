@@ -32,6 +32,10 @@ test: compile-tests $(VENV)/.ready
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --progress
 	pytest
 
+test-gpu: CUDA = 1
+test-gpu: compile-tests
+	tools/test-gpu $(BUILD)
+
 lint: compile-tests $(VENV)/.ready
 	@clang-format --dry-run --Werror $(SOURCES)
 	ruff check

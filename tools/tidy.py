@@ -25,6 +25,18 @@ def project_inputs(build: Path, object_file: str) -> list[Path]:
     return sorted(path for path in paths if path.is_relative_to(ROOT))
 
 
+def host_commands(build: Path) -> list[dict[str, str]]:
+    """Writes a compilation database without nvcc's entries, whose flags clang cannot read.
+
+    The kernels stay covered, because the tests also compile them as C++.
+    """
+    entries = json.loads((build / "compile_commands.json").read_text())
+    host = [entry for entry in entries if " -x cu " not in entry["command"]]
+    (build / "tidy").mkdir(exist_ok=True)
+    (build / "tidy" / "compile_commands.json").write_text(json.dumps(host))
+    return host
+
+
 def check(entry: dict[str, str], build: Path, cache: Path, version: str) -> bool:
     source = Path(entry["file"])
     inputs = project_inputs(build, entry["output"])
@@ -35,7 +47,7 @@ def check(entry: dict[str, str], build: Path, cache: Path, version: str) -> bool
     stamp = cache / digest.hexdigest()
     if inputs and stamp.exists():
         return True
-    command = ["clang-tidy", "--quiet", "-p", str(build), str(source)]
+    command = ["clang-tidy", "--quiet", "-p", str(build / "tidy"), str(source)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -55,11 +67,7 @@ def main() -> int:
     build = args.build.resolve()
     args.cache.mkdir(parents=True, exist_ok=True)
     version = output_of("clang-tidy", "--version").splitlines()[1]
-    entries = [
-        entry
-        for entry in json.loads((build / "compile_commands.json").read_text())
-        if entry["file"].endswith(".cpp") and any(p in entry["file"] for p in args.only or [""])
-    ]
+    entries = [e for e in host_commands(build) if any(p in e["file"] for p in args.only or [""])]
     with ThreadPoolExecutor(args.jobs) as pool:
         passed = list(pool.map(lambda entry: check(entry, build, args.cache, version), entries))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")

@@ -114,8 +114,8 @@ FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k) {
 }
 
 AttentionScratch::AttentionScratch(const Workload& workload)
-    : max_splits(
-          std::clamp<int64_t>(ceil_div(workload.max_length, kMinKeysPerSplit), 1, kMaxKeySplits)) {
+    : max_length(workload.max_length),
+      max_splits(std::clamp<int64_t>(ceil_div(max_length, kMinKeysPerSplit), 1, kMaxKeySplits)) {
   int64_t heads = 0;
   int64_t width = 0;
   if (workload.gqa) {

@@ -108,6 +108,7 @@ struct FfnScratch : ScratchLayout {
 // workload, and a call takes as many splits, or heads at once, as fit.
 struct AttentionScratch : ScratchLayout {
   explicit AttentionScratch(const Workload& workload);
+  int64_t max_length = 0;
   int64_t max_splits = 1;
   int64_t partial_rows = 0;   // (token, head, split) triples
   int64_t expanded_rows = 0;  // (key, head) pairs

@@ -1,1 +1,55 @@
 shoal_library(cuda_loader SOURCES cuda_module.cpp PUBLIC shoal_ops PRIVATE ${CMAKE_DL_LIBS})
+
+# The half of the back end that needs no toolkit. The module and the tests' emulator both link it.
+add_library(shoal_cuda_host OBJECT
+  attention/mla.cpp
+  cuda_device.cpp
+  cuda_ops.cpp
+  gemm/products.cpp
+  queue.cpp
+  sm90/requirements.cpp
+  weight_packer.cpp)
+target_link_libraries(shoal_cuda_host PUBLIC shoal_ops)
+
+# A target that links this compiles the kernels, against the simt.h on its include path.
+add_library(shoal_cuda_kernels INTERFACE)
+target_sources(shoal_cuda_kernels INTERFACE
+  attention/attention.cu
+  attention/cache.cu
+  gemm/gemm.cu
+  gemm/quantize.cu
+  moe/combine.cu
+  moe/group_pairs.cu
+  moe/route.cu
+  rows/rows.cu
+  sampling/logprobs.cu
+  sampling/sample.cu)
+
+if(NOT SHOAL_CUDA)
+  return()
+endif()
+
+set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)  # Machine code only: the driver has nothing to compile.
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+add_library(shoal_cuda MODULE sm90/cudart_runtime.cpp)
+target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels)
+target_include_directories(shoal_cuda PRIVATE sm90)
+target_include_directories(shoal_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# A register spill, or any other use of local memory, fails the build.
+target_compile_options(shoal_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;\
+--Werror=all-warnings;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+target_link_options(shoal_cuda PRIVATE
+  LINKER:--no-undefined LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/sm90/exports.map)
+add_dependencies(product shoal_cuda)
+
+if(SHOAL_TESTS)
+  find_path(CUTE_INCLUDE_DIR cute/layout.hpp REQUIRED)
+  add_library(shoal_cuda_fragments_check OBJECT sm90/fragments_check.cu)
+  target_include_directories(shoal_cuda_fragments_check PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(shoal_cuda_fragments_check SYSTEM PRIVATE ${CUTE_INCLUDE_DIR})
+  target_compile_options(shoal_cuda_fragments_check PRIVATE --expt-relaxed-constexpr)
+endif()

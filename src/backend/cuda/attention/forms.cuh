@@ -1,0 +1,68 @@
+#pragma once
+
+// Where each form of attention finds a position's key and value, in panels of 64 BF16 values.
+// The first kKeyPanels are the key; the value is the kValuePanels from kFirstValuePanel.
+// A wide block has kWideRowWarps x kWideColumnWarps warps.
+
+#include "backend/cuda/attention/attention.h"
+#include "simt.h"
+
+namespace shoal::cuda {
+
+inline constexpr int64_t kPanelValues = 64;
+
+struct KeyPlace {
+  const BF16* entry;  // In the cache.
+  int64_t position;
+  int64_t kv_head;
+};
+
+template <int Width>
+struct GqaForm {
+  static constexpr int kKeyPanels = Width / kPanelValues;
+  static constexpr int kValuePanels = kKeyPanels;
+  static constexpr int kFirstValuePanel = kKeyPanels;
+  static constexpr int kPanels = 2 * kKeyPanels;
+  static constexpr int kWideRowWarps = 8;
+  static constexpr int kWideColumnWarps = 1;
+
+  static SHOAL_DEVICE const BF16* panel(const Attention& op, const KeyPlace& key, int panel) {
+    const int64_t head = key.kv_head + (panel < kKeyPanels ? 0 : op.kv_heads);
+    return key.entry + head * Width + panel % kKeyPanels * kPanelValues;
+  }
+};
+
+// The value is the latent part of the key, so it is loaded once. It is too wide for one warp's
+// registers, so warps also split it by columns.
+struct AbsorbedMlaForm {
+  static constexpr int kKeyPanels = (kMlaLatent + kMlaRope) / kPanelValues;
+  static constexpr int kValuePanels = kMlaLatent / kPanelValues;
+  static constexpr int kFirstValuePanel = 0;
+  static constexpr int kPanels = kKeyPanels;
+  static constexpr int kWideRowWarps = 4;
+  static constexpr int kWideColumnWarps = 2;
+
+  static SHOAL_DEVICE const BF16* panel(const Attention& /*op*/, const KeyPlace& key, int panel) {
+    return key.entry + panel * kPanelValues;
+  }
+};
+
+// The rotary part of the key, which all heads share, comes straight from the cache.
+struct ExpandedMlaForm {
+  static constexpr int kRopePanel = kMlaNope / kPanelValues;
+  static constexpr int kKeyPanels = kRopePanel + 1;
+  static constexpr int kValuePanels = kMlaValue / kPanelValues;
+  static constexpr int kFirstValuePanel = kKeyPanels;
+  static constexpr int kPanels = kKeyPanels + kValuePanels;
+  static constexpr int kWideRowWarps = 8;
+  static constexpr int kWideColumnWarps = 1;
+
+  static SHOAL_DEVICE const BF16* panel(const Attention& op, const KeyPlace& key, int panel) {
+    if (panel == kRopePanel) return key.entry + kMlaLatent;
+    const int64_t row = key.position * op.kv_heads + key.kv_head;
+    return op.expanded + row * (kMlaNope + kMlaValue) +
+           (panel < kRopePanel ? panel : panel - 1) * kPanelValues;
+  }
+};
+
+}  // namespace shoal::cuda

@@ -1,0 +1,84 @@
+#include "backend/cuda/attention/mla.h"
+
+#include <algorithm>
+
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/gemm/gemm.h"
+#include "backend/cuda/packed_weights.h"
+#include "backend/cuda/rows/rows.h"
+#include "base/error.h"
+
+namespace shoal::cuda {
+namespace {
+
+constexpr int64_t kHeadRows = kMlaNope + kMlaValue;
+
+void multiply(Queue& queue, Gemm gemm) {
+  const auto [rows, heads, width] = gemm.out.shape;
+  gemm.tile = choose_gemm_tile(rows, width, heads, queue.multiprocessors());
+  launch_gemm(queue, gemm);
+}
+
+}  // namespace
+
+void run_mla_absorb(Queue& queue, const MlaAbsorb& op) {
+  multiply(queue, {.in = op.query.slice(2, 0, kMlaNope),
+                   .weights = packed(op.weights).absorb.view,
+                   .group_rows = kMlaLatent,
+                   .out = op.out.slice(2, 0, kMlaLatent)});
+  launch_copy_rows(queue, op.query.slice(2, kMlaNope, kMlaRope).as<BF16>(), nullptr,
+                   op.out.slice(2, kMlaLatent, kMlaRope).as<BF16>());
+}
+
+void run_mla_values(Queue& queue, const MlaValues& op) {
+  multiply(queue, {.in = op.in,
+                   .weights = packed(op.weights).expand.view,
+                   .first_row = kMlaNope,
+                   .group_rows = kHeadRows,
+                   .out = op.out});
+}
+
+// A long prefix is tiled by heads, not by keys: each pass expands every key for as many heads as
+// fit. So nothing is carried between passes, and their number changes no sum.
+void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch& layout) {
+  if (op.length > layout.max_length) {
+    throw failure(fmt::format("{} is longer than the {} keys reserved for",
+                              queue.current_op().text(), layout.max_length),
+                  "include this call's shape in the workload");
+  }
+  std::byte* scratch = queue.scratch(layout);
+  const auto [pages, page_size, entry_width] = op.cache.shape;
+  const View<int32_t, 1> slots(region<int32_t>(scratch, layout.slots), std::array{op.length});
+  launch_list_slots(queue, op.pages.data, page_size, slots);
+  const ConstActivations<3> entries(op.cache.data, op.cache.type,
+                                    {pages * page_size, 1, entry_width});
+
+  const int64_t tokens = op.query.shape[0];
+  const int64_t all_heads = op.query.shape[1];
+  const int64_t passes = ceil_div(all_heads, layout.expanded_rows / op.length);
+  const int64_t heads_per_pass = ceil_div(all_heads, passes);
+  for (int64_t first = 0; first < all_heads; first += heads_per_pass) {
+    const int64_t heads = std::min(heads_per_pass, all_heads - first);
+    const Activations<3> expanded(scratch + layout.expanded, DType::kBF16,
+                                  {op.length, 1, heads * kHeadRows});
+    multiply(queue, {.in = entries.slice(2, 0, kMlaLatent),
+                     .in_rows = slots.data,
+                     .weights = packed(op.weights).expand.view,
+                     .first_row = first * kHeadRows,
+                     .out = expanded});
+    launch_attention(queue,
+                     {.form = AttentionForm::kMlaExpanded,
+                      .query = op.query.slice(1, first, heads).as<BF16>(),
+                      .cache = op.cache.as<BF16>(),
+                      .kv_heads = static_cast<int32_t>(heads),
+                      .sequences = {{nullptr, std::array<int64_t, 1>{1}}, op.pages, tokens},
+                      .only = {.tokens = static_cast<int32_t>(tokens),
+                               .length = static_cast<int32_t>(op.length)},
+                      .expanded = expanded.as<BF16>().data,
+                      .softmax_scale = op.softmax_scale,
+                      .out = op.out.slice(1, first, heads).as<BF16>()},
+                     layout);
+  }
+}
+
+}  // namespace shoal::cuda

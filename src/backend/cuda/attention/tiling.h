@@ -1,0 +1,47 @@
+#pragma once
+
+// How attention is cut into blocks. A "row" is one token and one of the heads that share a KV head.
+
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "ops/batch.h"
+#include "ops/cuda_sizing.h"
+
+namespace shoal::cuda {
+
+inline constexpr int kTileKeys = 64;
+static_assert(kMinKeysPerSplit % kTileKeys == 0);
+
+// Each sequence's rows are cut into tiles of their own. Numbering them from here needs no prefix
+// sum, never overlaps the next sequence's, and leaves at most one number a sequence unused.
+constexpr int64_t first_query_tile(const Sequence& sequence, int64_t index, int64_t group,
+                                   int64_t tile_rows) {
+  return sequence.first_token * group / tile_rows + index;
+}
+
+constexpr int64_t query_tiles(const Sequence& sequence, int64_t group, int64_t tile_rows) {
+  return ceil_div(sequence.tokens * group, tile_rows);
+}
+
+constexpr int64_t query_tile_numbers(int64_t tokens, int64_t sequences, int64_t group,
+                                     int64_t tile_rows) {
+  return tokens * group / tile_rows + sequences;
+}
+
+// Splits the keys until there are about four blocks an SM, as far as the scratch allows. With one
+// split, a result depends only on the query's position.
+constexpr int64_t choose_key_splits(int64_t blocks, int64_t most, int multiprocessors) {
+  const int64_t wanted = int64_t{4} * multiprocessors / blocks;
+  const int64_t splits = wanted < most ? wanted : most;
+  return splits > 1 ? splits : 1;
+}
+
+// Split s takes the keys from s times this. Short sequences leave their later splits empty.
+constexpr int32_t keys_per_split(int32_t length, int32_t splits) {
+  const int32_t tiles = (length + kTileKeys - 1) / kTileKeys;
+  const int32_t keys = (tiles + splits - 1) / splits * kTileKeys;
+  return keys > kMinKeysPerSplit ? keys : kMinKeysPerSplit;
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "backend/cuda/queue.h"
+#include "ops/ops.h"
+
+namespace shoal::cuda {
+
+// Labels each op, checks what its kernels assume, and hands it to them.
+class CudaOps final : public Ops {
+ public:
+  explicit CudaOps(Queue& queue) : queue_(queue) {}
+
+  void set_workload(const Workload& workload) { attention_ = AttentionScratch(workload); }
+
+  void run(const Embed& op) override;
+  void run(const AddNorm& op) override;
+  void run(const RmsNorm& op) override;
+  void run(const Linear& op) override;
+  void run(const FeedForward& op) override;
+  void run(const GatherRows& op) override;
+
+  void run(const MlaStore& op) override;
+  void run(const MlaAbsorb& op) override;
+  void run(const MlaDecode& op) override;
+  void run(const MlaValues& op) override;
+  void run(const MlaPrefill& op) override;
+  void run(const GqaStore& op) override;
+  void run(const GqaAttention& op) override;
+
+  void run(const Route& op) override;
+  void run(const RunExperts& op) override;
+  void run(const Combine& op) override;
+
+  void run(const Sample& op) override;
+  void run(const Logprobs& op) override;
+
+ private:
+  Queue& queue_;
+  AttentionScratch attention_{Workload{}};
+};
+
+}  // namespace shoal::cuda

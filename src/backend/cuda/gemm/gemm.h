@@ -1,0 +1,51 @@
+#pragma once
+
+#include "backend/cuda/gemm/tiling.h"
+#include "backend/cuda/queue.h"
+#include "ops/view.h"
+
+namespace shoal::cuda {
+
+// A packed matrix in device memory.
+struct MatrixView {
+  MatrixLayout layout;
+  const std::byte* values = nullptr;
+  const float* scales = nullptr;
+};
+
+// For each group g: out = in * transpose(the `width` weight rows from first_row + g * group_rows).
+// Groups are heads, each with its own slice of every row, or experts, each with its own rows.
+struct Gemm {
+  // [rows, heads, inner]. It is FP8, with scales, for an FP8 product. BF16 input to FP8 weights
+  // widens the weights, and then `first_row` and `group_rows` must be multiples of 128.
+  ConstActivations<3> in;
+  const float* in_scales = nullptr;  // [rows, column blocks]
+  const int32_t* in_rows = nullptr;  // Row r reads in[in_rows[r]], or in[r] if this is null.
+
+  MatrixView weights;
+  int64_t first_row = 0;
+  int64_t group_rows = 0;
+  bool gated = false;  // out = silu(that product) * the product with the next `width` rows
+  const float* bias = nullptr;
+
+  Activations<3> out;  // [rows, heads, width], BF16 or FP32
+  const int32_t* out_rows = nullptr;
+
+  GemmTile tile;
+  View<const RowTile, 1> row_tiles;  // For experts. If null, all of out's rows are cut in order.
+};
+
+// The views of a product with one head.
+template <class Byte>
+UntypedView<Byte, 3> one_head(const UntypedView<Byte, 2>& rows) {
+  return rows.split_heads(1);
+}
+
+void launch_gemm(Queue& queue, const Gemm& gemm);
+
+// Rounds each run of 128 values to FP8 with its own scale: `values` is dense and `scales` is
+// [rows, column blocks]. If `live_rows` is given, only that many rows are touched.
+void launch_quantize(Queue& queue, View<const BF16, 2> in, const int32_t* live_rows, Fp8* values,
+                     float* scales);
+
+}  // namespace shoal::cuda

@@ -1,0 +1,110 @@
+#include "backend/cuda/gemm/products.h"
+
+#include <algorithm>
+
+#include "backend/cuda/gemm/gemm.h"
+#include "backend/cuda/moe/moe.h"
+#include "backend/cuda/packed_weights.h"
+
+namespace shoal::cuda {
+namespace {
+
+template <class Pass>
+void in_passes(int64_t rows, const Pass& pass) {
+  for (int64_t first = 0; first < rows; first += kRowsPerPass) {
+    pass(first, std::min(kRowsPerPass, rows - first));
+  }
+}
+
+// Runs `gemm` on `in`, which goes through a QuantizedScratch at `scratch` if the weights are FP8.
+void multiply(Queue& queue, Gemm gemm, const ConstActivations<2>& in, std::byte* scratch,
+              const int32_t* live_rows = nullptr) {
+  gemm.in = one_head(in);
+  if (gemm.weights.layout.is_fp8()) {
+    const QuantizedScratch layout(in.shape[0], in.shape[1], WeightFormat::kBlockFp8);
+    auto* scales = region<float>(scratch, layout.scales);
+    launch_quantize(queue, in.as<BF16>(), live_rows, region<Fp8>(scratch, layout.values), scales);
+    gemm.in = one_head(ConstActivations<2>(scratch + layout.values, DType::kFp8, in.shape));
+    gemm.in_scales = scales;
+  }
+  launch_gemm(queue, gemm);
+}
+
+// The two products of a gated FFN, with one row of `activated` for each row of `out`.
+struct FfnProducts {
+  FfnProducts(const PackedFfns& ffns, std::byte* memory, const Activations<2>& out)
+      : activated(memory, DType::kBF16, {out.shape[0], ffns.shape().width}),
+        gate_up{.weights = ffns.gate_up.view,
+                .group_rows = 2 * ffns.shape().width,
+                .gated = true,
+                .out = one_head(activated)},
+        down{.weights = ffns.down.view, .group_rows = ffns.shape().hidden, .out = one_head(out)} {}
+
+  Activations<2> activated;
+  Gemm gate_up;
+  Gemm down;
+};
+
+}  // namespace
+
+void run_linear(Queue& queue, const Linear& op) {
+  const MatrixView& weights = packed(op.weight).matrix.view;
+  in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
+    const Gemm gemm{
+        .weights = weights,
+        .bias = op.bias.data,
+        .out = one_head(op.out.rows(first, rows)),
+        .tile = choose_gemm_tile(rows, weights.layout.rows, 1, queue.multiprocessors())};
+    multiply(queue, gemm, op.in.rows(first, rows),
+             queue.scratch(QuantizedScratch(rows, weights.layout.columns, weights.layout.format)));
+  });
+}
+
+void run_feed_forward(Queue& queue, const FeedForward& op) {
+  const FfnShape& shape = op.weights->shape();
+  in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
+    const FfnScratch layout(shape, rows, 1);
+    std::byte* scratch = queue.scratch(layout);
+    FfnProducts ffn(packed(op.weights), scratch + layout.activated, op.out.rows(first, rows));
+    ffn.gate_up.tile = choose_gemm_tile(rows, 2 * shape.width, 1, queue.multiprocessors());
+    ffn.down.tile = choose_gemm_tile(rows, shape.hidden, 1, queue.multiprocessors());
+    multiply(queue, ffn.gate_up, op.in.rows(first, rows), scratch + layout.quantized);
+    multiply(queue, ffn.down, ffn.activated, scratch + layout.quantized);
+  });
+}
+
+// The host never learns how many rows an expert has. A kernel sorts the pairs and lists the tiles,
+// and both products are launched with enough blocks for any list. The first gathers its rows by
+// token, and the second scatters its rows by pair, so no permuted copy is made.
+void run_experts(Queue& queue, const RunExperts& op) {
+  const FfnShape& shape = op.weights->shape();
+  const int64_t top_k = op.slots.shape[1];
+  in_passes(op.in.shape[0], [&](int64_t first, int64_t tokens) {
+    const int64_t pairs = tokens * top_k;
+    const FfnScratch layout(shape, tokens, top_k);
+    std::byte* scratch = queue.scratch(layout);
+    const GemmTile tile = choose_gemm_tile(ceil_div(pairs, shape.count), 2 * shape.width,
+                                           shape.count, queue.multiprocessors());
+    const GroupPairs groups{.slots = op.slots.rows(first, tokens),
+                            .first_slot = op.first_slot,
+                            .experts = static_cast<int32_t>(shape.count),
+                            .tile_rows = tile.rows,
+                            .sorted_tokens = region<int32_t>(scratch, layout.sorted_tokens),
+                            .sorted_pairs = region<int32_t>(scratch, layout.sorted_pairs),
+                            .tiles = {region<RowTile>(scratch, layout.tiles),
+                                      std::array{max_grouped_tiles(pairs, shape.count, tile.rows)}},
+                            .live_pairs = region<int32_t>(scratch, layout.live_pairs)};
+    launch_group_pairs(queue, groups);
+
+    const Activations<2> out(op.out.rows(first, tokens).data, DType::kBF16, {pairs, shape.hidden});
+    FfnProducts ffn(packed(op.weights), scratch + layout.activated, out);
+    ffn.gate_up.tile = ffn.down.tile = tile;
+    ffn.gate_up.row_tiles = ffn.down.row_tiles = groups.tiles;
+    ffn.gate_up.in_rows = groups.sorted_tokens;
+    ffn.down.out_rows = groups.sorted_pairs;
+    multiply(queue, ffn.gate_up, op.in.rows(first, tokens), scratch + layout.quantized);
+    multiply(queue, ffn.down, ffn.activated, scratch + layout.quantized, groups.live_pairs);
+  });
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,76 @@
+#pragma once
+
+// Eight values a thread, moved 16 bytes at a time. Addresses must be multiples of 16.
+
+#include "base/number_formats.h"
+#include "simt.h"
+
+namespace shoal::cuda {
+
+inline constexpr int kVector = 8;
+
+struct alignas(16) Chunk {
+  uint32_t words[4];
+};
+
+struct alignas(8) Fp8Vector {
+  uint16_t pairs[kVector / 2];
+};
+
+struct alignas(16) Vector {
+  float at[kVector];
+};
+
+SHOAL_DEVICE Chunk to_chunk(const Vector& values) {
+  Chunk chunk;
+  SHOAL_UNROLL
+  for (int i = 0; i < kVector; i += 2)
+    chunk.words[i / 2] = pack_bf16(values.at[i], values.at[i + 1]);
+  return chunk;
+}
+
+SHOAL_DEVICE Vector load_vector(const BF16* from) {
+  const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
+  Vector values;
+  SHOAL_UNROLL
+  for (int i = 0; i < kVector; i += 2) {
+    values.at[i] = float_of(chunk.words[i / 2] << 16);
+    values.at[i + 1] = float_of(chunk.words[i / 2] & 0xFFFF0000);
+  }
+  return values;
+}
+
+SHOAL_DEVICE Vector load_vector(const float* from) {
+  return *reinterpret_cast<const Vector*>(from);
+}
+
+SHOAL_DEVICE void store_vector(BF16* to, const Vector& values) {
+  *reinterpret_cast<Chunk*>(to) = to_chunk(values);
+}
+
+SHOAL_DEVICE void store_vector(float* to, const Vector& values) {
+  *reinterpret_cast<Vector*>(to) = values;
+}
+
+SHOAL_DEVICE void copy_vector(BF16* to, const BF16* from) {
+  *reinterpret_cast<Chunk*>(to) = *reinterpret_cast<const Chunk*>(from);
+}
+
+// Two neighbours, as a tensor core leaves them. The address must be a multiple of their size.
+SHOAL_DEVICE void store_pair(BF16* to, float low, float high) {
+  *reinterpret_cast<uint32_t*>(to) = pack_bf16(low, high);
+}
+
+SHOAL_DEVICE void store_pair(float* to, float low, float high) {
+  struct alignas(8) Pair {
+    float low, high;
+  };
+  *reinterpret_cast<Pair*>(to) = {low, high};
+}
+
+SHOAL_DEVICE void add_scaled(Vector& sum, float weight, const Vector& values) {
+  SHOAL_UNROLL
+  for (int i = 0; i < kVector; ++i) sum.at[i] += weight * values.at[i];
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,41 @@
+#include "backend/cuda/kernel/launch.cuh"
+#include "backend/cuda/kernel/vectors.cuh"
+#include "backend/cuda/moe/moe.h"
+
+namespace shoal::cuda {
+namespace {
+
+// A thread for eight values of one token.
+struct CombineKernel {
+  static constexpr int kThreads = 128;
+
+  View<const BF16, 3> rows;
+  View<const int32_t, 2> slots;
+  View<const float, 2> weights;
+  View<const BF16, 2> shared;
+  View<BF16, 2> out;
+
+  SHOAL_DEVICE void run() const {
+    const int64_t token = block_index().x;
+    const int64_t column = (block_index().y * kThreads + thread_index()) * kVector;
+    if (column >= out.shape[1]) return;
+    Vector sum{};
+    SHOAL_UNROLL_BY(4)
+    for (int k = 0; k < slots.shape[1]; ++k) {
+      if (slots[token][k] == kNoSlot) continue;
+      add_scaled(sum, weights[token][k], load_vector(&rows[token][k][column]));
+    }
+    if (shared.data != nullptr) add_scaled(sum, 1, load_vector(&shared[token][column]));
+    store_vector(&out[token][column], sum);
+  }
+};
+
+}  // namespace
+
+void launch_combine(Queue& queue, const Combine& op) {
+  launch(queue, {op.out.shape[0], ceil_div(op.out.shape[1] / kVector, CombineKernel::kThreads)},
+         CombineKernel{op.rows.as<BF16>(), op.slots, op.weights, op.shared.as<BF16>(),
+                       op.out.as<BF16>()});
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backend/cuda/gemm/tiling.h"
+#include "backend/cuda/queue.h"
+#include "ops/moe_ops.h"
+
+namespace shoal::cuda {
+
+// Sorts by expert the pairs (token * top_k + k) that this rank holds, and cuts each expert's run
+// into tiles. The order within a run is arbitrary: no result depends on a row's place.
+struct GroupPairs {
+  View<const int32_t, 2> slots;  // [tokens, top_k], dense
+  int32_t first_slot = 0;
+  int32_t experts = 0;
+  int32_t tile_rows = 0;
+  int32_t* sorted_tokens = nullptr;
+  int32_t* sorted_pairs = nullptr;
+  View<RowTile, 1> tiles;  // All are written, the spare ones as unused.
+  int32_t* live_pairs = nullptr;
+};
+
+void launch_route(Queue& queue, const Route& op);
+void launch_group_pairs(Queue& queue, const GroupPairs& groups);
+void launch_combine(Queue& queue, const Combine& op);
+
+}  // namespace shoal::cuda

@@ -1,0 +1,67 @@
+#include "backend/cuda/queue.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/units.h"
+
+namespace shoal::cuda {
+
+std::string OpLabel::text() const {
+  return fmt::format(fmt::runtime(format), numbers[0], numbers[1], numbers[2]);
+}
+
+Queue::Queue(Runtime& runtime)
+    : runtime_(runtime),
+      multiprocessors_(runtime.multiprocessors()),
+      pinned_label_(runtime.allocate_pinned(sizeof(OpLabel))) {}
+
+void Queue::begin_op(const char* format, int64_t first, int64_t second, int64_t third) {
+  next_ = {
+      last_started(),
+      {format,
+       {static_cast<int32_t>(first), static_cast<int32_t>(second), static_cast<int32_t>(third)}}};
+}
+
+Breadcrumb Queue::take_breadcrumb() {
+  return {std::exchange(next_.last_started, nullptr), next_.label};
+}
+
+void Queue::launch(const Launch& launch) {
+  naming_faults([&] {
+    try {
+      runtime_.launch(launch);
+    } catch (const Error& error) {
+      throw failure(fmt::format("cannot queue {}: {}", current_op().text(), error.what()),
+                    error.remedy());
+    }
+  });
+}
+
+void Queue::naming_faults(const std::function<void()>& call) const {
+  try {
+    call();
+  } catch (const Error& error) {
+    const OpLabel last = *last_started();
+    if (last.format == nullptr) throw;
+    throw failure(fmt::format("{}; the last op to start was {}", error.what(), last.text()),
+                  error.remedy());
+  }
+}
+
+void Queue::set_scratch(Buffer memory, int64_t bytes) {
+  scratch_ = std::move(memory);
+  scratch_bytes_ = bytes;
+}
+
+std::byte* Queue::scratch(const ScratchLayout& layout) const {
+  if (layout.bytes() > scratch_bytes_) {
+    throw failure(
+        fmt::format("{} needs {} of scratch memory, but {} is reserved", current_op().text(),
+                    format_bytes(layout.bytes()), format_bytes(scratch_bytes_)),
+        "include this call's shape in the workload");
+  }
+  return scratch_.get();
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "backend/cuda/runtime.h"
+#include "ops/cuda_sizing.h"
+
+namespace shoal::cuda {
+
+// An op and its shape, small enough for a kernel to carry.
+struct OpLabel {
+  const char* format = nullptr;  // A literal with up to three {}.
+  int32_t numbers[3] = {};
+
+  std::string text() const;
+};
+
+// A GPU reports a fault late and without a place. So an op's first kernel writes its label to host
+// memory, which outlives the fault, in a captured graph too.
+struct Breadcrumb {
+  OpLabel* last_started = nullptr;  // Null in the op's other kernels.
+  OpLabel label;
+};
+
+// Where ops send their kernels and find their scratch.
+class Queue {
+ public:
+  explicit Queue(Runtime& runtime);
+
+  int multiprocessors() const { return multiprocessors_; }
+
+  void begin_op(const char* format, int64_t first, int64_t second = 0, int64_t third = 0);
+  const OpLabel& current_op() const { return next_.label; }
+  Breadcrumb take_breadcrumb();
+  void launch(const Launch& launch);
+
+  // Adds the last op that started to any Error from `call`. Safe on a second thread.
+  void naming_faults(const std::function<void()>& call) const;
+
+  void set_scratch(Buffer memory, int64_t bytes);
+  // The start of the scratch buffer. Throws if `layout` does not fit.
+  std::byte* scratch(const ScratchLayout& layout) const;
+
+ private:
+  OpLabel* last_started() const { return reinterpret_cast<OpLabel*>(pinned_label_.get()); }
+
+  Runtime& runtime_;
+  int multiprocessors_;
+  Buffer pinned_label_;
+  Breadcrumb next_;
+  Buffer scratch_;
+  int64_t scratch_bytes_ = 0;
+};
+
+template <class T>
+T* region(std::byte* scratch, int64_t offset) {
+  return reinterpret_cast<T*>(scratch + offset);
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,198 @@
+// The Runtime on a real GPU, and the module's one export.
+
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <string_view>
+#include <unordered_set>
+
+#include "backend/cuda/cuda_device.h"
+#include "backend/cuda/cuda_module.h"
+#include "backend/cuda/runtime.h"
+#include "backend/cuda/sm90/requirements.h"
+#include "base/error.h"
+#include "base/units.h"
+
+namespace shoal::cuda {
+namespace {
+
+std::string describe(cudaError_t status) {
+  return fmt::format("{} ({})", cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+void check(cudaError_t status, std::string_view doing) {
+  if (status == cudaSuccess) return;
+  throw failure(fmt::format("CUDA failed while {}: {}", doing, describe(status)),
+                "check the GPU with `nvidia-smi -q`, and report this message if it is healthy");
+}
+
+// The current GPU belongs to the thread, and a Device may move between threads.
+void select(int ordinal) { check(cudaSetDevice(ordinal), "selecting the GPU"); }
+
+cudaDeviceProp find_gpu(int ordinal) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess) driver = 0;
+  require_driver(driver, CUDART_VERSION);
+
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) {
+    count = 0;
+  } else {
+    check(status, "starting the driver");
+  }
+  require_ordinal(ordinal, count);
+
+  cudaDeviceProp gpu{};
+  check(cudaGetDeviceProperties(&gpu, ordinal), "reading the GPU's properties");
+  require_hopper(ordinal, gpu.name, gpu.major, gpu.minor);
+  select(ordinal);
+  return gpu;
+}
+
+CudaMemory current_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+  return {static_cast<int64_t>(total), static_cast<int64_t>(free)};
+}
+
+class EventFence final : public Fence {
+ public:
+  EventFence(int ordinal, cudaStream_t stream) : ordinal_(ordinal), stream_(stream) {
+    select(ordinal_);
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
+  }
+  ~EventFence() override { cudaEventDestroy(event_); }
+
+  void record() override {
+    select(ordinal_);
+    check(cudaEventRecord(event_, stream_), "recording an event");
+  }
+
+  void wait() override {
+    select(ordinal_);
+    check(cudaEventSynchronize(event_), "waiting for the GPU");
+  }
+
+ private:
+  int ordinal_;
+  cudaStream_t stream_;
+  cudaEvent_t event_ = nullptr;
+};
+
+class CudartRuntime final : public Runtime {
+ public:
+  explicit CudartRuntime(int ordinal) : ordinal_(ordinal), gpu_(find_gpu(ordinal)) {
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+  }
+  ~CudartRuntime() override { cudaStreamDestroy(stream_); }
+
+  std::string description() const override {
+    return fmt::format("cuda:{}, {}, {} SMs", ordinal_, gpu_.name, multiprocessors());
+  }
+
+  int multiprocessors() const override { return gpu_.multiProcessorCount; }
+
+  Buffer allocate(int64_t bytes) override {
+    select(ordinal_);
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      throw failure(
+          fmt::format("cannot allocate {} on GPU {}, which has {} free", format_bytes(bytes),
+                      ordinal_, format_bytes(current_memory().free_bytes)),
+          "stop other programs on this GPU, or lower --max-total-tokens");
+    }
+    check(status, "allocating memory");
+    Buffer buffer(static_cast<std::byte*>(memory), releasing_with(cudaFree));
+    check(cudaMemsetAsync(memory, 0, bytes, stream_), "clearing memory");
+    return buffer;
+  }
+
+  Buffer allocate_pinned(int64_t bytes) override {
+    select(ordinal_);
+    void* memory = nullptr;
+    check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped),
+          fmt::format("pinning {} of host memory", format_bytes(bytes)));
+    std::memset(memory, 0, bytes);
+    return {static_cast<std::byte*>(memory), releasing_with(cudaFreeHost)};
+  }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    select(ordinal_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "queueing a copy");
+  }
+
+  void launch(const Launch& launch) override {
+    select(ordinal_);
+    if (prepared_.insert(launch.entry).second) {
+      check(cudaFuncSetAttribute(launch.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 launch.shared_bytes),
+            "loading a kernel");
+    }
+    void* argument = const_cast<std::byte*>(launch.argument.data());
+    const dim3 grid(launch.grid.x, launch.grid.y, launch.grid.z);
+    check(cudaLaunchKernel(launch.entry, grid, dim3(launch.threads), &argument, launch.shared_bytes,
+                           stream_),
+          "launching a kernel");
+  }
+
+  std::unique_ptr<Fence> make_fence() override {
+    return std::make_unique<EventFence>(ordinal_, stream_);
+  }
+
+  std::function<void()> capture(const std::function<void()>& calls) override {
+    select(ordinal_);
+    // Thread-local, so that another thread may wait on a fence meanwhile.
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "starting a capture");
+    cudaGraph_t graph = nullptr;
+    try {
+      calls();
+    } catch (...) {
+      if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      throw;
+    }
+    check(cudaStreamEndCapture(stream_, &graph), "ending a capture");
+    cudaGraphExec_t instance = nullptr;
+    const cudaError_t status = cudaGraphInstantiate(&instance, graph, 0);
+    cudaGraphDestroy(graph);
+    check(status, "building a graph");
+    const std::shared_ptr<CUgraphExec_st> owned(instance, cudaGraphExecDestroy);
+    // Takes the graph's device memory now rather than at its first launch.
+    check(cudaGraphUpload(instance, stream_), "uploading a graph");
+    return [this, owned] {
+      select(ordinal_);
+      check(cudaGraphLaunch(owned.get(), stream_), "launching a graph");
+    };
+  }
+
+ private:
+  // Queued work may still use the memory. A fault in it is the next fence's to report.
+  Buffer::deleter_type releasing_with(cudaError_t (*release)(void*)) {
+    return [this, release](std::byte* memory) {
+      cudaSetDevice(ordinal_);
+      cudaStreamSynchronize(stream_);
+      release(memory);
+    };
+  }
+
+  int ordinal_;
+  cudaDeviceProp gpu_;
+  cudaStream_t stream_ = nullptr;
+  std::unordered_set<const void*> prepared_;
+};
+
+std::unique_ptr<Device> open(int ordinal) {
+  return make_device(std::make_unique<CudartRuntime>(ordinal));
+}
+
+CudaMemory memory(int ordinal) {
+  find_gpu(ordinal);
+  return current_memory();
+}
+
+}  // namespace
+}  // namespace shoal::cuda
+
+extern "C" const shoal::CudaModule shoal_cuda_module{shoal::cuda::open, shoal::cuda::memory};

@@ -1,0 +1,131 @@
+#include "backend/cuda/weight_packer.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace shoal::cuda {
+namespace {
+
+constexpr int64_t kStageBytes = 16 * kMiB;
+
+// Writes `count` values, `step` apart from element `first`, as FP8 if they are and else as BF16.
+void convert(const MatrixSource& source, int64_t first, int64_t step, int64_t count,
+             std::byte* out) {
+  const int64_t size = size_of(source.type);
+  if (step == 1 && (source.type == DType::kFp8 || source.type == DType::kBF16)) {
+    std::memcpy(out, source.data + first * size, count * size);
+  } else if (source.type == DType::kFp8) {
+    for (int64_t i = 0; i < count; ++i) out[i] = source.data[first + i * step];
+  } else {
+    auto* values = reinterpret_cast<BF16*>(out);
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] = to_bf16(load_as_float(source.type, source.data, first + i * step));
+    }
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Matrix> WeightPacker::pack(const MatrixShape& shape, const MatrixReader& read) {
+  check_supported(shape);
+  auto result = std::make_unique<PackedMatrix>(shape);
+  result->matrix = allocate(layout_of(shape));
+  int64_t first_row = 0;
+  for (int64_t part = 0; part < std::ssize(shape.part_rows); ++part) {
+    write_part(result->matrix, first_row, read(part));
+    first_row += shape.part_rows[part];
+  }
+  return result;
+}
+
+std::unique_ptr<Ffns> WeightPacker::pack(const FfnShape& shape, const FfnReader& read) {
+  check_supported(shape);
+  auto result = std::make_unique<PackedFfns>(shape);
+  result->gate_up = allocate(gate_up_layout(shape));
+  result->down = allocate(down_layout(shape));
+  for (int64_t index = 0; index < shape.count; ++index) {
+    write_part(result->gate_up, 2 * index * shape.width, read(index, FfnPart::kGate));
+    write_part(result->gate_up, (2 * index + 1) * shape.width, read(index, FfnPart::kUp));
+    write_part(result->down, index * shape.hidden, read(index, FfnPart::kDown));
+  }
+  return result;
+}
+
+std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixSource& source) {
+  check_supported(shape);
+  auto result = std::make_unique<PackedMlaUp>(shape);
+  result->expand = allocate(expand_layout(shape));
+  result->absorb = allocate(absorb_layout(shape));
+  write_part(result->expand, 0, source);
+  write_transposed_keys(result->absorb, source);
+  return result;
+}
+
+DeviceMatrix WeightPacker::allocate(const MatrixLayout& layout) {
+  Buffer memory = device_.allocate(layout.bytes());
+  const MatrixView view{layout, memory.get(), region<float>(memory.get(), layout.scales_offset())};
+  return {std::move(memory), view};
+}
+
+void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const MatrixSource& source) {
+  const MatrixLayout& layout = matrix.view.layout;
+  SHOAL_CHECK(source.columns == layout.columns && first_row + source.rows <= layout.rows &&
+                  (source.type == DType::kFp8) == layout.is_fp8(),
+              "a {} x {} {} part starts at row {} of a {} x {} matrix", source.rows, source.columns,
+              name_of(source.type), first_row, layout.rows, layout.columns);
+  write_rows(matrix.memory.get() + first_row * layout.row_bytes(), source.rows, layout.row_bytes(),
+             [&](int64_t row, std::byte* out) {
+               convert(source, row * source.row_stride, 1, source.columns, out);
+             });
+  if (!layout.is_fp8()) return;
+
+  const int64_t row_bytes = 4 * layout.column_blocks();
+  std::byte* scales = matrix.memory.get() + layout.scales_offset();
+  write_rows(scales + first_row / layout.scale_rows * row_bytes,
+             ceil_div(source.rows, layout.scale_rows), row_bytes, [&](int64_t row, std::byte* out) {
+               const int64_t block = row * layout.scale_rows / kFp8Block;
+               std::memcpy(out, source.scales + block * source.scale_stride, row_bytes);
+             });
+}
+
+// A head's W_UK is one row of scale blocks, so its transpose is one column of them.
+void WeightPacker::write_transposed_keys(DeviceMatrix& matrix, const MatrixSource& source) {
+  static_assert(kMlaNope == kFp8Block && kMlaValue == kFp8Block);
+  const MatrixLayout& layout = matrix.view.layout;
+  write_rows(matrix.memory.get(), layout.rows, layout.row_bytes(),
+             [&](int64_t row, std::byte* out) {
+               const int64_t first_key_row = row / kMlaLatent * (kMlaNope + kMlaValue);
+               convert(source, first_key_row * source.row_stride + row % kMlaLatent,
+                       source.row_stride, kMlaNope, out);
+             });
+  if (!layout.is_fp8()) return;
+
+  constexpr int64_t kHeadBytes = 4 * (kMlaLatent / kFp8Block);
+  write_rows(matrix.memory.get() + layout.scales_offset(), layout.rows / kMlaLatent, kHeadBytes,
+             [&](int64_t head, std::byte* out) {
+               std::memcpy(out, source.scales + 2 * head * source.scale_stride, kHeadBytes);
+             });
+}
+
+void WeightPacker::write_rows(std::byte* to, int64_t rows, int64_t row_bytes,
+                              const RowWriter& write_row) {
+  SHOAL_CHECK(row_bytes <= kStageBytes, "a row has {} bytes", row_bytes);
+  const int64_t rows_per_stage = kStageBytes / row_bytes;
+  for (int64_t first = 0; first < rows; first += rows_per_stage) {
+    std::swap(stages_[0], stages_[1]);
+    Stage& stage = stages_[0];
+    if (stage.memory == nullptr) {
+      stage = {device_.allocate_staging(kStageBytes), device_.make_fence()};
+    } else {
+      stage.copied->wait();
+    }
+    const int64_t count = std::min(rows_per_stage, rows - first);
+    for (int64_t i = 0; i < count; ++i) write_row(first + i, stage.memory.get() + i * row_bytes);
+    device_.upload(to + first * row_bytes, stage.memory.get(), count * row_bytes);
+    stage.copied->record();
+  }
+}
+
+}  // namespace shoal::cuda

@@ -1,0 +1,48 @@
+# The CUDA back end for the host: its own kernel sources, compiled as C++ against emulator/simt.h.
+get_target_property(kernels shoal_cuda_kernels INTERFACE_SOURCES)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
+  # A misaligned vector or an overflowing 32-bit offset stops the test.
+  COMPILE_OPTIONS "-fno-strict-aliasing;-fsanitize=alignment,signed-integer-overflow;\
+-fsanitize-trap=all")
+shoal_library(cuda_emulator
+  SOURCES ${kernels} emulator/emulated_gpu.cpp emulator/simt.cpp emulator/thread_block.cpp
+  PUBLIC shoal_ops
+  PRIVATE shoal_cuda_host)
+target_include_directories(shoal_cuda_emulator PUBLIC ${PROJECT_SOURCE_DIR}/tests emulator)
+target_compile_options(shoal_cuda_emulator PRIVATE -ftls-model=initial-exec)
+
+shoal_test(gpu
+  SOURCES emulator_test.cpp module_test.cpp sizing_test.cpp tiling_test.cpp
+  LINK shoal_cuda_emulator shoal_cuda_loader)
+if(SHOAL_CUDA)
+  add_dependencies(gpu_test shoal_cuda)
+endif()
+
+# These need a CUDA device, real or emulated, and the conformance suite's rig.
+target_sources(conformance_test PRIVATE kernels_test.cpp)
+
+# Makes <build>/emulated-<sms>, a build folder whose CUDA module is the emulator. Programs look for
+# the module beside themselves, so their *cuda* cases run there unchanged.
+function(shoal_emulated_build sms)
+  set(folder ${PROJECT_BINARY_DIR}/emulated-${sms})
+  add_library(emulated_${sms}_module MODULE emulator/module.cpp)
+  target_compile_definitions(emulated_${sms}_module PRIVATE EMULATED_MULTIPROCESSORS=${sms})
+  target_link_libraries(emulated_${sms}_module PRIVATE shoal_cuda_emulator)
+  target_link_options(emulated_${sms}_module PRIVATE LINKER:--exclude-libs=ALL)
+  set_target_properties(emulated_${sms}_module PROPERTIES
+    OUTPUT_NAME shoal_cuda LIBRARY_OUTPUT_DIRECTORY ${folder}/lib)
+  add_custom_command(OUTPUT ${folder}/test-bin/conformance_test
+    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:conformance_test> ${folder}/test-bin/
+    DEPENDS conformance_test)
+  add_custom_target(emulated_${sms} ALL
+    DEPENDS ${folder}/test-bin/conformance_test emulated_${sms}_module)
+  # The distribution test's thousands of draws take minutes here, and other cases compare each
+  # draw with the reference's.
+  add_test(NAME GpuChecksPassOnAnEmulatorWith${sms}Sms
+    COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} *cuda*:-*ExactDistribution*)
+  set_tests_properties(GpuChecksPassOnAnEmulatorWith${sms}Sms PROPERTIES
+    ENVIRONMENT MEMCHECK=0 TIMEOUT 1200 COST 100)
+endfunction()
+
+shoal_emulated_build(132)  # An H100: small problems get small tiles and many key splits.
+shoal_emulated_build(1)    # The same problems get the tiles of large ones, and few splits.

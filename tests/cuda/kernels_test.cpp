@@ -1,0 +1,217 @@
+// What the conformance suite cannot know to ask: the CUDA kernels' tiles, passes and limits.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "conformance/batch.h"
+#include "conformance/fixture.h"
+#include "ops/cuda_sizing.h"
+
+namespace shoal::conformance {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr WeightFormat kFormats[] = {WeightFormat::kBF16, WeightFormat::kBlockFp8};
+constexpr int64_t kTwoPasses = cuda::kRowsPerPass + 90;
+
+class GpuKernels : public BackendTest {
+ protected:
+  // `run(first, count, out)` computes those rows. All rows at once must give the same bits as each
+  // of the `parts` alone, which get smaller tiles.
+  template <int Rank, class Run>
+  static void expect_parts_equal_whole(Rig& rig, const Shape<Rank>& shape,
+                                       const std::vector<Shape<2>>& parts, const Run& run) {
+    const auto values_of = [&](int64_t first, int64_t count) {
+      Shape<Rank> part = shape;
+      part[0] = count;
+      const Activations<Rank> out = rig.activations<Rank>(part, {}, Strides::kDense);
+      run(first, count, out);
+      return rig.read("out", out).values;
+    };
+    const std::vector<float> whole = values_of(0, shape[0]);
+    ASSERT_TRUE(std::ranges::all_of(whole, [](float value) { return std::isfinite(value); }));
+    for (const auto [first, count] : parts) {
+      const std::vector<float> part = values_of(first, count);
+      EXPECT_TRUE(std::equal(part.begin(), part.end(), &whole[first * part.size() / count]))
+          << count << " rows from " << first;
+    }
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::Values("cuda"), backend_name);
+
+// Sized so that an H100 gives the first pass the large tile, and 900 rows the medium one.
+TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
+  for (const WeightFormat format : kFormats) {
+    const MatrixShape shape{{200, 72}, 144, format};
+    Workload workload = workload_of(kTwoPasses);
+    workload.matrices = {shape};
+    Rig rig = *open(workload);
+    Random random(1);
+    const Matrix* weight = rig.random_weights(shape, random);
+    const auto in = rig.activations<2>({kTwoPasses, 144}, random.normals(kTwoPasses * 144));
+    expect_parts_equal_whole<2>(rig, {kTwoPasses, shape.rows()},
+                                {{0, 1}, {77, 50}, {kTwoPasses - 900, 900}},
+                                [&](int64_t first, int64_t count, const Activations<2>& out) {
+                                  rig.run(Linear{in.rows(first, count), weight, {}, out});
+                                });
+  }
+}
+
+TEST_P(GpuKernels, FfnsGiveTheSameBitsInEveryTileAndPass) {
+  const std::vector<Shape<2>> parts{{5, 1}, {100, 70}, {kTwoPasses - 2100, 2100}};
+  for (const WeightFormat format : kFormats) {
+    const FfnShape dense{1, 48, 144, format};
+    const FfnShape experts{3, 48, 80, format};
+    Workload workload = workload_of(kTwoPasses);
+    workload.dense_ffns = {dense};
+    workload.moe = MoeWorkload{experts, 3, 2, kTwoPasses};
+    Rig rig = *open(workload);
+    Random random(2);
+    const auto in = rig.activations<2>({kTwoPasses, 48}, random.normals(kTwoPasses * 48));
+
+    const Ffns* weights = rig.random_weights(dense, random);
+    expect_parts_equal_whole<2>(rig, {kTwoPasses, 48}, parts,
+                                [&](int64_t first, int64_t count, const Activations<2>& out) {
+                                  rig.run(FeedForward{in.rows(first, count), weights, out});
+                                });
+
+    weights = rig.random_weights(experts, random);
+    std::vector<int32_t> choices(2 * kTwoPasses);
+    for (int32_t& slot : choices) slot = random.below(experts.count);
+    const View<int32_t, 2> slots(rig.list(choices).data, {kTwoPasses, 2});
+    expect_parts_equal_whole<3>(
+        rig, {kTwoPasses, 2, 48}, parts,
+        [&](int64_t first, int64_t count, const Activations<3>& out) {
+          rig.run(RunExperts{in.rows(first, count), slots.rows(first, count), weights, 0, out});
+        });
+  }
+}
+
+// The last `count` tokens before row `first + count` of a batch's only sequence, as a step.
+Sequences chunk_of(Rig& rig, const Batch& batch, int64_t first, int64_t count) {
+  Sequence chunk = batch.sequences[0];
+  chunk.length -= static_cast<int32_t>(chunk.tokens - first - count);
+  chunk.tokens = static_cast<int32_t>(count);
+  return {rig.list<Sequence>({chunk}), rig.list(batch.page_list), count};
+}
+
+TEST_P(GpuKernels, UnsplitAttentionGivesTheSameBitsInNarrowAndWideBlocks) {
+  constexpr int64_t kTokens = 70;
+  const Batch batch({{kTokens, cuda::kMinKeysPerSplit}}, 16);
+  const std::vector<Shape<2>> parts{{0, 1}, {4, 4}, {kTokens - 1, 1}, {3, 30}};
+  Workload workload = batch.workload();
+  workload.gqa = GqaWorkload{6, 2, 128};
+  workload.mla = MlaWorkload{{3, 512, 128, 128}, 64, kTokens};
+  Rig rig = *open(workload);
+  Random random(3);
+  const auto expect_same = [&]<class Op>(int64_t heads, int64_t key, int64_t value, int64_t entry) {
+    const auto query =
+        rig.activations<3>({kTokens, heads, key}, batch.random_rows(random, heads * key));
+    const KvLayer cache = rig.cache({batch.pages, 16, entry}, batch.random_cache(random, entry));
+    expect_parts_equal_whole<3>(rig, {kTokens, heads, value}, parts,
+                                [&](int64_t first, int64_t count, const Activations<3>& out) {
+                                  rig.run(Op{query.rows(first, count), cache,
+                                             chunk_of(rig, batch, first, count), 0.1F, out});
+                                });
+  };
+  expect_same.operator()<GqaAttention>(6, 128, 128, 512);
+  expect_same.operator()<MlaDecode>(3, 576, 512, 576);
+}
+
+TEST_P(GpuKernels, MlaPrefillGivesTheSameBitsInAnyNumberOfPasses) {
+  constexpr int64_t kTokens = 8;
+  const Batch batch({{kTokens, 80}}, 16);
+  const MlaUpShape up{5, 512, 128, 128, WeightFormat::kBlockFp8};
+  const auto run_with_room_for = [&](int64_t step_tokens, int64_t heads_at_once) {
+    Workload workload = batch.workload();
+    workload.max_tokens = step_tokens;
+    workload.mla = MlaWorkload{up, 64, 1};
+    EXPECT_EQ(cuda::AttentionScratch(workload).expanded_rows / 80, heads_at_once);
+    Rig rig = *open(workload);
+    Random random(4);
+    const MlaPrefill op{
+        rig.activations<3>({kTokens, 5, 192}, batch.random_rows(random, up.heads * 192)),
+        rig.cache({batch.pages, 16, 576}, batch.random_cache(random, 576)),
+        rig.list(batch.page_list).rows(batch.sequences[0].first_page, 5),
+        80,
+        rig.random_weights(up, random),
+        0.1F,
+        rig.activations<3>({kTokens, 5, 128})};
+    rig.run(op);
+    return rig.read("out", op.out).values;
+  };
+  EXPECT_EQ(run_with_room_for(kTokens, 2), run_with_room_for(80, 5));
+}
+
+// Two rows whose stride puts the second past element 2^31, in the input and in the output.
+TEST_P(GpuKernels, ProductsReachRowsPastTwoBillionElements) {
+  constexpr int64_t kStride = (int64_t{1} << 31) + 1024;
+  for (const WeightFormat format : kFormats) {
+    const MatrixShape shape{{64}, 64, format};
+    Workload workload = workload_of(2);
+    workload.matrices = {shape};
+    Rig rig = *open(workload);
+    Random random(5);
+    const Matrix* weight = rig.random_weights(shape, random);
+    const auto in = rig.activations<2>({2, 64}, random.normals(128));
+    const auto near = rig.activations<2>({2, 64});
+    rig.run(Linear{in, weight, {}, near});
+
+    const Buffer memory = rig.device().allocate(2 * (kStride + 128));
+    const Activations<2> far(memory.get(), DType::kBF16, Extents<2>{{2, 128}, {kStride, 1}});
+    const auto both = rig.list<int32_t>({0, 1});
+    const auto fetched = rig.activations<2>({2, 64});
+    rig.run(GatherRows{in, both, far.slice(1, 0, 64)});
+    rig.run(Linear{far.slice(1, 0, 64), weight, {}, far.slice(1, 64, 64)});
+    rig.run(GatherRows{far.slice(1, 64, 64), both, fetched});
+    EXPECT_EQ(rig.read("far", fetched).values, rig.read("near", near).values);
+  }
+}
+
+TEST_P(GpuKernels, WeightsLargerThanTheStagingBuffersArriveWhole) {
+  constexpr int64_t kHidden = 4096;
+  constexpr int64_t kVocab = 5000;  // 39 MiB, so the first buffer is used again.
+  Rig rig = *open(workload_of(3));
+  std::vector<BF16> table(kVocab * kHidden);
+  for (int64_t row = 0; row < kVocab; ++row) {
+    std::fill_n(&table[row * kHidden], kHidden, to_bf16(static_cast<float>(row % 251)));
+  }
+  const auto weight = rig.device().pack(MatrixShape{{kVocab}, kHidden}, [&](int64_t /*part*/) {
+    return MatrixSource{reinterpret_cast<std::byte*>(table.data()), DType::kBF16, kVocab, kHidden,
+                        kHidden};
+  });
+  std::vector<StepToken> tokens;
+  std::vector<float> expected;
+  for (const TokenId token : {7, 2500, 4999}) {
+    tokens.push_back({TokenRef::known(token)});
+    expected.insert(expected.end(), kHidden, static_cast<float>(token % 251));
+  }
+  const Embed op{
+      rig.list(tokens), {}, weight.get(), rig.integers<2>({1, 16}), rig.floats<2>({3, kHidden})};
+  rig.run(op);
+  EXPECT_EQ(rig.read("rows", op.residual).values, expected);
+}
+
+TEST_P(GpuKernels, ACallThatKernelsCannotTakeIsRefusedByNameAndShape) {
+  Rig rig = *open(workload_of(4));
+  Random random(6);
+  const auto rows = rig.activations<2>({500, 136}, random.normals(int64_t{500} * 136));
+  const auto out = rig.activations<2>({500, 64});
+  const Matrix* weight =
+      rig.random_weights(MatrixShape{{64}, 128, WeightFormat::kBlockFp8}, random);
+  EXPECT_THAT([&] { rig.run(Linear{rows.slice(1, 1, 128), weight, {}, out}); },
+              ThrowsMessage<Error>(
+                  AllOf(HasSubstr("Linear (500 tokens, 128 in, 64 out)"), HasSubstr("16 bytes"))));
+  EXPECT_THAT([&] { rig.run(Linear{rows.slice(1, 0, 128), weight, {}, out}); },
+              ThrowsMessage<Error>(AllOf(HasSubstr("Linear (500 tokens"), HasSubstr("scratch"))));
+}
+
+}  // namespace
+}  // namespace shoal::conformance
