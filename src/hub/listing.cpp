@@ -13,7 +13,7 @@ using nlohmann::json;
 
 constexpr int64_t kMaxReplyBytes = 64 * kMiB;
 constexpr int kMaxPages = 1000;
-constexpr int64_t kMaxFileBytes = 1024 * 1024 * kGiB;
+constexpr int64_t kMaxFileBytes = kMiB * kGiB;
 
 Error bad_reply(const std::string& subject, const std::string& problem) {
   return failure(fmt::format("the hub's description of {} is malformed: {}", subject, problem),

@@ -6,7 +6,7 @@ PROSE = [
     "The quick brown fox doesn't jump; it's 3.14159 o'clock and WE'LL SEE, won't we? I'M Sure.",
     "深度求索发布了新模型，参数量为6710亿。月之暗面的Kimi很聪明！漢字とひらがなとカタカナ。",
     "Привет, мир! Γειά σου κόσμε. مرحبا بالعالم ١٢٣٤ שלום עולם नमस्ते दुनिया १२३ สวัสดีชาวโลก",
-    "한국어 문장과 \u1112\u1161\u11ab\u1100\u1173\u11af 자모. Tiếng Việt, cafe\u0301, A\u030a, \u212b",
+    "한국어 문장과 \u1112\u1161\u11ab\u1100\u1173\u11af 자모. Việt cafe\u0301, A\u030a, \u212b",
     "q\u0307\u0323 \u1e0b\u0323 \u0958 \ufb01 ǅ ʰello Straße İstanbul it'ſ ①½Ⅳ x²",
     "👩‍👩‍👧‍👦 🇯🇵 👍🏽 ❤️ 🎉🎉🎉 𠮷野家 𝔘𝔫𝔦",
     'def parseHTTPResponse(x):\n\tif x >= 1000000:\r\n        return {"a": [1, 2]}  # ok\n\n\n',

@@ -98,7 +98,7 @@ GROW = (
     ("source", "message"),
     [
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "macros recurse"),
-        ("{% for i in range(9999) %}{% set x = 'a' * 2**22 %}{% endfor %}", "steps"),
+        ("{% for i in range(99999) %}{% set x = 'a' * 50000 %}{% endfor %}", "steps"),
         ("{% set x = 'a' * 2**22 %}{% for i in range(99) %}{{ x }}{% endfor %}", "256 MiB"),
         ("{{ 'a' * 10**12 }}", "256 MiB"),
         ("{{ 9 ** 999 }}", "an integer passes"),

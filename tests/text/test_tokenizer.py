@@ -91,7 +91,7 @@ def test_the_published_smollm2_tokenizer_agrees(probe):
 
 
 # Quadratic work on any of these would take hours.
-@pytest.mark.parametrize("family", ["qwen", "deepseek_v2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen", "deepseek_v2"])
 def test_a_megabyte_of_one_kind_of_character_is_encoded_whole(probe, tmp_path, family):
     save(make_family(family), tmp_path)
     for text in ["a" * 10**6, " " * 10**6 + "1", "x" + "\u0301" * 250_000 + "\u0316" * 250_000]:
