@@ -56,13 +56,15 @@ void check_supported(const MlaUpShape& shape) {
   require_equal("v_head_dim", shape.value, kMlaValue);
 }
 
-int64_t MatrixLayout::scales_offset() const {
-  return round_up(rows * row_bytes(), kAllocationAlignment);
+int64_t MatrixLayout::value_bytes() const { return rows * row_bytes(); }
+
+int64_t MatrixLayout::scale_bytes() const {
+  return is_fp8() ? 4 * ceil_div(rows, scale_rows) * column_blocks() : 0;
 }
 
 int64_t MatrixLayout::bytes() const {
-  const int64_t scales = is_fp8() ? ceil_div(rows, scale_rows) * column_blocks() : 0;
-  return scales_offset() + round_up(4 * scales, kAllocationAlignment);
+  return round_up(value_bytes(), kAllocationAlignment) +
+         round_up(scale_bytes(), kAllocationAlignment);
 }
 
 MatrixLayout layout_of(const MatrixShape& shape) {

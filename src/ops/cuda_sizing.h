@@ -45,7 +45,9 @@ void check_supported(const MatrixShape& shape);
 void check_supported(const FfnShape& shape);
 void check_supported(const MlaUpShape& shape);
 
-// A packed matrix: row-major values, then for FP8 its scales, [rows / scale_rows, column blocks].
+// A packed matrix: row-major values and, for FP8, scales of [rows / scale_rows, column blocks].
+// They are allocated apart, because CUDA rounds a large allocation up to a multiple of 2 MiB and
+// the values alone usually are one.
 struct MatrixLayout {
   int64_t rows = 0;
   int64_t columns = 0;
@@ -55,7 +57,8 @@ struct MatrixLayout {
   constexpr bool is_fp8() const { return format == WeightFormat::kBlockFp8; }
   constexpr int64_t row_bytes() const { return is_fp8() ? columns : 2 * columns; }
   constexpr int64_t column_blocks() const { return ceil_div(columns, kFp8Block); }
-  int64_t scales_offset() const;
+  int64_t value_bytes() const;
+  int64_t scale_bytes() const;
   int64_t bytes() const;
 };
 

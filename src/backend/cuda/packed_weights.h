@@ -7,7 +7,8 @@
 namespace shoal::cuda {
 
 struct DeviceMatrix {
-  Buffer memory;
+  Buffer values;
+  Buffer scales;
   MatrixView view;
 };
 

@@ -64,9 +64,10 @@ std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixS
 }
 
 DeviceMatrix WeightPacker::allocate(const MatrixLayout& layout) {
-  Buffer memory = device_.allocate(layout.bytes());
-  const MatrixView view{layout, memory.get(), region<float>(memory.get(), layout.scales_offset())};
-  return {std::move(memory), view};
+  DeviceMatrix matrix{device_.allocate(layout.value_bytes()),
+                      device_.allocate(layout.scale_bytes())};
+  matrix.view = {layout, matrix.values.get(), reinterpret_cast<float*>(matrix.scales.get())};
+  return matrix;
 }
 
 void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const MatrixSource& source) {
@@ -75,15 +76,14 @@ void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const Mat
                   (source.type == DType::kFp8) == layout.is_fp8(),
               "a {} x {} {} part starts at row {} of a {} x {} matrix", source.rows, source.columns,
               name_of(source.type), first_row, layout.rows, layout.columns);
-  write_rows(matrix.memory.get() + first_row * layout.row_bytes(), source.rows, layout.row_bytes(),
+  write_rows(matrix.values.get() + first_row * layout.row_bytes(), source.rows, layout.row_bytes(),
              [&](int64_t row, std::byte* out) {
                convert(source, row * source.row_stride, 1, source.columns, out);
              });
   if (!layout.is_fp8()) return;
 
   const int64_t row_bytes = 4 * layout.column_blocks();
-  std::byte* scales = matrix.memory.get() + layout.scales_offset();
-  write_rows(scales + first_row / layout.scale_rows * row_bytes,
+  write_rows(matrix.scales.get() + first_row / layout.scale_rows * row_bytes,
              ceil_div(source.rows, layout.scale_rows), row_bytes, [&](int64_t row, std::byte* out) {
                const int64_t block = row * layout.scale_rows / kFp8Block;
                std::memcpy(out, source.scales + block * source.scale_stride, row_bytes);
@@ -94,7 +94,7 @@ void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const Mat
 void WeightPacker::write_transposed_keys(DeviceMatrix& matrix, const MatrixSource& source) {
   static_assert(kMlaNope == kFp8Block && kMlaValue == kFp8Block);
   const MatrixLayout& layout = matrix.view.layout;
-  write_rows(matrix.memory.get(), layout.rows, layout.row_bytes(),
+  write_rows(matrix.values.get(), layout.rows, layout.row_bytes(),
              [&](int64_t row, std::byte* out) {
                const int64_t first_key_row = row / kMlaLatent * (kMlaNope + kMlaValue);
                convert(source, first_key_row * source.row_stride + row % kMlaLatent,
@@ -103,7 +103,7 @@ void WeightPacker::write_transposed_keys(DeviceMatrix& matrix, const MatrixSourc
   if (!layout.is_fp8()) return;
 
   constexpr int64_t kHeadBytes = 4 * (kMlaLatent / kFp8Block);
-  write_rows(matrix.memory.get() + layout.scales_offset(), layout.rows / kMlaLatent, kHeadBytes,
+  write_rows(matrix.scales.get(), layout.rows / kMlaLatent, kHeadBytes,
              [&](int64_t head, std::byte* out) {
                std::memcpy(out, source.scales + 2 * head * source.scale_stride, kHeadBytes);
              });

@@ -272,8 +272,10 @@ struct GemmKernel {
 
 template <Operands Types, const GemmTile& Tile>
 void launch_tiled(Queue& queue, const Gemm& gemm) {
+  // Widening loads are not asynchronous, so more blocks an SM hide them better than more stages.
+  constexpr int kStages = Types == Operands::kWidenedWeights ? 2 : Tile.stages;
   using Kernel =
-      GemmKernel<Types, Tile.rows, Tile.columns, Tile.row_warps, Tile.column_warps, Tile.stages>;
+      GemmKernel<Types, Tile.rows, Tile.columns, Tile.row_warps, Tile.column_warps, kStages>;
   const Activations<3>& out = gemm.out;
   const int64_t row_tiles =
       gemm.row_tiles.data != nullptr ? gemm.row_tiles.shape[0] : ceil_div(out.shape[0], Tile.rows);
