@@ -1,7 +1,7 @@
 #pragma once
 
 // Where the CPU back end keeps its weights and scratch. The memory plan and the device both read
-// it, so they cannot disagree. It is the same for every instruction set.
+// it, so they cannot disagree. Sizes are the same for every instruction set.
 
 #include <cstddef>
 #include <cstdint>
@@ -13,8 +13,8 @@
 
 namespace shoal::cpu {
 
-// A matrix is stored as panels of 64 rows, each [columns / 2, 64, 2], and a product reads a panel
-// in blocks of 128 columns. So an FP8 block has one scale.
+// A matrix is stored as panels of 64 rows, and a product reads a panel in blocks of 128 columns.
+// So an FP8 block has one scale.
 inline constexpr int64_t kPanelRows = 64;
 inline constexpr int64_t kBlockColumns = kFp8Block;
 
@@ -26,10 +26,6 @@ inline constexpr int64_t kQueryRows = 128;           // Queries that share one p
 inline constexpr int64_t kWindowTiles = 16;          // Tiles that MlaPrefill expands at once.
 
 constexpr int64_t panel_elements(int64_t columns) { return kPanelRows * round_up(columns, 2); }
-
-constexpr int64_t panel_index(int64_t row, int64_t column) {
-  return (column / 2 * kPanelRows + row) * 2 + column % 2;
-}
 
 constexpr int64_t matrix_elements(int64_t rows, int64_t columns) {
   return ceil_div(rows, kPanelRows) * panel_elements(columns);

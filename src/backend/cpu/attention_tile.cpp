@@ -40,8 +40,7 @@ void TileAttention::pack(TileRows rows, int64_t keys, int64_t value_offset,
                        key_width(), &panels.keys[matrix_elements(first, key_width())]);
   }
   for (int64_t key = 0; key < keys; ++key) rows[key] += value_offset;
-  kernels_.pack_transposed(std::span(rows).first(keys), value_width(), panels.values.data(),
-                           panel_elements(kTileKeys));
+  kernels_.pack_transposed(std::span(rows).first(keys), value_width(), panels.values.data());
 }
 
 void TileAttention::stage_queries(const QueryBlock& block, int worker) const {
@@ -73,7 +72,7 @@ void TileAttention::attend(const QueryBlock& block, int64_t tile, const TilePane
     kernels_.store_operands(scores, keys, probabilities, row, 0);
   }
   for (int64_t first = 0; first < value_width(); first += kPanelRows) {
-    const Panel panel{&panels.values[matrix_elements(first, kTileKeys)], keys};
+    const Panel panel{&panels.values[matrix_elements(first, kTileKeys)], keys, nullptr, kTileKeys};
     kernels_.multiply(probabilities, panel, &result.values[first], result_stride());
   }
 }

@@ -29,43 +29,46 @@ struct Slice {
 
 // Sets each element of a panel to `element(row, column)`, a block at a time to stay in L1.
 template <class Weight, class Element>
-void fill_panel(const PanelMatrix& matrix, int64_t panel, const Element& element) {
-  auto* out = reinterpret_cast<Weight*>(matrix.panel_data(panel));
-  for (int64_t first = 0; first < matrix.columns; first += kBlockColumns) {
-    const int64_t end = std::min(first + kBlockColumns, matrix.columns);
+void fill_panel(const Kernels& kernels, const PanelMatrix& matrix, int64_t panel,
+                const Element& element) {
+  const PanelLayout layout{kernels.strip_rows, matrix.columns};
+  for (int64_t first = 0; first < layout.columns; first += kBlockColumns) {
+    const int64_t end = std::min(first + kBlockColumns, layout.columns);
     for (int64_t row = 0; row < matrix.rows_in(panel); ++row) {
-      const int64_t matrix_row = panel * kPanelRows + row;
+      Weight* out = reinterpret_cast<Weight*>(matrix.panel_data(panel)) + layout.row_offset(row);
       for (int64_t column = first; column < end; column += 2) {
-        Weight* pair = out + panel_index(row, column);
-        pair[0] = element(matrix_row, column);
-        if (column + 1 < end) pair[1] = element(matrix_row, column + 1);
+        Weight* pair = out + layout.column_offset(column);
+        pair[0] = element(panel * kPanelRows + row, column);
+        if (column + 1 < end) pair[1] = element(panel * kPanelRows + row, column + 1);
       }
     }
   }
 }
 
-void pack_fp8_panel(const Slice& slice, const PanelMatrix& matrix, int64_t panel) {
+void pack_fp8_panel(const Kernels& kernels, const Slice& slice, const PanelMatrix& matrix,
+                    int64_t panel) {
   const auto* codes = reinterpret_cast<const Fp8*>(slice.source.data);
-  fill_panel<Fp8>(matrix, panel,
+  fill_panel<Fp8>(kernels, matrix, panel,
                   [&](int64_t row, int64_t column) { return codes[slice.index(row, column)]; });
-
-  // The product decodes FP8's two NaNs as numbers, so the block's scale carries the fault.
+  float* scales = matrix.panel_scales(panel);
   for (int64_t column = 0; column < matrix.columns; column += kBlockColumns) {
-    const std::byte* block = matrix.panel_data(panel) + column * kPanelRows;
-    const int64_t bytes = panel_elements(std::min(kBlockColumns, matrix.columns - column));
-    const bool has_nan =
-        std::memchr(block, 0x7F, bytes) != nullptr || std::memchr(block, 0xFF, bytes) != nullptr;
-    matrix.panel_scales(panel)[column / kBlockColumns] =
-        has_nan ? std::numeric_limits<float>::quiet_NaN() : slice.scale(panel * kPanelRows, column);
+    scales[column / kBlockColumns] = slice.scale(panel * kPanelRows, column);
+  }
+  // The product decodes FP8's two NaNs as numbers, so a scale carries the fault.
+  for (const int nan : {0x7F, 0xFF}) {
+    if (std::memchr(matrix.panel_data(panel), nan, panel_elements(matrix.columns)) != nullptr) {
+      scales[0] = std::numeric_limits<float>::quiet_NaN();
+    }
   }
 }
 
 void pack_panel(const Kernels& kernels, const Slice& slice, const PanelMatrix& matrix,
                 int64_t panel) {
   const MatrixSource& source = slice.source;
-  if (matrix.format == WeightFormat::kBlockFp8) return pack_fp8_panel(slice, matrix, panel);
+  if (matrix.format == WeightFormat::kBlockFp8)
+    return pack_fp8_panel(kernels, slice, matrix, panel);
   if (source.type != DType::kBF16 || slice.transposed) {
-    return fill_panel<BF16>(matrix, panel, [&](int64_t row, int64_t column) {
+    return fill_panel<BF16>(kernels, matrix, panel, [&](int64_t row, int64_t column) {
       const float value = load_as_float(source.type, source.data, slice.index(row, column));
       return to_bf16(value * slice.scale(row, column));
     });

@@ -21,10 +21,11 @@ void CpuOps::run(const Embed& op) {
   context_.pool.for_each_row(op.tokens.shape[0], table.columns, [&](int64_t t, int /*worker*/) {
     const TokenId id = resolve(t);
     SHOAL_CHECK(id >= 0 && id < table.rows, "the token is {} of {}", id, table.rows);
-    const auto* panel = reinterpret_cast<const BF16*>(table.panel_data(id / kPanelRows));
+    const PanelLayout layout{context_.kernels.strip_rows, table.columns};
+    const BF16* row = reinterpret_cast<const BF16*>(table.data) + layout.row_offset(id);
     float* out = op.residual[t].data;
     for (int64_t column = 0; column < table.columns; ++column) {
-      out[column] = to_float(panel[panel_index(id % kPanelRows, column)]);
+      out[column] = to_float(row[layout.column_offset(column)]);
     }
   });
 }

@@ -15,6 +15,7 @@ namespace shoal::cpu::HWY_NAMESPACE {
 template <class Operand>
 Kernels kernels(std::string_view instruction_set) {
   return {.instruction_set = instruction_set,
+          .strip_rows = kStripRows,
           .store_operands = store_operands<Operand>,
           .multiply = multiply<Operand>,
           .pack_rows = pack_rows,

@@ -18,11 +18,31 @@ struct Operands {
   int64_t rows = 0;
 };
 
-// 64 rows of a matrix: [columns / 2, kPanelRows, 2]. An odd last column is paired with zeros.
+// A panel is [strips, columns / 2, strip_rows, 2], where a strip is two vectors of rows. An odd
+// last column is paired with zeros. Reading all strips at once gives the memory system several
+// streams.
+struct PanelLayout {
+  int64_t strip_rows;
+  int64_t columns;
+
+  constexpr int64_t strip_elements() const { return strip_rows * round_up(columns, 2); }
+  constexpr int64_t row_offset(int64_t row) const {
+    return row / strip_rows * strip_elements() + row % strip_rows * 2;
+  }
+  constexpr int64_t column_offset(int64_t column) const {
+    return (column & ~int64_t{1}) * strip_rows + (column & 1);
+  }
+  constexpr int64_t index(int64_t row, int64_t column) const {
+    return row_offset(row) + column_offset(column);
+  }
+};
+
+// kPanelRows rows of a matrix.
 struct Panel {
   const void* data = nullptr;
   int64_t columns = 0;
-  const float* scales = nullptr;  // One for each block if the data are FP8; null for BF16.
+  const float* scales = nullptr;     // One for each block if the data are FP8; null for BF16.
+  int64_t stored_columns = columns;  // A product may use only the first of them.
 };
 
 // The tokens that precede one in falling order of logit, with ties to the lowest id.
@@ -34,6 +54,7 @@ struct Precedence {
 // Counts are in elements, and no kernel reads or writes past them.
 struct Kernels {
   std::string_view instruction_set;
+  int64_t strip_rows;
 
   // Writes a row from `column`, a multiple of kPanelRows, and a zero after it if `count` is odd.
   void (*store_operands)(const float* in, int64_t count, Operands out, int64_t row, int64_t column);
@@ -43,9 +64,8 @@ struct Kernels {
 
   // Makes a panel of up to kPanelRows rows. Its other rows keep what they held.
   void (*pack_rows)(std::span<const BF16* const> rows, int64_t columns, BF16* panel);
-  // Makes the panels of transpose(rows), `panel_stride` elements apart.
-  void (*pack_transposed)(std::span<const BF16* const> rows, int64_t columns, BF16* panels,
-                          int64_t panel_stride);
+  // Makes all the panels of transpose(rows), with kTileKeys stored columns.
+  void (*pack_transposed)(std::span<const BF16* const> rows, int64_t columns, BF16* panels);
 
   void (*widen)(const BF16* in, int64_t count, float* out);
   void (*narrow)(const float* in, int64_t count, BF16* out);

@@ -22,7 +22,8 @@ using Floats = hn::Vec<FloatTag>;
 inline constexpr FloatTag kFloats;
 inline constexpr hn::RebindToUnsigned<FloatTag> kWords;
 inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
-static_assert(!HWY_HAVE_SCALABLE && kPanelRows % (2 * kLanes) == 0);
+inline constexpr int64_t kStripRows = 2 * kLanes;
+static_assert(!HWY_HAVE_SCALABLE && kPanelRows % kStripRows == 0);
 
 // A whole vector of an array.
 struct Whole {

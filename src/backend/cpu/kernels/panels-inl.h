@@ -27,7 +27,7 @@ HWY_INLINE void transpose_pairs(const BF16* const* rows, int64_t column, BF16* o
     return hn::BitCast(kPairs, hn::LoadU(kHalves, first));
   };
   const auto store = [&](int64_t pair, auto values) HWY_ATTR {
-    auto* first = reinterpret_cast<uint16_t*>(out + pair * 2 * kPanelRows);
+    auto* first = reinterpret_cast<uint16_t*>(out + pair * 2 * kStripRows);
     hn::StoreU(hn::BitCast(kHalves, values), kHalves, first);
   };
   const auto low01 = hn::BitCast(kQuads, hn::InterleaveLower(kPairs, load(0), load(1)));
@@ -41,46 +41,44 @@ HWY_INLINE void transpose_pairs(const BF16* const* rows, int64_t column, BF16* o
 }
 
 inline void pack_rows(std::span<const BF16* const> rows, int64_t columns, BF16* panel) {
-  constexpr int64_t kLineRows = 16;     // Their pairs fill one cache line of the panel.
   constexpr int64_t kLineColumns = 32;  // These fill one cache line of a row.
   const int64_t count = std::ssize(rows);
+  const PanelLayout layout{kStripRows, columns};
   const int64_t whole_rows = count / 4 * 4;
   const int64_t whole_columns = columns / 8 * 8;
-  for (int64_t first = 0; first < whole_rows; first += kLineRows) {
-    const int64_t end = std::min(first + kLineRows, whole_rows);
+  for (int64_t first = 0; first < whole_rows; first += kStripRows) {
+    const int64_t end = std::min(first + kStripRows, whole_rows);
     for (int64_t column = 0; column < whole_columns; column += 8) {
       // Rows are too short and too scattered for the hardware to fetch them ahead.
       if (column % kLineColumns == 0) {
-        for (int64_t row = end; row < std::min(end + kLineRows, count); ++row) {
+        for (int64_t row = end; row < std::min(end + kStripRows, count); ++row) {
           hwy::Prefetch(rows[row] + column);
         }
       }
       for (int64_t row = first; row < end; row += 4) {
-        transpose_pairs(&rows[row], column, panel + panel_index(row, column));
+        transpose_pairs(&rows[row], column, panel + layout.index(row, column));
       }
     }
   }
   for (int64_t row = 0; row < count; ++row) {
     for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
-      std::memcpy(panel + panel_index(row, column), rows[row] + column, sizeof(BF16));
+      std::memcpy(panel + layout.index(row, column), rows[row] + column, sizeof(BF16));
     }
-    if (columns % 2 != 0) panel[panel_index(row, columns)] = BF16{};
+    if (columns % 2 != 0) panel[layout.index(row, columns)] = BF16{};
   }
 }
 
-inline void pack_transposed(std::span<const BF16* const> rows, int64_t columns, BF16* panels,
-                            int64_t panel_stride) {
+inline void pack_transposed(std::span<const BF16* const> rows, int64_t columns, BF16* panels) {
   constexpr hn::Rebind<uint16_t, FloatTag> kHalves;
   const int64_t count = std::ssize(rows);
+  const PanelLayout layout{kStripRows, kTileKeys};  // Panels follow each other as strips do.
   for (int64_t row = 0; row < count; row += 2) {
     const auto* even = reinterpret_cast<const uint16_t*>(rows[row]);
     const auto* odd = row + 1 < count ? reinterpret_cast<const uint16_t*>(rows[row + 1]) : nullptr;
     for_each_vector(0, columns, [=](auto at) HWY_ATTR {
       auto pairs = hn::PromoteTo(kWords, at.load(kHalves, even));
       if (odd != nullptr) pairs |= hn::ShiftLeft<16>(hn::PromoteTo(kWords, at.load(kHalves, odd)));
-      BF16* panel = panels + at.first / kPanelRows * panel_stride;
-      BF16* out = panel + panel_index(at.first % kPanelRows, row);
-      hn::StoreU(pairs, kWords, reinterpret_cast<uint32_t*>(out));
+      hn::StoreU(pairs, kWords, reinterpret_cast<uint32_t*>(panels + layout.index(at.first, row)));
     });
   }
 }

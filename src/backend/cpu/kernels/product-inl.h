@@ -23,8 +23,8 @@ namespace shoal::cpu::HWY_NAMESPACE {
 using Words = hn::Vec<decltype(kWords)>;
 
 inline constexpr int64_t kLineBytes = 64;
-inline constexpr int64_t kPairElements = 2 * kPanelRows;  // One pair of columns of a panel.
-inline constexpr int64_t kVectorElements = 2 * kLanes;    // One vector's rows of such a pair.
+inline constexpr int64_t kStrips = kPanelRows / kStripRows;
+inline constexpr int64_t kPairElements = 2 * kStripRows;  // One pair of columns of a strip.
 inline constexpr int kTileRows = 6;
 
 // With more rows than this, an FP8 block is decoded once into BF16, not once in every tile.
@@ -32,23 +32,23 @@ inline constexpr int kDirectFp8Rows = 4;
 // FP8 is decoded through FP16, whose exponent bias is larger by 8.
 inline constexpr float kFp8DecodedScale = 256;
 
-// The vectors of a tile: as many as the registers hold beside their weights and one input.
-constexpr int tile_vectors(int rows) {
+// The strips of a tile: as many as the registers hold beside their weights and one input.
+constexpr int tile_strips(int rows) {
   constexpr int kRegisters = kLanes >= 16 ? 32 : 16;
-  const int fit = rows == 1 ? 8 : (kRegisters - 2) / (rows + 1);
-  return std::min<int>(kPanelRows / kLanes, std::bit_floor<unsigned>(fit));
+  const int vectors = rows == 1 ? 8 : (kRegisters - 2) / (rows + 1);
+  return std::min<int>(kStrips, std::bit_floor<unsigned>(vectors / 2));
 }
 
-// Reads the even (0) or odd (1) column of a pair, for two vectors of rows.
+// Reads the even (0) or odd (1) column of a strip's pair.
 template <int Column>
 HWY_INLINE void load_column(const BF16* weights, Floats* out) {
-#pragma GCC unroll 2
-  for (int vector = 0; vector < 2; ++vector) {
-    const auto* first = reinterpret_cast<const uint32_t*>(weights + vector * kVectorElements);
-    const Words pairs = hn::LoadU(kWords, first);
-    out[vector] = hn::BitCast(
+  const auto widen = [](const BF16* first) HWY_ATTR {
+    const Words pairs = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(first));
+    return hn::BitCast(
         kFloats, Column == 0 ? hn::ShiftLeft<16>(pairs) : pairs & hn::Set(kWords, 0xFFFF0000));
-  }
+  };
+  out[0] = widen(weights);
+  out[1] = widen(weights + 2 * kLanes);
 }
 
 template <int Column>
@@ -63,10 +63,10 @@ HWY_INLINE void load_column(const Fp8* weights, Floats* out) {
   out[1] = hn::PromoteUpperTo(kFloats, hn::BitCast(kHalves, bits));
 }
 
-// Reads both columns as BF16 pairs, for two vectors of rows.
+// Reads both columns of a strip's pair as BF16.
 HWY_INLINE void load_pairs(const BF16* weights, Words* out) {
   out[0] = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(weights));
-  out[1] = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(weights + kVectorElements));
+  out[1] = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(weights + 2 * kLanes));
 }
 
 HWY_INLINE void load_pairs(const Fp8* weights, Words* out) {
@@ -78,49 +78,59 @@ HWY_INLINE void load_pairs(const Fp8* weights, Words* out) {
   out[1] = hn::ShiftRight<16>(hn::BitCast(kWords, even[1])) | hn::BitCast(kWords, odd[1]);
 }
 
-template <int Column, int Rows, int Vectors, class Weight>
-HWY_INLINE void add_column(const float* in, const Weight* weights, Floats (&sums)[Rows][Vectors]) {
-  Floats column[Vectors];
-#pragma GCC unroll 8
-  for (int vector = 0; vector < Vectors; vector += 2) {
-    load_column<Column>(weights + vector * kVectorElements, column + vector);
-  }
+// The sums of a tile, which stay in registers: every loop over them is unrolled.
+template <int Rows, int Strips>
+using Sums = Floats[Rows][2 * Strips];
+
+// Adds one column of `Count` strips from `first`.
+template <int Column, int Count, int Rows, int Strips, class Weight>
+HWY_INLINE void add_column(const float* in, const Weight* weights, int64_t stride, int first,
+                           Sums<Rows, Strips>& sums) {
+  Floats column[2 * Count];
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < Count; ++i)
+    load_column<Column>(weights + (first + i) * stride, column + 2 * i);
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
     const Floats input = hn::Set(kFloats, in[row * kBlockColumns + Column]);
 #pragma GCC unroll 8
-    for (int vector = 0; vector < Vectors; ++vector) {
-      sums[row][vector] = hn::MulAdd(input, column[vector], sums[row][vector]);
+    for (int i = 0; i < 2 * Count; ++i) {
+      sums[row][2 * first + i] = hn::MulAdd(input, column[i], sums[row][2 * first + i]);
     }
   }
 }
 
 // Adds one pair of columns: in two FP32 steps, or in one BF16 dot product.
-template <int Rows, int Vectors, class Weight>
-HWY_INLINE void add_pair(const float* in, const Weight* weights, Floats (&sums)[Rows][Vectors]) {
-  add_column<0>(in, weights, sums);
-  add_column<1>(in, weights, sums);
+template <int Rows, int Strips, class Weight>
+HWY_INLINE void add_pair(const float* in, const Weight* weights, int64_t stride,
+                         Sums<Rows, Strips>& sums) {
+  // One row has no room for all its strips' weights, and no second row to use them.
+  constexpr int kTogether = Rows == 1 ? 1 : Strips;
+#pragma GCC unroll 4
+  for (int first = 0; first < Strips; first += kTogether) {
+    add_column<0, kTogether, Rows, Strips>(in, weights, stride, first, sums);
+    add_column<1, kTogether, Rows, Strips>(in, weights, stride, first, sums);
+  }
 }
 
-template <int Rows, int Vectors, class Weight>
-HWY_INLINE void add_pair(const BF16* in, const Weight* weights, Floats (&sums)[Rows][Vectors]) {
+template <int Rows, int Strips, class Weight>
+HWY_INLINE void add_pair(const BF16* in, const Weight* weights, int64_t stride,
+                         Sums<Rows, Strips>& sums) {
   constexpr hn::Repartition<hwy::bfloat16_t, FloatTag> kPairs;
-  Words pairs[Vectors];
-#pragma GCC unroll 8
-  for (int vector = 0; vector < Vectors; vector += 2) {
-    load_pairs(weights + vector * kVectorElements, pairs + vector);
-  }
+  Words pairs[2 * Strips];
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < Strips; ++i) load_pairs(weights + i * stride, pairs + 2 * i);
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
     uint32_t bits = 0;
     std::memcpy(&bits, in + row * kBlockColumns, sizeof bits);
     const auto input = hn::BitCast(kPairs, hn::Set(kWords, bits));
 #pragma GCC unroll 8
-    for (int vector = 0; vector < Vectors; ++vector) {
+    for (int i = 0; i < 2 * Strips; ++i) {
       Floats odd = hn::Zero(kFloats);  // Only Highway's emulation uses it.
       const Floats sum = hn::ReorderWidenMulAccumulate(
-          kFloats, input, hn::BitCast(kPairs, pairs[vector]), sums[row][vector], odd);
-      sums[row][vector] = hn::RearrangeToOddPlusEven(sum, odd);
+          kFloats, input, hn::BitCast(kPairs, pairs[i]), sums[row][i], odd);
+      sums[row][i] = hn::RearrangeToOddPlusEven(sum, odd);
     }
   }
 }
@@ -129,35 +139,49 @@ HWY_INLINE void add_pair(const BF16* in, const Weight* weights, Floats (&sums)[R
 template <class Weight>
 struct Block {
   const Weight* weights;
+  int64_t strip_stride;
   int64_t pairs;
   float scale;
 };
 
-// Memory that a tile fetches while it computes: `step` bytes for each line of weights it reads.
+// A tile's share of the next block, which it fetches while it computes. In bytes.
 struct Lookahead {
-  const char* next;
-  int64_t step;
+  const char* first;
+  int64_t strip_stride;
+  int64_t pair_step;
 };
 
 // out[Rows, kPanelRows] += scale * in * transpose(block).
 template <int Rows, class Operand, class Weight>
-HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block, Lookahead ahead,
-                                float* out, int64_t out_stride) {
-  constexpr int kVectors = tile_vectors(Rows);
-  constexpr int64_t kLines = ceil_div(kVectors * kVectorElements * sizeof(Weight), kLineBytes);
-  constexpr int64_t kStrips = kPanelRows / (kVectors * kLanes);
-  const int64_t step = ahead.step / (kStrips * kLines);
-  for (int64_t first = 0; first < kPanelRows; first += kVectors * kLanes) {
-    Floats sums[Rows][kVectors];
+HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
+                                const Lookahead& ahead, float* out, int64_t out_stride) {
+  constexpr int kTileStrips = tile_strips(Rows);
+  constexpr int kVectors = 2 * kTileStrips;
+  constexpr int64_t kPairLines = ceil_div(kPairElements * sizeof(Weight), kLineBytes);
+  const Operand* next_tile = in + Rows * kBlockColumns;
+  for (int64_t strip = 0; strip < kStrips; strip += kTileStrips) {
+    Sums<Rows, kTileStrips> sums;
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(kFloats);
 
-    const Weight* weights = block.weights + 2 * first;
+    const Weight* weights = block.weights + strip * block.strip_stride;
+    const char* next_block = ahead.first + strip * ahead.strip_stride;
     const Operand* pair = in;
     do {
+      // One row reads every strip in order, which the hardware follows best unaided.
+      if constexpr (Rows > 1) {
 #pragma GCC unroll 4
-      for (int line = 0; line < kLines; ++line, ahead.next += step) hwy::Prefetch(ahead.next);
-      add_pair(pair, weights, sums);
+        for (int i = 0; i < kTileStrips * kPairLines; ++i) {
+          hwy::Prefetch(next_block + i / kPairLines * ahead.strip_stride +
+                        i % kPairLines * kLineBytes);
+        }
+        next_block += ahead.pair_step;
+      }
+      if constexpr (Rows >= kTileRows - 1) {
+        hwy::Prefetch(next_tile);
+        next_tile += ceil_div(int64_t{2} * Rows * kTileStrips, kStrips);
+      }
+      add_pair<Rows, kTileStrips>(pair, weights, block.strip_stride, sums);
       weights += kPairElements;
       pair += 2;
     } while (pair != in + 2 * block.pairs);
@@ -165,7 +189,7 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block, L
     const Floats scale = hn::Set(kFloats, block.scale);
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * kVectors; ++i) {
-      float* total = out + i / kVectors * out_stride + first + i % kVectors * kLanes;
+      float* total = out + i / kVectors * out_stride + strip * kStripRows + i % kVectors * kLanes;
       const Floats sum = sums[i / kVectors][i % kVectors];
       hn::StoreU(hn::MulAdd(sum, scale, hn::LoadU(kFloats, total)), kFloats, total);
     }
@@ -185,15 +209,16 @@ HWY_INLINE void multiply_rows(int64_t rows, const Arguments&... arguments) {
 template <class Operand>
 void multiply_block(const Operand* in, int64_t rows, const Block<BF16>& block, Lookahead ahead,
                     float* out, int64_t out_stride) {
-  int64_t tiles = ceil_div(rows, kTileRows);
-  ahead.step /= tiles;
-  for (int64_t row = 0; row < rows; --tiles) {
-    const int64_t height =
-        (rows - row) >= tiles * kTileRows ? kTileRows : ceil_div(rows - row, tiles);
-    multiply_rows<kTileRows>(height, in + row * kBlockColumns, block, ahead, out + row * out_stride,
-                             out_stride);
-    ahead.next += ahead.step * block.pairs;
-    row += height;
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  const int64_t low = rows / tiles;
+  const int64_t taller_tiles = rows % tiles;
+  ahead.pair_step = ceil_div(ahead.pair_step, tiles);
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const int64_t height = low + (tile < taller_tiles ? 1 : 0);
+    multiply_rows<kTileRows>(height, in, block, ahead, out, out_stride);
+    ahead.first += ahead.pair_step * block.pairs;
+    in += height * kBlockColumns;
+    out += height * out_stride;
   }
 }
 
@@ -203,27 +228,38 @@ void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lo
   if (rows <= kDirectFp8Rows) {
     return multiply_rows<kDirectFp8Rows>(rows, in, block, ahead, out, out_stride);
   }
-  alignas(kLineBytes) BF16 decoded[kPanelRows * kBlockColumns];
-  for (int64_t i = 0; i < block.pairs * kPairElements; i += 2 * kVectorElements) {
-    Words pairs[2];
-    load_pairs(block.weights + i, pairs);
-    hn::Store(pairs[0], kWords, reinterpret_cast<uint32_t*>(decoded + i));
-    hn::Store(pairs[1], kWords, reinterpret_cast<uint32_t*>(decoded + i + kVectorElements));
+  constexpr int64_t kStride = kStripRows * kBlockColumns;
+  alignas(kLineBytes) BF16 decoded[kStrips * kStride];
+  for (int64_t strip = 0; strip < kStrips; ++strip) {
+    const Fp8* codes = block.weights + strip * block.strip_stride;
+    auto* words = reinterpret_cast<uint32_t*>(decoded + strip * kStride);
+    for (int64_t pair = block.pairs; pair > 0;
+         --pair, codes += kPairElements, words += kStripRows) {
+      Words pairs[2];
+      load_pairs(codes, pairs);
+      hn::Store(pairs[0], kWords, words);
+      hn::Store(pairs[1], kWords, words + kLanes);
+    }
   }
-  multiply_block(in, rows, Block<BF16>{decoded, block.pairs, block.scale}, ahead, out, out_stride);
+  multiply_block(in, rows, Block<BF16>{decoded, kStride, block.pairs, block.scale}, ahead, out,
+                 out_stride);
 }
 
 template <class Operand, class Weight>
 void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_stride) {
-  constexpr int64_t kPairBytes = kPairElements * sizeof(Weight);
+  constexpr int64_t kBytes = sizeof(Weight);
+  const int64_t stride = PanelLayout{kStripRows, panel.stored_columns}.strip_elements();
+  const auto* weights = static_cast<const Weight*>(panel.data);
   for (int64_t column = 0; column < panel.columns; column += kBlockColumns) {
-    Block<Weight> block{static_cast<const Weight*>(panel.data) + column * kPanelRows,
-                        ceil_div(std::min(kBlockColumns, panel.columns - column), 2), 1};
+    const int64_t end = std::min(column + kBlockColumns, panel.columns);
+    Block<Weight> block{weights + column * kStripRows, stride, ceil_div(end - column, 2), 1};
     if constexpr (std::is_same_v<Weight, Fp8>) {
       block.scale = panel.scales[column / kBlockColumns] * kFp8DecodedScale;
     }
-    const Lookahead ahead{
-        reinterpret_cast<const char*>(block.weights) + kBlockColumns / 2 * kPairBytes, kPairBytes};
+    // After the last block comes the next panel, which the same thread is likely to take.
+    const Weight* next = weights + (end < panel.columns ? end * kStripRows : kStrips * stride);
+    const Lookahead ahead{reinterpret_cast<const char*>(next), stride * kBytes,
+                          kPairElements * kBytes};
     multiply_block(static_cast<const Operand*>(in.data) + column * in.rows, in.rows, block, ahead,
                    out, out_stride);
   }
