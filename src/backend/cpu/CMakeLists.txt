@@ -14,3 +14,7 @@ shoal_library(cpu
   PRIVATE shoal_highway)
 # Only the source decides which products are fused, so every tile shape rounds alike.
 target_compile_options(shoal_cpu PRIVATE -ffp-contract=off)
+# GCC's expression replacement delays one column's products until the next column's, which spills a
+# tile's sums and can halve its speed. Clang has no such pass.
+set_source_files_properties(kernels/kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-tree-ter;-Wno-ignored-optimization-argument")

@@ -61,7 +61,7 @@ struct Tail {
 
 // Calls `visit` with a Whole or a Tail for each vector of [first, end).
 template <class Visit>
-HWY_INLINE void for_each_vector(int64_t first, int64_t end, const Visit& visit) {
+HWY_INLINE HWY_FLATTEN void for_each_vector(int64_t first, int64_t end, const Visit& visit) {
   for (; first + kLanes <= end; first += kLanes) visit(Whole{first});
   if (first < end) visit(Tail{first, static_cast<size_t>(end - first)});
 }

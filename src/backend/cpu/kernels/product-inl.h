@@ -142,6 +142,7 @@ struct Block {
   int64_t strip_stride;
   int64_t pairs;
   float scale;
+  bool is_first;  // Of its panel, so it starts the sums.
 };
 
 // A tile's share of the next block, which it fetches while it computes. In bytes.
@@ -155,43 +156,47 @@ struct Lookahead {
 template <int Rows, class Operand, class Weight>
 HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
                                 const Lookahead& ahead, float* out, int64_t out_stride) {
+  const auto [next_first, next_stride, next_step] = ahead;
   constexpr int kTileStrips = tile_strips(Rows);
   constexpr int kVectors = 2 * kTileStrips;
   constexpr int64_t kPairLines = ceil_div(kPairElements * sizeof(Weight), kLineBytes);
+  const int64_t stride = block.strip_stride;
+  const Operand* const end = in + 2 * block.pairs;
   const Operand* next_tile = in + Rows * kBlockColumns;
   for (int64_t strip = 0; strip < kStrips; strip += kTileStrips) {
     Sums<Rows, kTileStrips> sums;
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(kFloats);
 
-    const Weight* weights = block.weights + strip * block.strip_stride;
-    const char* next_block = ahead.first + strip * ahead.strip_stride;
+    const Weight* weights = block.weights + strip * stride;
+    const char* next_block = next_first + strip * next_stride;
     const Operand* pair = in;
     do {
       // One row reads every strip in order, which the hardware follows best unaided.
       if constexpr (Rows > 1) {
 #pragma GCC unroll 4
         for (int i = 0; i < kTileStrips * kPairLines; ++i) {
-          hwy::Prefetch(next_block + i / kPairLines * ahead.strip_stride +
-                        i % kPairLines * kLineBytes);
+          hwy::Prefetch(next_block + i / kPairLines * next_stride + i % kPairLines * kLineBytes);
         }
-        next_block += ahead.pair_step;
+        next_block += next_step;
       }
       if constexpr (Rows >= kTileRows - 1) {
         hwy::Prefetch(next_tile);
         next_tile += ceil_div(int64_t{2} * Rows * kTileStrips, kStrips);
       }
-      add_pair<Rows, kTileStrips>(pair, weights, block.strip_stride, sums);
+      add_pair<Rows, kTileStrips>(pair, weights, stride, sums);
       weights += kPairElements;
       pair += 2;
-    } while (pair != in + 2 * block.pairs);
+    } while (pair != end);
 
     const Floats scale = hn::Set(kFloats, block.scale);
+    const bool is_first = block.is_first;
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * kVectors; ++i) {
       float* total = out + i / kVectors * out_stride + strip * kStripRows + i % kVectors * kLanes;
       const Floats sum = sums[i / kVectors][i % kVectors];
-      hn::StoreU(hn::MulAdd(sum, scale, hn::LoadU(kFloats, total)), kFloats, total);
+      const Floats before = is_first ? hn::Zero(kFloats) : hn::LoadU(kFloats, total);
+      hn::StoreU(hn::MulAdd(sum, scale, before), kFloats, total);
     }
   }
 }
@@ -241,8 +246,8 @@ void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lo
       hn::Store(pairs[1], kWords, words + kLanes);
     }
   }
-  multiply_block(in, rows, Block<BF16>{decoded, kStride, block.pairs, block.scale}, ahead, out,
-                 out_stride);
+  multiply_block(in, rows, Block<BF16>{decoded, kStride, block.pairs, block.scale, block.is_first},
+                 ahead, out, out_stride);
 }
 
 template <class Operand, class Weight>
@@ -252,7 +257,8 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
   const auto* weights = static_cast<const Weight*>(panel.data);
   for (int64_t column = 0; column < panel.columns; column += kBlockColumns) {
     const int64_t end = std::min(column + kBlockColumns, panel.columns);
-    Block<Weight> block{weights + column * kStripRows, stride, ceil_div(end - column, 2), 1};
+    Block<Weight> block{weights + column * kStripRows, stride, ceil_div(end - column, 2), 1,
+                        column == 0};
     if constexpr (std::is_same_v<Weight, Fp8>) {
       block.scale = panel.scales[column / kBlockColumns] * kFp8DecodedScale;
     }
@@ -267,11 +273,6 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
 
 template <class Operand>
 void multiply(Operands in, const Panel& panel, float* out, int64_t out_stride) {
-  for (int64_t row = 0; row < in.rows; ++row) {
-    for (int64_t i = 0; i < kPanelRows; i += kLanes) {
-      hn::StoreU(hn::Zero(kFloats), kFloats, out + row * out_stride + i);
-    }
-  }
   if (panel.scales != nullptr) return multiply_panel<Operand, Fp8>(in, panel, out, out_stride);
   multiply_panel<Operand, BF16>(in, panel, out, out_stride);
 }

@@ -1,0 +1,1 @@
+shoal_test(cpu SOURCES cpu_device_test.cpp thread_pool_test.cpp LINK shoal_cpu)
