@@ -101,6 +101,7 @@ GROW = (
         ("{% for i in range(99999) %}{% set x = 'a' * 50000 %}{% endfor %}", "steps"),
         ("{% set x = 'a' * 2**22 %}{% for i in range(99) %}{{ x }}{% endfor %}", "256 MiB"),
         ("{{ 'a' * 10**12 }}", "256 MiB"),
+        ("{{ '%9999999999s' % 1 }}", "too wide"),
         ("{{ 9 ** 999 }}", "an integer passes"),
         (GROW % "[ns.x, ns.x]", "256 MiB"),
         (GROW % "[ns.x]", "nested more than 256"),
@@ -108,7 +109,7 @@ GROW = (
         ("{{ 1" + " + 1" * 9999 + " }}", "nested more than 200"),
         ("{% if true %}" * 9999, "nested more than 200"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_runaway_template_is_stopped(render, source, message):
     with pytest.raises(ShoalError, match=message):

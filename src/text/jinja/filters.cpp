@@ -50,7 +50,10 @@ struct SortKey {
 };
 
 Value sorted(Items items, const SortKey& key, bool reverse) {
-  const auto before = std::bind_front(compare, reverse ? ">" : "<");
+  // Equal keys need no order, so a list sorts by an attribute that every item lacks.
+  const auto before = [&](const Value& left, const Value& right) {
+    return !equal(left, right) && compare(reverse ? ">" : "<", left, right);
+  };
   std::ranges::stable_sort(items, before, key);
   return Value(std::move(items));
 }

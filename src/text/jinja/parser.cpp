@@ -30,11 +30,11 @@ class StatementParser : ExpressionParser {
       const Token& token = expect(peek().kind, "text or a tag");
       if (token.kind == Token::Kind::kText) {
         if (token.text.empty()) continue;
-        statements.push_back({kPrint, node(ExpressionKind::kConstant, token.text)});
+        statements.emplace_back(kPrint, node(ExpressionKind::kConstant, token.text));
         continue;
       }
       if (token.kind == Token::Kind::kPrintBegin) {
-        statements.push_back({kPrint, tuple_of(&ExpressionParser::conditional)});
+        statements.emplace_back(kPrint, tuple_of(&ExpressionParser::conditional));
       } else if (std::ranges::any_of(closers, [&](std::string_view word) { return at(word); })) {
         return statements;
       } else {
@@ -79,7 +79,7 @@ class StatementParser : ExpressionParser {
     if (word == "call") return call();
     if (word == "with") return with();
     if (word == "filter") return capture({kPrint}, filter(captured_text()), "endfilter");
-    if (word == "generation") return {.kind = kScope, .body = detached_body("endgeneration")};
+    if (word == "generation") return generation();
     if (word == "break" && in_loop_) return {kBreak};
     if (word == "continue" && in_loop_) return {kContinue};
     throw error_at(keyword.line, fmt::format("the tag '{}' is misplaced or not supported", word));
@@ -106,7 +106,7 @@ class StatementParser : ExpressionParser {
   }
 
   Statement loop() {
-    Statement result{.kind = kFor, .target = target()};
+    Statement result(kFor, Expression(), target());
     expect("in");
     result.value = tuple_of(&ExpressionParser::disjunction);
     if (accept("if")) result.condition = conditional();
@@ -119,7 +119,7 @@ class StatementParser : ExpressionParser {
   }
 
   Statement assignment() {
-    Statement result{.kind = kSet, .target = target()};
+    Statement result(kSet, Expression(), target());
     if (accept(".")) {
       const std::string& member = expect(Token::Kind::kName, "an attribute").text;
       result.target = node(ExpressionKind::kAttribute, member, {result.target});
@@ -136,6 +136,12 @@ class StatementParser : ExpressionParser {
     result.value = std::move(value);
     result.captures = true;
     result.body = detached_body(closer);
+    return result;
+  }
+
+  Statement generation() {
+    Statement result{kScope};
+    result.body = detached_body("endgeneration");
     return result;
   }
 

@@ -142,12 +142,36 @@ std::string format_field(const std::string& field, const Format& format) {
   }
 }
 
+// Cuts and pads by `size`, "width.precision". Python counts characters, where fmt counts columns.
+std::string fit(std::string_view text, std::string_view size, char alignment, char fill = ' ') {
+  size_t width = 0;
+  size_t precision = text.size();
+  const char* end = size.data() + size.size();
+  const char* next = std::from_chars(size.data(), size.data() + size.size(), width).ptr;
+  if (next != end && *next == '.') next = std::from_chars(next + 1, end, precision).ptr;
+  if (next != end || (fill & 0x80) != 0) throw fmt::format_error("it does not apply to a string");
+  const std::u32string kept = decode(text).substr(0, precision);
+  const size_t padding = width - std::min(width, kept.size());
+  const size_t before = alignment == '>' ? padding : alignment == '^' ? padding / 2 : 0;
+  return std::string(before, fill) + encode(kept) + std::string(padding - before, fill);
+}
+
+// `specification` is an optional fill and alignment, then the size.
+std::string fit_by_specification(std::string_view text, std::string_view specification) {
+  if (specification.ends_with('s')) specification.remove_suffix(1);
+  const size_t align = specification.substr(0, 2).find_last_of("<>^");
+  if (align == std::string::npos) return fit(text, specification, '<');
+  return fit(text, specification.substr(align + 1), specification[align],
+             align == 1 ? specification[0] : ' ');
+}
+
 std::string percent_field(const std::string& field, const Value& value) {
   return format_field(field, [&] {
     const char conversion = field.back();
     if (conversion == 's' || conversion == 'r') {
       const std::string text = conversion == 's' ? to_text(value) : to_repr(value);
-      return fmt::sprintf(field.substr(0, field.size() - 1) + 's', text);
+      const size_t first = field[1] == '-' ? 2 : 1;
+      return fit(text, field.substr(first, field.size() - first - 1), first == 2 ? '<' : '>');
     }
     if (std::string_view("dioxX").find(conversion) == std::string::npos) {
       return fmt::sprintf(field, value.number());
@@ -166,11 +190,13 @@ std::string brace_field(std::string_view field, const Arguments& arguments, size
     std::from_chars(name.data(), name.data() + name.size(), index);
   }
   Value value = arguments.required(index, name);
-  if (name.size() < colon) value = field[name.size() + 1] == 'r' ? to_repr(value) : to_text(value);
+  if (name.size() < colon)
+    value = field.substr(name.size(), 2) == "!r" ? to_repr(value) : to_text(value);
   if (colon == field.size()) return to_text(value);
   const std::string format = fmt::format("{{{}}}", field.substr(colon));
   return format_field(format, [&] {
-    if (value.is_string()) return fmt::format(fmt::runtime(format), value.string());
+    if (value.is_string()) return fit_by_specification(value.string(), field.substr(colon + 1));
+    if (field.ends_with('c')) throw fmt::format_error("it makes a character from a number");
     const bool as_float = value.is(kFloat) || field.find_last_of("efg") == field.size() - 1;
     return as_float ? fmt::format(fmt::runtime(format), value.number())
                     : fmt::format(fmt::runtime(format), value.integer());

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "text/jinja/value.h"
@@ -64,6 +65,10 @@ struct Statement {
     kMacro,  // target, parameters, body
     kCall,   // value, and the parameters and body of `caller`
   };
+
+  // Not an aggregate: when a member's initialiser throws, GCC 14 may destroy one it never built.
+  Statement(Kind kind, Expression value = {}, Expression target = {})
+      : kind(kind), value(std::move(value)), target(std::move(target)) {}
 
   Kind kind;
   Expression value;
