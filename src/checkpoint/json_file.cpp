@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "base/json_error.h"
+
 namespace shoal {
 namespace {
 
@@ -24,11 +26,8 @@ json parse_json_object(std::string_view text, const std::string& source,
   try {
     value = json::parse(text);
   } catch (const json::exception& error) {
-    // The library's message starts with its own error code, and may end by quoting raw bytes.
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find("] ") + 2);
-    reason = reason.substr(0, reason.find("; last read"));
-    throw invalid(fmt::format("{} is not valid JSON: {}", source, reason), remedy);
+    throw invalid(fmt::format("{} is not valid JSON: {}", source, json_error_reason(error.what())),
+                  remedy);
   }
   if (!value.is_object()) {
     throw invalid(fmt::format("{} holds a JSON {}, not an object", source, value.type_name()),

@@ -1,3 +1,3 @@
 shoal_library(plan
-  SOURCES buffers.cpp layout.cpp model_weights.cpp plan.cpp step_limits.cpp
+  SOURCES buffers.cpp exchange.cpp layout.cpp model_weights.cpp plan.cpp search.cpp step_limits.cpp
   PUBLIC shoal_checkpoint shoal_ops shoal_request)

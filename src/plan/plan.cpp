@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "plan/buffers.h"
+#include "plan/exchange.h"
 #include "plan/model_weights.h"
 
 namespace shoal {
@@ -15,6 +16,8 @@ constexpr int64_t kCpuKvContexts = 4;
 constexpr int64_t kCpuReserve = 256 * kMiB;
 constexpr int64_t kCudaReserve = 1536 * kMiB;  // The context, kernel images and graphs.
 constexpr int64_t kNcclReserve = 1536 * kMiB;
+constexpr int64_t kIndexScoreRows = 256;  // Sparse attention scores this many queries at a time.
+constexpr int64_t kShortRequestTokens = 256;
 constexpr int64_t kMaxKvPages = INT32_MAX - 1;
 
 int64_t aligned(int64_t bytes) { return round_up(bytes, kAllocationAlignment); }
@@ -50,7 +53,7 @@ class WeightCounter final : public WeightSupplier {
   int64_t bytes_ = 0;
 };
 
-Workload workload_of(const Plan& plan, const ModelWeights& weights) {
+Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWeights& weights) {
   const ModelConfig& model = plan.model;
   const StepLimits& limits = plan.limits;
   Workload work{.max_tokens = limits.tokens,
@@ -76,7 +79,8 @@ Workload workload_of(const Plan& plan, const ModelWeights& weights) {
       work.mla = {layer.attention.kv_up->shape(), model.mla->rope, limits.absorbed_tokens};
     }
     if (layer.moe.experts) {
-      work.moe = {layer.moe.experts->shape(), model.moe->experts, model.moe->top_k, limits.tokens};
+      work.moe = {layer.moe.experts->shape(), model.moe->experts, model.moe->top_k,
+                  std::max(limits.tokens, received_rows(plan.layout, limits, options))};
     }
   }
   if (model.gqa) {
@@ -86,8 +90,34 @@ Workload workload_of(const Plan& plan, const ModelWeights& weights) {
   return work;
 }
 
-int64_t fixed_workspace_bytes(const Plan& plan, const Sizing& sizing) {
-  int64_t bytes = sizing.scratch_bytes(plan.workload);
+// In one layer. FP8 values come with an FP32 scale for each 128, and RoPE's part stays in BF16.
+int64_t kv_entry_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing) {
+  const ModelConfig& model = plan.model;
+  const auto fp8_bytes = [](int64_t values) { return values + 4 * ceil_div(values, kFp8Block); };
+  const int64_t width = kv_entry_width(model, plan.layout);
+  const int64_t index = model.indexer ? fp8_bytes(model.indexer->head_dim) : 0;
+  if (!options.fp8_kv) return index + width * size_of(sizing.cache_type());
+  if (model.mla) return index + fp8_bytes(model.mla->latent) + 2 * model.mla->rope;
+  return width / model.gqa->head_dim * fp8_bytes(model.gqa->head_dim);
+}
+
+// What sparse attention and drafting need on top of the decoder's buffers.
+int64_t feature_workspace_bytes(const Plan& plan, const PlanOptions& options,
+                                const Sizing& sizing) {
+  const StepLimits& limits = plan.limits;
+  const int64_t value = size_of(sizing.activation_type());
+  int64_t bytes = options.mtp ? limits.tokens * 3 * plan.model.hidden * value : 0;
+  if (const auto& index = plan.model.indexer) {
+    bytes += std::min(limits.tokens, +kIndexScoreRows) * limits.context_length * 4;
+    bytes += limits.tokens *
+             ((index->heads + 1) * (index->head_dim * (value + 1) + 8) + index->top_k * 4);
+  }
+  return aligned(bytes);
+}
+
+int64_t fixed_workspace_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing) {
+  int64_t bytes =
+      sizing.scratch_bytes(plan.workload) + feature_workspace_bytes(plan, options, sizing);
   const Allocate count = [&](int64_t more) {
     bytes += aligned(more);
     return nullptr;
@@ -109,7 +139,8 @@ void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware) {
   const int64_t room = memory - bytes.total() - 2 * kAllocationAlignment;
   int64_t pages = room / (kv_page + token_page) - 1;
   if (pages < 1) {
-    throw invalid(
+    throw DoesNotFit(
+        ErrorKind::kInvalid,
         fmt::format("the model does not fit: each of {} {} has {}, and needs {} before any KV "
                     "(weights {}, workspaces {}, exchange buffers {}, reserve {})",
                     plan.layout.world_size(), hardware.gpu ? "GPUs" : "CPU ranks",
@@ -118,7 +149,8 @@ void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware) {
                     format_bytes(bytes.reserve)),
         bytes.weights + bytes.reserve < memory
             ? "lower --chunked-prefill-size, --max-running-requests or --context-length"
-            : "use more memory, or a smaller model");
+            : fmt::format("use {}, or a smaller model",
+                          hardware.gpu ? "more or larger GPUs" : "more memory"));
   }
   if (const auto fraction = options.mem_fraction_static) {
     const auto cap = static_cast<int64_t>(*fraction * static_cast<double>(memory));
@@ -148,27 +180,68 @@ void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware) {
   bytes.workspace += aligned((plan.kv_pages + 1) * token_page);
 }
 
+std::vector<std::string> warnings_for(const Plan& plan, const PlanOptions& options) {
+  const StepLimits& limits = plan.limits;
+  std::vector<std::string> warnings;
+  if (plan.kv_tokens() < limits.context_length) {
+    warnings.push_back(
+        fmt::format("the KV pool holds {} tokens, so no request can reach the context length of {}",
+                    plan.kv_tokens(), limits.context_length));
+  }
+  const int64_t each = plan.kv_tokens() / limits.requests;
+  if (options.max_running_requests &&
+      each < std::min(limits.context_length, +kShortRequestTokens)) {
+    warnings.push_back(fmt::format(
+        "{} running requests would get {} tokens of KV each, so --max-running-requests will "
+        "hardly be reached",
+        limits.requests, each));
+  }
+  if (options.max_total_tokens && plan.kv_pages < *options.max_total_tokens / limits.page_size) {
+    warnings.push_back(fmt::format("--max-total-tokens asks for {}, and only {} fit",
+                                   *options.max_total_tokens, plan.kv_tokens()));
+  }
+  const int64_t sent = ceil_div(limits.requests * options.draft_tokens, plan.layout.attention_tp);
+  if (plan.layout.exchange == ExpertExchange::kLowLatency && sent > options.dispatch_tokens) {
+    warnings.push_back(fmt::format(
+        "a rank may decode {} tokens a step and dispatches {} at a time, so a full batch takes {} "
+        "rounds; raise SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK for fewer",
+        sent, options.dispatch_tokens, ceil_div(sent, options.dispatch_tokens)));
+  }
+  const bool sets_graphs = options.graph_max_batch || !options.graph_batches.empty();
+  if (sets_graphs && options.max_running_requests && !limits.graph_batches.empty() &&
+      limits.graph_batches.back() < limits.requests) {
+    warnings.push_back(fmt::format(
+        "up to {} requests may run and graphs end at {}, so larger batches decode without one",
+        limits.requests, limits.graph_batches.back()));
+  }
+  return warnings;
+}
+
 }  // namespace
 
 Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardware& hardware,
                const Sizing& sizing) {
+  if (options.mtp && model.mtp_layers == 0) {
+    throw invalid("drafting with the MTP layer was asked for, and this model has none",
+                  "drop --speculative-algorithm, or use NGRAM");
+  }
   Plan plan{.model = model, .layout = make_layout(model, options.layout)};
   plan.limits = resolve_limits(model, plan.layout, options, hardware);
 
   WeightCounter counter(sizing);
   const ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
-  plan.workload = workload_of(plan, weights);
-  sizing.check_supported(plan.workload);
+  plan.workload = workload_of(plan, options, weights);
 
   const int64_t node_ranks = plan.layout.world_size() / plan.layout.nodes;
   plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : node_ranks);
   plan.bytes.weights = counter.bytes();
-  plan.bytes.workspace = fixed_workspace_bytes(plan, sizing);
+  plan.bytes.workspace = fixed_workspace_bytes(plan, options, sizing);
+  plan.bytes.exchange = exchange_bytes(plan, options, sizing);
   plan.bytes.reserve =
       hardware.gpu ? kCudaReserve + (plan.layout.ranks > 1 ? kNcclReserve : 0) : kCpuReserve;
-  plan.kv_bytes_per_token = std::ssize(weights.layers) * kv_entry_width(model, plan.layout) *
-                            size_of(sizing.cache_type());
+  plan.kv_bytes_per_token = std::ssize(weights.layers) * kv_entry_bytes(plan, options, sizing);
   size_kv(plan, options, hardware);
+  plan.warnings = warnings_for(plan, options);
   return plan;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/error.h"
 #include "ops/sizing.h"
 #include "plan/layout.h"
 #include "plan/step_limits.h"
@@ -27,12 +28,23 @@ struct Plan {
   RankBytes bytes;
   int64_t kv_bytes_per_token = 0;
   int64_t kv_pages = 0;  // Those that requests can have. The reserved page comes on top.
+  std::vector<std::string> warnings;  // Limits that work, but not as their flags suggest.
 
   int64_t kv_tokens() const { return kv_pages * limits.page_size; }
+  // Ranks of one attention group hold the same tokens, and count once.
+  int64_t total_kv_tokens() const {
+    return kv_tokens() * layout.attention_groups * layout.replicas;
+  }
   int64_t longest_request() const { return std::min(limits.context_length, kv_tokens()); }
 };
 
-// Throws an Error, with the numbers and a remedy, unless the deployment can work.
+// The parts that cannot shrink need more memory than a rank has.
+struct DoesNotFit : Error {
+  using Error::Error;
+};
+
+// Throws an Error, with the numbers and a remedy, unless the layout divides and fits.
+// Whether the back end has kernels for `workload` is the caller's to check.
 Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardware& hardware,
                const Sizing& sizing);
 

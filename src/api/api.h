@@ -1,0 +1,36 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+
+#include "http/message.h"
+
+namespace shoal::api {
+
+class Service;
+
+// Finds each request's route, and turns errors into responses. It answers from the first moment:
+// until open() is called, with 503 and the phase of start-up. Thread-safe.
+class Api final : public http::Handler {
+ public:
+  // With a key, every route but the health checks needs it as a bearer token.
+  explicit Api(std::string key) : key_(std::move(key)) {}
+
+  void open(const Service& service);
+  // Replies under way go on, and new requests get 503 with `phase`, such as "loading weights".
+  void close(std::string phase);
+
+  std::unique_ptr<http::Reply> handle(const http::Request& request, http::Wake wake) override;
+  http::Piece refuse(int status, const std::string& reason) override;
+
+ private:
+  std::unique_ptr<http::Reply> dispatch(const http::Request& request, http::Wake wake) const;
+  const Service& ready_service() const;
+
+  std::string key_;
+  mutable std::mutex mutex_;
+  const Service* service_ = nullptr;
+  std::string phase_ = "starting";
+};
+
+}  // namespace shoal::api

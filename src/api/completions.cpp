@@ -1,0 +1,113 @@
+#include <algorithm>
+
+#include "api/openai.h"
+#include "api/request_fields.h"
+#include "api/routes.h"
+
+namespace shoal::api {
+namespace {
+
+constexpr int64_t kUsualMaxTokens = 16;
+
+int64_t characters(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+class CompletionFormat final : public OpenAiFormat {
+ public:
+  CompletionFormat(const Service& service, const Field& body)
+      : OpenAiFormat(service, body, {"text_completion", "text_completion", "cmpl-"}),
+        echo_(body["echo"].flag(false)) {}
+
+  bool echoes() const { return echo_; }
+  // Called for each choice, in order.
+  void add_choice(const Field& prompt, std::span<const TokenId> tokens) {
+    Progress& progress = progress_.emplace_back();
+    if (!echo_) return;
+    progress.echo = prompt.json().is_string() ? prompt.text()
+                    : service().tokenizer     ? service().tokenizer->decode(tokens, false)
+                                              : "";
+  }
+
+ private:
+  struct Progress {
+    std::string echo;
+    int64_t offset = 0;  // Characters in the tokens reported so far.
+  };
+
+  Json whole_choice(const Choice& choice) override { return part(choice, {}); }
+
+  std::vector<Json> chunk_choices(const Choice& choice, const Sent& sent) override {
+    return std::vector<Json>(1, part(choice, sent));
+  }
+
+  Json part(const Choice& choice, const Sent& sent) {
+    const bool with_prompt = echo_ && sent.events == 0;
+    return {{"text", (with_prompt ? progress_[choice.index].echo : "") +
+                         choice.total.text.substr(sent.text_bytes)},
+            {"logprobs", choice.logprobs ? logprobs(choice, sent, with_prompt) : Json()}};
+  }
+
+  Json logprobs(const Choice& choice, const Sent& sent, bool with_prompt) {
+    Json lists{{"tokens", Json::array()},
+               {"token_logprobs", Json::array()},
+               {"top_logprobs", Json::array()},
+               {"text_offset", Json::array()}};
+    const auto add = [&](TokenId token, Json logprob, Json top) {
+      const std::string text = token_text(token);
+      int64_t& offset = progress_[choice.index].offset;
+      lists["tokens"].push_back(text);
+      lists["token_logprobs"].push_back(std::move(logprob));
+      lists["top_logprobs"].push_back(std::move(top));
+      lists["text_offset"].push_back(offset);
+      offset += characters(service().tokenizer ? service().tokenizer->token_bytes(token) : text);
+    };
+    const auto add_scored = [&](std::span<const PositionScores> positions) {
+      for (const PositionScores& scores : positions) {
+        Json top = Json::object();
+        for (const auto& [token, logprob] : scores.top) top.emplace(token_text(token), logprob);
+        add(scores.chosen.token, scores.chosen.logprob, std::move(top));
+      }
+    };
+    if (with_prompt) {
+      add(choice.prompt[0], nullptr, nullptr);
+      add_scored(choice.total.prompt_scores);
+    }
+    add_scored(std::span(choice.total.scores).subspan(sent.tokens));
+    return lists;
+  }
+
+  bool echo_;
+  std::vector<Progress> progress_;
+};
+
+}  // namespace
+
+ReplyPtr completions(const Service& service, const Field& body, http::Wake wake) {
+  require_plain_text(body);
+  auto format = std::make_unique<CompletionFormat>(service, body);
+  if (body["best_of"].integer(1, kMaxChoices, 1) > body["n"].integer(1, kMaxChoices, 1)) {
+    throw body["best_of"].error("above n is not supported; use n, and choose among the results");
+  }
+  Task common{.id = format->id()};
+  common.request.cache_salt = read_cache_salt(body);
+  if (const Field top = body["logprobs"]; top && top.json() != false) {
+    common.request.logprobs = {
+        .prompt_start = format->echoes() ? std::optional<int64_t>(0) : std::nullopt,
+        .top = top.json() == true ? 1 : top.integer(0, max_top_logprobs(service))};
+  }
+
+  const Dialect dialect{"max_tokens", "min_tokens", "seed", kUsualMaxTokens};
+  std::vector<Task> tasks;
+  for (const Field& prompt : split_prompts(body["prompt"])) {
+    common.request.prompt = read_prompt(service, prompt);
+    const size_t first = tasks.size();
+    add_tasks(service, body, dialect, prompt, common, tasks);
+    for (size_t i = first; i < tasks.size(); ++i)
+      format->add_choice(prompt, tasks[i].request.prompt);
+  }
+  return start_generation(service, std::move(tasks), std::move(format), body["stream"].flag(false),
+                          std::move(wake));
+}
+
+}  // namespace shoal::api

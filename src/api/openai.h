@@ -1,0 +1,48 @@
+#pragma once
+
+#include "api/generation.h"
+
+namespace shoal::api {
+
+// The envelope, usage and finish reasons that both OpenAI routes share.
+class OpenAiFormat : public Format {
+ public:
+  struct Names {
+    const char* whole;
+    const char* chunk;
+    const char* id_prefix;
+  };
+
+  OpenAiFormat(const Service& service, const Field& body, const Names& names);
+
+  const std::string& id() const { return id_; }
+  Json whole(std::span<const Choice> choices) final;
+  std::vector<Json> events(const Choice& choice, const Sent& sent) final;
+  std::vector<Json> closing(std::span<const Choice> choices) final;
+
+ protected:
+  // A choice's own keys, for the whole reply and for each chunk that an event makes.
+  virtual Json whole_choice(const Choice& choice) = 0;
+  virtual std::vector<Json> chunk_choices(const Choice& choice, const Sent& sent) = 0;
+
+  std::string token_text(TokenId token) const;
+  const Service& service() const { return service_; }
+
+ private:
+  Json envelope(const char* object, Json choices, Json usage) const;
+  Json usage_of(std::span<const Choice> choices) const;
+
+  const Service& service_;
+  Names names_;
+  std::string id_;
+  std::string model_;
+  int64_t created_ = unix_seconds();
+  int64_t choices_per_prompt_;
+  bool final_usage_;
+  bool running_usage_;
+};
+
+// Checks `response_format`, which can only ask for plain text.
+void require_plain_text(const Field& body);
+
+}  // namespace shoal::api

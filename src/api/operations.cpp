@@ -1,0 +1,91 @@
+// The routes that answer at once.
+
+#include "api/request_fields.h"
+#include "api/routes.h"
+
+namespace shoal::api {
+
+Json model_card(const Service& service) {
+  return {{"id", service.options.model_name},
+          {"object", "model"},
+          {"created", service.started_at},
+          {"owned_by", "sglang"},  // Clients detect the dialect by this.
+          {"root", service.options.model_name},
+          {"parent", nullptr},
+          {"max_model_len", service.options.context_length}};
+}
+
+http::Piece list_models(const Service& service, const Field& /*body*/) {
+  return json_piece({{"object", "list"}, {"data", Json::array({model_card(service)})}});
+}
+
+http::Piece model_info(const Service& service, const Field& /*body*/) {
+  return json_piece(service.options.model_info);
+}
+
+http::Piece server_info(const Service& service, const Field& /*body*/) {
+  const EngineStatus status = service.engine.status();
+  Json info = service.options.server_info;
+  const int64_t page_size = service.options.page_size;
+  info.at("internal_states")
+      .at(0)
+      .update(Json{{"last_gen_throughput", status.generated_per_second},
+                   {"num_running_reqs", status.load.running},
+                   {"num_waiting_reqs", status.load.waiting},
+                   {"num_used_tokens", status.load.held_pages * page_size},
+                   {"num_cached_tokens", status.load.cached_pages * page_size}});
+  return json_piece(info);
+}
+
+http::Piece get_load(const Service& service, const Field& /*body*/) {
+  const SchedulerLoad load = service.engine.status().load;
+  const int64_t page_size = service.options.page_size;
+  return json_piece(Json::array({Json{{"dp_rank", 0},
+                                      {"num_reqs", load.running + load.waiting},
+                                      {"num_waiting_reqs", load.waiting},
+                                      {"num_tokens", load.held_pages * page_size}}}));
+}
+
+http::Piece flush_cache(const Service& service, const Field& /*body*/) {
+  const bool flushed = service.engine.flush_cache();
+  return {.status = flushed ? 200 : 400,
+          .content_type = "text/plain; charset=utf-8",
+          .bytes = flushed ? "Cache flushed.\n"
+                           : "The cache was not flushed, because requests are running or waiting. "
+                             "Try again when they have finished.\n"};
+}
+
+http::Piece abort_request(const Service& service, const Field& body) {
+  const bool all = body["abort_all"].flag(false);
+  service.engine.abort(all ? std::nullopt : std::optional(body["rid"].text()),
+                       "aborted through /abort_request");
+  return {};
+}
+
+http::Piece tokenize(const Service& service, const Field& body) {
+  const Field prompt = body["prompt"];
+  const Tokenizer& tokenizer = service.tokenizer_for(prompt);
+  const bool add_special_tokens = body["add_special_tokens"].flag(true);
+  Json tokens = Json::array();
+  Json counts = Json::array();
+  for (const Field& text : split_prompts(prompt)) {
+    counts.push_back(tokens.emplace_back(tokenizer.encode(text.text(), add_special_tokens)).size());
+  }
+  return json_piece({{"tokens", is_batch(prompt) ? tokens : tokens[0]},
+                     {"count", is_batch(prompt) ? counts : counts[0]},
+                     {"max_model_len", service.options.context_length}});
+}
+
+http::Piece detokenize(const Service& service, const Field& body) {
+  const Field tokens = body["tokens"];
+  const Tokenizer& tokenizer = service.tokenizer_for(tokens);
+  const bool skip_special_tokens = body["skip_special_tokens"].flag(true);
+  Json texts = Json::array();
+  for (const Field& list : split_prompts(tokens)) {
+    texts.push_back(tokenizer.decode(read_token_ids(service, list, std::ssize(list.json())),
+                                     skip_special_tokens));
+  }
+  return json_piece({{"text", is_batch(tokens) ? texts : texts[0]}});
+}
+
+}  // namespace shoal::api

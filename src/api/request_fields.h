@@ -1,0 +1,40 @@
+#pragma once
+
+// The fields that the three generating routes share.
+
+#include "api/generation.h"
+
+namespace shoal::api {
+
+inline constexpr int64_t kMaxChoices = 128;     // `n`
+inline constexpr int64_t kMaxSequences = 4096;  // Prompts times `n`.
+
+// What differs between routes in how sampling is asked for.
+struct Dialect {
+  const char* max_tokens;
+  const char* min_tokens;
+  const char* seed;
+  std::optional<int64_t> usual_max_tokens;  // Unset: as many as fit.
+  SamplingParams defaults;
+};
+
+// A prompt given as text or as token ids.
+std::vector<TokenId> read_prompt(const Service& service, const Field& prompt);
+// `field` names the text's origin in errors.
+std::vector<TokenId> encode_prompt(const Service& service, const Field& field,
+                                   std::string_view text, bool add_special_tokens);
+std::vector<TokenId> read_token_ids(const Service& service, const Field& list, int64_t limit);
+// Splits a field that holds one prompt or a list of them.
+std::vector<Field> split_prompts(const Field& prompts);
+bool is_batch(const Field& prompts);
+
+// Appends the `n` tasks that `params` asks for. `common` has their id, prompt, logprobs and salt.
+void add_tasks(const Service& service, const Field& params, const Dialect& dialect,
+               const Field& prompt, Task common, std::vector<Task>& tasks);
+
+// Refuses the features that would change the output and that this server lacks.
+void refuse_unsupported(const Field& object);
+std::string read_cache_salt(const Field& body);
+int64_t max_top_logprobs(const Service& service);
+
+}  // namespace shoal::api

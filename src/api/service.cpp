@@ -1,0 +1,47 @@
+#include "api/service.h"
+
+#include <random>
+
+#include "base/arithmetic.h"
+
+namespace shoal::api {
+namespace {
+
+int64_t longest_token(const std::optional<Tokenizer>& tokenizer) {
+  int64_t longest = 1;
+  for (TokenId id = 0; tokenizer && id < tokenizer->size(); ++id) {
+    longest = std::max(longest, std::ssize(tokenizer->token_bytes(id)));
+  }
+  return longest;
+}
+
+}  // namespace
+
+int64_t unix_seconds() {
+  return std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
+}
+
+Service::Service(ServiceOptions settings, Engine& running, std::optional<Tokenizer> text_model,
+                 std::optional<ChatTemplate> chat)
+    : options(std::move(settings)),
+      engine(running),
+      tokenizer(std::move(text_model)),
+      chat_template(std::move(chat)),
+      longest_token_bytes(longest_token(tokenizer)),
+      started_at(unix_seconds()),
+      id_salt_(mix_bits(std::random_device{}()) ^ static_cast<uint64_t>(started_at)) {}
+
+const Tokenizer& Service::tokenizer_for(const Field& field) const {
+  if (tokenizer) return *tokenizer;
+  throw field.error(
+      "needs a tokenizer, and the server was started with --skip-tokenizer-init; use token ids");
+}
+
+uint64_t Service::fresh_seed() const { return mix_bits(mix_bits(options.seed) + seeds_++); }
+
+std::string Service::fresh_id() const {
+  const uint64_t high = mix_bits(id_salt_ + ids_++);
+  return fmt::format("{:016x}{:016x}", high, mix_bits(high));
+}
+
+}  // namespace shoal::api

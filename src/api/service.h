@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+
+#include "api/fields.h"
+#include "engine/engine.h"
+#include "text/chat_template.h"
+
+namespace shoal::api {
+
+enum class StreamStyle {
+  kCumulative,      // Each /generate event repeats all that came before.
+  kIncrementalIds,  // Only its output_ids are new.
+  kIncremental,     // Its text and log-probabilities too.
+};
+
+struct ServiceOptions {
+  std::string model_name;
+  std::string weight_version;
+  int64_t vocab = 0;
+  int64_t context_length = 0;
+  int64_t kv_tokens = 0;
+  int64_t page_size = 0;
+  std::vector<TokenId> eos_tokens;
+  SamplingParams chat_defaults;
+  uint64_t seed = 0;  // Seeds the requests that bring none.
+  bool truncate_prompts = false;
+  bool report_cached_tokens = false;
+  int64_t stream_interval = 1;
+  StreamStyle stream_style = StreamStyle::kCumulative;
+  Json model_info;
+  Json server_info;  // Lacks the figures that change.
+};
+
+// What the routes work with.
+class Service {
+ public:
+  Service(ServiceOptions settings, Engine& running, std::optional<Tokenizer> text_model,
+          std::optional<ChatTemplate> chat);
+
+  // Throws an Error that names `field` if the server has no tokenizer.
+  const Tokenizer& tokenizer_for(const Field& field) const;
+  int64_t longest_request() const { return std::min(options.context_length, options.kv_tokens); }
+  uint64_t fresh_seed() const;
+  std::string fresh_id() const;  // 32 hex digits.
+
+  const ServiceOptions options;
+  Engine& engine;
+  const std::optional<Tokenizer> tokenizer;
+  const std::optional<ChatTemplate> chat_template;
+  const int64_t longest_token_bytes;
+  const int64_t started_at;  // Unix seconds.
+
+ private:
+  uint64_t id_salt_;
+  mutable std::atomic<uint64_t> seeds_ = 0;
+  mutable std::atomic<uint64_t> ids_ = 0;
+};
+
+int64_t unix_seconds();
+
+}  // namespace shoal::api

@@ -1,0 +1,15 @@
+find_package(spdlog REQUIRED)
+find_package(yaml-cpp REQUIRED)
+
+shoal_library(cli
+  SOURCES
+    arguments.cpp back_end.cpp config_file.cpp deployment.cpp flag_table.cpp flags.cpp help.cpp
+    machine.cpp model_files.cpp options.cpp plan_command.cpp plan_report.cpp serve_command.cpp
+  PUBLIC shoal_api shoal_runner spdlog::spdlog
+  PRIVATE shoal_cpu shoal_cuda_loader shoal_hub shoal_reference yaml-cpp::yaml-cpp)
+target_compile_definitions(shoal_cli PUBLIC SHOAL_VERSION="${PROJECT_VERSION}")
+target_compile_options(shoal_cli PRIVATE -O1)  # It runs once, and compiles sooner.
+
+add_executable(shoal main.cpp)
+target_link_libraries(shoal PRIVATE shoal_cli)
+add_dependencies(product shoal)

@@ -1,0 +1,204 @@
+#include "cli/arguments.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+#include "base/error.h"
+#include "cli/config_file.h"
+#include "plan/nearest.h"
+
+namespace shoal {
+namespace {
+
+// As in argparse, a negative number or anything with a space in it is a value.
+bool looks_like_flag(std::string_view word) {
+  const std::string_view name = word.substr(0, word.find('='));
+  return name.size() > 1 && name[0] == '-' && name[1] != '.' &&
+         std::isdigit(static_cast<unsigned char>(name[1])) == 0 &&
+         name.find(' ') == std::string_view::npos;
+}
+
+Error stray_word(const std::string& word) {
+  const bool fancy_dash = word.starts_with("\u2013") || word.starts_with("\u2014");
+  return invalid(fmt::format("\"{}\" is not a flag or a flag's value", word),
+                 fancy_dash              ? "it starts with a typographic dash: type two hyphens"
+                 : word.starts_with('-') ? "flags start with two hyphens"
+                                         : "check the flag before it, and the shell's quoting");
+}
+
+template <class T>
+T parse_number(std::string_view subject, std::string digits, T least, T most) {
+  const std::string given = digits;
+  std::erase(digits, '_');  // Python takes 8_192.
+  const char* end = digits.data() + digits.size();
+  T value{};
+  const auto [stop, error] =
+      std::from_chars(digits.data() + (digits.starts_with('+') ? 1 : 0), end, value);
+  if (error == std::errc{} && stop == end && value >= least && value <= most) return value;
+  throw invalid(fmt::format("{} is \"{}\"", subject, given),
+                fmt::format("give a {}number from {} to {}", std::is_integral_v<T> ? "whole " : "",
+                            least, most));
+}
+
+std::string shell_quoted(const std::string& word) {
+  const bool plain = !word.empty() && std::ranges::all_of(word, [](unsigned char c) {
+    return std::isalnum(c) != 0 ||
+           std::string_view("_-+./:,=@").find(static_cast<char>(c)) != std::string_view::npos;
+  });
+  if (plain) return word;
+  std::string quoted = "'";
+  for (const char c : word) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return quoted + "'";
+}
+
+}  // namespace
+
+Arguments::Arguments(Command command, std::span<const std::string> words,
+                     const Environment& environment)
+    : flags_(flags_of(command)), environment_(environment) {
+  parse(words);
+  if (const std::optional<std::string> file = text("config")) {
+    for (auto& [name, values] : read_config_file(*file, flags_)) {
+      given_.emplace(name, std::move(values));
+    }
+  }
+  classify();
+}
+
+void Arguments::parse(std::span<const std::string> words) {
+  for (size_t i = 0; i < words.size();) {
+    const std::string& word = words[i++];
+    if (!word.starts_with("--") || word == "--") {
+      // `shoal serve MODEL`, as newer SGLang and vLLM allow.
+      if (i > 1 || word.starts_with('-') || word.starts_with("\u2013") ||
+          word.starts_with("\u2014")) {
+        throw stray_word(word);
+      }
+      given_["model-path"] = {word};
+      continue;
+    }
+    const size_t equals = word.find('=');
+    const Flag flag = find_flag(flags_, word.substr(0, equals).substr(2));
+    const size_t most = flag.arity == Arity::kSwitch ? 0 : flag.arity == Arity::kOne ? 1 : SIZE_MAX;
+    Values values;
+    if (equals != std::string::npos) {
+      values.push_back(word.substr(equals + 1));
+    } else {
+      while (i < words.size() && values.size() < most && !looks_like_flag(words[i])) {
+        values.push_back(words[i++]);
+      }
+    }
+    if (values.size() > most) {
+      throw invalid(fmt::format("--{} takes no value", flag.names[0]), "give it alone, or drop it");
+    }
+    if (values.empty() && (flag.arity == Arity::kOne || flag.arity == Arity::kOneOrMore)) {
+      throw invalid(fmt::format("--{} needs a value", flag.names[0]),
+                    "if a shell variable gives it, check that the variable is set");
+    }
+    given_[flag.names[0]] = std::move(values);
+  }
+}
+
+void Arguments::classify() {
+  for (const Flag& flag : flags_) {
+    const std::string_view name = flag.names[0];
+    const Values* values = find(name);
+    if (values == nullptr) continue;
+    if (flag.treatment == Treatment::kNoEffect) {
+      notes_.push_back(fmt::format("--{} has no effect: {}", name, flag.text));
+    }
+    if (flag.treatment != Treatment::kRefused && flag.treatment != Treatment::kNotServed) continue;
+
+    const std::vector<std::string_view> harmless = split(flag.detail, ',');
+    if (values->size() == 1 &&
+        (values->front().empty() || std::ranges::count(harmless, values->front()) > 0)) {
+      continue;
+    }
+    // Values are shown only where some are allowed: others may be secrets.
+    const std::string refusal = fmt::format(
+        "--{}{} is refused: {}", name, harmless.empty() ? "" : " " + values->front(), flag.text);
+    if (flag.treatment == Treatment::kRefused) {
+      throw invalid(refusal, harmless.empty() ? "drop the flag"
+                                              : "drop the flag, or use " + either(harmless));
+    }
+    not_served_.push_back(refusal);
+  }
+  for (const FlagRule& rule : variable_table()) {
+    for (const std::string_view name : split(rule.flags, ' ')) {
+      const auto found = variable(std::string(name));
+      if (found && rule.treatment == Treatment::kNoEffect) {
+        notes_.push_back(fmt::format("{} has no effect: {}", found->first, rule.text));
+      }
+    }
+  }
+}
+
+const Arguments::Values* Arguments::find(std::string_view name) const {
+  if (const auto found = given_.find(name); found != given_.end()) return &found->second;
+  return nullptr;
+}
+
+std::optional<std::string> Arguments::text(std::string_view name) const {
+  return has(name) ? std::optional(find(name)->front()) : std::nullopt;
+}
+
+std::optional<std::string> Arguments::choice(std::string_view name,
+                                             const std::vector<std::string_view>& choices) const {
+  const std::optional<std::string> value = text(name);
+  if (!value) return std::nullopt;
+  const auto found = std::ranges::find_if(choices, [&](std::string_view choice) {
+    return std::ranges::equal(choice, *value, [](unsigned char a, unsigned char b) {
+      return std::tolower(a) == std::tolower(b);
+    });
+  });
+  if (found != choices.end()) return std::string(*found);
+  throw invalid(fmt::format("--{} {} is not supported", name, *value), "use " + either(choices));
+}
+
+std::vector<int64_t> Arguments::integers(std::string_view name, int64_t least, int64_t most) const {
+  std::vector<int64_t> numbers;
+  for (const std::string& value : has(name) ? *find(name) : Values{}) {
+    numbers.push_back(parse_number(fmt::format("--{}", name), value, least, most));
+  }
+  return numbers;
+}
+
+std::optional<int64_t> Arguments::integer(std::string_view name, int64_t least,
+                                          int64_t most) const {
+  return has(name) ? std::optional(integers(name, least, most).front()) : std::nullopt;
+}
+
+std::optional<double> Arguments::number(std::string_view name, double least, double most) const {
+  if (!has(name)) return std::nullopt;
+  return parse_number(fmt::format("--{}", name), *text(name), least, most);
+}
+
+std::optional<std::pair<std::string, std::string>> Arguments::variable(
+    const std::string& name) const {
+  constexpr std::string_view kPrefix = "SGLANG_";
+  const std::string older = name.starts_with(kPrefix) ? "SGL_" + name.substr(kPrefix.size()) : name;
+  for (const std::string& spelling : {older, name}) {
+    if (const auto value = environment_(spelling.c_str())) return std::pair(spelling, *value);
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> Arguments::integer_variable(const std::string& name, int64_t least,
+                                                   int64_t most) const {
+  const auto found = variable(name);
+  if (!found) return std::nullopt;
+  return parse_number(found->first, found->second, least, most);
+}
+
+std::string Arguments::command_line(const std::function<bool(const Flag&)>& keep) const {
+  std::vector<std::string> words;
+  for (const Flag& flag : flags_) {
+    if (!has(flag.names[0]) || !keep(flag)) continue;
+    words.push_back(fmt::format("--{}", flag.names[0]));
+    for (const std::string& value : *find(flag.names[0])) words.push_back(shell_quoted(value));
+  }
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
+}  // namespace shoal

@@ -1,0 +1,53 @@
+#include "cli/back_end.h"
+
+#include <spdlog/logger.h>
+
+#include "backend/cpu/cpu_device.h"
+#include "backend/cuda/cuda_module.h"
+#include "backend/reference/reference_device.h"
+#include "base/error.h"
+#include "cli/machine.h"
+#include "ops/cpu_sizing.h"
+#include "ops/cuda_sizing.h"
+#include "ops/reference_sizing.h"
+
+namespace shoal {
+namespace {
+
+BackEnd local_gpu(int ordinal) {
+  const std::filesystem::path module =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() /
+      "lib/libshoal_cuda.so";
+  BackEnd gpu = imagined_gpu(cuda_memory(module, ordinal).free_bytes);
+  gpu.open = [module, ordinal] { return open_cuda_device(module, ordinal); };
+  return gpu;
+}
+
+}  // namespace
+
+BackEnd imagined_gpu(int64_t memory_bytes) {
+  return {"cuda", {.gpu = true, .memory_bytes = memory_bytes}, std::make_shared<CudaSizing>()};
+}
+
+BackEnd local_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog::logger& log) {
+  if (options.name == "cuda") return local_gpu(options.first_gpu);
+  if (!options.name && nvidia_gpu_present()) {
+    try {
+      return local_gpu(options.first_gpu);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kUnavailable) throw;
+      log.warn("using the CPU, although there is a GPU: {}", error.one_line());
+    }
+  }
+
+  const Hardware host{.memory_bytes = available_memory_bytes()};
+  if (options.name == "reference") {
+    return {"reference", host, std::make_shared<ReferenceSizing>(), make_reference_device};
+  }
+  const int share = std::max(1, available_cores() / static_cast<int>(node_ranks));
+  const CpuOptions cpu{options.cpu_threads.value_or(share), options.cpu_instruction_set};
+  return {"cpu", host, std::make_shared<CpuSizing>(cpu.threads),
+          [cpu] { return make_cpu_device(cpu); }};
+}
+
+}  // namespace shoal

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <spdlog/fwd.h>
+
+#include "cli/options.h"
+#include "ops/device.h"
+
+namespace shoal {
+
+// A kind of device, known well enough to plan for, before any of it is allocated.
+struct BackEnd {
+  std::string name;  // As --device spells it.
+  Hardware hardware;
+  std::shared_ptr<const Sizing> sizing;
+  std::function<std::unique_ptr<Device>()> open;  // Empty for a GPU that is only imagined.
+};
+
+// What --device asks for on this machine, whose cores `node_ranks` ranks share.
+BackEnd local_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog::logger& log);
+
+BackEnd imagined_gpu(int64_t memory_bytes);
+
+}  // namespace shoal

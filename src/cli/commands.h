@@ -1,0 +1,34 @@
+#pragma once
+
+#include <fmt/ranges.h>
+#include <spdlog/fwd.h>
+
+#include "cli/options.h"
+#include "plan/plan.h"
+
+namespace shoal {
+
+struct Invocation {
+  const Arguments& arguments;
+  const Options& options;
+  const Environment& environment;
+  spdlog::logger& log;
+};
+
+// Prints an error, and gives the exit code for it: 2 for a wrong command or file, otherwise 1.
+inline int report(const Error& error) {
+  std::string text = error.what();
+  if (!error.remedy().empty()) text += "\n" + error.remedy();
+  fmt::print(stderr, "error: {}\n", fmt::join(split(text, '\n'), "\n       "));
+  return error.kind() == ErrorKind::kInvalid || error.kind() == ErrorKind::kNotFound ? 2 : 1;
+}
+
+// Both throw an Error for the caller to report.
+void run_plan(const Invocation& call);
+void run_serve(const Invocation& call);
+
+// Why `shoal serve` would not run what `shoal plan` has sized. Empty if it would.
+std::vector<std::string> serve_refusals(const Arguments& arguments, const ModelConfig& model,
+                                        const LayoutOptions& layout);
+
+}  // namespace shoal

@@ -1,0 +1,246 @@
+#include "cli/deployment.h"
+
+#include <fmt/ranges.h>
+#include <spdlog/logger.h>
+
+#include "base/arithmetic.h"
+#include "base/units.h"
+#include "cli/back_end.h"
+#include "cli/model_files.h"
+#include "cli/plan_report.h"
+
+namespace shoal {
+namespace {
+
+using api::Json;
+
+constexpr double kGpuStepSeconds = 300;
+constexpr double kCpuStepSeconds = 3600;
+constexpr std::chrono::seconds kProgressPeriod{5};
+
+// Publishers split these over three files, and a chat's last token may be in any one of them.
+std::vector<TokenId> eos_tokens(const ModelConfig& model, const GenerationConfig& generation,
+                                const std::optional<Tokenizer>& tokenizer) {
+  std::vector<TokenId> tokens = model.eos_tokens;
+  tokens.insert(tokens.end(), generation.eos_tokens.begin(), generation.eos_tokens.end());
+  if (tokenizer && tokenizer->eos_token()) tokens.push_back(*tokenizer->eos_token());
+  std::erase_if(tokens, [&](TokenId token) { return token < 0 || token >= model.vocab; });
+  std::ranges::sort(tokens);
+  tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());
+  if (std::ssize(tokens) > RequestLimits::kStopTokens) {
+    throw invalid(fmt::format("the model lists {} end-of-sequence tokens, and the limit is {}",
+                              tokens.size(), RequestLimits::kStopTokens),
+                  "shorten eos_token_id in config.json and generation_config.json");
+  }
+  return tokens;
+}
+
+SamplingParams chat_defaults(const GenerationConfig& generation) {
+  return {.temperature = static_cast<float>(generation.temperature.value_or(1)),
+          .top_k = static_cast<int32_t>(generation.top_k.value_or(0)),
+          .top_p = static_cast<float>(generation.top_p.value_or(1)),
+          .min_p = static_cast<float>(generation.min_p.value_or(0)),
+          .repetition_penalty = static_cast<float>(generation.repetition_penalty.value_or(1))};
+}
+
+Json model_info(const Options& options, const ModelConfig& model) {
+  return {{"model_path", options.model.path},
+          {"tokenizer_path", options.model.tokenizer_path},
+          {"is_generation", true},
+          {"preferred_sampling_params", nullptr},
+          {"weight_version", options.server.weight_version},
+          {"has_image_understanding", false},
+          {"has_audio_understanding", false},
+          {"model_type", model.model_type},
+          {"architectures", model.architectures}};
+}
+
+// The flags as resolved, under SGLang's names. The API key is never among them.
+Json server_info(const Options& options, const Plan& plan, const std::string& device,
+                 uint16_t port) {
+  const ServerOptions& server = options.server;
+  const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / kGiB; };
+  const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
+  const Json state{{"effective_max_running_requests_per_dp", plan.limits.requests},
+                   {"memory_usage",
+                    {{"weight", gib(plan.bytes.weights)},
+                     {"kvcache", gib(plan.bytes.kv)},
+                     {"token_capacity", plan.kv_tokens()},
+                     {"graph", 0.0}}}};
+  return {{"version", SHOAL_VERSION},
+          {"model_path", options.model.path},
+          {"tokenizer_path", options.model.tokenizer_path},
+          {"served_model_name", server.model_name},
+          {"revision", options.model.revision},
+          {"load_format", options.model.load_format},
+          {"json_model_override_args", options.model.overrides},
+          {"quantization", plan.model.block_fp8 ? Json("fp8") : Json()},
+          {"kv_cache_dtype", "auto"},
+          {"skip_tokenizer_init", options.model.skip_tokenizer},
+          {"chat_template", or_null(options.model.chat_template)},
+          {"device", device},
+          {"host", server.host},
+          {"port", port},
+          {"api_key", server.api_key.empty() ? Json() : Json("<redacted>")},
+          {"weight_version", server.weight_version},
+          {"random_seed", server.seed},
+          {"tp_size", plan.layout.ranks},
+          {"dp_size", options.plan.layout.dp},
+          {"ep_size", plan.layout.expert_groups},
+          {"pp_size", 1},
+          {"nnodes", plan.layout.nodes},
+          {"node_rank", 0},
+          {"enable_dp_attention", plan.layout.attention_groups > 1},
+          {"load_balance_method", "round_robin"},
+          {"disaggregation_mode", "null"},
+          {"speculative_algorithm", nullptr},
+          {"context_length", plan.limits.context_length},
+          {"mem_fraction_static", or_null(options.plan.mem_fraction_static)},
+          {"page_size", plan.limits.page_size},
+          {"max_total_tokens", plan.kv_tokens()},
+          {"max_total_num_tokens", plan.kv_tokens()},
+          {"max_req_input_len", plan.longest_request() - 1},
+          {"max_running_requests", plan.limits.requests},
+          {"max_queued_requests", server.max_waiting},
+          {"chunked_prefill_size", plan.limits.prefill_tokens},
+          {"max_prefill_tokens", options.plan.max_prefill_tokens},
+          {"schedule_policy", "fcfs"},
+          {"schedule_conservativeness", server.conservativeness},
+          {"disable_radix_cache", !server.prefix_cache},
+          {"disable_overlap_schedule", !server.overlap},
+          {"disable_cuda_graph", plan.limits.graph_batches.empty()},
+          {"cuda_graph_bs", plan.limits.graph_batches},
+          {"allow_auto_truncate", server.truncate_prompts},
+          {"stream_interval", server.stream_interval},
+          {"stream_output", server.incremental_ids},
+          {"incremental_streaming_output", server.incremental_text},
+          {"enable_cache_report", server.report_cached_tokens},
+          {"sampling_defaults", server.model_sampling_defaults ? "model" : "openai"},
+          {"log_level", options.log_level},
+          {"decode_log_interval", server.steps_per_log_line},
+          {"plan", plan_json(plan, plan.longest_request())},
+          {"internal_states", Json::array({state})}};
+}
+
+EngineOptions engine_options(const ServerOptions& server, const Plan& plan) {
+  SchedulerOptions scheduler{.pages = plan.kv_pages,
+                             .page_size = plan.limits.page_size,
+                             .max_running = plan.limits.requests,
+                             .prefill_tokens = plan.limits.prefill_tokens,
+                             .prefix_cache = server.prefix_cache};
+  scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
+                                                   server.conservativeness);
+  return {.scheduler = scheduler,
+          .vocab = plan.model.vocab,
+          .longest_request = plan.longest_request(),
+          .max_waiting = server.max_waiting,
+          .overlap = server.overlap,
+          .steps_per_log_line = server.steps_per_log_line};
+}
+
+api::ServiceOptions service_options(const ServerOptions& server, const Plan& plan) {
+  return {.model_name = server.model_name,
+          .weight_version = server.weight_version,
+          .vocab = plan.model.vocab,
+          .context_length = plan.limits.context_length,
+          .kv_tokens = plan.kv_tokens(),
+          .page_size = plan.limits.page_size,
+          .seed = static_cast<uint64_t>(server.seed),
+          .truncate_prompts = server.truncate_prompts,
+          .report_cached_tokens = server.report_cached_tokens,
+          .stream_interval = server.stream_interval,
+          .stream_style = server.incremental_text  ? api::StreamStyle::kIncremental
+                          : server.incremental_ids ? api::StreamStyle::kIncrementalIds
+                                                   : api::StreamStyle::kCumulative};
+}
+
+Plan plan_to_serve(const Invocation& call, const ModelConfig& model, const BackEnd& back_end) {
+  Plan plan = make_plan(model, call.options.plan, back_end.hardware, *back_end.sizing);
+  back_end.sizing->check_supported(plan.workload);
+  for (const auto& [label, value] : describe_layout(plan)) call.log.info("{}: {}", label, value);
+  call.log.info("memory: {}", memory_summary(plan));
+  for (const std::string& warning : plan.warnings) call.log.warn("{}", warning);
+  return plan;
+}
+
+Tokenizer load_tokenizer(const std::filesystem::path& folder) {
+  try {
+    return Tokenizer::load(folder);
+  } catch (const Error& error) {
+    throw Error(error.kind(), error.what(),
+                error.remedy() + "\nor add --skip-tokenizer-init to take and give token ids");
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> serve_refusals(const Arguments& arguments, const ModelConfig& model,
+                                        const LayoutOptions& layout) {
+  std::vector<std::string> refusals = arguments.not_served();
+  for (const auto& [flag, count] : {std::pair{"--tp-size", layout.tp}, {"--dp-size", layout.dp}}) {
+    if (count > 1) {
+      refusals.push_back(fmt::format("{} {} is refused: several ranks are not built", flag, count));
+    }
+  }
+  if (model.indexer) {
+    refusals.push_back(
+        fmt::format("model type {} is refused: sparse attention is not built", model.model_type));
+  }
+  return refusals;
+}
+
+Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase) {
+  const Options& options = call.options;
+  const ModelFiles files(options.model, call.environment);
+  phase("planning");
+  const ModelConfig model = files.config();
+  make_layout(model, options.plan.layout);
+  if (const auto refusals = serve_refusals(call.arguments, model, options.plan.layout);
+      !refusals.empty()) {
+    throw invalid(fmt::format("{}", fmt::join(refusals, "\n")),
+                  "serve without it; `shoal plan` sizes this deployment as it stands");
+  }
+  const BackEnd back_end = local_back_end(options.device, 1, call.log);
+  const Plan plan = plan_to_serve(call, model, back_end);
+  device_ = back_end.open();
+  call.log.info("device: {}", device_->description());
+
+  std::optional<Tokenizer> tokenizer;
+  std::optional<ChatTemplate> chat_template;
+  if (!options.model.skip_tokenizer) {
+    phase("loading the tokenizer");
+    const std::filesystem::path folder = files.tokenizer_folder();
+    tokenizer = load_tokenizer(folder);
+    chat_template = ChatTemplate::load(folder, options.model.chat_template);
+  }
+
+  phase("fetching weights");
+  const std::filesystem::path folder = files.model_folder();
+  const GenerationConfig generation = read_generation_config(folder);
+  api::ServiceOptions settings = service_options(options.server, plan);
+  settings.eos_tokens = eos_tokens(model, generation, tokenizer);
+  if (options.server.model_sampling_defaults) settings.chat_defaults = chat_defaults(generation);
+  settings.model_info = model_info(options, model);
+  settings.server_info = server_info(options, plan, back_end.name, port);
+
+  phase("loading weights");
+  const auto source =
+      options.model.load_format == "dummy" ? dummy_source() : checkpoint_source(folder);
+  Clock::time_point reported = Clock::now();
+  runner_.emplace(plan, *device_, comm_, *source, [&](int64_t bytes) {
+    const std::string doing = fmt::format("loading weights: {} of {}", format_bytes(bytes),
+                                          format_bytes(plan.bytes.weights));
+    phase(bytes < plan.bytes.weights ? doing : "warming up");
+    if (Clock::now() - reported < kProgressPeriod) return;
+    reported = Clock::now();
+    call.log.info("{}", doing);
+  });
+
+  engine_.emplace(engine_options(options.server, plan), *runner_, call.log);
+  service_.emplace(std::move(settings), *engine_, std::move(tokenizer), std::move(chat_template));
+  step_limit_ = std::chrono::duration_cast<Clock::duration>(
+      std::chrono::duration<double>(options.server.watchdog_seconds.value_or(
+          back_end.hardware.gpu ? kGpuStepSeconds : kCpuStepSeconds)));
+}
+
+}  // namespace shoal

@@ -1,0 +1,395 @@
+// The one list of flags. --help and docs/flags.md are made from it.
+
+#include "cli/flags.h"
+
+namespace shoal {
+namespace {
+
+using enum Treatment;
+
+std::vector<FlagRule> model_flags() {
+  return {
+      {kHonoured, "model-path|model=PATH", "a folder, or a Hugging Face id (required)"},
+      {kHonoured, "revision=NAME", "the hub's branch, tag or commit (main)"},
+      {kHonoured, "download-dir=PATH", "the download cache (the Hugging Face one)"},
+      {kHonoured, "load-format=FORMAT", "auto, safetensors, or dummy for random weights"},
+      {kHonoured, "json-model-override-args=JSON", "keys that replace those of config.json"},
+      {kHonoured, "quantization=fp8", "checks that the checkpoint is block-FP8"},
+      {kHonoured, "tokenizer-path=PATH", "where the tokenizer is (with the model)"},
+      {kHonoured, "skip-tokenizer-init", "take and give token ids only"},
+      {kHonoured, "chat-template=FILE", "a Jinja file to use instead of the model's own"},
+      {kHonoured, "config=FILE", "more flags, from YAML; the command line wins"},
+  };
+}
+
+std::vector<FlagRule> server_flags() {
+  return {
+      {kHonoured, "host=ADDRESS", "where to listen (127.0.0.1)"},
+      {kHonoured, "port=N", "(30000); 0 takes any free port"},
+      {kHonoured, "api-key=KEY", "the bearer token that every route but /health needs"},
+      {kHonoured, "served-model-name=NAME", "the model's name in the API (--model-path)"},
+      {kHonoured, "weight-version=NAME", "a label for replies and /model_info (default)"},
+      {kHonoured, "sampling-defaults=SOURCE", "for chat: model (generation_config.json) or openai"},
+      {kHonoured, "random-seed=N", "seeds the requests that bring none (random)"},
+      {kHonoured, "allow-auto-truncate", "cut a request that is too long instead of refusing it"},
+      {kHonoured, "stream-interval=N", "tokens in each streamed event (1)"},
+      {kHonoured, "stream-output", "/generate streams only new output_ids"},
+      {kHonoured, "incremental-streaming-output", "and only new text and log-probabilities"},
+      {kHonoured, "enable-cache-report", "put cached tokens in OpenAI usage"},
+      {kHonoured, "log-level=LEVEL", "debug, info, warning, error or critical (info)"},
+      {kHonoured, "decode-log-interval=N", "steps between throughput lines (40)"},
+      {kHonoured, "watchdog-timeout=SECONDS", "exit if one step takes longer (GPU 300, CPU 3600)"},
+  };
+}
+
+std::vector<FlagRule> device_flags() {
+  return {
+      {kHonoured, "device=NAME", "cuda, cpu or reference (cuda if there is a GPU)"},
+      {kHonoured, "base-gpu-id=N", "the first GPU to use (0)"},
+      {kHonoured, "cpu-threads=N", "threads of each CPU rank (its share of the cores)"},
+      {kHonoured, "cpu-instruction-set=NAME", "such as avx2 (the fastest that the machine has)"},
+      {kHonoured, "disable-cuda-graph|disable-decode-cuda-graph", "launch kernels one by one"},
+      {kHonoured, "cuda-graph-max-bs|cuda-graph-max-bs-decode=N",
+       "the largest graph's batch (512)"},
+      {kHonoured, "cuda-graph-bs|cuda-graph-bs-decode+N", "every graph's batch"},
+  };
+}
+
+std::vector<FlagRule> scheduling_flags() {
+  return {
+      {kHonoured, "context-length=N", "the limit on prompt plus output (the model's)"},
+      {kHonoured, "mem-fraction-static=SHARE", "caps weights plus KV (KV takes what is left)"},
+      {kHonoured, "max-total-tokens=N", "caps a rank's KV pool (CPU: four contexts)"},
+      {kHonoured, "page-size=N", "tokens in a KV page (GPU 64, CPU 16)"},
+      {kHonoured, "max-running-requests=N", "divided by dp (a group: GPU 2048, CPU 256)"},
+      {kHonoured, "max-queued-requests=N", "past this many waiting, answer 503 (65536)"},
+      {kHonoured, "chunked-prefill-size=N", "divided by dp (GPU 8192, CPU 2048); -1 for none"},
+      {kHonoured, "max-prefill-tokens=N", "prompt tokens in one step (16384)"},
+      {kHonoured, "schedule-conservativeness=X", "higher admits fewer and preempts less (1)"},
+      {kHonoured, "disable-radix-cache", "reuse no prefixes"},
+      {kHonoured, "disable-overlap-schedule", "plan a step only when the last one has ended"},
+  };
+}
+
+std::vector<FlagRule> layout_flags() {
+  return {
+      {kHonoured, "tp-size|tp|tensor-parallel-size=N", "ranks in one replica"},
+      {kHonoured, "dp-size|dp|data-parallel-size=N", "replicas, or attention groups"},
+      {kHonoured, "enable-dp-attention", "give each of dp groups its own requests and KV"},
+      {kHonoured, "enable-dp-lm-head", "split the output head only inside a group"},
+      {kHonoured, "moe-dense-tp-size=1", "replicate the dense layers"},
+      {kHonoured, "ep-size|ep|expert-parallel-size=N", "expert groups; experts split tp/ep ways"},
+      {kHonoured, "enable-ep-moe", "the older way to say ep = tp"},
+      {kHonoured, "moe-a2a-backend=NAME", "none, or deepep for all-to-all with ep = tp"},
+      {kHonoured, "enable-deepep-moe", "the older way to say deepep"},
+      {kHonoured, "deepep-mode=MODE", "normal, low_latency or auto (auto)"},
+      {kHonoured, "nnodes=N", "nodes (1)"},
+      {kHonoured, "node-rank=N", "this node's number (0)"},
+  };
+}
+
+std::vector<FlagRule> plan_flags() {
+  return {
+      {kPlanOnly, "gpu=NAME", "h100, h200, h800 or h20 (this machine's device)"},
+      {kPlanOnly, "gpu-memory=SIZE", "any other card, such as 80GiB"},
+      {kPlanOnly, "gpus|num-gpus|gpu-count=N", "with no layout: list those that fit N GPUs"},
+      {kPlanOnly, "request-length=N", "count the requests of this length that fit (4096)"},
+      {kPlanOnly, "json", "print only JSON"},
+  };
+}
+
+std::vector<FlagRule> not_served_flags() {
+  return {
+      {kNotServed, "kv-cache-dtype=auto,bf16,bfloat16", "an FP8 KV cache is not built"},
+      {kNotServed, "disaggregation-mode=null", "separate prefill and decode servers are not built"},
+      {kNotServed, "speculative-algorithm=", "speculative decoding is not built"},
+      {kNotServed,
+       "ep-num-redundant-experts=0 enable-eplb init-expert-location=trivial "
+       "expert-distribution-recorder-mode=",
+       "expert balancing is not built"},
+      {kNotServed, "enable-two-batch-overlap", "two-batch overlap is not built"},
+      {kNotServed, "enable-deterministic-inference", "bit-for-bit results are not promised"},
+      {kNotServed, "tool-call-parser= reasoning-parser=", "output parsers are not built"},
+      {kNotServed, "admin-api-key=", "there is one key, --api-key"},
+  };
+}
+
+std::vector<FlagRule> no_effect_flags() {
+  return {
+      {kNoEffect, "trust-remote-code", "no code from a checkpoint is ever run"},
+      {kNoEffect,
+       "attention-backend= decode-attention-backend= prefill-attention-backend= sampling-backend= "
+       "enable-flashinfer-mla flashinfer-mla-disable-ragged enable-flashmla disable-mla "
+       "triton-attention-reduce-in-fp32 triton-attention-num-kv-splits= "
+       "triton-attention-split-tile-size= disable-chunked-prefix-cache moe-runner-backend= "
+       "enable-flashinfer-moe enable-triton-kernel-moe enable-flashinfer-cutlass-moe "
+       "enable-flashinfer-trtllm-moe enable-flashinfer-mxfp4-moe enable-flashinfer-cutedsl-moe "
+       "flashinfer-mxfp4-moe-precision= disable-flashinfer-cutlass-moe-fp4-allgather "
+       "fp8-gemm-backend= fp4-gemm-backend= bf16-gemm-backend= enable-tf32-matmul "
+       "nsa-prefill= nsa-decode= dsa-prefill-backend|nsa-prefill-backend= "
+       "dsa-decode-backend|nsa-decode-backend= dsa-topk-backend= dsa-paged-mqa-logits-backend= "
+       "n-share-experts-fusion= disable-shared-experts-fusion enforce-shared-experts-fusion "
+       "enable-fused-qk-norm-rope enable-page-major-kv-layout enable-unified-memory "
+       "c128-page-size= "
+       "mlx-enable-sampling",
+       "each device has one set of kernels"},
+      {kNoEffect,
+       "enable-torch-compile torch-compile-max-bs= enable-torch-compile-debug-mode "
+       "enable-flashinfer-autotune disable-flashinfer-autotune flashinfer-autotune-skip-ops+ "
+       "warmups= skip-server-warmup",
+       "nothing is compiled or tuned at run time"},
+      {kNoEffect,
+       "disable-cuda-graph-padding enable-profile-cuda-graph disable-overlap-cg-plan "
+       "enable-cudagraph-gc enable-piecewise-cuda-graph disable-piecewise-cuda-graph "
+       "enforce-piecewise-cuda-graph piecewise-cuda-graph-tokens+ piecewise-cuda-graph-max-tokens= "
+       "piecewise-cuda-graph-compiler= enable-breakable-cuda-graph debug-cuda-graph "
+       "cuda-graph-config= cuda-graph-backend-decode= cuda-graph-backend-prefill= "
+       "cuda-graph-max-bs-prefill= cuda-graph-bs-prefill+ cuda-graph-tc-compiler= "
+       "disable-prefill-cuda-graph",
+       "decode steps are padded and captured whole, and prefill steps never are"},
+      {kNoEffect, "enable-fp32-lm-head enable-nan-detection crash-on-nan=",
+       "logits are always FP32, and a non-finite one always ends its request"},
+      {kNoEffect,
+       "tokenizer-mode= tokenizer-backend= tokenizer-worker-num= detokenizer-worker-num= "
+       "enable-tokenizer-batch-encode disable-tokenizer-batch-decode "
+       "enable-dynamic-batch-tokenizer "
+       "dynamic-batch-tokenizer-batch-size= dynamic-batch-tokenizer-batch-timeout= "
+       "batch-notify-size= gc-warning-threshold-secs= gc-threshold+ custom-sigquit-handler= "
+       "model-impl|impl= model-config-parser= use-ray",
+       "the server is one native process, with one tokenizer and one decoder"},
+      {kNoEffect,
+       "schedule-policy= enable-mixed-chunk num-continuous-decode-steps= scheduler-recv-interval= "
+       "sleep-on-idle prefill-max-requests= min-free-slots-delay= retraction-policy= "
+       "enable-priority-scheduling schedule-low-priority-values-first default-priority-value= "
+       "priority-scheduling-preemption-threshold= abort-on-priority-when-disabled "
+       "disable-priority-preemption enable-prefill-delayer prefill-delayer-max-delay-passes= "
+       "prefill-delayer-token-usage-low-watermark= prefill-delayer-forward-passes-buckets+ "
+       "prefill-delayer-wait-seconds-buckets+ prefill-delayer-queue-min-ratio= "
+       "prefill-delayer-max-delay-ms= enable-pdmux sm-group-num= pdmux-config-path=",
+       "requests run first come, first served, with prefill and decode in one batch"},
+      {kNoEffect,
+       "radix-eviction-policy= radix-cache-backend= enable-session-radix-cache "
+       "strip-thinking-cache "
+       "prefill-only-disable-kv-cache enable-hierarchical-cache hicache-ratio= hicache-size= "
+       "hicache-write-policy= hicache-io-backend= hicache-storage-backend= hicache-mem-layout= "
+       "hicache-storage-prefetch-policy= hicache-storage-backend-extra-config= "
+       "disable-hicache-numa-detect enable-lmcache lmcache-config-file= enable-flexkv "
+       "flexkv-config-file= kv-events-config=",
+       "the prefix cache has one tier, on the device, and evicts the least recently used"},
+      {kNoEffect,
+       "dist-init-addr|nccl-init-addr= dist-timeout= nccl-port= gpu-id-step= numa-node+ "
+       "load-balance-method= load-watch-interval= load-snapshot-publish-interval= "
+       "prefill-round-robin-balance enable-nccl-nvls disable-custom-all-reduce enable-p2p-check "
+       "enable-mscclpp enable-symm-mem enable-torch-symm-mem pre-warm-nccl deepep-config= "
+       "enable-flashinfer-allreduce-fusion enforce-disable-flashinfer-allreduce-fusion "
+       "flashinfer-allreduce-fusion-backend= enable-aiter-allreduce-fusion "
+       "enable-fused-moe-sum-all-reduce enable-attn-tp-input-scattered disable-attn-tp-gather "
+       "enable-dp-attention-local-control-broadcast enable-single-batch-overlap fuseep-mode= "
+       "enable-waterfill|enable-deepep-waterfill deepep-dispatcher-output-dtype= "
+       "enable-tp-lm-head-all-to-all no-enable-tp-lm-head-all-to-all mooncake-ib-device=",
+       "it tunes traffic between ranks, and a server has one rank"},
+      {kNoEffect,
+       "ep-dispatch-algorithm= eplb-algorithm= eplb-rebalance-num-iterations= "
+       "eplb-rebalance-layers-per-chunk= eplb-min-rebalancing-utilization-threshold= "
+       "expert-distribution-recorder-buffer-size= enable-expert-distribution-metrics "
+       "expert-balancedness-report-mode= tbo-token-distribution-threshold=",
+       "it only tunes expert balancing or two-batch overlap"},
+      {kNoEffect,
+       "disaggregation-bootstrap-port= disaggregation-transfer-backend= disaggregation-ib-device= "
+       "disaggregation-decode-tp= disaggregation-decode-dp= disaggregation-prefill-pp= pdlb-url= "
+       "num-reserved-decode-tokens= disaggregation-decode-enable-offload-kvcache "
+       "disaggregation-decode-polling-interval= disaggregation-decode-enable-fake-auto "
+       "disaggregation-decode-enable-radix-cache disaggregation-decode-extra-slots= "
+       "disaggregation-decode-retraction-backup= optimistic-prefill-retries= "
+       "optimistic-prefill-attempts=",
+       "it only tunes --disaggregation-mode"},
+      {kNoEffect,
+       "speculative-num-steps= speculative-num-draft-tokens= speculative-attention-mode= "
+       "speculative-draft-model-path|speculative-draft-model= speculative-draft-model-revision= "
+       "speculative-draft-load-format= speculative-draft-model-quantization= "
+       "speculative-token-map= "
+       "speculative-draft-attention-backend= speculative-draft-kv-cache-dtype= "
+       "speculative-draft-window-size|speculative-dflash-draft-window-size= "
+       "speculative-moe-runner-backend= speculative-moe-a2a-backend= speculative-adaptive "
+       "speculative-adaptive-config= speculative-skip-dp-mlp-sync "
+       "speculative-use-rejection-sampling "
+       "speculative-ngram-min-match-window-size= speculative-ngram-max-match-window-size= "
+       "speculative-ngram-min-bfs-breadth= speculative-ngram-max-bfs-breadth= "
+       "speculative-ngram-match-type= speculative-ngram-branch-length= speculative-ngram-capacity= "
+       "speculative-ngram-max-trie-depth= speculative-ngram-external-corpus-path= "
+       "speculative-ngram-external-sam-budget= speculative-ngram-external-corpus-max-tokens= "
+       "speculative-dflash-block-size= speculative-dspark-block-size= "
+       "speculative-dspark-sps-table-path= speculative-dspark-confidence-sts-path= "
+       "speculative-dspark-align-verify-tokens-to-graph-tier enable-beta-spec "
+       "enable-multi-layer-eagle enable-draft-weights-cpu-backup spec-trace-dir= "
+       "decrypted-draft-config-file= decoupled-spec-bind-endpoint= "
+       "decoupled-spec-connect-endpoints= "
+       "decoupled-spec-rank=",
+       "it only tunes --speculative-algorithm"},
+      {kNoEffect,
+       "grammar-backend= constrained-json-whitespace-pattern= "
+       "constrained-json-disable-any-whitespace disable-outlines-disk-cache",
+       "requests for constrained output are refused"},
+      {kNoEffect,
+       "enable-metrics enable-metrics-for-all-schedulers enable-mfu-metrics extra-metric-labels= "
+       "bucket-time-to-first-token+ bucket-inter-token-latency+ bucket-e2e-request-latency+ "
+       "collect-tokens-histogram prompt-tokens-buckets+ generation-tokens-buckets+ "
+       "tokenizer-metrics-custom-labels-header= tokenizer-metrics-allowed-custom-labels+ "
+       "export-metrics-to-file export-metrics-to-file-dir= enable-forward-pass-metrics "
+       "forward-pass-metrics-worker-id= forward-pass-metrics-ipc-name= enable-trace trace-modules= "
+       "otlp-traces-endpoint|oltp-traces-endpoint=",
+       "there are no metrics or traces; /server_info and /get_load give the load"},
+      {kNoEffect,
+       "log-level-http= log-requests log-requests-level= log-requests-format= log-requests-target+ "
+       "uvicorn-access-log-exclude-prefixes* show-time-cost enable-request-time-stats-logging "
+       "crash-dump-folder= soft-watchdog-timeout= enable-layerwise-nvtx-marker "
+       "msprobe-dump-config= "
+       "debug-tensor-dump-output-folder= debug-tensor-dump-layers+ debug-tensor-dump-prefill-only "
+       "kv-canary= kv-canary-real-data= kv-canary-sweep-interval=",
+       "requests and tensors are not logged"},
+      {kNoEffect,
+       "weight-loader-disable-mmap weight-loader-prefetch-checkpoints "
+       "weight-loader-prefetch-num-threads= weight-loader-drop-cache-after-load "
+       "delete-ckpt-after-loading startup-weight-load-mode= weight-cache-mode= "
+       "weight-cache-socket= "
+       "weight-cache-timeout= enable-memory-saver enable-weights-cpu-backup "
+       "remote-instance-weight-loader-seed-instance-ip= remote-instance-weight-loader-backend= "
+       "remote-instance-weight-loader-seed-instance-service-port= engine-info-bootstrap-port= "
+       "remote-instance-weight-loader-send-weights-group-ports= modelexpress-config= "
+       "remote-instance-weight-loader-start-seed-via-transfer-engine",
+       "weights are read once from their files, which are left as they are"},
+      {kNoEffect,
+       "disable-fast-image-processor image-processor-backend= mm-attention-backend= "
+       "keep-mm-feature-on-device mm-max-concurrent-calls= mm-per-request-timeout= "
+       "enable-broadcast-mm-inputs-process mm-process-config= mm-enable-dp-encoder "
+       "enable-precise-embedding-interpolation limit-mm-data-per-request= enable-prefix-mm-cache "
+       "enable-mm-global-cache mm-global-cache-backend= mm-feature-transport= "
+       "mm-processor-worker-num= mm-io-worker-num= mm-preprocess-cache-size-mb= "
+       "trust-mm-content-hashes allowed-media-domains+ media-url-max-file-size-mb= "
+       "encoder-transfer-backend= encoder-bootstrap-port= enable-adaptive-dispatch-to-encoder "
+       "language-model-only asr-max-buffer-seconds= asr-max-concurrent-sessions= "
+       "hybrid-kvcache-ratio* swa-full-tokens-ratio= disable-hybrid-swa-memory "
+       "max-mamba-cache-size= mamba-ssm-dtype= mamba-full-memory-ratio= mamba-backend= "
+       "mamba-radix-cache-strategy|mamba-scheduler-strategy= mamba-track-interval= "
+       "enable-int8-mamba-checkpoint int8-mamba-ckpt-size= enable-mamba-cache-stochastic-rounding "
+       "mamba-cache-philox-rounds= mamba-max-states-per-path= linear-attn-backend= "
+       "linear-attn-decode-backend= linear-attn-prefill-backend= linear-attn-verify-backend= "
+       "enable-linear-replayssm linear-replayssm-cache-len= enable-scattered-sconv "
+       "enable-linear-replayssm-spec|enable-gdn-replayssm-spec enable-deepseek-v4-fp4-indexer",
+       "it concerns model families that are not supported"},
+      {kNoEffect,
+       "max-loras-per-batch= lora-backend= max-lora-rank= lora-target-modules* max-loaded-loras= "
+       "max-lora-chunk-size= lora-eviction-policy= enable-lora-overlap-loading "
+       "experts-shared-outer-loras no-experts-shared-outer-loras lora-use-virtual-experts "
+       "lora-strict-loading no-lora-strict-loading record-nolora-graph no-record-nolora-graph "
+       "lora-drain-wait-threshold= ds-channel-config-path= ds-heavy-channel-num= "
+       "ds-heavy-token-num= "
+       "ds-heavy-channel-type= ds-sparse-decode-threshold= "
+       "pp-max-micro-batch-size|max-micro-batch-size= pp-async-batch-depth= "
+       "enable-dynamic-chunking "
+       "dsa-prefill-cp-mode|nsa-prefill-cp-mode= prefill-cp-mode= cp-strategy= dcp-comm-backend= "
+       "dcp-replicate-q-proj no-dcp-replicate-q-proj enable-cp-decode-attn-tp "
+       "offload-num-in-group= "
+       "offload-prefetch-step= offload-mode= kt-method|kt-amx-method= kt-cpuinfer= "
+       "kt-threadpool-count= kt-num-gpu-experts= kt-max-deferred-experts-per-token= "
+       "hisparse-config|hierarchical-sparse-attention-extra-config= dllm-block-size= "
+       "dllm-algorithm-config= dllm-fdfo no-dllm-fdfo elastic-ep-join-rank-offset= "
+       "elastic-ep-scale-timeout= http2-max-concurrent-streams= file-storage-path= sidecar-args= "
+       "smg-http-sidecar-port|grpc-http-sidecar-port=",
+       "it only tunes a feature that is refused"},
+  };
+}
+
+std::vector<FlagRule> refused_flags() {
+  return {
+      {kRefused, "pp-size|pp|pipeline-parallel-size=1", "pipeline parallelism is not supported"},
+      {kRefused,
+       "attn-cp-size|attention-context-parallel-size=1 dcp-size|decode-context-parallel-size=1 "
+       "enable-prefill-cp|enable-prefill-context-parallel enable-dsa-cache-layer-split "
+       "enable-dsa-prefill-context-parallel|enable-nsa-prefill-context-parallel",
+       "context parallelism is not supported"},
+      {kRefused,
+       "moe-dp-size|moe-data-parallel-size=1 dwdp-size=1 elastic-ep-backend=none elastic-ep-rejoin "
+       "elastic-ep-join-mode= elastic-ep-initial-size= max-ep-size= enable-elastic-expert-backup",
+       "experts have one fixed layout"},
+      {kRefused, "dtype=auto,bfloat16,bf16", "each device picks its own number formats"},
+      {kRefused,
+       "quantization-param-path= torchao-config= modelopt-quant= modelopt-checkpoint-restore-path= "
+       "modelopt-checkpoint-save-path= modelopt-export-path= quantize-and-serve rl-quant-profile= "
+       "enable-quant-communications",
+       "weights are served as the checkpoint holds them"},
+      {kRefused,
+       "cpu-offload-gb=0 offload-group-size=-1 kt-weight-path|kt-amx-weight-path= enable-hisparse",
+       "weights and KV stay on one kind of device"},
+      {kRefused,
+       "custom-weight-loader* model-loader-extra-config={} "
+       "checkpoint-engine-wait-weights-before-ready "
+       "decrypted-config-file= model-checksum*",
+       "there is one loader, for plain safetensors"},
+      {kRefused, "enable-lora lora-paths*", "LoRA adapters are not supported"},
+      {kRefused,
+       "is-embedding enable-multimodal enable-llama4-multimodal encoder-only language-only "
+       "encoder-urls+ encoder-register-urls+ dllm-algorithm= multi-item-scoring-delimiter= "
+       "enable-mis",
+       "only text generation is supported"},
+      {kRefused,
+       "enable-double-sparsity speculative-accept-threshold-single=1,1.0 "
+       "speculative-accept-threshold-acc=1,1.0 rl-on-policy-target= debug-tensor-dump-input-file= "
+       "debug-tensor-dump-inject=False,false",
+       "it would change the model's output"},
+      {kRefused, "speculative-eagle-topk=1 decoupled-spec-role=null",
+       "drafts are single chains, made by the server that checks them"},
+      {kRefused, "enable-custom-logit-processor forward-hooks= sidecar= tool-server=",
+       "the server runs no outside code"},
+      {kRefused,
+       "enable-return-hidden-states return-hidden-states-mode= enable-return-routed-experts "
+       "enable-return-indexer-topk",
+       "replies carry no tensors"},
+      {kRefused,
+       "preferred-sampling-params= default-chat-template-kwargs= hf-chat-template-name= "
+       "completion-template= enable-strict-thinking stream-response-default-include-usage "
+       "enable-streaming-session",
+       "requests are taken as they are sent, so set this in each request"},
+      {kRefused,
+       "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-keyfile-password= enable-ssl-refresh "
+       "enable-http2 fastapi-root-path= grpc-mode smg-grpc-mode grpc-port=",
+       "the server speaks plain HTTP/1.1, so put a proxy in front of it"},
+  };
+}
+
+}  // namespace
+
+std::vector<FlagSection> flag_table() {
+  return {{"Model", model_flags()},
+          {"Server", server_flags()},
+          {"Device", device_flags()},
+          {"Memory and scheduling", scheduling_flags()},
+          {"Layout (serve runs one rank; plan takes any number)", layout_flags()},
+          {"Planning", plan_flags()},
+          {"Taken by plan, refused by serve", not_served_flags()},
+          {"No effect", no_effect_flags()},
+          {"Refused", refused_flags()}};
+}
+
+std::vector<FlagRule> variable_table() {
+  return {
+      {kHonoured, "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK",
+       "tokens that a rank sends in one low-latency round (128)"},
+      {kHonoured, "HF_HOME HF_HUB_CACHE HF_TOKEN HF_ENDPOINT HF_HUB_OFFLINE",
+       "as in huggingface_hub"},
+      {kNoEffect,
+       "SGLANG_ENABLE_JIT_DEEPGEMM SGLANG_JIT_DEEPGEMM_FAST_WARMUP SGLANG_JIT_DEEPGEMM_PRECOMPILE "
+       "SGLANG_DG_CACHE_DIR",
+       "nothing is compiled or tuned at run time"},
+      {kNoEffect, "SGLANG_HEALTH_CHECK_TIMEOUT SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION",
+       "health checks answer at once and run no request"},
+      {kNoEffect,
+       "NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME MC_TE_METRIC SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
+       "SGLANG_DISAGGREGATION_WAITING_TIMEOUT SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL "
+       "SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR",
+       "it concerns other ranks or servers, and a server runs alone"},
+      {kNoEffect, "PYTHONUNBUFFERED", "the log is always written line by line"},
+  };
+}
+
+}  // namespace shoal

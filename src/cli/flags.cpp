@@ -1,0 +1,117 @@
+#include "cli/flags.h"
+
+#include <algorithm>
+#include <numeric>
+#include <ranges>
+
+#include "base/error.h"
+#include "plan/nearest.h"
+
+namespace shoal {
+namespace {
+
+constexpr size_t kMostCandidatesShown = 6;
+constexpr size_t kLongestName = 100;
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t changed = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({changed, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+std::string suggestion_for(std::span<const Flag> flags, std::string_view name) {
+  // What people who know vLLM type.
+  constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {
+      {"max-model-len", "context-length"},
+      {"max-num-seqs", "max-running-requests"},
+      {"max-num-batched-tokens", "chunked-prefill-size"},
+      {"gpu-memory-utilization", "mem-fraction-static"},
+      {"enforce-eager", "disable-cuda-graph"},
+      {"block-size", "page-size"},
+      {"seed", "random-seed"},
+      {"threads", "cpu-threads"}};
+  std::string_view best;
+  size_t least = name.size() / 3 + 2;
+  for (const Flag& flag : flags) {
+    for (const std::string_view known : flag.names) {
+      if (const size_t distance = edit_distance(name, known); distance < least) {
+        least = distance;
+        best = known;
+      }
+    }
+  }
+  for (const auto& [theirs, ours] : kSynonyms) {
+    if (name == theirs) best = ours;
+  }
+  return best.empty() ? "see --help" : fmt::format("did you mean --{}?", best);
+}
+
+}  // namespace
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (const auto part : std::views::split(text, separator)) {
+    if (!part.empty()) parts.emplace_back(part.begin(), part.end());
+  }
+  return parts;
+}
+
+std::vector<Flag> flags_of(const FlagRule& rule) {
+  std::vector<Flag> flags;
+  for (const std::string_view entry : split(rule.flags, ' ')) {
+    const size_t mark = entry.find_first_of("=+*");
+    Flag& flag = flags.emplace_back(Flag{.names = split(entry.substr(0, mark), '|'),
+                                         .treatment = rule.treatment,
+                                         .text = rule.text});
+    if (mark == std::string_view::npos) continue;
+    flag.arity = entry[mark] == '='   ? Arity::kOne
+                 : entry[mark] == '+' ? Arity::kOneOrMore
+                                      : Arity::kAny;
+    flag.detail = entry.substr(mark + 1);
+  }
+  return flags;
+}
+
+std::vector<Flag> flags_of(Command command) {
+  std::vector<Flag> all;
+  for (const FlagSection& section : flag_table()) {
+    for (const FlagRule& rule : section.rules) {
+      if (rule.treatment == Treatment::kPlanOnly && command != Command::kPlan) continue;
+      const std::vector<Flag> flags = flags_of(rule);
+      all.insert(all.end(), flags.begin(), flags.end());
+    }
+  }
+  return all;
+}
+
+Flag find_flag(std::span<const Flag> flags, std::string name) {
+  name.resize(std::min(name.size(), kLongestName));
+  std::ranges::replace(name, '_', '-');
+  const Flag* match = nullptr;
+  std::vector<std::string> candidates;
+  for (const Flag& flag : flags) {
+    if (std::ranges::count(flag.names, name) > 0) return flag;
+    const auto longer = std::ranges::find_if(
+        flag.names, [&](std::string_view known) { return known.starts_with(name); });
+    if (longer == flag.names.end()) continue;
+    match = &flag;
+    candidates.push_back(fmt::format("--{}", *longer));
+  }
+  if (candidates.size() == 1) return *match;
+  if (candidates.empty()) throw invalid("unknown flag --" + name, suggestion_for(flags, name));
+  if (const size_t count = candidates.size(); count > kMostCandidatesShown) {
+    candidates.resize(kMostCandidatesShown);
+    candidates.back() = fmt::format("one of {} more", count - kMostCandidatesShown + 1);
+  }
+  throw invalid(fmt::format("--{} is ambiguous", name), "write " + either(candidates));
+}
+
+}  // namespace shoal

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shoal {
+
+enum class Command { kServe, kPlan };
+
+enum class Treatment {
+  kHonoured,
+  kPlanOnly,   // A flag of `shoal plan` that `shoal serve` does not know.
+  kNotServed,  // `shoal plan` takes it, and `shoal serve` refuses it.
+  kNoEffect,   // Accepted with one log line. It cannot change the output.
+  kRefused,
+};
+
+// One row of the table: flags that are treated alike, for one reason.
+//
+// `flags` is a space-separated list of `name|alias`, each followed by what it takes: nothing for a
+// switch, `=` for one value, `+` for one or more, `*` for any number. After that comes the value's
+// name for --help or, for flags that can be refused, the values that ask for nothing.
+struct FlagRule {
+  Treatment treatment;
+  std::string_view flags;
+  std::string_view text;  // What it does, or why it does not.
+};
+
+struct FlagSection {
+  std::string_view title;
+  std::vector<FlagRule> rules;
+};
+
+// Shoal's flags, and every flag of SGLang from v0.4.4 to v0.5.18.
+std::vector<FlagSection> flag_table();
+// Environment variables, in the same form.
+std::vector<FlagRule> variable_table();
+
+enum class Arity { kSwitch, kOne, kOneOrMore, kAny };
+
+struct Flag {
+  std::vector<std::string_view> names;  // Without dashes. The first is the usual one.
+  Arity arity = Arity::kSwitch;
+  std::string_view detail;
+  Treatment treatment = Treatment::kHonoured;
+  std::string_view text;
+};
+
+std::vector<Flag> flags_of(const FlagRule& rule);
+std::vector<Flag> flags_of(Command command);
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+// Finds a flag by its name or a unique prefix. Throws an Error that suggests one, otherwise.
+Flag find_flag(std::span<const Flag> flags, std::string name);
+
+}  // namespace shoal

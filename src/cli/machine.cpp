@@ -1,0 +1,92 @@
+#include "cli/machine.h"
+
+#include <fmt/format.h>
+#include <sched.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/arithmetic.h"
+
+namespace shoal {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The number that starts a file, or that follows the word `key` in it. "max" is no number.
+std::optional<int64_t> read_number(const fs::path& file, std::string_view key = {}) {
+  std::ifstream in(file);
+  for (std::string word; !key.empty() && in >> word && word != key;) {
+  }
+  int64_t value = 0;
+  return in >> value ? std::optional(value) : std::nullopt;
+}
+
+// This process's cgroups for one controller, in versions 1 and 2, and all of their parents.
+std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream listing(root / "proc/self/cgroup");
+  for (std::string id, names, path; std::getline(listing, id, ':') &&
+                                    std::getline(listing, names, ':') &&
+                                    std::getline(listing, path);) {
+    if (!names.empty() && ("," + names + ",").find("," + controller + ",") == std::string::npos) {
+      continue;
+    }
+    fs::path folder = root / "sys/fs/cgroup" / (names.empty() ? "" : controller);
+    folders.push_back(folder);
+    for (const fs::path& part : fs::path(path).relative_path()) folders.push_back(folder /= part);
+  }
+  return folders;
+}
+
+}  // namespace
+
+int64_t available_memory_bytes(const fs::path& root) {
+  int64_t bytes = read_number(root / "proc/meminfo", "MemAvailable:").value_or(0) * kKiB;
+  for (const fs::path& folder : cgroup_folders(root, "memory")) {
+    // Cached files count against the limit too, but the kernel gives them back.
+    for (const auto& [file, used_key] :
+         {std::pair{"memory.max", "anon"}, {"memory.limit_in_bytes", "total_rss"}}) {
+      if (const auto limit = read_number(folder / file)) {
+        bytes = std::min(bytes, *limit - read_number(folder / "memory.stat", used_key).value_or(0));
+      }
+    }
+  }
+  return bytes;
+}
+
+int available_cores(const fs::path& root) {
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  std::set<int64_t> first_siblings;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    const auto siblings = fmt::format("sys/devices/system/cpu/cpu{}/topology/core_cpus_list", cpu);
+    first_siblings.insert(read_number(root / siblings).value_or(cpu));
+  }
+
+  int64_t cores = std::ssize(first_siblings);
+  for (const fs::path& folder : cgroup_folders(root, "cpu")) {
+    int64_t quota = read_number(folder / "cpu.cfs_quota_us").value_or(0);
+    int64_t period = read_number(folder / "cpu.cfs_period_us").value_or(0);
+    if (std::ifstream both(folder / "cpu.max"); both) both >> quota >> period;
+    if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
+  }
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace shoal

@@ -1,0 +1,62 @@
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+
+#include "cli/commands.h"
+#include "cli/help.h"
+
+namespace shoal {
+namespace {
+
+std::optional<std::string> read_variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets any.
+  return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
+}
+
+bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }
+
+void run_command(Command command, std::span<const std::string> words) {
+  if (std::ranges::any_of(words, asks_for_help)) {
+    fmt::print("{}", command_help(command));
+    return;
+  }
+  const Environment environment = read_variable;
+  const Arguments arguments(command, words, environment);
+  const Options options = read_options(arguments);
+
+  spdlog::logger log("shoal", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+  log.set_pattern(command == Command::kServe ? "%Y-%m-%d %H:%M:%S %^%l%$: %v" : "%^%l%$: %v");
+  log.set_level(spdlog::level::from_str(options.log_level));
+  for (const std::string& note : arguments.notes()) log.info("{}", note);
+  (command == Command::kServe ? run_serve : run_plan)({arguments, options, environment, log});
+}
+
+void run(std::span<const std::string> words) {
+  if (words.empty()) throw invalid("no command was given", "see `shoal --help`");
+  const std::string& first = words.front();
+  if (first == "serve" || first == "plan") {
+    run_command(first == "serve" ? Command::kServe : Command::kPlan, words.subspan(1));
+  } else if (first == "flags") {
+    fmt::print("{}", flags_page());
+  } else if (first == "--version") {
+    fmt::print("shoal {}\n", SHOAL_VERSION);
+  } else if (asks_for_help(first) || first == "help") {
+    fmt::print("{}", general_help());
+  } else {
+    throw invalid(fmt::format("unknown command \"{}\"", first),
+                  "start with `shoal serve` or `shoal plan`, or see `shoal --help`");
+  }
+}
+
+}  // namespace
+}  // namespace shoal
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): only if printing fails.
+  try {
+    shoal::run(std::vector<std::string>(argv + 1, argv + argc));
+    return 0;
+  } catch (const shoal::Error& error) {
+    return shoal::report(error);
+  } catch (const std::exception& error) {
+    return shoal::report(shoal::failure(error.what()));
+  }
+}

@@ -1,0 +1,49 @@
+#include "cli/model_files.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "hub/hub.h"
+
+namespace shoal {
+
+namespace fs = std::filesystem;
+
+fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weights) const {
+  // No shell expands the tilde in --model-path=~/x, or in a config file.
+  const fs::path local =
+      path.starts_with("~/") ? environment_("HOME").value_or("~") + path.substr(1) : path;
+  if (fs::is_directory(local)) return local;
+  if (fs::exists(local)) {
+    if (local.extension() == ".json") return fs::absolute(local).parent_path();
+    throw invalid(fmt::format("{} is a file", path),
+                  "give the folder that holds config.json and the safetensors files");
+  }
+  if (path.find_first_of("/.~") == 0 || std::ranges::count(path, '/') > 1) {
+    throw invalid(fmt::format("there is no folder {}", path),
+                  "check the path, or give a Hugging Face id such as deepseek-ai/DeepSeek-V3");
+  }
+  HubSettings settings = hub_settings(environment_);
+  if (options_.download_dir) settings.cache = *options_.download_dir;
+  return fetch_model(path, path == options_.path ? options_.revision : "main", {tokenizer, weights},
+                     settings);
+}
+
+ModelConfig ModelFiles::config() const {
+  ModelConfig model = read_model_config(locate(options_.path, false, false), options_.overrides);
+  if (options_.expects_fp8 && !model.block_fp8) {
+    throw invalid("--quantization fp8 was given, and the checkpoint is not FP8",
+                  "drop the flag, or serve the model's FP8 release: weights are not converted");
+  }
+  return model;
+}
+
+fs::path ModelFiles::model_folder() const {
+  return locate(options_.path, false, options_.load_format != "dummy");
+}
+
+fs::path ModelFiles::tokenizer_folder() const {
+  return locate(options_.tokenizer_path, true, false);
+}
+
+}  // namespace shoal

@@ -1,0 +1,160 @@
+#include "cli/options.h"
+
+#include <random>
+
+#include "base/error.h"
+
+namespace shoal {
+namespace {
+
+constexpr int64_t kMaxRanks = 4096;
+constexpr int64_t kMaxCount = 1 << 24;  // Of tokens in a step or a context, or of requests.
+constexpr int64_t kMaxPageSize = 4096;
+constexpr int64_t kMaxGraphBatch = 1 << 16;
+constexpr int64_t kMaxDraftTokens = 16;
+
+ModelOptions read_model(const Arguments& arguments) {
+  const std::string path = arguments.text("model-path").value_or("");
+  if (path.empty()) {
+    throw invalid("no model was given", "add --model-path with a folder or a Hugging Face id");
+  }
+  return {.path = path,
+          .tokenizer_path = arguments.text("tokenizer-path").value_or(path),
+          .revision = arguments.text("revision").value_or("main"),
+          .download_dir = arguments.text("download-dir"),
+          .overrides = arguments.text("json-model-override-args").value_or("{}"),
+          .load_format =
+              arguments.choice("load-format", {"auto", "safetensors", "dummy"}).value_or("auto"),
+          .expects_fp8 = arguments.choice("quantization", {"fp8"}).has_value(),
+          .skip_tokenizer = arguments.has("skip-tokenizer-init"),
+          .chat_template = arguments.text("chat-template")};
+}
+
+DeviceOptions read_device(const Arguments& arguments) {
+  return {.name = arguments.choice("device", {"cuda", "cpu", "reference"}),
+          .first_gpu = static_cast<int>(arguments.integer("base-gpu-id", 0, 1023).value_or(0)),
+          .cpu_threads = arguments.integer("cpu-threads", 1, 1024),
+          .cpu_instruction_set = arguments.text("cpu-instruction-set").value_or("")};
+}
+
+ServerOptions read_server(const Arguments& arguments, const std::string& model_path) {
+  if (arguments.text("api-key") == "") {
+    throw invalid("--api-key is empty", "give a key, or drop the flag to serve without one");
+  }
+  const bool incremental = arguments.has("incremental-streaming-output");
+  return {.host = arguments.text("host").value_or("127.0.0.1"),
+          .port = static_cast<uint16_t>(arguments.integer("port", 0, UINT16_MAX).value_or(30000)),
+          .api_key = arguments.text("api-key").value_or(""),
+          .model_name = arguments.text("served-model-name").value_or(model_path),
+          .weight_version = arguments.text("weight-version").value_or("default"),
+          .model_sampling_defaults =
+              arguments.choice("sampling-defaults", {"model", "openai"}) != "openai",
+          .seed = arguments.integer("random-seed", 0, INT64_MAX).value_or(std::random_device{}()),
+          .truncate_prompts = arguments.has("allow-auto-truncate"),
+          .stream_interval = arguments.integer("stream-interval", 1, kMaxCount).value_or(1),
+          .incremental_ids = incremental || arguments.has("stream-output"),
+          .incremental_text = incremental,
+          .report_cached_tokens = arguments.has("enable-cache-report"),
+          .steps_per_log_line = arguments.integer("decode-log-interval", 1, INT32_MAX).value_or(40),
+          .watchdog_seconds = arguments.number("watchdog-timeout", 0.001, 1e9),
+          .max_waiting = arguments.integer("max-queued-requests", 1, INT64_MAX).value_or(65536),
+          .conservativeness = arguments.number("schedule-conservativeness", 0, 1e4).value_or(1),
+          .prefix_cache = !arguments.has("disable-radix-cache"),
+          .overlap = !arguments.has("disable-overlap-schedule")};
+}
+
+LayoutOptions read_layout(const Arguments& arguments) {
+  const auto ranks = [&](const char* name) {
+    return arguments.integer(name, 1, kMaxRanks).value_or(1);
+  };
+  LayoutOptions layout{
+      .tp = ranks("tp-size"),
+      .dp = ranks("dp-size"),
+      .ep = ranks("ep-size"),
+      .nodes = ranks("nnodes"),
+      .dp_attention = arguments.has("enable-dp-attention"),
+      .dp_lm_head = arguments.has("enable-dp-lm-head"),
+      .replicate_dense = arguments.choice("moe-dense-tp-size", {"1"}).has_value(),
+      .redundant_experts = arguments.integer("ep-num-redundant-experts", 0, kMaxRanks).value_or(0)};
+  arguments.integer("node-rank", 0, layout.nodes - 1);
+
+  const auto mode = arguments.choice("deepep-mode", {"normal", "low_latency", "auto"});
+  const auto backend = arguments.choice("moe-a2a-backend", {"none", "deepep", "mooncake", "nixl"});
+  if (backend.value_or("none") != "none" || arguments.has("enable-deepep-moe")) {
+    layout.exchange = mode == "normal"        ? ExpertExchange::kNormal
+                      : mode == "low_latency" ? ExpertExchange::kLowLatency
+                                              : ExpertExchange::kAuto;
+  }
+  if (layout.exchange != ExpertExchange::kGather || arguments.has("enable-ep-moe")) {
+    layout.ep = layout.tp;
+  }
+  if (arguments.has("enable-two-batch-overlap") && layout.exchange == ExpertExchange::kGather) {
+    throw invalid("--enable-two-batch-overlap needs an all-to-all exchange to overlap with",
+                  "add --moe-a2a-backend deepep, or drop the flag");
+  }
+  return layout;
+}
+
+PlanOptions read_plan(const Arguments& arguments) {
+  PlanOptions plan{.layout = read_layout(arguments),
+                   .context_length = arguments.integer("context-length", 1, kMaxCount),
+                   .max_total_tokens = arguments.integer("max-total-tokens", 1, INT64_MAX),
+                   .max_running_requests = arguments.integer("max-running-requests", 1, kMaxCount),
+                   .chunked_prefill_size = arguments.integer("chunked-prefill-size", -1, kMaxCount),
+                   .page_size = arguments.integer("page-size", 1, kMaxPageSize),
+                   .mem_fraction_static = arguments.number("mem-fraction-static", 0, 1),
+                   .graphs = !arguments.has("disable-cuda-graph"),
+                   .graph_max_batch = arguments.integer("cuda-graph-max-bs", 1, kMaxGraphBatch),
+                   .graph_batches = arguments.integers("cuda-graph-bs", 1, kMaxGraphBatch),
+                   .rebalance_experts = arguments.has("enable-eplb")};
+  plan.max_prefill_tokens =
+      arguments.integer("max-prefill-tokens", 1, kMaxCount).value_or(plan.max_prefill_tokens);
+  plan.dispatch_tokens =
+      arguments.integer_variable("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", 1, kMaxCount)
+          .value_or(plan.dispatch_tokens);
+  plan.fp8_kv =
+      arguments.choice("kv-cache-dtype", {"auto", "bf16", "bfloat16", "fp8_e4m3"}) == "fp8_e4m3";
+
+  const auto role = arguments.choice("disaggregation-mode", {"null", "prefill", "decode"});
+  plan.role = role == "prefill" ? Role::kPrefill : role == "decode" ? Role::kDecode : Role::kWhole;
+  if (const auto drafts = arguments.choice("speculative-algorithm", {"NEXTN", "EAGLE", "NGRAM"})) {
+    const int64_t steps =
+        arguments.integer("speculative-num-steps", 1, kMaxDraftTokens - 1).value_or(3);
+    plan.mtp = drafts != "NGRAM";
+    plan.draft_tokens =
+        arguments.integer("speculative-num-draft-tokens", 1, kMaxDraftTokens).value_or(steps + 1);
+  }
+  return plan;
+}
+
+}  // namespace
+
+Options read_options(const Arguments& arguments) {
+  Options options{.model = read_model(arguments), .device = read_device(arguments)};
+  options.server = read_server(arguments, options.model.path);
+  options.plan = read_plan(arguments);
+  options.log_level =
+      arguments.choice("log-level", {"debug", "info", "warning", "warn", "error", "critical"})
+          .value_or("info");
+  return options;
+}
+
+std::string layout_flags(const LayoutOptions& layout) {
+  std::string flags = fmt::format("--tp-size {}", layout.tp);
+  const auto add = [&](bool wanted, const std::string& flag) { flags += wanted ? " " + flag : ""; };
+  const bool gathers = layout.exchange == ExpertExchange::kGather;
+  add(layout.dp > 1, fmt::format("--dp-size {}", layout.dp));
+  add(layout.dp_attention, "--enable-dp-attention");
+  add(layout.dp_lm_head, "--enable-dp-lm-head");
+  add(layout.replicate_dense, "--moe-dense-tp-size 1");
+  add(gathers && layout.ep > 1, fmt::format("--ep-size {}", layout.ep));
+  add(!gathers, "--moe-a2a-backend deepep");
+  add(layout.redundant_experts > 0,
+      fmt::format("--ep-num-redundant-experts {}", layout.redundant_experts));
+  add(layout.nodes > 1,
+      fmt::format("--nnodes {} --node-rank $NODE_RANK --dist-init-addr $LEADER:5000",
+                  layout.nodes));
+  return flags;
+}
+
+}  // namespace shoal

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "cli/arguments.h"
+#include "plan/options.h"
+
+namespace shoal {
+
+struct ModelOptions {
+  std::string path;
+  std::string tokenizer_path;
+  std::string revision;
+  std::optional<std::string> download_dir;
+  std::string overrides;
+  std::string load_format;
+  bool expects_fp8 = false;
+  bool skip_tokenizer = false;
+  std::optional<std::string> chat_template;
+};
+
+struct DeviceOptions {
+  std::optional<std::string> name;
+  int first_gpu = 0;
+  std::optional<int> cpu_threads;
+  std::string cpu_instruction_set;
+};
+
+struct ServerOptions {
+  std::string host;
+  uint16_t port = 0;
+  std::string api_key;
+  std::string model_name;
+  std::string weight_version;
+  bool model_sampling_defaults = true;
+  int64_t seed = 0;
+  bool truncate_prompts = false;
+  int64_t stream_interval = 1;
+  bool incremental_ids = false;
+  bool incremental_text = false;
+  bool report_cached_tokens = false;
+  int64_t steps_per_log_line = 0;
+  std::optional<double> watchdog_seconds;
+  int64_t max_waiting = 0;
+  double conservativeness = 1;
+  bool prefix_cache = true;
+  bool overlap = true;
+};
+
+// The flags that `serve` and `plan` share, typed and checked.
+struct Options {
+  ModelOptions model;
+  DeviceOptions device;
+  ServerOptions server;
+  PlanOptions plan;
+  std::string log_level;
+};
+
+Options read_options(const Arguments& arguments);
+
+// The flags that ask for a layout, as in a launch command.
+std::string layout_flags(const LayoutOptions& layout);
+
+}  // namespace shoal

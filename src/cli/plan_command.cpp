@@ -1,0 +1,177 @@
+#include <fmt/ranges.h>
+
+#include <cctype>
+#include <charconv>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/units.h"
+#include "cli/back_end.h"
+#include "cli/commands.h"
+#include "cli/model_files.h"
+#include "cli/plan_report.h"
+#include "plan/search.h"
+
+namespace shoal {
+namespace {
+
+constexpr int64_t kGpusPerNode = 8;
+constexpr int64_t kUsualRequestLength = 4096;
+constexpr std::array kLayoutFlags{"tp-size",           "dp-size",
+                                  "ep-size",           "enable-dp-attention",
+                                  "enable-dp-lm-head", "moe-dense-tp-size",
+                                  "enable-ep-moe",     "moe-a2a-backend",
+                                  "enable-deepep-moe", "ep-num-redundant-experts"};
+
+// Card makers' gigabytes are binary, so GB and GiB mean the same here.
+int64_t parse_memory(const std::string& text) {
+  double amount = 0;
+  const char* end = text.data() + text.size();
+  std::string unit;
+  for (const char* c = std::from_chars(text.data(), end, amount).ptr; c != end; ++c) {
+    if (*c != ' ') unit += static_cast<char>(std::tolower(static_cast<unsigned char>(*c)));
+  }
+  int64_t scale = 0;
+  if (unit == "g" || unit == "gb" || unit == "gib" || (unit.empty() && amount <= 4096))
+    scale = kGiB;
+  if (unit == "m" || unit == "mb" || unit == "mib") scale = kMiB;
+  if (unit == "b" || (unit.empty() && amount >= 0x1p24)) scale = 1;
+  const double bytes = amount * static_cast<double>(scale);
+  if (bytes >= 1 && bytes <= 0x1p46) return static_cast<int64_t>(bytes);
+  throw invalid(fmt::format("--gpu-memory {} is not a size that can be read one way", text),
+                "write it like 80GiB or 81559MiB");
+}
+
+BackEnd planned_back_end(const Invocation& call) {
+  const Arguments& arguments = call.arguments;
+  const auto card = arguments.choice("gpu", {"h100", "h200", "h800", "h20"});
+  const auto memory = arguments.text("gpu-memory");
+  const LayoutOptions& layout = call.options.plan.layout;
+  if (!card && !memory) {
+    if (arguments.has("gpus"))
+      throw invalid("--gpus does not say which card", "add --gpu or --gpu-memory");
+    const int64_t world = layout.tp * (layout.dp_attention ? 1 : layout.dp);
+    return local_back_end(call.options.device, ceil_div(world, layout.nodes), call.log);
+  }
+  if (call.options.device.name.value_or("cuda") != "cuda") {
+    throw invalid(
+        fmt::format("a GPU was named together with --device {}", *call.options.device.name),
+        "drop one of the two");
+  }
+  if (memory) return imagined_gpu(parse_memory(*memory));
+  // What nvidia-smi shows, less 1% that the driver keeps.
+  const int64_t shown_mib = card == "h200" ? 143771 : card == "h20" ? 97871 : 81559;
+  return imagined_gpu(shown_mib * 99 / 100 * kMiB);
+}
+
+int64_t request_length(const Invocation& call, const Plan& plan) {
+  return call.arguments.integer("request-length", 1, INT32_MAX)
+      .value_or(std::min(plan.longest_request(), +kUsualRequestLength));
+}
+
+// Names the smallest deployment that holds the model, if there is one.
+std::string fewest_gpus(const ModelConfig& model, const PlanOptions& options, const BackEnd& gpu,
+                        int64_t tried) {
+  for (int64_t count = 2; count <= 256; count *= 2) {
+    if (count <= tried) continue;
+    const auto found = find_layouts(model, options, gpu.hardware, *gpu.sizing, count,
+                                    ceil_div(count, kGpusPerNode));
+    if (!found.empty()) {
+      return fmt::format("it fits on {0} of these GPUs: `shoal plan --gpus {0}` lists the layouts",
+                         count);
+    }
+  }
+  return "no layout of up to 256 of these GPUs holds it with these flags";
+}
+
+void list_layouts(const Invocation& call, const ModelConfig& model, const BackEnd& gpu,
+                  int64_t count) {
+  const Arguments& arguments = call.arguments;
+  const int64_t nodes =
+      arguments.has("nnodes") ? call.options.plan.layout.nodes : ceil_div(count, kGpusPerNode);
+  const auto found =
+      find_layouts(model, call.options.plan, gpu.hardware, *gpu.sizing, count, nodes);
+  if (found.empty()) {
+    throw invalid(fmt::format("no layout fits this model on {} GPUs of {}", count,
+                              format_bytes(gpu.hardware.memory_bytes)),
+                  fewest_gpus(model, call.options.plan, gpu, count));
+  }
+  const std::string other_flags = arguments.command_line([](const Flag& flag) {
+    constexpr std::array kLeftOut{"config",         "nnodes",  "node-rank",
+                                  "dist-init-addr", "api-key", "admin-api-key"};
+    return flag.treatment != Treatment::kPlanOnly &&
+           std::ranges::count(kLeftOut, flag.names[0]) == 0;
+  });
+
+  auto listed = nlohmann::ordered_json::array();
+  std::string text = fmt::format("Layouts for {} GPUs of {}, most KV first:\n", count,
+                                 format_bytes(gpu.hardware.memory_bytes));
+  for (const auto& [options, plan] : found) {
+    const std::string command =
+        fmt::format("shoal serve {} {}", other_flags, layout_flags(options));
+    listed.emplace_back(plan_json(plan, request_length(call, plan)))["command"] = command;
+    text += fmt::format("\n{} KV tokens in all, {} a rank; weights {} a rank\n  {}\n",
+                        grouped(plan.total_kv_tokens()), grouped(plan.kv_tokens()),
+                        format_bytes(plan.bytes.weights), command);
+  }
+  if (count > 1) text += "\nnote: `shoal serve` runs one rank only\n";
+  const nlohmann::ordered_json json{{"version", 1}, {"layouts", listed}};
+  fmt::print("{}", arguments.has("json")
+                       ? json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n"
+                       : text);
+}
+
+Plan plan_or_explain(const ModelConfig& model, const PlanOptions& options,
+                     const BackEnd& back_end) {
+  const int64_t world = make_layout(model, options.layout).world_size();
+  try {
+    return make_plan(model, options, back_end.hardware, *back_end.sizing);
+  } catch (const DoesNotFit& error) {
+    if (!back_end.hardware.gpu) throw;
+    throw invalid(error.what(),
+                  error.remedy() + "\n" + fewest_gpus(model, options, back_end, world - 1));
+  }
+}
+
+}  // namespace
+
+void run_plan(const Invocation& call) {
+  const Arguments& arguments = call.arguments;
+  const BackEnd back_end = planned_back_end(call);
+  const ModelConfig model = ModelFiles(call.options.model, call.environment).config();
+  const std::optional<int64_t> gpus = arguments.integer("gpus", 1, 4096);
+  if (gpus &&
+      std::ranges::none_of(kLayoutFlags, [&](const char* flag) { return arguments.has(flag); })) {
+    list_layouts(call, model, back_end, *gpus);
+    return;
+  }
+
+  const Plan plan = plan_or_explain(model, call.options.plan, back_end);
+  if (gpus && *gpus != plan.layout.world_size()) {
+    throw invalid(
+        fmt::format("the layout uses {} GPUs, and --gpus says {}", plan.layout.world_size(), *gpus),
+        "drop --gpus, or drop the layout's flags to list those that fit");
+  }
+  std::vector<std::string> refusals = serve_refusals(arguments, model, call.options.plan.layout);
+  try {
+    back_end.sizing->check_supported(plan.workload);
+  } catch (const Error& error) {
+    refusals.emplace_back(error.what());
+  }
+
+  if (arguments.has("json")) {
+    nlohmann::ordered_json json = plan_json(plan, request_length(call, plan));
+    json["serve_refuses"] = refusals;
+    fmt::print("{}\n", json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+    return;
+  }
+  fmt::print("{}", plan_text(plan, request_length(call, plan)));
+  if (!plan.warnings.empty())
+    fmt::print("\nwarning: {}\n", fmt::join(plan.warnings, "\nwarning: "));
+  if (!refusals.empty()) {
+    fmt::print("\nThis fits, but `shoal serve` cannot run it:\n  {}\n",
+               fmt::join(refusals, "\n  "));
+  }
+}
+
+}  // namespace shoal

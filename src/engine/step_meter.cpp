@@ -1,0 +1,31 @@
+#include "engine/step_meter.h"
+
+#include <spdlog/logger.h>
+
+namespace shoal {
+namespace {
+
+constexpr std::chrono::seconds kLongestRun{10};
+
+}  // namespace
+
+StepMeter::StepMeter(spdlog::logger& log, int64_t steps_per_line, int64_t pages)
+    : log_(log), steps_per_line_(steps_per_line), pages_(pages) {}
+
+void StepMeter::record(StepCounts counts, Clock::duration took, const SchedulerLoad& load) {
+  counts_.computed += counts.computed;
+  counts_.sampled += counts.sampled;
+  busy_ += took;
+  if (++steps_ < steps_per_line_ && busy_ < kLongestRun) return;
+
+  generated_per_second_ = static_cast<double>(counts_.sampled) / busy_.count();
+  log_.info("{} running, {} waiting, KV {}% used, prefill {:.1f} tokens/s, decode {:.1f} tokens/s",
+            load.running, load.waiting, 100 * load.held_pages / pages_,
+            static_cast<double>(counts_.computed - counts_.sampled) / busy_.count(),
+            generated_per_second_);
+  steps_ = 0;
+  counts_ = {};
+  busy_ = {};
+}
+
+}  // namespace shoal

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <spdlog/fwd.h>
+
+#include <chrono>
+
+#include "scheduler/scheduler.h"
+
+namespace shoal {
+
+using Clock = std::chrono::steady_clock;
+
+struct StepCounts {
+  int64_t computed = 0;  // Positions.
+  int64_t sampled = 0;
+};
+
+// Measures throughput over runs of steps, and logs a line after each run.
+class StepMeter {
+ public:
+  StepMeter(spdlog::logger& log, int64_t steps_per_line, int64_t pages);
+
+  // Time spent idle is not counted. A run ends early when its steps are slow.
+  void record(StepCounts counts, Clock::duration took, const SchedulerLoad& load);
+  double generated_per_second() const { return generated_per_second_; }
+
+ private:
+  spdlog::logger& log_;
+  int64_t steps_per_line_;
+  int64_t pages_;
+  int64_t steps_ = 0;
+  StepCounts counts_;
+  std::chrono::duration<double> busy_{};
+  double generated_per_second_ = 0;
+};
+
+}  // namespace shoal
