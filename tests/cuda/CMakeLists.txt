@@ -21,6 +21,8 @@ endif()
 # These need a CUDA device, real or emulated, and the conformance suite's rig.
 target_sources(conformance_test PRIVATE kernels_test.cpp)
 
+set(programs_with_cuda_cases conformance_test)
+
 # Makes <build>/emulated-<sms>, a build folder whose CUDA module is the emulator. Programs look for
 # the module beside themselves, so their *cuda* cases run there unchanged.
 function(shoal_emulated_build sms)
@@ -31,11 +33,13 @@ function(shoal_emulated_build sms)
   target_link_options(emulated_${sms}_module PRIVATE LINKER:--exclude-libs=ALL)
   set_target_properties(emulated_${sms}_module PROPERTIES
     OUTPUT_NAME shoal_cuda LIBRARY_OUTPUT_DIRECTORY ${folder}/lib)
-  add_custom_command(OUTPUT ${folder}/test-bin/conformance_test
-    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:conformance_test> ${folder}/test-bin/
-    DEPENDS conformance_test)
-  add_custom_target(emulated_${sms} ALL
-    DEPENDS ${folder}/test-bin/conformance_test emulated_${sms}_module)
+  foreach(program IN LISTS programs_with_cuda_cases)
+    add_custom_command(OUTPUT ${folder}/test-bin/${program}
+      COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:${program}> ${folder}/test-bin/
+      DEPENDS ${program})
+    list(APPEND copies ${folder}/test-bin/${program})
+  endforeach()
+  add_custom_target(emulated_${sms} ALL DEPENDS ${copies} emulated_${sms}_module)
   # The distribution test's thousands of draws take minutes here, and other cases compare each
   # draw with the reference's.
   add_test(NAME GpuChecksPassOnAnEmulatorWith${sms}Sms

@@ -14,7 +14,10 @@ namespace shoal::conformance {
 namespace {
 
 using testing::AllOf;
+using testing::Each;
 using testing::HasSubstr;
+using testing::IsNan;
+using testing::Not;
 using testing::ThrowsMessage;
 
 constexpr WeightFormat kFormats[] = {WeightFormat::kBF16, WeightFormat::kBlockFp8};
@@ -148,6 +151,42 @@ TEST_P(GpuKernels, MlaPrefillGivesTheSameBitsInAnyNumberOfPasses) {
     return rig.read("out", op.out).values;
   };
   EXPECT_EQ(run_with_room_for(kTokens, 2), run_with_room_for(80, 5));
+}
+
+// A first step leaves the scratch full of tiles, and of partial results that are NaN.
+TEST_P(GpuKernels, OpsIgnoreWhatEarlierOnesLeftInScratch) {
+  const FfnShape shape{4, 64, 64};
+  const Batch batch({{1, 1000}}, 16);
+  Workload workload = batch.workload();
+  workload.gqa = GqaWorkload{2, 1, 64};
+  workload.moe = MoeWorkload{shape, 4, 1, 4};
+  Rig rig = *open(workload);
+  Random random(7);
+  const auto attend = [&](const std::vector<float>& cache, int32_t length) {
+    const Sequence sequence{0, 1, length, batch.sequences[0].first_page};
+    const GqaAttention op{rig.activations<3>({1, 2, 64}, random.normals(128)),
+                          rig.cache({batch.pages, 16, 128}, cache),
+                          {rig.list<Sequence>({sequence}), rig.list(batch.page_list)},
+                          0.1F,
+                          rig.activations<3>({1, 2, 64})};
+    rig.run(op);
+    return rig.read("out", op.out).values;
+  };
+  EXPECT_THAT(attend({}, 1000), Each(IsNan()));
+  EXPECT_THAT(attend(batch.random_cache(random, 128), 130), Each(Not(IsNan())));
+
+  const Ffns* weights = rig.random_weights(shape, random);
+  const auto run_experts = [&](const std::vector<int32_t>& slots) {
+    const RunExperts op{rig.activations<2>({4, 64}, random.normals(256)),
+                        {rig.list(slots).data, {4, 1}},
+                        weights,
+                        0,
+                        rig.activations<3>({4, 1, 64}, {}, Strides::kDense)};
+    rig.run(op);
+    return rig.read("out", op.out).values;
+  };
+  EXPECT_THAT(run_experts({0, 1, 2, 3}), Each(Not(IsNan())));
+  EXPECT_THAT(run_experts(std::vector(4, kNoSlot)), Each(IsNan()));  // Left as it was.
 }
 
 // Two rows whose stride puts the second past element 2^31, in the input and in the output.
