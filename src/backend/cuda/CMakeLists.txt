@@ -39,9 +39,12 @@ add_library(shoal_cuda MODULE sm90/cudart_runtime.cpp)
 target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels)
 target_include_directories(shoal_cuda PRIVATE sm90)
 target_include_directories(shoal_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# A register spill, or any other use of local memory, fails the build.
-target_compile_options(shoal_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;\
---Werror=all-warnings;-Xptxas=--warn-on-spills,--warn-on-local-memory-usage>")
+set(nvcc_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+# The kernels are held to this compiler. Another's register spill must not stop a user's build.
+if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^13\\.0\\.")
+  list(APPEND nvcc_flags --Werror=all-warnings)
+endif()
+target_compile_options(shoal_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 target_link_options(shoal_cuda PRIVATE
   LINKER:--no-undefined LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/sm90/exports.map)
 add_dependencies(product shoal_cuda)
