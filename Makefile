@@ -17,9 +17,10 @@ export SHOAL_BUILD_DIR := $(abspath $(BUILD))
 export PYTHONDONTWRITEBYTECODE := 1
 
 CUDA ?= 0
+GPU_TESTS = $(BUILD)/test-bin/conformance_test $(BUILD)/test-bin/runner_test
 SOURCES = $(wildcard $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh'))
 
-.PHONY: build serve test test-gpu lint format configure compile-tests shell clean
+.PHONY: build serve test test-gpu gpu-checks lint format configure compile-tests shell clean
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target product
@@ -35,6 +36,15 @@ test: compile-tests $(VENV)/.ready
 test-gpu: CUDA = 1
 test-gpu: compile-tests
 	tools/test-gpu $(BUILD)
+
+# The GPU checks and the libraries that they need, to run on a machine with no toolchain.
+gpu-checks: CUDA = 1
+gpu-checks: compile-tests
+	rm -rf $(BUILD)/gpu-checks
+	install -Dt $(BUILD)/gpu-checks/test-bin $(GPU_TESTS)
+	install -Dt $(BUILD)/gpu-checks/lib $(BUILD)/lib/libshoal_cuda.so \
+	  $$(ldd $(GPU_TESTS) | grep -o '$(TOOLCHAIN)/lib/[^ ]*' | sort -u)
+	x86_64-conda-linux-gnu-strip $(BUILD)/gpu-checks/*/*
 
 lint: compile-tests $(VENV)/.ready
 	@clang-format --dry-run --Werror $(SOURCES)

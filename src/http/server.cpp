@@ -24,6 +24,7 @@ using Parser = wire::request_parser<wire::string_body>;
 using namespace std::chrono_literals;
 
 constexpr int kNetworkThreads = 4;
+constexpr int kBacklog = 65535;  // The kernel lowers it to net.core.somaxconn.
 constexpr uint32_t kMaxHeaderBytes = 64 << 10;
 constexpr auto kIdleLimit = 120s;   // Between requests.
 constexpr auto kStallLimit = 300s;  // To send one request, or to read one piece of the reply.
@@ -246,6 +247,7 @@ class Server::Listener {
                .resolve(host, std::to_string(port), tcp::resolver::passive)
                .begin();
       acceptor_ = tcp::acceptor(network_, address);
+      acceptor_.listen(kBacklog);
     } catch (const boost::system::system_error& error) {
       throw failure(fmt::format("cannot listen on {}:{}: {}", host, port, error.code().message()),
                     "choose a free --port, and a --host that is one of this machine's addresses");

@@ -21,7 +21,7 @@ endif()
 # These need a CUDA device, real or emulated, and the conformance suite's rig.
 target_sources(conformance_test PRIVATE kernels_test.cpp)
 
-set(programs_with_cuda_cases conformance_test)
+set(programs_with_cuda_cases conformance_test runner_test)
 
 # Makes <build>/emulated-<sms>, a build folder whose CUDA module is the emulator. Programs look for
 # the module beside themselves, so their *cuda* cases run there unchanged.

@@ -1,0 +1,1 @@
+shoal_test(machine SOURCES machine_test.cpp LINK shoal_cli)

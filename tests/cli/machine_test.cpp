@@ -1,0 +1,50 @@
+#include "cli/machine.h"
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <fstream>
+
+namespace shoal {
+namespace {
+
+class Machine : public testing::Test {
+ protected:
+  Machine() { write("proc/meminfo", "MemTotal: 900 kB\nMemFree: 1 kB\nMemAvailable: 800 kB\n"); }
+  void TearDown() override { std::filesystem::remove_all(root); }
+
+  void write(const std::string& file, const std::string& text) const {
+    std::filesystem::create_directories((root / file).parent_path());
+    std::ofstream(root / file) << text;
+  }
+
+  std::filesystem::path root = testing::TempDir() + "shoal-machine-" + std::to_string(getpid());
+};
+
+TEST_F(Machine, WithNoLimitHasTheHostsAvailableMemory) {
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/memory.max", "max\n");
+  EXPECT_EQ(available_memory_bytes(root), 800 * 1024);
+}
+
+TEST_F(Machine, KeepsToTheTightestCgroupAboveIt) {
+  write("proc/self/cgroup", "0::/pod/container\n");
+  write("sys/fs/cgroup/pod/container/memory.max", "9000\n");
+  write("sys/fs/cgroup/pod/memory.max", "5000\n");
+  write("sys/fs/cgroup/pod/memory.stat", "anon 1000\nfile 3000\n");
+  write("sys/fs/cgroup/pod/cpu.max", "150000 100000\n");
+  EXPECT_EQ(available_memory_bytes(root), 4000);
+  EXPECT_EQ(available_cores(root), 1);
+}
+
+TEST_F(Machine, ReadsVersionOneCgroups) {
+  write("proc/self/cgroup", "5:cpu,cpuacct:/job\n4:memory:/job\n");
+  write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "7000\n");
+  write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "50000\n");
+  write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(available_memory_bytes(root), 7000);
+  EXPECT_EQ(available_cores(root), 1);
+}
+
+}  // namespace
+}  // namespace shoal

@@ -1,0 +1,206 @@
+"""`shoal plan` on the deployments that SGLang's users reported, and on ones that cannot work."""
+
+import json
+import shlex
+
+import pytest
+from shoal_process import run, write_config
+
+GIB = 2**30
+R1 = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_nextn_predict_layers": 1,
+    "num_attention_heads": 128,
+    "max_position_embeddings": 163840,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+MODELS = {
+    "r1": R1,
+    "v32": R1
+    | {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048},
+    "k2": R1
+    | {
+        "model_type": "kimi_k2",
+        "vocab_size": 163840,
+        "num_attention_heads": 64,
+        "num_nextn_predict_layers": 0,
+        "max_position_embeddings": 131072,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 384,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+}
+WIDE = "--enable-dp-attention --enable-dp-lm-head --moe-dense-tp-size 1 --enable-deepep-moe"
+K2_DECODE = f"""--gpu h200 {WIDE} --deepep-mode low_latency --disaggregation-mode decode --tp 96
+    --dp 96 --nnodes 12 --ep-num-redundant-experts 96 --enable-eplb --enable-two-batch-overlap
+    --max-running-requests 46080 --cuda-graph-max-bs 64 --mem-fraction-static 0.6"""
+K2_PREFILL = f"""--gpu h200 {WIDE} --deepep-mode normal --disaggregation-mode prefill --tp 32
+    --dp 32 --nnodes 4 --ep-num-redundant-experts 32 --max-total-tokens 131072"""
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def call(model, flags, **options):
+        write_config(tmp_path, MODELS[model])
+        return run("plan", "--model-path", tmp_path, *shlex.split(flags), **options)
+
+    return call
+
+
+@pytest.fixture
+def figures(plan):
+    def call(model, flags, **options):
+        result = plan(model, flags + " --json", **options)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return call
+
+
+def test_kimis_two_halves_fit(figures):
+    decode, prefill = figures("k2", K2_DECODE), figures("k2", K2_PREFILL)
+    assert (decode["world_size"], decode["experts_per_rank"]) == (96, 5)
+    assert decode["max_running_requests_per_dp"] == 480
+    sizes = decode["bytes_per_rank"]
+    assert sizes["total"] == sum(sizes.values()) - sizes["total"] < 140 * GIB
+    assert sizes["weights"] + sizes["kv"] == pytest.approx(0.6 * 139 * GIB, rel=0.001)
+    assert (prefill["experts_per_rank"], prefill["prefill_tokens_per_dp"]) == (13, 256)
+    assert prefill["kv_tokens_per_rank"] == 131072
+
+
+@pytest.mark.parametrize("prefix", ["SGLANG", "SGL"])
+def test_the_dispatch_capacity_sizes_the_exchange_and_never_refuses(figures, prefix):
+    usual = figures("k2", K2_DECODE)
+    larger = figures("k2", K2_DECODE, env={f"{prefix}_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "480"})
+    assert larger["bytes_per_rank"]["exchange"] > 2 * usual["bytes_per_rank"]["exchange"]
+    assert "4 rounds" in str(usual["warnings"])
+    assert "rounds" not in str(larger["warnings"])
+
+
+def test_without_a_fraction_kv_takes_what_is_left(figures):
+    result = figures("r1", "--gpu-memory 141GiB --tp 8")
+    assert 0 <= 141 * GIB - result["bytes_per_rank"]["total"] < 65 * 70272
+    assert result["bytes_per_rank"]["weights"] == pytest.approx(671e9 / 8, rel=0.05)
+
+
+def test_features_that_serve_lacks_are_sized_and_named(figures):
+    flags = "--gpu h800 --tp 16 --nnodes 2 --kv-cache-dtype fp8_e4m3 --max-running-requests 5120"
+    result = figures("v32", flags)
+    assert result["kv_bytes_per_token"] == 48068
+    assert "--max-running-requests will hardly be reached" in str(result["warnings"])
+    for name in ["--tp-size", "--kv-cache-dtype", "deepseek_v32"]:
+        assert name in str(result["serve_refuses"])
+
+
+def test_drafting_adds_the_mtp_layers_weights_and_cache(figures):
+    plain = figures("r1", "--gpu-memory 1000")
+    drafting = figures("r1", "--gpu-memory 1000 --speculative-algorithm NEXTN")
+    assert drafting["kv_bytes_per_token"] == 70272 // 61 * 62
+    added = drafting["bytes_per_rank"]["weights"] - plain["bytes_per_rank"]["weights"]
+    layer, bf16_projection = 11.5e9, 2 * 7168 * 2 * 7168
+    assert added == pytest.approx(layer + bf16_projection, rel=0.005)
+
+
+def test_the_text_shows_the_layout_the_memory_and_the_capacity(plan):
+    text = plan("k2", K2_DECODE + " --request-length 2176").stdout
+    for words in ["96 groups of 1 rank", "5 a rank", "480 requests", "exchange buffers", "[WW", "of 2,176 tokens"]:
+        assert words in text
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause", "remedy"),
+    [
+        ("k2", K2_DECODE + " --ep-num-redundant-experts 95", "384 routed + 95", "0, 96 or 192"),
+        ("k2", K2_DECODE + " --nnodes 7", "96 ranks do not divide over 7", "--nnodes 4, 6 or 8"),
+        ("k2", K2_DECODE + " --dp 7", "into 7 attention groups", "--dp-size"),
+        ("k2", K2_DECODE + " --dp 8", "64 attention heads do not divide over 12", "--dp-size 3, 6 or 12"),
+        ("k2", K2_DECODE.replace("--enable-dp-lm-head", ""), "163840", "--enable-dp-lm-head"),
+        ("k2", K2_DECODE.replace("--moe-dense-tp-size 1", ""), "18432", "--moe-dense-tp-size 1"),
+        ("k2", K2_DECODE + " --speculative-algorithm NEXTN", "has none", "NGRAM"),
+        ("k2", K2_PREFILL + " --page-size 64 --chunked-prefill-size 8000", "250 tokens", "6144 or 8192"),
+        ("r1", "--gpu h200 --tp 2", "does not fit", "it fits on 8"),
+        ("r1", "--gpu h100 --gpus 8", "no layout fits", "it fits on 16"),
+        ("r1", "--gpu h200 --tp 8 --ep 3", "3 expert groups", "--ep-size 1, 2 or 4"),
+        ("r1", "--gpu h200 --tp 32 --moe-dense-tp-size 1", "2048 does not split 32", "--ep-size 2, 4 or 8"),
+        ("r1", "--gpu h200 --tp 8 --dp 2 --nnodes 2", "whole replicas", "--enable-dp-attention"),
+        ("r1", "--gpu h200 --tp 8 --mem-fraction-static 0.5", "weights alone", "use 0.5"),
+        ("r1", "--gpu h200 --tp 8 --context-length 200000", "163840", "max_position_embeddings"),
+        ("r1", "--gpu h200 --tp 8 --pp 2", "pipeline parallelism", "use 1"),
+        ("r1", "--gpu-memory 81559 --tp 16", "81559", "MiB"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_numbers_and_a_remedy(plan, model, flags, cause, remedy):
+    result = plan(model, flags + " --json")
+    assert (result.returncode, result.stdout) == (2, "")
+    first, rest = result.stderr[result.stderr.index("error: ") :].split("\n", 1)
+    assert cause in first
+    assert remedy in rest
+
+
+def test_a_decode_worker_may_have_a_chunk_that_is_no_multiple_of_the_page(figures):
+    assert figures("k2", K2_DECODE + " --page-size 64")["prefill_tokens_per_dp"] == 85
+
+
+@pytest.mark.parametrize(("model", "gpus"), [("r1", 8), ("r1", 32), ("k2", 96)])
+def test_each_listed_layout_plans_as_its_command_says(figures, model, gpus):
+    layouts = figures(model, f"--gpu h200 --gpus {gpus} --context-length 32768")["layouts"]
+    assert len(layouts) > 2
+    totals = [layout["kv_tokens_total"] for layout in layouts]
+    assert totals == sorted(totals, reverse=True)
+    for layout in layouts:
+        flags = layout.pop("command").removeprefix("shoal serve").replace("$NODE_RANK", "0")
+        assert layout.items() <= figures(model, flags + " --gpu h200").items()
+        assert layout["world_size"] == gpus
+
+
+CLEAN = json.dumps(R1, indent=2)
+WITH_DECIMALS = CLEAN.replace(": 61,", ": 61.0,").replace("163840", "1.6384e5")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [b"\xef\xbb\xbf" + CLEAN.encode(), CLEAN.replace("\n", "\r\n").encode(), WITH_DECIMALS.encode()],
+    ids=["byte-order mark", "Windows line ends", "whole floats"],
+)
+def test_a_config_as_people_save_it_gives_the_clean_plan(figures, tmp_path, saved):
+    clean = figures("r1", "--gpu h200 --tp 8")
+    (tmp_path / "config.json").write_bytes(saved)
+    assert json.loads(run("plan", tmp_path, "--gpu=h200", "--tp=8", "--json").stdout) == clean
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN.replace("7168,", "7168,,").encode(), "line 4"),
+        (CLEAN.replace("7168", '"7168"').encode(), '"hidden_size" is "7168"'),
+        (CLEAN.replace("kv_lora_rank", "kv_rank").encode(), '"kv_lora_rank" is missing'),
+        (CLEAN.replace("deepseek_v3", "mamba").encode(), "deepseek_v2"),
+        (CLEAN.replace('"fp8"', '"awq"').encode(), '"quant_method" is "awq"'),
+        (CLEAN.replace('"n_group": 8', '"n_group": 7').encode(), "256 experts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_config_that_cannot_be_read_says_why(tmp_path, saved, words):
+    (tmp_path / "config.json").write_bytes(saved)
+    result = run("plan", "--model-path", tmp_path, "--gpu", "h200", "--tp", 8)
+    assert result.returncode == 2
+    assert "config.json" in result.stderr
+    assert words in result.stderr

@@ -1,0 +1,16 @@
+import pytest
+from shoal_process import DEFAULT_MODEL, Server
+
+
+@pytest.fixture(scope="session")
+def chat_server():
+    """The default model, fetched by its hub id as `make serve` fetches it."""
+    with Server(DEFAULT_MODEL, "--enable-cache-report") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def client(chat_server):
+    import openai
+
+    return openai.OpenAI(base_url=chat_server.url + "/v1", api_key="unused", max_retries=0)

@@ -1,0 +1,206 @@
+"""Every family's log-probabilities against transformers in FP32."""
+
+import copy
+import functools
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from shoal_process import Server, run
+from small_checkpoints import FAMILIES, load_oracle, oracle_logprobs, write_checkpoint
+
+WINDOW = 64
+PROMPT_LENGTHS = [600, 3, 150, 41]  # Chunks of 256 give both of MLA's forms, over a cached prefix.
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @functools.cache
+    def make(family):
+        folder = tmp_path_factory.mktemp(family)
+        weights = write_checkpoint(folder / "published", family)
+        oracle = load_oracle(folder / "oracle", weights)
+        return SimpleNamespace(folder=folder / "published", oracle=oracle)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def served(checkpoint):
+    """Each request's tokens, and Shoal's log-probabilities for all but the first of them."""
+
+    @functools.cache
+    def serve(family, device):
+        folder = checkpoint(family).folder
+        if device == "cuda":
+            if family.startswith("odd_sizes"):
+                pytest.skip("CUDA takes only sizes that suit tensor cores")
+            if (probe := run("plan", "--model-path", folder, "--device", "cuda")).returncode == 1:
+                pytest.skip(probe.stderr)
+        draw = random.Random(0)
+        prompts = [[draw.randrange(509) for _ in range(length)] for length in PROMPT_LENGTHS]
+        sampling = {"temperature": 1, "max_new_tokens": WINDOW, "ignore_eos": True, "sampling_seed": 5}
+        flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 256, "--max-total-tokens", 4096]
+        with Server(folder, *flags, device=device) as server:
+            # The later, shorter prompts are computed while the first is decoding.
+            replies = server.generate(prompts, sampling, return_logprob=True, logprob_start_len=0)
+        results = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            meta = reply["meta_info"]
+            entries = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+            assert [token for _, token, _ in entries] == prompt + reply["output_ids"]
+            assert len(reply["output_ids"]) == WINDOW
+            results.append((prompt + reply["output_ids"], [value for value, _, _ in entries[1:]]))
+        return results
+
+    return serve
+
+
+def errors(oracle, tokens, logprobs):
+    expected = oracle_logprobs(oracle, tokens)[range(len(tokens) - 1), tokens[1:]]
+    return (torch.tensor(logprobs) - expected).abs()
+
+
+def violations(oracle, results, family, device):
+    """What is past the bounds, as text. Empty if all is well."""
+    median = 0.15 if device == "cuda" and family.endswith("fp8") else 0.05
+    found = []
+    for tokens, logprobs in results:
+        error = errors(oracle, tokens, logprobs)
+        if device == "reference":
+            checks = {"largest": (error.max(), 0.001)}
+        else:
+            checks = {
+                "decoded median": (error[-WINDOW:].median(), median),
+                "worst window": (error.unfold(0, WINDOW, 1).median(-1).values.max(), 2 * median),
+            }
+            if len(tokens) > 2 * WINDOW:
+                checks["prompt median"] = (error[:-WINDOW].median(), median)
+        print(family, device, len(tokens), {name: f"{x:.2g}" for name, (x, _) in checks.items()})
+        found += [f"{name} {x:.4f}" for name, (x, bound) in checks.items() if not x <= bound]
+    return found
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_log_probabilities_agree_with_transformers(checkpoint, served, family, device):
+    assert violations(checkpoint(family).oracle, served(family, device), family, device) == []
+
+
+def routers(model):
+    return [layer.mlp.gate for layer in model.model.layers[1:]]
+
+
+def reroute(model, *, bias_in_weights=False, group_by_max=False, excluded=-torch.inf):
+    def forward(gate, hidden):
+        logits = hidden.view(-1, hidden.shape[-1]) @ gate.weight.T
+        biased = logits.sigmoid() + gate.e_score_correction_bias
+        groups = biased.view(len(biased), gate.num_group, -1)
+        group_scores = groups.topk(1 if group_by_max else 2).values.sum(-1)
+        kept = group_scores >= group_scores.topk(gate.topk_group).values[:, -1:]
+        chosen = groups.where(kept[..., None], excluded).flatten(1).topk(gate.top_k).indices
+        weights = (biased if bias_in_weights else logits.sigmoid()).gather(1, chosen)
+        return logits, weights / weights.sum(-1, keepdim=True) * gate.routed_scaling_factor, chosen
+
+    for gate in routers(model):
+        gate.forward = functools.partial(forward, gate)
+
+
+def scale_twice(model):
+    for gate in routers(model):
+        gate.routed_scaling_factor **= 2
+
+
+def drop_yarn_correction(model):
+    for layer in model.model.layers:
+        layer.self_attn.scaling = 192**-0.5
+
+
+def pair_halves_in_rope(model):
+    model.config.rope_interleave = False
+
+
+MISTAKES = {
+    "bias in the experts' weights": functools.partial(reroute, bias_in_weights=True),
+    "groups scored by their maximum": functools.partial(reroute, group_by_max=True),
+    "excluded groups set to zero": functools.partial(reroute, excluded=0.0),
+    "routed scale applied twice": scale_twice,
+    "no mscale in the softmax scale": drop_yarn_correction,
+    "half-split RoPE": pair_halves_in_rope,
+}
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_known_mistake_fails_the_comparison(checkpoint, served, mistake, device):
+    """A distance is the same from either side, so each mistake is planted in the oracle."""
+    oracle = copy.deepcopy(checkpoint("v3").oracle)
+    MISTAKES[mistake](oracle)
+    assert violations(oracle, served("v3", device)[:1], "v3", device) != []
+
+
+def test_the_planted_router_is_right_when_given_no_mistake(checkpoint, served):
+    oracle = copy.deepcopy(checkpoint("v3").oracle)
+    reroute(oracle)
+    assert violations(oracle, served("v3", "reference")[:1], "v3", "reference") == []
+
+
+@pytest.fixture(scope="module")
+def llama(checkpoint):
+    with Server(checkpoint("llama").folder, "--skip-tokenizer-init", device="reference") as server:
+        yield server
+
+
+def test_top_and_requested_log_probabilities_are_the_oracles(checkpoint, llama):
+    prompt, asked = list(range(7, 47)), [3, 500]
+    llama.generate(prompt, {"max_new_tokens": 1})  # Fills the cache, which scoring must not use.
+    reply = llama.generate(
+        prompt,
+        {"max_new_tokens": 3, "temperature": 0.5, "ignore_eos": True},
+        return_logprob=True,
+        logprob_start_len=20,
+        top_logprobs_num=4,
+        token_ids_logprob=asked,
+    )
+    meta = reply["meta_info"]
+    expected = oracle_logprobs(checkpoint("llama").oracle, prompt + reply["output_ids"])[20:-1]
+    assert meta["cached_tokens"] == 16
+    assert meta["input_token_logprobs"][0] == [None, prompt[20], None]
+    tops = meta["input_top_logprobs"][1:] + meta["output_top_logprobs"]
+    chosen = meta["input_token_ids_logprobs"][1:] + meta["output_token_ids_logprobs"]
+    for row, top, requested in zip(expected, tops, chosen, strict=True):
+        assert [token for _, token, _ in top + requested] == row.topk(4).indices.tolist() + asked
+        for value, token, _ in top + requested:
+            assert value == pytest.approx(row[token].item(), abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"repetition_penalty": 1.8}, {"repetition_penalty": 1.8}),
+        ({"logit_bias": {"9": 6.5, "11": -3}}, {"sequence_bias": [[[9], 6.5], [[11], -3.0]]}),
+        (
+            {"logit_bias": {"1": 50}, "min_new_tokens": 5},
+            {"sequence_bias": [[[1], 50.0]], "min_new_tokens": 5},
+        ),
+    ],
+)
+def test_logit_changes_give_the_tokens_that_transformers_gives(checkpoint, llama, ours, theirs):
+    prompt = [5, 9, 200, 31, 9, 77]
+    generate = functools.partial(
+        checkpoint("llama").oracle.generate, torch.tensor([prompt]), max_new_tokens=24
+    )
+    expected = generate(**theirs)[0, len(prompt) :].tolist()
+    assert expected != generate()[0, len(prompt) :].tolist()
+    assert llama.generate(prompt, {"max_new_tokens": 24} | ours)["output_ids"] == expected
+
+
+def test_frequency_and_presence_penalties_follow_openais_formula(checkpoint, llama):
+    prompt, output = [5, 9, 200, 31], []
+    for _ in range(40):
+        counts = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=509)
+        logprobs = oracle_logprobs(checkpoint("llama").oracle, prompt + output)[-1]
+        output.append((logprobs - 1.5 * counts + 0.4 * (counts > 0)).argmax().item())
+    sampling = {"frequency_penalty": 1.5, "presence_penalty": -0.4, "ignore_eos": True}
+    assert llama.generate(prompt, sampling | {"max_new_tokens": 40})["output_ids"] == output

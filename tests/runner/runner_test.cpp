@@ -1,0 +1,216 @@
+#include "runner/runner.h"
+
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <filesystem>
+#include <random>
+
+#include "backend/cpu/cpu_device.h"
+#include "backend/cuda/cuda_module.h"
+#include "runner/recording_device.h"
+#include "scheduler/scheduler.h"
+
+namespace shoal {
+namespace {
+
+constexpr int64_t kVocab = 320;
+constexpr const char* kLatentModel = R"({
+  "model_type": "deepseek_v3", "vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 2,
+  "num_attention_heads": 2, "intermediate_size": 256, "max_position_embeddings": 512,
+  "q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+  "v_head_dim": 128, "first_k_dense_replace": 1, "n_routed_experts": 16, "n_shared_experts": 1,
+  "moe_intermediate_size": 128, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2})";
+constexpr const char* kFp8 =
+    R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
+constexpr const char* kGrouped =
+    R"({"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64})";
+constexpr const char* kTiny = R"({"hidden_size": 8, "intermediate_size": 8, "q_lora_rank": 8,
+  "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4,
+  "moe_intermediate_size": 4, "num_attention_heads": 1})";
+
+// A dummy model on a device, behind a real scheduler.
+class Bench {
+ public:
+  Bench(Device& device, const char* overrides, const PlanOptions& options)
+      : plan(make_plan(parse_model_config(kLatentModel, overrides), options, {false, 16 * kGiB},
+                       device.sizing())),
+        runner(plan, device, comm, *dummy_source()),
+        scheduler_({.pages = plan.kv_pages,
+                    .page_size = plan.limits.page_size,
+                    .max_running = plan.limits.requests,
+                    .prefill_tokens = plan.limits.prefill_tokens,
+                    .headroom_tokens = 0}) {}
+
+  // Every log-probability of each request: its prompt's, then its output's.
+  std::vector<std::vector<float>> run(const std::vector<Request>& requests) {
+    Effects effects;
+    const int64_t first = next_id_;
+    for (const Request& request : requests) {
+      scheduler_.apply(Submit{RequestId{next_id_++}, std::make_shared<Request>(request)}, effects);
+    }
+    for (std::deque<PendingStep> pending;; pending.pop_front()) {
+      while (auto step = scheduler_.plan()) pending.push_back(runner.launch(std::move(*step)));
+      if (pending.empty()) break;
+      scheduler_.apply(pending.front()(), effects);
+    }
+    std::vector<std::vector<float>> logprobs(requests.size());
+    for (const auto& [id, output] : effects) {
+      for (const auto* list : {&output.prompt_scores, &output.scores}) {
+        for (const PositionScores& scores : *list) {
+          logprobs[static_cast<int64_t>(id) - first].push_back(scores.chosen.logprob);
+        }
+      }
+    }
+    return logprobs;
+  }
+
+  SingleRank comm;
+  const Plan plan;
+  Runner runner;
+
+ private:
+  Scheduler scheduler_;
+  int64_t next_id_ = 0;
+};
+
+// Its output is forced, so that rounding cannot send two back ends down different paths.
+Request scored_request(int64_t length, int64_t new_tokens, uint64_t seed) {
+  Request request{.sampling = {.max_new_tokens = new_tokens, .temperature = 0},
+                  .logprobs = LogprobParams{.prompt_start = 0}};
+  for (int64_t i = 0; i < length; ++i) {
+    request.prompt.push_back(static_cast<TokenId>(mix_bits(seed * 1000 + i) % kVocab));
+  }
+  request.sampling.logit_bias[request.prompt[0]] = 1000;
+  return request;
+}
+
+StepRow decode_row(int32_t seat, int64_t position, std::vector<PageId> pages, float temperature) {
+  return {.request = std::make_shared<Request>(Request{
+              .prompt = {1}, .sampling = {.temperature = temperature, .logit_bias = {{seat, 1}}}}),
+          .seat = seat,
+          .first_position = position,
+          .tokens = {TokenRef::last_sampled(seat)},
+          .pages = std::move(pages),
+          .samples = true};
+}
+
+TEST(Runner, TwoDecodeBatchesInOneBucketMakeTheSameCalls) {
+  for (const char* model : {"{}", kGrouped}) {
+    RecordingDevice device;
+    Bench bench(device, model, {.graph_batches = {1, 4}});
+    const auto calls_of = [&](std::vector<StepRow> rows) {
+      device.ops().calls.clear();
+      bench.runner.launch({.rows = std::move(rows)})();
+      return device.ops().calls;
+    };
+    const int64_t replays = device.replays;
+    const auto two = calls_of({decode_row(0, 3, {PageId{1}}, 0), decode_row(9, 0, {PageId{5}}, 0)});
+    const auto three =
+        calls_of({decode_row(4, 40, {PageId{7}, PageId{2}, PageId{3}}, 1),
+                  decode_row(1, 2, {PageId{4}}, 0), decode_row(2, 9, {PageId{6}}, 2)});
+    EXPECT_EQ(device.replays - replays, 4);  // A forward graph and a sampling graph, twice.
+    EXPECT_EQ(two, three);
+    EXPECT_NE(two, calls_of({decode_row(0, 3, {PageId{1}}, 0)}));
+  }
+}
+
+TEST(Runner, AnEmptyStepRunsEveryLayerAndRoutesNothing) {
+  RecordingDevice device;
+  Bench bench(device, "{}", {});
+  device.ops().routed_slots.clear();
+  EXPECT_TRUE(bench.runner.launch({})().rows.empty());
+  EXPECT_EQ(device.ops().routed_slots, std::set{kNoSlot});
+}
+
+TEST(Runner, DummyWeightsRouteToEveryExpert) {
+  RecordingDevice device;
+  Bench bench(device, "{}", {});
+  device.ops().routed_slots.clear();
+  bench.run({scored_request(100, 1, 0)});
+  EXPECT_EQ(device.ops().routed_slots.size(), 16);
+}
+
+// The runner aborts if a step has more tokens, rows or pages than the plan gave it room for.
+TEST(Runner, AnyLimitsAndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory) {
+  const auto solo_device = make_reference_device();
+  Bench solo(*solo_device, kTiny, {});
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): the run must repeat.
+  const auto between = [&](int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random() % (most - least + 1));
+  };
+  for (int round = 0; round < 24; ++round) {
+    const int64_t page_size = between(1, 20);
+    const bool huge_steps = round % 8 == 0;  // They pass the tiles of attention and of the logits.
+    const PlanOptions options{.context_length = 200,
+                              .max_total_tokens = huge_steps ? 8000 : between(220, 600),
+                              .max_running_requests = huge_steps ? 200 : between(1, 12),
+                              .chunked_prefill_size = -1,
+                              .max_prefill_tokens = huge_steps ? 3000 : between(1, 300),
+                              .page_size = page_size,
+                              .graph_max_batch = between(1, 8)};
+    const auto device = make_reference_device();
+    Bench bench(*device, kTiny, options);
+    std::vector<Request> requests(huge_steps ? 160 : between(1, 12));
+    for (Request& request : requests) {
+      request = scored_request(between(1, huge_steps ? 30 : 170), between(0, 30), between(0, 3));
+      if (between(0, 1) == 0) request.logprobs->prompt_start.reset();
+    }
+
+    const auto together = bench.run(requests);
+    EXPECT_EQ(device->allocated_bytes(), bench.plan.bytes.allocated());
+    for (size_t i = 0; i < requests.size(); ++i) {
+      const std::vector<float> alone = solo.run({requests[i]})[0];
+      ASSERT_EQ(together[i].size(), alone.size());
+      for (size_t j = 0; j < alone.size(); ++j) ASSERT_NEAR(together[i][j], alone[j], 1e-4);
+    }
+  }
+}
+
+using DeviceAndModel = std::tuple<std::string, std::string>;
+class WholeModel : public testing::TestWithParam<DeviceAndModel> {};
+
+// Needs no Python, so it also runs from prebuilt binaries. The bounds are those that the
+// comparisons with transformers use.
+TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
+  const auto& [device_name, model_name] = GetParam();
+  const char* model = model_name == "fp8" ? kFp8 : model_name == "grouped" ? kGrouped : "{}";
+  std::unique_ptr<Device> device;
+  try {
+    const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+    device = device_name == "cuda" ? open_cuda_device(folder / "../lib/libshoal_cuda.so", 0)
+                                   : make_cpu_device({.threads = 2});
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnavailable) throw;
+    GTEST_SKIP() << error.what();
+  }
+  const PlanOptions options{.max_running_requests = 4,
+                            .chunked_prefill_size = 192,
+                            .page_size = 64,
+                            .graph_batches = {4}};
+  const std::vector requests{scored_request(20, 12, 1), scored_request(200, 8, 2),
+                             scored_request(3, 9, 3)};
+  const auto reference = make_reference_device();
+  const auto expected = Bench(*reference, model, options).run(requests);
+  const auto actual = Bench(*device, model, options).run(requests);
+
+  const bool fp8_activations = model_name == "fp8" && device->sizing().quantizes_activations();
+  for (size_t i = 0; i < requests.size(); ++i) {
+    ASSERT_EQ(actual[i].size(), expected[i].size());
+    std::vector<float> errors(actual[i].size());
+    std::ranges::transform(actual[i], expected[i], errors.begin(),
+                           [](float a, float b) { return std::abs(a - b); });
+    std::ranges::sort(errors);
+    EXPECT_LT(errors[errors.size() / 2], fp8_activations ? 0.15 : 0.05) << "request " << i;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Devices, WholeModel,
+                         testing::Combine(testing::Values("cpu", "cuda"),
+                                          testing::Values("latent", "fp8", "grouped")),
+                         [](const testing::TestParamInfo<DeviceAndModel>& info) {
+                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
+                         });
+
+}  // namespace
+}  // namespace shoal

@@ -1,0 +1,1 @@
+shoal_test(scheduler SOURCES scheduler_test.cpp simulation.cpp LINK shoal_scheduler)

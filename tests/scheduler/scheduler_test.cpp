@@ -1,0 +1,221 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "scheduler/simulation.h"
+
+namespace shoal {
+namespace {
+
+SchedulerOptions small(int64_t pages) {
+  return {
+      .pages = pages, .page_size = 4, .max_running = 4, .prefill_tokens = 64, .headroom_tokens = 0};
+}
+
+Request counting(int64_t length, int64_t max_new_tokens, TokenId first = 0) {
+  Request request{.prompt = std::vector<TokenId>(length), .sampling = {max_new_tokens}};
+  std::iota(request.prompt.begin(), request.prompt.end(), first);
+  return request;
+}
+
+std::vector<float> logprobs_of(const Output& output) {
+  std::vector<float> values;
+  values.reserve(output.prompt_scores.size());
+  for (const PositionScores& scores : output.prompt_scores) values.push_back(scores.chosen.logprob);
+  return values;
+}
+
+TEST(Scheduler, CancelKeepsPagesUntilTheRunningStepFinishes) {
+  Simulation sim(small(2));
+  const RequestId id = sim.submit(counting(5, 2));
+  sim.launch_step();
+
+  sim.cancel(id);
+  EXPECT_EQ(sim.free_pages(), 0);
+
+  sim.finish_step();
+  EXPECT_EQ(sim.free_pages(), 2);
+}
+
+TEST(Scheduler, PlansTheNextStepBeforeTheLastOnesTokensAreRead) {
+  Simulation sim(small(8));
+  sim.submit(counting(3, 5));
+  ASSERT_NE(sim.launch_step(), nullptr);
+  const StepPlan* second = sim.launch_step();
+  ASSERT_NE(second, nullptr);
+  EXPECT_EQ(second->rows.at(0).first_position, 3);
+  EXPECT_EQ(sim.launch_step(), nullptr);
+}
+
+TEST(Scheduler, DecodesAlongsideTheChunksOfALongPrompt) {
+  Simulation sim(small(100));
+  sim.submit(counting(2, 20));
+  sim.launch_step();
+  sim.submit(counting(150, 1, 1000));
+  for (const size_t chunk : {64, 64, 22}) {
+    const StepPlan* step = sim.launch_step();
+    ASSERT_EQ(step->rows.size(), 2);
+    EXPECT_EQ(step->rows[0].tokens.size(), 1);
+    EXPECT_EQ(step->rows[1].tokens.size(), chunk);
+    sim.finish_step();
+  }
+}
+
+TEST(Scheduler, RequestsThatArriveTogetherComputeTheirCommonPrefixOnce) {
+  Simulation sim(small(100));
+  sim.submit(counting(21, 1));
+  const RequestId second = sim.submit(counting(23, 1));
+  sim.run_until_idle();
+  EXPECT_EQ(sim.output(second).cached_tokens, 20);
+  EXPECT_EQ(sim.computed_positions(), 21 + 3);
+}
+
+TEST(Scheduler, AnotherSaltOrAFlushGetsNoCachedPages) {
+  Simulation sim(small(100));
+  const auto cached_tokens = [&](const std::string& salt) {
+    Request request = counting(9, 1);
+    request.cache_salt = salt;
+    const RequestId id = sim.submit(request);
+    sim.run_until_idle();
+    return sim.output(id).cached_tokens;
+  };
+  EXPECT_EQ(cached_tokens("a"), 0);
+  EXPECT_EQ(cached_tokens("b"), 0);
+  EXPECT_EQ(cached_tokens("a"), 8);
+  sim.flush_cache();
+  EXPECT_EQ(cached_tokens("a"), 0);
+}
+
+TEST(Scheduler, EvictsTheTailOfTheLeastRecentlyUsedPrefix) {
+  Simulation sim(small(7));
+  const auto cached_tokens = [&](TokenId first) {
+    const RequestId id = sim.submit(counting(9, 1, first));
+    sim.run_until_idle();
+    return sim.output(id).cached_tokens;
+  };
+  for (const TokenId first : {100, 200, 300}) cached_tokens(first);
+  EXPECT_EQ(cached_tokens(100), 8);
+  EXPECT_EQ(cached_tokens(400), 0);  // Takes the one free page, and both of 200's.
+  EXPECT_EQ(cached_tokens(100), 8);
+  EXPECT_EQ(cached_tokens(300), 8);
+  EXPECT_EQ(cached_tokens(200), 0);
+}
+
+TEST(Scheduler, PreemptsTheNewestRequestWhenPagesRunOut) {
+  Simulation sim(small(6));
+  const RequestId older = sim.submit(counting(4, 18));
+  const RequestId newer = sim.submit(counting(4, 18, 50));
+  sim.run_until_idle();
+  EXPECT_EQ(sim.output(older).preemptions, 0);
+  EXPECT_GT(sim.output(newer).preemptions, 0);
+  EXPECT_EQ(sim.output(newer).tokens, HashModel::expected(counting(4, 18, 50)).tokens);
+}
+
+// One seed picks the limits, the requests, and when each arrives, runs and is cancelled.
+class RandomRun {
+ public:
+  explicit RandomRun(uint64_t seed) : random_(seed), options_(pick_options()), sim_(options_) {}
+
+  struct Coverage {
+    int64_t finished = 0, cancelled = 0, preempted = 0, reused = 0;
+  };
+
+  void run(Coverage& seen) {
+    for (int64_t actions = between(20, 200); actions > 0; --actions) act();
+    sim_.run_until_idle();
+    EXPECT_EQ(sim_.load().waiting + sim_.load().running, 0);
+    EXPECT_EQ(sim_.free_pages(), options_.pages);
+    for (const auto& [id, request] : requests_) check(id, request, seen);
+  }
+
+ private:
+  int64_t between(int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random_() % (most - least + 1));
+  }
+
+  SchedulerOptions pick_options() {
+    return {.pages = between(2, 24),
+            .page_size = between(1, 6),
+            .max_running = between(1, 8),
+            .prefill_tokens = between(1, 24),
+            .prefix_cache = between(0, 3) > 0,
+            .headroom_tokens = between(0, 2) == 0 ? between(1, 16) : 0};
+  }
+
+  Request pick_request() {
+    const int64_t capacity = options_.pages * options_.page_size;
+    Request request{.cache_salt = between(0, 7) == 0 ? "other" : ""};
+    if (!requests_.empty() && between(0, 1) == 0) {  // A later turn of an earlier conversation.
+      const RequestId earlier{between(0, std::ssize(requests_) - 1)};
+      request.prompt = requests_[earlier].prompt;
+      const std::vector<TokenId>& reply = sim_.output(earlier).tokens;
+      request.prompt.insert(request.prompt.end(), reply.begin(), reply.end());
+    }
+    const int64_t length = between(1, between(1, capacity));
+    while (std::ssize(request.prompt) < length) {
+      request.prompt.push_back(static_cast<TokenId>(between(0, 1)));
+    }
+    request.prompt.resize(length);
+    request.sampling = {.max_new_tokens = between(0, capacity - length),
+                        .seed = static_cast<uint64_t>(between(0, 1))};
+    if (between(0, 3) == 0) request.sampling.stop_tokens = {0};
+    if (between(0, 3) == 0) request.logprobs = {.prompt_start = between(0, length)};
+    return request;
+  }
+
+  void act() {
+    const SchedulerLoad load = sim_.load();
+    const int64_t roll = between(0, 99);
+    if (roll < 15) {
+      const Request request = pick_request();
+      requests_[sim_.submit(request)] = request;
+    } else if (roll < 19 && !requests_.empty()) {
+      const RequestId id{between(0, std::ssize(requests_) - 1)};
+      if (!sim_.output(id).finish) cancelled_.insert(id);
+      sim_.cancel(id);
+    } else if (roll < 22 && load.running + load.waiting == 0) {
+      sim_.flush_cache();
+    } else if (roll < 65 || load.steps_in_flight == 0) {
+      sim_.launch_step();
+    } else {
+      sim_.finish_step();
+    }
+  }
+
+  void check(RequestId id, const Request& request, Coverage& seen) {
+    const Output& output = sim_.output(id);
+    Output expected = HashModel::expected(request);
+    seen.preempted += output.preemptions > 0 ? 1 : 0;
+    seen.reused += output.cached_tokens > 0 ? 1 : 0;
+    if (cancelled_.contains(id)) {
+      ++seen.cancelled;
+      expected.tokens.resize(std::min(expected.tokens.size(), output.tokens.size()));
+    } else {
+      ++seen.finished;
+      ASSERT_TRUE(output.finish);
+      EXPECT_EQ(output.finish->reason, expected.finish->reason);
+      EXPECT_EQ(logprobs_of(output), logprobs_of(expected));
+    }
+    EXPECT_EQ(output.tokens, expected.tokens);
+  }
+
+  std::mt19937_64 random_;
+  SchedulerOptions options_;
+  Simulation sim_;
+  std::map<RequestId, Request> requests_;
+  std::set<RequestId> cancelled_;
+};
+
+TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
+  RandomRun::Coverage seen;
+  for (uint64_t seed = 0; seed < 2000 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    RandomRun(seed).run(seen);
+  }
+  EXPECT_GT(std::min({seen.finished, seen.cancelled, seen.preempted, seen.reused}), 1000);
+}
+
+}  // namespace
+}  // namespace shoal

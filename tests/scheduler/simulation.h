@@ -1,0 +1,62 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+
+#include "scheduler/scheduler.h"
+
+namespace shoal {
+
+// A model whose every answer depends on the whole prefix. Each KV slot holds a hash of the tokens
+// up to it, and is read back through the step's page tables, so a wrong page, an early release or
+// a false cache hit changes the tokens.
+class HashModel {
+ public:
+  static constexpr TokenId kVocab = 5;  // Small, so that outputs often repeat other prompts.
+
+  explicit HashModel(int64_t page_size) : page_size_(page_size) {}
+  StepResult run(const StepPlan& step);
+
+  // What a request must give, computed with no scheduler.
+  static Output expected(const Request& request);
+
+ private:
+  int64_t page_size_;
+  std::map<std::pair<PageId, int64_t>, uint64_t> slots_;
+  std::map<int32_t, TokenId> sampled_by_seat_;
+};
+
+// A scheduler in front of a HashModel, with the test in charge of time. It checks every step
+// against the limits, and that no page in use by a step in flight is written by a stranger.
+class Simulation {
+ public:
+  explicit Simulation(const SchedulerOptions& options);
+
+  RequestId submit(Request request);
+  void cancel(RequestId id);
+  void flush_cache();
+  const StepPlan* launch_step();  // Null if the scheduler has none.
+  void finish_step();             // The oldest one.
+  void run_until_idle();
+
+  SchedulerLoad load() const { return scheduler_.load(); }
+  int64_t free_pages() const { return options_.pages - load().held_pages; }
+  const Output& output(RequestId id) { return outputs_[id]; }
+  int64_t computed_positions() const { return computed_positions_; }
+
+ private:
+  void apply(Event event);
+  void check(const StepPlan& step) const;
+
+  SchedulerOptions options_;
+  Scheduler scheduler_;
+  HashModel model_;
+  std::deque<StepPlan> in_flight_;
+  std::map<RequestId, Output> outputs_;
+  std::set<RequestId> cancelled_;
+  int64_t next_id_ = 0;
+  int64_t computed_positions_ = 0;
+};
+
+}  // namespace shoal

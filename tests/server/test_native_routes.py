@@ -1,0 +1,176 @@
+import json
+
+import pytest
+from shoal_process import DEFAULT_MODEL, tiny_server
+
+COUNTING = "1, 2, 3, 4,"
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    flags = ["--context-length", 64, "--stream-output"]
+    with tiny_server(tmp_path_factory.mktemp("tiny"), *flags) as server:
+        yield server
+
+
+def test_streamed_events_are_cumulative(chat_server):
+    body = {"text": COUNTING, "sampling_params": {"temperature": 0, "max_new_tokens": 6}}
+    events = chat_server.stream("/generate", body)
+    assert [event["text"] for event in events] == [" 5, 6,"[: i + 1] for i in range(6)]
+    assert [len(event["output_ids"]) for event in events] == [1, 2, 3, 4, 5, 6]
+    reasons = [event["meta_info"]["finish_reason"] for event in events]
+    assert reasons == [None] * 5 + [{"type": "length", "length": 6}]
+
+
+def test_stream_output_and_interval_shape_the_events(tiny):
+    sampling = {"temperature": 0, "max_new_tokens": 8, "stream_interval": 3}
+    events = tiny.stream("/generate", {"input_ids": [1, 2], "sampling_params": sampling})
+    whole = tiny.generate([1, 2], sampling)["output_ids"]
+    assert [event["output_ids"] for event in events] == [whole[:1], whole[1:4], whole[4:7], whole[7:]]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "text", "matched"),
+    [
+        ({"stop": "7"}, " 5, 6, ", "7"),
+        ({"stop": ["7"], "no_stop_trim": True}, " 5, 6, 7", "7"),
+        ({"stop_regex": r"[6-9],"}, " 5, 6,", r"[6-9],"),
+        ({"stop_token_ids": [28]}, " 5", 28),
+        ({"stop_token_ids": [28], "no_stop_trim": True}, " 5,", 28),
+        ({"stop": ",", "min_new_tokens": 4}, " 5, 6", ","),
+    ],
+)
+def test_each_kind_of_stop(chat_server, sampling, text, matched):
+    reply = chat_server.generate(COUNTING, sampling)
+    assert reply["text"] == text
+    assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": matched}
+
+
+def test_special_tokens_can_be_shown_and_run_past(chat_server):
+    sampling = {"logit_bias": {"2": 100}, "max_new_tokens": 2, "ignore_eos": True}
+    assert chat_server.generate("Hi", sampling)["text"] == ""
+    shown = chat_server.generate("Hi", sampling | {"skip_special_tokens": False})
+    assert shown["text"] == "<|im_end|>" * 2
+
+
+def test_a_prefill_only_request_fills_the_cache_until_it_is_flushed(tiny):
+    prompt = list(range(40))
+    first = tiny.generate(prompt, {"max_new_tokens": 0})
+    assert first["output_ids"] == []
+    assert first["meta_info"]["finish_reason"] == {"type": "length", "length": 0}
+    cached = tiny.generate(prompt, {"max_new_tokens": 9})
+    assert cached["meta_info"]["cached_tokens"] == 32
+    assert tiny.status("/flush_cache", method="POST") == 200
+    fresh = tiny.generate(prompt, {"max_new_tokens": 9})
+    assert (fresh["meta_info"]["cached_tokens"], fresh["output_ids"]) == (0, cached["output_ids"])
+
+
+def test_a_batch_takes_settings_for_each_prompt(tiny):
+    params = [{"max_new_tokens": 2}, {"max_new_tokens": None}, {}]
+    body = {"input_ids": [[1], [2, 3], [4]], "sampling_params": params, "rid": ["a", "b", "c"]}
+    metas = [reply["meta_info"] for reply in tiny.call("/generate", body)]
+    assert [(m["id"], m["completion_tokens"]) for m in metas] == [("a", 2), ("b", 62), ("c", 63)]
+
+
+def test_tokenize_and_detokenize_are_inverses(chat_server):
+    text = "Grüße, 世界 🌍\n\t end"
+    encoded = chat_server.call("/tokenize", {"prompt": text})
+    assert encoded["count"] == len(encoded["tokens"]) > 5
+    assert chat_server.call("/detokenize", {"tokens": encoded["tokens"]}) == {"text": text}
+
+
+@pytest.mark.parametrize("prefix", ["/", "/get_"])
+def test_information_routes(chat_server, prefix):
+    model = chat_server.call(prefix + "model_info")
+    assert (model["model_path"], model["model_type"]) == (DEFAULT_MODEL, "llama")
+    server = chat_server.call(prefix + "server_info")
+    assert server["max_total_tokens"] == 4 * server["context_length"] == 4 * 8192
+    assert server["internal_states"][0]["memory_usage"]["token_capacity"] == 4 * 8192
+    assert 64 % server["page_size"] == 0
+    assert chat_server.status("/health") == chat_server.status("/health_generate") == 200
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("temperature", -1),
+        ("temperature", "hot"),
+        ("top_p", 0),
+        ("top_p", 1.5),
+        ("top_k", 0),
+        ("top_k", 2.5),
+        ("min_p", 2),
+        ("frequency_penalty", 3),
+        ("presence_penalty", -3),
+        ("repetition_penalty", 2.5),
+        ("max_new_tokens", -1),
+        ("max_new_tokens", 10**30),
+        ("min_new_tokens", 500),
+        ("n", 0),
+        ("logit_bias", {"97": 1}),
+        ("logit_bias", {"word": 1}),
+        ("stop_token_ids", [97]),
+        ("stop", ["needs a tokenizer"]),
+        ("json_schema", "{}"),
+        ("max_tokens", 5),
+    ],
+)
+def test_a_bad_sampling_parameter_is_named(tiny, key, value):
+    body = {"input_ids": [1], "sampling_params": {key: value}, "stream": True}
+    assert f"sampling_params.{key}" in tiny.call("/generate", body, 400)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({}, "text or input_ids is required"),
+        ({"input_ids": []}, "input_ids must be"),
+        ({"input_ids": [1, 97]}, "input_ids[1] must be a whole number from 0 to 96, not 97"),
+        ({"input_ids": [[1], [-1]]}, "input_ids[1][0]"),
+        ({"input_ids": [1] * 100, "stream": True}, "maximum context length is 64"),
+        ({"input_ids": [1] * 60, "sampling_params": {"max_new_tokens": 5}}, "ask for at most 4"),
+        ({"input_ids": [[1], [2]], "sampling_params": [{}]}, "1 entries for 2 prompts"),
+        ({"input_ids": [1], "token_ids_logprob": [97]}, "token_ids_logprob[0]"),
+        ({"input_ids": [1], "top_logprobs_num": 98}, "top_logprobs_num"),
+        ({"input_ids": [1], "logprob_start_len": 2}, "logprob_start_len"),
+        ({"input_ids": [1], "lora_path": "x"}, "lora_path is not supported"),
+        ({"input_ids": [1], "cache_salt": 5}, "cache_salt must be a string"),
+        ({"text": "hi"}, "--skip-tokenizer-init"),
+        (b'{"input_ids": [1', "not valid JSON"),
+        (b'{"text": "\xff"}', "not valid JSON"),
+        (b"[1]", "must be a JSON object"),
+        (b'{"a":' + b"[" * 100_000, "nests deeper"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_body_is_explained(tiny, body, words):
+    assert words in tiny.call("/generate", body, 400)["error"]["message"]
+
+
+def test_a_body_with_a_byte_order_mark_and_whole_floats_is_the_clean_one(tiny):
+    body = {"input_ids": [1.0, 2], "sampling_params": {"temperature": 0, "max_new_tokens": 4.0}}
+    saved = b"\xef\xbb\xbf" + json.dumps(body, indent=1).replace("\n", "\r\n").encode()
+    expected = tiny.generate([1, 2], {"max_new_tokens": 4})["output_ids"]
+    assert tiny.call("/generate", saved)["output_ids"] == expected
+
+
+def test_wrong_routes_and_methods_say_what_is_right(tiny):
+    assert "/v1" in tiny.call("/chat/completions", {}, 404)["message"]
+    assert "POST" in tiny.call("/generate", status=405)["message"]
+    form = {"Content-Type": "text/plain"}
+    assert "application/json" in tiny.call("/v1/completions", {}, 400, headers=form)["message"]
+
+
+def test_auto_truncate_cuts_instead_of_refusing(tmp_path):
+    with tiny_server(tmp_path, "--context-length", 64, "--allow-auto-truncate") as server:
+        meta = server.generate([1] * 100, {"max_new_tokens": 50})["meta_info"]
+    assert (meta["prompt_tokens"], meta["completion_tokens"]) == (63, 1)
+
+
+def test_an_api_key_guards_all_but_health_and_is_never_shown(tmp_path):
+    with tiny_server(tmp_path, "--api-key", "s3cret") as server:
+        assert server.status("/health") == 200
+        for header in ["", "Bearer s3cre", "Bearer s3crets3cret", "Basic s3cret"]:
+            assert server.status("/server_info", headers={"Authorization": header}) == 401
+        info = server.call("/server_info", headers={"Authorization": "Bearer s3cret"})
+    assert "s3cret" not in json.dumps(info) + "".join(server.log)

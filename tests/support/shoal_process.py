@@ -1,0 +1,123 @@
+"""Runs the shoal program as users do."""
+
+import json
+import os
+import re
+import subprocess
+import threading
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("SHOAL_BUILD_DIR", ROOT / "build"))
+PROGRAM = BUILD / "bin" / "shoal"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY_CONFIG = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 97,
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 100_000,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 8,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}
+
+
+def write_config(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def run(*words, env=None):
+    command = [PROGRAM, *map(str, words)]
+    env = os.environ | (env or {})
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=env)
+
+
+class Server:
+    """`shoal serve` on a free loopback port, ready when the constructor returns."""
+
+    def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=()):
+        command = [*wrapper, program, "serve", "--model-path", model, "--port", 0]
+        command += ["--device", device, *flags]
+        self.process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True)
+        self.log = []
+        for line in self.process.stderr:
+            self.log.append(line)
+            if ready := re.search(r"ready to roll at (http://[\d.]+:(\d+))", line):
+                self.url, self.port = ready[1], int(ready[2])
+                break
+        else:
+            self.stop()
+            raise RuntimeError("".join(self.log))
+        self.reader = threading.Thread(target=self.log.extend, args=[self.process.stderr])
+        self.reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def open(self, path, body=None, headers=None, method=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request, timeout=600
+            )
+        except urllib.error.HTTPError as error:
+            return error
+
+    def status(self, path, body=None, **options):
+        with self.open(path, body, **options) as response:
+            return response.status
+
+    def call(self, path, body=None, status=200, **options):
+        with self.open(path, body, **options) as response:
+            text = response.read().decode()
+            assert response.status == status, text
+            return json.loads(text)
+
+    def generate(self, prompt, sampling=None, **fields):
+        key = "text" if isinstance(prompt, str) else "input_ids"
+        params = {"temperature": 0} | (sampling or {})
+        return self.call("/generate", {key: prompt, "sampling_params": params, **fields})
+
+    def stream(self, path, body):
+        with self.open(path, body | {"stream": True}) as response:
+            assert response.headers["Content-Type"].startswith("text/event-stream")
+            *events, done, rest = response.read().decode().split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def wait_for_load(self, **wanted):
+        """Polls until /get_load shows the wanted values."""
+        for _ in range(200_000):
+            [load] = self.call("/get_load")
+            if wanted.items() <= load.items():
+                return
+        raise AssertionError(f"the load stayed at {load}")
+
+
+def tiny_server(folder, *flags, **options):
+    """Random weights and no tokenizer: thousands of tokens a second."""
+    model = write_config(folder, TINY_CONFIG)
+    flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--cpu-threads", 1, *flags]
+    return Server(model, *flags, **options)

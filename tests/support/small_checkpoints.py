@@ -1,0 +1,251 @@
+"""Small random checkpoints in the published layout, and the same weights in transformers."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+COMMON = {
+    "vocab_size": 509,
+    "hidden_size": 256,
+    "intermediate_size": 320,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 2560,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000,
+    "hidden_act": "silu",
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 64, "beta_fast": 8}
+LATENT = COMMON | {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_scaling": YARN | {"beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+V2 = LATENT | {"model_type": "deepseek_v2", "scoring_func": "softmax", "norm_topk_prob": False}
+V3 = LATENT | {
+    "model_type": "deepseek_v3",
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+GROUPED = COMMON | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+}
+
+FAMILIES = {
+    "v2_lite": V2
+    | {
+        "topk_method": "greedy",
+        "q_lora_rank": None,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 1.0,
+        "rope_scaling": YARN | {"beta_slow": 1, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "v2": V2 | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0},
+    "v3": V3,
+    "v3_fp8": V3 | FP8,
+    "moonlight": V3 | {"q_lora_rank": None, "rope_scaling": None, "n_group": 1, "topk_group": 1},
+    "kimi_k2_fp8": V3
+    | FP8
+    | {
+        "model_type": "kimi_k2",
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_theta": 50000.0,
+        "rope_scaling": LATENT["rope_scaling"] | {"beta_fast": 1.0},
+    },
+    "llama": GROUPED
+    | {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    },
+    "qwen2": GROUPED | {"model_type": "qwen2", "rope_scaling": YARN},
+    "qwen3": GROUPED | {"model_type": "qwen3", "head_dim": 128},
+    "qwen3_moe": GROUPED
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 16,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    # No size is a multiple of any vector's, and every FP8 block at an edge is partial.
+    "odd_sizes_fp8": V3
+    | FP8
+    | {
+        "hidden_size": 139,
+        "intermediate_size": 261,
+        "moe_intermediate_size": 37,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "q_lora_rank": 45,
+        "kv_lora_rank": 131,
+        "qk_nope_head_dim": 27,
+        "qk_rope_head_dim": 10,
+        "v_head_dim": 19,
+    },
+}
+
+
+class Weights(dict):
+    """Tensors by published name, large enough that every part of the model moves the logits."""
+
+    def __init__(self, config):
+        self.config = config
+        self.hidden = config["hidden_size"]
+        self.generator = torch.Generator().manual_seed(0)
+        tied = config["tie_word_embeddings"]
+        self.matrix("model.embed_tokens", config["vocab_size"], self.hidden, 2 if tied else 16)
+        for layer in range(config["num_hidden_layers"]):
+            at = f"model.layers.{layer}."
+            self.gain(at + "input_layernorm", self.hidden)
+            self.gain(at + "post_attention_layernorm", self.hidden)
+            attention = self.latent if "kv_lora_rank" in config else self.grouped
+            attention(at + "self_attn.")
+            self.mlp(at + "mlp", layer)
+        self.gain("model.norm", self.hidden)
+        if not tied:
+            self.matrix("lm_head", config["vocab_size"], self.hidden, 2)
+
+    def random(self, *shape):
+        return torch.randn(*shape, generator=self.generator)
+
+    def gain(self, name, size):
+        self[name + ".weight"] = (1 + 0.2 * self.random(size)).bfloat16()
+
+    def matrix(self, name, rows, columns, gain=1.0, bias=False):
+        self[name + ".weight"] = (self.random(rows, columns) * gain / columns**0.5).bfloat16()
+        if bias:
+            self[name + ".bias"] = (0.3 * self.random(rows)).bfloat16()
+
+    def latent(self, at):
+        c = self.config
+        heads, rank, latent = c["num_attention_heads"], c["q_lora_rank"], c["kv_lora_rank"]
+        nope, rope, value = c["qk_nope_head_dim"], c["qk_rope_head_dim"], c["v_head_dim"]
+        if rank:
+            self.matrix(at + "q_a_proj", rank, self.hidden)
+            self.gain(at + "q_a_layernorm", rank)
+        self.matrix(at + ("q_b_proj" if rank else "q_proj"), heads * (nope + rope), rank or self.hidden)
+        self.matrix(at + "kv_a_proj_with_mqa", latent + rope, self.hidden)
+        self.gain(at + "kv_a_layernorm", latent)
+        self.matrix(at + "kv_b_proj", heads * (nope + value), latent)
+        self.matrix(at + "o_proj", self.hidden, heads * value)
+
+    def grouped(self, at):
+        c = self.config
+        width, biased = c["head_dim"], c.get("attention_bias", False)
+        for name, heads in [("q", "attention"), ("k", "key_value"), ("v", "key_value")]:
+            rows = c[f"num_{heads}_heads"] * width
+            self.matrix(f"{at}{name}_proj", rows, self.hidden, 1.2, biased or c["model_type"] == "qwen2")
+        self.matrix(at + "o_proj", self.hidden, c["num_attention_heads"] * width, bias=biased)
+        if c["model_type"].startswith("qwen3"):
+            self.gain(at + "q_norm", width)
+            self.gain(at + "k_norm", width)
+
+    def ffn(self, at, width, gain=1.0):
+        self.matrix(at + ".gate_proj", width, self.hidden)
+        self.matrix(at + ".up_proj", width, self.hidden)
+        self.matrix(at + ".down_proj", self.hidden, width, gain)
+
+    def mlp(self, at, layer):
+        c = self.config
+        experts = c.get("n_routed_experts") or c.get("num_experts")
+        if not experts or layer < c.get("first_k_dense_replace", 0) or layer in c.get("mlp_only_layers", []):
+            self.ffn(at, c["intermediate_size"])
+            return
+        self.matrix(at + ".gate", experts, self.hidden, 1.5)
+        if c.get("topk_method") == "noaux_tc":
+            self[at + ".gate.e_score_correction_bias"] = 0.3 * self.random(experts) - 0.8
+        for expert in range(experts):
+            self.ffn(f"{at}.experts.{expert}", c["moe_intermediate_size"], 0.6)
+        if shared := c.get("n_shared_experts"):
+            self.ffn(at + ".shared_experts", shared * c["moe_intermediate_size"])
+
+
+def quantize(weight, generator):
+    """Gives FP8 values, a different scale for each 128 x 128 block, and what the two stand for."""
+    rows, columns = weight.shape
+    spread = 1 + 3 * torch.rand(-(-rows // 128), -(-columns // 128), generator=generator)
+    scales = weight.float().abs().max() / 448 * spread
+    each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+    values = (weight.float() / each).to(torch.float8_e4m3fn)
+    return values, scales, values.float() * each
+
+
+def save(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    files = {name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        shard = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        save_file(shard, folder / file, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def write_checkpoint(folder, family):
+    """Writes the checkpoint, and gives the true values of its weights."""
+    config = FAMILIES[family]
+    weights = Weights(config)
+    stored = dict(weights)
+    for name in [name for name in weights if "_proj" in name and "quantization_config" in config]:
+        stored[name], stored[name + "_scale_inv"], weights[name] = quantize(
+            weights[name], weights.generator
+        )
+    save(folder, config, stored)
+    return weights
+
+
+def load_oracle(folder, weights):
+    """Transformers in FP32. It needs a GPU for FP8, so it gets the values that those stand for."""
+    config = {key: value for key, value in weights.config.items() if key != "quantization_config"}
+    config["model_type"] = config["model_type"].replace("kimi_k2", "deepseek_v3")
+    save(folder, config, {name: tensor.float() for name, tensor in weights.items()})
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(report.values()), report
+    return model.eval()
+
+
+@torch.no_grad()
+def oracle_logprobs(model, tokens):
+    """Row i is the distribution of the token after position i."""
+    return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
