@@ -17,6 +17,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace shoal::cpu::HWY_NAMESPACE {
 
+inline constexpr int64_t kLineColumns = 32;
+
+// Cache entries are too short and too scattered for the hardware to fetch them in time.
+HWY_INLINE void prefetch_rows(std::span<const BF16* const> rows, int64_t first, int64_t end,
+                              int64_t first_column, int64_t end_column) {
+  for (int64_t row = first; row < std::min(end, std::ssize(rows)); ++row) {
+    for (int64_t column = first_column; column < end_column; column += kLineColumns)
+      hwy::Prefetch(rows[row] + column);
+  }
+}
+
 // Moves four pairs of each of four rows, from `column`, to their places in a panel.
 HWY_INLINE void transpose_pairs(const BF16* const* rows, int64_t column, BF16* out) {
   constexpr hn::Full128<uint16_t> kHalves;
@@ -41,22 +52,19 @@ HWY_INLINE void transpose_pairs(const BF16* const* rows, int64_t column, BF16* o
 }
 
 inline void pack_rows(std::span<const BF16* const> rows, int64_t columns, BF16* panel) {
-  constexpr int64_t kLineColumns = 32;  // These fill one cache line of a row.
   const int64_t count = std::ssize(rows);
   const PanelLayout layout{kStripRows, columns};
   const int64_t whole_rows = count / 4 * 4;
   const int64_t whole_columns = columns / 8 * 8;
+  prefetch_rows(rows, 0, kStripRows, 0, columns);
   for (int64_t first = 0; first < whole_rows; first += kStripRows) {
     const int64_t end = std::min(first + kStripRows, whole_rows);
+    BF16* strip = panel + layout.row_offset(first);
     for (int64_t column = 0; column < whole_columns; column += 8) {
-      // Rows are too short and too scattered for the hardware to fetch them ahead.
-      if (column % kLineColumns == 0) {
-        for (int64_t row = end; row < std::min(end + kStripRows, count); ++row) {
-          hwy::Prefetch(rows[row] + column);
-        }
-      }
+      if (column % kLineColumns == 0)
+        prefetch_rows(rows, end, end + kStripRows, column, column + 1);
       for (int64_t row = first; row < end; row += 4) {
-        transpose_pairs(&rows[row], column, panel + layout.index(row, column));
+        transpose_pairs(&rows[row], column, strip + column * kStripRows + 2 * (row - first));
       }
     }
   }
@@ -72,7 +80,10 @@ inline void pack_transposed(std::span<const BF16* const> rows, int64_t columns, 
   constexpr hn::Rebind<uint16_t, FloatTag> kHalves;
   const int64_t count = std::ssize(rows);
   const PanelLayout layout{kStripRows, kTileKeys};  // Panels follow each other as strips do.
+  constexpr int64_t kRowsAhead = 16;
+  prefetch_rows(rows, 0, kRowsAhead, 0, columns);
   for (int64_t row = 0; row < count; row += 2) {
+    prefetch_rows(rows, row + kRowsAhead, row + kRowsAhead + 2, 0, columns);
     const auto* even = reinterpret_cast<const uint16_t*>(rows[row]);
     const auto* odd = row + 1 < count ? reinterpret_cast<const uint16_t*>(rows[row + 1]) : nullptr;
     for_each_vector(0, columns, [=](auto at) HWY_ATTR {
