@@ -1,4 +1,4 @@
-"""Installs the packages of an environment.yml from conda-forge: conda_environment.py FILE FOLDER."""
+"""Installs an environment.yml from conda-forge. Usage: conda_environment.py FILE FOLDER."""
 
 import asyncio
 import re

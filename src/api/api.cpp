@@ -17,6 +17,8 @@ struct Route {
   std::string_view methods;
   Answer answer = nullptr;
   Start start = nullptr;
+
+  bool takes_new_work() const { return start != nullptr || path.starts_with("/health"); }
 };
 
 // From the engine's real progress, and never by running a request.
@@ -88,17 +90,20 @@ http::Piece one_model(const Service& service, std::string_view name) {
 void Api::open(const Service& service) {
   const std::scoped_lock lock(mutex_);
   service_ = &service;
+  open_ = true;
 }
 
 void Api::close(std::string phase) {
   const std::scoped_lock lock(mutex_);
-  service_ = nullptr;
+  open_ = false;
   phase_ = std::move(phase);
 }
 
-const Service& Api::ready_service() const {
+const Service& Api::ready_service(bool for_new_work) const {
   const std::scoped_lock lock(mutex_);
-  if (service_ == nullptr) throw Error(ErrorKind::kUnavailable, "the server is " + phase_);
+  if (service_ == nullptr || (for_new_work && !open_)) {
+    throw Error(ErrorKind::kUnavailable, "the server is " + phase_);
+  }
   return *service_;
 }
 
@@ -125,7 +130,7 @@ ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
         invalid("the API key is missing or wrong", "send it as Authorization: Bearer KEY"), 401));
   }
   if (path.starts_with(kModelPrefix) && path != kModelPrefix && request.method == "GET") {
-    return ready(one_model(ready_service(), path.substr(kModelPrefix.size())));
+    return ready(one_model(ready_service(false), path.substr(kModelPrefix.size())));
   }
 
   if (path.ends_with('/')) path.remove_suffix(1);
@@ -141,7 +146,7 @@ ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
                                      fmt::format("use {}", route->methods)),
                              405));
   }
-  const Service& service = ready_service();
+  const Service& service = ready_service(route->takes_new_work());
   const Json body = body_of(request);
   if (route->start != nullptr) return route->start(service, Field(body), std::move(wake));
   return ready(route->answer(service, Field(body)));

@@ -17,7 +17,7 @@ class Api final : public http::Handler {
   explicit Api(std::string key) : key_(std::move(key)) {}
 
   void open(const Service& service);
-  // Replies under way go on, and new requests get 503 with `phase`, such as "loading weights".
+  // From now on, generating and health checks get 503 with `phase`, such as "shutting down".
   void close(std::string phase);
 
   std::unique_ptr<http::Reply> handle(const http::Request& request, http::Wake wake) override;
@@ -25,11 +25,12 @@ class Api final : public http::Handler {
 
  private:
   std::unique_ptr<http::Reply> dispatch(const http::Request& request, http::Wake wake) const;
-  const Service& ready_service() const;
+  const Service& ready_service(bool for_new_work) const;
 
   std::string key_;
   mutable std::mutex mutex_;
   const Service* service_ = nullptr;
+  bool open_ = false;
   std::string phase_ = "starting";
 };
 

@@ -52,6 +52,37 @@ Json read_tools(const Field& body) {
   return tools.empty() || (choice && choice.json() == "none") ? Json() : body["tools"].json();
 }
 
+// Returns whether any call's arguments, which clients send as JSON text, became an object.
+bool parse_call_arguments(Json& messages) {
+  bool changed = false;
+  for (Json& message : messages) {
+    if (!message.contains("tool_calls") || !message["tool_calls"].is_array()) continue;
+    for (Json& call : message["tool_calls"]) {
+      if (!call.contains("function") || !call["function"].contains("arguments")) continue;
+      Json& arguments = call["function"]["arguments"];
+      if (!arguments.is_string()) continue;
+      try {
+        arguments = parse_body(arguments.get_ref<const std::string&>());
+        changed = true;
+      } catch (const Error&) {
+        continue;  // Models do write broken JSON, and the conversation must still go on.
+      }
+    }
+  }
+  return changed;
+}
+
+// Most templates expect arguments as an object. DeepSeek's join them to text, and reject one.
+std::string render(const ChatTemplate& chat_template, const ChatInput& input) {
+  ChatInput parsed = input;
+  if (!parse_call_arguments(parsed.messages)) return chat_template.render(input);
+  try {
+    return chat_template.render(parsed);
+  } catch (const Error&) {
+    return chat_template.render(input);
+  }
+}
+
 std::vector<TokenId> render_prompt(const Service& service, const Field& body) {
   const Field messages = body["messages"];
   ChatInput input{.messages = read_messages(messages),
@@ -66,6 +97,12 @@ std::vector<TokenId> render_prompt(const Service& service, const Field& body) {
     input.variables.emplace("reasoning_effort", effort.text());
   }
 
+  if (const Field enabled = body["reasoning"]["enabled"]) {
+    for (const char* name : {"thinking", "enable_thinking"}) {
+      input.variables.emplace(name, enabled.flag(false));
+    }
+  }
+
   service.tokenizer_for(messages);
   if (!service.chat_template) {
     throw messages.error(
@@ -74,7 +111,7 @@ std::vector<TokenId> render_prompt(const Service& service, const Field& body) {
   }
   std::string text;
   try {
-    text = service.chat_template->render(input);
+    text = render(*service.chat_template, input);
   } catch (const Error& error) {
     throw messages.error("cannot be rendered: " + error.one_line());
   }
@@ -134,7 +171,7 @@ ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake 
   require_plain_text(body);
   auto format = std::make_unique<ChatFormat>(service, body);
   Task common{.id = format->id()};
-  common.request.cache_salt = read_cache_salt(body);
+  common.request.cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]);
   const int64_t top = body["top_logprobs"].integer(0, max_top_logprobs(service), 0);
   if (body["logprobs"].flag(false)) common.request.logprobs = {.top = top};
   common.request.prompt = render_prompt(service, body);
@@ -144,10 +181,10 @@ ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake 
       .min_tokens = "min_tokens",
       .seed = "seed",
       .defaults = service.options.chat_defaults};
-  std::vector<Task> tasks;
-  add_tasks(service, body, dialect, body["messages"], std::move(common), tasks);
-  return start_generation(service, std::move(tasks), std::move(format), body["stream"].flag(false),
-                          std::move(wake));
+  TaskList list;
+  add_tasks(service, body, dialect, body["messages"], std::move(common), list);
+  return start_generation(service, std::move(list.tasks), std::move(format),
+                          body["stream"].flag(false), std::move(wake));
 }
 
 }  // namespace shoal::api

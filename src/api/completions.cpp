@@ -90,7 +90,7 @@ ReplyPtr completions(const Service& service, const Field& body, http::Wake wake)
     throw body["best_of"].error("above n is not supported; use n, and choose among the results");
   }
   Task common{.id = format->id()};
-  common.request.cache_salt = read_cache_salt(body);
+  common.request.cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]);
   if (const Field top = body["logprobs"]; top && top.json() != false) {
     common.request.logprobs = {
         .prompt_start = format->echoes() ? std::optional<int64_t>(0) : std::nullopt,
@@ -98,16 +98,17 @@ ReplyPtr completions(const Service& service, const Field& body, http::Wake wake)
   }
 
   const Dialect dialect{"max_tokens", "min_tokens", "seed", kUsualMaxTokens};
-  std::vector<Task> tasks;
+  TaskList list;
   for (const Field& prompt : split_prompts(body["prompt"])) {
     common.request.prompt = read_prompt(service, prompt);
-    const size_t first = tasks.size();
-    add_tasks(service, body, dialect, prompt, common, tasks);
-    for (size_t i = first; i < tasks.size(); ++i)
-      format->add_choice(prompt, tasks[i].request.prompt);
+    const size_t first = list.tasks.size();
+    add_tasks(service, body, dialect, prompt, common, list);
+    for (size_t i = first; i < list.tasks.size(); ++i) {
+      format->add_choice(prompt, list.tasks[i].request.prompt);
+    }
   }
-  return start_generation(service, std::move(tasks), std::move(format), body["stream"].flag(false),
-                          std::move(wake));
+  return start_generation(service, std::move(list.tasks), std::move(format),
+                          body["stream"].flag(false), std::move(wake));
 }
 
 }  // namespace shoal::api

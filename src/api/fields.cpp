@@ -1,5 +1,6 @@
 #include "api/fields.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/json_error.h"
@@ -104,7 +105,10 @@ std::vector<Field> Field::one_or_more(int64_t limit) const {
 }
 
 bool Field::is_set() const {
-  return *this && !value_->empty() && *value_ != false && *value_ != 0 && *value_ != "";
+  const auto set = [](const Json& value) {
+    return !value.empty() && value != false && value != 0 && value != "";
+  };
+  return *this && (is_list() ? std::any_of(value_->begin(), value_->end(), set) : set(*value_));
 }
 
 bool Field::flag(bool fallback) const {

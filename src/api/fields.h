@@ -33,7 +33,7 @@ class Field {
   // Like items(), but a single value counts as a list of one.
   std::vector<Field> one_or_more(int64_t limit) const;
   bool is_list() const { return *this && value_->is_array(); }
-  // Present, and not false, 0 or empty.
+  // Present, and not false, 0, empty or a list of those.
   bool is_set() const;
 
   bool flag(bool fallback) const;

@@ -125,10 +125,14 @@ class NativeFormat final : public Format {
               {"weight_version", options_.weight_version},
               {"total_retractions", total.preemptions}};
     if (const auto& params = choice.logprobs) {
-      const int64_t start = params->prompt_start.value_or(std::ssize(choice.prompt));
-      add_scores(
-          meta, "input", total.prompt_scores, *params,
-          start < std::ssize(choice.prompt) ? std::optional(choice.prompt[start]) : std::nullopt);
+      const bool lists_prompt = skipped.events == 0 && params->prompt_start &&
+                                *params->prompt_start < std::ssize(choice.prompt);
+      if (lists_prompt) {
+        add_scores(meta, "input", total.prompt_scores, *params,
+                   choice.prompt[*params->prompt_start]);
+      } else {
+        add_scores(meta, "input", {}, *params, {});
+      }
       add_scores(meta, "output", std::span(total.scores).subspan(skipped.tokens), *params, {});
     }
     if (total.finish) meta["e2e_latency"] = choice.seconds;
@@ -171,6 +175,8 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
   };
   const PerPrompt params = per_prompt("sampling_params");
   const PerPrompt ids = per_prompt("rid");
+  const PerPrompt salts = per_prompt("cache_salt");
+  const PerPrompt extra_keys = per_prompt("extra_key");
   const PerPrompt with_logprobs = per_prompt("return_logprob");
   const PerPrompt starts = per_prompt("logprob_start_len");
   const PerPrompt tops = per_prompt("top_logprobs_num");
@@ -178,15 +184,15 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
                          prompts.size());
   const Dialect dialect{"max_new_tokens", "min_new_tokens", "sampling_seed", kUsualMaxTokens};
 
-  std::vector<Task> tasks;
+  TaskList list;
   for (size_t i = 0; i < prompts.size(); ++i) {
     if (prompts[i].json().is_string() != static_cast<bool>(body["text"])) {
       throw prompts[i].must_be(body["text"] ? "a string" : "a list of token ids");
     }
     Task task;
-    task.id = ids[i].text(service.fresh_id());
+    task.id = read_label(ids[i], service.fresh_id());
     task.request.prompt = read_prompt(service, prompts[i]);
-    task.request.cache_salt = read_cache_salt(body);
+    task.request.cache_salt = read_cache_salt(salts[i], extra_keys[i]);
     if (ids[i] && is_batch(input) && !body["rid"].is_list()) task.id += fmt::format("_{}", i);
     const int64_t start = starts[i].integer(-1, std::ssize(task.request.prompt), -1);
     LogprobParams logprobs{
@@ -195,15 +201,15 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
         .tokens = read_token_ids(service, scored[i], RequestLimits::kScoredTokens)};
     if (with_logprobs[i].flag(false)) task.request.logprobs = std::move(logprobs);
     refuse_unknown_keys(params[i]);
-    add_tasks(service, params[i], dialect, prompts[i], std::move(task), tasks);
+    add_tasks(service, params[i], dialect, prompts[i], std::move(task), list);
   }
 
   const Field named = body["return_text_in_logprobs"];
   auto format = std::make_unique<NativeFormat>(
-      service.options, is_batch(input) || tasks.size() > 1,
+      service.options, is_batch(input) || list.tasks.size() > 1,
       named.flag(false) && service.tokenizer ? &*service.tokenizer : nullptr);
-  return start_generation(service, std::move(tasks), std::move(format), body["stream"].flag(false),
-                          std::move(wake));
+  return start_generation(service, std::move(list.tasks), std::move(format),
+                          body["stream"].flag(false), std::move(wake));
 }
 
 }  // namespace shoal::api

@@ -84,7 +84,10 @@ class Generation final : public http::Reply {
     choice.seconds = std::chrono::duration<double>(arrival.time - started_).count();
     if (const auto& finish = choice.total.finish) {
       --unfinished_;
-      if (finish->reason == Finish::Reason::kFailed) failure_ = failure(finish->text);
+      if (finish->reason == Finish::Reason::kFailed) {
+        const ErrorKind kind = finish->field.empty() ? ErrorKind::kFailed : ErrorKind::kInvalid;
+        failure_ = Error(kind, finish->text, {}, finish->field);
+      }
     }
     return &choice;
   }

@@ -24,8 +24,8 @@ Json framed(const Choice& choice, const Json& own_keys, bool is_last) {
 OpenAiFormat::OpenAiFormat(const Service& service, const Field& body, const Names& names)
     : service_(service),
       names_(names),
-      id_(body["rid"].text(names.id_prefix + service.fresh_id())),
-      model_(body["model"].text(service.options.model_name)),
+      id_(read_label(body["rid"], names.id_prefix + service.fresh_id())),
+      model_(read_label(body["model"], service.options.model_name)),
       choices_per_prompt_(body["n"].integer(1, kMaxChoices, 1)),
       final_usage_(body["stream_options"]["include_usage"].flag(false)),
       running_usage_(body["stream_options"]["continuous_usage_stats"].flag(false)) {}

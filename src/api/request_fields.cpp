@@ -8,7 +8,11 @@ namespace shoal::api {
 namespace {
 
 constexpr int64_t kMaxStops = 256;
-constexpr int64_t kMaxSaltBytes = 1024;
+constexpr int64_t kMaxLabelBytes = 1024;
+// Each sequence holds its own copy of these, so they are limited over a whole request.
+constexpr int64_t kMaxPromptTokens = 1 << 24;
+constexpr int64_t kMaxPromptScores = 1 << 22;
+constexpr int64_t kMaxStopBytes = 1 << 20;
 constexpr double kGreedyBelow = 1e-6;
 constexpr double kLargestTemperature = 1e6;
 constexpr double kLargestBias = 1e30;
@@ -125,6 +129,14 @@ void read_lengths(const Service& service, const Field& params, const Dialect& di
       params[dialect.min_tokens].integer(0, request.sampling.max_new_tokens, 0);
 }
 
+void charge(int64_t& spent, int64_t more, int64_t limit, const Field& field, const char* what) {
+  spent += more;
+  if (spent <= limit) return;
+  throw field.error(
+      fmt::format("brings the request, over all of its choices, past the limit of {} {}; split it",
+                  limit, what));
+}
+
 std::optional<uint64_t> read_seed(const Field& field) {
   if (!field) return std::nullopt;
   if (field.json().is_number_integer()) return field.json().get<uint64_t>();
@@ -177,7 +189,8 @@ std::vector<Field> split_prompts(const Field& prompts) {
 }
 
 void add_tasks(const Service& service, const Field& params, const Dialect& dialect,
-               const Field& prompt, Task common, std::vector<Task>& tasks) {
+               const Field& prompt, Task common, TaskList& list) {
+  std::vector<Task>& tasks = list.tasks;
   refuse_unsupported(params);
   common.request.sampling = read_sampling(service, params, dialect.defaults);
   read_lengths(service, params, dialect, prompt, common.request);
@@ -190,6 +203,21 @@ void add_tasks(const Service& service, const Field& params, const Dialect& diale
     throw params["n"].error(
         fmt::format("times the number of prompts is over the limit of {}", kMaxSequences));
   }
+  const int64_t length = std::ssize(common.request.prompt);
+  charge(list.prompt_tokens, count * length, kMaxPromptTokens, prompt, "prompt tokens");
+  if (const auto& logprobs = common.request.logprobs; logprobs && logprobs->prompt_start) {
+    const int64_t each = 1 + logprobs->top + std::ssize(logprobs->tokens);
+    charge(list.prompt_scores, count * (length - *logprobs->prompt_start) * each, kMaxPromptScores,
+           prompt, "prompt log-probabilities");
+  }
+  for (const auto& [key, stops] :
+       {std::pair{"stop", &common.text.stop}, {"stop_regex", &common.text.stop_regex}}) {
+    for (const std::string& stop : *stops) {
+      charge(list.stop_bytes, count * std::ssize(stop), kMaxStopBytes, params[key],
+             "bytes of stops");
+    }
+  }
+
   const std::optional<uint64_t> seed = read_seed(params[dialect.seed]);
   for (int64_t i = 0; i < count; ++i) {
     // The first choice is what the same seed gives alone.
@@ -208,16 +236,17 @@ void refuse_unsupported(const Field& object) {
   for (const char* key : {"data_parallel_rank", "routed_dp_rank"}) object[key].integer(0, 0, 0);
 }
 
-std::string read_cache_salt(const Field& body) {
-  std::string salt;
-  for (const char* key : {"cache_salt", "extra_key"}) {
-    const std::string part = body[key].text("");
-    if (std::ssize(part) > kMaxSaltBytes) {
-      throw body[key].error(fmt::format("is over the limit of {} bytes", kMaxSaltBytes));
-    }
-    salt += fmt::format("{}:{}", part.size(), part);
+std::string read_label(const Field& field, const std::string& fallback) {
+  std::string label = field.text(fallback);
+  if (field && std::ssize(label) > kMaxLabelBytes) {
+    throw field.error(fmt::format("is over the limit of {} bytes", kMaxLabelBytes));
   }
-  return salt;
+  return label;
+}
+
+std::string read_cache_salt(const Field& salt, const Field& extra_key) {
+  const std::string first = read_label(salt, "");
+  return fmt::format("{}:{}{}", first.size(), first, read_label(extra_key, ""));
 }
 
 int64_t max_top_logprobs(const Service& service) {

@@ -18,6 +18,14 @@ struct Dialect {
   SamplingParams defaults;
 };
 
+// A request's tasks, and what they have used of its limits.
+struct TaskList {
+  std::vector<Task> tasks;
+  int64_t prompt_tokens = 0;
+  int64_t prompt_scores = 0;
+  int64_t stop_bytes = 0;
+};
+
 // A prompt given as text or as token ids.
 std::vector<TokenId> read_prompt(const Service& service, const Field& prompt);
 // `field` names the text's origin in errors.
@@ -30,11 +38,13 @@ bool is_batch(const Field& prompts);
 
 // Appends the `n` tasks that `params` asks for. `common` has their id, prompt, logprobs and salt.
 void add_tasks(const Service& service, const Field& params, const Dialect& dialect,
-               const Field& prompt, Task common, std::vector<Task>& tasks);
+               const Field& prompt, Task common, TaskList& list);
 
 // Refuses the features that would change the output and that this server lacks.
 void refuse_unsupported(const Field& object);
-std::string read_cache_salt(const Field& body);
+// A short string, such as an id.
+std::string read_label(const Field& field, const std::string& fallback);
+std::string read_cache_salt(const Field& salt, const Field& extra_key);
 int64_t max_top_logprobs(const Service& service);
 
 }  // namespace shoal::api

@@ -19,7 +19,7 @@ class ConfigKeys {
   ConfigKeys(const nlohmann::json& object, std::string source);
 
   bool has(const std::string& key) const { return find(key) != nullptr; }
-  // From `least` to 2^24, so that no product of three sizes in a real model can overflow.
+  // From `least` to 2^24.
   int64_t size(const std::string& key, std::optional<int64_t> fallback = {},
                int64_t least = 1) const;
   std::optional<double> number(const std::string& key) const;

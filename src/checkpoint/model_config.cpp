@@ -15,7 +15,7 @@ namespace {
 constexpr std::array kLatentTypes{"deepseek_v2", "deepseek_v3", "kimi_k2", "deepseek_v32",
                                   "glm_moe_dsa"};
 constexpr std::array kGroupedTypes{"llama", "qwen2", "qwen3", "qwen3_moe"};
-constexpr int64_t kMaxLayers = 1024;
+
 constexpr const char* kFileRemedy = "save it as plain UTF-8 JSON, or download it again";
 
 bool is_one_of(const std::string& value, const auto& choices) {
@@ -199,6 +199,28 @@ void read_quantization(const ConfigKeys& top, ModelConfig& model) {
       keys->texts(keys->has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert");
 }
 
+// Far above any real model, and low enough that no byte count can overflow.
+void check_scale(const ModelConfig& model, const std::string& source) {
+  const int64_t head =
+      model.mla ? model.mla->latent + model.mla->nope + model.mla->rope + model.mla->value
+                : model.gqa->head_dim;
+  const std::tuple<const char*, int64_t, int64_t> sizes[] = {
+      {"the number of layers", model.layers, 1 << 10},
+      {"the hidden size", model.hidden, 1 << 17},
+      {"the width of all attention heads", model.heads * head, 1 << 20},
+      {"the width of all index heads",
+       model.indexer ? model.indexer->heads * model.indexer->head_dim : 0, 1 << 20},
+      {"the number of experts a token", model.moe ? model.moe->top_k : 0, 1 << 8},
+      {"the width of all experts",
+       model.moe ? model.moe->experts * model.moe->width + model.moe->shared_width : 0, 1 << 26}};
+  for (const auto& [what, size, limit] : sizes) {
+    if (size > limit) {
+      throw invalid(fmt::format("{}: {} is {}, and the limit is {}", source, what, size, limit),
+                    "correct the file");
+    }
+  }
+}
+
 }  // namespace
 
 bool ModelConfig::is_fp8(std::string_view module) const {
@@ -215,8 +237,12 @@ bool ModelConfig::is_fp8(std::string_view module) const {
 ModelConfig parse_model_config(std::string_view text, std::string_view overrides,
                                const std::string& source) {
   nlohmann::json object = parse_json_object(text, source, kFileRemedy);
-  object.update(parse_json_object(overrides, "--json-model-override-args",
-                                  R"(quote it like '{"num_hidden_layers": 5}')"));
+  const nlohmann::json changes = parse_json_object(overrides, "--json-model-override-args",
+                                                   R"(quote it like '{"num_hidden_layers": 5}')");
+  if (changes.contains("rope_theta") && object["rope_parameters"].is_object()) {
+    object["rope_parameters"].erase("rope_theta");
+  }
+  object.update(changes);
   const ConfigKeys keys(object, source);
 
   ModelConfig model;
@@ -237,9 +263,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
   model.hidden = keys.size("hidden_size");
   model.layers = keys.size("num_hidden_layers");
   model.mtp_layers = keys.size("num_nextn_predict_layers", 0, 0);
-  if (model.layers > kMaxLayers) {
-    throw keys.wrong("num_hidden_layers", fmt::format("the limit is {}", kMaxLayers));
-  }
+
   model.heads = keys.size("num_attention_heads");
   model.dense_width = keys.size("intermediate_size");
   model.max_positions = keys.size("max_position_embeddings");
@@ -247,7 +271,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
   model.tied_embeddings = keys.flag("tie_word_embeddings", false);
   model.eos_tokens = read_eos_tokens(keys);
   model.rope = read_rope(keys, model.max_positions);
-  if (model.rope.scaling == RopeConfig::Scaling::kYarn) {
+  if (model.rope.scaling != RopeConfig::Scaling::kLlama3) {
     const double stretched = model.rope.factor * static_cast<double>(model.rope.original_length);
     model.max_positions =
         std::max(model.max_positions, static_cast<int64_t>(std::min(stretched, 0x1p24)));
@@ -265,6 +289,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
   }
   model.moe = read_moe(keys, model);
   read_quantization(keys, model);
+  check_scale(model, source);
   return model;
 }
 

@@ -41,6 +41,21 @@ T parse_number(std::string_view subject, std::string digits, T least, T most) {
                             least, most));
 }
 
+// SGLang takes token counts such as 32k, 25.6k and 1Mi.
+int64_t parse_integer(const std::string& subject, const std::string& text, int64_t least,
+                      int64_t most) {
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"k", 1e3}, {"M", 1e6}, {"G", 1e9}, {"Ki", 0x1p10}, {"Mi", 0x1p20}, {"Gi", 0x1p30}};
+  for (const auto& [suffix, scale] : kUnits) {
+    if (!text.ends_with(suffix)) continue;
+    double count = 0;
+    const char* end = text.data() + text.size() - suffix.size();
+    if (std::from_chars(text.data(), end, count).ptr != end) break;
+    return parse_number(subject, fmt::format("{:.0f}", count * scale), least, most);
+  }
+  return parse_number(subject, text, least, most);
+}
+
 std::string shell_quoted(const std::string& word) {
   const bool plain = !word.empty() && std::ranges::all_of(word, [](unsigned char c) {
     return std::isalnum(c) != 0 ||
@@ -159,7 +174,7 @@ std::optional<std::string> Arguments::choice(std::string_view name,
 std::vector<int64_t> Arguments::integers(std::string_view name, int64_t least, int64_t most) const {
   std::vector<int64_t> numbers;
   for (const std::string& value : has(name) ? *find(name) : Values{}) {
-    numbers.push_back(parse_number(fmt::format("--{}", name), value, least, most));
+    numbers.push_back(parse_integer(fmt::format("--{}", name), value, least, most));
   }
   return numbers;
 }
@@ -182,6 +197,11 @@ std::optional<std::pair<std::string, std::string>> Arguments::variable(
     if (const auto value = environment_(spelling.c_str())) return std::pair(spelling, *value);
   }
   return std::nullopt;
+}
+
+bool Arguments::variable_is_on(const std::string& name) const {
+  const auto found = variable(name);
+  return found && found->second.find_first_of("1tTyY") == 0;
 }
 
 std::optional<int64_t> Arguments::integer_variable(const std::string& name, int64_t least,

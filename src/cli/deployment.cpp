@@ -110,6 +110,7 @@ Json server_info(const Options& options, const Plan& plan, const std::string& de
           {"disable_overlap_schedule", !server.overlap},
           {"disable_cuda_graph", plan.limits.graph_batches.empty()},
           {"cuda_graph_bs", plan.limits.graph_batches},
+          {"enable_deterministic_inference", options.plan.deterministic},
           {"allow_auto_truncate", server.truncate_prompts},
           {"stream_interval", server.stream_interval},
           {"stream_output", server.incremental_ids},
@@ -155,6 +156,12 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
 }
 
 Plan plan_to_serve(const Invocation& call, const ModelConfig& model, const BackEnd& back_end) {
+  if (back_end.hardware.gpu && call.options.plan.deterministic) {
+    throw invalid(
+        "--enable-deterministic-inference is refused on cuda: its attention splits keys by the "
+        "batch",
+        "drop the flag, or use --device cpu");
+  }
   Plan plan = make_plan(model, call.options.plan, back_end.hardware, *back_end.sizing);
   back_end.sizing->check_supported(plan.workload);
   for (const auto& [label, value] : describe_layout(plan)) call.log.info("{}: {}", label, value);

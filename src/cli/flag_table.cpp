@@ -48,6 +48,7 @@ std::vector<FlagRule> device_flags() {
       {kHonoured, "base-gpu-id=N", "the first GPU to use (0)"},
       {kHonoured, "cpu-threads=N", "threads of each CPU rank (its share of the cores)"},
       {kHonoured, "cpu-instruction-set=NAME", "such as avx2 (the fastest that the machine has)"},
+      {kHonoured, "enable-deterministic-inference", "the same bits in any batch (not on cuda)"},
       {kHonoured, "disable-cuda-graph|disable-decode-cuda-graph", "launch kernels one by one"},
       {kHonoured, "cuda-graph-max-bs|cuda-graph-max-bs-decode=N",
        "the largest graph's batch (512)"},
@@ -108,7 +109,7 @@ std::vector<FlagRule> not_served_flags() {
        "expert-distribution-recorder-mode=",
        "expert balancing is not built"},
       {kNotServed, "enable-two-batch-overlap", "two-batch overlap is not built"},
-      {kNotServed, "enable-deterministic-inference", "bit-for-bit results are not promised"},
+
       {kNotServed, "tool-call-parser= reasoning-parser=", "output parsers are not built"},
       {kNotServed, "admin-api-key=", "there is one key, --api-key"},
   };
@@ -375,6 +376,8 @@ std::vector<FlagRule> variable_table() {
   return {
       {kHonoured, "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK",
        "tokens that a rank sends in one low-latency round (128)"},
+      {kHonoured, "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
+       "lets --context-length pass the model's"},
       {kHonoured, "HF_HOME HF_HUB_CACHE HF_TOKEN HF_ENDPOINT HF_HUB_OFFLINE",
        "as in huggingface_hub"},
       {kNoEffect,

@@ -42,25 +42,27 @@ ServerOptions read_server(const Arguments& arguments, const std::string& model_p
     throw invalid("--api-key is empty", "give a key, or drop the flag to serve without one");
   }
   const bool incremental = arguments.has("incremental-streaming-output");
-  return {.host = arguments.text("host").value_or("127.0.0.1"),
-          .port = static_cast<uint16_t>(arguments.integer("port", 0, UINT16_MAX).value_or(30000)),
-          .api_key = arguments.text("api-key").value_or(""),
-          .model_name = arguments.text("served-model-name").value_or(model_path),
-          .weight_version = arguments.text("weight-version").value_or("default"),
-          .model_sampling_defaults =
-              arguments.choice("sampling-defaults", {"model", "openai"}) != "openai",
-          .seed = arguments.integer("random-seed", 0, INT64_MAX).value_or(std::random_device{}()),
-          .truncate_prompts = arguments.has("allow-auto-truncate"),
-          .stream_interval = arguments.integer("stream-interval", 1, kMaxCount).value_or(1),
-          .incremental_ids = incremental || arguments.has("stream-output"),
-          .incremental_text = incremental,
-          .report_cached_tokens = arguments.has("enable-cache-report"),
-          .steps_per_log_line = arguments.integer("decode-log-interval", 1, INT32_MAX).value_or(40),
-          .watchdog_seconds = arguments.number("watchdog-timeout", 0.001, 1e9),
-          .max_waiting = arguments.integer("max-queued-requests", 1, INT64_MAX).value_or(65536),
-          .conservativeness = arguments.number("schedule-conservativeness", 0, 1e4).value_or(1),
-          .prefix_cache = !arguments.has("disable-radix-cache"),
-          .overlap = !arguments.has("disable-overlap-schedule")};
+  return {
+      .host = arguments.text("host").value_or("127.0.0.1"),
+      .port = static_cast<uint16_t>(arguments.integer("port", 0, UINT16_MAX).value_or(30000)),
+      .api_key = arguments.text("api-key").value_or(""),
+      .model_name = arguments.text("served-model-name").value_or(model_path),
+      .weight_version = arguments.text("weight-version").value_or("default"),
+      .model_sampling_defaults =
+          arguments.choice("sampling-defaults", {"model", "openai"}) != "openai",
+      .seed =
+          arguments.integer("random-seed", INT64_MIN, INT64_MAX).value_or(std::random_device{}()),
+      .truncate_prompts = arguments.has("allow-auto-truncate"),
+      .stream_interval = arguments.integer("stream-interval", 1, kMaxCount).value_or(1),
+      .incremental_ids = incremental || arguments.has("stream-output"),
+      .incremental_text = incremental,
+      .report_cached_tokens = arguments.has("enable-cache-report"),
+      .steps_per_log_line = arguments.integer("decode-log-interval", 1, INT32_MAX).value_or(40),
+      .watchdog_seconds = arguments.number("watchdog-timeout", 0.001, 1e9),
+      .max_waiting = arguments.integer("max-queued-requests", 1, INT64_MAX).value_or(65536),
+      .conservativeness = arguments.number("schedule-conservativeness", 0, 1e4).value_or(1),
+      .prefix_cache = !arguments.has("disable-radix-cache"),
+      .overlap = !arguments.has("disable-overlap-schedule")};
 }
 
 LayoutOptions read_layout(const Arguments& arguments) {
@@ -112,6 +114,8 @@ PlanOptions read_plan(const Arguments& arguments) {
   plan.dispatch_tokens =
       arguments.integer_variable("SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK", 1, kMaxCount)
           .value_or(plan.dispatch_tokens);
+  plan.allow_longer_context = arguments.variable_is_on("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN");
+  plan.deterministic = arguments.has("enable-deterministic-inference");
   plan.fp8_kv =
       arguments.choice("kv-cache-dtype", {"auto", "bf16", "bfloat16", "fp8_e4m3"}) == "fp8_e4m3";
 

@@ -64,6 +64,13 @@ BackEnd planned_back_end(const Invocation& call) {
   return imagined_gpu(shown_mib * 99 / 100 * kMiB);
 }
 
+// The fewest nodes that hold equal shares.
+int64_t nodes_for(int64_t gpus) {
+  int64_t nodes = ceil_div(gpus, kGpusPerNode);
+  while (gpus % nodes != 0) ++nodes;
+  return nodes;
+}
+
 int64_t request_length(const Invocation& call, const Plan& plan) {
   return call.arguments.integer("request-length", 1, INT32_MAX)
       .value_or(std::min(plan.longest_request(), +kUsualRequestLength));
@@ -74,8 +81,8 @@ std::string fewest_gpus(const ModelConfig& model, const PlanOptions& options, co
                         int64_t tried) {
   for (int64_t count = 2; count <= 256; count *= 2) {
     if (count <= tried) continue;
-    const auto found = find_layouts(model, options, gpu.hardware, *gpu.sizing, count,
-                                    ceil_div(count, kGpusPerNode));
+    const auto found =
+        find_layouts(model, options, gpu.hardware, *gpu.sizing, count, nodes_for(count));
     if (!found.empty()) {
       return fmt::format("it fits on {0} of these GPUs: `shoal plan --gpus {0}` lists the layouts",
                          count);
@@ -87,14 +94,14 @@ std::string fewest_gpus(const ModelConfig& model, const PlanOptions& options, co
 void list_layouts(const Invocation& call, const ModelConfig& model, const BackEnd& gpu,
                   int64_t count) {
   const Arguments& arguments = call.arguments;
-  const int64_t nodes =
-      arguments.has("nnodes") ? call.options.plan.layout.nodes : ceil_div(count, kGpusPerNode);
+  const int64_t nodes = arguments.has("nnodes") ? call.options.plan.layout.nodes : nodes_for(count);
   const auto found =
       find_layouts(model, call.options.plan, gpu.hardware, *gpu.sizing, count, nodes);
   if (found.empty()) {
-    throw invalid(fmt::format("no layout fits this model on {} GPUs of {}", count,
-                              format_bytes(gpu.hardware.memory_bytes)),
-                  fewest_gpus(model, call.options.plan, gpu, count));
+    throw invalid(
+        fmt::format("no layout fits this model on {} GPUs of {}, over {} node{}", count,
+                    format_bytes(gpu.hardware.memory_bytes), nodes, nodes == 1 ? "" : "s"),
+        fewest_gpus(model, call.options.plan, gpu, count));
   }
   const std::string other_flags = arguments.command_line([](const Flag& flag) {
     constexpr std::array kLeftOut{"config",         "nnodes",  "node-rank",

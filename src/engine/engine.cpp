@@ -35,10 +35,14 @@ std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
   const std::scoped_lock lock(mutex_);
   if (fault_) throw Error(ErrorKind::kUnavailable, fault_->what(), fault_->remedy());
   const SchedulerLoad load = scheduler_.load();
-  if (load.waiting >= options_.max_waiting) {
-    throw Error(ErrorKind::kUnavailable,
-                fmt::format("the request queue is full, with {} waiting", load.waiting),
-                "try again later, or raise --max-queued-requests");
+  const int64_t unseated =
+      std::ssize(submissions) - (options_.scheduler.max_running - load.running);
+  if (load.waiting + std::max<int64_t>(unseated, 1) > options_.max_waiting) {
+    throw Error(
+        ErrorKind::kUnavailable,
+        fmt::format("the request queue is full: {} are waiting, {} more came, and the limit is {}",
+                    load.waiting, submissions.size(), options_.max_waiting),
+        "try again later, or raise --max-queued-requests");
   }
   std::vector<RequestId> ids;
   for (Submission& submission : submissions) {
@@ -175,7 +179,8 @@ void Engine::add_text(Listener& listener, Output& output) {
     }
     if (output.finish) output.text += text.finish();
   } catch (const Error& error) {
-    output.finish = {.reason = Finish::Reason::kFailed, .text = error.one_line()};
+    output.finish = {
+        .reason = Finish::Reason::kFailed, .text = error.one_line(), .field = error.field()};
   }
   if (text.matched_stop()) {
     output.finish = {.reason = Finish::Reason::kStopText, .text = *text.matched_stop()};

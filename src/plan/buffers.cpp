@@ -78,7 +78,7 @@ StepArrays declare_step_arrays(const StepLimits& limits, const Allocate& allocat
   const int64_t tops = limits.tokens * RequestLimits::kTopLogprobs;
   StepArrays arrays;
   place(arrays.tokens, allocate, {limits.tokens});
-  place(arrays.sequences, allocate, {limits.requests});
+  place(arrays.sequences, allocate, {limits.sequences});
   place(arrays.pages, allocate,
         {limits.requests * ceil_div(limits.context_length, limits.page_size)});
   place(arrays.logit_rows, allocate, {limits.tokens});

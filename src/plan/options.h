@@ -34,6 +34,7 @@ struct PlanOptions {
   LayoutOptions layout;
   Role role = Role::kWhole;
   std::optional<int64_t> context_length;
+  bool allow_longer_context = false;  // Than the model's.
   std::optional<int64_t> max_total_tokens;
   std::optional<int64_t> max_running_requests;  // For all attention groups together.
   std::optional<int64_t> chunked_prefill_size;  // Likewise. Below 1, only the next limit applies.
@@ -48,6 +49,7 @@ struct PlanOptions {
   bool mtp = false;          // Load the MTP layer.
   int64_t draft_tokens = 1;  // Query tokens a request in a decode step.
   bool rebalance_experts = false;
+  bool deterministic = false;
 };
 
 // What one rank runs on.

@@ -57,7 +57,7 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
   const ModelConfig& model = plan.model;
   const StepLimits& limits = plan.limits;
   Workload work{.max_tokens = limits.tokens,
-                .max_sequences = limits.requests,
+                .max_sequences = limits.sequences,
                 .max_length = limits.context_length,
                 .max_logit_rows = limits.logit_rows,
                 .page_size = limits.page_size,

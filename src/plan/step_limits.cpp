@@ -19,15 +19,15 @@ constexpr Defaults kGpuDefaults{
 constexpr Defaults kCpuDefaults{.page_size = 16, .requests = 256, .chunk = 2048, .graph_batch = 0};
 constexpr int64_t kLeastAbsorbedTokens = 1024;
 constexpr int64_t kLeastLogitRows = 128;
+// From about this many query tokens, MLA's expanded form costs less than the absorbed one.
+constexpr int64_t kLongRowTokens = 128;
 
 int64_t resolve_context(const ModelConfig& model, const PlanOptions& options) {
   const int64_t length = options.context_length.value_or(model.max_positions);
-  if (length > model.max_positions) {
+  if (length > model.max_positions && !options.allow_longer_context) {
     throw invalid(fmt::format("--context-length {} is more than the model's {} positions", length,
                               model.max_positions),
-                  fmt::format("lower it, or insist with --json-model-override-args "
-                              "'{{\"max_position_embeddings\": {}}}'",
-                              length));
+                  "lower it, or insist with SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1");
   }
   return length;
 }
@@ -97,6 +97,8 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   limits.tokens = limits.prefill_tokens + limits.requests * options.draft_tokens;
   limits.absorbed_tokens = std::min(limits.tokens, std::max(graph_rows, +kLeastAbsorbedTokens));
   limits.logit_rows = std::min(limits.tokens, std::max(graph_rows, +kLeastLogitRows));
+  limits.long_row_tokens = options.deterministic ? limits.tokens + 1 : kLongRowTokens;
+  limits.sequences = limits.requests + limits.tokens / limits.absorbed_tokens;
   return limits;
 }
 

@@ -26,6 +26,7 @@ struct Finish {
   Reason reason = Reason::kLength;
   TokenId token = 0;  // For kStopToken.
   std::string text;   // The stop that matched, or the cause.
+  std::string field;  // For kFailed: the request's field at fault, if one is.
 };
 
 // What is new in one request since its last Output.

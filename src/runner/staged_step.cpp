@@ -46,18 +46,22 @@ void StagedStep::add_row(const StepRow& row) {
                   row.seat < limits_.requests,
               "a row in seat {} has {} tokens in {} pages", row.seat, row.length(),
               row.pages.size());
-  const Sequence sequence{.tokens = narrow(std::ssize(row.tokens)),
-                          .length = narrow(row.length()),
-                          .first_page = pages_};
-  add_sequence(sequence);
+  const int64_t first_page = pages_;
   for (int64_t i = 0; i < pages; ++i) append(host_.pages, pages_, row.pages[i]);
-  int64_t position = row.first_position;
-  for (const TokenRef token : row.tokens) {
-    append(host_.tokens, tokens_,
-           {token, narrow(position), slot_of(row.pages.data(), limits_.page_size, position)});
-    ++position;
+
+  const bool is_long = std::ssize(row.tokens) >= limits_.long_row_tokens;
+  for (int64_t position = row.first_position; position < row.length();) {
+    const int64_t end =
+        is_long ? row.length() : std::min(row.length(), position + limits_.absorbed_tokens);
+    add_sequence(
+        {.tokens = narrow(end - position), .length = narrow(end), .first_page = first_page});
+    for (; position < end; ++position) {
+      append(host_.tokens, tokens_,
+             {row.tokens[position - row.first_position], narrow(position),
+              slot_of(row.pages.data(), limits_.page_size, position)});
+    }
   }
-  if (row.samples) add_sampling_row(row, sequence, tokens_ - 1);
+  if (row.samples) add_sampling_row(row, first_page);
 }
 
 void StagedStep::add_padding_row() {
@@ -69,7 +73,7 @@ void StagedStep::add_padding_row() {
 
 // Comes before the sequence's tokens are added.
 void StagedStep::add_sequence(Sequence sequence) {
-  const bool is_long = sequence.tokens >= kLongRowTokens;
+  const bool is_long = sequence.tokens >= limits_.long_row_tokens;
   if (is_long || runs_.empty() || runs_.back().long_length > 0 ||
       runs_.back().tokens + sequence.tokens > limits_.absorbed_tokens) {
     runs_.push_back({.first_token = tokens_,
@@ -85,7 +89,7 @@ void StagedStep::add_sequence(Sequence sequence) {
   append(host_.sequences, sequences_, sequence);
 }
 
-void StagedStep::add_sampling_row(const StepRow& row, const Sequence& sequence, int64_t token_row) {
+void StagedStep::add_sampling_row(const StepRow& row, int64_t first_page) {
   const SamplingParams& params = row.request->sampling;
   const int64_t prompt_length = std::ssize(row.request->prompt);
   std::map<TokenId, float> biases = params.logit_bias;
@@ -104,13 +108,13 @@ void StagedStep::add_sampling_row(const StepRow& row, const Sequence& sequence, 
           .frequency_penalty = params.frequency_penalty,
           .presence_penalty = params.presence_penalty,
           .prompt_length = narrow(prompt_length),
-          .length = sequence.length,
-          .first_page = sequence.first_page,
+          .length = narrow(row.length()),
+          .first_page = first_page,
           .first_bias = narrow(biases_),
           .biases = narrow(std::ssize(biases)),
           .seed = params.seed});
   for (const auto& [token, bias] : biases) append(host_.biases, biases_, {token, bias});
-  add_logit_row(token_row, logprobs_of(row), TokenRef::last_sampled(row.seat));
+  add_logit_row(tokens_ - 1, logprobs_of(row), TokenRef::last_sampled(row.seat));
 }
 
 void StagedStep::add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen) {

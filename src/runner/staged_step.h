@@ -36,7 +36,7 @@ class StagedStep {
   void add_row(const StepRow& row);
   void add_padding_row();
   void add_sequence(Sequence sequence);
-  void add_sampling_row(const StepRow& row, const Sequence& sequence, int64_t token_row);
+  void add_sampling_row(const StepRow& row, int64_t first_page);
   void add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen);
   PositionScores scores_at(int64_t logit_row, TokenId chosen, const LogprobParams& params) const;
 

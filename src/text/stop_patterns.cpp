@@ -11,8 +11,11 @@ namespace {
 constexpr size_t kMaxPatterns = 16;
 constexpr size_t kMaxPatternBytes = 1024;
 constexpr size_t kWindowBytes = 512;
-// Shared by a request's patterns. One of them may take time quadratic in the window.
-constexpr uint64_t kRetriesPerCharacter = kWindowBytes * kWindowBytes;
+// Other requests wait while a search runs. So a request's patterns share a small budget for each
+// character, and only a few searches in all may take time quadratic in the window.
+constexpr uint64_t kRetriesPerCharacter = 32 * kWindowBytes;
+constexpr uint64_t kRetriesInALongSearch = kWindowBytes * kWindowBytes;
+constexpr int kLongSearches = 32;
 
 // The offset of the first whole character in the last `bytes` bytes.
 size_t tail_offset(std::string_view text, size_t bytes) {
@@ -43,6 +46,15 @@ StopPatterns::StopPatterns(const std::vector<std::string>& patterns) {
   }
 }
 
+bool StopPatterns::matches(const Regex& regex, size_t from) {
+  try {
+    return regex.search(recent_, from, kRetriesPerCharacter / patterns_.size()).has_value();
+  } catch (const Error&) {
+    if (++long_searches_ > kLongSearches) throw;
+    return regex.search(recent_, from, kRetriesInALongSearch).has_value();
+  }
+}
+
 std::optional<std::string> StopPatterns::push(std::string_view character, bool may_stop) {
   if (patterns_.empty()) return std::nullopt;
   if (recent_.size() > 3 * kWindowBytes) recent_.erase(0, tail_offset(recent_, 2 * kWindowBytes));
@@ -53,7 +65,7 @@ std::optional<std::string> StopPatterns::push(std::string_view character, bool m
   const size_t from = tail_offset(recent_, window_bytes_);
   for (const auto& [source, regex] : patterns_) {
     try {
-      if (regex.search(recent_, from, kRetriesPerCharacter / patterns_.size())) return source;
+      if (matches(regex, from)) return source;
     } catch (const Error&) {
       throw bad_pattern(fmt::format(
           "pattern {:?} backtracks too much on the output; avoid nested repetition", source));

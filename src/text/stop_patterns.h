@@ -22,9 +22,12 @@ class StopPatterns {
   std::optional<std::string> push(std::string_view character, bool may_stop);
 
  private:
+  bool matches(const Regex& regex, size_t from);
+
   std::vector<std::pair<std::string, Regex>> patterns_;
   std::string recent_;       // The window, and earlier text for anchors and look-behind.
   size_t window_bytes_ = 0;  // A match begins within this many bytes of the end.
+  int long_searches_ = 0;
 };
 
 }  // namespace shoal

@@ -29,7 +29,7 @@ def settings(result):
     [
         "--tp-size 2 --dp-size 2 --enable-dp-attention --context-length 512",
         "--tp=2 --dp=2 --enable-dp-attention --context-len=512",
-        "--tensor-parallel-size 2 --data-parallel 2 --enable-dp-attention --context-l 512",
+        "--tensor-parallel-size 2 --data-parallel 2 --enable-dp-attention --context-l 0.5Ki",
         "--tp 8 --context-length 9 --cuda-graph-bs 1 2 4 --tp 2 --dp 2 --enable-dp-attention "
         "--chunked-prefill-size -1 --context-length 512",
         "--tp 2 --dp 2 --enable-dp-attention --context-length 512 --enable-deepep-moe "
@@ -51,7 +51,9 @@ YAML = "tp-size: 2\ndp: 2\nenable-dp-attention: true\ncontext-length: 512\ncuda-
         YAML.encode("utf-16"),
         YAML.replace("-", "_").replace("true", "yes").encode(),
         f"---\n# A comment\n{YAML}disable-radix-cache: false\nchat-template:\n".encode(),
-        YAML.replace("context-length:", "json-model-override-args:\n  max_position_embeddings:").encode(),
+        YAML.replace(
+            "context-length:", "json-model-override-args:\n  max_position_embeddings:"
+        ).encode(),
     ],
     ids=["clean", "Windows", "UTF-16", "underscores", "comments", "nested JSON"],
 )
@@ -103,6 +105,12 @@ def test_a_wrong_flag_exits_2_and_says_why(shoal, flags, words):
     assert words in result.stderr
 
 
+def test_a_variable_allows_a_context_past_the_models(shoal):
+    assert shoal("--context-length 200k").returncode == 2
+    allowed = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+    assert settings(shoal("--context-length 200k", env=allowed)) == (1, 200_000, 1)
+
+
 def test_a_flag_or_variable_with_no_effect_gets_one_line(shoal):
     flags = "--enable-torch-compile --attention-backend fa3 --enable-torch-compile"
     result = shoal(flags, env={"SGL_ENABLE_JIT_DEEPGEMM": "0"})
@@ -123,11 +131,15 @@ def test_serve_refuses_by_name_what_only_plan_can_do(shoal, flags):
 
 
 def test_the_docs_page_is_the_tables():
-    assert run("flags").stdout == (ROOT / "docs/flags.md").read_text(), "shoal flags > docs/flags.md"
+    assert run("flags").stdout == (ROOT / "docs/flags.md").read_text(), (
+        "shoal flags > docs/flags.md"
+    )
 
 
 def test_no_flag_is_in_the_table_twice():
-    cells = [line.split("|")[1] for line in run("flags").stdout.splitlines() if line.startswith("|")]
+    cells = [
+        line.split("|")[1] for line in run("flags").stdout.splitlines() if line.startswith("|")
+    ]
     names = re.findall(r"`(--[a-z0-9-]+)", " ".join(cells))
     assert len(names) == len(set(names)) > 500
 

@@ -33,7 +33,12 @@ R1 = {
 MODELS = {
     "r1": R1,
     "v32": R1
-    | {"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048},
+    | {
+        "model_type": "deepseek_v32",
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+    },
     "k2": R1
     | {
         "model_type": "kimi_k2",
@@ -88,7 +93,9 @@ def test_kimis_two_halves_fit(figures):
 @pytest.mark.parametrize("prefix", ["SGLANG", "SGL"])
 def test_the_dispatch_capacity_sizes_the_exchange_and_never_refuses(figures, prefix):
     usual = figures("k2", K2_DECODE)
-    larger = figures("k2", K2_DECODE, env={f"{prefix}_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "480"})
+    larger = figures(
+        "k2", K2_DECODE, env={f"{prefix}_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "480"}
+    )
     assert larger["bytes_per_rank"]["exchange"] > 2 * usual["bytes_per_rank"]["exchange"]
     assert "4 rounds" in str(usual["warnings"])
     assert "rounds" not in str(larger["warnings"])
@@ -120,7 +127,14 @@ def test_drafting_adds_the_mtp_layers_weights_and_cache(figures):
 
 def test_the_text_shows_the_layout_the_memory_and_the_capacity(plan):
     text = plan("k2", K2_DECODE + " --request-length 2176").stdout
-    for words in ["96 groups of 1 rank", "5 a rank", "480 requests", "exchange buffers", "[WW", "of 2,176 tokens"]:
+    for words in [
+        "96 groups of 1 rank",
+        "5 a rank",
+        "480 requests",
+        "exchange buffers",
+        "[WW",
+        "of 2,176 tokens",
+    ]:
         assert words in text
 
 
@@ -130,23 +144,40 @@ def test_the_text_shows_the_layout_the_memory_and_the_capacity(plan):
         ("k2", K2_DECODE + " --ep-num-redundant-experts 95", "384 routed + 95", "0, 96 or 192"),
         ("k2", K2_DECODE + " --nnodes 7", "96 ranks do not divide over 7", "--nnodes 4, 6 or 8"),
         ("k2", K2_DECODE + " --dp 7", "into 7 attention groups", "--dp-size"),
-        ("k2", K2_DECODE + " --dp 8", "64 attention heads do not divide over 12", "--dp-size 3, 6 or 12"),
+        (
+            "k2",
+            K2_DECODE + " --dp 8",
+            "64 attention heads do not divide over 12",
+            "--dp-size 3, 6 or 12",
+        ),
         ("k2", K2_DECODE.replace("--enable-dp-lm-head", ""), "163840", "--enable-dp-lm-head"),
         ("k2", K2_DECODE.replace("--moe-dense-tp-size 1", ""), "18432", "--moe-dense-tp-size 1"),
         ("k2", K2_DECODE + " --speculative-algorithm NEXTN", "has none", "NGRAM"),
-        ("k2", K2_PREFILL + " --page-size 64 --chunked-prefill-size 8000", "250 tokens", "6144 or 8192"),
+        (
+            "k2",
+            K2_PREFILL + " --page-size 64 --chunked-prefill-size 8000",
+            "250 tokens",
+            "6144 or 8192",
+        ),
         ("r1", "--gpu h200 --tp 2", "does not fit", "it fits on 8"),
         ("r1", "--gpu h100 --gpus 8", "no layout fits", "it fits on 16"),
         ("r1", "--gpu h200 --tp 8 --ep 3", "3 expert groups", "--ep-size 1, 2 or 4"),
-        ("r1", "--gpu h200 --tp 32 --moe-dense-tp-size 1", "2048 does not split 32", "--ep-size 2, 4 or 8"),
+        (
+            "r1",
+            "--gpu h200 --tp 32 --moe-dense-tp-size 1",
+            "2048 does not split 32",
+            "--ep-size 2, 4 or 8",
+        ),
         ("r1", "--gpu h200 --tp 8 --dp 2 --nnodes 2", "whole replicas", "--enable-dp-attention"),
         ("r1", "--gpu h200 --tp 8 --mem-fraction-static 0.5", "weights alone", "use 0.5"),
-        ("r1", "--gpu h200 --tp 8 --context-length 200000", "163840", "max_position_embeddings"),
+        ("r1", "--gpu h200 --tp 8 --context-length 200000", "163840", "LONGER_CONTEXT_LEN=1"),
         ("r1", "--gpu h200 --tp 8 --pp 2", "pipeline parallelism", "use 1"),
         ("r1", "--gpu-memory 81559 --tp 16", "81559", "MiB"),
     ],
 )
-def test_what_cannot_work_is_refused_with_the_numbers_and_a_remedy(plan, model, flags, cause, remedy):
+def test_what_cannot_work_is_refused_with_the_numbers_and_a_remedy(
+    plan, model, flags, cause, remedy
+):
     result = plan(model, flags + " --json")
     assert (result.returncode, result.stdout) == (2, "")
     first, rest = result.stderr[result.stderr.index("error: ") :].split("\n", 1)
@@ -176,7 +207,11 @@ WITH_DECIMALS = CLEAN.replace(": 61,", ": 61.0,").replace("163840", "1.6384e5")
 
 @pytest.mark.parametrize(
     "saved",
-    [b"\xef\xbb\xbf" + CLEAN.encode(), CLEAN.replace("\n", "\r\n").encode(), WITH_DECIMALS.encode()],
+    [
+        b"\xef\xbb\xbf" + CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode(),
+        WITH_DECIMALS.encode(),
+    ],
     ids=["byte-order mark", "Windows line ends", "whole floats"],
 )
 def test_a_config_as_people_save_it_gives_the_clean_plan(figures, tmp_path, saved):
@@ -192,6 +227,7 @@ def test_a_config_as_people_save_it_gives_the_clean_plan(figures, tmp_path, save
         (CLEAN.replace("7168,", "7168,,").encode(), "line 4"),
         (CLEAN.replace("7168", '"7168"').encode(), '"hidden_size" is "7168"'),
         (CLEAN.replace("kv_lora_rank", "kv_rank").encode(), '"kv_lora_rank" is missing'),
+        (CLEAN.replace("7168", "9999999").encode(), "the hidden size is 9999999"),
         (CLEAN.replace("deepseek_v3", "mamba").encode(), "deepseek_v2"),
         (CLEAN.replace('"fp8"', '"awq"').encode(), '"quant_method" is "awq"'),
         (CLEAN.replace('"n_group": 8', '"n_group": 7').encode(), "256 experts"),

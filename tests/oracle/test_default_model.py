@@ -45,7 +45,11 @@ CONVERSATIONS = [[{"role": "user", "content": text}] for text in QUESTIONS] + [
 def test_greedy_tokens_are_those_of_transformers_apart_from_near_ties(client):
     def ask(messages):
         return client.chat.completions.create(
-            model=DEFAULT_MODEL, messages=messages, temperature=0, max_tokens=NEW_TOKENS, logprobs=True
+            model=DEFAULT_MODEL,
+            messages=messages,
+            temperature=0,
+            max_tokens=NEW_TOKENS,
+            logprobs=True,
         )
 
     with ThreadPoolExecutor(len(CONVERSATIONS)) as pool:
@@ -58,7 +62,9 @@ def test_greedy_tokens_are_those_of_transformers_apart_from_near_ties(client):
     for messages, reply in zip(CONVERSATIONS, replies, strict=True):
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         choice = reply.choices[0]
-        names = ["".join(letters[byte] for byte in entry.bytes) for entry in choice.logprobs.content]
+        names = [
+            "".join(letters[byte] for byte in entry.bytes) for entry in choice.logprobs.content
+        ]
         output = tokenizer.convert_tokens_to_ids(names)
         assert reply.usage.prompt_tokens == len(prompt)
         assert choice.message.content == tokenizer.decode(output, skip_special_tokens=True)

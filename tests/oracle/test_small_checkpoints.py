@@ -40,7 +40,12 @@ def served(checkpoint):
                 pytest.skip(probe.stderr)
         draw = random.Random(0)
         prompts = [[draw.randrange(509) for _ in range(length)] for length in PROMPT_LENGTHS]
-        sampling = {"temperature": 1, "max_new_tokens": WINDOW, "ignore_eos": True, "sampling_seed": 5}
+        sampling = {
+            "temperature": 1,
+            "max_new_tokens": WINDOW,
+            "ignore_eos": True,
+            "sampling_seed": 5,
+        }
         flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 256, "--max-total-tokens", 4096]
         with Server(folder, *flags, device=device) as server:
             # The later, shorter prompts are computed while the first is decoding.

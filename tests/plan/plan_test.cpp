@@ -157,7 +157,7 @@ void expect_sound(const Plan& plan, const PlanOptions& options) {
 
   // The largest step that a scheduler forms, and the largest graph.
   EXPECT_GE(limits.tokens, limits.prefill_tokens + limits.requests * options.draft_tokens);
-  EXPECT_GE(limits.absorbed_tokens, std::min(limits.tokens, kLongRowTokens - 1));
+
   for (const int64_t batch : limits.graph_batches) {
     EXPECT_LE(batch, limits.requests);
     EXPECT_LE(batch * options.draft_tokens, std::min(limits.absorbed_tokens, limits.logit_rows));

@@ -4,7 +4,9 @@ import re
 
 from shoal_process import ROOT
 
-SOURCES = sorted(path for path in (ROOT / "src").rglob("*") if path.suffix in {".h", ".cpp", ".cu", ".cuh"})
+SOURCES = sorted(
+    path for path in (ROOT / "src").rglob("*") if path.suffix in {".h", ".cpp", ".cu", ".cuh"}
+)
 
 
 def direct_dependencies():
@@ -45,4 +47,6 @@ def test_outside_things_stay_in_their_folders():
     }
     for pattern, allowed in homes.items():
         users = [path for path in SOURCES if re.search(pattern, path.read_text())]
-        assert {folder_of(str(path.relative_to(ROOT / "src"))) for path in users} == allowed, pattern
+        assert {folder_of(str(path.relative_to(ROOT / "src"))) for path in users} == allowed, (
+            pattern
+        )

@@ -26,7 +26,12 @@ def test_stream_output_and_interval_shape_the_events(tiny):
     sampling = {"temperature": 0, "max_new_tokens": 8, "stream_interval": 3}
     events = tiny.stream("/generate", {"input_ids": [1, 2], "sampling_params": sampling})
     whole = tiny.generate([1, 2], sampling)["output_ids"]
-    assert [event["output_ids"] for event in events] == [whole[:1], whole[1:4], whole[4:7], whole[7:]]
+    assert [event["output_ids"] for event in events] == [
+        whole[:1],
+        whole[1:4],
+        whole[4:7],
+        whole[7:],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,13 @@ def test_each_kind_of_stop(chat_server, sampling, text, matched):
     reply = chat_server.generate(COUNTING, sampling)
     assert reply["text"] == text
     assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": matched}
+
+
+def test_a_pattern_that_would_hold_up_others_is_refused(chat_server):
+    [word] = chat_server.call("/tokenize", {"prompt": " international"})["tokens"]
+    sampling = {"stop_regex": r"(?:\w|\s)+(?:\d|\n)", "logit_bias": {word: 100}}
+    reply = chat_server.call("/generate", {"text": "Hi", "sampling_params": sampling}, 400)
+    assert reply["param"] == "stop_regex"
 
 
 def test_special_tokens_can_be_shown_and_run_past(chat_server):
@@ -68,6 +80,7 @@ def test_a_prefill_only_request_fills_the_cache_until_it_is_flushed(tiny):
 def test_a_batch_takes_settings_for_each_prompt(tiny):
     params = [{"max_new_tokens": 2}, {"max_new_tokens": None}, {}]
     body = {"input_ids": [[1], [2, 3], [4]], "sampling_params": params, "rid": ["a", "b", "c"]}
+    body |= {"lora_path": [None] * 3, "extra_key": ["x", "y", None]}
     metas = [reply["meta_info"] for reply in tiny.call("/generate", body)]
     assert [(m["id"], m["completion_tokens"]) for m in metas] == [("a", 2), ("b", 62), ("c", 63)]
 
@@ -135,6 +148,13 @@ def test_a_bad_sampling_parameter_is_named(tiny, key, value):
         ({"input_ids": [1], "logprob_start_len": 2}, "logprob_start_len"),
         ({"input_ids": [1], "lora_path": "x"}, "lora_path is not supported"),
         ({"input_ids": [1], "cache_salt": 5}, "cache_salt must be a string"),
+        ({"input_ids": [1], "rid": "x" * 2000}, "rid is over the limit"),
+        ({"input_ids": [[1]] * 33, "sampling_params": {"n": 128}}, "limit of 4096"),
+        (
+            {"input_ids": [[1] * 60] * 800, "return_logprob": True}
+            | {"logprob_start_len": 0, "top_logprobs_num": 97},
+            "prompt log-probabilities",
+        ),
         ({"text": "hi"}, "--skip-tokenizer-init"),
         (b'{"input_ids": [1', "not valid JSON"),
         (b'{"text": "\xff"}', "not valid JSON"),
@@ -159,6 +179,25 @@ def test_wrong_routes_and_methods_say_what_is_right(tiny):
     assert "POST" in tiny.call("/generate", status=405)["message"]
     form = {"Content-Type": "text/plain"}
     assert "application/json" in tiny.call("/v1/completions", {}, 400, headers=form)["message"]
+
+
+def test_incremental_events_repeat_nothing(tmp_path):
+    body = {"input_ids": [1, 2, 3], "return_logprob": True, "logprob_start_len": 0}
+    body["sampling_params"] = {"max_new_tokens": 3, "temperature": 0}
+    with tiny_server(tmp_path, "--incremental-streaming-output") as server:
+        whole, events = server.call("/generate", body), server.stream("/generate", body)
+    for key in ["input_token_logprobs", "output_token_logprobs"]:
+        joined = [entry for event in events for entry in event["meta_info"][key]]
+        assert joined == whole["meta_info"][key]
+
+
+def test_a_batch_counts_against_the_queues_limit(tmp_path):
+    with tiny_server(tmp_path, "--max-queued-requests", 2, "--max-running-requests", 1) as server:
+        assert server.status("/generate", {"input_ids": [[1]] * 3}) == 200
+        assert (
+            "--max-queued-requests"
+            in server.call("/generate", {"input_ids": [[1]] * 4}, 503)["message"]
+        )
 
 
 def test_auto_truncate_cuts_instead_of_refusing(tmp_path):

@@ -1,6 +1,6 @@
 import openai
 import pytest
-from shoal_process import DEFAULT_MODEL
+from shoal_process import DEFAULT_MODEL, Server
 
 STORY = [{"role": "user", "content": "Tell me a story."}]
 COUNTING = "1, 2, 3, 4,"
@@ -59,6 +59,33 @@ def test_a_final_message_can_be_continued(client):
     assert reply.choices[0].message.content == " time"
 
 
+@pytest.mark.parametrize(
+    ("expression", "rendered"),
+    [
+        ("call.function.arguments.city ~ ' today'", "Oslo today"),
+        ("'as text: ' + call.function.arguments", 'as text: {"city": "Oslo"}'),
+        ("thinking ~ enable_thinking ~ style ~ tools[0].function.name", "TrueTruecalmweather"),
+    ],
+)
+def test_the_template_gets_calls_tools_and_variables(tmp_path, expression, rendered):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% set call = messages[1].tool_calls[0] %}{{ " + expression + " }}")
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    body = {
+        "messages": [*STORY, {"role": "assistant", "tool_calls": [{"function": function}]}],
+        "tools": [{"type": "function", "function": {"name": "weather"}}],
+        "reasoning": {"enabled": True},
+        "chat_template_kwargs": {"style": "calm"},
+    }
+    with Server(
+        DEFAULT_MODEL, "--chat-template", template, "--page-size", 1, "--enable-cache-report"
+    ) as server:
+        tokens = server.generate(rendered, {"max_new_tokens": 0})["meta_info"]["prompt_tokens"]
+        usage = server.call("/v1/chat/completions", body | {"max_tokens": 0})["usage"]
+    # The prefix cache matches all of the prompt but its last token, so the two are the same.
+    assert usage["prompt_tokens"] == tokens == usage["prompt_tokens_details"]["cached_tokens"] + 1
+
+
 def test_a_seed_repeats_and_choices_differ(client):
     def texts(seed, n):
         reply = chat(client, temperature=1.5, seed=seed, n=n)
@@ -113,7 +140,10 @@ def test_echo_scores_the_prompt(client, max_tokens):
         ("messages", {"messages": []}),
         ("messages[0].role", {"messages": [{"role": "robot", "content": "hi"}]}),
         ("messages[0].content", {"messages": [{"role": "user", "content": 5}]}),
-        ("messages[0].content[0].type", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+        (
+            "messages[0].content[0].type",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        ),
         ("messages", {"messages": [{"role": "user", "content": "word " * 9000}]}),
         ("max_tokens", {"max_tokens": 9000}),
         ("top_logprobs", {"logprobs": True, "top_logprobs": 1_000_000}),

@@ -75,6 +75,21 @@ def test_a_config_for_other_weights_is_named(folder, change, words):
     assert ".safetensors" in cause
 
 
+def test_both_spellings_of_rope_mean_the_same_and_can_be_overridden(folder):
+    def score(*flags):
+        with Server(folder, "--skip-tokenizer-init", *flags) as server:
+            reply = server.generate(list(range(30)), {"max_new_tokens": 1}, return_logprob=True)
+        return reply["meta_info"]["output_token_logprobs"]
+
+    override = ["--json-model-override-args", '{"rope_theta": 300}']
+    older = score(), score(*override)
+    config = dict(FAMILIES["v3_fp8"])
+    rope = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
+    write_config(folder, config | {"rope_parameters": {"rope_type": rope.pop("type")} | rope})
+    assert (score(), score(*override)) == older
+    assert older[0] != older[1]
+
+
 def test_a_missing_tokenizer_is_named(folder):
     assert "tokenizer.json" in refusal(folder)
 
@@ -107,7 +122,9 @@ def test_a_non_finite_value_fails_its_own_request_alone(folder, device):
 def test_serve_allocates_what_plan_says(intact, device):
     """The server has checked its allocations against this plan, to the byte, before it is ready."""
     flags = ["--skip-tokenizer-init", "--json-model-override-args", '{"num_hidden_layers": 2}']
-    planned = json.loads(run("plan", "--model", intact, "--device", device, "--json", *flags).stdout)
+    planned = json.loads(
+        run("plan", "--model", intact, "--device", device, "--json", *flags).stdout
+    )
     with Server(intact, *flags, device=device) as server:
         served = server.call("/server_info")["plan"]
     assert served["bytes_per_rank"] == planned["bytes_per_rank"]

@@ -19,7 +19,9 @@ def send(server, body, path="/generate"):
     """Opens a connection and sends a request, without reading the reply."""
     data = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", server.port))
-    connection.sendall(b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data)))
+    connection.sendall(
+        b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data))
+    )
     connection.sendall(data)
     return connection
 
@@ -35,7 +37,9 @@ def test_1400_clients_all_finish_on_a_small_pool_with_1024_descriptors(tmp_path,
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     draw = random.Random(0)
-    prompts = [[7] * 20 + [draw.randrange(97) for _ in range(draw.randrange(30))] for _ in range(20)]
+    prompts = [
+        [7] * 20 + [draw.randrange(97) for _ in range(draw.randrange(30))] for _ in range(20)
+    ]
     sampling = {"temperature": 1, "sampling_seed": 3, "max_new_tokens": 40}
 
     async def crowd(server):
@@ -128,7 +132,8 @@ def test_sigterm_drains_and_a_second_signal_aborts(tmp_path):
         server.wait_for_load(num_reqs=1)
         server.process.send_signal(signal.SIGTERM)
         assert any(server.status("/health") == 503 for _ in range(100_000))
-        assert server.process.poll() is None
+        assert server.status("/generate", ENDLESS) == 503
+        assert server.call("/get_load")[0]["num_reqs"] == 1
         server.process.send_signal(signal.SIGINT)
         assert read_json(running)["meta_info"]["finish_reason"]["type"] == "abort"
         assert server.process.wait(60) == 0
@@ -144,7 +149,14 @@ def test_sigterm_lets_a_request_finish(tmp_path):
 
 
 def test_the_watchdog_ends_a_step_that_takes_too_long(tmp_path):
-    flags = ["--watchdog-timeout", 0.05, "--chunked-prefill-size", -1, "--max-prefill-tokens", 99_000]
+    flags = [
+        "--watchdog-timeout",
+        0.05,
+        "--chunked-prefill-size",
+        -1,
+        "--max-prefill-tokens",
+        99_000,
+    ]
     with tiny_server(tmp_path, *flags, device="reference") as server:
         reply = server.call("/generate", {"input_ids": [1] * 90_000}, 500)
         assert "--watchdog-timeout" in reply["error"]["message"]

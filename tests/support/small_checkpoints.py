@@ -158,7 +158,9 @@ class Weights(dict):
         if rank:
             self.matrix(at + "q_a_proj", rank, self.hidden)
             self.gain(at + "q_a_layernorm", rank)
-        self.matrix(at + ("q_b_proj" if rank else "q_proj"), heads * (nope + rope), rank or self.hidden)
+        self.matrix(
+            at + ("q_b_proj" if rank else "q_proj"), heads * (nope + rope), rank or self.hidden
+        )
         self.matrix(at + "kv_a_proj_with_mqa", latent + rope, self.hidden)
         self.gain(at + "kv_a_layernorm", latent)
         self.matrix(at + "kv_b_proj", heads * (nope + value), latent)
@@ -169,7 +171,9 @@ class Weights(dict):
         width, biased = c["head_dim"], c.get("attention_bias", False)
         for name, heads in [("q", "attention"), ("k", "key_value"), ("v", "key_value")]:
             rows = c[f"num_{heads}_heads"] * width
-            self.matrix(f"{at}{name}_proj", rows, self.hidden, 1.2, biased or c["model_type"] == "qwen2")
+            self.matrix(
+                f"{at}{name}_proj", rows, self.hidden, 1.2, biased or c["model_type"] == "qwen2"
+            )
         self.matrix(at + "o_proj", self.hidden, c["num_attention_heads"] * width, bias=biased)
         if c["model_type"].startswith("qwen3"):
             self.gain(at + "q_norm", width)
@@ -183,7 +187,11 @@ class Weights(dict):
     def mlp(self, at, layer):
         c = self.config
         experts = c.get("n_routed_experts") or c.get("num_experts")
-        if not experts or layer < c.get("first_k_dense_replace", 0) or layer in c.get("mlp_only_layers", []):
+        if (
+            not experts
+            or layer < c.get("first_k_dense_replace", 0)
+            or layer in c.get("mlp_only_layers", [])
+        ):
             self.ffn(at, c["intermediate_size"])
             return
         self.matrix(at + ".gate", experts, self.hidden, 1.5)
