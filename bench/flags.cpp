@@ -16,6 +16,7 @@ constexpr std::string_view kHelp =
   --config FILE                    a config.json; default: DeepSeek-V2-Lite in 8 layers
   --json-model-override-args JSON  keys that replace the config's
   --fp8                            use block-FP8 weights
+  --deterministic                  as with --enable-deterministic-inference
   --prompt N                       tokens in a prefill; default 2048
   --prefills N                     prefills to time; default 3
   --streams N,N...                 batch sizes to decode; default 1,16
@@ -62,6 +63,8 @@ std::optional<Flags> parse_flags(const std::vector<std::string>& words) {
       flags.overrides = value();
     } else if (flag == "--fp8") {
       flags.fp8 = true;
+    } else if (flag == "--deterministic") {
+      flags.deterministic = true;
     } else if (flag == "--prompt") {
       flags.prompt = parse_count(flag, value(), 1);
     } else if (flag == "--prefills") {

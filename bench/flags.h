@@ -13,6 +13,7 @@ struct Flags {
   std::string config;
   std::string overrides = "{}";
   bool fp8 = false;
+  bool deterministic = false;
   int64_t prompt = 2048;
   int64_t prefills = 3;
   std::vector<int64_t> streams{1, 16};

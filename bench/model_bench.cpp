@@ -59,7 +59,8 @@ Plan plan_for(const Flags& flags, const Sizing& sizing) {
   const int64_t prompt = round_up(flags.prompt, kLargestPage);
   const PlanOptions options{.context_length = std::max(prompt, decoded),
                             .max_total_tokens = std::max(prompt, streams * decoded),
-                            .max_running_requests = streams};
+                            .max_running_requests = streams,
+                            .deterministic = flags.deterministic};
   return make_plan(model, options,
                    {.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)}, sizing);
 }

@@ -47,7 +47,7 @@ Json read_tools(const Field& body) {
   for (const Field& tool : tools) tool["function"]["name"].text();
   const Field choice = body["tool_choice"];
   if (choice && choice.json() != "auto" && choice.json() != "none") {
-    throw choice.error("is not supported unless it is \"auto\" or \"none\"");
+    throw choice.error("is not supported unless it is auto or none");
   }
   return tools.empty() || (choice && choice.json() == "none") ? Json() : body["tools"].json();
 }

@@ -106,9 +106,10 @@ std::vector<Field> Field::one_or_more(int64_t limit) const {
 
 bool Field::is_set() const {
   const auto set = [](const Json& value) {
-    return !value.empty() && value != false && value != 0 && value != "";
+    if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+    return !value.empty() && value != false && value != 0;
   };
-  return *this && (is_list() ? std::any_of(value_->begin(), value_->end(), set) : set(*value_));
+  return *this && (is_list() ? std::ranges::any_of(*value_, set) : set(*value_));
 }
 
 bool Field::flag(bool fallback) const {

@@ -3,16 +3,14 @@
 #include <fmt/ranges.h>
 #include <spdlog/logger.h>
 
-#include "base/arithmetic.h"
 #include "base/units.h"
 #include "cli/back_end.h"
 #include "cli/model_files.h"
 #include "cli/plan_report.h"
+#include "cli/server_info.h"
 
 namespace shoal {
 namespace {
-
-using api::Json;
 
 constexpr double kGpuStepSeconds = 300;
 constexpr double kCpuStepSeconds = 3600;
@@ -41,86 +39,6 @@ SamplingParams chat_defaults(const GenerationConfig& generation) {
           .top_p = static_cast<float>(generation.top_p.value_or(1)),
           .min_p = static_cast<float>(generation.min_p.value_or(0)),
           .repetition_penalty = static_cast<float>(generation.repetition_penalty.value_or(1))};
-}
-
-Json model_info(const Options& options, const ModelConfig& model) {
-  return {{"model_path", options.model.path},
-          {"tokenizer_path", options.model.tokenizer_path},
-          {"is_generation", true},
-          {"preferred_sampling_params", nullptr},
-          {"weight_version", options.server.weight_version},
-          {"has_image_understanding", false},
-          {"has_audio_understanding", false},
-          {"model_type", model.model_type},
-          {"architectures", model.architectures}};
-}
-
-// The flags as resolved, under SGLang's names. The API key is never among them.
-Json server_info(const Options& options, const Plan& plan, const std::string& device,
-                 uint16_t port) {
-  const ServerOptions& server = options.server;
-  const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / kGiB; };
-  const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
-  const Json state{{"effective_max_running_requests_per_dp", plan.limits.requests},
-                   {"memory_usage",
-                    {{"weight", gib(plan.bytes.weights)},
-                     {"kvcache", gib(plan.bytes.kv)},
-                     {"token_capacity", plan.kv_tokens()},
-                     {"graph", 0.0}}}};
-  return {{"version", SHOAL_VERSION},
-          {"model_path", options.model.path},
-          {"tokenizer_path", options.model.tokenizer_path},
-          {"served_model_name", server.model_name},
-          {"revision", options.model.revision},
-          {"load_format", options.model.load_format},
-          {"json_model_override_args", options.model.overrides},
-          {"quantization", plan.model.block_fp8 ? Json("fp8") : Json()},
-          {"kv_cache_dtype", "auto"},
-          {"skip_tokenizer_init", options.model.skip_tokenizer},
-          {"chat_template", or_null(options.model.chat_template)},
-          {"device", device},
-          {"host", server.host},
-          {"port", port},
-          {"api_key", server.api_key.empty() ? Json() : Json("<redacted>")},
-          {"weight_version", server.weight_version},
-          {"random_seed", server.seed},
-          {"tp_size", plan.layout.ranks},
-          {"dp_size", options.plan.layout.dp},
-          {"ep_size", plan.layout.expert_groups},
-          {"pp_size", 1},
-          {"nnodes", plan.layout.nodes},
-          {"node_rank", 0},
-          {"enable_dp_attention", plan.layout.attention_groups > 1},
-          {"load_balance_method", "round_robin"},
-          {"disaggregation_mode", "null"},
-          {"speculative_algorithm", nullptr},
-          {"context_length", plan.limits.context_length},
-          {"mem_fraction_static", or_null(options.plan.mem_fraction_static)},
-          {"page_size", plan.limits.page_size},
-          {"max_total_tokens", plan.kv_tokens()},
-          {"max_total_num_tokens", plan.kv_tokens()},
-          {"max_req_input_len", plan.longest_request() - 1},
-          {"max_running_requests", plan.limits.requests},
-          {"max_queued_requests", server.max_waiting},
-          {"chunked_prefill_size", plan.limits.prefill_tokens},
-          {"max_prefill_tokens", options.plan.max_prefill_tokens},
-          {"schedule_policy", "fcfs"},
-          {"schedule_conservativeness", server.conservativeness},
-          {"disable_radix_cache", !server.prefix_cache},
-          {"disable_overlap_schedule", !server.overlap},
-          {"disable_cuda_graph", plan.limits.graph_batches.empty()},
-          {"cuda_graph_bs", plan.limits.graph_batches},
-          {"enable_deterministic_inference", options.plan.deterministic},
-          {"allow_auto_truncate", server.truncate_prompts},
-          {"stream_interval", server.stream_interval},
-          {"stream_output", server.incremental_ids},
-          {"incremental_streaming_output", server.incremental_text},
-          {"enable_cache_report", server.report_cached_tokens},
-          {"sampling_defaults", server.model_sampling_defaults ? "model" : "openai"},
-          {"log_level", options.log_level},
-          {"decode_log_interval", server.steps_per_log_line},
-          {"plan", plan_json(plan, plan.longest_request())},
-          {"internal_states", Json::array({state})}};
 }
 
 EngineOptions engine_options(const ServerOptions& server, const Plan& plan) {

@@ -11,7 +11,7 @@ namespace fs = std::filesystem;
 
 fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weights) const {
   // No shell expands the tilde in --model-path=~/x, or in a config file.
-  const fs::path local =
+  fs::path local =
       path.starts_with("~/") ? environment_("HOME").value_or("~") + path.substr(1) : path;
   if (fs::is_directory(local)) return local;
   if (fs::exists(local)) {

@@ -134,7 +134,9 @@ Plan plan_or_explain(const ModelConfig& model, const PlanOptions& options,
   try {
     return make_plan(model, options, back_end.hardware, *back_end.sizing);
   } catch (const DoesNotFit& error) {
-    if (!back_end.hardware.gpu) throw;
+    if (!back_end.hardware.gpu) {
+      throw invalid(error.what(), error.remedy() + "\nto plan for other hardware, add --gpu");
+    }
     throw invalid(error.what(),
                   error.remedy() + "\n" + fewest_gpus(model, options, back_end, world - 1));
   }

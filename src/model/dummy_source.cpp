@@ -1,5 +1,6 @@
 #include <cmath>
 #include <map>
+#include <numbers>
 
 #include "base/arithmetic.h"
 #include "model/tensor_source.h"
@@ -15,7 +16,7 @@ constexpr float kFp8Deviation = 64;
 
 // Mean 0, deviation 1.
 float random_value(uint64_t index) {
-  return (static_cast<float>(mix_bits(index) >> 40) * 0x1p-23F - 1) * std::sqrt(3.0F);
+  return (static_cast<float>(mix_bits(index) >> 40) * 0x1p-23F - 1) * std::numbers::sqrt3_v<float>;
 }
 
 // Embeddings outweigh what the layers add, so each token keeps its own hidden state and picks its

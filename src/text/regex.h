@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-struct re_pattern_buffer;
+struct re_pattern_buffer;  // NOLINT(readability-identifier-naming): Oniguruma's name.
 
 namespace shoal {
 

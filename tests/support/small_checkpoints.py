@@ -138,7 +138,7 @@ class Weights(dict):
             self.mlp(at + "mlp", layer)
         self.gain("model.norm", self.hidden)
         if not tied:
-            self.matrix("lm_head", config["vocab_size"], self.hidden, 2)
+            self.matrix("lm_head", config["vocab_size"], self.hidden, 1.5)
 
     def random(self, *shape):
         return torch.randn(*shape, generator=self.generator)
