@@ -90,7 +90,7 @@ void Arguments::parse(std::span<const std::string> words) {
           word.starts_with("\u2014")) {
         throw stray_word(word);
       }
-      given_["model-path"] = {word};
+      given_[flags_.front().names[0]] = {word};
       continue;
     }
     const size_t equals = word.find('=');

@@ -23,9 +23,10 @@ inline int report(const Error& error) {
   return error.kind() == ErrorKind::kInvalid || error.kind() == ErrorKind::kNotFound ? 2 : 1;
 }
 
-// Both throw an Error for the caller to report.
+// Each throws an Error for the caller to report.
 void run_plan(const Invocation& call);
 void run_serve(const Invocation& call);
+void run_verify(const Arguments& arguments);
 
 // Why `shoal serve` would not run what `shoal plan` has sized. Empty if it would.
 std::vector<std::string> serve_refusals(const Arguments& arguments, const ModelConfig& model,

@@ -42,14 +42,14 @@ std::string suggestion_for(std::span<const Flag> flags, std::string_view name) {
   size_t least = name.size() / 3 + 2;
   for (const Flag& flag : flags) {
     for (const std::string_view known : flag.names) {
+      if (std::ranges::count(kSynonyms, std::pair(name, known)) > 0) {
+        return fmt::format("did you mean --{}?", known);
+      }
       if (const size_t distance = edit_distance(name, known); distance < least) {
         least = distance;
         best = known;
       }
     }
-  }
-  for (const auto& [theirs, ours] : kSynonyms) {
-    if (name == theirs) best = ours;
   }
   return best.empty() ? "see --help" : fmt::format("did you mean --{}?", best);
 }
@@ -80,9 +80,13 @@ std::vector<Flag> flags_of(const FlagRule& rule) {
   return flags;
 }
 
+std::vector<FlagSection> flag_table(Command command) {
+  return command == Command::kVerify ? verify_flag_table() : flag_table();
+}
+
 std::vector<Flag> flags_of(Command command) {
   std::vector<Flag> all;
-  for (const FlagSection& section : flag_table()) {
+  for (const FlagSection& section : flag_table(command)) {
     for (const FlagRule& rule : section.rules) {
       if (rule.treatment == Treatment::kPlanOnly && command != Command::kPlan) continue;
       const std::vector<Flag> flags = flags_of(rule);

@@ -31,15 +31,20 @@ std::string general_help() {
   return "Shoal serves DeepSeek- and Kimi-class models, with SGLang's flags and HTTP API.\n\n"
          "usage: shoal serve --model-path PATH [flags]   start a server\n"
          "       shoal plan --model-path PATH [flags]    say whether those flags fit\n"
+         "       shoal verify --url URL [flags]          check a server's answers\n"
          "       shoal flags                             list every flag, as Markdown\n"
          "       shoal --version\n\n"
-         "Add --help to serve or plan for its flags.\n";
+         "Add --help to serve, plan or verify for its flags.\n";
 }
 
 std::string command_help(Command command) {
-  std::string text = fmt::format("usage: shoal {} --model-path PATH [flags]\n",
-                                 command == Command::kServe ? "serve" : "plan");
-  for (const FlagSection& section : flag_table()) {
+  const bool verify = command == Command::kVerify;
+  std::string text =
+      verify
+          ? "usage: shoal verify --url URL (--against URL | --record FILE | --save FILE) [flags]\n"
+          : fmt::format("usage: shoal {} --model-path PATH [flags]\n",
+                        command == Command::kServe ? "serve" : "plan");
+  for (const FlagSection& section : flag_table(command)) {
     const FlagRule& first = section.rules.front();
     if (!does_something(first)) continue;
     if (first.treatment == Treatment::kPlanOnly && command != Command::kPlan) continue;
@@ -50,8 +55,9 @@ std::string command_help(Command command) {
           fmt::format("  --{:<31} {}\n", std::string(flag.names[0]) + value_hint(flag), rule.text);
     }
   }
-  return text +
-         "\nDefaults are in brackets. `shoal flags` says what SGLang's other flags do here.\n";
+  return text + "\nDefaults are in brackets. " +
+         (verify ? "Exit codes: 0 agrees, 1 differs or fails, 2 bad usage or file.\n"
+                 : "`shoal flags` says what SGLang's other flags do here.\n");
 }
 
 std::string flags_page() {

@@ -21,6 +21,10 @@ void run_command(Command command, std::span<const std::string> words) {
   }
   const Environment environment = read_variable;
   const Arguments arguments(command, words, environment);
+  if (command == Command::kVerify) {
+    run_verify(arguments);
+    return;
+  }
   const Options options = read_options(arguments);
 
   spdlog::logger log("shoal", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
@@ -35,6 +39,8 @@ void run(std::span<const std::string> words) {
   const std::string& first = words.front();
   if (first == "serve" || first == "plan") {
     run_command(first == "serve" ? Command::kServe : Command::kPlan, words.subspan(1));
+  } else if (first == "verify") {
+    run_command(Command::kVerify, words.subspan(1));
   } else if (first == "flags") {
     fmt::print("{}", flags_page());
   } else if (first == "--version") {

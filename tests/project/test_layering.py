@@ -42,7 +42,7 @@ def test_outside_things_stay_in_their_folders():
         r"#include <(cuda|cub/|cublas)": {"backend/cuda"},
         r"#include <curl/": {"hub"},
         r"#include <boost/": {"http"},
-        r"#include <nlohmann/": {"api", "checkpoint", "cli", "hub", "text"},
+        r"#include <nlohmann/": {"api", "checkpoint", "cli", "client", "hub", "text"},
         r"getenv\(": {"cli"},
     }
     for pattern, allowed in homes.items():

@@ -1,0 +1,133 @@
+#include "client/verify_record.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <random>
+
+#include "base/files.h"
+#include "client/answer_json.h"
+
+namespace shoal::client {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr const char* kFormat = "shoal-verify-record";
+constexpr int64_t kVersion = 1;
+constexpr const char* kMakeAgain = "copy it again, or make a record with `shoal verify --save`";
+
+bool is_record(const json& file) {
+  return file.contains("format") && file["format"] == json(kFormat);
+}
+
+json entry_json(const ScoredToken& entry) { return json::array({entry.logprob, entry.token}); }
+
+json answer_json(const Answer& answer) {
+  json actual = json::array();
+  json top = json::array();
+  for (const Prediction& prediction : answer.predictions) {
+    actual.push_back(entry_json(prediction.actual));
+    json& entries = top.emplace_back(json::array());
+    for (const ScoredToken& entry : prediction.top) entries.push_back(entry_json(entry));
+  }
+  return {{"prompt", answer.prompt.tokens},
+          {"new_tokens", answer.prompt.new_tokens},
+          {"logprobs", std::move(actual)},
+          {"top_logprobs", std::move(top)}};
+}
+
+Answer read_answer(const json& saved) {
+  Answer answer;
+  answer.prompt.tokens = read_tokens(saved.at("prompt"));
+  if (!saved.at("new_tokens").is_number_unsigned()) throw Malformed("new_tokens is not a count");
+  answer.prompt.new_tokens = saved.at("new_tokens").get<int64_t>();
+  const json& actual = saved.at("logprobs");
+  for (size_t i = 0; i < actual.size(); ++i) {
+    answer.predictions.push_back(read_prediction(actual.at(i), saved.at("top_logprobs").at(i)));
+  }
+  check_complete(answer);
+  return answer;
+}
+
+Record read_record(const json& file, const std::string& name) {
+  if (!is_record(file)) {
+    throw invalid(fmt::format("{:?} is not a record of `shoal verify`", name),
+                  "check the path, or make a record with `shoal verify --save`");
+  }
+  const json& version = file.at("version");
+  if (!version.is_number_unsigned() || version == 0) throw Malformed("its version is not valid");
+  if (version.get<uint64_t>() > kVersion) {
+    throw invalid(fmt::format("{:?} is a version {} record, and this Shoal reads up to version {}",
+                              name, version.get<uint64_t>(), kVersion),
+                  "upgrade Shoal, or make a record with this one");
+  }
+  Record record;
+  record.model.path = file.at("model_path").get<std::string>();
+  record.model.type = file.at("model_type").get<std::string>();
+  for (const json& saved : file.at("answers")) record.answers.push_back(read_answer(saved));
+  if (record.answers.empty()) throw Malformed("it holds no answers");
+  return record;
+}
+
+Error cannot_write(const fs::path& path, int error_number) {
+  return invalid(fmt::format("cannot write {:?}: {}", path.string(), system_message(error_number)),
+                 "check that its folder exists, is writable and has room");
+}
+
+// Gives 0, or the errno of the first step that failed.
+int write_durably(const fs::path& path, std::string_view bytes) {
+  std::FILE* file = std::fopen(path.c_str(), "wbx");
+  if (file == nullptr) return errno;
+  const bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size() &&
+                       std::fflush(file) == 0 && fsync(fileno(file)) == 0;
+  const int error_number = written ? 0 : errno;
+  return std::fclose(file) == 0 || !written ? error_number : errno;
+}
+
+}  // namespace
+
+Record load_record(const fs::path& path) {
+  const std::string text = read_file(path);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    throw invalid(fmt::format("{:?} is in UTF-16", path.string()), "save it as UTF-8");
+  }
+  return read_json([&] { return read_record(json::parse(text), path.string()); },
+                   [&](const std::string& reason) {
+                     return invalid(fmt::format("{:?} is cut short, damaged or not a record: {}",
+                                                path.string(), reason),
+                                    kMakeAgain);
+                   });
+}
+
+void check_can_save(const fs::path& path) {
+  if (path.empty()) throw cannot_write(path, ENOENT);
+  if (access(fs::absolute(path).parent_path().c_str(), W_OK) != 0) throw cannot_write(path, errno);
+  if (!fs::exists(path)) return;
+  if (!fs::is_regular_file(path) ||
+      (!fs::is_empty(path) && !is_record(json::parse(read_file(path), nullptr, false)))) {
+    throw invalid(fmt::format("{:?} exists and is not a record", path.string()),
+                  "choose another name, or remove it first");
+  }
+}
+
+void save_record(const Record& record, const fs::path& path) {
+  json file{{"format", kFormat},
+            {"version", kVersion},
+            {"model_path", record.model.path},
+            {"model_type", record.model.type}};
+  for (const Answer& answer : record.answers) file["answers"].push_back(answer_json(answer));
+
+  const fs::path target = fs::weakly_canonical(path);  // A link keeps pointing at the record.
+  const fs::path draft = fmt::format("{}.{:08x}.tmp", target.string(), std::random_device()());
+  int error_number = write_durably(draft, file.dump() + "\n");
+  if (error_number == 0 && std::rename(draft.c_str(), target.c_str()) != 0) error_number = errno;
+  if (error_number != 0) {
+    std::remove(draft.c_str());
+    throw cannot_write(path, error_number);
+  }
+}
+
+}  // namespace shoal::client

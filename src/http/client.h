@@ -1,0 +1,49 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace shoal::http {
+
+// Where a server's routes start.
+struct Url {
+  std::string host;  // An IPv6 address has no brackets.
+  uint16_t port = 80;
+  std::string path;  // Empty, or a prefix such as "/proxy".
+
+  std::string authority() const;
+  std::string text() const { return "http://" + authority() + path; }
+};
+
+// The scheme and the port may be left out. Throws an Error for anything but plain HTTP.
+Url parse_url(std::string_view text);
+
+struct Response {
+  int status = 0;
+  std::string body;
+};
+
+// A blocking HTTP/1.1 client. Each call has its own connection, so threads may share a client.
+class Client {
+ public:
+  // `timeout` bounds each call, from the name's look-up to the reply's last byte.
+  Client(Url url, std::string bearer_token, std::chrono::duration<double> timeout);
+
+  const Url& url() const { return url_; }
+  // Any status is a response. Both throw an Error if none arrives whole and in time.
+  Response get(std::string_view route) const { return call("GET", route, {}); }
+  Response post(std::string_view route, std::string json) const {
+    return call("POST", route, std::move(json));
+  }
+
+ private:
+  Response call(std::string_view method, std::string_view route, std::string json) const;
+
+  Url url_;
+  std::string bearer_token_;
+  std::chrono::duration<double> timeout_;
+};
+
+}  // namespace shoal::http
