@@ -20,7 +20,6 @@ dependencies:
   - yaml-cpp=0.8
   - fmt=12.1
   - spdlog=1.17
-  - indicators=2.3
   - libhwy=1.4
   - cutlass=4.3
   - oniguruma=6.9

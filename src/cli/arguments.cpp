@@ -69,9 +69,8 @@ std::string shell_quoted(const std::string& word) {
 
 }  // namespace
 
-Arguments::Arguments(Command command, std::span<const std::string> words,
-                     const Environment& environment)
-    : flags_(flags_of(command)), environment_(environment) {
+Arguments::Arguments(Command command, std::span<const std::string> words, Environment environment)
+    : flags_(flags_of(command)), environment_(std::move(environment)) {
   parse(words);
   if (const std::optional<std::string> file = text("config")) {
     for (auto& [name, values] : read_config_file(*file, flags_)) {

@@ -15,7 +15,7 @@ using Environment = std::function<std::optional<std::string>(const char* name)>;
 class Arguments {
  public:
   // Throws an Error for a flag that is unknown, malformed or refused.
-  Arguments(Command command, std::span<const std::string> words, const Environment& environment);
+  Arguments(Command command, std::span<const std::string> words, Environment environment);
 
   bool has(std::string_view name) const { return find(name) != nullptr; }
   std::optional<std::string> text(std::string_view name) const;

@@ -1,13 +1,16 @@
 """What start-up says about a checkpoint that is missing, cut or not what its config describes."""
 
+import http.client
 import json
+import os
 import shutil
 import socket
+import subprocess
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from shoal_process import Server, run, write_config
+from shoal_process import PROGRAM, Server, run, write_config
 from small_checkpoints import FAMILIES, write_checkpoint
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -92,6 +95,21 @@ def test_both_spellings_of_rope_mean_the_same_and_can_be_overridden(folder):
 
 def test_a_missing_tokenizer_is_named(folder):
     assert "tokenizer.json" in refusal(folder)
+
+
+def test_health_gives_the_phase_while_starting(tmp_path):
+    os.mkfifo(tmp_path / "config.json")  # Start-up waits here for as long as the test likes.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [PROGRAM, "serve", "--model-path", tmp_path, "--port", str(port)]
+    with subprocess.Popen(command) as process, (tmp_path / "config.json").open("w"):
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection.request("GET", "/health")
+        response = connection.getresponse()
+        answer = response.status, json.load(response)["message"]
+        process.terminate()
+        assert process.wait() == 0
+    assert answer == (503, "the server is planning")
 
 
 def test_a_taken_port_is_named(intact):
