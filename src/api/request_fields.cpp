@@ -26,6 +26,10 @@ Error too_long(const Service& service, const Field& field, const std::string& ne
       needs));
 }
 
+Error prompt_too_long(const Service& service, const Field& prompt, size_t tokens) {
+  return too_long(service, prompt, fmt::format("the prompt alone has {}; shorten it", tokens));
+}
+
 float above_zero(const Field& field, double most, float fallback) {
   const double value = field.number(0, most, fallback);
   if (value == 0) throw field.must_be(fmt::format("above 0 and at most {}", most));
@@ -110,10 +114,7 @@ void read_lengths(const Service& service, const Field& params, const Dialect& di
   const int64_t longest_prompt = limit - std::min<int64_t>(wanted, 1);
   const bool truncate = service.options.truncate_prompts && longest_prompt > 0;
   if (std::ssize(request.prompt) > longest_prompt) {
-    if (!truncate) {
-      throw too_long(service, prompt,
-                     fmt::format("the prompt alone has {}; shorten it", request.prompt.size()));
-    }
+    if (!truncate) throw prompt_too_long(service, prompt, request.prompt.size());
     request.prompt.resize(longest_prompt);
   }
   const int64_t room = limit - std::ssize(request.prompt);
@@ -174,8 +175,7 @@ std::vector<TokenId> read_prompt(const Service& service, const Field& prompt) {
   if (value.is_string()) return encode_prompt(service, prompt, prompt.text(), true);
   if (!value.is_array() || value.empty()) throw prompt.must_be("text or a list of token ids");
   if (std::ssize(value) > service.longest_request() && !service.options.truncate_prompts) {
-    throw too_long(service, prompt,
-                   fmt::format("the prompt alone has {}; shorten it", value.size()));
+    throw prompt_too_long(service, prompt, value.size());
   }
   return read_token_ids(service, prompt, std::ssize(value));
 }

@@ -19,10 +19,14 @@ bool looks_like_flag(std::string_view word) {
          name.find(' ') == std::string_view::npos;
 }
 
+// Word processors and web pages turn two hyphens into one of these.
+bool has_fancy_dash(std::string_view word) {
+  return word.starts_with("\u2013") || word.starts_with("\u2014");
+}
+
 Error stray_word(const std::string& word) {
-  const bool fancy_dash = word.starts_with("\u2013") || word.starts_with("\u2014");
   return invalid(fmt::format("\"{}\" is not a flag or a flag's value", word),
-                 fancy_dash              ? "it starts with a typographic dash: type two hyphens"
+                 has_fancy_dash(word)    ? "it starts with a typographic dash: type two hyphens"
                  : word.starts_with('-') ? "flags start with two hyphens"
                                          : "check the flag before it, and the shell's quoting");
 }
@@ -85,10 +89,7 @@ void Arguments::parse(std::span<const std::string> words) {
     const std::string& word = words[i++];
     if (!word.starts_with("--") || word == "--") {
       // `shoal serve MODEL`, as newer SGLang and vLLM allow.
-      if (i > 1 || word.starts_with('-') || word.starts_with("\u2013") ||
-          word.starts_with("\u2014")) {
-        throw stray_word(word);
-      }
+      if (i > 1 || word.starts_with('-') || has_fancy_dash(word)) throw stray_word(word);
       given_[flags_.front().names[0]] = {word};
       continue;
     }

@@ -64,6 +64,10 @@ BackEnd planned_back_end(const Invocation& call) {
   return imagined_gpu(shown_mib * 99 / 100 * kMiB);
 }
 
+void print_json(const nlohmann::ordered_json& json) {
+  fmt::print("{}\n", json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+}
+
 // The fewest nodes that hold equal shares.
 int64_t nodes_for(int64_t gpus) {
   int64_t nodes = ceil_div(gpus, kGpusPerNode);
@@ -122,10 +126,11 @@ void list_layouts(const Invocation& call, const ModelConfig& model, const BackEn
                         format_bytes(plan.bytes.weights), command);
   }
   if (count > 1) text += "\nnote: `shoal serve` runs one rank only\n";
-  const nlohmann::ordered_json json{{"version", 1}, {"layouts", listed}};
-  fmt::print("{}", arguments.has("json")
-                       ? json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n"
-                       : text);
+  if (arguments.has("json")) {
+    print_json({{"version", 1}, {"layouts", listed}});
+  } else {
+    fmt::print("{}", text);
+  }
 }
 
 Plan plan_or_explain(const ModelConfig& model, const PlanOptions& options,
@@ -171,7 +176,7 @@ void run_plan(const Invocation& call) {
   if (arguments.has("json")) {
     nlohmann::ordered_json json = plan_json(plan, request_length(call, plan));
     json["serve_refuses"] = refusals;
-    fmt::print("{}\n", json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+    print_json(json);
     return;
   }
   fmt::print("{}", plan_text(plan, request_length(call, plan)));
