@@ -10,6 +10,7 @@ dependencies:
   - ccache=4.14
   - pkg-config=0.29
   - clang-22=22.1  # Holds the built-in headers that clang-tidy parses.
+  - compiler-rt22=22.1  # libFuzzer.
   - clang-tools=22.1
   - clang-format=22.1
   - python=3.12
@@ -21,6 +22,11 @@ dependencies:
   - fmt=12.1
   - spdlog=1.17
   - libhwy=1.4
+  - ucc=1.8
+  - ucx=1.22
+  - openssl=3
+  - prometheus-cpp=1.3
+  - patchelf=0.19
   - cutlass=4.3
   - oniguruma=6.9
   - libutf8proc=2.11
