@@ -172,6 +172,7 @@ ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake 
   auto format = std::make_unique<ChatFormat>(service, body);
   Task common{.id = format->id()};
   common.request.cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]);
+  common.request.priority = read_priority(service.options.priorities, body["priority"]);
   const int64_t top = body["top_logprobs"].integer(0, max_top_logprobs(service), 0);
   if (body["logprobs"].flag(false)) common.request.logprobs = {.top = top};
   common.request.prompt = render_prompt(service, body);

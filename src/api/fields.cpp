@@ -121,8 +121,10 @@ bool Field::flag(bool fallback) const {
 int64_t Field::integer(int64_t least, int64_t most, std::optional<int64_t> fallback) const {
   if (!*this && fallback) return *fallback;
   const double value = json().is_number() ? value_->get<double>() : 0.5;
-  if (value != std::floor(value) || value < static_cast<double>(least) ||
-      value > static_cast<double>(most)) {
+  const bool too_large = json().is_number_unsigned()
+                             ? std::cmp_greater(value_->get<uint64_t>(), most)
+                             : value > static_cast<double>(most) || value >= 0x1p63;
+  if (value != std::floor(value) || value < static_cast<double>(least) || too_large) {
     throw must_be(fmt::format("a whole number from {} to {}", least, most));
   }
   return value_->get<int64_t>();

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "api/fields.h"
+#include "api/priority.h"
 #include "engine/engine.h"
 #include "text/chat_template.h"
 
@@ -26,6 +27,7 @@ struct ServiceOptions {
   uint64_t seed = 0;  // Seeds the requests that bring none.
   bool truncate_prompts = false;
   bool report_cached_tokens = false;
+  PriorityRules priorities;
   int64_t stream_interval = 1;
   StreamStyle stream_style = StreamStyle::kCumulative;
   Json model_info;

@@ -46,7 +46,9 @@ EngineOptions engine_options(const ServerOptions& server, const Plan& plan) {
                              .page_size = plan.limits.page_size,
                              .max_running = plan.limits.requests,
                              .prefill_tokens = plan.limits.prefill_tokens,
-                             .prefix_cache = server.prefix_cache};
+                             .prefix_cache = server.prefix_cache,
+                             .lookahead = server.queue.lookahead,
+                             .preemption_margin = server.queue.preemption_margin};
   scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
                                                    server.conservativeness);
   return {.scheduler = scheduler,
@@ -67,6 +69,7 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
           .seed = static_cast<uint64_t>(server.seed),
           .truncate_prompts = server.truncate_prompts,
           .report_cached_tokens = server.report_cached_tokens,
+          .priorities = server.queue.priorities,
           .stream_interval = server.stream_interval,
           .stream_style = server.incremental_text  ? api::StreamStyle::kIncremental
                           : server.incremental_ids ? api::StreamStyle::kIncrementalIds

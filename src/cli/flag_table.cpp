@@ -67,6 +67,14 @@ std::vector<FlagRule> scheduling_flags() {
       {kHonoured, "chunked-prefill-size=N", "divided by dp (GPU 8192, CPU 2048); -1 for none"},
       {kHonoured, "max-prefill-tokens=N", "prompt tokens in one step (16384)"},
       {kHonoured, "schedule-conservativeness=X", "higher admits fewer and preempts less (1)"},
+      {kHonoured, "schedule-policy=NAME", "fcfs, lpm (longest cached prefix) or priority (fcfs)"},
+      {kHonoured, "enable-priority-scheduling", "serve requests with a higher priority first"},
+      {kHonoured, "schedule-low-priority-values-first", "or those with a lower one"},
+      {kHonoured, "default-priority-value=N", "for requests that bring none (last of all)"},
+      {kHonoured, "priority-scheduling-preemption-threshold=N",
+       "preempt for a request that is ahead by more (10)"},
+      {kHonoured, "disable-priority-preemption", "or never"},
+      {kHonoured, "abort-on-priority-when-disabled", "refuse a priority that would be ignored"},
       {kHonoured, "disable-radix-cache", "reuse no prefixes"},
       {kHonoured, "disable-overlap-schedule", "plan a step only when the last one has ended"},
   };
@@ -159,15 +167,13 @@ std::vector<FlagRule> no_effect_flags() {
        "model-impl|impl= model-config-parser= use-ray",
        "the server is one native process, with one tokenizer and one decoder"},
       {kNoEffect,
-       "schedule-policy= enable-mixed-chunk num-continuous-decode-steps= scheduler-recv-interval= "
+       "enable-mixed-chunk num-continuous-decode-steps= scheduler-recv-interval= "
        "sleep-on-idle prefill-max-requests= min-free-slots-delay= retraction-policy= "
-       "enable-priority-scheduling schedule-low-priority-values-first default-priority-value= "
-       "priority-scheduling-preemption-threshold= abort-on-priority-when-disabled "
-       "disable-priority-preemption enable-prefill-delayer prefill-delayer-max-delay-passes= "
+       "enable-prefill-delayer prefill-delayer-max-delay-passes= "
        "prefill-delayer-token-usage-low-watermark= prefill-delayer-forward-passes-buckets+ "
        "prefill-delayer-wait-seconds-buckets+ prefill-delayer-queue-min-ratio= "
        "prefill-delayer-max-delay-ms= enable-pdmux sm-group-num= pdmux-config-path=",
-       "requests run first come, first served, with prefill and decode in one batch"},
+       "prefill and decode share each step, and the last in the queue's order is preempted"},
       {kNoEffect,
        "radix-eviction-policy= radix-cache-backend= enable-session-radix-cache "
        "strip-thinking-cache "

@@ -31,6 +31,7 @@ void run_command(Command command, std::span<const std::string> words) {
   log.set_pattern(command == Command::kServe ? "%Y-%m-%d %H:%M:%S %^%l%$: %v" : "%^%l%$: %v");
   log.set_level(spdlog::level::from_str(options.log_level));
   for (const std::string& note : arguments.notes()) log.info("{}", note);
+  for (const std::string& note : options.notes) log.info("{}", note);
   (command == Command::kServe ? run_serve : run_plan)({arguments, options, environment, log});
 }
 

@@ -12,6 +12,7 @@ constexpr int64_t kMaxCount = 1 << 24;  // Of tokens in a step or a context, or 
 constexpr int64_t kMaxPageSize = 4096;
 constexpr int64_t kMaxGraphBatch = 1 << 16;
 constexpr int64_t kMaxDraftTokens = 16;
+constexpr int64_t kPrefixLookahead = 128;
 
 ModelOptions read_model(const Arguments& arguments) {
   const std::string path = arguments.text("model-path").value_or("");
@@ -63,6 +64,34 @@ ServerOptions read_server(const Arguments& arguments, const std::string& model_p
       .conservativeness = arguments.number("schedule-conservativeness", 0, 1e4).value_or(1),
       .prefix_cache = !arguments.has("disable-radix-cache"),
       .overlap = !arguments.has("disable-overlap-schedule")};
+}
+
+QueueOptions read_queue(const Arguments& arguments, std::vector<std::string>& notes) {
+  const std::string asked = arguments
+                                .choice("schedule-policy", {"fcfs", "lpm", "priority", "dfs-weight",
+                                                            "lof", "random", "routing-key"})
+                                .value_or("fcfs");
+  QueueOptions queue;
+  queue.policy = asked == "lpm" || asked == "dfs-weight" ? "lpm"
+                 : asked == "priority"                   ? "priority"
+                                                         : "fcfs";
+  if (queue.policy != asked) {
+    notes.push_back(fmt::format("--schedule-policy {} is served as {}", asked, queue.policy));
+  }
+  if (queue.policy == "lpm") queue.lookahead = kPrefixLookahead;
+  queue.priorities.fallback = arguments.integer("default-priority-value", INT64_MIN, INT64_MAX);
+  queue.priorities.enabled = asked == "priority" || arguments.has("enable-priority-scheduling");
+  queue.priorities.low_first = arguments.has("schedule-low-priority-values-first");
+  queue.priorities.refuse_if_disabled = arguments.has("abort-on-priority-when-disabled");
+  const auto margin = arguments.integer("priority-scheduling-preemption-threshold", 0, INT64_MAX);
+  if (queue.priorities.enabled && !arguments.has("disable-priority-preemption")) {
+    queue.preemption_margin = margin.value_or(10);
+  }
+  if (!queue.priorities.enabled &&
+      (queue.priorities.fallback || queue.priorities.low_first || margin)) {
+    notes.emplace_back("priority flags have no effect without --enable-priority-scheduling");
+  }
+  return queue;
 }
 
 LayoutOptions read_layout(const Arguments& arguments) {
@@ -136,6 +165,7 @@ PlanOptions read_plan(const Arguments& arguments) {
 Options read_options(const Arguments& arguments) {
   Options options{.model = read_model(arguments), .device = read_device(arguments)};
   options.server = read_server(arguments, options.model.path);
+  options.server.queue = read_queue(arguments, options.notes);
   options.plan = read_plan(arguments);
   options.log_level =
       arguments.choice("log-level", {"debug", "info", "warning", "warn", "error", "critical"})

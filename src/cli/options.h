@@ -1,5 +1,6 @@
 #pragma once
 
+#include "api/priority.h"
 #include "cli/arguments.h"
 #include "plan/options.h"
 
@@ -24,6 +25,13 @@ struct DeviceOptions {
   std::string cpu_instruction_set;
 };
 
+struct QueueOptions {
+  std::string policy;
+  int64_t lookahead = 1;
+  std::optional<uint64_t> preemption_margin;
+  api::PriorityRules priorities;
+};
+
 struct ServerOptions {
   std::string host;
   uint16_t port = 0;
@@ -43,6 +51,7 @@ struct ServerOptions {
   double conservativeness = 1;
   bool prefix_cache = true;
   bool overlap = true;
+  QueueOptions queue;
 };
 
 // The flags that `serve` and `plan` share, typed and checked.
@@ -52,6 +61,7 @@ struct Options {
   ServerOptions server;
   PlanOptions plan;
   std::string log_level;
+  std::vector<std::string> notes;  // Where a flag's value was taken as another.
 };
 
 Options read_options(const Arguments& arguments);

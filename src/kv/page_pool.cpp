@@ -31,6 +31,7 @@ PageId PagePool::take() {
     page = evictable_.front();
     evictable_.pop_front();
     tree_.erase(tree_.find(*state(page).key));
+    ++evictions_;
   }
   state(page) = {.holders = 1};
   ++held_;
@@ -64,9 +65,22 @@ std::optional<PageId> PagePool::find(const PageContent& content) const {
   return found == tree_.end() ? std::nullopt : std::optional(found->second);
 }
 
+void PagePool::recheck(PrefixMatch& match) const {
+  // Leaves go first, so a page that is still there vouches for all before it.
+  while (!match.pages.empty()) {
+    const State& last = state(match.pages.back());
+    if (last.key != nullptr && last.entry_number <= match.as_of) break;
+    match.pages.pop_back();
+  }
+  match.as_of = entries_made_;
+}
+
 PageId PagePool::remember(const PageContent& content, PageId page) {
   const auto [entry, is_new] = tree_.emplace(key_of(content), page);
-  if (is_new) state(page).key = &entry->first;
+  if (is_new) {
+    state(page).key = &entry->first;
+    state(page).entry_number = ++entries_made_;
+  }
   return entry->second;
 }
 

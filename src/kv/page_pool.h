@@ -19,6 +19,12 @@ struct PageContent {
   std::string_view salt;  // Each salt has a root of its own.
 };
 
+// The cached pages that begin a sequence, as of one look-up. It does not hold them.
+struct PrefixMatch {
+  std::vector<PageId> pages;
+  int64_t as_of = 0;
+};
+
 // Counts who holds each KV page, and remembers what full pages contain in a radix tree whose
 // digits are pages. A page that nobody holds keeps its place in the tree until it is needed.
 //
@@ -30,6 +36,7 @@ class PagePool {
   int64_t capacity() const { return capacity_; }
   int64_t available() const { return capacity_ - held_; }  // Free, or cached and not held.
   int64_t cached() const { return std::ssize(tree_); }
+  int64_t evictions() const { return evictions_; }
 
   // Holds a free page, or else the cached one that was released longest ago.
   PageId take();
@@ -39,6 +46,8 @@ class PagePool {
   void release(std::span<const PageId> pages);
 
   std::optional<PageId> find(const PageContent& content) const;
+  // Drops the pages that have left the tree since the match was last checked.
+  void recheck(PrefixMatch& match) const;
   // Enters a held page in the tree. If another page has that content, returns that one instead.
   PageId remember(const PageContent& content, PageId page);
   void forget_all();
@@ -48,6 +57,7 @@ class PagePool {
     int32_t holders = 0;
     const std::string* key = nullptr;   // In `tree_`, if cached.
     std::list<PageId>::iterator place;  // In `evictable_`, if cached and not held.
+    int64_t entry_number = 0;           // Tells this content from the page's earlier ones.
   };
 
   State& state(PageId page) { return states_[static_cast<size_t>(page)]; }
@@ -55,6 +65,8 @@ class PagePool {
 
   int64_t capacity_;
   int64_t held_ = 0;
+  int64_t entries_made_ = 0;
+  int64_t evictions_ = 0;
   std::vector<State> states_{1};  // Grows as pages are first used.
   std::vector<PageId> free_;      // Reused before untouched pages, which cost a CPU no memory.
   std::list<PageId> evictable_;

@@ -43,6 +43,7 @@ struct Request {
   SamplingParams sampling;
   std::optional<LogprobParams> logprobs;
   std::string cache_salt;  // Only requests with the same salt share cached prefixes.
+  int64_t priority = 0;    // Higher is served sooner.
 
   // Whether the device can take it: every id is below `vocab`, every list within its limit, and
   // prompt and output together within `max_length`.

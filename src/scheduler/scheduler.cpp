@@ -25,11 +25,14 @@ Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), pool_
 }
 
 SchedulerLoad Scheduler::load() const {
-  return {.waiting = std::ssize(waiting_),
-          .running = std::ssize(running_),
-          .steps_in_flight = std::ssize(in_flight_),
-          .held_pages = pool_.capacity() - pool_.available(),
-          .cached_pages = pool_.cached()};
+  SchedulerLoad load = counted_;
+  load.waiting = std::ssize(waiting_);
+  load.running = std::ssize(running_);
+  load.steps_in_flight = std::ssize(in_flight_);
+  load.held_pages = pool_.capacity() - pool_.available();
+  load.cached_pages = pool_.cached();
+  load.evicted_pages = pool_.evictions();
+  return load;
 }
 
 int64_t Scheduler::pages_for(int64_t tokens) const { return ceil_div(tokens, options_.page_size); }
@@ -50,12 +53,18 @@ void Scheduler::handle(Submit& submit, Effects& /*effects*/) {
   }
   SHOAL_CHECK(job.length() > 0 && pages_for(job.final_length()) <= pool_.capacity(),
               "a request needs {} pages of {}", pages_for(job.final_length()), pool_.capacity());
-  waiting_.emplace(submit.id, std::move(job));
+  places_.emplace(job.id, job.place());
+  enqueue(std::move(job));
 }
 
 void Scheduler::handle(const Cancel& cancel, Effects& /*effects*/) {
-  waiting_.erase(cancel.id);
-  if (auto node = running_.extract(cancel.id)) vacate(node.mapped());
+  const auto known = places_.extract(cancel.id);
+  if (!known) return;
+  if (auto node = running_.extract(known.mapped())) {
+    vacate(node.mapped());
+  } else {
+    dequeue(waiting_.find(known.mapped()));
+  }
 }
 
 void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
@@ -73,7 +82,7 @@ void Scheduler::handle(StepResult& result, Effects& effects) {
 
   for (size_t i = 0; i < result.rows.size(); ++i) {
     const RowOwner& owner = step.owners[i];
-    const auto found = running_.find(owner.id);
+    const auto found = running_.find(owner.place);
     if (found != running_.end() && found->second.preemptions == owner.preemptions) {
       take_row(found->second, owner, result.rows[i], effects);
     }
@@ -95,6 +104,7 @@ void Scheduler::take_row(Job& job, const RowOwner& owner, RowResult& row, Effect
     output.scores = std::move(row.scores);
     job.tokens.insert(job.tokens.end(), output.tokens.begin(), output.tokens.end());
     job.unread -= std::ssize(output.tokens);
+    counted_.generated_tokens += std::ssize(output.tokens);
     share_full_pages(job);
     const std::vector<TokenId>& stops = job.request->sampling.stop_tokens;
     if (!output.tokens.empty() && std::ranges::count(stops, output.tokens.back()) > 0) {
@@ -114,37 +124,42 @@ void Scheduler::take_row(Job& job, const RowOwner& owner, RowResult& row, Effect
 
 std::optional<StepPlan> Scheduler::plan() {
   if (std::ssize(in_flight_) == kMaxStepsInFlight) return std::nullopt;
+  make_room_for_urgent_jobs();
   StepPlan step{.id = StepId{steps_planned_}};
   in_flight_.push_back({.id = step.id});
-  int64_t budget = options_.prefill_tokens;
-  const auto add_prefill = [&](Job& job) {
-    const int64_t count = std::min(job.positions_to_plan(), budget);
-    if (count > 0) add_row(job, count, step);
-    budget -= count;
-  };
 
-  // Oldest first. Growing may preempt from the other end, never a job that already has a row.
-  bool starved = false;
-  int64_t headroom_pages = 0;
+  // Decodes, in order. Growing may preempt from the other end, never a job already passed.
+  bool admitting = true;
+  std::vector<Job*> prefilling;
   for (auto next = running_.begin(); next != running_.end();) {
-    const RequestId id = next->first;
+    const Place place = next->first;
     Job& job = next->second;
-    const bool decodes =
-        job.positions_to_plan() == 1 && job.planned >= std::ssize(job.request->prompt);
-    if (!decodes) {
-      add_prefill(job);
+    if (job.positions_to_plan() != 1 || job.planned < std::ssize(job.request->prompt)) {
+      prefilling.push_back(&job);
     } else if (grow(job)) {
       add_row(job, 1, step);
     } else {
-      starved = true;
+      admitting = false;
     }
-    next = running_.upper_bound(id);
+    next = running_.upper_bound(place);
   }
-  for (const auto& [id, job] : running_) headroom_pages += headroom_of(job);
 
-  while (!starved && budget > 0 && !waiting_.empty() &&
-         admit(waiting_.begin()->second, headroom_pages)) {
-    add_prefill(running_.insert(waiting_.extract(waiting_.begin())).position->second);
+  // Prompts share the budget. Those that have begun go before new ones of their priority.
+  int64_t budget = options_.prefill_tokens;
+  int64_t headroom_pages = headroom_of_running();
+  for (auto begun = prefilling.begin(); budget > 0;) {
+    const bool has_begun = begun != prefilling.end();
+    const bool takes_new =
+        admitting && !waiting_.empty() &&
+        (!has_begun || waiting_.begin()->first.priority > (*begun)->request->priority);
+    if (!takes_new && !has_begun) break;
+    Job* job = takes_new ? admit_next(headroom_pages, step) : *begun++;
+    if (job == nullptr) {
+      admitting = false;
+    } else if (const int64_t count = std::min(job->positions_to_plan(), budget); count > 0) {
+      add_row(*job, count, step);
+      budget -= count;
+    }
   }
 
   if (step.rows.empty()) {
@@ -155,6 +170,39 @@ std::optional<StepPlan> Scheduler::plan() {
   return step;
 }
 
+// Preempts for the jobs that one step could start, unless even that would not let them in. It
+// counts shared pages as if they would come free, so it may need another round and never takes too
+// many.
+void Scheduler::make_room_for_urgent_jobs() {
+  const auto displaces = [&](const Place& waiting, const Place& running) {
+    return waiting.priority > running.priority &&
+           static_cast<uint64_t>(waiting.priority) - static_cast<uint64_t>(running.priority) >
+               *options_.preemption_margin;
+  };
+  if (!options_.preemption_margin) return;
+  int64_t seats = std::ssize(free_seats_);
+  int64_t pages = pool_.available() - headroom_of_running();
+  for (const StepInFlight& step : in_flight_) {
+    seats += std::ssize(step.seats_to_release);
+    for (const std::vector<PageId>& coming : step.pages_to_release) pages += std::ssize(coming);
+  }
+
+  int64_t budget = options_.prefill_tokens;
+  for (auto& [place, job] : waiting_) {
+    if (budget <= 0 || running_.empty() || !displaces(place, running_.rbegin()->first)) return;
+    seats -= 1;
+    pages -= pages_to_admit(job) + headroom_of(job);
+    budget -= job.length() - std::ssize(job.match.pages) * options_.page_size;
+    int64_t victims = 0;
+    for (auto last = running_.rbegin(); seats < 0 || pages < 0; ++last, ++victims) {
+      if (last == running_.rend() || !displaces(place, last->first)) return;
+      seats += 1;
+      pages += std::ssize(last->second.pages) + headroom_of(last->second);
+    }
+    while (victims-- > 0) preempt_last();
+  }
+}
+
 // Finds a page for the job's next position. If it fails, the job may have been preempted.
 bool Scheduler::grow(Job& job) {
   if (std::ssize(job.pages) >= pages_for(job.planned + 1)) return true;
@@ -162,9 +210,9 @@ bool Scheduler::grow(Job& job) {
     const bool pages_are_coming = std::ranges::any_of(
         in_flight_, [](const StepInFlight& step) { return !step.pages_to_release.empty(); });
     if (pages_are_coming) return false;
-    const bool is_newest = job.id == running_.rbegin()->first;
-    preempt_newest();
-    if (is_newest) return false;
+    const bool is_last = job.id == running_.rbegin()->first.id;
+    preempt_last();
+    if (is_last) return false;
   }
   job.pages.push_back(pool_.take());
   return true;
@@ -175,33 +223,76 @@ int64_t Scheduler::headroom_of(const Job& job) const {
   return pages_for(length) - std::max(std::ssize(job.pages), pages_for(std::ssize(job.tokens)));
 }
 
-// Gives the job a seat and pages for all of its tokens, or nothing.
-bool Scheduler::admit(Job& job, int64_t& headroom_pages) {
-  if (free_seats_.empty()) return false;
+int64_t Scheduler::headroom_of_running() const {
+  int64_t pages = 0;
+  for (const auto& [place, job] : running_) pages += headroom_of(job);
+  return pages;
+}
+
+Scheduler::Jobs::iterator Scheduler::choose_next() {
+  auto best = waiting_.begin();
+  int64_t longest = -1;
+  auto next = best;
+  for (int64_t seen = 0; seen < options_.lookahead && next != waiting_.end(); ++seen, ++next) {
+    if (next->first.priority != best->first.priority) break;
+    if (const int64_t matched = match_prefix(next->second); matched > longest) {
+      longest = matched;
+      best = next;
+    }
+    if (next->second.overtaken >= options_.lookahead) break;
+  }
+  return best;
+}
+
+// Gives the next job a seat and pages for all of its tokens. Null if it has to wait.
+Scheduler::Job* Scheduler::admit_next(int64_t& headroom_pages, StepPlan& step) {
+  if (free_seats_.empty()) return nullptr;
+  const auto chosen = choose_next();
+  const int64_t headroom = headroom_pages + headroom_of(chosen->second);
+  if (pages_to_admit(chosen->second) + (running_.empty() ? 0 : headroom) > pool_.available()) {
+    return nullptr;
+  }
+  headroom_pages = headroom;
+  for (auto ahead = waiting_.begin(); ahead != chosen; ++ahead) ++ahead->second.overtaken;
+
+  Job job = dequeue(chosen);
+  job.pages = std::exchange(job.match, {}).pages;
+  for (const PageId page : job.pages) pool_.hold(page);
+  job.pages_in_tree = std::ssize(job.pages);
+  job.planned = job.pages_in_tree * options_.page_size;
+  while (std::ssize(job.pages) < pages_for(job.length())) job.pages.push_back(pool_.take());
+  job.seat = free_seats_.back();
+  free_seats_.pop_back();
+  if (!job.cached_tokens) {
+    job.cached_tokens = job.planned;
+    counted_.cached_tokens += job.planned;
+    counted_.prompt_tokens += job.length();
+    step.started.push_back(job.id);
+  }
+  const Place place = job.place();
+  return &running_.emplace(place, std::move(job)).first->second;
+}
+
+// Brings a waiting job's match up to date, at the cost of what has changed. Returns its pages.
+int64_t Scheduler::match_prefix(Job& job) {
   // A token's logits come from the position before it, so that position must be computed.
   const bool scores_more = job.next_scored < std::ssize(job.request->prompt);
   const int64_t reusable = (scores_more ? job.next_scored : job.length()) - 1;
-  std::vector<PageId> pages;
-  int64_t needed = pages_for(job.length());
+  pool_.recheck(job.match);
+  std::vector<PageId>& pages = job.match.pages;
   while (options_.prefix_cache && std::ssize(pages) < reusable / options_.page_size) {
     const std::optional<PageId> hit = pool_.find(content_of(job, pages, std::ssize(pages)));
     if (!hit) break;
     pages.push_back(*hit);
-    if (pool_.is_held(*hit)) --needed;
   }
-  const int64_t headroom = headroom_pages + headroom_of(job);
-  if (needed + (running_.empty() ? 0 : headroom) > pool_.available()) return false;
+  return std::ssize(pages);
+}
 
-  headroom_pages = headroom;
-  for (const PageId page : pages) pool_.hold(page);
-  job.pages_in_tree = std::ssize(pages);
-  job.planned = job.pages_in_tree * options_.page_size;
-  if (!job.cached_tokens) job.cached_tokens = job.planned;
-  while (std::ssize(pages) < pages_for(job.length())) pages.push_back(pool_.take());
-  job.pages = std::move(pages);
-  job.seat = free_seats_.back();
-  free_seats_.pop_back();
-  return true;
+// What it would take from the available pages. Those that another job holds cost nothing.
+int64_t Scheduler::pages_to_admit(Job& job) {
+  match_prefix(job);
+  return pages_for(job.length()) -
+         std::ranges::count_if(job.match.pages, [&](PageId page) { return pool_.is_held(page); });
 }
 
 void Scheduler::add_row(Job& job, int64_t count, StepPlan& step) {
@@ -219,7 +310,7 @@ void Scheduler::add_row(Job& job, int64_t count, StepPlan& step) {
   row.first_scored = std::min(std::max(job.next_scored, job.planned + 1), prompt_length);
   row.scored = std::max<int64_t>(0, std::min(end + 1, prompt_length) - row.first_scored);
 
-  in_flight_.back().owners.push_back({job.id, job.preemptions, end == job.length()});
+  in_flight_.back().owners.push_back({job.place(), job.preemptions, end == job.length()});
   job.planned = end;
   job.unread += row.samples ? 1 : 0;
   job.last_step = step.id;
@@ -249,13 +340,25 @@ void Scheduler::share_full_pages(Job& job) {
 }
 
 // Any token still unread is dropped. Draws are keyed by position, so it will be drawn again.
-void Scheduler::preempt_newest() {
+void Scheduler::preempt_last() {
   auto node = running_.extract(std::prev(running_.end()));
   Job& job = node.mapped();
   vacate(job);
   job.unread = 0;
   ++job.preemptions;
-  waiting_.insert(std::move(node));
+  ++counted_.preemptions;
+  enqueue(std::move(job));
+}
+
+void Scheduler::enqueue(Job job) {
+  counted_.waiting_tokens += job.length();
+  const Place place = job.place();
+  waiting_.emplace(place, std::move(job));
+}
+
+Scheduler::Job Scheduler::dequeue(Jobs::iterator waiting) {
+  counted_.waiting_tokens -= waiting->second.length();
+  return std::move(waiting_.extract(waiting).mapped());
 }
 
 void Scheduler::vacate(Job& job) {

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <unordered_map>
 #include <variant>
 
 #include "kv/page_pool.h"
@@ -18,6 +19,11 @@ struct SchedulerOptions {
   // A request is admitted only if every running one could still grow by this many tokens.
   // More means fewer preemptions and smaller batches.
   int64_t headroom_tokens = 256;
+  // Above 1, the next request is the one with the longest cached prefix among this many at the
+  // head of the queue, all of one priority. None is overtaken more often than this.
+  int64_t lookahead = 1;
+  // A waiting request takes the place of running ones whose priority is lower by more than this.
+  std::optional<uint64_t> preemption_margin;
 };
 
 // The request must fit in the pool by itself.
@@ -44,6 +50,14 @@ struct SchedulerLoad {
   int64_t steps_in_flight = 0;
   int64_t held_pages = 0;
   int64_t cached_pages = 0;
+  int64_t waiting_tokens = 0;
+
+  // Totals since the start. The last two count each request once, when it first runs.
+  int64_t preemptions = 0;
+  int64_t evicted_pages = 0;
+  int64_t generated_tokens = 0;
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
 };
 
 // Decides what each step computes. A deterministic state machine with no clock, thread or tensor.
@@ -60,6 +74,16 @@ class Scheduler {
   SchedulerLoad load() const;
 
  private:
+  // Orders requests by falling priority, then by arrival.
+  struct Place {
+    int64_t priority = 0;
+    RequestId id{};
+
+    bool operator<(const Place& other) const {
+      return priority != other.priority ? priority > other.priority : id < other.id;
+    }
+  };
+
   struct Job {
     RequestId id{};
     std::shared_ptr<const Request> request;
@@ -69,6 +93,10 @@ class Scheduler {
     std::optional<int64_t> cached_tokens;
     int64_t preemptions = 0;
 
+    // While it waits:
+    PrefixMatch match;
+    int64_t overtaken = 0;
+
     // While it runs:
     int32_t seat = 0;
     std::vector<PageId> pages;
@@ -77,14 +105,17 @@ class Scheduler {
     int64_t unread = 0;   // Tokens that those steps draw.
     std::optional<StepId> last_step;
 
+    Place place() const { return {request->priority, id}; }
     int64_t length() const { return std::ssize(tokens) + unread; }
     int64_t final_length() const;
     // The last token is drawn, but never fed back.
     int64_t positions_to_plan() const;
   };
 
+  using Jobs = std::map<Place, Job>;
+
   struct RowOwner {
-    RequestId id{};
+    Place place;
     int64_t preemptions = 0;   // A row planned before a preemption is void.
     bool reaches_end = false;  // Not a middle chunk of a prefill.
   };
@@ -102,27 +133,35 @@ class Scheduler {
   void handle(StepResult& result, Effects& effects);
   void take_row(Job& job, const RowOwner& owner, RowResult& row, Effects& effects);
 
+  void make_room_for_urgent_jobs();
   bool grow(Job& job);
-  bool admit(Job& job, int64_t& headroom_pages);
+  Jobs::iterator choose_next();
+  Job* admit_next(int64_t& headroom_pages, StepPlan& step);
+  int64_t match_prefix(Job& job);
+  int64_t pages_to_admit(Job& job);
   void add_row(Job& job, int64_t count, StepPlan& step);
   void share_full_pages(Job& job);
-  void preempt_newest();
+  void preempt_last();
+  void enqueue(Job job);
+  Job dequeue(Jobs::iterator waiting);
   void vacate(Job& job);
   void release_after_last_step(const Job& job, std::vector<PageId> pages,
                                std::optional<int32_t> seat);
 
   int64_t pages_for(int64_t tokens) const;
   int64_t headroom_of(const Job& job) const;
+  int64_t headroom_of_running() const;
   PageContent content_of(const Job& job, std::span<const PageId> pages, int64_t index) const;
 
   SchedulerOptions options_;
   PagePool pool_;
   std::vector<int32_t> free_seats_;
-  // Ids rise with arrival, so both are in first-come order.
-  std::map<RequestId, Job> waiting_;
-  std::map<RequestId, Job> running_;
+  Jobs waiting_;
+  Jobs running_;
+  std::unordered_map<RequestId, Place> places_;
   std::deque<StepInFlight> in_flight_;
   int64_t steps_planned_ = 0;
+  SchedulerLoad counted_;  // The figures that the members above do not give.
 };
 
 }  // namespace shoal

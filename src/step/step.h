@@ -33,6 +33,7 @@ struct StepRow {
 struct StepPlan {
   StepId id{};
   std::vector<StepRow> rows;
+  std::vector<RequestId> started;  // Those that leave the queue for the first time.
 };
 
 struct RowResult {

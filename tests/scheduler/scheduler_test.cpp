@@ -1,3 +1,4 @@
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -9,6 +10,8 @@
 namespace shoal {
 namespace {
 
+using testing::ElementsAre;
+
 SchedulerOptions small(int64_t pages) {
   return {
       .pages = pages, .page_size = 4, .max_running = 4, .prefill_tokens = 64, .headroom_tokens = 0};
@@ -17,6 +20,11 @@ SchedulerOptions small(int64_t pages) {
 Request counting(int64_t length, int64_t max_new_tokens, TokenId first = 0) {
   Request request{.prompt = std::vector<TokenId>(length), .sampling = {max_new_tokens}};
   std::iota(request.prompt.begin(), request.prompt.end(), first);
+  return request;
+}
+
+Request with_priority(int64_t priority, Request request) {
+  request.priority = priority;
   return request;
 }
 
@@ -113,19 +121,102 @@ TEST(Scheduler, PreemptsTheNewestRequestWhenPagesRunOut) {
   EXPECT_EQ(sim.output(newer).tokens, HashModel::expected(counting(4, 18, 50)).tokens);
 }
 
+TEST(Scheduler, StartsRequestsByPriorityAndThenByArrival) {
+  Simulation sim(small(100));
+  std::vector<RequestId> ids;
+  for (const int64_t priority : {INT64_MIN, int64_t{5}, INT64_MAX, int64_t{5}}) {
+    ids.push_back(sim.submit(with_priority(priority, counting(3, 1))));
+  }
+  sim.run_until_idle();
+  EXPECT_THAT(sim.start_order(), ElementsAre(ids[2], ids[1], ids[3], ids[0]));
+}
+
+TEST(Scheduler, AnUrgentPromptGoesBeforeTheRestOfALongOne) {
+  Simulation sim(small(100));
+  sim.submit(counting(300, 1));
+  sim.launch_step();
+  sim.submit(with_priority(1, counting(10, 1, 1000)));
+  const StepPlan* step = sim.launch_step();
+  ASSERT_EQ(step->rows.size(), 2);
+  EXPECT_EQ(step->rows[0].tokens.size(), 10);
+  EXPECT_EQ(step->rows[1].tokens.size(), 54);
+}
+
+TEST(Scheduler, PreemptsTheLeastUrgentRequestWhenPagesRunOut) {
+  Simulation sim(small(6));
+  const RequestId older = sim.submit(counting(4, 18));
+  const RequestId urgent = sim.submit(with_priority(1, counting(4, 18, 50)));
+  sim.run_until_idle();
+  EXPECT_GT(sim.output(older).preemptions, 0);
+  EXPECT_EQ(sim.output(urgent).preemptions, 0);
+}
+
+// Fills the four seats with requests of priority 0, each on 3 pages that it will not outgrow.
+Simulation crowded(int64_t pages) {
+  SchedulerOptions options = small(pages);
+  options.preemption_margin = 10;
+  Simulation sim(options);
+  for (const TokenId first : {100, 200, 300, 400}) sim.submit(counting(9, 3, first));
+  sim.launch_step();
+  return sim;
+}
+
+TEST(Scheduler, OnlyAPriorityPastTheMarginTakesASeatAndItTakesOne) {
+  for (const auto& [priority, preemptions] : {std::pair{10, 0}, {11, 1}}) {
+    Simulation sim = crowded(100);
+    sim.submit(with_priority(priority, counting(4, 1)));
+    sim.run_until_idle();
+    EXPECT_EQ(sim.load().preemptions, preemptions);
+    EXPECT_EQ(sim.output(RequestId{3}).preemptions, preemptions);
+  }
+}
+
+TEST(Scheduler, AnUrgentRequestTakesThePagesOfAsFewAsItNeeds) {
+  Simulation sim = crowded(12);
+  sim.submit(with_priority(11, counting(20, 1)));
+  sim.run_until_idle();
+  EXPECT_EQ(sim.load().preemptions, 2);
+}
+
+TEST(Scheduler, PreemptsNoOneForARequestThatStillWouldNotFit) {
+  SchedulerOptions options = small(12);
+  options.preemption_margin = 10;
+  Simulation sim(options);
+  sim.submit(with_priority(20, counting(29, 3, 100)));
+  sim.submit(counting(9, 3, 200));
+  sim.launch_step();
+  sim.submit(with_priority(20, counting(20, 1)));
+  sim.run_until_idle();
+  EXPECT_EQ(sim.load().preemptions, 0);
+}
+
+TEST(Scheduler, LookaheadPrefersTheLongestCachedPrefixAndStarvesNoOne) {
+  SchedulerOptions options = small(100);
+  options.lookahead = 3;
+  Simulation sim(options);
+  const RequestId warm_up = sim.submit(counting(13, 1));
+  sim.run_until_idle();
+  const RequestId stranger = sim.submit(counting(13, 1, 500));
+  std::vector<RequestId> kin;
+  for (const int64_t length : {5, 13, 9, 13}) kin.push_back(sim.submit(counting(length, 1)));
+  sim.run_until_idle();
+  EXPECT_THAT(sim.start_order(), ElementsAre(warm_up, kin[1], kin[2], kin[3], stranger, kin[0]));
+}
+
 // One seed picks the limits, the requests, and when each arrives, runs and is cancelled.
 class RandomRun {
  public:
   explicit RandomRun(uint64_t seed) : random_(seed), options_(pick_options()), sim_(options_) {}
 
   struct Coverage {
-    int64_t finished = 0, cancelled = 0, preempted = 0, reused = 0;
+    int64_t finished = 0, cancelled = 0, preempted = 0, reused = 0, overtaken = 0;
   };
 
   void run(Coverage& seen) {
     for (int64_t actions = between(20, 200); actions > 0; --actions) act();
     sim_.run_until_idle();
     EXPECT_EQ(sim_.load().waiting + sim_.load().running, 0);
+    EXPECT_EQ(sim_.load().waiting_tokens, 0);
     EXPECT_EQ(sim_.free_pages(), options_.pages);
     for (const auto& [id, request] : requests_) check(id, request, seen);
   }
@@ -141,7 +232,9 @@ class RandomRun {
             .max_running = between(1, 8),
             .prefill_tokens = between(1, 24),
             .prefix_cache = between(0, 3) > 0,
-            .headroom_tokens = between(0, 2) == 0 ? between(1, 16) : 0};
+            .headroom_tokens = between(0, 2) == 0 ? between(1, 16) : 0,
+            .lookahead = between(0, 1) == 0 ? between(2, 6) : 1,
+            .preemption_margin = between(0, 1) == 0 ? std::optional<uint64_t>(1) : std::nullopt};
   }
 
   Request pick_request() {
@@ -162,6 +255,7 @@ class RandomRun {
                         .seed = static_cast<uint64_t>(between(0, 1))};
     if (between(0, 3) == 0) request.sampling.stop_tokens = {0};
     if (between(0, 3) == 0) request.logprobs = {.prompt_start = between(0, length)};
+    if (uses_priorities_) request.priority = between(-2, 2);
     return request;
   }
 
@@ -170,7 +264,9 @@ class RandomRun {
     const int64_t roll = between(0, 99);
     if (roll < 15) {
       const Request request = pick_request();
-      requests_[sim_.submit(request)] = request;
+      const RequestId id = sim_.submit(request);
+      requests_[id] = request;
+      starts_before_[id] = std::ssize(sim_.start_order());
     } else if (roll < 19 && !requests_.empty()) {
       const RequestId id{between(0, std::ssize(requests_) - 1)};
       if (!sim_.output(id).finish) cancelled_.insert(id);
@@ -184,9 +280,24 @@ class RandomRun {
     }
   }
 
+  // Whoever started while this request waited was more urgent, or older, or used the lookahead.
+  void check_order(RequestId id, Coverage& seen) {
+    const std::vector<RequestId>& order = sim_.start_order();
+    const auto own_start = std::ranges::find(order, id);
+    if (own_start == order.end()) return;
+    int64_t overtakers = 0;
+    for (const RequestId other : std::span(order.begin() + starts_before_[id], own_start)) {
+      EXPECT_GE(requests_[other].priority, requests_[id].priority);
+      overtakers += other > id && requests_[other].priority == requests_[id].priority ? 1 : 0;
+    }
+    EXPECT_LE(overtakers, options_.lookahead > 1 ? options_.lookahead : 0);
+    seen.overtaken += overtakers;
+  }
+
   void check(RequestId id, const Request& request, Coverage& seen) {
     const Output& output = sim_.output(id);
     Output expected = HashModel::expected(request);
+    check_order(id, seen);
     seen.preempted += output.preemptions > 0 ? 1 : 0;
     seen.reused += output.cached_tokens > 0 ? 1 : 0;
     if (cancelled_.contains(id)) {
@@ -203,7 +314,9 @@ class RandomRun {
 
   std::mt19937_64 random_;
   SchedulerOptions options_;
+  bool uses_priorities_ = between(0, 1) == 0;
   Simulation sim_;
+  std::map<RequestId, int64_t> starts_before_;
   std::map<RequestId, Request> requests_;
   std::set<RequestId> cancelled_;
 };
@@ -214,7 +327,8 @@ TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomRun(seed).run(seen);
   }
-  EXPECT_GT(std::min({seen.finished, seen.cancelled, seen.preempted, seen.reused}), 1000);
+  EXPECT_GT(std::min({seen.finished, seen.cancelled, seen.preempted, seen.reused, seen.overtaken}),
+            1000);
 }
 
 }  // namespace

@@ -96,6 +96,7 @@ const StepPlan* Simulation::launch_step() {
   if (!step) return nullptr;
   check(*step);
   for (const StepRow& row : step->rows) computed_positions_ += std::ssize(row.tokens);
+  start_order_.insert(start_order_.end(), step->started.begin(), step->started.end());
   return &in_flight_.emplace_back(std::move(*step));
 }
 

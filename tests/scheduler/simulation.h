@@ -44,6 +44,7 @@ class Simulation {
   int64_t free_pages() const { return options_.pages - load().held_pages; }
   const Output& output(RequestId id) { return outputs_[id]; }
   int64_t computed_positions() const { return computed_positions_; }
+  const std::vector<RequestId>& start_order() const { return start_order_; }
 
  private:
   void apply(Event event);
@@ -55,6 +56,7 @@ class Simulation {
   std::deque<StepPlan> in_flight_;
   std::map<RequestId, Output> outputs_;
   std::set<RequestId> cancelled_;
+  std::vector<RequestId> start_order_;
   int64_t next_id_ = 0;
   int64_t computed_positions_ = 0;
 };

@@ -92,6 +92,30 @@ def test_a_hang_up_frees_a_running_and_a_waiting_request(one_seat, first, stream
     one_seat.wait_for_load(**IDLE)
 
 
+@pytest.mark.parametrize(
+    ("flags", "background", "urgent"),
+    [
+        (["--schedule-policy", "priority"], None, -5),
+        (["--enable-priority-scheduling", "--default-priority-value", 5], None, 2**63 - 1),
+        (["--enable-priority-scheduling", "--schedule-low-priority-values-first"], 11, 0),
+    ],
+)
+def test_an_urgent_request_takes_the_only_seat(tmp_path, flags, background, urgent):
+    with tiny_server(tmp_path, "--max-running-requests", 1, *flags) as server:
+        running = send(server, ENDLESS | {"priority": background})
+        server.wait_for_load(num_reqs=1)
+        server.call("/v1/completions", {"prompt": [1], "max_tokens": 3, "priority": urgent})
+        assert server.call("/generate", ENDLESS | {"priority": 2**63}, 400)["param"] == "priority"
+        server.status("/abort_request", {"abort_all": True})
+        assert read_json(running)["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+def test_a_priority_that_would_be_ignored_can_be_refused(tmp_path):
+    with tiny_server(tmp_path, "--abort-on-priority-when-disabled") as server:
+        assert server.call("/generate", ENDLESS | {"priority": 1}, 400)["param"] == "priority"
+        assert server.generate([1], {"max_new_tokens": 1}, priority=None)["output_ids"]
+
+
 def test_abort_matches_the_whole_id(one_seat):
     longer = send(one_seat, ENDLESS | {"rid": "a10"})
     one_seat.wait_for_load(num_reqs=1)
