@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/arithmetic.h"
+#include "base/token_mask.h"
 #include "ops/batch.h"
 #include "ops/view.h"
 
@@ -8,6 +9,7 @@ namespace shoal {
 
 inline constexpr TokenId kNonFiniteLogits = -1;
 inline constexpr int32_t kNoSeat = -1;
+inline constexpr int32_t kNoMask = -1;
 inline constexpr int64_t kMaxTopLogprobs = 128;
 
 struct LogitBias {
@@ -29,6 +31,7 @@ struct SamplingRow {
   int64_t first_page = 0;  // Where its pages start in the step's page list.
   int32_t first_bias = 0;  // Its part of the bias list, in which no token appears twice.
   int32_t biases = 0;
+  int32_t mask = kNoMask;  // Its row of the masks.
   uint64_t seed = 0;
 };
 
@@ -41,7 +44,7 @@ constexpr float sampling_uniform(uint64_t seed, int32_t position, TokenId token)
 // Picks one token a row, leaving the logits as they were.
 //  1. A token anywhere in the history has its logit divided by repetition_penalty if positive,
 //     else multiplied. One generated n > 0 times loses n * frequency_penalty + presence_penalty.
-//     Then biases are added.
+//     Then biases are added, and the tokens that the row's mask does not allow get -infinity.
 //  2. With p = softmax(logits / temperature), in falling order with ties to the lowest id, a token
 //     stays if it is among the first top_k, those before it sum to at most top_p (or top_p is 1),
 //     and p >= min_p * max(p).
@@ -52,6 +55,7 @@ struct Sample {
   View<const float, 2> logits;  // [rows, vocab]
   View<const SamplingRow, 1> rows;
   View<const LogitBias, 1> biases;
+  View<const MaskWord, 2> masks;  // [any, mask_words(vocab)]
   View<const PageId, 1> pages;
   View<const TokenId, 2> token_pool;  // [pages, page_size], dense
   View<TokenId, 1> sampled_by_seat;

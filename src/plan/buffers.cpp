@@ -73,7 +73,8 @@ Tables declare_tables(const ModelConfig& model, const StepLimits& limits,
   return tables;
 }
 
-StepArrays declare_step_arrays(const StepLimits& limits, const Allocate& allocate) {
+StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limits,
+                               const Allocate& allocate) {
   const int64_t queries = limits.tokens * (1 + RequestLimits::kScoredTokens);
   const int64_t tops = limits.tokens * RequestLimits::kTopLogprobs;
   StepArrays arrays;
@@ -85,6 +86,7 @@ StepArrays declare_step_arrays(const StepLimits& limits, const Allocate& allocat
   place(arrays.sampling, allocate, {limits.requests});
   place(arrays.biases, allocate,
         {limits.requests * (RequestLimits::kLogitBiases + RequestLimits::kStopTokens)});
+  place(arrays.masks, allocate, {limits.requests, mask_words(model.vocab)});
   place(arrays.queries, allocate, {queries});
   place(arrays.sampled, allocate, {limits.requests});
   place(arrays.answers, allocate, {queries});

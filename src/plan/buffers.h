@@ -45,6 +45,7 @@ struct StepArrays {
   View<int32_t, 1> logit_rows;  // The token rows whose logits are needed.
   View<SamplingRow, 1> sampling;
   View<LogitBias, 1> biases;
+  View<MaskWord, 2> masks;  // [requests, mask_words(vocab)]
   View<LogprobQuery, 1> queries;
   View<TokenId, 1> sampled;
   View<float, 1> answers;
@@ -61,7 +62,8 @@ struct KvPools {
 Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
                             const StepLimits& limits, DType type, const Allocate& allocate);
 Tables declare_tables(const ModelConfig& model, const StepLimits& limits, const Allocate& allocate);
-StepArrays declare_step_arrays(const StepLimits& limits, const Allocate& allocate);
+StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limits,
+                               const Allocate& allocate);
 
 // Values in one token's cache entry, in one layer on one rank.
 int64_t kv_entry_width(const ModelConfig& model, const Layout& layout);

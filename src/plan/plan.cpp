@@ -124,7 +124,7 @@ int64_t fixed_workspace_bytes(const Plan& plan, const PlanOptions& options, cons
   };
   declare_workspace(plan.model, plan.layout, plan.limits, sizing.activation_type(), count);
   declare_tables(plan.model, plan.limits, count);
-  declare_step_arrays(plan.limits, count);
+  declare_step_arrays(plan.model, plan.limits, count);
   return bytes;
 }
 

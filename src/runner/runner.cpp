@@ -46,9 +46,9 @@ void Runner::allocate() {
   space_ = declare_workspace(plan_.model, plan_.layout, plan_.limits, sizing.activation_type(),
                              on_device);
   tables_ = declare_tables(plan_.model, plan_.limits, on_device);
-  arrays_ = declare_step_arrays(plan_.limits, on_device);
+  arrays_ = declare_step_arrays(plan_.model, plan_.limits, on_device);
   for (HostSlot& slot : slots_) {
-    slot = {declare_step_arrays(plan_.limits, on_host), device_.make_fence()};
+    slot = {declare_step_arrays(plan_.model, plan_.limits, on_host), device_.make_fence()};
   }
 
   const int64_t pages = plan_.kv_pages + 1;
@@ -112,6 +112,7 @@ PendingStep Runner::launch(StepPlan step) {
   staged->upload(device_);
   if (padded_rows > 0) {
     bucket->second.forward();
+    staged->upload_masks(device_);
     bucket->second.sample();
     score(*staged, 0, padded_rows);
   } else {
@@ -130,6 +131,7 @@ void Runner::run_uncaptured(const StagedStep& step) {
   for (int64_t first = 0; first < step.logit_rows(); first += plan_.limits.logit_rows) {
     const int64_t rows = std::min(plan_.limits.logit_rows, step.logit_rows() - first);
     compute_logits(first, rows);
+    if (first == 0) step.upload_masks(device_);
     if (first < step.sampling_rows()) sample(first, std::min(rows, step.sampling_rows() - first));
     score(step, first, rows);
   }
@@ -145,8 +147,8 @@ void Runner::compute_logits(int64_t first, int64_t rows) {
 
 void Runner::sample(int64_t first, int64_t rows) {
   device_.ops().run(Sample{space_.logits.rows(0, rows), arrays_.sampling.rows(first, rows),
-                           arrays_.biases, arrays_.pages, kv_.tokens, tables_.sampled_by_seat,
-                           arrays_.sampled.rows(first, rows)});
+                           arrays_.biases, arrays_.masks, arrays_.pages, kv_.tokens,
+                           tables_.sampled_by_seat, arrays_.sampled.rows(first, rows)});
 }
 
 void Runner::score(const StagedStep& step, int64_t first, int64_t rows) {

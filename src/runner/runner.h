@@ -23,7 +23,7 @@ class Runner final : public Executor {
   PendingStep launch(StepPlan step) override;
 
  private:
-  // Sampling is apart, so that host work on a step's masks could overlap its forward pass.
+  // Sampling is apart, so that a step's masks are built while its forward pass runs.
   struct DecodeGraphs {
     std::function<void()> forward;
     std::function<void()> sample;

@@ -93,7 +93,7 @@ void StagedStep::add_sampling_row(const StepRow& row, int64_t first_page) {
   const SamplingParams& params = row.request->sampling;
   const int64_t prompt_length = std::ssize(row.request->prompt);
   std::map<TokenId, float> biases = params.logit_bias;
-  if (row.length() - prompt_length < params.min_new_tokens) {
+  if (!row.masked && row.length() - prompt_length < params.min_new_tokens) {
     for (const TokenId token : params.stop_tokens) {
       biases[token] = -std::numeric_limits<float>::infinity();
     }
@@ -112,6 +112,7 @@ void StagedStep::add_sampling_row(const StepRow& row, int64_t first_page) {
           .first_page = first_page,
           .first_bias = narrow(biases_),
           .biases = narrow(std::ssize(biases)),
+          .mask = row.masked ? narrow(masks_++) : kNoMask,
           .seed = params.seed});
   for (const auto& [token, bias] : biases) append(host_.biases, biases_, {token, bias});
   add_logit_row(tokens_ - 1, logprobs_of(row), TokenRef::last_sampled(row.seat));
@@ -144,6 +145,16 @@ void StagedStep::upload(Device& device) const {
   copy(&StepArrays::sampling, sampling_rows_);
   copy(&StepArrays::biases, biases_);
   copy(&StepArrays::queries, first_query_.back());
+}
+
+void StagedStep::upload_masks(Device& device) const {
+  if (masks_ == 0) return;
+  const std::vector<MaskWord>& words = plan_.masks.get();
+  SHOAL_CHECK(std::ssize(words) == masks_ * host_.masks.shape[1], "{} masked rows have {} words",
+              masks_, words.size());
+  std::ranges::copy(words, host_.masks.data);
+  device.upload(device_.masks.data, host_.masks.data,
+                std::ssize(words) * int64_t{sizeof(MaskWord)});
 }
 
 void StagedStep::download(Device& device) const {

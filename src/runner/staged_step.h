@@ -28,6 +28,7 @@ class StagedStep {
   int64_t top_logprobs() const { return top_logprobs_; }
 
   void upload(Device& device) const;
+  void upload_masks(Device& device) const;  // Waits for them, if any row is masked.
   void download(Device& device) const;
   // Once the download has finished.
   StepResult result() const;
@@ -51,6 +52,7 @@ class StagedStep {
   int64_t pages_ = 0;
   int64_t sampling_rows_ = 0;
   int64_t biases_ = 0;
+  int64_t masks_ = 0;
   int64_t top_logprobs_ = 0;
 };
 

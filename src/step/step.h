@@ -1,10 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "base/token_mask.h"
 #include "request/output.h"
 #include "request/request.h"
 
@@ -21,6 +23,8 @@ struct StepRow {
   std::vector<TokenRef> tokens;
   std::vector<PageId> pages;  // Enough for every position up to the last of `tokens`.
   bool samples = false;       // The row reaches the request's last token, and draws the next.
+  // It draws under one of the step's masks, which then also answers for min_new_tokens.
+  bool masked = false;
   // The prompt tokens to score, each from the logits of the position before it.
   int64_t first_scored = 0;
   int64_t scored = 0;
@@ -34,6 +38,9 @@ struct StepPlan {
   StepId id{};
   std::vector<StepRow> rows;
   std::vector<RequestId> started;  // Those that leave the queue for the first time.
+  // [masked rows, mask_words(vocab)], in the rows' order; valid only if some row is masked. A mask
+  // depends on the step before, so it is awaited between queuing the forward pass and sampling.
+  std::shared_future<std::vector<MaskWord>> masks;
 };
 
 struct RowResult {
@@ -56,7 +63,7 @@ class Executor {
  public:
   virtual ~Executor() = default;
   // At most kMaxStepsInFlight steps may be launched and not yet collected. On a CPU the work is
-  // done in this call; on a GPU it is only queued.
+  // done in this call; on a GPU it is only queued. Either way the call waits for the plan's masks.
   virtual PendingStep launch(StepPlan plan) = 0;
 };
 

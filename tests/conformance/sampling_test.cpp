@@ -38,6 +38,12 @@ class Draws {
     histories_.push_back(history);
   }
 
+  // Masks the row last added. The bits past the vocabulary stay as they are in `words`.
+  void mask(const std::vector<MaskWord>& words) {
+    rows_.back().mask = static_cast<int32_t>(std::ssize(masks_) / mask_words(vocab_));
+    masks_.insert(masks_.end(), words.begin(), words.end());
+  }
+
   void add_padding() {
     add({}, std::vector<float>(vocab_, kNan), {});
     rows_.back() = {};
@@ -60,11 +66,15 @@ class Draws {
     }
     std::vector<LogitBias> biases = biases_;
     biases.resize(std::max(std::ssize(biases), capacity), {kWildToken, kNan});
+    const Shape<2> mask_shape{batch.rows(), mask_words(vocab_)};
+    std::vector<MaskWord> masks = masks_;
+    masks.resize(mask_shape[0] * mask_shape[1]);
 
     const View<float, 2> logits = rig.floats<2>({batch.rows(), vocab_}, logits_);
     const Sample op{.logits = logits,
                     .rows = rig.list(rows),
                     .biases = rig.list(biases),
+                    .masks = {rig.list(masks).data, mask_shape},
                     .pages = rig.list(batch.page_list),
                     .token_pool = {rig.list(pool).data, Shape<2>{batch.pages, 16}},
                     .sampled_by_seat = rig.integers<1>({batch.rows() + 2}),
@@ -79,6 +89,7 @@ class Draws {
   std::vector<SamplingRow> rows_;
   std::vector<float> logits_;
   std::vector<LogitBias> biases_;
+  std::vector<MaskWord> masks_;
   std::vector<std::vector<TokenId>> histories_;
 };
 
@@ -115,6 +126,14 @@ Draws varied_draws(int64_t rows, int64_t vocab, uint64_t seed) {
                .prompt_length = 1 + random.below(std::ssize(history)),
                .seed = mix_bits(seed + i)},
               logits, history, biases);
+    if (i % 4 != 1) continue;
+    std::vector<MaskWord> mask(mask_words(vocab));
+    for (MaskWord& word : mask) {
+      word =
+          one_of({MaskWord{0}, ~MaskWord{0}, static_cast<MaskWord>(mix_bits(random.below(999)))});
+    }
+    mask[likely[1] / kMaskWordBits] |= mask_bit(likely[1]);  // Never banned by a bias.
+    draws.mask(mask);
   }
   return draws;
 }
@@ -158,6 +177,22 @@ TEST_P(Contract, SampleAppliesPenaltiesAndBiasesAndGivesTiesToTheLowestId) {
   std::optional<Rig> rig = open(draws.workload());
   if (!rig) return;
   EXPECT_THAT(draws.run(*rig)[0].values, ElementsAre(1, 2, 0, 1, 0, 1, 2));
+}
+
+TEST_P(Contract, SampleDrawsOnlyWhatTheMaskAllows) {
+  std::vector<float> logits(70);
+  for (int token = 0; token < 70; ++token) logits[token] = -100 * static_cast<float>(token);
+  Draws draws(70);
+  draws.add({}, logits);
+  draws.add({}, logits, {0}, {{0, 1e30F}});  // No bias outweighs a mask.
+  draws.mask({0, 0b110, 0});
+  draws.add({.temperature = 1, .top_k = 2, .top_p = 0.1F}, logits);  // Filters see what is left.
+  draws.mask({0, 0, ~MaskWord{0} << 5});
+  draws.add({}, logits, {0}, {{1, -kInfinity}});
+  draws.mask({~MaskWord{1}, 0, 0});
+  std::optional<Rig> rig = open(draws.workload());
+  if (!rig) return;
+  EXPECT_THAT(draws.run(*rig)[0].values, ElementsAre(0, 33, 69, 2));
 }
 
 TEST_P(Contract, SampleReportsANonFiniteLogitAndSkipsPadding) {

@@ -50,7 +50,8 @@ class RecordingOps final : public Ops {
     record(op, op.rows, op.slots, op.weights, op.shared, op.out);
   }
   void run(const Sample& op) override {
-    record(op, op.logits, op.rows, op.biases, op.pages, op.token_pool, op.sampled_by_seat, op.out);
+    record(op, op.logits, op.rows, op.biases, op.masks, op.pages, op.token_pool, op.sampled_by_seat,
+           op.out);
   }
   void run(const Logprobs& op) override { inner_.run(op); }  // Never captured.
 

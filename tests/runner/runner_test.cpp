@@ -115,6 +115,28 @@ TEST(Runner, TwoDecodeBatchesInOneBucketMakeTheSameCalls) {
   }
 }
 
+TEST(Runner, MasksAreAwaitedAfterTheForwardPassAndReachTheirRows) {
+  for (const bool graphs : {false, true}) {
+    RecordingDevice device;
+    Bench bench(device, kTiny, {.graphs = graphs, .graph_batches = {4}});
+    StepPlan step{.rows = {decode_row(0, 0, {PageId{1}}, 1), decode_row(1, 0, {PageId{2}}, 1),
+                           decode_row(2, 0, {PageId{3}}, 0)}};
+    step.rows[0].masked = step.rows[2].masked = true;
+    size_t calls_before_masks = 0;
+    step.masks = std::async(std::launch::deferred, [&] {
+      calls_before_masks = device.ops().calls.size();
+      std::vector<MaskWord> words(2 * mask_words(kVocab));
+      words[0] = mask_bit(7);
+      words.back() = mask_bit(kVocab - 1);
+      return words;
+    });
+    const StepResult result = bench.runner.launch(std::move(step))();
+    EXPECT_EQ(calls_before_masks + 1, device.ops().calls.size());  // Only Sample comes after.
+    EXPECT_EQ(result.rows[0].tokens[0], 7);
+    EXPECT_EQ(result.rows[2].tokens[0], kVocab - 1);
+  }
+}
+
 TEST(Runner, AnEmptyStepRunsEveryLayerAndRoutesNothing) {
   RecordingDevice device;
   Bench bench(device, "{}", {});

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -36,16 +37,37 @@ void apply_penalties(const Sample& op, const SamplingRow& row, const SamplerScra
   }
 }
 
-// The row's logits after penalties and biases: in scratch if there are any.
+// A grammar mostly allows few tokens or nearly all, so most words are decided at once.
+void apply_mask(const MaskWord* mask, TokenId vocab, float* logits) {
+  constexpr float kForbidden = -std::numeric_limits<float>::infinity();
+  for (TokenId first = 0; first < vocab; first += kMaskWordBits) {
+    const TokenId end = std::min(first + kMaskWordBits, vocab);
+    const MaskWord allowed = mask[first / kMaskWordBits];
+    if (allowed == 0) {
+      std::fill(logits + first, logits + end, kForbidden);
+      continue;
+    }
+    for (MaskWord forbidden = ~allowed; forbidden != 0; forbidden &= forbidden - 1) {
+      const TokenId token = first + std::countr_zero(forbidden);
+      if (token < end) logits[token] = kForbidden;
+    }
+  }
+}
+
+// The row's logits after penalties, biases and its mask: in scratch if there are any.
 const float* adjust_logits(const Sample& op, int64_t index, const SamplerScratch& scratch) {
   const SamplingRow& row = op.rows[index];
-  if (!has_penalties(row) && row.biases == 0) return op.logits[index].data;
+  if (!has_penalties(row) && row.biases == 0 && row.mask == kNoMask) return op.logits[index].data;
   std::copy_n(op.logits[index].data, op.logits.shape[1], scratch.logits.data());
   if (has_penalties(row)) apply_penalties(op, row, scratch);
   for (int64_t i = row.first_bias; i < row.first_bias + row.biases; ++i) {
     const auto [token, bias] = op.biases[i];
     // A ban holds even where a penalty overflowed to infinity.
     scratch.logits[token] = std::isinf(bias) ? bias : scratch.logits[token] + bias;
+  }
+  if (row.mask != kNoMask) {
+    apply_mask(op.masks[row.mask].data, static_cast<TokenId>(op.logits.shape[1]),
+               scratch.logits.data());
   }
   return scratch.logits.data();
 }

@@ -60,6 +60,10 @@ TokenId sample_row(const Sample& op, int64_t r) {
   for (int64_t i = row.first_bias; i < row.first_bias + row.biases; ++i) {
     logits[op.biases[i].token] += op.biases[i].bias;
   }
+  for (TokenId token = 0; row.mask != kNoMask && token < std::ssize(logits); ++token) {
+    if (mask_allows(op.masks[row.mask].data, token)) continue;
+    logits[token] = -std::numeric_limits<float>::infinity();
+  }
   return draw(row, logits);
 }
 

@@ -40,7 +40,7 @@ struct SampleKernel {
     }
     const bool penalized =
         row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0;
-    if (penalized || row.biases > 0) {
+    if (penalized || row.biases > 0 || row.mask != kNoMask) {
       float* copy = adjusted + r * vocab();
       adjust(row, penalized ? row.length : 0, logits, copy);
       logits = copy;
@@ -51,8 +51,8 @@ struct SampleKernel {
     return draw(block, row, logits, first);
   }
 
-  // Applies the penalties for the first `history` tokens, then the biases. Until it holds its
-  // token's logit, each word of `out` holds a tally of that token.
+  // Applies the penalties for the first `history` tokens, the mask and the biases. Until it holds
+  // its token's logit, each word of `out` holds a tally of that token.
   SHOAL_DEVICE void adjust(const SamplingRow& row, int32_t history, const float* logits,
                            float* out) const {
     constexpr int32_t kInPrompt = 1 << 30;
@@ -76,7 +76,8 @@ struct SampleKernel {
         logit = logit > 0 ? logit / row.repetition_penalty : logit * row.repetition_penalty;
       }
       if (generated > 0) logit -= generated * row.frequency_penalty + row.presence_penalty;
-      out[token] = logit;
+      const bool allowed = row.mask == kNoMask || mask_allows(op.masks[row.mask].data, token);
+      out[token] = allowed ? logit : -kInfinity;
     }
     sync_block();
     for (int32_t i = thread_index(); i < row.biases; i += kThreads) {
