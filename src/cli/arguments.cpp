@@ -4,6 +4,7 @@
 #include <cctype>
 #include <charconv>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "cli/config_file.h"
 #include "plan/nearest.h"
@@ -162,11 +163,7 @@ std::optional<std::string> Arguments::choice(std::string_view name,
                                              const std::vector<std::string_view>& choices) const {
   const std::optional<std::string> value = text(name);
   if (!value) return std::nullopt;
-  const auto found = std::ranges::find_if(choices, [&](std::string_view choice) {
-    return std::ranges::equal(choice, *value, [](unsigned char a, unsigned char b) {
-      return std::tolower(a) == std::tolower(b);
-    });
-  });
+  const auto found = std::ranges::find(choices, lower_case(*value), lower_case);
   if (found != choices.end()) return std::string(*found);
   throw invalid(fmt::format("--{} {} is not supported", name, *value), "use " + either(choices));
 }

@@ -1,9 +1,9 @@
 #include <fmt/ranges.h>
 
-#include <cctype>
 #include <charconv>
 
 #include "base/arithmetic.h"
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/units.h"
 #include "cli/back_end.h"
@@ -27,10 +27,8 @@ constexpr std::array kLayoutFlags{"tp-size",           "dp-size",
 int64_t parse_memory(const std::string& text) {
   double amount = 0;
   const char* end = text.data() + text.size();
-  std::string unit;
-  for (const char* c = std::from_chars(text.data(), end, amount).ptr; c != end; ++c) {
-    if (*c != ' ') unit += static_cast<char>(std::tolower(static_cast<unsigned char>(*c)));
-  }
+  std::string unit = lower_case({std::from_chars(text.data(), end, amount).ptr, end});
+  std::erase(unit, ' ');
   int64_t scale = 0;
   if (unit == "g" || unit == "gb" || unit == "gib" || (unit.empty() && amount <= 4096))
     scale = kGiB;

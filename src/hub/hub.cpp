@@ -8,6 +8,8 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_error.h"
+#include "base/paths.h"
 #include "hub/download.h"
 #include "hub/hub_client.h"
 #include "hub/listing.h"
@@ -41,7 +43,7 @@ std::set<std::string> shards_in(const fs::path& index) {
     const auto contents = nlohmann::json::parse(read_file(index));
     for (const auto& shard : contents.at("weight_map")) shards.insert(shard.get<std::string>());
   } catch (const nlohmann::json::exception& error) {
-    throw damaged(fmt::format("is malformed: {}", error.what()));
+    throw damaged("is malformed: " + json_error_reason(error.what()));
   }
   for (const std::string& shard : shards) {
     if (!stays_inside(shard)) throw damaged(fmt::format("names {:?}, outside the model", shard));

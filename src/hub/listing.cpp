@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/json_error.h"
 #include "hub/hub_client.h"
 
 namespace shoal {
@@ -79,7 +80,7 @@ Listing list_repository(const std::string& repo_id, const std::string& revision,
     }
     return listing;
   } catch (const json::exception& error) {
-    throw bad_reply(subject, error.what());
+    throw bad_reply(subject, json_error_reason(error.what()));
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/paths.h"
 
 namespace shoal {
 namespace {
@@ -38,14 +39,6 @@ void publish(const fs::path& path, const Make& make) {
 }
 
 }  // namespace
-
-bool stays_inside(std::string_view path) {
-  const fs::path parts = path;
-  return !path.empty() && parts.is_relative() && path.find('\0') == std::string::npos &&
-         std::ranges::none_of(parts, [](const fs::path& part) {
-           return part.empty() || part == "." || part == "..";
-         });
-}
 
 RepoCache::RepoCache(const fs::path& cache, const std::string& repo_id)
     : folder_(cache / folder_name(repo_id)), locks_(cache / ".locks" / folder_.filename()) {}

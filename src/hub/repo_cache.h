@@ -32,7 +32,4 @@ class RepoCache {
   std::filesystem::path locks_;
 };
 
-// Whether `path`, put under a folder, names a file inside it.
-bool stays_inside(std::string_view path);
-
 }  // namespace shoal

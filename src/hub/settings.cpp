@@ -1,9 +1,8 @@
-#include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <initializer_list>
 #include <string_view>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "hub/hub.h"
@@ -13,8 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_true(std::string value) {
-  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
+bool is_true(std::string_view text) {
+  const std::string value = lower_case(text);
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json_error.h"
 
 namespace shoal {
 namespace {
@@ -70,7 +71,9 @@ void read_json_file(const std::filesystem::path& file,
   try {
     read(json::parse(text));
   } catch (const json::exception& error) {
-    throw invalid(fmt::format("{} is malformed: {}", file.string(), error.what()), kRemedy);
+    throw invalid(
+        fmt::format("{} is malformed: {}", file.string(), json_error_reason(error.what())),
+        kRemedy);
   } catch (const Error& error) {
     throw invalid(fmt::format("{}: {}", file.string(), error.what()),
                   error.remedy().empty() ? kRemedy : error.remedy());
