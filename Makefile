@@ -17,10 +17,20 @@ export SHOAL_BUILD_DIR := $(abspath $(BUILD))
 export PYTHONDONTWRITEBYTECODE := 1
 
 CUDA ?= 0
+COMPILER := x86_64-conda-linux-gnu-g++
+CMAKE_FLAGS :=
+FUZZ ?= $(notdir $(wildcard tests/fuzz/seeds/*))
+FUZZ_SECONDS ?= 600
 GPU_TESTS = $(BUILD)/test-bin/conformance_test $(BUILD)/test-bin/runner_test
 SOURCES = $(wildcard $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh'))
 
 .PHONY: build serve test test-gpu gpu-checks lint format configure compile-tests shell clean
+.PHONY: fuzz
+
+# Flags for a build with sanitizers. Instrumented code draws false warnings.
+sanitize = CUDA=0 CMAKE_FLAGS='-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O1 -g1 -w \
+  -fsanitize=$(1) -fno-sanitize-recover=all -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS"'
+comma := ,
 
 build: configure
 	cmake --build $(BUILD) -j $(JOBS) --target product
@@ -45,6 +55,12 @@ gpu-checks: compile-tests
 	install -Dt $(BUILD)/gpu-checks/lib $(BUILD)/lib/libshoal_cuda.so \
 	  $$(ldd $(GPU_TESTS) | grep -o '$(TOOLCHAIN)/lib/[^ ]*' | sort -u)
 	x86_64-conda-linux-gnu-strip $(BUILD)/gpu-checks/*/*
+
+fuzz:
+	$(MAKE) configure BUILD=$(BUILD)-fuzz COMPILER=clang++-22 \
+	  $(call sanitize,fuzzer-no-link$(comma)address$(comma)undefined)
+	cmake --build $(BUILD)-fuzz -j $(JOBS) --target $(FUZZ:%=%_fuzzer)
+	tools/fuzz $(BUILD)-fuzz $(FUZZ_SECONDS) $(FUZZ)
 
 lint: compile-tests $(VENV)/.ready
 	@clang-format --dry-run --Werror $(SOURCES)
@@ -72,7 +88,7 @@ configure: $(TOOLCHAIN)/.ready
 	@grep -qsF $(TOOLCHAIN) $(BUILD)/CMakeCache.txt || rm -f $(BUILD)/CMakeCache.txt
 	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHOAL_CUDA=$(CUDA) \
 	  -DCMAKE_PREFIX_PATH=$(TOOLCHAIN) \
-	  -DCMAKE_CXX_COMPILER=$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++ \
+	  -DCMAKE_CXX_COMPILER=$(TOOLCHAIN)/bin/$(COMPILER) $(CMAKE_FLAGS) \
 	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
 
 $(TOOLCHAIN)/.ready:

@@ -8,8 +8,10 @@
 #include <cerrno>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #include "base/files.h"
+#include "base/paths.h"
 #include "checkpoint/json_file.h"
 
 namespace shoal {
@@ -35,6 +37,17 @@ Mapping map_file(const fs::path& path, size_t bytes) {
                   "check the file's permissions");
   }
   return {start, [bytes](void* memory) { munmap(memory, bytes); }};
+}
+
+bool is_entry(const nlohmann::json& entry) {
+  const auto lists_sizes = [&](const char* key) {
+    return entry.contains(key) && entry[key].is_array() &&
+           std::ranges::all_of(entry[key], [](const nlohmann::json& size) {
+             return size.is_number_unsigned() && size.get<uint64_t>() <= uint64_t{1} << 60;
+           });
+  };
+  return entry.contains("dtype") && entry["dtype"].is_string() && lists_sizes("shape") &&
+         lists_sizes("data_offsets") && entry["data_offsets"].size() == 2;
 }
 
 }  // namespace
@@ -84,9 +97,10 @@ class Safetensors::File {
       throw invalid(fmt::format("{}: {} has the unsupported type {}", path_, name, entry.type),
                     "serve the model's BF16 or block-FP8 release");
     }
-    auto bytes = static_cast<double>(size_of(*type));
-    for (const int64_t size : entry.shape) bytes *= static_cast<double>(size);
-    if (bytes != static_cast<double>(entry.range[1] - entry.range[0])) {
+    int64_t bytes = size_of(*type);
+    bool overflows = false;
+    for (const int64_t size : entry.shape) overflows |= __builtin_mul_overflow(bytes, size, &bytes);
+    if (overflows || std::cmp_not_equal(bytes, entry.range[1] - entry.range[0])) {
       throw damaged(fmt::format("the shape of {} does not match its size", name));
     }
     return {path_, *type, entry.shape, data_ + entry.range[0]};
@@ -99,15 +113,12 @@ class Safetensors::File {
     uint64_t end = 0;
     for (const auto& [name, value] : header.items()) {
       if (name == "__metadata__") continue;
+      if (!is_entry(value)) throw damaged(fmt::format("the entry for {:?} is malformed", name));
       Entry& entry = entries_[name];
-      try {
-        value.at("dtype").get_to(entry.type);
-        value.at("shape").get_to(entry.shape);
-        value.at("data_offsets").get_to(entry.range);
-      } catch (const nlohmann::json::exception&) {
-        throw damaged(fmt::format("the entry for {} is malformed", name));
-      }
-      if (entry.range[0] > entry.range[1] || entry.range[1] > uint64_t{1} << 60) {
+      value["dtype"].get_to(entry.type);
+      value["shape"].get_to(entry.shape);
+      value["data_offsets"].get_to(entry.range);
+      if (entry.range[0] > entry.range[1]) {
         throw damaged(fmt::format("the offsets of {} are impossible", name));
       }
       end = std::max(end, entry.range[1]);
@@ -156,6 +167,10 @@ Safetensors::Safetensors(fs::path folder) : folder_(std::move(folder)) {
 Safetensors::~Safetensors() = default;
 
 Safetensors::File& Safetensors::open(const std::string& file_name) {
+  if (!stays_inside(file_name)) {
+    throw invalid(fmt::format("{} names {:?}, outside the model", listing_, file_name),
+                  kDownloadAgain);
+  }
   std::unique_ptr<File>& file = files_[file_name];
   if (!file) file = std::make_unique<File>(folder_ / file_name);
   return *file;

@@ -1,0 +1,32 @@
+// Parts: the index, or nothing for a single file; the header; the data.
+
+#include "base/error.h"
+#include "checkpoint/safetensors.h"
+#include "fuzz/harness.h"
+
+namespace shoal::fuzz {
+
+void try_input(std::string_view input) {
+  const std::vector<std::string_view> parts = split_parts(input, 3);
+  std::string bytes;
+  if (parts[1].starts_with('{')) {  // Otherwise the input has its own idea of the header's length.
+    const uint64_t length = parts[1].size();
+    bytes.assign(reinterpret_cast<const char*>(&length), sizeof length);
+  }
+  bytes.append(parts[1]).append(parts[2]);
+  const Folder folder;
+  folder.write("model.safetensors", bytes);
+  if (!parts[0].empty()) folder.write("model.safetensors.index.json", parts[0]);
+
+  // A sanitizer does not watch mapped files, so the tensor is looked for in what was written.
+  Safetensors files(folder.path());
+  const StoredTensor tensor = files.tensor("w");
+  int64_t size = size_of(tensor.type);
+  for (const int64_t extent : tensor.shape) {
+    SHOAL_CHECK(extent >= 0 && !__builtin_mul_overflow(size, extent, &size));
+  }
+  SHOAL_CHECK(size <= std::ssize(bytes) &&
+              bytes.find(reinterpret_cast<const char*>(tensor.data), 0, size) != std::string::npos);
+}
+
+}  // namespace shoal::fuzz
