@@ -173,6 +173,7 @@ ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake 
   Task common{.id = format->id()};
   common.request.cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]);
   common.request.priority = read_priority(service.options.priorities, body["priority"]);
+  common.group = read_group(service, body);
   const int64_t top = body["top_logprobs"].integer(0, max_top_logprobs(service), 0);
   if (body["logprobs"].flag(false)) common.request.logprobs = {.top = top};
   common.request.prompt = render_prompt(service, body);

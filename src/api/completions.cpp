@@ -92,6 +92,7 @@ ReplyPtr completions(const Service& service, const Field& body, http::Wake wake)
   Task common{.id = format->id()};
   common.request.cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]);
   common.request.priority = read_priority(service.options.priorities, body["priority"]);
+  common.group = read_group(service, body);
   if (const Field top = body["logprobs"]; top && top.json() != false) {
     common.request.logprobs = {
         .prompt_start = format->echoes() ? std::optional<int64_t>(0) : std::nullopt,

@@ -194,6 +194,7 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
     task.request.prompt = read_prompt(service, prompts[i]);
     task.request.cache_salt = read_cache_salt(salts[i], extra_keys[i]);
     task.request.priority = read_priority(service.options.priorities, body["priority"]);
+    task.group = read_group(service, body);
     if (ids[i] && is_batch(input) && !body["rid"].is_list()) task.id += fmt::format("_{}", i);
     const int64_t start = starts[i].integer(-1, std::ssize(task.request.prompt), -1);
     LogprobParams logprobs{

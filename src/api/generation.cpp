@@ -45,6 +45,7 @@ class Generation final : public http::Reply {
           Submission{.name = task.id,
                      .request = std::move(task.request),
                      .keep_stop_token_text = task.text.no_stop_trim,
+                     .group = task.group,
                      .sink = [this, index](Output output) { receive(index, std::move(output)); }});
       if (service.tokenizer) submission.text.emplace(*service.tokenizer, task.text);
     }

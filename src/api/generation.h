@@ -10,6 +10,7 @@ struct Task {
   Request request;
   TextOptions text;
   int64_t stream_interval = 1;  // Tokens an event.
+  std::optional<int64_t> group;
 };
 
 // A task, and all of its output that the client is due so far.

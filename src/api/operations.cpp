@@ -27,23 +27,28 @@ http::Piece server_info(const Service& service, const Field& /*body*/) {
   const EngineStatus status = service.engine.status();
   Json info = service.options.server_info;
   const int64_t page_size = service.options.page_size;
-  info.at("internal_states")
-      .at(0)
-      .update(Json{{"last_gen_throughput", status.generated_per_second},
-                   {"num_running_reqs", status.load.running},
-                   {"num_waiting_reqs", status.load.waiting},
-                   {"num_used_tokens", status.load.held_pages * page_size},
-                   {"num_cached_tokens", status.load.cached_pages * page_size}});
+  const Json fixed = info.at("internal_states").at(0);
+  Json& states = info.at("internal_states") = Json::array();
+  for (const auto& [load, generated_per_second] : status.groups) {
+    states.emplace_back(fixed).update(Json{{"last_gen_throughput", generated_per_second},
+                                           {"num_running_reqs", load.running},
+                                           {"num_waiting_reqs", load.waiting},
+                                           {"num_used_tokens", load.held_pages * page_size},
+                                           {"num_cached_tokens", load.cached_pages * page_size}});
+  }
   return json_piece(info);
 }
 
 http::Piece get_load(const Service& service, const Field& /*body*/) {
-  const SchedulerLoad load = service.engine.status().load;
-  const int64_t page_size = service.options.page_size;
-  return json_piece(Json::array({Json{{"dp_rank", 0},
-                                      {"num_reqs", load.running + load.waiting},
-                                      {"num_waiting_reqs", load.waiting},
-                                      {"num_tokens", load.held_pages * page_size}}}));
+  const EngineStatus status = service.engine.status();
+  Json loads = Json::array();
+  for (const GroupStatus& group : status.groups) {
+    loads.push_back({{"dp_rank", loads.size()},
+                     {"num_reqs", group.load.running + group.load.waiting},
+                     {"num_waiting_reqs", group.load.waiting},
+                     {"num_tokens", group.load.held_pages * service.options.page_size}});
+  }
+  return json_piece(loads);
 }
 
 http::Piece flush_cache(const Service& service, const Field& /*body*/) {

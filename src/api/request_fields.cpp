@@ -233,7 +233,11 @@ void refuse_unsupported(const Field& object) {
         "return_hidden_states", "return_routed_experts"}) {
     if (object[key].is_set()) throw object[key].error("is not supported; leave it out");
   }
-  for (const char* key : {"data_parallel_rank", "routed_dp_rank"}) object[key].integer(0, 0, 0);
+}
+
+std::optional<int64_t> read_group(const Service& service, const Field& body) {
+  const Field rank = body[body["routed_dp_rank"] ? "routed_dp_rank" : "data_parallel_rank"];
+  return rank ? std::optional(rank.integer(0, service.options.groups - 1)) : std::nullopt;
 }
 
 std::string read_label(const Field& field, const std::string& fallback) {

@@ -42,6 +42,8 @@ void add_tasks(const Service& service, const Field& params, const Dialect& diale
 
 // Refuses the features that would change the output and that this server lacks.
 void refuse_unsupported(const Field& object);
+// The data-parallel rank that a request asks for.
+std::optional<int64_t> read_group(const Service& service, const Field& body);
 // A short string, such as an id.
 std::string read_label(const Field& field, const std::string& fallback);
 std::string read_cache_salt(const Field& salt, const Field& extra_key);

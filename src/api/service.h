@@ -22,6 +22,7 @@ struct ServiceOptions {
   int64_t context_length = 0;
   int64_t kv_tokens = 0;
   int64_t page_size = 0;
+  int64_t groups = 1;
   std::vector<TokenId> eos_tokens;
   SamplingParams chat_defaults;
   uint64_t seed = 0;  // Seeds the requests that bring none.

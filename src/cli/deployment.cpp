@@ -164,7 +164,8 @@ Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase
     call.log.info("{}", doing);
   });
 
-  engine_.emplace(engine_options(options.server, plan), *runner_, call.log);
+  engine_.emplace(engine_options(options.server, plan), std::vector<Executor*>{&*runner_},
+                  call.log);
   service_.emplace(std::move(settings), *engine_, std::move(tokenizer), std::move(chat_template));
   step_limit_ = std::chrono::duration_cast<Clock::duration>(
       std::chrono::duration<double>(options.server.watchdog_seconds.value_or(

@@ -1,5 +1,8 @@
 #include "engine/engine.h"
 
+#include <algorithm>
+#include <ranges>
+
 namespace shoal {
 namespace {
 
@@ -17,26 +20,40 @@ std::optional<T> pop(std::deque<T>& queue, std::condition_variable_any& filled, 
 
 }  // namespace
 
-Engine::Engine(const EngineOptions& options, Executor& executor, spdlog::logger& log)
-    : options_(options),
-      executor_(executor),
-      scheduler_(options.scheduler),
-      meter_(log, options.steps_per_log_line, options.scheduler.pages),
-      launcher_([this](const std::stop_token& stop) { run_guarded(&Engine::launch_steps, stop); }),
-      collector_(
-          [this](const std::stop_token& stop) { run_guarded(&Engine::collect_steps, stop); }) {}
+Engine::Engine(const EngineOptions& options, const std::vector<Executor*>& executors,
+               spdlog::logger& log)
+    : options_(options) {
+  groups_.reserve(executors.size());
+  for (Executor* executor : executors) {
+    const std::string name = executors.size() > 1 ? fmt::format("DP{}: ", groups_.size()) : "";
+    groups_.push_back({*executor, Scheduler(options.scheduler),
+                       StepMeter(log, name, options.steps_per_log_line, options.scheduler.pages)});
+  }
+  for (size_t first = 0; first < groups_.size(); first += options.replica_groups) {
+    Replica& replica = replicas_.emplace_back();
+    replica.groups = std::span(groups_).subspan(first, options.replica_groups);
+    for (const Loop loop : {&Engine::launch_steps, &Engine::collect_steps}) {
+      threads_.emplace_back([this, loop, &replica](const std::stop_token& stop) {
+        run_guarded(loop, replica, stop);
+      });
+    }
+  }
+}
 
-Engine::~Engine() { launcher_.request_stop(); }
+Engine::~Engine() {
+  for (std::jthread& thread : threads_) thread.request_stop();
+}
 
 std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
   for (const Submission& submission : submissions) {
-    SHOAL_CHECK(submission.request.fits(options_.vocab, options_.longest_request));
+    SHOAL_CHECK(submission.request.fits(options_.vocab, options_.longest_request) &&
+                submission.group.value_or(0) < std::ssize(groups_));
   }
   const std::scoped_lock lock(mutex_);
   if (fault_) throw Error(ErrorKind::kUnavailable, fault_->what(), fault_->remedy());
-  const SchedulerLoad load = scheduler_.load();
-  const int64_t unseated =
-      std::ssize(submissions) - (options_.scheduler.max_running - load.running);
+  const SchedulerLoad load = total_load();
+  const int64_t seats = options_.scheduler.max_running * std::ssize(groups_);
+  const int64_t unseated = std::ssize(submissions) - (seats - load.running);
   if (load.waiting + std::max<int64_t>(unseated, 1) > options_.max_waiting) {
     throw Error(
         ErrorKind::kUnavailable,
@@ -48,8 +65,12 @@ std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
   for (Submission& submission : submissions) {
     const RequestId id = ids.emplace_back(RequestId{next_id_++});
     const int64_t min_new_tokens = submission.request.sampling.min_new_tokens;
-    apply(Submit{id, std::make_shared<const Request>(std::move(submission.request))});
-    listeners_.emplace(id, Listener{std::move(submission), min_new_tokens});
+    const int64_t tokens = std::ssize(submission.request.prompt);
+    if (!submission.group) submission.group = next_group();
+    Group& group = groups_[*submission.group];
+    group.tokens += tokens;
+    apply(group, Submit{id, std::make_shared<const Request>(std::move(submission.request))});
+    listeners_.emplace(id, Listener{std::move(submission), min_new_tokens, tokens});
   }
   plan_ahead();
   return ids;
@@ -57,9 +78,7 @@ std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
 
 void Engine::cancel(std::span<const RequestId> ids) {
   const std::scoped_lock lock(mutex_);
-  for (const RequestId id : ids) {
-    if (listeners_.erase(id) > 0) apply(Cancel{id});
-  }
+  for (const RequestId id : ids) forget(id);
   plan_ahead();
 }
 
@@ -78,23 +97,56 @@ void Engine::fail(const Error& error) {
 bool Engine::flush_cache() {
   const std::scoped_lock lock(mutex_);
   if (!listeners_.empty()) return false;
-  apply(FlushCache{});
+  for (Group& group : groups_) apply(group, FlushCache{});
   return true;
 }
 
 EngineStatus Engine::status() const {
   const std::scoped_lock lock(mutex_);
-  const SchedulerLoad load = scheduler_.load();
-  return {.load = load,
-          .generated_per_second = meter_.generated_per_second(),
-          .step_age = load.steps_in_flight > 0 ? Clock::now() - step_started_ : Clock::duration{},
-          .fault = fault_};
+  EngineStatus status{.load = total_load(), .fault = fault_};
+  for (const Group& group : groups_) {
+    status.groups.push_back({group.scheduler.load(), group.meter.generated_per_second()});
+  }
+  for (int64_t i = 0; i < std::ssize(replicas_); ++i) {
+    const Clock::duration age = Clock::now() - replicas_[i].step_started;
+    if (replicas_[i].steps_in_flight == 0 || age < status.step_age) continue;
+    status.step_age = age;
+    status.oldest_step_replica = i;
+  }
+  return status;
 }
 
-void Engine::run_guarded(void (Engine::*loop)(const std::stop_token&),
-                         const std::stop_token& stop) {
+SchedulerLoad Engine::total_load() const {
+  SchedulerLoad total;
+  for (const Group& group : groups_) {
+    const SchedulerLoad load = group.scheduler.load();
+    total.waiting += load.waiting;
+    total.running += load.running;
+    total.steps_in_flight += load.steps_in_flight;
+    total.held_pages += load.held_pages;
+    total.cached_pages += load.cached_pages;
+  }
+  return total;
+}
+
+// The least loaded, with ties taken in turn. Round robin counts every load as equal.
+int64_t Engine::next_group() {
+  const int64_t count = std::ssize(groups_);
+  const auto load_of = [&](int64_t turn) -> int64_t {
+    const Group& group = groups_[turn % count];
+    if (options_.balance == Balance::kRoundRobin) return 0;
+    if (options_.balance == Balance::kFewestTokens) return group.tokens;
+    const SchedulerLoad load = group.scheduler.load();
+    return load.waiting + load.running;
+  };
+  const int64_t chosen = std::ranges::min(std::views::iota(turn_, turn_ + count), {}, load_of);
+  turn_ = chosen + 1;
+  return chosen % count;
+}
+
+void Engine::run_guarded(Loop loop, Replica& replica, const std::stop_token& stop) {
   try {
-    (this->*loop)(stop);
+    (this->*loop)(replica, stop);
   } catch (const Error& error) {
     fail(error);
   } catch (const std::exception& error) {
@@ -102,45 +154,64 @@ void Engine::run_guarded(void (Engine::*loop)(const std::stop_token&),
   }
 }
 
-void Engine::launch_steps(const std::stop_token& stop) {
-  while (std::optional<StepPlan> step = pop(to_launch_, step_planned_, mutex_, stop)) {
-    StepCounts counts;
-    for (const StepRow& row : step->rows) {
-      counts.computed += std::ssize(row.tokens);
-      counts.sampled += row.samples ? 1 : 0;
+void Engine::launch_steps(Replica& replica, const std::stop_token& stop) {
+  while (auto steps = pop(replica.to_launch, replica.step_planned, mutex_, stop)) {
+    std::vector<Launched> launched;
+    for (Group& group : replica.groups) {
+      StepPlan& step = (*steps)[launched.size()];
+      const StepCounts counts{step.size().tokens,
+                              std::ranges::count(step.rows, true, &StepRow::samples)};
+      launched.push_back({group.executor.launch(std::move(step)), counts});
     }
-    PendingStep pending = executor_.launch(std::move(*step));
     const std::scoped_lock lock(mutex_);
-    to_collect_.push_back({std::move(pending), counts});
-    step_launched_.notify_one();
+    replica.to_collect.push_back(std::move(launched));
+    replica.step_launched.notify_one();
   }
 }
 
-void Engine::collect_steps(const std::stop_token& stop) {
-  while (const std::optional<Launched> step = pop(to_collect_, step_launched_, mutex_, stop)) {
-    StepResult result = step->collect();
+void Engine::collect_steps(Replica& replica, const std::stop_token& stop) {
+  while (const auto steps = pop(replica.to_collect, replica.step_launched, mutex_, stop)) {
+    std::vector<StepResult> results;
+    for (const Launched& step : *steps) results.push_back(step.collect());
     const std::scoped_lock lock(mutex_);
     const Clock::time_point now = Clock::now();
-    meter_.record(step->counts, now - step_started_, scheduler_.load());
-    step_started_ = now;
-    apply(std::move(result));
-    plan_ahead();
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (results[i].rows.empty()) continue;  // Its scheduler never planned it.
+      Group& group = replica.groups[i];
+      group.meter.record((*steps)[i].counts, now - replica.step_started, group.scheduler.load());
+      apply(group, std::move(results[i]));
+    }
+    replica.step_started = now;
+    --replica.steps_in_flight;
+    plan_ahead(replica);
   }
 }
 
 void Engine::plan_ahead() {
-  while (options_.overlap || scheduler_.load().steps_in_flight == 0) {
-    std::optional<StepPlan> step = scheduler_.plan();
-    if (!step) return;
-    if (scheduler_.load().steps_in_flight == 1) step_started_ = Clock::now();
-    to_launch_.push_back(std::move(*step));
-    step_planned_.notify_one();
+  for (Replica& replica : replicas_) plan_ahead(replica);
+}
+
+// While any group has work, the idle ones get an empty step.
+void Engine::plan_ahead(Replica& replica) {
+  while (replica.steps_in_flight < (options_.overlap ? kMaxStepsInFlight : 1)) {
+    std::vector<StepPlan> steps;
+    std::vector<StepSize> sizes;
+    for (Group& group : replica.groups) {
+      sizes.push_back(steps.emplace_back(group.scheduler.plan().value_or(StepPlan{})).size());
+    }
+    if (std::ranges::count(sizes, 0, &StepSize::tokens) == std::ssize(sizes)) return;
+    if (sizes.size() > 1) {
+      for (StepPlan& step : steps) step.groups = sizes;
+    }
+    if (replica.steps_in_flight++ == 0) replica.step_started = Clock::now();
+    replica.to_launch.push_back(std::move(steps));
+    replica.step_planned.notify_one();
   }
 }
 
-void Engine::apply(Event event) {
+void Engine::apply(Group& group, Event event) {
   Effects effects;
-  scheduler_.apply(std::move(event), effects);
+  group.scheduler.apply(std::move(event), effects);
   for (auto& [id, output] : effects) deliver(id, std::move(output));
 }
 
@@ -158,12 +229,20 @@ void Engine::deliver(RequestId id, Output output) {
   Listener& listener = listeners_.at(id);
   listener.cached_tokens = output.cached_tokens;
   listener.preemptions = output.preemptions;
+  listener.tokens += std::ssize(output.tokens);
+  groups_[*listener.submission.group].tokens += std::ssize(output.tokens);
   if (listener.submission.text) add_text(listener, output);
   const bool finished = output.finish.has_value();
   listener.submission.sink(std::move(output));
-  if (!finished) return;
-  listeners_.erase(id);
-  apply(Cancel{id});
+  if (finished) forget(id);
+}
+
+void Engine::forget(RequestId id) {
+  const auto node = listeners_.extract(id);
+  if (!node) return;
+  Group& group = groups_[*node.mapped().submission.group];
+  group.tokens -= node.mapped().tokens;
+  apply(group, Cancel{id});
 }
 
 void Engine::add_text(Listener& listener, Output& output) {

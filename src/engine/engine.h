@@ -12,13 +12,18 @@
 
 namespace shoal {
 
+// How a request that names no group is given one.
+enum class Balance { kRoundRobin, kFewestRequests, kFewestTokens };
+
 struct EngineOptions {
-  SchedulerOptions scheduler;
+  SchedulerOptions scheduler;  // Of each group.
   int64_t vocab = 0;
   int64_t longest_request = 0;
   int64_t max_waiting = 0;
   bool overlap = true;  // Plan the next step while this one runs.
   int64_t steps_per_log_line = 40;
+  int64_t replica_groups = 1;  // This many consecutive groups share experts, and step together.
+  Balance balance = Balance::kRoundRobin;
 };
 
 struct Submission {
@@ -26,25 +31,35 @@ struct Submission {
   Request request;
   std::optional<OutputText> text;  // Without it, Outputs carry ids alone.
   bool keep_stop_token_text = false;
+  std::optional<int64_t> group;
   // Gets every Output, the last with a Finish, unless the request is cancelled. It is called with
   // the engine's lock held, so it must be quick and must not call the engine.
   std::function<void(Output)> sink;
 };
 
-struct EngineStatus {
+struct GroupStatus {
   SchedulerLoad load;
   double generated_per_second = 0;
-  Clock::duration step_age{};  // How long the running step has taken so far.
+};
+
+struct EngineStatus {
+  std::vector<GroupStatus> groups;
+  SchedulerLoad load;          // Summed over the groups.
+  Clock::duration step_age{};  // How long the oldest running step has taken so far.
+  int64_t oldest_step_replica = 0;
   std::optional<Error> fault;  // After one, every request has failed and no more are taken.
 };
 
-// Gives the scheduler a clock and threads, and turns its tokens into text. Thread-safe.
+// Gives the schedulers a clock and threads, and turns their tokens into text. Thread-safe.
 //
-// Whichever thread brings an event plans the steps that it makes possible. One thread launches
-// them and another waits for their results, so the device never waits for either.
+// A group, SGLang's data-parallel rank, has its own requests, KV pool and scheduler. Whichever
+// thread brings an event plans the steps that it makes possible. For each replica, one thread
+// launches them and another waits for their results, so the device never waits for either.
 class Engine {
  public:
-  Engine(const EngineOptions& options, Executor& executor, spdlog::logger& log);
+  // One executor a group. Where groups step together, their launches must not block.
+  Engine(const EngineOptions& options, const std::vector<Executor*>& executors,
+         spdlog::logger& log);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();  // Waits for the running step.
@@ -65,9 +80,17 @@ class Engine {
   struct Listener {
     Submission submission;  // Its request has moved to the scheduler.
     int64_t min_new_tokens = 0;
+    int64_t tokens = 0;  // Its part of its group's.
     int64_t generated = 0;
     int64_t cached_tokens = 0;
     int64_t preemptions = 0;
+  };
+
+  struct Group {
+    Executor& executor;
+    Scheduler scheduler;
+    StepMeter meter;
+    int64_t tokens = 0;  // Of all its requests, waiting or running, in prompt and output.
   };
 
   struct Launched {
@@ -75,32 +98,42 @@ class Engine {
     StepCounts counts;
   };
 
-  void launch_steps(const std::stop_token& stop);
-  void collect_steps(const std::stop_token& stop);
-  void run_guarded(void (Engine::*loop)(const std::stop_token&), const std::stop_token& stop);
+  // Its queues' items hold one step for each of its groups.
+  struct Replica {
+    std::span<Group> groups;
+    int64_t steps_in_flight = 0;
+    Clock::time_point step_started;
+    std::deque<std::vector<StepPlan>> to_launch;
+    std::deque<std::vector<Launched>> to_collect;
+    std::condition_variable_any step_planned;
+    std::condition_variable_any step_launched;
+  };
+
+  using Loop = void (Engine::*)(Replica&, const std::stop_token&);
+  void launch_steps(Replica& replica, const std::stop_token& stop);
+  void collect_steps(Replica& replica, const std::stop_token& stop);
+  void run_guarded(Loop loop, Replica& replica, const std::stop_token& stop);
 
   // These need the lock.
-  void apply(Event event);
+  SchedulerLoad total_load() const;
+  int64_t next_group();
+  void apply(Group& group, Event event);
   void deliver(RequestId id, Output output);
+  void forget(RequestId id);
   static void add_text(Listener& listener, Output& output);
   void end_requests(const std::optional<std::string>& name, const Finish& finish);
   void plan_ahead();
+  void plan_ahead(Replica& replica);
 
   EngineOptions options_;
-  Executor& executor_;
   mutable std::mutex mutex_;
-  Scheduler scheduler_;
+  std::vector<Group> groups_;
+  std::deque<Replica> replicas_;
   std::map<RequestId, Listener> listeners_;
   int64_t next_id_ = 0;
+  int64_t turn_ = 0;  // Where the search for the next request's group starts.
   std::optional<Error> fault_;
-  StepMeter meter_;
-  Clock::time_point step_started_;
-  std::deque<StepPlan> to_launch_;
-  std::deque<Launched> to_collect_;
-  std::condition_variable_any step_planned_;
-  std::condition_variable_any step_launched_;
-  std::jthread launcher_;
-  std::jthread collector_;
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace shoal

@@ -9,8 +9,8 @@ constexpr std::chrono::seconds kLongestRun{10};
 
 }  // namespace
 
-StepMeter::StepMeter(spdlog::logger& log, int64_t steps_per_line, int64_t pages)
-    : log_(log), steps_per_line_(steps_per_line), pages_(pages) {}
+StepMeter::StepMeter(spdlog::logger& log, std::string prefix, int64_t steps_per_line, int64_t pages)
+    : log_(log), prefix_(std::move(prefix)), steps_per_line_(steps_per_line), pages_(pages) {}
 
 void StepMeter::record(StepCounts counts, Clock::duration took, const SchedulerLoad& load) {
   counts_.computed += counts.computed;
@@ -19,10 +19,11 @@ void StepMeter::record(StepCounts counts, Clock::duration took, const SchedulerL
   if (++steps_ < steps_per_line_ && busy_ < kLongestRun) return;
 
   generated_per_second_ = static_cast<double>(counts_.sampled) / busy_.count();
-  log_.info("{} running, {} waiting, KV {}% used, prefill {:.1f} tokens/s, decode {:.1f} tokens/s",
-            load.running, load.waiting, 100 * load.held_pages / pages_,
-            static_cast<double>(counts_.computed - counts_.sampled) / busy_.count(),
-            generated_per_second_);
+  log_.info(
+      "{}{} running, {} waiting, KV {}% used, prefill {:.1f} tokens/s, decode {:.1f} tokens/s",
+      prefix_, load.running, load.waiting, 100 * load.held_pages / pages_,
+      static_cast<double>(counts_.computed - counts_.sampled) / busy_.count(),
+      generated_per_second_);
   steps_ = 0;
   counts_ = {};
   busy_ = {};

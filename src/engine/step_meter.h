@@ -18,7 +18,7 @@ struct StepCounts {
 // Measures throughput over runs of steps, and logs a line after each run.
 class StepMeter {
  public:
-  StepMeter(spdlog::logger& log, int64_t steps_per_line, int64_t pages);
+  StepMeter(spdlog::logger& log, std::string prefix, int64_t steps_per_line, int64_t pages);
 
   // Time spent idle is not counted. A run ends early when its steps are slow.
   void record(StepCounts counts, Clock::duration took, const SchedulerLoad& load);
@@ -26,6 +26,7 @@ class StepMeter {
 
  private:
   spdlog::logger& log_;
+  std::string prefix_;
   int64_t steps_per_line_;
   int64_t pages_;
   int64_t steps_ = 0;

@@ -32,6 +32,13 @@ struct StepRow {
   int64_t length() const { return first_position + std::ssize(tokens); }
 };
 
+// What other attention groups must know of a group's step, to size what they exchange with it.
+struct StepSize {
+  int64_t tokens = 0;
+  int64_t logit_rows = 0;
+  bool decodes = true;  // Every row feeds one token and draws the next.
+};
+
 // A step with no rows still runs, because a rank's experts serve other ranks.
 // A row may read pages that an earlier row of the same step writes.
 struct StepPlan {
@@ -41,6 +48,17 @@ struct StepPlan {
   // [masked rows, mask_words(vocab)], in the rows' order; valid only if some row is masked. A mask
   // depends on the step before, so it is awaited between queuing the forward pass and sampling.
   std::shared_future<std::vector<MaskWord>> masks;
+  std::vector<StepSize> groups;  // Of every group in the replica, or empty if there is only one.
+
+  StepSize size() const {
+    StepSize size;
+    for (const StepRow& row : rows) {
+      size.tokens += std::ssize(row.tokens);
+      size.logit_rows += row.scored + (row.samples ? 1 : 0);
+      size.decodes &= row.tokens.size() == 1 && row.samples && row.scored == 0;
+    }
+    return size;
+  }
 };
 
 struct RowResult {

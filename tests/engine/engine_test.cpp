@@ -4,33 +4,11 @@
 #include <spdlog/logger.h>
 
 #include <future>
-#include <semaphore>
+
+#include "engine/gated_executor.h"
 
 namespace shoal {
 namespace {
-
-constexpr TokenId kToken = 7;
-
-// Like a GPU, it returns from launch at once. Each step then waits for the test to let it finish.
-class GatedExecutor final : public Executor {
- public:
-  PendingStep launch(StepPlan plan) override {
-    launched.release();
-    return [this, plan = std::move(plan)] {
-      may_finish.acquire();
-      if (faulty) throw failure("the device fell off the bus");
-      StepResult result{.id = plan.id};
-      for (const StepRow& row : plan.rows) {
-        result.rows.push_back({.tokens = std::vector<TokenId>(row.samples ? 1 : 0, kToken)});
-      }
-      return result;
-    };
-  }
-
-  std::counting_semaphore<> launched{0};
-  std::counting_semaphore<> may_finish{0};
-  std::atomic<bool> faulty = false;
-};
 
 class EngineTest : public testing::Test {
  protected:
@@ -66,7 +44,7 @@ class EngineTest : public testing::Test {
                  .vocab = 10,
                  .longest_request = 64,
                  .max_waiting = 1},
-                executor,
+                {&executor},
                 log};
 };
 
