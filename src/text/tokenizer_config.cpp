@@ -21,6 +21,14 @@ void read_named_tokens(const json& file, TokenizerConfig& config) {
   }
 }
 
+// Parsing does not recurse, but copying and printing do.
+void check_depth(const json& value, int depth) {
+  constexpr int kMaxDepth = 128;
+  if (!value.is_structured()) return;
+  if (depth == kMaxDepth) throw invalid(fmt::format("it nests deeper than {} levels", kMaxDepth));
+  for (const json& part : value) check_depth(part, depth + 1);
+}
+
 TokenId parse_id(const std::string& text) {
   TokenId id = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), id);
@@ -69,7 +77,9 @@ void read_json_file(const std::filesystem::path& file,
   constexpr const char* kRemedy = "download the file again";
   const std::string text = read_file(file);
   try {
-    read(json::parse(text));
+    const json contents = json::parse(text);
+    check_depth(contents, 0);
+    read(contents);
   } catch (const json::exception& error) {
     throw invalid(
         fmt::format("{} is malformed: {}", file.string(), json_error_reason(error.what())),

@@ -34,6 +34,12 @@ std::optional<std::string> bytes_spelled_by(std::string_view token) {
   return bytes;
 }
 
+TokenId read_id(const json& id) {
+  if (id.is_number_unsigned() && id.get<uint64_t>() <= INT32_MAX) return id;
+  throw invalid(
+      fmt::format("token id {:.40} is not a whole number in range", id.dump(-1, ' ', true)));
+}
+
 std::string decoded(const std::string& token) { return bytes_spelled_by(token).value_or(token); }
 
 // A component is null, one step, or a Sequence that holds its steps under `list`.
@@ -120,7 +126,7 @@ std::pair<std::string, std::string> read_merge(const json& merge) {
 void read_bpe(const json& bpe, TokenizerModel& model) {
   const json& vocabulary = bpe.at("vocab");
   for (const auto& [token, id] : vocabulary.items()) {
-    model.token(id).bytes = decoded(token);
+    model.token(read_id(id)).bytes = decoded(token);
     if (const auto bytes = bytes_spelled_by(token)) model.bpe.add_token(*bytes, id);
   }
   int32_t rank = 0;
@@ -143,7 +149,7 @@ std::map<std::string, TokenId> read_added_tokens(const json& file, const Tokeniz
                                                  TokenizerModel& model) {
   std::map<std::string, AddedToken> tokens;
   for (const json& entry : file.value("added_tokens", json::array())) {
-    tokens[entry.at("content")] = read_added_token(entry, entry.at("id"));
+    tokens[entry.at("content")] = read_added_token(entry, read_id(entry.at("id")));
   }
   for (const AddedToken& token : config.added_tokens) tokens[token.content] = token;
   const json& vocabulary = file["model"]["vocab"];
@@ -171,7 +177,7 @@ void read_post_processor(const json& component, TokenizerModel& model) {
       if (item.contains("Sequence")) continue;
       const std::string name = item.at("SpecialToken").at("id");
       for (const json& id : step.at("special_tokens").at(name).at("ids")) {
-        model.token(id);
+        model.token(read_id(id));
         (after_text ? model.suffix : before).push_back(id);
       }
     }
