@@ -3,6 +3,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 FLAGS ?=
 BUILD ?= build
+PREFIX ?= $(HOME)/.local
 JOBS ?= $(shell nproc)
 
 # Environments are named after what they hold, so all checkouts share them and one ccache.
@@ -10,6 +11,7 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shoal
 checksum = $(firstword $(shell cat $(1) | cksum))
 TOOLCHAIN := $(CACHE)/toolchain-$(call checksum,environment.yml)
 VENV := $(CACHE)/venv-$(call checksum,environment.yml tests/requirements.txt)
+CLIENTS := $(CACHE)/clients-$(call checksum,environment.yml tests/clients/requirements.txt)
 
 export PATH := $(VENV)/bin:$(TOOLCHAIN)/bin:$(PATH):/usr/local/cuda/bin
 export CCACHE_BASEDIR := $(CURDIR)
@@ -25,7 +27,7 @@ GPU_TESTS = $(BUILD)/test-bin/conformance_test $(BUILD)/test-bin/runner_test
 SOURCES = $(wildcard $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh'))
 
 .PHONY: build serve test test-gpu gpu-checks lint format configure compile-tests shell clean
-.PHONY: fuzz
+.PHONY: package install test-clients test-asan test-tsan fuzz
 
 # Flags for a build with sanitizers. Instrumented code draws false warnings.
 sanitize = CUDA=0 CMAKE_FLAGS='-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O1 -g1 -w \
@@ -39,9 +41,30 @@ serve: CUDA = $(shell PATH="$(PATH)"; nvidia-smi -L >/dev/null 2>&1 && command -
 serve: build
 	$(BUILD)/bin/shoal serve --model-path "$(MODEL)" $(FLAGS)
 
+package install: CUDA = $(shell PATH="$(PATH)"; command -v nvcc >/dev/null && echo 1 || echo 0)
+package: RELEASE = $$($(BUILD)/bin/shoal --version | tr ' ' -)-linux-x86_64
+package: build
+	rm -rf $(BUILD)/package
+	$(TOOLCHAIN)/bin/python tools/package.py $(BUILD) $(BUILD)/package/$(RELEASE)
+	tar -C $(BUILD)/package --owner 0 --group 0 -czf $(BUILD)/$(RELEASE).tar.gz $(RELEASE)
+	@echo "Wrote $(BUILD)/$(RELEASE).tar.gz"
+
+# The libraries stay in a folder of their own, where no other program picks them up.
+install: INTO = $(DESTDIR)$(patsubst ~/%,$(HOME)/%,$(PREFIX))
+install: build
+	rm -rf $(BUILD)/install
+	$(TOOLCHAIN)/bin/python tools/package.py $(BUILD) $(BUILD)/install
+	mkdir -p "$(INTO)/bin" "$(INTO)/lib"
+	rm -rf "$(INTO)/lib/shoal"
+	cp -R $(BUILD)/install "$(INTO)/lib/shoal"
+	ln -sfn ../lib/shoal/bin/shoal "$(INTO)/bin/shoal"
+
 test: compile-tests $(VENV)/.ready
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --progress
 	pytest
+
+test-clients: build $(CLIENTS)/.ready
+	$(CLIENTS)/bin/pytest tests/clients/heavy_clients.py
 
 test-gpu: CUDA = 1
 test-gpu: compile-tests
@@ -55,6 +78,15 @@ gpu-checks: compile-tests
 	install -Dt $(BUILD)/gpu-checks/lib $(BUILD)/lib/libshoal_cuda.so \
 	  $$(ldd $(GPU_TESTS) | grep -o '$(TOOLCHAIN)/lib/[^ ]*' | sort -u)
 	x86_64-conda-linux-gnu-strip $(BUILD)/gpu-checks/*/*
+
+test-asan:
+	$(MAKE) test BUILD=$(BUILD)-asan $(call sanitize,address$(comma)undefined)
+
+test-tsan: $(VENV)/.ready
+	$(MAKE) configure BUILD=$(BUILD)-tsan $(call sanitize,thread)
+	cmake --build $(BUILD)-tsan -j $(JOBS) --target engine_test cpu_test
+	$(BUILD)-tsan/test-bin/engine_test
+	$(BUILD)-tsan/test-bin/cpu_test
 
 fuzz:
 	$(MAKE) configure BUILD=$(BUILD)-fuzz COMPILER=clang++-22 \
@@ -98,4 +130,10 @@ $(TOOLCHAIN)/.ready:
 $(VENV)/.ready: | $(TOOLCHAIN)/.ready
 	uv venv --quiet --clear --python $(TOOLCHAIN)/bin/python $(VENV)
 	uv pip install --python $(VENV)/bin/python --requirement tests/requirements.txt
+	touch $@
+
+$(CLIENTS)/.ready: | $(TOOLCHAIN)/.ready
+	uv venv --quiet --clear --python $(TOOLCHAIN)/bin/python $(CLIENTS)
+	uv pip install --python $(CLIENTS)/bin/python --requirement tests/clients/requirements.txt
+	uv pip install --python $(CLIENTS)/bin/python --no-deps sglang==0.5.8.post1
 	touch $@

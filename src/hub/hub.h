@@ -14,7 +14,7 @@ struct HubSettings {
   std::string token;
   bool offline = false;
   bool show_progress = true;
-  std::filesystem::path ca_bundle;                   // Empty for libcurl's own.
+  std::filesystem::path ca_bundle;                   // Empty for the usual ones.
   std::chrono::seconds stall_timeout{60};            // How long a transfer may receive nothing.
   std::chrono::milliseconds first_retry_delay{500};  // Doubles with each failure in a row.
 };

@@ -36,6 +36,18 @@ Error transport_error(CURLcode code, const std::string& cause) {
   }
 }
 
+// A packaged libcurl's own path is the build machine's, so those of the distributions follow it.
+const char* usual_ca_bundle(CURL* curl) {
+  const char* built_in = nullptr;
+  curl_easy_getinfo(curl, CURLINFO_CAINFO, &built_in);
+  for (const char* path : {built_in, "/etc/ssl/certs/ca-certificates.crt",
+                           "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
+    if (std::error_code absent; path != nullptr && std::filesystem::exists(path, absent))
+      return path;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 // What libcurl's callbacks see. No exception may pass through libcurl, so one is kept for later.
@@ -94,8 +106,9 @@ HubClient::HubClient(const HubSettings& settings, std::stop_token cancel)
   curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &Transfer::on_body);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, &Transfer::on_tick);
-  if (!settings.ca_bundle.empty())
-    curl_easy_setopt(curl, CURLOPT_CAINFO, settings.ca_bundle.c_str());
+  const char* bundle =
+      settings.ca_bundle.empty() ? usual_ca_bundle(curl) : settings.ca_bundle.c_str();
+  if (bundle != nullptr) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
 }
 
 void HubClient::get(const std::string& url, const std::string& subject, int64_t first_byte,
