@@ -3,3 +3,9 @@ shoal_library(api
     api.cpp chat_completions.cpp completions.cpp errors.cpp fields.cpp generate.cpp generation.cpp
     openai.cpp operations.cpp priority.cpp request_fields.cpp service.cpp
   PUBLIC shoal_engine shoal_http nlohmann_json::nlohmann_json)
+
+find_package(OpenSSL REQUIRED)
+find_package(prometheus-cpp REQUIRED)
+find_package(spdlog REQUIRED)
+target_sources(shoal_api PRIVATE access.cpp metrics.cpp request_log.cpp request_watch.cpp)
+target_link_libraries(shoal_api PUBLIC prometheus-cpp::core PRIVATE OpenSSL::Crypto spdlog::spdlog)

@@ -1,10 +1,12 @@
 #include "api/api.h"
 
 #include <algorithm>
-#include <cctype>
+#include <utility>
 
 #include "api/errors.h"
+#include "api/metrics.h"
 #include "api/routes.h"
+#include "base/ascii.h"
 
 namespace shoal::api {
 namespace {
@@ -17,6 +19,7 @@ struct Route {
   std::string_view methods;
   Answer answer = nullptr;
   Start start = nullptr;
+  Access access = Access::kUser;
 
   bool takes_new_work() const { return start != nullptr || path.starts_with("/health"); }
 };
@@ -35,39 +38,53 @@ constexpr std::array kRoutes{
     Route{"/v1/completions", "POST", nullptr, completions},
     Route{"/v1/chat/completions", "POST", nullptr, chat_completions},
     Route{"/v1/models", "GET, HEAD", list_models},
-    Route{"/health", "GET, HEAD", health},
-    Route{"/health_generate", "GET, HEAD", health},
+    Route{"/health", "GET, HEAD", health, nullptr, Access::kAnyone},
+    Route{"/health_generate", "GET, HEAD", health, nullptr, Access::kAnyone},
+    Route{"/metrics", "GET, HEAD", metrics, nullptr, Access::kAnyone},
     Route{"/model_info", "GET, HEAD", model_info},
     Route{"/get_model_info", "GET, HEAD", model_info},
     Route{"/server_info", "GET, HEAD", server_info},
     Route{"/get_server_info", "GET, HEAD", server_info},
     Route{"/get_load", "GET, HEAD", get_load},
-    Route{"/flush_cache", "GET, POST", flush_cache},
-    Route{"/abort_request", "POST", abort_request},
+    Route{"/flush_cache", "GET, POST", flush_cache, nullptr, Access::kAdmin},
+    Route{"/abort_request", "POST", abort_request, nullptr, Access::kAdmin},
     Route{"/tokenize", "POST", tokenize},
     Route{"/v1/tokenize", "POST", tokenize},
     Route{"/detokenize", "POST", detokenize},
     Route{"/v1/detokenize", "POST", detokenize},
 };
 
-ReplyPtr ready(http::Piece piece) { return std::make_unique<http::ReadyReply>(std::move(piece)); }
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
+const Route* find_route(std::string_view path) {
+  if (path.ends_with('/')) path.remove_suffix(1);
+  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
+  return route == kRoutes.end() ? nullptr : route;
 }
 
-// The time taken depends on the length of what the client sent, not on how much of it is right.
-bool is_authorized(const std::string& header, std::string_view key) {
-  constexpr std::string_view kScheme = "bearer ";
-  if (lower_case(header.substr(0, kScheme.size())) != kScheme) return false;
-  const std::string_view given = std::string_view(header).substr(kScheme.size());
-  size_t difference = given.size() ^ key.size();
-  for (size_t i = 0; i < given.size(); ++i) {
-    difference |= static_cast<unsigned char>(given[i] ^ key[i % key.size()]);
+Error no_route(std::string_view path) {
+  return {ErrorKind::kNotFound, fmt::format("there is no route {:.200}", path),
+          find_route(fmt::format("/v1{}", path)) ? "end the client's base URL with /v1" : ""};
+}
+
+// Counts a response when its status is known, which may be long after its request.
+class CountedReply final : public http::Reply {
+ public:
+  CountedReply(ReplyPtr reply, Metrics& metrics, std::string_view route)
+      : reply_(std::move(reply)), metrics_(metrics), route_(route) {}
+
+  std::optional<http::Piece> next() override {
+    std::optional<http::Piece> piece = reply_->next();
+    if (piece && !std::exchange(counted_, true)) metrics_.count_response(route_, piece->status);
+    return piece;
   }
-  return difference == 0;
-}
+
+ private:
+  ReplyPtr reply_;
+  Metrics& metrics_;
+  std::string_view route_;
+  bool counted_ = false;
+};
+
+ReplyPtr ready(http::Piece piece) { return std::make_unique<http::ReadyReply>(std::move(piece)); }
 
 Json body_of(const http::Request& request) {
   if (request.body.empty()) return Json::object();
@@ -107,14 +124,24 @@ const Service& Api::ready_service(bool for_new_work) const {
   return *service_;
 }
 
+Metrics* Api::current_metrics() const {
+  const std::scoped_lock lock(mutex_);
+  return service_ != nullptr ? service_->metrics.get() : nullptr;
+}
+
 ReplyPtr Api::handle(const http::Request& request, http::Wake wake) {
+  ReplyPtr reply;
   try {
-    return dispatch(request, std::move(wake));
+    reply = dispatch(request, std::move(wake));
   } catch (const Error& error) {
-    return ready(error_piece(error));
+    reply = ready(error_piece(error));
   } catch (const std::exception& error) {
-    return ready(error_piece(failure(fmt::format("internal error: {}", error.what()))));
+    reply = ready(error_piece(failure(fmt::format("internal error: {}", error.what()))));
   }
+  Metrics* counts = current_metrics();
+  if (counts == nullptr) return reply;
+  const Route* route = find_route(request.path);
+  return std::make_unique<CountedReply>(std::move(reply), *counts, route ? route->path : "other");
 }
 
 http::Piece Api::refuse(int status, const std::string& reason) {
@@ -123,24 +150,21 @@ http::Piece Api::refuse(int status, const std::string& reason) {
 
 ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
   if (request.method == "OPTIONS") return ready({});
-  std::string_view path = request.path;
-  if (!key_.empty() && !path.starts_with("/health") &&
-      !is_authorized(request.authorization, key_)) {
-    return ready(error_piece(
-        invalid("the API key is missing or wrong", "send it as Authorization: Bearer KEY"), 401));
+  const std::string_view path = request.path;
+  const Route* route = find_route(path);
+  const Access access = route != nullptr ? route->access : Access::kUser;
+  if (!keys_.allow(access, request.authorization)) {
+    const bool needs_admin = access == Access::kAdmin && !keys_.admin.empty();
+    const Error error =
+        invalid(fmt::format("the {}API key is missing or wrong", needs_admin ? "admin " : ""),
+                "send it as Authorization: Bearer KEY");
+    return ready(error_piece(error, 401));
   }
   if (path.starts_with(kModelPrefix) && path != kModelPrefix && request.method == "GET") {
     return ready(one_model(ready_service(false), path.substr(kModelPrefix.size())));
   }
 
-  if (path.ends_with('/')) path.remove_suffix(1);
-  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
-  if (route == kRoutes.end()) {
-    const bool lacks_version =
-        std::ranges::count(kRoutes, fmt::format("/v1{}", path), &Route::path) > 0;
-    throw Error(ErrorKind::kNotFound, fmt::format("there is no route {:.200}", request.path),
-                lacks_version ? "end the client's base URL with /v1" : "");
-  }
+  if (route == nullptr) throw no_route(path);
   if (route->methods.find(request.method) == std::string_view::npos) {
     return ready(error_piece(invalid(fmt::format("{} does not take {}", path, request.method),
                                      fmt::format("use {}", route->methods)),

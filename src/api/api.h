@@ -3,18 +3,19 @@
 #include <mutex>
 #include <string>
 
+#include "api/access.h"
 #include "http/message.h"
 
 namespace shoal::api {
 
+class Metrics;
 class Service;
 
 // Finds each request's route, and turns errors into responses. It answers from the first moment:
 // until open() is called, with 503 and the phase of start-up. Thread-safe.
 class Api final : public http::Handler {
  public:
-  // With a key, every route but the health checks needs it as a bearer token.
-  explicit Api(std::string key) : key_(std::move(key)) {}
+  explicit Api(Keys keys) : keys_(std::move(keys)) {}
 
   void open(const Service& service);
   // From now on, generating and health checks get 503 with `phase`, such as "shutting down".
@@ -26,8 +27,9 @@ class Api final : public http::Handler {
  private:
   std::unique_ptr<http::Reply> dispatch(const http::Request& request, http::Wake wake) const;
   const Service& ready_service(bool for_new_work) const;
+  Metrics* current_metrics() const;
 
-  std::string key_;
+  Keys keys_;
   mutable std::mutex mutex_;
   const Service* service_ = nullptr;
   bool open_ = false;

@@ -3,6 +3,7 @@
 #include <iterator>
 
 #include "api/errors.h"
+#include "api/request_watch.h"
 
 namespace shoal::api {
 namespace {
@@ -31,6 +32,7 @@ class Generation final : public http::Reply {
   Generation(const Service& service, std::vector<Task> tasks, std::unique_ptr<Format> format,
              bool stream, http::Wake wake)
       : engine_(service.engine),
+        watch_(service, stream),
         format_(std::move(format)),
         stream_(stream),
         wake_(std::move(wake)),
@@ -49,7 +51,7 @@ class Generation final : public http::Reply {
                      .sink = [this, index](Output output) { receive(index, std::move(output)); }});
       if (service.tokenizer) submission.text.emplace(*service.tokenizer, task.text);
     }
-    ids_ = engine_.submit(std::move(submissions));
+    ids_ = watch_.submit(std::move(submissions));
   }
 
   ~Generation() override { engine_.cancel(ids_); }
@@ -128,6 +130,7 @@ class Generation final : public http::Reply {
   }
 
   Engine& engine_;
+  RequestWatch watch_;
   std::unique_ptr<Format> format_;
   bool stream_;
   http::Wake wake_;

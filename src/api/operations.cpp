@@ -1,5 +1,6 @@
 // The routes that answer at once.
 
+#include "api/metrics.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
 
@@ -29,8 +30,8 @@ http::Piece server_info(const Service& service, const Field& /*body*/) {
   const int64_t page_size = service.options.page_size;
   const Json fixed = info.at("internal_states").at(0);
   Json& states = info.at("internal_states") = Json::array();
-  for (const auto& [load, generated_per_second] : status.groups) {
-    states.emplace_back(fixed).update(Json{{"last_gen_throughput", generated_per_second},
+  for (const auto& [load, recent] : status.groups) {
+    states.emplace_back(fixed).update(Json{{"last_gen_throughput", recent.generated_per_second},
                                            {"num_running_reqs", load.running},
                                            {"num_waiting_reqs", load.waiting},
                                            {"num_used_tokens", load.held_pages * page_size},
@@ -46,9 +47,19 @@ http::Piece get_load(const Service& service, const Field& /*body*/) {
     loads.push_back({{"dp_rank", loads.size()},
                      {"num_reqs", group.load.running + group.load.waiting},
                      {"num_waiting_reqs", group.load.waiting},
-                     {"num_tokens", group.load.held_pages * service.options.page_size}});
+                     {"num_tokens", group.load.held_pages * service.options.page_size +
+                                        group.load.waiting_tokens},
+                     {"num_pending_tokens", group.load.waiting_tokens}});
   }
   return json_piece(loads);
+}
+
+http::Piece metrics(const Service& service, const Field& /*body*/) {
+  if (!service.metrics) {
+    throw Error(ErrorKind::kNotFound, "metrics are off", "start the server with --enable-metrics");
+  }
+  return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
+          .bytes = service.metrics->scrape(service.engine.status())};
 }
 
 http::Piece flush_cache(const Service& service, const Field& /*body*/) {

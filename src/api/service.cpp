@@ -2,6 +2,8 @@
 
 #include <random>
 
+#include "api/metrics.h"
+#include "api/request_log.h"
 #include "base/arithmetic.h"
 
 namespace shoal::api {
@@ -22,14 +24,21 @@ int64_t unix_seconds() {
 }
 
 Service::Service(ServiceOptions settings, Engine& running, std::optional<Tokenizer> text_model,
-                 std::optional<ChatTemplate> chat)
+                 std::optional<ChatTemplate> chat, spdlog::logger& log)
     : options(std::move(settings)),
       engine(running),
       tokenizer(std::move(text_model)),
       chat_template(std::move(chat)),
       longest_token_bytes(longest_token(tokenizer)),
       started_at(unix_seconds()),
+      metrics(options.monitoring.metrics ? std::make_unique<Metrics>(options) : nullptr),
+      request_log(
+          options.monitoring.request_log
+              ? std::make_unique<RequestLog>(*options.monitoring.request_log, log, tokenizer)
+              : nullptr),
       id_salt_(mix_bits(std::random_device{}()) ^ static_cast<uint64_t>(started_at)) {}
+
+Service::~Service() = default;
 
 const Tokenizer& Service::tokenizer_for(const Field& field) const {
   if (tokenizer) return *tokenizer;

@@ -3,11 +3,15 @@
 #include <atomic>
 
 #include "api/fields.h"
+#include "api/monitoring_options.h"
 #include "api/priority.h"
 #include "engine/engine.h"
 #include "text/chat_template.h"
 
 namespace shoal::api {
+
+class Metrics;
+class RequestLog;
 
 enum class StreamStyle {
   kCumulative,      // Each /generate event repeats all that came before.
@@ -31,6 +35,7 @@ struct ServiceOptions {
   PriorityRules priorities;
   int64_t stream_interval = 1;
   StreamStyle stream_style = StreamStyle::kCumulative;
+  MonitoringOptions monitoring;
   Json model_info;
   Json server_info;  // Lacks the figures that change.
 };
@@ -39,7 +44,8 @@ struct ServiceOptions {
 class Service {
  public:
   Service(ServiceOptions settings, Engine& running, std::optional<Tokenizer> text_model,
-          std::optional<ChatTemplate> chat);
+          std::optional<ChatTemplate> chat, spdlog::logger& log);
+  ~Service();
 
   // Throws an Error that names `field` if the server has no tokenizer.
   const Tokenizer& tokenizer_for(const Field& field) const;
@@ -53,6 +59,9 @@ class Service {
   const std::optional<ChatTemplate> chat_template;
   const int64_t longest_token_bytes;
   const int64_t started_at;  // Unix seconds.
+  // Each is null unless it was asked for.
+  const std::unique_ptr<Metrics> metrics;
+  const std::unique_ptr<const RequestLog> request_log;
 
  private:
   uint64_t id_salt_;

@@ -181,9 +181,16 @@ std::optional<int64_t> Arguments::integer(std::string_view name, int64_t least,
   return has(name) ? std::optional(integers(name, least, most).front()) : std::nullopt;
 }
 
+std::vector<double> Arguments::numbers(std::string_view name, double least, double most) const {
+  std::vector<double> numbers;
+  for (const std::string& value : has(name) ? *find(name) : Values{}) {
+    numbers.push_back(parse_number(fmt::format("--{}", name), value, least, most));
+  }
+  return numbers;
+}
+
 std::optional<double> Arguments::number(std::string_view name, double least, double most) const {
-  if (!has(name)) return std::nullopt;
-  return parse_number(fmt::format("--{}", name), *text(name), least, most);
+  return has(name) ? std::optional(numbers(name, least, most).front()) : std::nullopt;
 }
 
 std::optional<std::pair<std::string, std::string>> Arguments::variable(

@@ -24,6 +24,7 @@ class Arguments {
   std::optional<int64_t> integer(std::string_view name, int64_t least, int64_t most) const;
   std::vector<int64_t> integers(std::string_view name, int64_t least, int64_t most) const;
   std::optional<double> number(std::string_view name, double least, double most) const;
+  std::vector<double> numbers(std::string_view name, double least, double most) const;
   // SGL_ may stand for SGLANG_.
   bool variable_is_on(const std::string& name) const;
   std::optional<int64_t> integer_variable(const std::string& name, int64_t least,

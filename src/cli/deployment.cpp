@@ -148,6 +148,10 @@ Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase
   api::ServiceOptions settings = service_options(options.server, plan);
   settings.eos_tokens = eos_tokens(model, generation, tokenizer);
   if (options.server.model_sampling_defaults) settings.chat_defaults = chat_defaults(generation);
+  settings.monitoring = options.server.monitoring;
+  if (auto& metrics = settings.monitoring.metrics) {
+    metrics->placement = {plan.layout.ranks, plan.layout.attention_tp, plan.layout.expert_tp};
+  }
   settings.model_info = model_info(options, model);
   settings.server_info = server_info(options, plan, back_end.name, port);
 
@@ -166,7 +170,8 @@ Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase
 
   engine_.emplace(engine_options(options.server, plan), std::vector<Executor*>{&*runner_},
                   call.log);
-  service_.emplace(std::move(settings), *engine_, std::move(tokenizer), std::move(chat_template));
+  service_.emplace(std::move(settings), *engine_, std::move(tokenizer), std::move(chat_template),
+                   call.log);
   step_limit_ = std::chrono::duration_cast<Clock::duration>(
       std::chrono::duration<double>(options.server.watchdog_seconds.value_or(
           back_end.hardware.gpu ? kGpuStepSeconds : kCpuStepSeconds)));

@@ -26,7 +26,8 @@ std::vector<FlagRule> server_flags() {
   return {
       {kHonoured, "host=ADDRESS", "where to listen (127.0.0.1)"},
       {kHonoured, "port=N", "(30000); 0 takes any free port"},
-      {kHonoured, "api-key=KEY", "the bearer token that every route but /health needs"},
+      {kHonoured, "api-key=KEY", "the bearer token that all but /health and /metrics need"},
+      {kHonoured, "admin-api-key=KEY", "the one for /flush_cache and /abort_request (--api-key)"},
       {kHonoured, "served-model-name=NAME", "the model's name in the API (--model-path)"},
       {kHonoured, "weight-version=NAME", "a label for replies and /model_info (default)"},
       {kHonoured, "sampling-defaults=SOURCE", "for chat: model (generation_config.json) or openai"},
@@ -36,9 +37,22 @@ std::vector<FlagRule> server_flags() {
       {kHonoured, "stream-output", "/generate streams only new output_ids"},
       {kHonoured, "incremental-streaming-output", "and only new text and log-probabilities"},
       {kHonoured, "enable-cache-report", "put cached tokens in OpenAI usage"},
+      {kHonoured, "watchdog-timeout=SECONDS", "exit if one step takes longer (GPU 300, CPU 3600)"},
+  };
+}
+
+std::vector<FlagRule> monitoring_flags() {
+  return {
       {kHonoured, "log-level=LEVEL", "debug, info, warning, error or critical (info)"},
       {kHonoured, "decode-log-interval=N", "steps between throughput lines (40)"},
-      {kHonoured, "watchdog-timeout=SECONDS", "exit if one step takes longer (GPU 300, CPU 3600)"},
+      {kHonoured, "log-requests", "log each request as it comes and as it ends"},
+      {kHonoured, "log-requests-level=N", "0 counts, 1 sampling too, 2 some text, 3 all of it (2)"},
+      {kHonoured, "log-requests-format=FORMAT", "text in the log, or json on stdout (text)"},
+      {kHonoured, "enable-metrics", "serve /metrics, for Prometheus"},
+      {kHonoured, "extra-metric-labels=JSON", "labels for every series"},
+      {kHonoured, "bucket-time-to-first-token+SECONDS", "this histogram's bounds"},
+      {kHonoured, "bucket-inter-token-latency+SECONDS", "likewise"},
+      {kHonoured, "bucket-e2e-request-latency+SECONDS", "likewise"},
   };
 }
 
@@ -119,7 +133,6 @@ std::vector<FlagRule> not_served_flags() {
       {kNotServed, "enable-two-batch-overlap", "two-batch overlap is not built"},
 
       {kNotServed, "tool-call-parser= reasoning-parser=", "output parsers are not built"},
-      {kNotServed, "admin-api-key=", "there is one key, --api-key"},
   };
 }
 
@@ -238,22 +251,21 @@ std::vector<FlagRule> no_effect_flags() {
        "constrained-json-disable-any-whitespace disable-outlines-disk-cache",
        "requests for constrained output are refused"},
       {kNoEffect,
-       "enable-metrics enable-metrics-for-all-schedulers enable-mfu-metrics extra-metric-labels= "
-       "bucket-time-to-first-token+ bucket-inter-token-latency+ bucket-e2e-request-latency+ "
+       "enable-metrics-for-all-schedulers enable-mfu-metrics "
        "collect-tokens-histogram prompt-tokens-buckets+ generation-tokens-buckets+ "
        "tokenizer-metrics-custom-labels-header= tokenizer-metrics-allowed-custom-labels+ "
        "export-metrics-to-file export-metrics-to-file-dir= enable-forward-pass-metrics "
        "forward-pass-metrics-worker-id= forward-pass-metrics-ipc-name= enable-trace trace-modules= "
        "otlp-traces-endpoint|oltp-traces-endpoint=",
-       "there are no metrics or traces; /server_info and /get_load give the load"},
+       "/metrics has one set of series, for every scheduler, and there are no traces"},
       {kNoEffect,
-       "log-level-http= log-requests log-requests-level= log-requests-format= log-requests-target+ "
+       "log-level-http= log-requests-target+ "
        "uvicorn-access-log-exclude-prefixes* show-time-cost enable-request-time-stats-logging "
        "crash-dump-folder= soft-watchdog-timeout= enable-layerwise-nvtx-marker "
        "msprobe-dump-config= "
        "debug-tensor-dump-output-folder= debug-tensor-dump-layers+ debug-tensor-dump-prefill-only "
        "kv-canary= kv-canary-real-data= kv-canary-sweep-interval=",
-       "requests and tensors are not logged"},
+       "the logs go to the standard streams, and hold no probes or tensors"},
       {kNoEffect,
        "weight-loader-disable-mmap weight-loader-prefetch-checkpoints "
        "weight-loader-prefetch-num-threads= weight-loader-drop-cache-after-load "
@@ -369,6 +381,7 @@ std::vector<FlagRule> refused_flags() {
 std::vector<FlagSection> flag_table() {
   return {{"Model", model_flags()},
           {"Server", server_flags()},
+          {"Logs and metrics", monitoring_flags()},
           {"Device", device_flags()},
           {"Memory and scheduling", scheduling_flags()},
           {"Layout (serve runs one rank; plan takes any number)", layout_flags()},

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "base/error.h"
+#include "cli/operator_flags.h"
 
 namespace shoal {
 namespace {
@@ -39,14 +40,10 @@ DeviceOptions read_device(const Arguments& arguments) {
 }
 
 ServerOptions read_server(const Arguments& arguments, const std::string& model_path) {
-  if (arguments.text("api-key") == "") {
-    throw invalid("--api-key is empty", "give a key, or drop the flag to serve without one");
-  }
   const bool incremental = arguments.has("incremental-streaming-output");
   return {
       .host = arguments.text("host").value_or("127.0.0.1"),
       .port = static_cast<uint16_t>(arguments.integer("port", 0, UINT16_MAX).value_or(30000)),
-      .api_key = arguments.text("api-key").value_or(""),
       .model_name = arguments.text("served-model-name").value_or(model_path),
       .weight_version = arguments.text("weight-version").value_or("default"),
       .model_sampling_defaults =
@@ -166,6 +163,8 @@ Options read_options(const Arguments& arguments) {
   Options options{.model = read_model(arguments), .device = read_device(arguments)};
   options.server = read_server(arguments, options.model.path);
   options.server.queue = read_queue(arguments, options.notes);
+  options.server.keys = read_keys(arguments);
+  options.server.monitoring = read_monitoring(arguments);
   options.plan = read_plan(arguments);
   options.log_level =
       arguments.choice("log-level", {"debug", "info", "warning", "warn", "error", "critical"})

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "api/access.h"
+#include "api/monitoring_options.h"
 #include "api/priority.h"
 #include "cli/arguments.h"
 #include "plan/options.h"
@@ -35,7 +37,6 @@ struct QueueOptions {
 struct ServerOptions {
   std::string host;
   uint16_t port = 0;
-  std::string api_key;
   std::string model_name;
   std::string weight_version;
   bool model_sampling_defaults = true;
@@ -52,6 +53,8 @@ struct ServerOptions {
   bool prefix_cache = true;
   bool overlap = true;
   QueueOptions queue;
+  api::Keys keys;
+  api::MonitoringOptions monitoring;
 };
 
 // The flags that `serve` and `plan` share, typed and checked.

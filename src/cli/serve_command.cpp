@@ -68,7 +68,7 @@ void run_serve(const Invocation& call) {
   // The port opens first, so that probes learn the phase, and closes first, as replies use the
   // rest.
   std::optional<Deployment> deployment;
-  api::Api routes(options.api_key);
+  api::Api routes(options.keys);
   const http::Server server(options.host, options.port, routes);
   {
     const std::jthread interrupter([&](const std::stop_token& stop) {

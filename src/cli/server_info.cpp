@@ -24,6 +24,7 @@ Json server_info(const Options& options, const Plan& plan, const std::string& de
   const ServerOptions& server = options.server;
   const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / kGiB; };
   const auto or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
+  const auto redacted = [](const std::string& key) { return key.empty() ? Json() : "<redacted>"; };
   const Json state{{"effective_max_running_requests_per_dp", plan.limits.requests},
                    {"memory_usage",
                     {{"weight", gib(plan.bytes.weights)},
@@ -44,7 +45,8 @@ Json server_info(const Options& options, const Plan& plan, const std::string& de
           {"device", device},
           {"host", server.host},
           {"port", port},
-          {"api_key", server.api_key.empty() ? Json() : Json("<redacted>")},
+          {"api_key", redacted(server.keys.user)},
+          {"admin_api_key", redacted(server.keys.admin)},
           {"weight_version", server.weight_version},
           {"random_seed", server.seed},
           {"tp_size", plan.layout.ranks},
@@ -81,6 +83,8 @@ Json server_info(const Options& options, const Plan& plan, const std::string& de
           {"incremental_streaming_output", server.incremental_text},
           {"enable_cache_report", server.report_cached_tokens},
           {"sampling_defaults", server.model_sampling_defaults ? "model" : "openai"},
+          {"enable_metrics", server.monitoring.metrics.has_value()},
+          {"log_requests", server.monitoring.request_log.has_value()},
           {"log_level", options.log_level},
           {"decode_log_interval", server.steps_per_log_line},
           {"plan", plan_json(plan, plan.longest_request())},

@@ -105,7 +105,7 @@ EngineStatus Engine::status() const {
   const std::scoped_lock lock(mutex_);
   EngineStatus status{.load = total_load(), .fault = fault_};
   for (const Group& group : groups_) {
-    status.groups.push_back({group.scheduler.load(), group.meter.generated_per_second()});
+    status.groups.push_back({group.scheduler.load(), group.meter.recent()});
   }
   for (int64_t i = 0; i < std::ssize(replicas_); ++i) {
     const Clock::duration age = Clock::now() - replicas_[i].step_started;
@@ -198,6 +198,10 @@ void Engine::plan_ahead(Replica& replica) {
     std::vector<StepSize> sizes;
     for (Group& group : replica.groups) {
       sizes.push_back(steps.emplace_back(group.scheduler.plan().value_or(StepPlan{})).size());
+      for (const RequestId id : steps.back().started) {
+        const Submission& started = listeners_.at(id).submission;
+        if (started.on_start) started.on_start(*started.group);
+      }
     }
     if (std::ranges::count(sizes, 0, &StepSize::tokens) == std::ssize(sizes)) return;
     if (sizes.size() > 1) {

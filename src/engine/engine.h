@@ -35,11 +35,13 @@ struct Submission {
   // Gets every Output, the last with a Finish, unless the request is cancelled. It is called with
   // the engine's lock held, so it must be quick and must not call the engine.
   std::function<void(Output)> sink;
+  // If set, it is told the group when the request first leaves the queue, under the same rules.
+  std::function<void(int64_t)> on_start;
 };
 
 struct GroupStatus {
   SchedulerLoad load;
-  double generated_per_second = 0;
+  RecentWork recent;
 };
 
 struct EngineStatus {

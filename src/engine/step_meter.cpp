@@ -18,12 +18,21 @@ void StepMeter::record(StepCounts counts, Clock::duration took, const SchedulerL
   busy_ += took;
   if (++steps_ < steps_per_line_ && busy_ < kLongestRun) return;
 
-  generated_per_second_ = static_cast<double>(counts_.sampled) / busy_.count();
+  std::string remarks;
+  if (const int64_t prompt_tokens = load.prompt_tokens - load_before_.prompt_tokens) {
+    recent_.cache_hit_rate = static_cast<double>(load.cached_tokens - load_before_.cached_tokens) /
+                             static_cast<double>(prompt_tokens);
+    remarks += fmt::format(", {:.0f}% of prompt tokens cached", 100 * recent_.cache_hit_rate);
+  }
+  recent_.preemptions = load.preemptions - load_before_.preemptions;
+  if (recent_.preemptions > 0) remarks += fmt::format(", {} preempted", recent_.preemptions);
+  recent_.generated_per_second = static_cast<double>(counts_.sampled) / busy_.count();
   log_.info(
-      "{}{} running, {} waiting, KV {}% used, prefill {:.1f} tokens/s, decode {:.1f} tokens/s",
+      "{}{} running, {} waiting, KV {}% used, prefill {:.1f} tokens/s, decode {:.1f} tokens/s{}",
       prefix_, load.running, load.waiting, 100 * load.held_pages / pages_,
       static_cast<double>(counts_.computed - counts_.sampled) / busy_.count(),
-      generated_per_second_);
+      recent_.generated_per_second, remarks);
+  load_before_ = load;
   steps_ = 0;
   counts_ = {};
   busy_ = {};

@@ -15,6 +15,13 @@ struct StepCounts {
   int64_t sampled = 0;
 };
 
+// The last whole run of steps.
+struct RecentWork {
+  double generated_per_second = 0;
+  double cache_hit_rate = 0;  // Of the last run that started a request.
+  int64_t preemptions = 0;
+};
+
 // Measures throughput over runs of steps, and logs a line after each run.
 class StepMeter {
  public:
@@ -22,7 +29,7 @@ class StepMeter {
 
   // Time spent idle is not counted. A run ends early when its steps are slow.
   void record(StepCounts counts, Clock::duration took, const SchedulerLoad& load);
-  double generated_per_second() const { return generated_per_second_; }
+  const RecentWork& recent() const { return recent_; }
 
  private:
   spdlog::logger& log_;
@@ -32,7 +39,8 @@ class StepMeter {
   int64_t steps_ = 0;
   StepCounts counts_;
   std::chrono::duration<double> busy_{};
-  double generated_per_second_ = 0;
+  SchedulerLoad load_before_;
+  RecentWork recent_;
 };
 
 }  // namespace shoal

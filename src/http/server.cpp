@@ -1,5 +1,8 @@
 #include "http/server.h"
 
+#include <netinet/tcp.h>
+#include <poll.h>
+
 #include <atomic>
 #include <boost/asio.hpp>
 #include <boost/beast/core.hpp>
@@ -29,6 +32,7 @@ constexpr uint32_t kMaxHeaderBytes = 64 << 10;
 constexpr auto kIdleLimit = 120s;   // Between requests.
 constexpr auto kStallLimit = 300s;  // To send one request, or to read one piece of the reply.
 constexpr auto kLinger = 2s;
+constexpr auto kHangUpRecheck = 200ms;
 constexpr auto kNoThrow = asio::as_tuple(asio::use_awaitable);
 
 struct Shared {
@@ -61,18 +65,29 @@ std::string decode_path(std::string_view target) {
   return path;
 }
 
+// A client whose machine vanishes sends no goodbye. The kernel's probes find that out in 90 s.
+void probe_when_silent(tcp::socket& socket) {
+  socket.set_option(asio::socket_base::keep_alive(true));
+  for (const auto& [option, value] :
+       {std::pair{TCP_KEEPIDLE, 60}, {TCP_KEEPINTVL, 10}, {TCP_KEEPCNT, 3}}) {
+    setsockopt(socket.native_handle(), IPPROTO_TCP, option, &value, sizeof value);
+  }
+}
+
 // All of its work happens on the socket's strand.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, Shared& shared, asio::thread_pool& workers)
       : stream_(std::move(socket)),
         woken_(stream_.get_executor(), Clock::time_point::max()),
+        recheck_(stream_.get_executor()),
         shared_(shared),
         workers_(workers) {}
 
   // A network error ends the coroutine with an exception, which closes the socket.
   static awaitable<void> run(std::shared_ptr<Connection> self) {
     self->stream_.socket().set_option(tcp::no_delay(true));
+    probe_when_silent(self->stream_.socket());
     for (bool first = true; co_await self->await_request(first); first = false) {
       if (!co_await self->serve_request()) break;
     }
@@ -137,6 +152,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     watch_for_hang_up();
     const bool reusable = co_await send(*reply, style);
     stream_.socket().cancel();
+    recheck_.cancel();
     co_return reusable;
   }
 
@@ -149,23 +165,27 @@ class Connection : public std::enable_shared_from_this<Connection> {
                                      });
   }
 
-  // A socket that is readable and has nothing to read was closed by the client.
+  // A hang-up makes the socket readable. So do bytes sent ahead, and then it has to be polled.
   void watch_for_hang_up() {
-    stream_.socket().async_wait(
-        tcp::socket::wait_read, [weak = weak_from_this()](error_code error) {
-          const auto self = weak.lock();
-          if (!self || error == asio::error::operation_aborted) return;
-          char byte = 0;
-          const auto peeked =
-              recv(self->stream_.socket().native_handle(), &byte, 1, MSG_PEEK | MSG_DONTWAIT);
-          if (peeked > 0) return;
-          if (peeked < 0 && errno == EAGAIN) {
-            self->watch_for_hang_up();
-            return;
-          }
-          self->hung_up_ = true;
-          self->woken_.cancel();
-        });
+    stream_.socket().async_wait(tcp::socket::wait_read,
+                                [weak = weak_from_this()](error_code error) {
+                                  const auto self = weak.lock();
+                                  if (self && error != asio::error::operation_aborted)
+                                    self->check_for_hang_up();
+                                });
+  }
+
+  void check_for_hang_up() {
+    pollfd socket{.fd = stream_.socket().native_handle(), .events = POLLRDHUP};
+    if (poll(&socket, 1, 0) > 0) {
+      hung_up_ = true;
+      woken_.cancel();
+      return;
+    }
+    recheck_.expires_after(kHangUpRecheck);
+    recheck_.async_wait([weak = weak_from_this()](error_code error) {
+      if (const auto self = weak.lock(); self && !error) self->check_for_hang_up();
+    });
   }
 
   struct Style {
@@ -230,6 +250,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   beast::tcp_stream stream_;
   beast::flat_buffer buffer_;
   asio::steady_timer woken_;  // Never expires: cancelling it is the signal.
+  asio::steady_timer recheck_;
   Shared& shared_;
   asio::thread_pool& workers_;
   bool hung_up_ = false;

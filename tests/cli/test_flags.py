@@ -145,7 +145,11 @@ def test_no_flag_is_in_the_table_twice():
 
 
 @pytest.mark.parametrize("command", ["serve", "plan"])
-def test_help_is_short(command):
+def test_help_gives_one_line_to_each_flag_that_does_something(command):
+    page = run("flags").stdout
+    tables = [table for table in page.split("\n## ") if "| Flag | Meaning |" in table]
+    tables = [table for table in tables if command == "plan" or not table.startswith("Planning")]
+    working = re.findall(r"^\| `(--[a-z0-9-]+)", "\n".join(tables), re.MULTILINE)
     lines = run(command, "--help").stdout.splitlines()
-    assert 40 < len(lines) < 90
+    assert [line.split()[0] for line in lines if line.startswith(" ")] == working != []
     assert max(map(len, lines)) <= 100

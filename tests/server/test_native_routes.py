@@ -206,6 +206,29 @@ def test_auto_truncate_cuts_instead_of_refusing(tmp_path):
     assert (meta["prompt_tokens"], meta["completion_tokens"]) == (63, 1)
 
 
+@pytest.mark.parametrize(
+    ("flags", "user_statuses", "admin_statuses"),
+    [
+        (["--api-key", "user"], [401, 200, 401], [401, 200, 401]),
+        (["--admin-api-key", "admin"], [200, 200, 200], [401, 401, 200]),
+        (["--api-key", "user\n", "--admin-api-key", " admin"], [401, 200, 401], [401, 401, 200]),
+    ],
+)
+def test_the_admin_key_guards_the_routes_that_affect_others(
+    tmp_path, flags, user_statuses, admin_statuses
+):
+    def statuses(path, body):
+        headers = [{}, {"Authorization": "Bearer user"}, {"Authorization": "bearer  admin"}]
+        return [server.status(path, body, headers=header) for header in headers]
+
+    with tiny_server(tmp_path, *flags) as server:
+        assert statuses("/generate", {"input_ids": [1]}) == user_statuses
+        for path in ["/flush_cache", "/flush_cache/", "/%66lush_cache", "/abort_request"]:
+            assert statuses(path, {"abort_all": True}) == admin_statuses
+        info = server.call("/server_info", headers={"Authorization": "Bearer user"})
+    assert info["admin_api_key"] == ("<redacted>" if "--admin-api-key" in flags else None)
+
+
 def test_an_api_key_guards_all_but_health_and_is_never_shown(tmp_path):
     with tiny_server(tmp_path, "--api-key", "s3cret") as server:
         assert server.status("/health") == 200

@@ -9,27 +9,8 @@ import socket
 
 import aiohttp
 import pytest
+from raw_http import ENDLESS, IDLE, read_json, send
 from shoal_process import tiny_server
-
-ENDLESS = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 90_000}}
-IDLE = {"num_reqs": 0, "num_tokens": 0}
-
-
-def send(server, body, path="/generate"):
-    """Opens a connection and sends a request, without reading the reply."""
-    data = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", server.port))
-    connection.sendall(
-        b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data))
-    )
-    connection.sendall(data)
-    return connection
-
-
-def read_json(connection):
-    with connection, connection.makefile("rb") as file:
-        head = b"".join(iter(file.readline, b"\r\n"))
-        return json.loads(file.read(int(head.split(b"Content-Length: ")[1].split()[0])))
 
 
 @pytest.mark.parametrize("limit", ["-Sn", "-n"], ids=["soft limit", "hard limit"])
@@ -89,6 +70,16 @@ def test_a_hang_up_frees_a_running_and_a_waiting_request(one_seat, first, stream
         one_seat.wait_for_load(num_reqs=1, num_waiting_reqs=0)
         assert one_seat.status("/flush_cache") == 400
     assert len(one_seat.generate([1], {"max_new_tokens": 3})["output_ids"]) == 3
+    one_seat.wait_for_load(**IDLE)
+
+
+def test_a_hang_up_is_seen_behind_bytes_that_were_sent_ahead(one_seat):
+    with send(one_seat, ENDLESS):
+        one_seat.wait_for_load(num_reqs=1)
+        with send(one_seat, ENDLESS) as waiting:
+            one_seat.wait_for_load(num_waiting_reqs=1)
+            waiting.sendall(b"GET /health HTTP/1.1\r\n")
+        one_seat.wait_for_load(num_reqs=1, num_waiting_reqs=0)
     one_seat.wait_for_load(**IDLE)
 
 

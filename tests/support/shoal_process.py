@@ -48,10 +48,12 @@ def run(*words, env=None):
 class Server:
     """`shoal serve` on a free loopback port, ready when the constructor returns."""
 
-    def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=()):
+    def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=(), **options):
         command = [*wrapper, program, "serve", "--model-path", model, "--port", 0]
         command += ["--device", device, *flags]
-        self.process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, **options
+        )
         self.log = []
         for line in self.process.stderr:
             self.log.append(line)
