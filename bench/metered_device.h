@@ -18,6 +18,8 @@ struct Usage {
   Usage& operator+=(const Usage& other);
 };
 
+inline constexpr std::string_view kIndexScan = "index scan";
+
 struct Meter {
   std::map<std::string_view, Usage> by_op;
   // For each expert call: the experts that got a token, and the busiest one's share of the choices.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "base/files.h"
 #include "base/number_formats.h"
@@ -106,6 +107,44 @@ GqaConfig read_gqa(const ConfigKeys& keys, const ModelConfig& model) {
   return gqa;
 }
 
+// GLM's configs say which layers have an indexer in one of three ways.
+std::vector<bool> read_indexer_layers(const ConfigKeys& keys, int64_t layers) {
+  std::vector<bool> own;
+  const std::string key = keys.has("indexer_types") ? "indexer_types" : "index_topk_pattern";
+  for (const std::string& word : keys.texts(key)) {
+    const std::string letters = word == "full" ? "F" : word == "shared" ? "S" : word;
+    if (letters.find_first_not_of("FS") != std::string::npos) {
+      throw keys.wrong(key, "each layer must be full (F) or shared (S)");
+    }
+    for (const char letter : letters) own.push_back(letter == 'F');
+  }
+  if (!keys.has(key)) {
+    const int64_t period = std::max<int64_t>(keys.size("index_topk_freq", 1, 0), 1);
+    const int64_t offset = keys.size("index_skip_topk_offset", 2, 0);
+    for (int64_t layer = 0; layer < layers; ++layer) {
+      own.push_back(std::max<int64_t>(layer - offset + 1, 0) % period == 0);
+    }
+  }
+  if (std::ssize(own) < layers || !own[0]) {
+    throw keys.wrong(keys.has(key) ? key : "index_skip_topk_offset",
+                     fmt::format("it must cover {} layers and give the first an indexer", layers));
+  }
+  return own;
+}
+
+IndexerConfig read_indexer(const ConfigKeys& keys, const ModelConfig& model) {
+  IndexerConfig indexer{keys.size("index_n_heads"), keys.size("index_head_dim"),
+                        keys.size("index_topk")};
+  if (!std::has_single_bit(static_cast<uint64_t>(indexer.head_dim)) ||
+      indexer.head_dim < model.mla->rope) {
+    throw keys.wrong("index_head_dim", "must be a power of two, and at least qk_rope_head_dim");
+  }
+  indexer.interleaved_rope =
+      keys.flag("indexer_rope_interleave", model.model_type == "glm_moe_dsa");
+  indexer.in_layer = read_indexer_layers(keys, model.layers);
+  return indexer;
+}
+
 void read_groups(const ConfigKeys& keys, MoeConfig& moe) {
   moe.groups = keys.size("n_group", 1);
   moe.kept_groups = keys.size("topk_group", moe.groups);
@@ -195,6 +234,7 @@ void read_quantization(const ConfigKeys& top, ModelConfig& model) {
     throw keys->wrong("weight_block_size", "only [128, 128] is supported", remedy);
   }
   model.block_fp8 = true;
+  model.power_of_two_scales = keys->text("scale_fmt", "") == "ue8m0";
   model.unquantized_modules =
       keys->texts(keys->has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert");
 }
@@ -283,8 +323,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
     model.gqa = read_gqa(keys, model);
   }
   if (model.model_type == "deepseek_v32" || model.model_type == "glm_moe_dsa") {
-    model.indexer = {keys.size("index_n_heads"), keys.size("index_head_dim"),
-                     keys.size("index_topk")};
+    model.indexer = read_indexer(keys, model);
     model.mla->query_rank = keys.size("q_lora_rank");
   }
   model.moe = read_moe(keys, model);

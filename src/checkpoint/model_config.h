@@ -50,6 +50,8 @@ struct IndexerConfig {
   int64_t heads = 0;
   int64_t head_dim = 0;
   int64_t top_k = 0;
+  bool interleaved_rope = false;
+  std::vector<bool> in_layer;  // A layer with none reads the keys that the layer before it read.
 };
 
 struct MoeConfig {
@@ -87,11 +89,15 @@ struct ModelConfig {
   std::optional<IndexerConfig> indexer;
   std::optional<MoeConfig> moe;  // Set if any layer has experts.
   bool block_fp8 = false;
+  bool power_of_two_scales = false;  // For activations: "ue8m0".
   std::vector<std::string> unquantized_modules;
   std::vector<TokenId> eos_tokens;
 
-  // MTP layers follow the last layer and always have experts.
+  // MTP layers follow the last layer and always have experts, and an indexer if any layer does.
   bool has_experts(int64_t layer) const { return moe && (layer >= layers || moe->in_layer[layer]); }
+  bool has_indexer(int64_t layer) const {
+    return indexer && (layer >= layers || indexer->in_layer[layer]);
+  }
   // For a projection such as "model.layers.3.self_attn.o_proj".
   bool is_fp8(std::string_view module) const;
 };

@@ -29,7 +29,6 @@ void run_serve(const Invocation& call);
 void run_verify(const Arguments& arguments);
 
 // Why `shoal serve` would not run what `shoal plan` has sized. Empty if it would.
-std::vector<std::string> serve_refusals(const Arguments& arguments, const ModelConfig& model,
-                                        const LayoutOptions& layout);
+std::vector<std::string> serve_refusals(const Arguments& arguments, const LayoutOptions& layout);
 
 }  // namespace shoal

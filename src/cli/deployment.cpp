@@ -77,12 +77,6 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
 }
 
 Plan plan_to_serve(const Invocation& call, const ModelConfig& model, const BackEnd& back_end) {
-  if (back_end.hardware.gpu && call.options.plan.deterministic) {
-    throw invalid(
-        "--enable-deterministic-inference is refused on cuda: its attention splits keys by the "
-        "batch",
-        "drop the flag, or use --device cpu");
-  }
   Plan plan = make_plan(model, call.options.plan, back_end.hardware, *back_end.sizing);
   back_end.sizing->check_supported(plan.workload);
   for (const auto& [label, value] : describe_layout(plan)) call.log.info("{}: {}", label, value);
@@ -102,17 +96,12 @@ Tokenizer load_tokenizer(const std::filesystem::path& folder) {
 
 }  // namespace
 
-std::vector<std::string> serve_refusals(const Arguments& arguments, const ModelConfig& model,
-                                        const LayoutOptions& layout) {
+std::vector<std::string> serve_refusals(const Arguments& arguments, const LayoutOptions& layout) {
   std::vector<std::string> refusals = arguments.not_served();
   for (const auto& [flag, count] : {std::pair{"--tp-size", layout.tp}, {"--dp-size", layout.dp}}) {
     if (count > 1) {
       refusals.push_back(fmt::format("{} {} is refused: several ranks are not built", flag, count));
     }
-  }
-  if (model.indexer) {
-    refusals.push_back(
-        fmt::format("model type {} is refused: sparse attention is not built", model.model_type));
   }
   return refusals;
 }
@@ -123,7 +112,7 @@ Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase
   phase("planning");
   const ModelConfig model = files.config();
   make_layout(model, options.plan.layout);
-  if (const auto refusals = serve_refusals(call.arguments, model, options.plan.layout);
+  if (const auto refusals = serve_refusals(call.arguments, options.plan.layout);
       !refusals.empty()) {
     throw invalid(fmt::format("{}", fmt::join(refusals, "\n")),
                   "serve without it; `shoal plan` sizes this deployment as it stands");

@@ -62,7 +62,8 @@ std::vector<FlagRule> device_flags() {
       {kHonoured, "base-gpu-id=N", "the first GPU to use (0)"},
       {kHonoured, "cpu-threads=N", "threads of each CPU rank (its share of the cores)"},
       {kHonoured, "cpu-instruction-set=NAME", "such as avx2 (the fastest that the machine has)"},
-      {kHonoured, "enable-deterministic-inference", "the same bits in any batch (not on cuda)"},
+      {kHonoured, "enable-deterministic-inference", "the same bits in any batch"},
+      {kHonoured, "kv-cache-dtype=TYPE", "auto, bf16 or fp8_e4m3"},
       {kHonoured, "disable-cuda-graph|disable-decode-cuda-graph", "launch kernels one by one"},
       {kHonoured, "cuda-graph-max-bs|cuda-graph-max-bs-decode=N",
        "the largest graph's batch (512)"},
@@ -123,7 +124,6 @@ std::vector<FlagRule> plan_flags() {
 
 std::vector<FlagRule> not_served_flags() {
   return {
-      {kNotServed, "kv-cache-dtype=auto,bf16,bfloat16", "an FP8 KV cache is not built"},
       {kNotServed, "disaggregation-mode=null", "separate prefill and decode servers are not built"},
       {kNotServed, "speculative-algorithm=", "speculative decoding is not built"},
       {kNotServed,

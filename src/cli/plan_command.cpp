@@ -164,7 +164,7 @@ void run_plan(const Invocation& call) {
         fmt::format("the layout uses {} GPUs, and --gpus says {}", plan.layout.world_size(), *gpus),
         "drop --gpus, or drop the layout's flags to list those that fit");
   }
-  std::vector<std::string> refusals = serve_refusals(arguments, model, call.options.plan.layout);
+  std::vector<std::string> refusals = serve_refusals(arguments, call.options.plan.layout);
   try {
     back_end.sizing->check_supported(plan.workload);
   } catch (const Error& error) {

@@ -39,7 +39,7 @@ Json server_info(const Options& options, const Plan& plan, const std::string& de
           {"load_format", options.model.load_format},
           {"json_model_override_args", options.model.overrides},
           {"quantization", plan.model.block_fp8 ? Json("fp8") : Json()},
-          {"kv_cache_dtype", "auto"},
+          {"kv_cache_dtype", options.plan.fp8_kv ? "fp8_e4m3" : "auto"},
           {"skip_tokenizer_init", options.model.skip_tokenizer},
           {"chat_template", or_null(options.model.chat_template)},
           {"device", device},

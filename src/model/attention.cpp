@@ -7,9 +7,32 @@ namespace {
 
 // The published code builds MLA's two inner norms with this, whatever rms_norm_eps says.
 constexpr float kLatentNormEpsilon = 1e-6F;
+constexpr float kIndexNormEpsilon = 1e-6F;
 
-void attend_latent(const ModelConfig& model, const AttentionWeights& weights, const KvLayer& cache,
-                   const Pass& pass) {
+// Leaves each token's keys in space.index.selected. Every rank of an attention group does the same
+// sums on the same inputs, so they choose alike. Constant factors of a score are left out.
+void select_keys(const IndexerConfig& config, const IndexerWeights& weights,
+                 const IndexCache& cache, const ConstActivations<2>& compressed_query,
+                 const Pass& pass) {
+  const IndexSpace& space = pass.space.index;
+  const auto normed = pass.live(pass.space.normed);
+  pass.ops.run(Linear{compressed_query, weights.query.get(), {}, pass.live(space.query)});
+  pass.ops.run(Linear{normed, weights.key.get(), {}, pass.live(space.key)});
+  pass.ops.run(Linear{normed, weights.head_weights.get(), {}, pass.live(space.head_weights)});
+  pass.ops.run(IndexStore{pass.tokens, pass.live(space.query).split_heads(config.heads),
+                          pass.live(space.key), weights.key_gain, weights.key_bias,
+                          kIndexNormEpsilon, pass.tables.rope,
+                          config.interleaved_rope ? Pairing::kInterleaved : Pairing::kHalfSplit,
+                          cache, pass.live(space.query_codes), pass.live(space.head_weights)});
+  for (const AttentionRun& run : pass.runs) {
+    pass.ops.run(IndexSelect{run.of(space.query_codes), run.of(space.head_weights), cache,
+                             run.sequences, run.of(space.selected)});
+  }
+}
+
+void attend_latent(const ModelConfig& model, const AttentionWeights& weights,
+                   const LayerCache& caches, const Pass& pass) {
+  const KvLayer& cache = caches.entries;
   Ops& ops = pass.ops;
   const MlaUp* up = weights.kv_up.get();
   const int64_t heads = up->shape().heads;
@@ -20,6 +43,8 @@ void attend_latent(const ModelConfig& model, const AttentionWeights& weights, co
   if (weights.query_up) {
     ops.run(RmsNorm{flat_query.split_heads(1), weights.query_gain, kLatentNormEpsilon});
     ops.run(Linear{flat_query, weights.query_up.get(), {}, pass.live(pass.space.query)});
+    if (weights.indexer.query)
+      select_keys(*model.indexer, weights.indexer, caches.index, flat_query, pass);
     flat_query = pass.live(pass.space.query);
   }
   const auto query = flat_query.split_heads(heads);
@@ -38,13 +63,15 @@ void attend_latent(const ModelConfig& model, const AttentionWeights& weights, co
     const auto absorbed = pass.space.absorbed_query.rows(0, run.tokens);
     const auto latent_out = pass.space.absorbed_out.rows(0, run.tokens);
     ops.run(MlaAbsorb{run.of(query), up, absorbed});
-    ops.run(MlaDecode{absorbed, cache, run.sequences, scale, latent_out});
+    ops.run(MlaDecode{absorbed, cache, run.sequences, scale, latent_out,
+                      run.of(pass.space.index.selected)});
     ops.run(MlaValues{latent_out, up, run.of(out)});
   }
 }
 
-void attend_grouped(const ModelConfig& model, const AttentionWeights& weights, const KvLayer& cache,
-                    const Pass& pass) {
+void attend_grouped(const ModelConfig& model, const AttentionWeights& weights,
+                    const LayerCache& caches, const Pass& pass) {
+  const KvLayer& cache = caches.entries;
   const std::vector<int64_t>& widths = weights.in->shape().part_rows;
   const auto heads_at = [&](int64_t first, int64_t width) {
     return pass.live(pass.space.projected)
@@ -69,7 +96,7 @@ void attend_grouped(const ModelConfig& model, const AttentionWeights& weights, c
 
 }  // namespace
 
-void attend(const ModelConfig& model, const AttentionWeights& weights, const KvLayer& cache,
+void attend(const ModelConfig& model, const AttentionWeights& weights, const LayerCache& cache,
             const Pass& pass) {
   const Workspace& space = pass.space;
   pass.ops.run(Linear{pass.live(space.normed), weights.in.get(), weights.in_bias,

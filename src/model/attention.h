@@ -6,7 +6,7 @@
 namespace shoal {
 
 // Reads space.normed, adds this step's entries to `cache`, and leaves the output in space.delta.
-void attend(const ModelConfig& model, const AttentionWeights& weights, const KvLayer& cache,
+void attend(const ModelConfig& model, const AttentionWeights& weights, const LayerCache& cache,
             const Pass& pass);
 
 }  // namespace shoal

@@ -9,8 +9,11 @@ namespace shoal {
 // [positions, width], dense: the cosines of width / 2 angles, then their sines.
 using RopeTable = View<const float, 2>;
 
+// Which of n values rotate together: (2i, 2i + 1), or (i, i + n / 2).
+enum class Pairing { kInterleaved, kHalfSplit };
+
 // Rotates the last `rope` values of each query head in place, and stores [norm(latent); rotated
-// key] at each token's slot. Pairs are interleaved: (2i, 2i + 1).
+// key] at each token's slot. Pairs are interleaved.
 struct MlaStore {
   View<const StepToken, 1> tokens;
   Activations<3> query;            // [tokens, heads, nope + rope]
@@ -35,6 +38,8 @@ struct MlaDecode {
   Sequences sequences;
   float softmax_scale = 0;  // Includes the YaRN correction.
   Activations<3> out;       // [tokens, heads, latent]
+  // From IndexSelect: each token reads only these positions. With null data it reads them all.
+  View<const int32_t, 2> selected;
 };
 
 // Ends the absorbed form: out = W_UV in, head by head.
@@ -57,7 +62,7 @@ struct MlaPrefill {
 };
 
 // Rotates queries in place, and stores rotated keys and plain values at each token's slot.
-// Pairs are half-split: (i, i + head_dim / 2).
+// Pairs are half-split.
 struct GqaStore {
   View<const StepToken, 1> tokens;
   Activations<3> query;       // [tokens, heads, head_dim]

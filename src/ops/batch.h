@@ -41,6 +41,7 @@ struct Sequences {
 
 // One layer's cache: [pages, page_size, width], dense. Unwritten entries may hold NaN.
 // An MLA entry is [latent; rope]. A grouped-query entry is every key head, then every value head.
+// Its type is the back end's cache type, or FP8 with the entries of fp8_cache.h.
 using KvLayer = Activations<3>;
 
 }  // namespace shoal

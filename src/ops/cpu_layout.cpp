@@ -37,6 +37,7 @@ struct AttentionSizes {
   int64_t key = 0;
   int64_t value = 0;
   int64_t expanded = 0;
+  int64_t entry = 0;
 };
 
 AttentionSizes attention_sizes(const Workload& workload) {
@@ -49,6 +50,9 @@ AttentionSizes attention_sizes(const Workload& workload) {
              .value = std::max({sizes.value, up.latent, up.value}),
              .expanded = up.nope + mla->rope + up.value};
   }
+  if (const auto& index = workload.index) sizes.key = std::max(sizes.key, index->width);
+  sizes.entry =
+      std::max(sizes.key, workload.gqa ? 2 * workload.gqa->kv_heads * workload.gqa->head_dim : 0);
   return sizes;
 }
 
@@ -88,7 +92,12 @@ void lay_out_attention(const Workload& workload, int threads, Carver& carver, Sc
   for (int64_t i = 0; i < kResultsPerThread * threads; ++i) {
     scratch.results.push_back(take_result(carver, sizes.value));
   }
-  if (const auto& mla = workload.mla) {
+  if (const auto& index = workload.index) {
+    const int64_t rows = std::min(workload.max_tokens, kIndexRows);
+    const int64_t keys = round_up(workload.max_length, kPanelRows);
+    scratch.index_queries = carver.take_operands(rows * index->heads, index->width);
+    scratch.index_scores = {carver.take<float>(rows * keys).data(), {rows, keys}};
+  } else if (const auto& mla = workload.mla) {
     const int64_t heads = std::min<int64_t>(mla->up.heads, 2 * int64_t{threads});
     for (int64_t i = 0; i < heads * kWindowTiles; ++i) {
       scratch.window.push_back(take_tile(carver, mla->up.nope + mla->rope, mla->up.value));
@@ -99,11 +108,14 @@ void lay_out_attention(const Workload& workload, int threads, Carver& carver, Sc
 WorkerScratch take_worker(const Workload& workload, Carver& carver) {
   const AttentionSizes sizes = attention_sizes(workload);
   const int64_t experts = workload.moe ? workload.moe->routed_experts : 0;
-  return {.sums = carver.take<float>(kBatchRows * 2 * kPanelRows),
+  const bool widens = workload.fp8_cache || workload.index;
+  const int64_t index_heads = workload.index ? workload.index->heads : 0;
+  return {.sums = carver.take<float>(std::max(2 * kBatchRows, index_heads) * kPanelRows),
           .operands = carver.take_operands(kQueryRows, sizes.key),
           .probabilities = carver.take_operands(kQueryRows, kTileKeys),
-          .row = carver.take<float>(std::max(sizes.key, 3 * experts)),
+          .row = carver.take<float>(std::max(sizes.entry, 3 * experts)),
           .expanded = carver.take<BF16>(kTileKeys * sizes.expanded),
+          .widened = carver.take<BF16>(widens ? kTileKeys * (sizes.key + sizes.value) : 0),
           .tile = take_tile(carver, sizes.key, sizes.value),
           .result = take_result(carver, sizes.value)};
 }

@@ -10,6 +10,7 @@
 
 #include "base/arithmetic.h"
 #include "ops/sizing.h"
+#include "ops/view.h"
 
 namespace shoal::cpu {
 
@@ -24,6 +25,7 @@ inline constexpr int64_t kWaveRows = 1024;  // Input rows that are staged at onc
 inline constexpr int64_t kTileKeys = kBlockColumns;  // Keys that one softmax piece covers.
 inline constexpr int64_t kQueryRows = 128;           // Queries that share one pass over a tile.
 inline constexpr int64_t kWindowTiles = 16;          // Tiles that MlaPrefill expands at once.
+inline constexpr int64_t kIndexRows = 32;            // Tokens whose index scores are held at once.
 
 constexpr int64_t panel_elements(int64_t columns) { return kPanelRows * round_up(columns, 2); }
 
@@ -56,11 +58,12 @@ struct TilePanels {
 };
 
 struct WorkerScratch {
-  std::span<float> sums;           // [kBatchRows, 2 * kPanelRows]
+  std::span<float> sums;           // [kBatchRows, 2 * kPanelRows], or [index heads, kPanelRows]
   std::span<float> operands;       // Up to kQueryRows queries, latents or rows of one head.
   std::span<float> probabilities;  // [kQueryRows, kTileKeys]
   std::span<float> row;            // One cache entry, or one token's routing scores.
   std::span<BF16> expanded;        // [kTileKeys, nope + rope + value]
+  std::span<BF16> widened;         // Up to kTileKeys FP8 entries of one head, or index keys.
   TilePanels tile;
   TileResult result;
 };
@@ -85,6 +88,8 @@ struct Scratch {
   std::span<SoftmaxState> states;     // [tokens, heads]
   std::vector<TileResult> results;    // For the tiles of a sequence that threads share.
   std::vector<TilePanels> window;     // [some heads, kWindowTiles]
+  std::span<float> index_queries;     // [kIndexRows] operands of [index heads, width]
+  View<float, 2> index_scores;        // [up to kIndexRows, max_length in whole panels]
   std::vector<WorkerScratch> workers;
   std::vector<SamplerScratch> samplers;
 };

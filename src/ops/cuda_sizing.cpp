@@ -12,6 +12,8 @@ namespace {
 
 constexpr int64_t kMaxPartialRows = 32 * kKiB;    // 64 MiB at MLA's width: four waves of blocks.
 constexpr int64_t kMaxExpandedRows = 512 * kKiB;  // 256 MiB.
+constexpr int64_t kMaxFixedPartialBytes = 256 * kMiB;
+constexpr int64_t kMaxIndexScores = 64 * kMiB;  // 256 MiB.
 
 void require(bool holds, std::string_view subject, int64_t value, std::string_view rule) {
   if (holds) return;
@@ -34,6 +36,10 @@ void require_at_most(std::string_view subject, int64_t value, int64_t limit) {
 // Kernels copy 16 bytes at a time.
 int64_t column_multiple(WeightFormat format) { return format == WeightFormat::kBF16 ? 8 : 16; }
 
+WeightFormat head_format(const MlaUpShape& shape) {
+  return shape.nope == kFp8Block && shape.value == kFp8Block ? shape.format : WeightFormat::kBF16;
+}
+
 }  // namespace
 
 void check_supported(const MatrixShape& shape) {
@@ -52,8 +58,8 @@ void check_supported(const FfnShape& shape) {
 
 void check_supported(const MlaUpShape& shape) {
   require_equal("kv_lora_rank", shape.latent, kMlaLatent);
-  require_equal("qk_nope_head_dim", shape.nope, kMlaNope);
-  require_equal("v_head_dim", shape.value, kMlaValue);
+  require_multiple("qk_nope_head_dim", shape.nope, 8);
+  require_multiple("v_head_dim", shape.value, 8);
 }
 
 int64_t MatrixLayout::value_bytes() const { return rows * row_bytes(); }
@@ -85,11 +91,11 @@ MatrixLayout down_layout(const FfnShape& shape) {
 }
 
 MatrixLayout expand_layout(const MlaUpShape& shape) {
-  return {shape.heads * (shape.nope + shape.value), shape.latent, shape.format};
+  return {shape.heads * (shape.nope + shape.value), shape.latent, head_format(shape)};
 }
 
 MatrixLayout absorb_layout(const MlaUpShape& shape) {
-  return {shape.heads * shape.latent, shape.nope, shape.format};
+  return {shape.heads * shape.latent, shape.nope, head_format(shape)};
 }
 
 int64_t ScratchLayout::add_region(int64_t bytes) {
@@ -116,8 +122,11 @@ FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k) {
 }
 
 AttentionScratch::AttentionScratch(const Workload& workload)
-    : max_length(workload.max_length),
-      max_splits(std::clamp<int64_t>(ceil_div(max_length, kMinKeysPerSplit), 1, kMaxKeySplits)) {
+    : max_length(workload.max_length), fixed_splits(workload.deterministic) {
+  const int64_t most_keys = workload.index ? workload.index->top_k : max_length;
+  max_splits = fixed_splits
+                   ? kDeterministicKeySplits
+                   : std::clamp<int64_t>(ceil_div(most_keys, kMinKeysPerSplit), 1, kMaxKeySplits);
   int64_t heads = 0;
   int64_t width = 0;
   if (workload.gqa) {
@@ -127,15 +136,28 @@ AttentionScratch::AttentionScratch(const Workload& workload)
   if (workload.mla) {
     heads = std::max(heads, workload.mla->up.heads);
     width = kMlaLatent;
+  }
+  if (workload.mla && !workload.index) {
     // Every head at once over a prefix of a few steps, and never less than one head.
     const int64_t keys = std::min(workload.max_length, 4 * workload.max_tokens);
     expanded_rows = std::max(workload.max_length, std::min(heads * keys, kMaxExpandedRows));
     expanded = add_region(2 * expanded_rows * (kMlaNope + kMlaValue));
     slots = add_region(4 * workload.max_length);
+    if (workload.fp8_cache) widened = add_region(2 * max_length * (kMlaLatent + kMlaRope));
   }
-  partial_rows = std::min(workload.max_tokens * heads * max_splits, kMaxPartialRows);
+  const int64_t most_rows = fixed_splits && width > 0
+                                ? std::max(heads * max_splits, kMaxFixedPartialBytes / (4 * width))
+                                : kMaxPartialRows;
+  partial_rows = std::min(workload.max_tokens * heads * max_splits, most_rows);
   partials = add_region(4 * partial_rows * width);
   log_sums = add_region(4 * partial_rows);
+}
+
+IndexScratch::IndexScratch(const Workload& workload) {
+  if (!workload.index) return;
+  keys = round_up(workload.max_length, kKeyMultiple);
+  rows = std::clamp<int64_t>(kMaxIndexScores / keys, 1, workload.mla->max_absorbed_tokens);
+  scores = add_region(4 * rows * keys);
 }
 
 SamplingScratch::SamplingScratch(int64_t rows, int64_t vocab) {
@@ -151,6 +173,13 @@ void CudaSizing::check_supported(const Workload& workload) const {
   if (workload.mla) {
     cuda::check_supported(workload.mla->up);
     cuda::require_equal("qk_rope_head_dim", workload.mla->rope, cuda::kMlaRope);
+  }
+  if (workload.index) {
+    cuda::require_equal("index_head_dim", workload.index->width, cuda::kIndexWidth);
+    cuda::require_at_most("index_n_heads", workload.index->heads, cuda::kMaxIndexHeads);
+  } else if (workload.mla) {
+    cuda::require_equal("qk_nope_head_dim", workload.mla->up.nope, cuda::kMlaNope);
+    cuda::require_equal("v_head_dim", workload.mla->up.value, cuda::kMlaValue);
   }
   if (workload.gqa) {
     const int64_t width = workload.gqa->head_dim;
@@ -190,6 +219,7 @@ int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
     fit(cuda::FfnScratch(moe->experts, std::min(moe->max_tokens, cuda::kRowsPerPass), moe->top_k));
   }
   fit(cuda::AttentionScratch(workload));
+  fit(cuda::IndexScratch(workload));
   fit(cuda::SamplingScratch(workload.max_logit_rows, workload.vocab));
   return bytes;
 }

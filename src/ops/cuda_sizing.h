@@ -28,8 +28,10 @@ namespace cuda {
 
 inline constexpr int kMlaLatent = 512;
 inline constexpr int kMlaRope = 64;
-inline constexpr int kMlaNope = 128;
+inline constexpr int kMlaNope = 128;  // These two bind only the expanded form.
 inline constexpr int kMlaValue = 128;
+inline constexpr int kIndexWidth = 128;
+inline constexpr int kMaxIndexHeads = 64;
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopK = 32;
 
@@ -38,6 +40,7 @@ inline constexpr int64_t kRowsPerPass = 8192;
 inline constexpr int kSmallestTileRows = 16;
 
 inline constexpr int kMaxKeySplits = 128;
+inline constexpr int kDeterministicKeySplits = 8;
 inline constexpr int kMinKeysPerSplit = 128;
 
 // Each throws an Error that gives the number and the rule.
@@ -63,8 +66,9 @@ struct MatrixLayout {
 };
 
 MatrixLayout layout_of(const MatrixShape& shape);
-MatrixLayout gate_up_layout(const FfnShape& shape);   // Per FFN, gate's rows and then up's.
-MatrixLayout down_layout(const FfnShape& shape);      // FFN after FFN.
+MatrixLayout gate_up_layout(const FfnShape& shape);  // Per FFN, gate's rows and then up's.
+MatrixLayout down_layout(const FfnShape& shape);     // FFN after FFN.
+// These two are widened to BF16 unless a head has one row of scale blocks for each half.
 MatrixLayout expand_layout(const MlaUpShape& shape);  // kv_b_proj as it is.
 MatrixLayout absorb_layout(const MlaUpShape& shape);  // Per head, transpose(W_UK).
 
@@ -113,12 +117,24 @@ struct AttentionScratch : ScratchLayout {
   explicit AttentionScratch(const Workload& workload);
   int64_t max_length = 0;
   int64_t max_splits = 1;
+  bool fixed_splits = false;  // Every call takes max_splits, and as many tokens at once as fit.
   int64_t partial_rows = 0;   // (token, head, split) triples
   int64_t expanded_rows = 0;  // (key, head) pairs
   int64_t partials = 0;       // float [partial_rows, value width]
   int64_t log_sums = 0;       // float [partial_rows]
   int64_t expanded = 0;       // BF16 [expanded_rows, nope + value]
   int64_t slots = 0;          // int32 [max_length]
+  int64_t widened = 0;        // BF16 [max_length, latent + rope], if the cache is FP8
+};
+
+// The index scores of one pass of tokens.
+struct IndexScratch : ScratchLayout {
+  static constexpr int64_t kKeyMultiple = 128;
+
+  explicit IndexScratch(const Workload& workload);
+  int64_t rows = 0;
+  int64_t keys = 0;
+  int64_t scores = 0;  // float [rows, keys]
 };
 
 struct SamplingScratch : ScratchLayout {

@@ -11,7 +11,7 @@ struct Embed {
   View<const StepToken, 1> tokens;
   View<const TokenId, 1> sampled_by_seat;  // Resolves TokenRef.
   const Matrix* table = nullptr;           // [vocab, hidden], one part, never FP8
-  View<TokenId, 2> token_pool;             // [pages, page_size], dense, written at each slot
+  View<TokenId, 2> token_pool;             // [pages, page_size], dense; null data records nothing
   View<float, 2> residual;                 // [tokens, hidden]
 };
 

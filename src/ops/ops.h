@@ -2,6 +2,8 @@
 
 #include "ops/attention_ops.h"
 #include "ops/dense_ops.h"
+#include "ops/draft_ops.h"
+#include "ops/index_ops.h"
 #include "ops/moe_ops.h"
 #include "ops/sampling_ops.h"
 
@@ -30,6 +32,8 @@ class Ops {
   virtual void run(const MlaPrefill& op) = 0;
   virtual void run(const GqaStore& op) = 0;
   virtual void run(const GqaAttention& op) = 0;
+  virtual void run(const IndexStore& op) = 0;
+  virtual void run(const IndexSelect& op) = 0;
 
   virtual void run(const Route& op) = 0;
   virtual void run(const RunExperts& op) = 0;
@@ -37,6 +41,7 @@ class Ops {
 
   virtual void run(const Sample& op) = 0;
   virtual void run(const Logprobs& op) = 0;
+  virtual void run(const AcceptDrafts& op) = 0;
 };
 
 }  // namespace shoal

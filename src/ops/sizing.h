@@ -23,6 +23,13 @@ struct GqaWorkload {
   int64_t head_dim = 0;
 };
 
+// With it MLA is sparse, and MlaPrefill is not called.
+struct IndexWorkload {
+  int64_t heads = 0;
+  int64_t width = 0;
+  int64_t top_k = 0;
+};
+
 struct MoeWorkload {
   FfnShape experts;  // Those on this rank.
   int64_t routed_experts = 0;
@@ -44,6 +51,10 @@ struct Workload {
   std::optional<MlaWorkload> mla;
   std::optional<GqaWorkload> gqa;
   std::optional<MoeWorkload> moe;
+  std::optional<IndexWorkload> index;
+  bool fp8_cache = false;
+  bool deterministic = false;        // A row's bits must not depend on the other rows.
+  bool power_of_two_scales = false;  // For a product's input, if the back end rounds it to FP8.
 };
 
 // What a back end needs, known without its hardware or its libraries. The memory plan is the sum

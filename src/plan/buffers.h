@@ -11,6 +11,15 @@ namespace shoal {
 // The planner's allocator counts and returns null. The runner's returns memory.
 using Allocate = std::function<std::byte*(int64_t bytes)>;
 
+// The indexer's part of the Workspace.
+struct IndexSpace {
+  Activations<2> query;  // [tokens, heads * width]
+  Activations<2> key;
+  Activations<3> query_codes;
+  View<float, 2> head_weights;
+  View<int32_t, 2> selected;  // It stays for any layers that have no indexer of their own.
+};
+
 // The model's working memory, with a row for each token of the largest step.
 struct Workspace {
   View<float, 2> residual;
@@ -21,6 +30,7 @@ struct Workspace {
   Activations<3> absorbed_query;  // [absorbed_tokens, heads, latent + rope]
   Activations<3> absorbed_out;    // [absorbed_tokens, heads, latent]
   Activations<2> attended;        // [tokens, heads * value]
+  IndexSpace index;
   View<float, 2> router_logits;
   View<int32_t, 2> expert_slots;
   View<float, 2> expert_weights;
@@ -53,9 +63,14 @@ struct StepArrays {
   View<float, 1> top_logprobs;
 };
 
+struct LayerCache {
+  KvLayer entries;
+  IndexCache index;  // Null where the layer has no indexer.
+};
+
 // One page id indexes every pool. Page 0 is the reserved one.
 struct KvPools {
-  std::vector<KvLayer> layers;
+  std::vector<LayerCache> layers;
   View<TokenId, 2> tokens;  // [pages, page_size]
 };
 

@@ -91,7 +91,6 @@ class Declarer {
         {at + "kv_b_proj.weight", model_.heads * (mla.nope + mla.value), mla.latent},
         {model_.heads / ways, mla.latent, mla.nope, mla.value, format_of(at + "kv_b_proj")});
     weights.out = matrix({{at + "o_proj", model_.hidden}}, model_.heads * mla.value, ways);
-    if (model_.indexer) indexer(at + "indexer.");
     return weights;
   }
 
@@ -137,6 +136,7 @@ class Declarer {
     weights.attention_gain = vector(at + "input_layernorm.weight", model_.hidden);
     weights.attention =
         model_.mla ? latent_attention(at + "self_attn.") : grouped_attention(at + "self_attn.");
+    if (model_.has_indexer(index)) weights.attention.indexer = indexer(at + "self_attn.indexer.");
     weights.ffn_gain = vector(at + "post_attention_layernorm.weight", model_.hidden);
     if (model_.has_experts(index)) {
       weights.moe = experts(at + "mlp.");
@@ -147,17 +147,18 @@ class Declarer {
     return weights;
   }
 
-  // No layer code reads the weights that the next two add: they are declared to be counted.
-
-  void indexer(const std::string& at) {
+  IndexerWeights indexer(const std::string& at) {
     const IndexerConfig& index = *model_.indexer;
-    matrix({{at + "wq_b", index.heads * index.head_dim}}, model_.mla->query_rank);
-    matrix({{at + "wk", index.head_dim}}, model_.hidden);
-    vector(at + "k_norm.weight", index.head_dim);
-    vector(at + "k_norm.bias", index.head_dim);
-    unquantized(at + "weights_proj", index.heads, model_.hidden);
+    IndexerWeights weights;
+    weights.query = matrix({{at + "wq_b", index.heads * index.head_dim}}, model_.mla->query_rank);
+    weights.key = matrix({{at + "wk", index.head_dim}}, model_.hidden);
+    weights.key_gain = vector(at + "k_norm.weight", index.head_dim);
+    weights.key_bias = vector(at + "k_norm.bias", index.head_dim);
+    weights.head_weights = unquantized(at + "weights_proj", index.heads, model_.hidden);
+    return weights;
   }
 
+  // No layer code reads the weights that this adds: they are declared to be counted.
   LayerWeights mtp_layer() {
     const std::string at = fmt::format("model.layers.{}.", model_.layers);
     for (const char* norm : {"enorm", "hnorm", "shared_head.norm"}) {

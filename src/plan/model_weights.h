@@ -13,6 +13,15 @@ namespace shoal {
 
 using Vector = View<const float, 1>;
 
+// Whole on every rank.
+struct IndexerWeights {
+  std::unique_ptr<Matrix> query;
+  std::unique_ptr<Matrix> key;
+  Vector key_gain;
+  Vector key_bias;
+  std::unique_ptr<Matrix> head_weights;
+};
+
 // Whatever a family lacks is null.
 struct AttentionWeights {
   std::unique_ptr<Matrix> in;  // Stacked: [q_a or q; kv_a] for MLA, [q; k; v] otherwise.
@@ -21,6 +30,7 @@ struct AttentionWeights {
   Vector key_gain;    // MLA: over the latent.
   std::unique_ptr<Matrix> query_up;
   std::unique_ptr<MlaUp> kv_up;
+  IndexerWeights indexer;
   std::unique_ptr<Matrix> out;
   Vector out_bias;
 };

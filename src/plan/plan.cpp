@@ -5,7 +5,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/units.h"
-#include "plan/buffers.h"
+#include "plan/caches.h"
 #include "plan/exchange.h"
 #include "plan/model_weights.h"
 
@@ -16,7 +16,6 @@ constexpr int64_t kCpuKvContexts = 4;
 constexpr int64_t kCpuReserve = 256 * kMiB;
 constexpr int64_t kCudaReserve = 1536 * kMiB;  // The context, kernel images and graphs.
 constexpr int64_t kNcclReserve = 1536 * kMiB;
-constexpr int64_t kIndexScoreRows = 256;  // Sparse attention scores this many queries at a time.
 constexpr int64_t kShortRequestTokens = 256;
 constexpr int64_t kMaxKvPages = INT32_MAX - 1;
 
@@ -62,7 +61,10 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
                 .max_logit_rows = limits.logit_rows,
                 .page_size = limits.page_size,
                 .hidden = model.hidden,
-                .vocab = model.vocab};
+                .vocab = model.vocab,
+                .fp8_cache = options.fp8_kv,
+                .deterministic = options.deterministic,
+                .power_of_two_scales = model.power_of_two_scales};
   const auto note = [](auto& shapes, const auto& weight) {
     if (weight && std::ranges::count(shapes, weight->shape()) == 0) {
       shapes.push_back(weight->shape());
@@ -72,6 +74,9 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
     note(work.matrices, layer.attention.in);
     note(work.matrices, layer.attention.query_up);
     note(work.matrices, layer.attention.out);
+    note(work.matrices, layer.attention.indexer.query);
+    note(work.matrices, layer.attention.indexer.key);
+    note(work.matrices, layer.attention.indexer.head_weights);
     note(work.matrices, layer.moe.router);
     note(work.dense_ffns, layer.dense);
     note(work.dense_ffns, layer.moe.shared);
@@ -83,6 +88,9 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
                   std::max(limits.tokens, received_rows(plan.layout, limits, options))};
     }
   }
+  if (const auto& index = model.indexer) {
+    work.index = {index->heads, index->head_dim, std::min(index->top_k, limits.context_length)};
+  }
   if (model.gqa) {
     const int64_t ways = plan.layout.attention_tp;
     work.gqa = {model.heads / ways, ceil_div(model.gqa->kv_heads, ways), model.gqa->head_dim};
@@ -90,53 +98,38 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
   return work;
 }
 
-// In one layer. FP8 values come with an FP32 scale for each 128, and RoPE's part stays in BF16.
-int64_t kv_entry_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing) {
-  const ModelConfig& model = plan.model;
-  const auto fp8_bytes = [](int64_t values) { return values + 4 * ceil_div(values, kFp8Block); };
-  const int64_t width = kv_entry_width(model, plan.layout);
-  const int64_t index = model.indexer ? fp8_bytes(model.indexer->head_dim) : 0;
-  if (!options.fp8_kv) return index + width * size_of(sizing.cache_type());
-  if (model.mla) return index + fp8_bytes(model.mla->latent) + 2 * model.mla->rope;
-  return width / model.gqa->head_dim * fp8_bytes(model.gqa->head_dim);
+int64_t cache_bytes_per_token(const Plan& plan, const Sizing& sizing) {
+  int64_t bytes = 0;
+  declare_caches(plan, sizing, 1, [&](int64_t more) {
+    bytes += more;
+    return nullptr;
+  });
+  return bytes / plan.limits.page_size;
 }
 
-// What sparse attention and drafting need on top of the decoder's buffers.
-int64_t feature_workspace_bytes(const Plan& plan, const PlanOptions& options,
-                                const Sizing& sizing) {
-  const StepLimits& limits = plan.limits;
-  const int64_t value = size_of(sizing.activation_type());
-  int64_t bytes = options.mtp ? limits.tokens * 3 * plan.model.hidden * value : 0;
-  if (const auto& index = plan.model.indexer) {
-    bytes += std::min(limits.tokens, +kIndexScoreRows) * limits.context_length * 4;
-    bytes += limits.tokens *
-             ((index->heads + 1) * (index->head_dim * (value + 1) + 8) + index->top_k * 4);
-  }
-  return aligned(bytes);
-}
-
-int64_t fixed_workspace_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing) {
-  int64_t bytes =
-      sizing.scratch_bytes(plan.workload) + feature_workspace_bytes(plan, options, sizing);
+int64_t fixed_workspace_bytes(const Plan& plan, const Sizing& sizing) {
+  int64_t bytes = sizing.scratch_bytes(plan.workload);
   const Allocate count = [&](int64_t more) {
     bytes += aligned(more);
     return nullptr;
   };
   declare_workspace(plan.model, plan.layout, plan.limits, sizing.activation_type(), count);
+  declare_index_space(plan, sizing, count);
   declare_tables(plan.model, plan.limits, count);
   declare_step_arrays(plan.model, plan.limits, count);
   return bytes;
 }
 
 // Gives the KV pool what the other parts leave, within the flags' caps.
-void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware) {
+void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware,
+             const Sizing& sizing) {
   RankBytes& bytes = plan.bytes;
   const int64_t page_size = plan.limits.page_size;
   const int64_t kv_page = page_size * plan.kv_bytes_per_token;
   const int64_t token_page = page_size * int64_t{sizeof(TokenId)};
   const int64_t memory = plan.rank_memory_bytes;
 
-  const int64_t room = memory - bytes.total() - 2 * kAllocationAlignment;
+  const int64_t room = memory - bytes.total() - (kCacheArrays + 1) * kAllocationAlignment;
   int64_t pages = room / (kv_page + token_page) - 1;
   if (pages < 1) {
     throw DoesNotFit(
@@ -154,7 +147,8 @@ void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware) {
   }
   if (const auto fraction = options.mem_fraction_static) {
     const auto cap = static_cast<int64_t>(*fraction * static_cast<double>(memory));
-    pages = std::min(pages, (cap - bytes.weights - kAllocationAlignment) / kv_page - 1);
+    pages =
+        std::min(pages, (cap - bytes.weights - kCacheArrays * kAllocationAlignment) / kv_page - 1);
     if (pages < 1) {
       const double least =
           static_cast<double>(bytes.weights + 3 * kv_page) / static_cast<double>(memory);
@@ -176,7 +170,10 @@ void size_kv(Plan& plan, const PlanOptions& options, const Hardware& hardware) {
     pages = std::min(pages, kCpuKvContexts * ceil_div(plan.limits.context_length, page_size));
   }
   plan.kv_pages = std::min(pages, +kMaxKvPages);
-  bytes.kv = aligned((plan.kv_pages + 1) * kv_page);
+  declare_caches(plan, sizing, plan.kv_pages + 1, [&](int64_t more) {
+    bytes.kv += aligned(more);
+    return nullptr;
+  });
   bytes.workspace += aligned((plan.kv_pages + 1) * token_page);
 }
 
@@ -235,12 +232,12 @@ Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardw
   const int64_t node_ranks = plan.layout.world_size() / plan.layout.nodes;
   plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : node_ranks);
   plan.bytes.weights = counter.bytes();
-  plan.bytes.workspace = fixed_workspace_bytes(plan, options, sizing);
+  plan.bytes.workspace = fixed_workspace_bytes(plan, sizing);
   plan.bytes.exchange = exchange_bytes(plan, options, sizing);
   plan.bytes.reserve =
       hardware.gpu ? kCudaReserve + (plan.layout.ranks > 1 ? kNcclReserve : 0) : kCpuReserve;
-  plan.kv_bytes_per_token = std::ssize(weights.layers) * kv_entry_bytes(plan, options, sizing);
-  size_kv(plan, options, hardware);
+  plan.kv_bytes_per_token = cache_bytes_per_token(plan, sizing);
+  size_kv(plan, options, hardware, sizing);
   plan.warnings = warnings_for(plan, options);
   return plan;
 }

@@ -85,6 +85,8 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   const int64_t groups = layout.attention_groups;
   StepLimits limits;
   limits.context_length = resolve_context(model, options);
+  limits.draft_tokens = options.draft_tokens;
+  limits.mtp = options.mtp;
   limits.page_size = options.page_size.value_or(usual.page_size);
   limits.requests =
       per_group("--max-running-requests",
@@ -97,7 +99,8 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   limits.tokens = limits.prefill_tokens + limits.requests * options.draft_tokens;
   limits.absorbed_tokens = std::min(limits.tokens, std::max(graph_rows, +kLeastAbsorbedTokens));
   limits.logit_rows = std::min(limits.tokens, std::max(graph_rows, +kLeastLogitRows));
-  limits.long_row_tokens = options.deterministic ? limits.tokens + 1 : kLongRowTokens;
+  limits.long_row_tokens =
+      options.deterministic || model.indexer ? limits.tokens + 1 : kLongRowTokens;
   limits.sequences = limits.requests + limits.tokens / limits.absorbed_tokens;
   return limits;
 }

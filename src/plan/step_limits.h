@@ -13,11 +13,13 @@ struct StepLimits {
   int64_t page_size = 0;
   int64_t requests = 0;
   int64_t prefill_tokens = 0;
+  int64_t draft_tokens = 1;     // A decoding request's: its last token, and any drafts.
+  bool mtp = false;             // The MTP layer drafts.
   int64_t tokens = 0;           // Prefill and decode together.
   int64_t absorbed_tokens = 0;  // In one attention call over short rows; more are tiled.
   int64_t logit_rows = 0;       // In one product with the output head; more are tiled.
   // A row this long gets an attention call of its own, in MLA's expanded form. That rounds
-  // differently, so in deterministic mode no row is long.
+  // differently, and cannot be sparse, so no row is long in deterministic mode or with an indexer.
   int64_t long_row_tokens = 0;
   int64_t sequences = 0;  // A short row is cut into several if it passes absorbed_tokens.
   std::vector<int64_t> graph_batches;  // Rising.

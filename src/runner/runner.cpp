@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "model/rope.h"
+#include "plan/caches.h"
 
 namespace shoal {
 namespace {
@@ -45,6 +46,7 @@ void Runner::allocate() {
   device_.reserve(plan_.workload);
   space_ = declare_workspace(plan_.model, plan_.layout, plan_.limits, sizing.activation_type(),
                              on_device);
+  space_.index = declare_index_space(plan_, sizing, on_device);
   tables_ = declare_tables(plan_.model, plan_.limits, on_device);
   arrays_ = declare_step_arrays(plan_.model, plan_.limits, on_device);
   for (HostSlot& slot : slots_) {
@@ -53,12 +55,7 @@ void Runner::allocate() {
 
   const int64_t pages = plan_.kv_pages + 1;
   const int64_t page_size = plan_.limits.page_size;
-  const int64_t width = kv_entry_width(plan_.model, plan_.layout);
-  const KvLayer all_layers(on_device(plan_.bytes.kv), sizing.cache_type(),
-                           {plan_.model.layers * pages, page_size, width});
-  for (int64_t layer = 0; layer < plan_.model.layers; ++layer) {
-    kv_.layers.push_back(all_layers.rows(layer * pages, pages));
-  }
+  kv_.layers = declare_caches(plan_, sizing, pages, on_device);
   std::byte* token_pool = on_device(pages * page_size * int64_t{sizeof(TokenId)});
   kv_.tokens = {reinterpret_cast<TokenId*>(token_pool), {pages, page_size}};
 }

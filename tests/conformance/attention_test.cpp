@@ -23,22 +23,24 @@ double attention_variance(const Precision& precision, int64_t key_width, int64_t
          precision.product(keys) + entries;
 }
 
-RopeTable random_rope(Rig& rig, Random& random, const Batch& batch, int64_t width) {
-  const int64_t positions = batch.pages * batch.page_size;
-  std::vector<float> table(positions * width);
-  for (int64_t i = 0; i < positions * width / 2; ++i) {
-    const float angle = 2 * random.normal();
-    float* cosine = &table[i / (width / 2) * width + i % (width / 2)];
-    cosine[0] = std::cos(angle);
-    cosine[width / 2] = std::sin(angle);
+// All but the reserved page, whose contents are arbitrary. Stores are compared with a `reference`
+// that keeps FP32, so that a value on the edge between two FP8 codes may take either.
+Result read_cache(Rig& rig, const KvLayer& cache, const Fp8Entry& entry, double variance) {
+  const auto [pages, page_size, width] = cache.shape;
+  Result result{"cache", {}, entry.values(), cache.type, variance + kFp8SubnormalVariance};
+  if (cache.type == DType::kFp8) {
+    const View<float, 2> words(reinterpret_cast<float*>(cache.data),
+                               {pages * page_size, width / 4});
+    const std::vector<float> raw = rig.read("cache", words).values;
+    result.values.resize(pages * page_size * entry.values());
+    for (int64_t slot = 0; slot < pages * page_size; ++slot) {
+      entry.read(reinterpret_cast<const std::byte*>(raw.data()) + slot * width,
+                 &result.values[slot * entry.values()]);
+    }
+  } else {
+    result = rig.read("cache", cache, variance);
   }
-  return rig.floats<2>({positions, width}, table, Strides::kDense);
-}
-
-// All but the reserved page, whose contents are arbitrary.
-Result read_cache(Rig& rig, const KvLayer& cache, double variance) {
-  Result result = rig.read("cache", cache, variance);
-  result.values.erase(result.values.begin(), result.values.begin() + cache.stride[0]);
+  result.values.erase(result.values.begin(), result.values.begin() + page_size * entry.values());
   return result;
 }
 
@@ -55,13 +57,18 @@ std::vector<float> cache_with_fault(const Batch& batch, Random& random, int64_t 
 struct Mla {
   MlaUpShape up;
   int64_t rope;
+  bool fp8 = false;
+  int64_t top_k = 0;  // 0: dense.
 
+  Fp8Entry layout() const { return Fp8Entry::mla(up.latent, rope); }
   int64_t entry() const { return up.latent + rope; }
   int64_t query() const { return up.nope + rope; }
 
   Workload workload(const Batch& batch) const {
     Workload workload = batch.workload();
     workload.mla = MlaWorkload{up, rope, batch.rows()};
+    workload.fp8_cache = fp8;
+    if (top_k > 0) workload.index = IndexWorkload{1, 128, top_k};
     return workload;
   }
 
@@ -78,10 +85,11 @@ struct Mla {
                                                        batch.random_rows(random, entry())),
                       .gain = rig.list(random.normals(up.latent, 0.2F, 1)),
                       .epsilon = 0.25F,
-                      .rope = random_rope(rig, random, batch, rope),
-                      .cache = rig.cache({batch.pages, batch.page_size, entry()})};
+                      .rope = batch.random_rope(rig, random, rope),
+                      .cache = batch.place_cache(rig, layout(), fp8 && !rig.is_reference())};
     rig.run(op);
-    return {rig.read("query", op.query, summing(2)), read_cache(rig, op.cache, summing(up.latent))};
+    return {rig.read("query", op.query, summing(2)),
+            read_cache(rig, op.cache, layout(), summing(up.latent))};
   }
 
   Results project(Rig& rig, const Batch& batch) const {
@@ -99,12 +107,14 @@ struct Mla {
 
   Results decode(Rig& rig, const Batch& batch) const {
     Random random(3);
-    const MlaDecode op{.query = rows(rig, batch, random, entry()),
-                       .cache = rig.cache({batch.pages, batch.page_size, entry()},
-                                          cache_with_fault(batch, random, entry(), entry() - 1)),
-                       .sequences = batch.place(rig),
-                       .softmax_scale = softmax_scale(entry()),
-                       .out = rig.activations<3>({batch.rows(), up.heads, up.latent})};
+    const MlaDecode op{
+        .query = rows(rig, batch, random, entry()),
+        .cache = batch.place_cache(rig, layout(), fp8,
+                                   cache_with_fault(batch, random, entry(), entry() - 1)),
+        .sequences = batch.place(rig),
+        .softmax_scale = softmax_scale(entry()),
+        .out = rig.activations<3>({batch.rows(), up.heads, up.latent}),
+        .selected = top_k > 0 ? batch.random_selection(rig, random, top_k) : View<int32_t, 2>{}};
     rig.run(op);
     return {rig.read("out", op.out,
                      attention_variance(rig.precision(), entry(), batch.workload().max_length))};
@@ -115,8 +125,8 @@ struct Mla {
     Random random(4);
     const MlaUp* weights = rig.random_weights(up, random);
     const Activations<3> queries = rows(rig, batch, random, query());
-    const KvLayer cache = rig.cache({batch.pages, batch.page_size, entry()},
-                                    cache_with_fault(batch, random, entry(), entry() - 1));
+    const KvLayer cache = batch.place_cache(rig, layout(), fp8,
+                                            cache_with_fault(batch, random, entry(), entry() - 1));
     const View<PageId, 1> pages = rig.list(batch.page_list);
     const Activations<3> out = rig.activations<3>({batch.rows(), up.heads, up.value});
     for (int64_t i = std::ssize(batch.sequences) - 1; i >= 0; --i) {
@@ -141,12 +151,29 @@ constexpr Mla odd_mla(int64_t heads, WeightFormat format = WeightFormat::kBF16) 
   return {{heads, 133, 27, 69, format}, 6};
 }
 
+// GLM-5's heads, which cut through the scale blocks of FP8 weights.
+constexpr Mla glm_mla(WeightFormat format) { return {{3, 512, 192, 256, format}, 64, false, 64}; }
+
+constexpr auto with_fp8_cache(auto attention) {
+  attention.fp8 = true;
+  return attention;
+}
+
+constexpr Mla sparse(Mla mla, int64_t top_k) {
+  mla.top_k = top_k;
+  return mla;
+}
+
 struct Gqa : GqaWorkload {
+  bool fp8 = false;
+
+  Fp8Entry layout() const { return Fp8Entry::gqa(kv_heads, head_dim); }
   int64_t entry() const { return 2 * kv_heads * head_dim; }
 
   Workload workload(const Batch& batch) const {
     Workload workload = batch.workload();
     workload.gqa = *this;
+    workload.fp8_cache = fp8;
     return workload;
   }
 
@@ -161,20 +188,21 @@ struct Gqa : GqaWorkload {
                       .query = rows(rig, batch, random, heads),
                       .key = rows(rig, batch, random, kv_heads),
                       .value = rows(rig, batch, random, kv_heads),
-                      .rope = random_rope(rig, random, batch, head_dim),
-                      .cache = rig.cache({batch.pages, batch.page_size, entry()})};
+                      .rope = batch.random_rope(rig, random, head_dim),
+                      .cache = batch.place_cache(rig, layout(), fp8 && !rig.is_reference())};
     rig.run(op);
-    return {rig.read("query", op.query, summing(2)), read_cache(rig, op.cache, summing(2))};
+    return {rig.read("query", op.query, summing(2)),
+            read_cache(rig, op.cache, layout(), summing(2))};
   }
 
   Results attend(Rig& rig, const Batch& batch) const {
     Random random(6);
-    const GqaAttention op{.query = rows(rig, batch, random, heads),
-                          .cache = rig.cache({batch.pages, batch.page_size, entry()},
-                                             cache_with_fault(batch, random, entry(), 0)),
-                          .sequences = batch.place(rig),
-                          .softmax_scale = softmax_scale(head_dim),
-                          .out = rig.activations<3>({batch.rows(), heads, head_dim})};
+    const GqaAttention op{
+        .query = rows(rig, batch, random, heads),
+        .cache = batch.place_cache(rig, layout(), fp8, cache_with_fault(batch, random, entry(), 0)),
+        .sequences = batch.place(rig),
+        .softmax_scale = softmax_scale(head_dim),
+        .out = rig.activations<3>({batch.rows(), heads, head_dim})};
     rig.run(op);
     return {rig.read("out", op.out,
                      attention_variance(rig.precision(), head_dim, batch.workload().max_length))};
@@ -197,15 +225,24 @@ Batch decode_step(int64_t page_size) {
 }
 
 TEST_P(Conformance, MlaStoreRotatesQueriesAndFillsOnlyTheStepsSlots) {
-  for (const auto& [mla, page_size] :
-       {std::pair{odd_mla(3), 5}, {real_mla(16), 16}, {real_mla(2), 64}}) {
+  for (const auto& [mla, page_size] : {std::pair{odd_mla(3), 5},
+                                       {real_mla(16), 16},
+                                       {real_mla(2), 64},
+                                       {glm_mla(WeightFormat::kBF16), 16},
+                                       {with_fp8_cache(odd_mla(3)), 5},
+                                       {with_fp8_cache(real_mla(2)), 16}}) {
     const Batch batch = mixed_step(page_size);
     expect_like_reference(mla.workload(batch), [&](Rig& rig) { return mla.store(rig, batch); });
   }
 }
 
 TEST_P(Conformance, GqaStoreRotatesQueriesAndFillsOnlyTheStepsSlots) {
-  for (const auto& [gqa, page_size] : {std::pair{kOddGqa, 5}, {kSmolGqa, 16}, {kQwenGqa, 64}}) {
+  for (const auto& [gqa, page_size] : {std::pair{kOddGqa, 5},
+                                       {kSmolGqa, 16},
+                                       {kQwenGqa, 64},
+                                       {with_fp8_cache(kOddGqa), 5},
+                                       {with_fp8_cache(kSmolGqa), 16},
+                                       {with_fp8_cache(kQwenGqa), 64}}) {
     const Batch batch = mixed_step(page_size);
     expect_like_reference(gqa.workload(batch), [&](Rig& rig) { return gqa.store(rig, batch); });
   }
@@ -213,7 +250,8 @@ TEST_P(Conformance, GqaStoreRotatesQueriesAndFillsOnlyTheStepsSlots) {
 
 TEST_P(Conformance, MlaAbsorbAndValuesUseEachHeadsWeights) {
   constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
-  for (const Mla& mla : {odd_mla(3), odd_mla(4, kFp8), real_mla(2), real_mla(2, kFp8)}) {
+  for (const Mla& mla :
+       {odd_mla(3), odd_mla(4, kFp8), real_mla(2), real_mla(2, kFp8), glm_mla(kFp8)}) {
     for (const Batch& batch : {Batch({{1, 1}}, 16), Batch({{130, 130}, kPadding}, 16)}) {
       SCOPED_TRACE(fmt::format("latent {}, {} rows", mla.up.latent, batch.rows()));
       expect_like_reference(mla.workload(batch), [&](Rig& rig) { return mla.project(rig, batch); });
@@ -228,6 +266,42 @@ TEST_P(Conformance, MlaDecodeAttendsOverEachSequencesOwnPages) {
     const Batch batch = decode_step(page_size);
     expect_like_reference(mla.workload(batch), [&](Rig& rig) { return mla.decode(rig, batch); });
   }
+}
+
+TEST_P(Conformance, SparseMlaDecodeReadsOnlyTheSelectedKeys) {
+  for (const Mla& mla : {sparse(odd_mla(3), 21), sparse(real_mla(2), 140), sparse(real_mla(70), 70),
+                         sparse(with_fp8_cache(real_mla(20)), 140)}) {
+    SCOPED_TRACE(fmt::format("{} heads", mla.up.heads));
+    const auto top_k = static_cast<int32_t>(mla.top_k);
+    const Batch batch({{1, 1}, kPadding, {4, top_k + 2}, {2, 517}, {1, 30}}, 16);
+    expect_like_reference(mla.workload(batch), [&](Rig& rig) { return mla.decode(rig, batch); });
+  }
+}
+
+TEST_P(Conformance, AttentionReadsAnFp8Cache) {
+  const Batch prompts({{19, 70}, {3, 130}, {2, 9}}, 16);
+  for (const Batch& batch : {decode_step(7), prompts}) {
+    for (const Mla& mla : {with_fp8_cache(odd_mla(3)), with_fp8_cache(real_mla(2))}) {
+      expect_like_reference(mla.workload(batch), [&](Rig& rig) { return mla.decode(rig, batch); });
+    }
+    for (const Gqa& gqa :
+         {with_fp8_cache(kOddGqa), with_fp8_cache(kSmolGqa), with_fp8_cache(Gqa{{4, 2, 128}})}) {
+      expect_like_reference(gqa.workload(batch), [&](Rig& rig) { return gqa.attend(rig, batch); });
+    }
+  }
+  for (const Mla& mla : {with_fp8_cache(odd_mla(3)), with_fp8_cache(real_mla(2))}) {
+    expect_like_reference(mla.workload(prompts),
+                          [&](Rig& rig) { return mla.prefill(rig, prompts); });
+  }
+}
+
+TEST_P(Conformance, DeterministicAttentionTakesMoreTokensThanItsScratchHolds) {
+  const Batch batch({{7, 1027}, kPadding, {1, 300}, {6, 43}}, 16);
+  const Mla mla = real_mla(3);
+  Workload workload = mla.workload(batch);
+  workload.deterministic = true;
+  if (GetParam() == "cuda") workload.max_tokens = 5;
+  expect_like_reference(workload, [&](Rig& rig) { return mla.decode(rig, batch); });
 }
 
 TEST_P(Conformance, MlaDecodeTakesOneLongSequenceOrManyHeads) {
@@ -307,6 +381,7 @@ TEST_P(Conformance, StoresAndAttentionReplayOnAnotherBatch) {
   expect_replay(real_mla(4), &Mla::store);
   expect_replay(real_mla(4), &Mla::project);
   expect_replay(real_mla(4), &Mla::decode);
+  expect_replay(sparse(with_fp8_cache(real_mla(4)), 140), &Mla::decode);
   expect_replay(kSmolGqa, &Gqa::store);
   expect_replay(kSmolGqa, &Gqa::attend);
 }

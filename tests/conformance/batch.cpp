@@ -1,6 +1,7 @@
 #include "conformance/batch.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "conformance/fixture.h"
 
@@ -63,6 +64,41 @@ std::vector<float> Batch::random_cache(Random& random, int64_t width) const {
     }
   }
   return values;
+}
+
+RopeTable Batch::random_rope(Rig& rig, Random& random, int64_t width) const {
+  const int64_t positions = pages * page_size;
+  std::vector<float> table(positions * width);
+  for (int64_t i = 0; i < positions * width / 2; ++i) {
+    const float angle = 2 * random.normal();
+    float* cosine = &table[i / (width / 2) * width + i % (width / 2)];
+    cosine[0] = std::cos(angle);
+    cosine[width / 2] = std::sin(angle);
+  }
+  return rig.floats<2>({positions, width}, table, Strides::kDense);
+}
+
+KvLayer Batch::place_cache(Rig& rig, const Fp8Entry& entry, bool fp8,
+                           std::span<const float> values) const {
+  if (!fp8) return rig.cache({pages, page_size, entry.values()}, values);
+  if (values.empty()) return rig.typed<3>(DType::kFp8, {pages, page_size, entry.bytes()});
+  std::vector<std::byte> bytes(pages * page_size * entry.bytes());
+  for (int64_t slot = 0; slot < pages * page_size; ++slot) {
+    entry.write(&values[slot * entry.values()], &bytes[slot * entry.bytes()]);
+  }
+  return {rig.list(bytes).data, DType::kFp8, {pages, page_size, entry.bytes()}};
+}
+
+View<int32_t, 2> Batch::random_selection(Rig& rig, Random& random, int64_t top_k) const {
+  std::vector<int32_t> selected(rows() * top_k, 0x7FFF7FFF);
+  for (int64_t row = 0; row < rows(); ++row) {
+    if (tokens[row].is_padding()) continue;
+    std::vector<int32_t> positions = random.permutation(tokens[row].position + 1);
+    positions.resize(std::min(std::ssize(positions), top_k));
+    std::ranges::sort(positions);
+    std::ranges::copy(positions, &selected[row * top_k]);
+  }
+  return {rig.list(selected).data, {rows(), top_k}};
 }
 
 }  // namespace shoal::conformance

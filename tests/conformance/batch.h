@@ -1,6 +1,7 @@
 #pragma once
 
 #include "conformance/rig.h"
+#include "ops/fp8_cache.h"
 
 namespace shoal::conformance {
 
@@ -26,6 +27,12 @@ struct Batch {
   std::vector<float> random_rows(Random& random, int64_t width) const;
   // [pages, page_size, width], with NaN wherever no sequence has a key.
   std::vector<float> random_cache(Random& random, int64_t width) const;
+  RopeTable random_rope(Rig& rig, Random& random, int64_t width) const;
+  // As IndexSelect leaves it.
+  View<int32_t, 2> random_selection(Rig& rig, Random& random, int64_t top_k) const;
+  // `entry` gives the cache's shape, whether or not it is FP8.
+  KvLayer place_cache(Rig& rig, const Fp8Entry& entry, bool fp8,
+                      std::span<const float> values = {}) const;
 
   int64_t page_size;
   int64_t pages = 0;

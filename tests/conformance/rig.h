@@ -25,6 +25,7 @@ class Rig {
 
   Device& device() { return *device_; }
   const Precision& precision() const { return precision_; }
+  bool is_reference() const { return device_->sizing().cache_type() == DType::kF32; }
 
   template <int Rank>
   Activations<Rank> activations(const Shape<Rank>& shape, std::span<const float> values = {},
@@ -42,6 +43,20 @@ class Rig {
   KvLayer cache(const Shape<3>& shape, std::span<const float> values = {}) {
     return place<3>(shape, values, Strides::kDense, device_->sizing().cache_type(),
                     precision_.cache);
+  }
+
+  template <int Rank>
+  Activations<Rank> typed(DType type, const Shape<Rank>& shape,
+                          std::span<const float> values = {}) {
+    return place<Rank>(shape, values, Strides::kDense, type, type);
+  }
+
+  template <class T>
+  std::vector<T> fetch(const View<T, 1>& array) {
+    std::vector<T> values(array.shape[0]);
+    device_->download(values.data(), array.data, std::ssize(values) * int64_t{sizeof(T)});
+    finish();
+    return values;
   }
 
   template <class T>

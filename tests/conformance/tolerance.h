@@ -24,6 +24,10 @@ double rounding(DType type);
 // That of an FP32 sum: each step rounds, on both sides, and tensor cores truncate, which doubles u.
 double summing(int64_t terms);
 
+// FP8's subnormal step, 2^-9, is at most 2^-9 / 224 of the largest value that shares its scale,
+// and that is under 4 times the root mean square.
+inline constexpr double kFp8SubnormalVariance = (0x1p-9 / 56) * (0x1p-9 / 56) / 12;
+
 // The formats of the back end under test.
 struct Precision {
   DType activation = DType::kF32;

@@ -105,27 +105,62 @@ Sequences chunk_of(Rig& rig, const Batch& batch, int64_t first, int64_t count) {
   return {rig.list<Sequence>({chunk}), rig.list(batch.page_list), count};
 }
 
-TEST_P(GpuKernels, UnsplitAttentionGivesTheSameBitsInNarrowAndWideBlocks) {
-  constexpr int64_t kTokens = 70;
-  const Batch batch({{kTokens, cuda::kMinKeysPerSplit}}, 16);
-  const std::vector<Shape<2>> parts{{0, 1}, {4, 4}, {kTokens - 1, 1}, {3, 30}};
+// The last token's keys are split further apart than the first's, and one block takes both.
+TEST_P(GpuKernels, DeterministicAttentionGivesTheSameBitsInAnyBatch) {
+  constexpr int64_t kTokens = 24;
+  const Batch batch({{kTokens, cuda::kDeterministicKeySplits * cuda::kMinKeysPerSplit + 10}}, 16);
+  const std::vector<Shape<2>> parts{{0, 1}, {12, 4}, {kTokens - 1, 1}};
   Workload workload = batch.workload();
+  workload.deterministic = true;
   workload.gqa = GqaWorkload{6, 2, 128};
   workload.mla = MlaWorkload{{3, 512, 128, 128}, 64, kTokens};
   Rig rig = *open(workload);
   Random random(3);
-  const auto expect_same = [&]<class Op>(int64_t heads, int64_t key, int64_t value, int64_t entry) {
+  const auto expect_same = [&]<class Op>(int64_t heads, int64_t value, const Fp8Entry& entry,
+                                         bool fp8, View<int32_t, 2> selected = {}) {
+    const int64_t key = entry.width + entry.plain;
     const auto query =
         rig.activations<3>({kTokens, heads, key}, batch.random_rows(random, heads * key));
-    const KvLayer cache = rig.cache({batch.pages, 16, entry}, batch.random_cache(random, entry));
+    const KvLayer cache =
+        batch.place_cache(rig, entry, fp8, batch.random_cache(random, entry.values()));
     expect_parts_equal_whole<3>(rig, {kTokens, heads, value}, parts,
                                 [&](int64_t first, int64_t count, const Activations<3>& out) {
-                                  rig.run(Op{query.rows(first, count), cache,
-                                             chunk_of(rig, batch, first, count), 0.1F, out});
+                                  Op op{query.rows(first, count), cache,
+                                        chunk_of(rig, batch, first, count), 0.1F, out};
+                                  if constexpr (std::is_same_v<Op, MlaDecode>) {
+                                    op.selected = selected.rows(first, count);
+                                  }
+                                  rig.run(op);
                                 });
   };
-  expect_same.operator()<GqaAttention>(6, 128, 128, 512);
-  expect_same.operator()<MlaDecode>(3, 576, 512, 576);
+  expect_same.operator()<GqaAttention>(6, 128, Fp8Entry::gqa(2, 128), false);
+  expect_same.operator()<MlaDecode>(3, 512, Fp8Entry::mla(512, 64), false);
+  expect_same.operator()<MlaDecode>(3, 512, Fp8Entry::mla(512, 64), true,
+                                    batch.random_selection(rig, random, 140));
+}
+
+TEST_P(GpuKernels, PowerOfTwoScalesRoundSmallWholeNumbersExactly) {
+  const MatrixShape shape{{64}, 128, WeightFormat::kBlockFp8};
+  std::vector<float> values(128);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 16);
+  const auto product = [&](bool power_of_two_scales, float first) {
+    Workload workload = workload_of(1);
+    workload.matrices = {shape};
+    workload.power_of_two_scales = power_of_two_scales;
+    Rig rig = *open(workload);
+    Random random(8);
+    HostMatrix weights(random, 64, 128, DType::kFp8);
+    for (int64_t row = 0; row < 64; ++row) weights.set(row, 0, 0);
+    values[0] = first;  // It meets a weight of zero, so it can only change the scale.
+    const Linear op{rig.activations<2>({1, 128}, values),
+                    rig.pack(shape, std::span(&weights, 1)),
+                    {},
+                    rig.activations<2>({1, 64})};
+    rig.run(op);
+    return rig.read("out", op.out).values;
+  };
+  EXPECT_EQ(product(true, 0), product(true, 100));
+  EXPECT_NE(product(false, 0), product(false, 100));
 }
 
 TEST_P(GpuKernels, MlaPrefillGivesTheSameBitsInAnyNumberOfPasses) {

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from oracle_rounding import indexers, reindex, round_cache, through_bf16, through_fp8
 from shoal_process import Server, run
 from small_checkpoints import FAMILIES, load_oracle, oracle_logprobs, write_checkpoint
 
@@ -31,7 +32,7 @@ def served(checkpoint):
     """Each request's tokens, and Shoal's log-probabilities for all but the first of them."""
 
     @functools.cache
-    def serve(family, device):
+    def serve(family, device, cache="auto"):
         folder = checkpoint(family).folder
         if device == "cuda":
             if family.startswith("odd_sizes"):
@@ -47,7 +48,7 @@ def served(checkpoint):
             "sampling_seed": 5,
         }
         flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 256, "--max-total-tokens", 4096]
-        with Server(folder, *flags, device=device) as server:
+        with Server(folder, *flags, "--kv-cache-dtype", cache, device=device) as server:
             # The later, shorter prompts are computed while the first is decoding.
             replies = server.generate(prompts, sampling, return_logprob=True, logprob_start_len=0)
         results = []
@@ -65,6 +66,19 @@ def served(checkpoint):
 def errors(oracle, tokens, logprobs):
     expected = oracle_logprobs(oracle, tokens)[range(len(tokens) - 1), tokens[1:]]
     return (torch.tensor(logprobs) - expected).abs()
+
+
+def oracle_for(checkpoint, family, device, cache="auto", **index_mistake):
+    """A copy that rounds to FP8 where the back end does."""
+    oracle = copy.deepcopy(checkpoint(family).oracle)
+    rounded = device != "reference" or cache != "auto"
+    if rounded or index_mistake:
+        reindex(oracle, rounded=rounded, **index_mistake)
+    if cache != "auto":
+        round_cache(oracle, through_fp8)
+    elif rounded and indexers(oracle):  # Any error can change which keys later layers choose.
+        round_cache(oracle, through_bf16)
+    return oracle
 
 
 def violations(oracle, results, family, device):
@@ -90,7 +104,44 @@ def violations(oracle, results, family, device):
 @pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_log_probabilities_agree_with_transformers(checkpoint, served, family, device):
-    assert violations(checkpoint(family).oracle, served(family, device), family, device) == []
+    oracle = oracle_for(checkpoint, family, device)
+    assert violations(oracle, served(family, device), family, device) == []
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
+@pytest.mark.parametrize("family", ["v3", "v32", "llama", "qwen3", "odd_sizes_fp8"])
+def test_an_fp8_cache_agrees_with_transformers_given_its_rounding(
+    checkpoint, served, family, device
+):
+    """A value between two codes may take either, so `reference` has the CPU's bounds."""
+    results = served(family, device, "fp8_e4m3")
+    oracle = oracle_for(checkpoint, family, device, "fp8_e4m3")
+    assert violations(oracle, results, family, device.replace("reference", "cpu")) == []
+    if device != "cuda":  # Whose BF16 activations move most values to other codes.
+        unrounded = errors(checkpoint(family).oracle, *results[0])
+        assert errors(oracle, *results[0]).median() < unrounded.median() / 2
+
+
+def attend_densely(model):
+    for indexer in indexers(model):
+        indexer.index_topk = model.config.max_position_embeddings
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("family", ["v32", "glm5_fp8"])
+@pytest.mark.parametrize("mistake", ["dense attention", "the other RoPE pairing", "no ReLU"])
+def test_a_mistake_in_the_indexer_fails_the_comparison(checkpoint, served, mistake, family, device):
+    planted = {"other_pairing": "pairing" in mistake, "relu": mistake != "no ReLU"}
+    oracle = oracle_for(checkpoint, family, device, **planted)
+    if mistake == "dense attention":
+        attend_densely(oracle)
+    assert violations(oracle, served(family, device)[:1], family, device) != []
+
+
+@pytest.mark.parametrize("family", ["v32", "glm5_fp8"])
+def test_the_planted_indexer_is_right_when_given_no_mistake(checkpoint, served, family):
+    oracle = oracle_for(checkpoint, family, "reference", relu=True)
+    assert violations(oracle, served(family, "reference")[:1], family, "reference") == []
 
 
 def routers(model):

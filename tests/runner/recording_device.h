@@ -5,55 +5,72 @@
 #include <set>
 
 #include "backend/reference/reference_device.h"
+#include "ops/forwarding_device.h"
 
 namespace shoal {
 
 // Runs ops on `reference`, and writes down every argument that a captured graph would freeze.
-class RecordingOps final : public Ops {
+class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
  public:
-  explicit RecordingOps(Ops& inner) : inner_(inner) {}
+  RecordingDevice() : ForwardingDevice(make_reference_device()) {}
 
   std::vector<std::string> calls;
   std::set<int32_t> routed_slots;
+  int64_t replays = 0;
 
-  void run(const Embed& op) override {
+  std::function<void()> capture(std::function<void()> queue) override {
+    return [this, queue] {
+      ++replays;
+      queue();
+    };
+  }
+
+  void watch(const Embed& op) {
     record(op, op.tokens, op.sampled_by_seat, op.table, op.token_pool, op.residual);
   }
-  void run(const AddNorm& op) override {
-    record(op, op.residual, op.delta, op.gain, op.epsilon, op.out);
-  }
-  void run(const RmsNorm& op) override { record(op, op.values, op.gain, op.epsilon); }
-  void run(const Linear& op) override { record(op, op.in, op.weight, op.bias, op.out); }
-  void run(const FeedForward& op) override { record(op, op.in, op.weights, op.out); }
-  void run(const GatherRows& op) override { record(op, op.in, op.indices, op.out); }
-  void run(const MlaStore& op) override {
+  void watch(const AddNorm& op) { record(op, op.residual, op.delta, op.gain, op.epsilon, op.out); }
+  void watch(const RmsNorm& op) { record(op, op.values, op.gain, op.epsilon); }
+  void watch(const Linear& op) { record(op, op.in, op.weight, op.bias, op.out); }
+  void watch(const FeedForward& op) { record(op, op.in, op.weights, op.out); }
+  void watch(const GatherRows& op) { record(op, op.in, op.indices, op.out); }
+  void watch(const MlaStore& op) {
     record(op, op.tokens, op.query, op.compressed, op.gain, op.epsilon, op.rope, op.cache);
   }
-  void run(const MlaAbsorb& op) override { record(op, op.query, op.weights, op.out); }
-  void run(const MlaDecode& op) override { record_attention(op); }
-  void run(const MlaValues& op) override { record(op, op.in, op.weights, op.out); }
-  void run(const MlaPrefill& op) override {
+  void watch(const MlaAbsorb& op) { record(op, op.query, op.weights, op.out); }
+  void watch(const MlaDecode& op) { record_attention(op, op.selected); }
+  void watch(const MlaValues& op) { record(op, op.in, op.weights, op.out); }
+  void watch(const MlaPrefill& op) {
     record(op, op.query, op.cache, op.pages, op.length, op.weights, op.softmax_scale, op.out);
   }
-  void run(const GqaStore& op) override {
+  void watch(const GqaStore& op) {
     record(op, op.tokens, op.query, op.key, op.value, op.rope, op.cache);
   }
-  void run(const GqaAttention& op) override { record_attention(op); }
-  void run(const Route& op) override {
+  void watch(const GqaAttention& op) { record_attention(op); }
+  void watch(const IndexStore& op) {
+    record(op, op.tokens, op.query, op.key, op.gain, op.bias, op.rope, op.cache.keys,
+           op.cache.scales, op.query_codes, op.head_weights);
+  }
+  void watch(const IndexSelect& op) {
+    record(op, op.query_codes, op.head_weights, op.cache.keys, op.cache.scales, op.sequences.rows,
+           op.sequences.pages, op.sequences.max_tokens, op.selected);
+  }
+  void watch(const Route& op) {
     record(op, op.tokens, op.logits, op.bias, op.slot_of_expert, op.slots, op.weights);
     routed_slots.insert(op.slots.data, op.slots.data + op.slots.elements());
   }
-  void run(const RunExperts& op) override {
+  void watch(const RunExperts& op) {
     record(op, op.in, op.slots, op.weights, op.first_slot, op.out);
   }
-  void run(const Combine& op) override {
-    record(op, op.rows, op.slots, op.weights, op.shared, op.out);
-  }
-  void run(const Sample& op) override {
+  void watch(const Combine& op) { record(op, op.rows, op.slots, op.weights, op.shared, op.out); }
+  void watch(const Sample& op) {
     record(op, op.logits, op.rows, op.biases, op.masks, op.pages, op.token_pool, op.sampled_by_seat,
            op.out);
   }
-  void run(const Logprobs& op) override { inner_.run(op); }  // Never captured.
+  void watch(const AcceptDrafts& op) {
+    record(op, op.rows, op.tokens, op.sampled, op.pages, op.last_kept, op.next_tokens,
+           op.next_sequences, op.next_sampling);
+  }
+  void watch(const Logprobs& op) { forward(op); }  // Never captured.
 
  private:
   template <class T>
@@ -70,55 +87,13 @@ class RecordingOps final : public Ops {
   template <class Op>
   void record(const Op& op, const auto&... arguments) {
     calls.push_back(std::string(typeid(Op).name()) + (describe(arguments) + ...));
-    inner_.run(op);
+    forward(op);
   }
 
-  void record_attention(const auto& op) {
+  void record_attention(const auto& op, const auto&... more) {
     record(op, op.query, op.cache, op.sequences.rows, op.sequences.pages, op.sequences.max_tokens,
-           op.softmax_scale, op.out);
+           op.softmax_scale, op.out, more...);
   }
-
-  Ops& inner_;
-};
-
-class RecordingDevice final : public Device {
- public:
-  RecordingOps& ops() override { return ops_; }
-  int64_t replays = 0;
-
-  std::function<void()> capture(std::function<void()> calls) override {
-    return [this, calls] {
-      ++replays;
-      calls();
-    };
-  }
-
-  std::string description() const override { return "recording"; }
-  const Sizing& sizing() const override { return inner_->sizing(); }
-  Buffer allocate(int64_t bytes) override { return inner_->allocate(bytes); }
-  Buffer allocate_staging(int64_t bytes) override { return inner_->allocate_staging(bytes); }
-  void reserve(const Workload& workload) override { inner_->reserve(workload); }
-  int64_t allocated_bytes() const override { return inner_->allocated_bytes(); }
-  std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& read) override {
-    return inner_->pack(shape, read);
-  }
-  std::unique_ptr<Ffns> pack(const FfnShape& shape, const FfnReader& read) override {
-    return inner_->pack(shape, read);
-  }
-  std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixSource& source) override {
-    return inner_->pack(shape, source);
-  }
-  void upload(void* device, const void* host, int64_t bytes) override {
-    inner_->upload(device, host, bytes);
-  }
-  void download(void* host, const void* device, int64_t bytes) override {
-    inner_->download(host, device, bytes);
-  }
-  std::unique_ptr<Fence> make_fence() override { return inner_->make_fence(); }
-
- private:
-  std::unique_ptr<Device> inner_ = make_reference_device();
-  RecordingOps ops_{inner_->ops()};
 };
 
 }  // namespace shoal

@@ -25,6 +25,8 @@ constexpr const char* kFp8 =
     R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
 constexpr const char* kGrouped =
     R"({"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64})";
+constexpr const char* kSparse =
+    R"({"model_type": "deepseek_v32", "index_n_heads": 8, "index_head_dim": 128, "index_topk": 32})";
 constexpr const char* kTiny = R"({"hidden_size": 8, "intermediate_size": 8, "q_lora_rank": 8,
   "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4,
   "moe_intermediate_size": 4, "num_attention_heads": 1})";
@@ -96,13 +98,13 @@ StepRow decode_row(int32_t seat, int64_t position, std::vector<PageId> pages, fl
 }
 
 TEST(Runner, TwoDecodeBatchesInOneBucketMakeTheSameCalls) {
-  for (const char* model : {"{}", kGrouped}) {
+  for (const char* model : {"{}", kGrouped, kSparse}) {
     RecordingDevice device;
     Bench bench(device, model, {.graph_batches = {1, 4}});
     const auto calls_of = [&](std::vector<StepRow> rows) {
-      device.ops().calls.clear();
+      device.calls.clear();
       bench.runner.launch({.rows = std::move(rows)})();
-      return device.ops().calls;
+      return device.calls;
     };
     const int64_t replays = device.replays;
     const auto two = calls_of({decode_row(0, 3, {PageId{1}}, 0), decode_row(9, 0, {PageId{5}}, 0)});
@@ -124,14 +126,14 @@ TEST(Runner, MasksAreAwaitedAfterTheForwardPassAndReachTheirRows) {
     step.rows[0].masked = step.rows[2].masked = true;
     size_t calls_before_masks = 0;
     step.masks = std::async(std::launch::deferred, [&] {
-      calls_before_masks = device.ops().calls.size();
+      calls_before_masks = device.calls.size();
       std::vector<MaskWord> words(2 * mask_words(kVocab));
       words[0] = mask_bit(7);
       words.back() = mask_bit(kVocab - 1);
       return words;
     });
     const StepResult result = bench.runner.launch(std::move(step))();
-    EXPECT_EQ(calls_before_masks + 1, device.ops().calls.size());  // Only Sample comes after.
+    EXPECT_EQ(calls_before_masks + 1, device.calls.size());  // Only Sample comes after.
     EXPECT_EQ(result.rows[0].tokens[0], 7);
     EXPECT_EQ(result.rows[2].tokens[0], kVocab - 1);
   }
@@ -140,17 +142,17 @@ TEST(Runner, MasksAreAwaitedAfterTheForwardPassAndReachTheirRows) {
 TEST(Runner, AnEmptyStepRunsEveryLayerAndRoutesNothing) {
   RecordingDevice device;
   Bench bench(device, "{}", {});
-  device.ops().routed_slots.clear();
+  device.routed_slots.clear();
   EXPECT_TRUE(bench.runner.launch({})().rows.empty());
-  EXPECT_EQ(device.ops().routed_slots, std::set{kNoSlot});
+  EXPECT_EQ(device.routed_slots, std::set{kNoSlot});
 }
 
 TEST(Runner, DummyWeightsRouteToEveryExpert) {
   RecordingDevice device;
   Bench bench(device, "{}", {});
-  device.ops().routed_slots.clear();
+  device.routed_slots.clear();
   bench.run({scored_request(100, 1, 0)});
-  EXPECT_EQ(device.ops().routed_slots.size(), 16);
+  EXPECT_EQ(device.routed_slots.size(), 16);
 }
 
 // The runner aborts if a step has more tokens, rows or pages than the plan gave it room for.
@@ -196,7 +198,9 @@ class WholeModel : public testing::TestWithParam<DeviceAndModel> {};
 // comparisons with transformers use.
 TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
   const auto& [device_name, model_name] = GetParam();
-  const char* model = model_name == "fp8" ? kFp8 : model_name == "grouped" ? kGrouped : "{}";
+  const std::map<std::string, const char*> models{
+      {"latent", "{}"}, {"fp8", kFp8}, {"grouped", kGrouped}, {"sparse", kSparse}};
+  const char* model = models.at(model_name);
   std::unique_ptr<Device> device;
   try {
     const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
@@ -209,7 +213,8 @@ TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
   const PlanOptions options{.max_running_requests = 4,
                             .chunked_prefill_size = 192,
                             .page_size = 64,
-                            .graph_batches = {4}};
+                            .graph_batches = {4},
+                            .fp8_kv = model_name == "sparse"};
   const std::vector requests{scored_request(20, 12, 1), scored_request(200, 8, 2),
                              scored_request(3, 9, 3)};
   const auto reference = make_reference_device();
@@ -229,7 +234,7 @@ TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
 
 INSTANTIATE_TEST_SUITE_P(Devices, WholeModel,
                          testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("latent", "fp8", "grouped")),
+                                          testing::Values("latent", "fp8", "grouped", "sparse")),
                          [](const testing::TestParamInfo<DeviceAndModel>& info) {
                            return std::get<0>(info.param) + "_" + std::get<1>(info.param);
                          });

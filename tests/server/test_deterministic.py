@@ -29,10 +29,14 @@ def results_in_every_setting(folder, *flags):
     return results
 
 
-@pytest.mark.parametrize("family", ["v3_fp8", "qwen3_moe"])
-def test_batch_chunks_cache_and_threads_change_no_bit(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "cache"), [("v3_fp8", "auto"), ("qwen3_moe", "auto"), ("v32", "fp8_e4m3")]
+)
+def test_batch_chunks_cache_and_threads_change_no_bit(tmp_path, family, cache):
     write_checkpoint(tmp_path, family)
-    results = results_in_every_setting(tmp_path, "--enable-deterministic-inference")
+    results = results_in_every_setting(
+        tmp_path, "--enable-deterministic-inference", "--kv-cache-dtype", cache
+    )
     assert [setting for setting in results if results[setting] != results["alone"]] == []
 
 

@@ -1,6 +1,7 @@
 """Small random checkpoints in the published layout, and the same weights in transformers."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -46,6 +47,7 @@ V3 = LATENT | {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
 }
+INDEXER = {"index_n_heads": 16, "index_head_dim": 128, "index_topk": 128}
 GROUPED = COMMON | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 FP8 = {
     "quantization_config": {
@@ -77,6 +79,19 @@ FAMILIES = {
         "topk_group": 1,
         "rope_theta": 50000.0,
         "rope_scaling": LATENT["rope_scaling"] | {"beta_fast": 1.0},
+    },
+    "v32": V3 | INDEXER | {"model_type": "deepseek_v32"},
+    "glm5_fp8": V3
+    | INDEXER
+    | FP8
+    | {
+        "model_type": "glm_moe_dsa",
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "indexer_types": ["full", "full", "shared"],
+        "rope_scaling": None,
+        "n_group": 1,
+        "topk_group": 1,
     },
     "llama": GROUPED
     | {
@@ -135,6 +150,8 @@ class Weights(dict):
             self.gain(at + "post_attention_layernorm", self.hidden)
             attention = self.latent if "kv_lora_rank" in config else self.grouped
             attention(at + "self_attn.")
+            if "index_topk" in config and config.get("indexer_types", [])[layer:][:1] != ["shared"]:
+                self.indexer(at + "self_attn.indexer.")
             self.mlp(at + "mlp", layer)
         self.gain("model.norm", self.hidden)
         if not tied:
@@ -165,6 +182,14 @@ class Weights(dict):
         self.gain(at + "kv_a_layernorm", latent)
         self.matrix(at + "kv_b_proj", heads * (nope + value), latent)
         self.matrix(at + "o_proj", self.hidden, heads * value)
+
+    def indexer(self, at):
+        heads, width = self.config["index_n_heads"], self.config["index_head_dim"]
+        self.matrix(at + "wq_b", heads * width, self.config["q_lora_rank"])
+        self.matrix(at + "wk", width, self.hidden)
+        self.gain(at + "k_norm", width)
+        self[at + "k_norm.bias"] = (0.3 * self.random(width)).bfloat16()
+        self.matrix(at + "weights_proj", heads, self.hidden)
 
     def grouped(self, at):
         c = self.config
@@ -229,7 +254,8 @@ def write_checkpoint(folder, family):
     config = FAMILIES[family]
     weights = Weights(config)
     stored = dict(weights)
-    for name in [name for name in weights if "_proj" in name and "quantization_config" in config]:
+    projections = [name for name in weights if re.search(r"(?<!weights)_proj|\.wq_b|\.wk", name)]
+    for name in projections if "quantization_config" in config else []:
         stored[name], stored[name + "_scale_inv"], weights[name] = quantize(
             weights[name], weights.generator
         )

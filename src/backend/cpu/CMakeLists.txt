@@ -7,9 +7,9 @@ target_compile_definitions(shoal_highway INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2)")
 
 shoal_library(cpu
-  SOURCES attention_tile.cpp cache_stores.cpp cpu_device.cpp kernels/kernels.cpp mla_prefill.cpp
-    packing.cpp paged_attention.cpp products.cpp routing.cpp row_ops.cpp sampling.cpp
-    thread_pool.cpp
+  SOURCES attention_tile.cpp cache_reader.cpp cache_stores.cpp cpu_device.cpp index_select.cpp
+    kernels/kernels.cpp mla_prefill.cpp packing.cpp paged_attention.cpp products.cpp routing.cpp
+    row_ops.cpp sampling.cpp thread_pool.cpp
   PUBLIC shoal_ops
   PRIVATE shoal_highway)
 # Only the source decides which products are fused, so every tile shape rounds alike.

@@ -7,21 +7,6 @@
 
 namespace shoal::cpu {
 
-TileRows find_entries(const KvLayer& cache, const PageId* pages, int64_t tile, int64_t keys,
-                      int64_t offset) {
-  const int64_t page_size = cache.shape[1];
-  const int64_t width = cache.shape[2];
-  TileRows rows{};
-  for (int64_t key = 0; key < keys;) {
-    const int64_t position = tile * kTileKeys + key;
-    const BF16* entry =
-        cache.as<BF16>().data + slot_of(pages, page_size, position) * width + offset;
-    const int64_t page_end = std::min(keys, key + page_size - position % page_size);
-    for (; key < page_end; ++key, entry += width) rows[key] = entry;
-  }
-  return rows;
-}
-
 TileAttention::TileAttention(const Context& context, const ConstActivations<3>& query,
                              float softmax_scale, const Activations<3>& out)
     : kernels_(context.kernels),

@@ -4,9 +4,7 @@
 // of its own, and a query folds them in by rising position. So its result depends neither on the
 // other queries nor on which thread took which tile.
 
-#include <array>
-
-#include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/cache_reader.h"
 
 namespace shoal::cpu {
 
@@ -28,13 +26,6 @@ struct QueryBlock {
     return std::min(kTileKeys, keys(rows - 1) - tile * kTileKeys);
   }
 };
-
-// Where each key of a tile starts.
-using TileRows = std::array<const BF16*, kTileKeys>;
-
-// The cache entries of a tile's first `keys` positions, each from `offset`.
-TileRows find_entries(const KvLayer& cache, const PageId* pages, int64_t tile, int64_t keys,
-                      int64_t offset);
 
 // The steps that the attention ops share. `out` holds the running sums until the last tile.
 class TileAttention {

@@ -23,6 +23,7 @@ class CpuOps final : public Ops {
   void run(const RmsNorm& op) override;
   void run(const GatherRows& op) override;
   void run(const Combine& op) override;
+  void run(const AcceptDrafts& op) override;
 
   // products.cpp
   void run(const Linear& op) override;
@@ -34,6 +35,10 @@ class CpuOps final : public Ops {
   // cache_stores.cpp
   void run(const MlaStore& op) override;
   void run(const GqaStore& op) override;
+  void run(const IndexStore& op) override;
+
+  // index_select.cpp
+  void run(const IndexSelect& op) override;
 
   // paged_attention.cpp
   void run(const MlaDecode& op) override;

@@ -12,14 +12,17 @@ namespace {
 static_assert(kTileKeys <= kQueryRows, "a worker's operands must hold a tile's latents");
 
 // Rebuilds one head's [key; rope; value] rows for a tile, in the worker's scratch.
-TileRows expand(const Kernels& kernels, const MlaPrefill& op, int64_t head, int64_t tile,
-                int64_t keys, const WorkerScratch& scratch) {
+TileRows expand(const Context& context, const MlaPrefill& op, int64_t head, int64_t tile,
+                int64_t keys, int worker) {
+  const Kernels& kernels = context.kernels;
+  const WorkerScratch& scratch = context.scratch.workers[worker];
   const auto& weights = static_cast<const PackedMlaUp&>(*op.weights);
   const MlaUpShape& shape = weights.shape();
   const int64_t key_width = op.query.shape[2];
   const int64_t width = key_width + shape.value;
 
-  const TileRows entries = find_entries(op.cache, op.pages.data, tile, keys, 0);
+  const CacheReader cache(context, op.cache, Fp8Entry::mla(shape.latent, key_width - shape.nope));
+  const TileRows entries = cache.find({op.pages.data}, tile, keys, 0, worker);
   const Operands latents{scratch.operands.data(), keys};
   TileRows rows{};
   for (int64_t key = 0; key < keys; ++key) {
@@ -63,8 +66,7 @@ void attend_window(const Context& context, const MlaPrefill& op, const Window& w
     const int64_t head = window.first_head + index / window.tiles;
     const int64_t tile = window.first_tile + index % window.tiles;
     const int64_t keys = std::min(kTileKeys, op.length - tile * kTileKeys);
-    const TileRows rows =
-        expand(context.kernels, op, head, tile, keys, context.scratch.workers[worker]);
+    const TileRows rows = expand(context, op, head, tile, keys, worker);
     attention.pack(rows, keys, op.query.shape[2], panels(head, tile));
   });
 

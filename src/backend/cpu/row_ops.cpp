@@ -15,8 +15,9 @@ void CpuOps::run(const Embed& op) {
     return op.tokens[t].token.resolve(op.sampled_by_seat.data);
   };
   // Padding rows share a slot, so this part stays on one thread.
-  for (int64_t t = 0; t < op.tokens.shape[0]; ++t)
+  for (int64_t t = 0; t < op.tokens.shape[0] && op.token_pool.data != nullptr; ++t) {
     op.token_pool.data[op.tokens[t].slot] = resolve(t);
+  }
 
   context_.pool.for_each_row(op.tokens.shape[0], table.columns, [&](int64_t t, int /*worker*/) {
     const TokenId id = resolve(t);
@@ -77,6 +78,10 @@ void CpuOps::run(const Combine& op) {
       std::copy_n(sums.data(), count, op.out.as<float>()[t].data + first);
     }
   });
+}
+
+void CpuOps::run(const AcceptDrafts& op) {
+  for (int64_t row = 0; row < op.rows.shape[0]; ++row) op.run_row(row);
 }
 
 }  // namespace shoal::cpu

@@ -16,12 +16,14 @@ add_library(shoal_cuda_kernels INTERFACE)
 target_sources(shoal_cuda_kernels INTERFACE
   attention/attention.cu
   attention/cache.cu
+  attention/index.cu
   gemm/gemm.cu
   gemm/quantize.cu
   moe/combine.cu
   moe/group_pairs.cu
   moe/route.cu
   rows/rows.cu
+  sampling/accept_drafts.cu
   sampling/logprobs.cu
   sampling/sample.cu)
 

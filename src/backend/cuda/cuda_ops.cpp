@@ -10,6 +10,7 @@
 #include "backend/cuda/rows/rows.h"
 #include "backend/cuda/sampling/sampling.h"
 #include "base/error.h"
+#include "ops/fp8_cache.h"
 
 namespace shoal::cuda {
 namespace {
@@ -47,13 +48,40 @@ void require_vectors(const Queue& queue, const Views&... views) {
           "16 bytes");
 }
 
-void require_mla_widths(const Queue& queue, const KvLayer& cache, int64_t query_width,
-                        int64_t expected) {
-  require(queue, cache.shape[2] == kMlaLatent + kMlaRope && query_width == expected,
-          "MLA's widths must be 512, 64, 128 and 128");
+// `entry` gives the cache's shape, whether or not it is FP8.
+void require_cache(const Queue& queue, const KvLayer& cache, const Fp8Entry& entry) {
+  const bool is_fp8 = cache.type == DType::kFp8;
+  require(queue,
+          (is_fp8 || cache.type == DType::kBF16) &&
+              cache.shape[2] == (is_fp8 ? entry.bytes() : entry.values()) &&
+              holds_vectors(cache.data, cache, size_of(cache.type)),
+          "the cache must be BF16 or FP8, with entries of the op's width");
+}
+
+void require_mla_cache(const Queue& queue, const KvLayer& cache) {
+  require_cache(queue, cache, Fp8Entry::mla(kMlaLatent, kMlaRope));
+}
+
+void require_gqa_cache(const Queue& queue, const KvLayer& cache, int64_t width) {
+  require(queue, width == 64 || width == 128, "head_dim must be 64 or 128");
+  require_cache(queue, cache, Fp8Entry::gqa(kv_heads_of(cache, width), width));
+}
+
+void require_index_codes(const Queue& queue, const ConstActivations<3>& query,
+                         const IndexCache& cache) {
+  require(queue,
+          query.type == DType::kFp8 && cache.keys.type == DType::kFp8 &&
+              query.shape[1] <= kMaxIndexHeads && query.shape[2] == kIndexWidth,
+          "the index must be FP8, with up to 64 heads of 128");
 }
 
 }  // namespace
+
+void CudaOps::set_workload(const Workload& workload) {
+  attention_ = AttentionScratch(workload);
+  index_ = IndexScratch(workload);
+  queue_.power_of_two_scales = workload.power_of_two_scales;
+}
 
 void CudaOps::run(const Embed& op) {
   const MatrixView& table = packed(op.table).matrix.view;
@@ -100,8 +128,8 @@ void CudaOps::run(const GatherRows& op) {
 
 void CudaOps::run(const MlaStore& op) {
   queue_.begin_op("MlaStore ({} tokens, {} heads)", op.query.shape[0], op.query.shape[1]);
-  require_vectors(queue_, op.query, op.compressed, op.gain, op.cache);
-  require_mla_widths(queue_, op.cache, op.query.shape[2], kMlaNope + kMlaRope);
+  require_vectors(queue_, op.query, op.compressed, op.gain);
+  require_mla_cache(queue_, op.cache);
   launch_mla_store(queue_, op);
 }
 
@@ -114,13 +142,15 @@ void CudaOps::run(const MlaAbsorb& op) {
 void CudaOps::run(const MlaDecode& op) {
   queue_.begin_op("MlaDecode ({} tokens of {} sequences, {} heads)", op.query.shape[0],
                   op.sequences.rows.shape[0], op.query.shape[1]);
-  require_vectors(queue_, op.query, op.cache, op.out);
-  require_mla_widths(queue_, op.cache, op.query.shape[2], kMlaLatent + kMlaRope);
+  require_vectors(queue_, op.query, op.out);
+  require_mla_cache(queue_, op.cache);
+  require(queue_, op.query.shape[2] == kMlaLatent + kMlaRope, "queries must be 576 wide");
   launch_attention(queue_,
                    {.form = AttentionForm::kMlaAbsorbed,
                     .query = op.query.as<BF16>(),
-                    .cache = op.cache.as<BF16>(),
+                    .cache = op.cache,
                     .sequences = op.sequences,
+                    .selected = op.selected,
                     .softmax_scale = op.softmax_scale,
                     .out = op.out.as<BF16>()},
                    attention_);
@@ -135,16 +165,18 @@ void CudaOps::run(const MlaValues& op) {
 void CudaOps::run(const MlaPrefill& op) {
   queue_.begin_op("MlaPrefill ({} tokens, {} keys, {} heads)", op.query.shape[0], op.length,
                   op.query.shape[1]);
-  require_vectors(queue_, op.query, op.cache, op.out);
-  require_mla_widths(queue_, op.cache, op.query.shape[2], kMlaNope + kMlaRope);
+  require_vectors(queue_, op.query, op.out);
+  require_mla_cache(queue_, op.cache);
+  require(queue_, op.query.shape[2] == kMlaNope + kMlaRope && op.out.shape[2] == kMlaValue,
+          "queries must be 192 wide and values 128");
   run_mla_prefill(queue_, op, attention_);
 }
 
 void CudaOps::run(const GqaStore& op) {
   const auto [tokens, heads, width] = op.query.shape;
   queue_.begin_op("GqaStore ({} tokens, {} heads of {})", tokens, heads, width);
-  require_vectors(queue_, op.query, op.key, op.value, op.cache);
-  require(queue_, width % 16 == 0, "head_dim must be a multiple of 16");
+  require_vectors(queue_, op.query, op.key, op.value);
+  require_gqa_cache(queue_, op.cache, width);
   launch_gqa_store(queue_, op);
 }
 
@@ -152,17 +184,33 @@ void CudaOps::run(const GqaAttention& op) {
   const auto [tokens, heads, width] = op.query.shape;
   queue_.begin_op("GqaAttention ({} tokens of {} sequences, {} heads)", tokens,
                   op.sequences.rows.shape[0], heads);
-  require_vectors(queue_, op.query, op.cache, op.out);
-  require(queue_, width == 64 || width == 128, "head_dim must be 64 or 128");
+  require_vectors(queue_, op.query, op.out);
+  require_gqa_cache(queue_, op.cache, width);
   launch_attention(queue_,
                    {.form = width == 64 ? AttentionForm::kGqa64 : AttentionForm::kGqa128,
                     .query = op.query.as<BF16>(),
-                    .cache = op.cache.as<BF16>(),
-                    .kv_heads = static_cast<int32_t>(op.cache.shape[2] / 2 / width),
+                    .cache = op.cache,
+                    .kv_heads = static_cast<int32_t>(kv_heads_of(op.cache, width)),
                     .sequences = op.sequences,
                     .softmax_scale = op.softmax_scale,
                     .out = op.out.as<BF16>()},
                    attention_);
+}
+
+void CudaOps::run(const IndexStore& op) {
+  queue_.begin_op("IndexStore ({} tokens, {} heads)", op.query.shape[0], op.query.shape[1]);
+  require_vectors(queue_, op.query, op.key, op.gain, op.bias);
+  require_index_codes(queue_, op.query_codes, op.cache);
+  require(queue_, op.rope.shape[1] == kMlaRope, "64 values must be rotated");
+  launch_index_store(queue_, op);
+}
+
+void CudaOps::run(const IndexSelect& op) {
+  queue_.begin_op("IndexSelect ({} tokens of {} sequences, top {})", op.selected.shape[0],
+                  op.sequences.rows.shape[0], op.selected.shape[1]);
+  require_index_codes(queue_, op.query_codes, op.cache);
+  require(queue_, index_.rows > 0, "the workload has no indexer");
+  launch_index_select(queue_, op, index_);
 }
 
 void CudaOps::run(const Route& op) {
@@ -190,6 +238,11 @@ void CudaOps::run(const Combine& op) {
 void CudaOps::run(const Sample& op) {
   queue_.begin_op("Sample ({} rows, vocabulary {})", op.rows.shape[0], op.logits.shape[1]);
   launch_sample(queue_, op);
+}
+
+void CudaOps::run(const AcceptDrafts& op) {
+  queue_.begin_op("AcceptDrafts ({} rows, {} passes)", op.rows.shape[0], op.next_tokens.shape[0]);
+  launch_accept_drafts(queue_, op);
 }
 
 void CudaOps::run(const Logprobs& op) {

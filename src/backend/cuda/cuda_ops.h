@@ -10,7 +10,7 @@ class CudaOps final : public Ops {
  public:
   explicit CudaOps(Queue& queue) : queue_(queue) {}
 
-  void set_workload(const Workload& workload) { attention_ = AttentionScratch(workload); }
+  void set_workload(const Workload& workload);
 
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
@@ -26,6 +26,8 @@ class CudaOps final : public Ops {
   void run(const MlaPrefill& op) override;
   void run(const GqaStore& op) override;
   void run(const GqaAttention& op) override;
+  void run(const IndexStore& op) override;
+  void run(const IndexSelect& op) override;
 
   void run(const Route& op) override;
   void run(const RunExperts& op) override;
@@ -33,10 +35,12 @@ class CudaOps final : public Ops {
 
   void run(const Sample& op) override;
   void run(const Logprobs& op) override;
+  void run(const AcceptDrafts& op) override;
 
  private:
   Queue& queue_;
   AttentionScratch attention_{Workload{}};
+  IndexScratch index_{Workload{}};
 };
 
 }  // namespace shoal::cuda

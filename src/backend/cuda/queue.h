@@ -29,6 +29,8 @@ class Queue {
  public:
   explicit Queue(Runtime& runtime);
 
+  bool power_of_two_scales = false;  // As in the Workload.
+
   int multiprocessors() const { return multiprocessors_; }
 
   void begin_op(const char* format, int64_t first, int64_t second = 0, int64_t third = 0);

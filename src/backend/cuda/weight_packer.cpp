@@ -10,20 +10,29 @@ namespace {
 
 constexpr int64_t kStageBytes = 16 * kMiB;
 
-// Writes `count` values, `step` apart from element `first`, as FP8 if they are and else as BF16.
-void convert(const MatrixSource& source, int64_t first, int64_t step, int64_t count,
-             std::byte* out) {
-  const int64_t size = size_of(source.type);
-  if (step == 1 && (source.type == DType::kFp8 || source.type == DType::kBF16)) {
-    std::memcpy(out, source.data + first * size, count * size);
-  } else if (source.type == DType::kFp8) {
-    for (int64_t i = 0; i < count; ++i) out[i] = source.data[first + i * step];
-  } else {
-    auto* values = reinterpret_cast<BF16*>(out);
-    for (int64_t i = 0; i < count; ++i) {
-      values[i] = to_bf16(load_as_float(source.type, source.data, first + i * step));
-    }
+// As FP8 if `layout` is, and else as BF16.
+void convert(const MatrixSource& source, int64_t row, int64_t column, const MatrixLayout& layout,
+             std::byte* out, int64_t index) {
+  const int64_t element = row * source.row_stride + column;
+  if (layout.is_fp8()) {
+    out[index] = source.data[element];
+    return;
   }
+  float value = load_as_float(source.type, source.data, element);
+  if (source.type == DType::kFp8) {
+    value *= source.scales[row / kFp8Block * source.scale_stride + column / kFp8Block];
+  }
+  reinterpret_cast<BF16*>(out)[index] = to_bf16(value);
+}
+
+void convert_row(const MatrixSource& source, int64_t row, const MatrixLayout& layout,
+                 std::byte* out) {
+  if (source.type == (layout.is_fp8() ? DType::kFp8 : DType::kBF16)) {
+    std::memcpy(out, source.data + row * source.row_stride * size_of(source.type),
+                layout.row_bytes());
+    return;
+  }
+  for (int64_t i = 0; i < source.columns; ++i) convert(source, row, i, layout, out, i);
 }
 
 }  // namespace
@@ -59,7 +68,7 @@ std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixS
   result->expand = allocate(expand_layout(shape));
   result->absorb = allocate(absorb_layout(shape));
   write_part(result->expand, 0, source);
-  write_transposed_keys(result->absorb, source);
+  write_transposed_keys(result->absorb, shape, source);
   return result;
 }
 
@@ -73,13 +82,11 @@ DeviceMatrix WeightPacker::allocate(const MatrixLayout& layout) {
 void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const MatrixSource& source) {
   const MatrixLayout& layout = matrix.view.layout;
   SHOAL_CHECK(source.columns == layout.columns && first_row + source.rows <= layout.rows &&
-                  (source.type == DType::kFp8) == layout.is_fp8(),
+                  (source.type == DType::kFp8 || !layout.is_fp8()),
               "a {} x {} {} part starts at row {} of a {} x {} matrix", source.rows, source.columns,
               name_of(source.type), first_row, layout.rows, layout.columns);
   write_rows(matrix.values.get() + first_row * layout.row_bytes(), source.rows, layout.row_bytes(),
-             [&](int64_t row, std::byte* out) {
-               convert(source, row * source.row_stride, 1, source.columns, out);
-             });
+             [&](int64_t row, std::byte* out) { convert_row(source, row, layout, out); });
   if (!layout.is_fp8()) return;
 
   const int64_t row_bytes = 4 * layout.column_blocks();
@@ -90,15 +97,18 @@ void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const Mat
              });
 }
 
-// A head's W_UK is one row of scale blocks, so its transpose is one column of them.
-void WeightPacker::write_transposed_keys(DeviceMatrix& matrix, const MatrixSource& source) {
+// If it stays FP8, a head's W_UK is one row of scale blocks, so its transpose is one column of
+// them.
+void WeightPacker::write_transposed_keys(DeviceMatrix& matrix, const MlaUpShape& shape,
+                                         const MatrixSource& source) {
   static_assert(kMlaNope == kFp8Block && kMlaValue == kFp8Block);
   const MatrixLayout& layout = matrix.view.layout;
   write_rows(matrix.values.get(), layout.rows, layout.row_bytes(),
              [&](int64_t row, std::byte* out) {
-               const int64_t first_key_row = row / kMlaLatent * (kMlaNope + kMlaValue);
-               convert(source, first_key_row * source.row_stride + row % kMlaLatent,
-                       source.row_stride, kMlaNope, out);
+               const int64_t first_key_row = row / kMlaLatent * (shape.nope + shape.value);
+               for (int64_t i = 0; i < shape.nope; ++i) {
+                 convert(source, first_key_row + i, row % kMlaLatent, layout, out, i);
+               }
              });
   if (!layout.is_fp8()) return;
 

@@ -27,7 +27,8 @@ class WeightPacker {
 
   DeviceMatrix allocate(const MatrixLayout& layout);
   void write_part(DeviceMatrix& matrix, int64_t first_row, const MatrixSource& source);
-  void write_transposed_keys(DeviceMatrix& matrix, const MatrixSource& source);
+  void write_transposed_keys(DeviceMatrix& matrix, const MlaUpShape& shape,
+                             const MatrixSource& source);
   void write_rows(std::byte* to, int64_t rows, int64_t row_bytes, const RowWriter& write_row);
 
   Device& device_;

@@ -3,29 +3,32 @@
 #include <functional>
 
 #include "backend/reference/reference_ops.h"
+#include "ops/fp8_cache.h"
 
 namespace shoal::reference {
 namespace {
 
-enum class Pairing { kInterleaved, kHalfSplit };
+// In these two, `entry` gives the cache's shape whether or not it is FP8.
+void store(const std::vector<float>& values, const Fp8Entry& entry, const KvLayer& cache,
+           int64_t slot) {
+  const int64_t first = slot * cache.shape[2];
+  if (cache.type == DType::kFp8) return entry.write(values.data(), cache.data + first);
+  std::ranges::copy(values, cache.as<float>().data + first);
+}
 
-void rotate(float* values, View<const float, 1> cos_sin, Pairing pairing) {
-  const int64_t pairs = cos_sin.shape[0] / 2;
-  for (int64_t i = 0; i < pairs; ++i) {
-    float& a = values[pairing == Pairing::kInterleaved ? 2 * i : i];
-    float& b = values[pairing == Pairing::kInterleaved ? 2 * i + 1 : i + pairs];
-    const float rotated_a = a * cos_sin[i] - b * cos_sin[pairs + i];
-    b = a * cos_sin[pairs + i] + b * cos_sin[i];
-    a = rotated_a;
+// A sequence's entries: [length, values].
+std::vector<float> load(const Fp8Entry& entry, const KvLayer& cache, const PageId* pages,
+                        int64_t length) {
+  std::vector<float> values(length * entry.values());
+  for (int64_t j = 0; j < length; ++j) {
+    const int64_t first = slot_of(pages, cache.shape[1], j) * cache.shape[2];
+    if (cache.type == DType::kFp8) {
+      entry.read(cache.data + first, &values[j * entry.values()]);
+    } else {
+      std::copy_n(cache.as<float>().data + first, entry.values(), &values[j * entry.values()]);
+    }
   }
-}
-
-float* entry_at(const KvLayer& cache, int64_t slot) {
-  return cache.as<float>().data + slot * cache.shape[2];
-}
-
-const float* entry_of(const KvLayer& cache, const PageId* pages, int64_t position) {
-  return entry_at(cache, slot_of(pages, cache.shape[1], position));
+  return values;
 }
 
 using VectorAt = std::function<const float*(int64_t position)>;
@@ -46,17 +49,23 @@ void attend(View<const float, 1> query, int64_t keys, const VectorAt& key, const
 
 // Attention in which head h finds its key and its value at fixed offsets in each cache entry.
 template <class Op>
-void attend_in_place(const Op& op, const std::function<int64_t(int64_t head)>& key_offset,
-                     int64_t value_offset) {
+void attend_in_place(const Op& op, const Fp8Entry& entry,
+                     const std::function<int64_t(int64_t head)>& key_offset, int64_t value_offset,
+                     View<const int32_t, 2> selected = {}) {
+  const bool sparse = selected.data != nullptr;
   const View<const float, 3> query = op.query.template as<float>();
   for (int64_t s = 0; s < op.sequences.rows.shape[0]; ++s) {
     const Sequence& sequence = op.sequences.rows[s];
-    const PageId* pages = op.sequences.pages.data + sequence.first_page;
+    const std::vector<float> entries =
+        load(entry, op.cache, op.sequences.pages.data + sequence.first_page, sequence.length);
     for (int64_t t = 0; t < sequence.tokens; ++t) {
       const int64_t row = sequence.first_token + t;
-      const int64_t keys = sequence.length == 0 ? 0 : sequence.length - sequence.tokens + t + 1;
+      int64_t keys = sequence.length == 0 ? 0 : sequence.length - sequence.tokens + t + 1;
+      if (sparse) keys = std::min(keys, selected.shape[1]);
       for (int64_t head = 0; head < query.shape[1]; ++head) {
-        const auto key = [&](int64_t j) { return entry_of(op.cache, pages, j) + key_offset(head); };
+        const auto key = [&](int64_t j) {
+          return &entries[(sparse ? selected[row][j] : j) * entry.values() + key_offset(head)];
+        };
         const auto value = [&](int64_t j) { return key(j) + value_offset; };
         attend(query[row][head], keys, key, value, op.softmax_scale,
                op.out.template as<float>()[row][head]);
@@ -77,6 +86,17 @@ const PlainMatrix& plain(const MlaUp* weights) {
 
 }  // namespace
 
+void rotate(float* values, View<const float, 1> cos_sin, Pairing pairing) {
+  const int64_t pairs = cos_sin.shape[0] / 2;
+  for (int64_t i = 0; i < pairs; ++i) {
+    float& a = values[pairing == Pairing::kInterleaved ? 2 * i : i];
+    float& b = values[pairing == Pairing::kInterleaved ? 2 * i + 1 : i + pairs];
+    const float rotated_a = a * cos_sin[i] - b * cos_sin[pairs + i];
+    b = a * cos_sin[pairs + i] + b * cos_sin[i];
+    a = rotated_a;
+  }
+}
+
 void softmax(std::span<float> values) {
   const float largest = std::ranges::max(values);
   double sum = 0;  // A vocabulary's worth of terms would lose digits in FP32.
@@ -96,10 +116,11 @@ void ReferenceOps::run(const MlaStore& op) {
     for (int64_t head = 0; head < query.shape[1]; ++head) {
       rotate(query[t][head].data + query.shape[2] - rope, cos_sin, Pairing::kInterleaved);
     }
-    float* entry = entry_at(op.cache, op.tokens[t].slot);
-    std::copy_n(op.compressed.as<float>()[t].data, latent + rope, entry);
-    rms_norm(entry, op.gain, op.epsilon, entry);
-    rotate(entry + latent, cos_sin, Pairing::kInterleaved);
+    const float* compressed = op.compressed.as<float>()[t].data;
+    std::vector<float> entry(compressed, compressed + latent + rope);
+    rms_norm(entry.data(), op.gain, op.epsilon, entry.data());
+    rotate(&entry[latent], cos_sin, Pairing::kInterleaved);
+    store(entry, Fp8Entry::mla(latent, rope), op.cache, op.tokens[t].slot);
   }
 }
 
@@ -126,7 +147,10 @@ void ReferenceOps::run(const MlaAbsorb& op) {
 }
 
 void ReferenceOps::run(const MlaDecode& op) {
-  attend_in_place(op, [](int64_t) { return int64_t{0}; }, 0);
+  const int64_t latent = op.out.shape[2];
+  attend_in_place(
+      op, Fp8Entry::mla(latent, op.query.shape[2] - latent), [](int64_t) { return int64_t{0}; }, 0,
+      op.selected);
 }
 
 void ReferenceOps::run(const MlaValues& op) {
@@ -148,8 +172,10 @@ void ReferenceOps::run(const MlaPrefill& op) {
   const auto latents = all.slice(1, 0, shape.latent);
   const auto keys = all.slice(1, shape.latent, key_width);
   const auto values = all.slice(1, shape.latent + key_width, shape.value);
+  const Fp8Entry layout = Fp8Entry::mla(shape.latent, key_width - shape.nope);
+  const std::vector<float> entries = load(layout, op.cache, op.pages.data, op.length);
   for (int64_t j = 0; j < op.length; ++j) {
-    const float* entry = entry_of(op.cache, op.pages.data, j);
+    const float* entry = &entries[j * layout.values()];
     std::copy_n(entry, shape.latent, latents[j].data);
     std::copy_n(entry + shape.latent, key_width - shape.nope, keys[j].data + shape.nope);
   }
@@ -174,20 +200,23 @@ void ReferenceOps::run(const GqaStore& op) {
     for (int64_t head = 0; head < op.query.shape[1]; ++head) {
       rotate(op.query.as<float>()[t][head].data, cos_sin, Pairing::kHalfSplit);
     }
-    float* entry = entry_at(op.cache, op.tokens[t].slot);
+    std::vector<float> entry(2 * kv_heads * width);
     for (int64_t head = 0; head < kv_heads; ++head) {
-      std::copy_n(op.key.as<float>()[t][head].data, width, entry + head * width);
-      rotate(entry + head * width, cos_sin, Pairing::kHalfSplit);
-      std::copy_n(op.value.as<float>()[t][head].data, width, entry + (kv_heads + head) * width);
+      std::copy_n(op.key.as<float>()[t][head].data, width, &entry[head * width]);
+      rotate(&entry[head * width], cos_sin, Pairing::kHalfSplit);
+      std::copy_n(op.value.as<float>()[t][head].data, width, &entry[(kv_heads + head) * width]);
     }
+    store(entry, Fp8Entry::gqa(kv_heads, width), op.cache, op.tokens[t].slot);
   }
 }
 
 void ReferenceOps::run(const GqaAttention& op) {
   const int64_t width = op.query.shape[2];
-  const int64_t kv_heads = op.cache.shape[2] / 2 / width;
+  const int64_t kv_heads = kv_heads_of(op.cache, width);
   const int64_t group = op.query.shape[1] / kv_heads;
-  attend_in_place(op, [&](int64_t head) { return head / group * width; }, kv_heads * width);
+  attend_in_place(
+      op, Fp8Entry::gqa(kv_heads, width), [&](int64_t head) { return head / group * width; },
+      kv_heads * width);
 }
 
 }  // namespace shoal::reference

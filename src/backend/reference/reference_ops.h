@@ -33,6 +33,7 @@ struct PlainMlaUp final : MlaUp {
 
 float dot(const float* a, const float* b, int64_t count);
 void rms_norm(const float* in, View<const float, 1> gain, float epsilon, float* out);
+void rotate(float* values, View<const float, 1> cos_sin, Pairing pairing);
 void softmax(std::span<float> values);
 // out[t, r] = in[t] . weight[first_row + r], for each column r of out.
 void multiply(View<const float, 2> in, const PlainMatrix& weight, int64_t first_row,
@@ -58,6 +59,8 @@ class ReferenceOps final : public Ops {
   void run(const MlaPrefill& op) override;
   void run(const GqaStore& op) override;
   void run(const GqaAttention& op) override;
+  void run(const IndexStore& op) override;
+  void run(const IndexSelect& op) override;
 
   void run(const Route& op) override;
   void run(const RunExperts& op) override;
@@ -65,6 +68,7 @@ class ReferenceOps final : public Ops {
 
   void run(const Sample& op) override;
   void run(const Logprobs& op) override;
+  void run(const AcceptDrafts& op) override;
 };
 
 }  // namespace shoal::reference

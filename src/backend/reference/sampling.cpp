@@ -85,6 +85,10 @@ void ReferenceOps::run(const Sample& op) {
   }
 }
 
+void ReferenceOps::run(const AcceptDrafts& op) {
+  for (int64_t r = 0; r < op.rows.shape[0]; ++r) op.run_row(r);
+}
+
 void ReferenceOps::run(const Logprobs& op) {
   std::vector<float> normalizers(op.logits.shape[0]);
   for (int64_t r = 0; r < op.logits.shape[0]; ++r) {

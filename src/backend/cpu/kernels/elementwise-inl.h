@@ -17,6 +17,8 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::cpu::HWY_NAMESPACE {
 
 inline constexpr hn::Rebind<hwy::bfloat16_t, FloatTag> kNarrow;
+// FP8 is decoded through FP16, whose exponent bias is larger by 8.
+inline constexpr float kFp8DecodedScale = 256;
 
 inline void widen(const BF16* in, int64_t count, float* out) {
   const auto* narrow_in = reinterpret_cast<const hwy::bfloat16_t*>(in);
@@ -30,6 +32,41 @@ inline void narrow(const float* in, int64_t count, BF16* out) {
   for_each_vector(0, count, [=](auto at) HWY_ATTR {
     at.store(kNarrow, hn::DemoteTo(kNarrow, at.load(kFloats, in)), narrow_out);
   });
+}
+
+inline void widen_codes(const Fp8* codes, float scale, int64_t count, BF16* out) {
+  constexpr hn::Rebind<int8_t, FloatTag> kCodes;
+  constexpr hn::Rebind<int16_t, FloatTag> kShorts;
+  constexpr hn::Rebind<uint16_t, FloatTag> kBits;
+  constexpr hn::Rebind<hwy::float16_t, FloatTag> kHalves;
+  const Floats factor = hn::Set(kFloats, scale * kFp8DecodedScale);
+  for_each_vector(0, count, [&](auto at) HWY_ATTR {
+    const auto wide =
+        hn::PromoteTo(kShorts, at.load(kCodes, reinterpret_cast<const int8_t*>(codes)));
+    // s eeee mmm becomes s 0eeee mmm0000000.
+    const auto bits = hn::ShiftLeft<7>(wide) & hn::Set(kShorts, static_cast<int16_t>(0xBF80));
+    const Floats values = hn::PromoteTo(kFloats, hn::BitCast(kHalves, bits)) * factor;
+    at.store(kBits, hn::TruncateTo(kBits, hn::ShiftRight<16>(hn::BitCast(kWords, values))),
+             reinterpret_cast<uint16_t*>(out));
+  });
+}
+
+inline void weigh_positive(const float* in, const float* weights, int64_t rows, float* out) {
+  constexpr int64_t kVectors = 4;  // Enough sums in flight to hide their latency.
+  for (int64_t first = 0; first < kPanelRows; first += kVectors * kLanes) {
+    Floats sums[kVectors];
+#pragma GCC unroll 4
+    for (Floats& sum : sums) sum = hn::Zero(kFloats);
+    for (int64_t row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kVectors; ++i) {
+        const Floats values = hn::LoadU(kFloats, in + row * kPanelRows + first + i * kLanes);
+        sums[i] = hn::MulAdd(hn::Set(kFloats, weights[row]), hn::ZeroIfNegative(values), sums[i]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kVectors; ++i) hn::StoreU(sums[i], kFloats, out + first + i * kLanes);
+  }
 }
 
 inline void blend(const float* a, float a_scale, const float* b, float b_scale, int64_t count,

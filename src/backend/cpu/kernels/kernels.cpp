@@ -22,6 +22,8 @@ Kernels kernels(std::string_view instruction_set) {
           .pack_transposed = pack_transposed,
           .widen = widen,
           .narrow = narrow,
+          .widen_codes = widen_codes,
+          .weigh_positive = weigh_positive,
           .blend = blend,
           .scale = scale,
           .rms_norm = rms_norm,

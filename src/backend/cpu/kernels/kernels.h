@@ -69,6 +69,10 @@ struct Kernels {
 
   void (*widen)(const BF16* in, int64_t count, float* out);
   void (*narrow)(const float* in, int64_t count, BF16* out);
+  // out = codes * scale, exactly if that is a power of two. NaN codes need a NaN scale.
+  void (*widen_codes)(const Fp8* codes, float scale, int64_t count, BF16* out);
+  // out[0..63] = the sum over rows, in order, of weights[row] * max(0, in[row, 0..63]).
+  void (*weigh_positive)(const float* in, const float* weights, int64_t rows, float* out);
   // out = a * a_scale + b * b_scale. Here and below, `out` may be an input.
   void (*blend)(const float* a, float a_scale, const float* b, float b_scale, int64_t count,
                 float* out);

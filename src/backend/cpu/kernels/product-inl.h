@@ -29,8 +29,6 @@ inline constexpr int kTileRows = 6;
 
 // With more rows than this, an FP8 block is decoded once into BF16, not once in every tile.
 inline constexpr int kDirectFp8Rows = 4;
-// FP8 is decoded through FP16, whose exponent bias is larger by 8.
-inline constexpr float kFp8DecodedScale = 256;
 
 // The strips of a tile: as many as the registers hold beside their weights and one input.
 constexpr int tile_strips(int rows) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/attention/flash.cuh"
+#include "base/error.h"
 
 namespace shoal::cuda {
 namespace {
@@ -39,39 +40,63 @@ struct MergeKernel {
   }
 };
 
-template <class Form, int RowWarps, int ColumnWarps>
-void launch_shaped(Queue& queue, const Attention& op, const AttentionScratch& layout) {
-  using Kernel = FlashKernel<Form, RowWarps, ColumnWarps>;
-  const int64_t tokens = op.query.shape[0];
+template <class Kernel>
+void launch_pass(Queue& queue, Attention op, const TokenPass& pass,
+                 const AttentionScratch& layout) {
+  op.query = op.query.rows(pass.first_token, pass.tokens);
+  op.out = op.out.rows(pass.first_token, pass.tokens);
   const int64_t heads = op.query.shape[1];
   const int64_t group = heads / op.kv_heads;
   const int64_t sequences = op.sequences.rows.shape[0];
-  const int64_t tile_numbers = query_tile_numbers(tokens, sequences, group, Kernel::kRows);
+  int64_t tile_numbers = query_tile_numbers(pass.tokens, sequences, group, Kernel::kRows);
+  int64_t busy_tiles = std::max(sequences, ceil_div(pass.tokens * group, Kernel::kRows));
+  if (op.selected.data != nullptr) {
+    op.selected = op.selected.rows(pass.first_token, pass.tokens);
+    busy_tiles = tile_numbers = pass.tokens * ceil_div(group, Kernel::kRows);
+  }
 
-  const int64_t busy_tiles = std::max(sequences, ceil_div(tokens * group, Kernel::kRows));
-  const int64_t splits = choose_key_splits(
-      busy_tiles * op.kv_heads, std::min(layout.max_splits, layout.partial_rows / (tokens * heads)),
-      queue.multiprocessors());
+  const int64_t most = std::min(layout.max_splits, layout.partial_rows / (pass.tokens * heads));
+  const int64_t splits = layout.fixed_splits ? layout.max_splits
+                                             : choose_key_splits(busy_tiles * op.kv_heads, most,
+                                                                 queue.multiprocessors());
   std::byte* scratch = queue.scratch(layout);
   const Partials partials{static_cast<int32_t>(splits), region<float>(scratch, layout.partials),
                           region<float>(scratch, layout.log_sums)};
 
-  launch(queue, {tile_numbers, splits, op.kv_heads},
-         Kernel{op, partials, static_cast<int32_t>(group), static_cast<int32_t>(tile_numbers)});
+  launch(
+      queue, {tile_numbers, splits, op.kv_heads},
+      Kernel{op, pass, partials, static_cast<int32_t>(group), static_cast<int32_t>(tile_numbers)});
   if (splits > 1) launch_threads(queue, op.out.elements() / kVector, MergeKernel{partials, op.out});
 }
 
-template <class Form>
-void launch_wide(Queue& queue, const Attention& op, const AttentionScratch& layout) {
-  launch_shaped<Form, Form::kWideRowWarps, Form::kWideColumnWarps>(queue, op, layout);
+// Where the splits cannot give way to the scratch's size, the tokens do.
+template <class Kernel>
+void launch_passes(Queue& queue, const Attention& op, const AttentionScratch& layout) {
+  const auto [tokens, heads, width] = op.query.shape;
+  const int64_t most =
+      layout.fixed_splits ? layout.partial_rows / (heads * layout.max_splits) : tokens;
+  SHOAL_CHECK(most > 0, "{} heads exceed the reserved workload", heads);
+  for_each_pass(op.sequences.rows, op.only, tokens, most,
+                [&](const TokenPass& pass) { launch_pass<Kernel>(queue, op, pass, layout); });
 }
 
-// When no sequence has more than 16 rows, four warps share them.
-template <class Form>
+template <class Form, template <class, int> class Loader>
+using WideKernel = FlashKernel<Form, Loader, Form::kWideRowWarps, Form::kWideColumnWarps>;
+
+// When no tile would have more than 16 rows, four warps share them.
+template <class Form, template <class, int> class Loader>
 void launch_narrow_or_wide(Queue& queue, const Attention& op, const AttentionScratch& layout) {
-  const int64_t rows = op.sequences.max_tokens * op.query.shape[1] / op.kv_heads;
-  if (rows <= 16) return launch_shaped<Form, 1, 4>(queue, op, layout);
-  launch_wide<Form>(queue, op, layout);
+  const int64_t tokens = op.selected.data != nullptr ? 1 : op.sequences.max_tokens;
+  if (tokens * op.query.shape[1] / op.kv_heads <= 16) {
+    return launch_passes<FlashKernel<Form, Loader, 1, 4>>(queue, op, layout);
+  }
+  launch_passes<WideKernel<Form, Loader>>(queue, op, layout);
+}
+
+template <class Form>
+void launch_form(Queue& queue, const Attention& op, const AttentionScratch& layout) {
+  if (op.cache.type == DType::kFp8) return launch_narrow_or_wide<Form, Fp8Keys>(queue, op, layout);
+  launch_narrow_or_wide<Form, Bf16Keys>(queue, op, layout);
 }
 
 }  // namespace
@@ -79,13 +104,13 @@ void launch_narrow_or_wide(Queue& queue, const Attention& op, const AttentionScr
 void launch_attention(Queue& queue, const Attention& attention, const AttentionScratch& layout) {
   switch (attention.form) {
     case AttentionForm::kGqa64:
-      return launch_narrow_or_wide<GqaForm<64>>(queue, attention, layout);
+      return launch_form<GqaForm<64>>(queue, attention, layout);
     case AttentionForm::kGqa128:
-      return launch_narrow_or_wide<GqaForm<128>>(queue, attention, layout);
+      return launch_form<GqaForm<128>>(queue, attention, layout);
     case AttentionForm::kMlaAbsorbed:
-      return launch_narrow_or_wide<AbsorbedMlaForm>(queue, attention, layout);
+      return launch_form<AbsorbedMlaForm>(queue, attention, layout);
     case AttentionForm::kMlaExpanded:
-      return launch_wide<ExpandedMlaForm>(queue, attention, layout);
+      return launch_passes<WideKernel<ExpandedMlaForm, Bf16Keys>>(queue, attention, layout);
   }
 }
 

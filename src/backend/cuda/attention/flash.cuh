@@ -3,21 +3,22 @@
 // Attention with a running softmax, for every form in forms.cuh.
 //
 // A block takes a tile of one sequence's rows, one KV head and one split of the keys. Its queries
-// stay in shared memory while keys stream through two stages, 64 at a time. Each row of warps owns
+// stay in shared memory while keys stream through it, 64 at a time. Each row of warps owns
 // 16 rows. Several warps in a row share the keys for the scores, trade maxima and weights through
 // shared memory, and share the columns for the values.
 //
 // Keys that no row of the block may see are never read, since they may be NaN. Key tiles start at
-// multiples of 64, and a tile that a row cannot see changes none of its bits. So without splits a
-// row's result depends on its position alone, whatever the block's shape.
+// multiples of 64, a row's own position decides which of them each split has, and a tile that a row
+// cannot see changes none of its bits. So a row's result depends on its position and the number of
+// splits alone, whatever the block's shape.
+//
+// In sparse attention each token is a sequence of its own, whose keys are the selected positions.
 
 #include <cmath>
 #include <numbers>
 
-#include "backend/cuda/attention/forms.cuh"
-#include "backend/cuda/attention/tiling.h"
-#include "backend/cuda/kernel/panel.cuh"
-#include "backend/cuda/kernel/reduce.cuh"
+#include "backend/cuda/attention/key_loaders.cuh"
+#include "backend/cuda/attention/query_tiles.cuh"
 
 namespace shoal::cuda {
 
@@ -28,7 +29,7 @@ struct Partials {
   float* log_sums = nullptr;  // [tokens, heads, splits], base 2; -infinity if a split is empty
 };
 
-template <class Form, int RowWarps, int ColumnWarps>
+template <class Form, template <class, int> class Loader, int RowWarps, int ColumnWarps>
 struct FlashKernel {
   static constexpr int kThreads = RowWarps * ColumnWarps * kWarpSize;
   static constexpr int kRows = RowWarps * 16;
@@ -38,25 +39,28 @@ struct FlashKernel {
   static constexpr int kKeySteps = kTileKeys / 16;
   static constexpr bool kSharesRows = ColumnWarps > 1;
 
-  using Stage = Panel<kTileKeys>[Form::kPanels];
+  using Keys = Loader<Form, kThreads>;
+  using Stage = KeyStage<Form>;
   using Scores = float[kWarpKeys / 8][4];
   using Weights = uint32_t[kKeySteps][4];  // A operands: a whole tile's softmax terms, in BF16
 
+  struct alignas(8) KeyRange {
+    int32_t first;
+    int32_t end;
+  };
+
   // The block's part of the work.
-  struct Task {
-    Sequence sequence;
-    int32_t first_row;  // Among the sequence's.
-    int32_t rows;
-    int32_t first_key;
-    int32_t end_key;
+  struct Task : QueryTile {
+    KeyRange keys;
   };
 
   struct Shared {
     Panel<kRows> query[Form::kKeyPanels];
-    Stage stages[2];
+    Keys keys;
     Panel<kSharesRows ? kRows : 1> weights;
     float maxima[ColumnWarps][kRows];
-    Task task;  // Here it takes no registers.
+    Task task;  // Here these two take no registers.
+    KeyRange ranges[kRows];
   };
 
   // A thread holds parts of two rows. Register i of a sum belongs to its row i / 2.
@@ -66,7 +70,8 @@ struct FlashKernel {
     float values[kWarpValues / 8][4];
   };
 
-  Attention op;
+  Attention op;  // Its rows are those of the pass.
+  TokenPass pass;
   Partials partials;
   int32_t group;  // Heads for each KV head.
   int32_t tile_numbers;
@@ -79,28 +84,26 @@ struct FlashKernel {
     sync_block();
     const Task& task = shared.task;
     if (task.rows == 0) return;
-    if (task.first_key < task.end_key) {
+    if (thread_index() < kRows) shared.ranges[thread_index()] = keys_of(task, thread_index());
+    if (task.keys.first < task.keys.end) {
       load_queries(shared, task);
-      load_keys(shared.stages[0], task, task.first_key);
+      load_keys(shared, 0, task.keys.first);
     }
     // Where warps share rows, the branch would cost the widest block registers that it lacks.
     const bool warp_is_live = kSharesRows || warp_row() < task.rows;
-    const int32_t positions[2] = {position_of(task, row_of(0)), position_of(task, row_of(1))};
     Running running{{-kInfinity, -kInfinity}, {}, {}};
 
-    for (int32_t key = task.first_key, stage = 0; key < task.end_key;
-         key += kTileKeys, stage ^= 1) {
-      wait_for_copies<0>();
-      sync_block();  // This stage is whole, and the other is free.
-      if (key + kTileKeys < task.end_key)
-        load_keys(shared.stages[stage ^ 1], task, key + kTileKeys);
+    for (int32_t key = task.keys.first, turn = 0; key < task.keys.end;
+         key += kTileKeys, turn ^= 1) {
+      Stage& stage = shared.keys.finish(turn);
+      if (key + kTileKeys < task.keys.end) load_keys(shared, turn ^ 1, key + kTileKeys);
 
       Scores scores = {};
-      if (warp_is_live) multiply_keys(shared, shared.stages[stage], scores);
-      scale_and_mask(scores, key, positions);
+      if (warp_is_live) multiply_keys(shared, stage, scores);
+      scale_and_mask(shared, scores, key);
       Weights weights;
       softmax_step(shared, scores, running, weights);
-      if (warp_is_live) multiply_values(shared.stages[stage], weights, running);
+      if (warp_is_live) multiply_values(stage, weights, running);
     }
     store(task, running);
   }
@@ -111,8 +114,14 @@ struct FlashKernel {
     return warp_row() + place_in_sum(lane_index(), 2 * half).row;
   }
 
-  SHOAL_DEVICE int32_t position_of(const Task& task, int row) const {
-    return task.sequence.length - task.sequence.tokens + (task.first_row + row) / group;
+  // Those of this block's split. Both ends rise with the row.
+  SHOAL_DEVICE KeyRange keys_of(const QueryTile& tile, int row) const {
+    const Sequence& sequence = tile.sequence;
+    // At most 0 for padding.
+    const int32_t visible = sequence.length - sequence.tokens + (tile.first_row + row) / group + 1;
+    const int32_t span = keys_per_split(visible, partials.splits);
+    const int32_t first = static_cast<int32_t>(block_index().y) * span;
+    return {first, first + span < visible ? first + span : visible};
   }
   SHOAL_DEVICE int64_t token_of(const Task& task, int row) const {
     return task.sequence.first_token + (task.first_row + row) / group;
@@ -121,32 +130,20 @@ struct FlashKernel {
     return block_index().z * group + (task.first_row + row) % group;
   }
 
-  SHOAL_DEVICE Sequence sequence_at(int32_t index) const {
-    return op.sequences.rows.data != nullptr ? op.sequences.rows[index] : op.only;
+  SHOAL_DEVICE QueryTile find_sparse_tile(int32_t number) const {
+    const int32_t token_tiles = (group + kRows - 1) / kRows;
+    Sequence token = find_token(pass, number / token_tiles);
+    const auto top_k = static_cast<int32_t>(op.selected.shape[1]);
+    if (token.length > top_k) token.length = top_k;
+    return token.tokens == 0 ? QueryTile{} : tile_of(token, number % token_tiles, group, kRows);
   }
 
   SHOAL_DEVICE Task find_task() const {
     // Late rows have the most keys, so they start first.
-    const int64_t tile = tile_numbers - 1 - block_index().x;
-    int32_t owner = -1;
-    for (int32_t index = lane_index(); index < op.sequences.rows.shape[0]; index += kWarpSize) {
-      const Sequence sequence = sequence_at(index);
-      const int64_t within = tile - first_query_tile(sequence, index, group, kRows);
-      if (within >= 0 && within < query_tiles(sequence, group, kRows)) owner = index;
-    }
-    owner = warp_reduce(owner, Max());
-    if (owner < 0) return {};
-
-    Task task{sequence_at(owner)};
-    task.first_row =
-        static_cast<int32_t>(tile - first_query_tile(task.sequence, owner, group, kRows)) * kRows;
-    const int32_t rows_left = task.sequence.tokens * group - task.first_row;
-    task.rows = rows_left < kRows ? rows_left : kRows;
-    const int32_t span = keys_per_split(task.sequence.length, partials.splits);
-    const int32_t visible = position_of(task, task.rows - 1) + 1;  // At most 0 for padding.
-    task.first_key = static_cast<int32_t>(block_index().y) * span;
-    task.end_key = task.first_key + span < visible ? task.first_key + span : visible;
-    return task;
+    const int32_t number = tile_numbers - 1 - static_cast<int32_t>(block_index().x);
+    const QueryTile tile = op.selected.data != nullptr ? find_sparse_tile(number)
+                                                       : find_tile(pass, number, group, kRows);
+    return {tile, {keys_of(tile, 0).first, keys_of(tile, tile.rows - 1).end}};
   }
 
   SHOAL_DEVICE void load_queries(Shared& shared, const Task& task) const {
@@ -164,31 +161,19 @@ struct FlashKernel {
     }
   }
 
-  SHOAL_DEVICE void load_keys(Stage& stage, const Task& task, int32_t first_key) const {
-    using Fill = PanelFill<kTileKeys, kThreads>;
+  SHOAL_DEVICE void load_keys(Shared& shared, int turn, int32_t first_key) const {
+    const Task& task = shared.task;
     const PageId* pages = op.sequences.pages.data + task.sequence.first_page;
     // Unsigned 32-bit values let the compiler narrow slot_of's division.
     const auto page_size = static_cast<uint32_t>(op.cache.shape[1]);
-    KeyPlace keys[Fill::kRounds];
-    SHOAL_UNROLL
-    for (int round = 0; round < Fill::kRounds; ++round) {
-      const int32_t key = first_key + Fill::row(round);
-      const auto position = static_cast<uint32_t>(key < task.end_key ? key : first_key);
-      keys[round] = {op.cache.data + slot_of(pages, page_size, position) * op.cache.shape[2],
-                     position, block_index().z};
-    }
-    SHOAL_UNROLL
-    for (int round = 0; round < Fill::kRounds; ++round) {
-      const int row = Fill::row(round);
-      const int column = Fill::chunk() * 8;
-      SHOAL_UNROLL
-      for (int panel = 0; panel < Form::kPanels; ++panel) {
-        copy_async<kChunkBytes>(&stage[panel].at(row, Fill::chunk()),
-                                Form::panel(op, keys[round], panel) + column,
-                                first_key + row < task.end_key);
-      }
-    }
-    commit_copies();
+    const int rows = task.keys.end - first_key;
+    shared.keys.start(op, turn, rows, [&](int row) {
+      const int32_t key = first_key + (row < rows ? row : 0);
+      const auto position = static_cast<uint32_t>(
+          op.selected.data != nullptr ? op.selected[task.sequence.first_token][key] : key);
+      const int64_t first = slot_of(pages, page_size, position) * op.cache.shape[2];
+      return KeyPlace{op.cache.data + first * Keys::kValueBytes, position, block_index().z};
+    });
   }
 
   static SHOAL_DEVICE void multiply_keys(Shared& shared, Stage& stage, Scores& scores) {
@@ -209,8 +194,13 @@ struct FlashKernel {
     }
   }
 
-  SHOAL_DEVICE void scale_and_mask(Scores& scores, int32_t first_key,
-                                   const int32_t (&positions)[2]) const {
+  SHOAL_DEVICE void scale_and_mask(const Shared& shared, Scores& scores, int32_t first_key) const {
+    int32_t ends[2];
+    SHOAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const KeyRange range = shared.ranges[row_of(half)];
+      ends[half] = first_key >= range.first ? range.end : 0;
+    }
     const float scale = op.softmax_scale * std::numbers::log2e_v<float>;
     SHOAL_UNROLL
     for (int n = 0; n < kWarpKeys / 8; ++n) {
@@ -218,7 +208,7 @@ struct FlashKernel {
       for (int i = 0; i < 4; ++i) {
         const int32_t key =
             first_key + warp_column() * kWarpKeys + n * 8 + place_in_sum(lane_index(), i).column;
-        scores[n][i] = key <= positions[i / 2] ? scores[n][i] * scale : -kInfinity;
+        scores[n][i] = key < ends[i / 2] ? scores[n][i] * scale : -kInfinity;
       }
     }
   }

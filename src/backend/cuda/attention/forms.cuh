@@ -2,7 +2,8 @@
 
 // Where each form of attention finds a position's key and value, in panels of 64 BF16 values.
 // The first kKeyPanels are the key; the value is the kValuePanels from kFirstValuePanel.
-// A wide block has kWideRowWarps x kWideColumnWarps warps.
+// A wide block has kWideRowWarps x kWideColumnWarps warps. In an FP8 cache, a KV head has
+// kVectors vectors of kVectorWidth codes, and any panel after those is plain.
 
 #include "backend/cuda/attention/attention.h"
 #include "simt.h"
@@ -12,9 +13,11 @@ namespace shoal::cuda {
 inline constexpr int64_t kPanelValues = 64;
 
 struct KeyPlace {
-  const BF16* entry;  // In the cache.
+  const std::byte* entry;  // In the cache.
   int64_t position;
   int64_t kv_head;
+
+  SHOAL_DEVICE const BF16* values() const { return reinterpret_cast<const BF16*>(entry); }
 };
 
 template <int Width>
@@ -23,12 +26,14 @@ struct GqaForm {
   static constexpr int kValuePanels = kKeyPanels;
   static constexpr int kFirstValuePanel = kKeyPanels;
   static constexpr int kPanels = 2 * kKeyPanels;
+  static constexpr int kVectors = 2;
+  static constexpr int kVectorWidth = Width;
   static constexpr int kWideRowWarps = 8;
   static constexpr int kWideColumnWarps = 1;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& op, const KeyPlace& key, int panel) {
     const int64_t head = key.kv_head + (panel < kKeyPanels ? 0 : op.kv_heads);
-    return key.entry + head * Width + panel % kKeyPanels * kPanelValues;
+    return key.values() + head * Width + panel % kKeyPanels * kPanelValues;
   }
 };
 
@@ -39,11 +44,13 @@ struct AbsorbedMlaForm {
   static constexpr int kValuePanels = kMlaLatent / kPanelValues;
   static constexpr int kFirstValuePanel = 0;
   static constexpr int kPanels = kKeyPanels;
+  static constexpr int kVectors = 1;
+  static constexpr int kVectorWidth = kMlaLatent;
   static constexpr int kWideRowWarps = 4;
   static constexpr int kWideColumnWarps = 2;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& /*op*/, const KeyPlace& key, int panel) {
-    return key.entry + panel * kPanelValues;
+    return key.values() + panel * kPanelValues;
   }
 };
 
@@ -58,7 +65,7 @@ struct ExpandedMlaForm {
   static constexpr int kWideColumnWarps = 1;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& op, const KeyPlace& key, int panel) {
-    if (panel == kRopePanel) return key.entry + kMlaLatent;
+    if (panel == kRopePanel) return key.values() + kMlaLatent;
     const int64_t row = key.position * op.kv_heads + key.kv_head;
     return op.expanded + row * (kMlaNope + kMlaValue) +
            (panel < kRopePanel ? panel : panel - 1) * kPanelValues;

@@ -22,19 +22,21 @@ void multiply(Queue& queue, Gemm gemm) {
 }  // namespace
 
 void run_mla_absorb(Queue& queue, const MlaAbsorb& op) {
-  multiply(queue, {.in = op.query.slice(2, 0, kMlaNope),
+  const int64_t nope = op.weights->shape().nope;
+  multiply(queue, {.in = op.query.slice(2, 0, nope),
                    .weights = packed(op.weights).absorb.view,
                    .group_rows = kMlaLatent,
                    .out = op.out.slice(2, 0, kMlaLatent)});
-  launch_copy_rows(queue, op.query.slice(2, kMlaNope, kMlaRope).as<BF16>(), nullptr,
+  launch_copy_rows(queue, op.query.slice(2, nope, kMlaRope).as<BF16>(), nullptr,
                    op.out.slice(2, kMlaLatent, kMlaRope).as<BF16>());
 }
 
 void run_mla_values(Queue& queue, const MlaValues& op) {
+  const MlaUpShape& shape = op.weights->shape();
   multiply(queue, {.in = op.in,
                    .weights = packed(op.weights).expand.view,
-                   .first_row = kMlaNope,
-                   .group_rows = kHeadRows,
+                   .first_row = shape.nope,
+                   .group_rows = shape.nope + shape.value,
                    .out = op.out});
 }
 
@@ -47,11 +49,19 @@ void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch&
                   "include this call's shape in the workload");
   }
   std::byte* scratch = queue.scratch(layout);
-  const auto [pages, page_size, entry_width] = op.cache.shape;
   const View<int32_t, 1> slots(region<int32_t>(scratch, layout.slots), std::array{op.length});
-  launch_list_slots(queue, op.pages.data, page_size, slots);
-  const ConstActivations<3> entries(op.cache.data, op.cache.type,
-                                    {pages * page_size, 1, entry_width});
+  // The sequence's entries, as a BF16 cache whose pages hold one each.
+  KvLayer entries(op.cache.data, DType::kBF16,
+                  {op.cache.shape[0] * op.cache.shape[1], 1, kMlaLatent + kMlaRope});
+  if (op.cache.type == DType::kFp8) {
+    SHOAL_CHECK(layout.widened > 0, "the workload has no FP8 cache");
+    entries.data = scratch + layout.widened;
+    launch_widen_entries(queue, op.cache, op.pages.data,
+                         {entries.as<BF16>().data, {op.length, entries.shape[2]}}, slots.data);
+  } else {
+    launch_list_slots(queue, op.pages.data, op.cache.shape[1], slots);
+  }
+  const View<const PageId, 1> pages(reinterpret_cast<const PageId*>(slots.data), slots);
 
   const int64_t tokens = op.query.shape[0];
   const int64_t all_heads = op.query.shape[1];
@@ -69,9 +79,9 @@ void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch&
     launch_attention(queue,
                      {.form = AttentionForm::kMlaExpanded,
                       .query = op.query.slice(1, first, heads).as<BF16>(),
-                      .cache = op.cache.as<BF16>(),
+                      .cache = entries,
                       .kv_heads = static_cast<int32_t>(heads),
-                      .sequences = {{nullptr, std::array<int64_t, 1>{1}}, op.pages, tokens},
+                      .sequences = {{nullptr, std::array<int64_t, 1>{1}}, pages, tokens},
                       .only = {.tokens = static_cast<int32_t>(tokens),
                                .length = static_cast<int32_t>(op.length)},
                       .expanded = expanded.as<BF16>().data,

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "backend/cuda/gemm/gemm.h"
+#include "backend/cuda/kernel/fp8.cuh"
 #include "backend/cuda/kernel/panel.cuh"
 
 namespace shoal::cuda {
@@ -148,8 +149,8 @@ struct GemmKernel {
       Chunk& to = stage.weights.at(WeightFill::row(round), chunk);
       if constexpr (Types == Operands::kWidenedWeights) {
         const int column = offset / 2;
-        to =
-            widen(sources.weights[round] + column, inside ? sources.scales[column / kFp8Block] : 0);
+        to = widen_codes(sources.weights[round] + column,
+                         inside ? sources.scales[column / kFp8Block] : 0);
       } else {
         copy_async<kChunkBytes>(&to, sources.weights[round] + offset, inside);
       }
@@ -157,19 +158,6 @@ struct GemmKernel {
     if (kFp8 && thread_index() < kScales) {
       copy_async<4>(&stage.scales[thread_index()], sources.scales + step, true);
     }
-  }
-
-  static SHOAL_DEVICE Chunk widen(const std::byte* from, float scale) {
-    const Fp8Vector narrow = *reinterpret_cast<const Fp8Vector*>(from);
-    Chunk wide;
-    SHOAL_UNROLL
-    for (int i = 0; i < kVector / 2; ++i) {
-      float low = 0;
-      float high = 0;
-      unpack_fp8(narrow.pairs[i], low, high);
-      wide.words[i] = pack_bf16(low * scale, high * scale);
-    }
-    return wide;
   }
 
   static SHOAL_DEVICE void multiply(Stage& stage, Sums& sums) {

@@ -1,6 +1,5 @@
 #include "backend/cuda/gemm/gemm.h"
-#include "backend/cuda/kernel/reduce.cuh"
-#include "backend/cuda/kernel/vectors.cuh"
+#include "backend/cuda/kernel/fp8.cuh"
 
 namespace shoal::cuda {
 namespace {
@@ -15,6 +14,14 @@ struct QuantizeKernel {
   const int32_t* live_rows;
   Fp8* values;
   float* scales;
+  bool power_of_two;
+
+  static SHOAL_DEVICE float exact_scale_of(const Vector& wide) {
+    float range = kSmallestRange;
+    SHOAL_UNROLL
+    for (const float value : wide.at) range = fmaxf(range, fabsf(value));
+    return warp_reduce<kLanes>(range, Max()) / kFp8Max;
+  }
 
   SHOAL_DEVICE void run() const {
     const int64_t columns = in.shape[1];
@@ -25,18 +32,9 @@ struct QuantizeKernel {
     const bool live = row < (live_rows != nullptr ? *live_rows : in.shape[0]) && column < columns;
 
     const Vector wide = live ? load_vector(&in[row][column]) : Vector{};
-    float range = kSmallestRange;
-    SHOAL_UNROLL
-    for (const float value : wide.at) range = fmaxf(range, fabsf(value));
-    const float scale = warp_reduce<kLanes>(range, Max()) / kFp8Max;
+    const float scale = power_of_two ? power_of_two_scale_of<kLanes>(wide) : exact_scale_of(wide);
     if (!live) return;
-
-    Fp8Vector narrow;
-    SHOAL_UNROLL
-    for (int i = 0; i < kVector; i += 2) {
-      narrow.pairs[i / 2] = pack_fp8(wide.at[i] / scale, wide.at[i + 1] / scale);
-    }
-    *reinterpret_cast<Fp8Vector*>(values + row * columns + column) = narrow;
+    store_codes(values + row * columns + column, wide, scale);
     if (thread_index() % kLanes == 0) scales[block] = scale;
   }
 };
@@ -46,7 +44,7 @@ struct QuantizeKernel {
 void launch_quantize(Queue& queue, View<const BF16, 2> in, const int32_t* live_rows, Fp8* values,
                      float* scales) {
   launch_threads(queue, in.shape[0] * ceil_div(in.shape[1], kFp8Block) * QuantizeKernel::kLanes,
-                 QuantizeKernel{in, live_rows, values, scales});
+                 QuantizeKernel{in, live_rows, values, scales, queue.power_of_two_scales});
 }
 
 }  // namespace shoal::cuda

@@ -16,7 +16,9 @@ struct EmbedKernel {
     const int64_t row = block_index().x;
     const int64_t hidden = op.residual.shape[1];
     const TokenId token = op.tokens[row].token.resolve(op.sampled_by_seat.data);
-    if (thread_index() == 0) op.token_pool.data[op.tokens[row].slot] = token;
+    if (thread_index() == 0 && op.token_pool.data != nullptr) {
+      op.token_pool.data[op.tokens[row].slot] = token;
+    }
     for (int i = thread_index() * kVector; i < hidden; i += kThreads * kVector) {
       store_vector(&op.residual[row][i], load_vector(table + token * hidden + i));
     }

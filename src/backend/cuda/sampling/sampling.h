@@ -1,11 +1,12 @@
 #pragma once
 
 #include "backend/cuda/queue.h"
-#include "ops/sampling_ops.h"
+#include "ops/draft_ops.h"
 
 namespace shoal::cuda {
 
 void launch_sample(Queue& queue, const Sample& op);
 void launch_logprobs(Queue& queue, const Logprobs& op);
+void launch_accept_drafts(Queue& queue, const AcceptDrafts& op);
 
 }  // namespace shoal::cuda

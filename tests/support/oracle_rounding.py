@@ -1,0 +1,82 @@
+"""Transformers keeps its caches and its index unrounded. These give it DeepSeek's FP8 rules."""
+
+import functools
+
+import torch
+import transformers
+from transformers.models.deepseek_v32 import modeling_deepseek_v32 as v32
+
+
+def through_fp8(values):
+    """Each run of up to 128 values gets the least power-of-two scale that fits it."""
+    runs = []
+    for run in values.split(128, -1):
+        scale = (run.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+        runs.append((run / scale).to(torch.float8_e4m3fn).float() * scale)
+    return torch.cat(runs, -1)
+
+
+def hadamard(values):
+    matrix = torch.ones(1, 1)
+    while len(matrix) < values.shape[-1]:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return values @ matrix / len(matrix) ** 0.5
+
+
+def indexers(model):
+    found = [getattr(layer.self_attn, "indexer", None) for layer in model.model.layers]
+    return [indexer for indexer in found if indexer is not None]
+
+
+def reindex(model, *, rounded=False, other_pairing=False, relu=True):
+    """Replaces each indexer's forward pass. With no option it chooses what transformers does."""
+    interleaved = (model.config.model_type == "glm_moe_dsa") != other_pairing
+
+    def prepare(values, cos, sin):
+        turned, rest = values.tensor_split([cos.shape[-1]], -1)
+        if interleaved:
+            halves, _ = v32.apply_rotary_pos_emb_interleave(turned, turned, cos, sin, None, 2)
+            turned = torch.stack(halves.chunk(2, -1), -1).flatten(-2)
+        else:
+            turned, _ = v32.apply_rotary_pos_emb(turned, turned, cos, sin, 2)
+        values = torch.cat([turned, rest], -1)
+        return through_fp8(hadamard(values)) if rounded else values
+
+    def forward(indexer, hidden, latent_query, angles, mask, *_, **__):
+        query = prepare(indexer.wq_b(latent_query).unflatten(-1, (indexer.n_heads, -1)), *angles)
+        key = prepare(indexer.k_norm(indexer.wk(hidden))[:, :, None], *angles)[:, :, 0]
+        matches = torch.einsum("bthd,bjd->bthj", query, key)
+        weights = indexer.weights_proj(hidden)[..., None]
+        scores = (weights * (matches.relu() if relu else matches)).sum(2) + mask
+        return scores.topk(min(indexer.index_topk, scores.shape[-1])).indices
+
+    for indexer in indexers(model):
+        indexer.forward = functools.partial(forward, indexer)
+
+
+class RoundingCache(transformers.DynamicCache):
+    """Serves whole prompts only, since it keeps nothing."""
+
+    def __init__(self, rounding):
+        super().__init__()
+        self.rounding = rounding
+
+    def update(self, keys, values, *_, **__):
+        return self.rounding(keys), self.rounding(values)
+
+
+def through_bf16(values):
+    return values.bfloat16().float()
+
+
+def round_cache(model, rounding):
+    """MLA's rotated values are BF16 under either rounding."""
+    if not hasattr(model.config, "kv_lora_rank"):
+        model.forward = functools.partial(model.forward, past_key_values=RoundingCache(rounding))
+        return
+
+    def expand(attention, latent, rotated):
+        return type(attention).expand_kv(attention, rounding(latent), through_bf16(rotated))
+
+    for layer in model.model.layers:
+        layer.self_attn.expand_kv = functools.partial(expand, layer.self_attn)
