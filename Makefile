@@ -119,7 +119,7 @@ compile-tests: configure
 configure: $(TOOLCHAIN)/.ready
 	@grep -qsF $(TOOLCHAIN) $(BUILD)/CMakeCache.txt || rm -f $(BUILD)/CMakeCache.txt
 	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHOAL_CUDA=$(CUDA) \
-	  -DCMAKE_PREFIX_PATH=$(TOOLCHAIN) \
+	  -DCMAKE_PREFIX_PATH=$(TOOLCHAIN) -DSHOAL_CACHE=$(CACHE) \
 	  -DCMAKE_CXX_COMPILER=$(TOOLCHAIN)/bin/$(COMPILER) $(CMAKE_FLAGS) \
 	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
 

@@ -52,6 +52,8 @@ constexpr std::array kRoutes{
     Route{"/v1/tokenize", "POST", tokenize},
     Route{"/detokenize", "POST", detokenize},
     Route{"/v1/detokenize", "POST", detokenize},
+    Route{"/parse_function_call", "POST", parse_function_call},
+    Route{"/separate_reasoning", "POST", separate_reasoning},
 };
 
 const Route* find_route(std::string_view path) {

@@ -1,15 +1,17 @@
 #include <algorithm>
 
-#include "api/openai.h"
+#include "api/chat_format.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
+#include "api/tools.h"
 
 namespace shoal::api {
 namespace {
 
 constexpr int64_t kMaxMessages = 65536;
 constexpr int64_t kMaxParts = 4096;
-constexpr int64_t kMaxTools = 1024;
+constexpr int64_t kMaxCalls = 4096;
+constexpr std::array kThinkingVariables{"thinking", "enable_thinking"};
 
 // Templates of text models expect a string.
 std::string read_content(const Field& content) {
@@ -32,6 +34,8 @@ Json read_messages(const Field& messages) {
       throw message["role"].must_be("system, developer, user, assistant or tool");
     }
     if (role == "user" && !message["content"]) throw message["content"].error("is required");
+    for (const Field& call : message["tool_calls"].items(kMaxCalls))
+      call["function"]["name"].text();
     // Templates test for keys such as tool_calls by presence, and clients send them as null.
     Json& entry = clean.emplace_back(Json::object());
     for (const std::string& key : message.keys()) {
@@ -42,23 +46,13 @@ Json read_messages(const Field& messages) {
   return clean;
 }
 
-Json read_tools(const Field& body) {
-  const std::vector<Field> tools = body["tools"].items(kMaxTools);
-  for (const Field& tool : tools) tool["function"]["name"].text();
-  const Field choice = body["tool_choice"];
-  if (choice && choice.json() != "auto" && choice.json() != "none") {
-    throw choice.error("is not supported unless it is auto or none");
-  }
-  return tools.empty() || (choice && choice.json() == "none") ? Json() : body["tools"].json();
-}
-
 // Returns whether any call's arguments, which clients send as JSON text, became an object.
 bool parse_call_arguments(Json& messages) {
   bool changed = false;
   for (Json& message : messages) {
-    if (!message.contains("tool_calls") || !message["tool_calls"].is_array()) continue;
+    if (!message.contains("tool_calls")) continue;
     for (Json& call : message["tool_calls"]) {
-      if (!call.contains("function") || !call["function"].contains("arguments")) continue;
+      if (!call["function"].contains("arguments")) continue;
       Json& arguments = call["function"]["arguments"];
       if (!arguments.is_string()) continue;
       try {
@@ -83,12 +77,11 @@ std::string render(const ChatTemplate& chat_template, const ChatInput& input) {
   }
 }
 
-std::vector<TokenId> render_prompt(const Service& service, const Field& body) {
-  const Field messages = body["messages"];
-  ChatInput input{.messages = read_messages(messages),
-                  .tools = read_tools(body),
-                  .variables = Json::object(),
-                  .add_generation_prompt = body["add_generation_prompt"].flag(true)};
+ChatInput read_input(const Field& body) {
+  ChatInput input;
+  input.messages = read_messages(body["messages"]);
+  input.variables = Json::object();
+  input.add_generation_prompt = body["add_generation_prompt"].flag(true);
   input.continue_final_message =
       body["continue_final_message"].flag(false) && input.messages.back()["role"] == "assistant";
   const Field variables = body["chat_template_kwargs"];
@@ -98,85 +91,84 @@ std::vector<TokenId> render_prompt(const Service& service, const Field& body) {
   }
 
   if (const Field enabled = body["reasoning"]["enabled"]) {
-    for (const char* name : {"thinking", "enable_thinking"}) {
+    for (const char* name : kThinkingVariables) {
       input.variables.emplace(name, enabled.flag(false));
     }
   }
+  return input;
+}
 
+std::string render_prompt(const Service& service, const Field& messages, const ChatInput& input) {
   service.tokenizer_for(messages);
   if (!service.chat_template) {
     throw messages.error(
         "needs a chat template, and this model has none; use /v1/completions, or start the server "
         "with --chat-template");
   }
-  std::string text;
-  try {
-    text = render(*service.chat_template, input);
-  } catch (const Error& error) {
-    throw messages.error("cannot be rendered: " + error.one_line());
-  }
-  return encode_prompt(service, messages, text, false);
+  return render(*service.chat_template, input);
 }
 
-class ChatFormat final : public OpenAiFormat {
- public:
-  ChatFormat(const Service& service, const Field& body)
-      : OpenAiFormat(service, body, {"chat.completion", "chat.completion.chunk", "chatcmpl-"}) {}
-
- private:
-  Json whole_choice(const Choice& choice) override {
-    return {{"message",
-             {{"role", "assistant"},
-              {"content", choice.total.text},
-              {"reasoning_content", nullptr},
-              {"tool_calls", nullptr}}},
-            {"logprobs", logprobs(choice, {})}};
+// The prompt knows best, as templates differ in whether they write the opening tag.
+ReasoningStart reasoning_start(const ReasoningFormat& format, const ChatInput& input,
+                               std::string_view prompt) {
+  if (const std::optional<ReasoningStart> start = reasoning_start_after(prompt)) return *start;
+  if (input.continue_final_message) {
+    ReasoningSplitter written(ReasoningStart::kTagged, format.also_end);
+    written.push(input.messages.back()["content"].get_ref<const std::string&>());
+    return written.has_reasoning() && !written.is_over() ? ReasoningStart::kInside
+                                                         : ReasoningStart::kNever;
   }
-
-  std::vector<Json> chunk_choices(const Choice& choice, const Sent& sent) override {
-    std::vector<Json> chunks;
-    const auto add = [&](Json delta, Json scores) {
-      chunks.push_back({{"delta", std::move(delta)}, {"logprobs", std::move(scores)}});
-    };
-    const Output& total = choice.total;
-    if (sent.events == 0) add({{"role", "assistant"}, {"content", ""}}, nullptr);
-    if (total.text.size() > sent.text_bytes || total.scores.size() > sent.tokens) {
-      add({{"content", total.text.substr(sent.text_bytes)}}, logprobs(choice, sent));
-    }
-    if (total.finish) add(Json::object(), nullptr);
-    return chunks;
+  for (const char* name : kThinkingVariables) {
+    const Json thinking = input.variables.value(name, Json());
+    if (!format.switchable || !thinking.is_boolean()) continue;
+    return thinking == true ? ReasoningStart::kInside : ReasoningStart::kTagged;
   }
+  return format.start;
+}
 
-  Json entry(const TokenLogprob& scored) const {
-    const std::string_view bytes = service().tokenizer->token_bytes(scored.token);
-    return {{"token", token_text(scored.token)},
-            {"logprob", scored.logprob},
-            {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+ReplyFormat reply_format(const Service& service, const ToolUse& use, const ChatInput& input,
+                         std::string_view prompt) {
+  ReplyFormat reply;
+  reply.calls = use.format;
+  reply.tools = signatures_of(use.tools);
+  if (const ReasoningFormat* format = service.options.replies.reasoning_format) {
+    reply.reasoning = reasoning_start(*format, input, prompt);
+    reply.also_ends_reasoning = format->also_end;
   }
+  return reply;
+}
 
-  Json logprobs(const Choice& choice, const Sent& sent) const {
-    if (!choice.logprobs) return nullptr;
-    Json content = Json::array();
-    for (const PositionScores& scores : std::span(choice.total.scores).subspan(sent.tokens)) {
-      Json& top = content.emplace_back(entry(scores.chosen))["top_logprobs"] = Json::array();
-      for (const TokenLogprob& scored : scores.top) top.push_back(entry(scored));
-    }
-    return {{"content", std::move(content)}};
-  }
-};
+std::set<TokenId> marker_tokens(const Tokenizer& tokenizer, const ReplyFormat& reply) {
+  std::string markup = reply.calls != nullptr ? reply.calls->markup() : "";
+  if (reply.reasoning != ReasoningStart::kNever) markup.append(kThinkOpen).append(kThinkClose);
+  const std::vector<TokenId> tokens = tokenizer.special_tokens_in(markup);
+  return {tokens.begin(), tokens.end()};
+}
 
 }  // namespace
 
 ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake wake) {
-  require_plain_text(body);
-  auto format = std::make_unique<ChatFormat>(service, body);
+  const ToolUse use = read_tool_use(service, body);
+  ChatInput input = read_input(body);
+  input.tools = use.declarations;
+  const ToolFormat* calls = service.options.replies.tool_format;
+  const bool numbered = calls != nullptr && calls->syntax == ToolFormat::Syntax::kNumbered;
+  const int64_t earlier_calls = numbered ? renumber_calls(*calls, input.messages) : 0;
+  const std::string prompt = render_prompt(service, body["messages"], input);
+  const ReplyFormat reply = reply_format(service, use, input, prompt);
+
+  auto format = std::make_unique<ChatFormat>(service, body, reply, earlier_calls);
   Task common{.id = format->id()};
   common.request.cache_salt = read_cache_salt(body["cache_salt"], body["extra_key"]);
   common.request.priority = read_priority(service.options.priorities, body["priority"]);
   common.group = read_group(service, body);
   const int64_t top = body["top_logprobs"].integer(0, max_top_logprobs(service), 0);
   if (body["logprobs"].flag(false)) common.request.logprobs = {.top = top};
-  common.request.prompt = render_prompt(service, body);
+  common.request.prompt = encode_prompt(service, body["messages"], prompt, false);
+  common.text.shown_special_tokens = marker_tokens(*service.tokenizer, reply);
+  if (std::optional<Constraint> constraint = with_calls(use, read_constraint(body))) {
+    constrain(service, std::move(*constraint), reply.reasoning, common);
+  }
 
   const Dialect dialect{
       .max_tokens = body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens",
@@ -185,8 +177,8 @@ ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake 
       .defaults = service.options.chat_defaults};
   TaskList list;
   add_tasks(service, body, dialect, body["messages"], std::move(common), list);
-  return start_generation(service, std::move(list.tasks), std::move(format),
-                          body["stream"].flag(false), std::move(wake));
+  return generate_when_compiled(service, std::move(list.tasks), std::move(format),
+                                body["stream"].flag(false), std::move(wake));
 }
 
 }  // namespace shoal::api

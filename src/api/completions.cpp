@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "api/constraints.h"
 #include "api/openai.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
@@ -84,7 +85,6 @@ class CompletionFormat final : public OpenAiFormat {
 }  // namespace
 
 ReplyPtr completions(const Service& service, const Field& body, http::Wake wake) {
-  require_plain_text(body);
   auto format = std::make_unique<CompletionFormat>(service, body);
   if (body["best_of"].integer(1, kMaxChoices, 1) > body["n"].integer(1, kMaxChoices, 1)) {
     throw body["best_of"].error("above n is not supported; use n, and choose among the results");
@@ -103,14 +103,15 @@ ReplyPtr completions(const Service& service, const Field& body, http::Wake wake)
   TaskList list;
   for (const Field& prompt : split_prompts(body["prompt"])) {
     common.request.prompt = read_prompt(service, prompt);
+    constrain_completion(service, body, false, common);
     const size_t first = list.tasks.size();
     add_tasks(service, body, dialect, prompt, common, list);
     for (size_t i = first; i < list.tasks.size(); ++i) {
       format->add_choice(prompt, list.tasks[i].request.prompt);
     }
   }
-  return start_generation(service, std::move(list.tasks), std::move(format),
-                          body["stream"].flag(false), std::move(wake));
+  return generate_when_compiled(service, std::move(list.tasks), std::move(format),
+                                body["stream"].flag(false), std::move(wake));
 }
 
 }  // namespace shoal::api

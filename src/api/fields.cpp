@@ -13,7 +13,7 @@ constexpr int64_t kMaxKeys = 4096;
 constexpr size_t kLongestQuote = 60;
 
 // Copying and printing JSON recurse, and objects that keep their order are searched linearly.
-void check_shape(std::string_view body) {
+void check_shape(std::string_view body, std::string_view name) {
   std::vector<int64_t> keys{0};  // Of each open container.
   bool in_string = false;
   for (size_t i = 0; i < body.size(); ++i) {
@@ -23,28 +23,28 @@ void check_shape(std::string_view body) {
       i += c == '\\' ? 1 : 0;
     } else if (c == '{' || c == '[') {
       if (keys.size() > kMaxDepth) {
-        throw invalid(fmt::format("the request body nests deeper than {} levels", kMaxDepth));
+        throw invalid(fmt::format("{} nests deeper than {} levels", name, kMaxDepth));
       }
       keys.push_back(0);
     } else if ((c == '}' || c == ']') && keys.size() > 1) {
       keys.pop_back();
     } else if (c == ':' && ++keys.back() > kMaxKeys) {
-      throw invalid(fmt::format("an object in the request body has more than {} keys", kMaxKeys));
+      throw invalid(fmt::format("an object in {} has more than {} keys", name, kMaxKeys));
     }
   }
 }
 
 }  // namespace
 
-Json parse_body(std::string_view body) {
-  check_shape(body);
+Json parse_body(std::string_view body, std::string_view name) {
+  check_shape(body, name);
   Json value;
   try {
     value = Json::parse(body);
   } catch (const Json::exception& error) {
-    throw invalid("the request body is not valid JSON: " + json_error_reason(error.what()));
+    throw invalid(fmt::format("{} is not valid JSON: {}", name, json_error_reason(error.what())));
   }
-  if (!value.is_object()) throw invalid("the request body must be a JSON object");
+  if (!value.is_object()) throw invalid(fmt::format("{} must be a JSON object", name));
   return value;
 }
 

@@ -12,8 +12,8 @@ namespace shoal::api {
 
 using Json = nlohmann::ordered_json;
 
-// A request's body, which must be a JSON object of bounded depth.
-Json parse_body(std::string_view body);
+// A request's body, or JSON text in it, which must be a JSON object of bounded depth.
+Json parse_body(std::string_view body, std::string_view name = "the request body");
 std::string to_text(const Json& value);
 http::Piece json_piece(const Json& value, int status = 200);
 
@@ -22,6 +22,7 @@ http::Piece json_piece(const Json& value, int status = 200);
 class Field {
  public:
   explicit Field(const Json& body) : value_(&body) {}
+  Field(const Json& value, std::string name) : Field(&value, std::move(name)) {}
 
   explicit operator bool() const { return value_ != nullptr && !value_->is_null(); }
   const Json& json() const;

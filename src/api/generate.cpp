@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/constraints.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
 
@@ -165,6 +166,10 @@ class PerPrompt {
 
 ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
   refuse_unsupported(body);
+  if (const std::optional<Constraint> misplaced = read_constraint(body)) {
+    throw invalid_field(misplaced->field,
+                        "has no effect here; put a constraint in sampling_params");
+  }
   if (static_cast<bool>(body["text"]) == static_cast<bool>(body["input_ids"])) {
     throw body["text"].error("or input_ids is required, and only one of them");
   }
@@ -203,6 +208,7 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
         .tokens = read_token_ids(service, scored[i], RequestLimits::kScoredTokens)};
     if (with_logprobs[i].flag(false)) task.request.logprobs = std::move(logprobs);
     refuse_unknown_keys(params[i]);
+    constrain_completion(service, params[i], body["require_reasoning"].flag(false), task);
     add_tasks(service, params[i], dialect, prompts[i], std::move(task), list);
   }
 
@@ -210,8 +216,8 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
   auto format = std::make_unique<NativeFormat>(
       service.options, is_batch(input) || list.tasks.size() > 1,
       named.flag(false) && service.tokenizer ? &*service.tokenizer : nullptr);
-  return start_generation(service, std::move(list.tasks), std::move(format),
-                          body["stream"].flag(false), std::move(wake));
+  return generate_when_compiled(service, std::move(list.tasks), std::move(format),
+                                body["stream"].flag(false), std::move(wake));
 }
 
 }  // namespace shoal::api

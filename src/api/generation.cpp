@@ -48,6 +48,7 @@ class Generation final : public http::Reply {
                      .request = std::move(task.request),
                      .keep_stop_token_text = task.text.no_stop_trim,
                      .group = task.group,
+                     .grammar = std::move(task.matcher),
                      .sink = [this, index](Output output) { receive(index, std::move(output)); }});
       if (service.tokenizer) submission.text.emplace(*service.tokenizer, task.text);
     }

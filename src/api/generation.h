@@ -4,6 +4,11 @@
 
 namespace shoal::api {
 
+struct GrammarSource {
+  std::string text;   // For the compiler.
+  std::string field;  // For errors.
+};
+
 // One sequence to generate.
 struct Task {
   std::string id;
@@ -11,6 +16,8 @@ struct Task {
   TextOptions text;
   int64_t stream_interval = 1;  // Tokens an event.
   std::optional<int64_t> group;
+  std::shared_ptr<const GrammarSource> grammar;
+  std::shared_ptr<GrammarMatcher> matcher;  // Once that is compiled.
 };
 
 // A task, and all of its output that the client is due so far.

@@ -3,23 +3,6 @@
 #include "api/request_fields.h"
 
 namespace shoal::api {
-namespace {
-
-Json framed(const Choice& choice, const Json& own_keys, bool is_last) {
-  Json framed{{"index", choice.index}};
-  framed.update(own_keys);
-  framed["finish_reason"] = nullptr;
-  framed["matched_stop"] = nullptr;
-  if (const auto& finish = choice.total.finish; finish && is_last) {
-    framed["finish_reason"] = finish->reason == Finish::Reason::kLength    ? "length"
-                              : finish->reason == Finish::Reason::kAborted ? "abort"
-                                                                           : "stop";
-    framed["matched_stop"] = matched_stop(*finish);
-  }
-  return framed;
-}
-
-}  // namespace
 
 OpenAiFormat::OpenAiFormat(const Service& service, const Field& body, const Names& names)
     : service_(service),
@@ -33,6 +16,21 @@ OpenAiFormat::OpenAiFormat(const Service& service, const Field& body, const Name
 std::string OpenAiFormat::token_text(TokenId token) const {
   return service_.tokenizer ? service_.tokenizer->decode({&token, 1}, false)
                             : fmt::format("token_id:{}", token);
+}
+
+Json OpenAiFormat::framed(const Choice& choice, const Json& own_keys, bool is_last) const {
+  Json framed{{"index", choice.index}};
+  framed.update(own_keys);
+  framed["finish_reason"] = nullptr;
+  framed["matched_stop"] = nullptr;
+  if (const auto& finish = choice.total.finish; finish && is_last) {
+    framed["finish_reason"] = finish->reason == Finish::Reason::kLength    ? "length"
+                              : finish->reason == Finish::Reason::kAborted ? "abort"
+                              : ends_with_call(choice)                     ? "tool_calls"
+                                                                           : "stop";
+    framed["matched_stop"] = matched_stop(*finish);
+  }
+  return framed;
 }
 
 Json OpenAiFormat::envelope(const char* object, Json choices, Json usage) const {
@@ -49,8 +47,10 @@ Json OpenAiFormat::usage_of(std::span<const Choice> choices) const {
   int64_t prompt = 0;
   int64_t cached = 0;
   int64_t completion = 0;
+  int64_t reasoning = 0;
   for (int64_t i = 0; i < std::ssize(choices); ++i) {
     completion += std::ssize(choices[i].total.tokens);
+    reasoning += reasoning_tokens(choices[i]);
     if (i % choices_per_prompt_ != 0) continue;
     prompt += std::ssize(choices[i].prompt);
     cached += choices[i].total.cached_tokens;
@@ -60,7 +60,8 @@ Json OpenAiFormat::usage_of(std::span<const Choice> choices) const {
           {"total_tokens", prompt + completion},
           {"prompt_tokens_details",
            service_.options.report_cached_tokens ? Json{{"cached_tokens", cached}} : Json()},
-          {"reasoning_tokens", 0}};
+          {"completion_tokens_details", {{"reasoning_tokens", reasoning}}},
+          {"reasoning_tokens", reasoning}};
 }
 
 Json OpenAiFormat::whole(std::span<const Choice> choices) {
@@ -82,13 +83,6 @@ std::vector<Json> OpenAiFormat::closing(std::span<const Choice> choices) {
   std::vector<Json> events;
   if (final_usage_) events.push_back(envelope(names_.chunk, Json::array(), usage_of(choices)));
   return events;
-}
-
-void require_plain_text(const Field& body) {
-  const Field type = body["response_format"]["type"];
-  if (type.text("text") != "text") {
-    throw type.error("is not supported unless it is \"text\": output cannot be constrained");
-  }
 }
 
 }  // namespace shoal::api

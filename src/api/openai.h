@@ -24,11 +24,15 @@ class OpenAiFormat : public Format {
   // A choice's own keys, for the whole reply and for each chunk that an event makes.
   virtual Json whole_choice(const Choice& choice) = 0;
   virtual std::vector<Json> chunk_choices(const Choice& choice, const Sent& sent) = 0;
+  // Asked only after one of those has seen the choice's output.
+  virtual bool ends_with_call(const Choice& /*choice*/) const { return false; }
+  virtual int64_t reasoning_tokens(const Choice& /*choice*/) const { return 0; }
 
   std::string token_text(TokenId token) const;
   const Service& service() const { return service_; }
 
  private:
+  Json framed(const Choice& choice, const Json& own_keys, bool is_last) const;
   Json envelope(const char* object, Json choices, Json usage) const;
   Json usage_of(std::span<const Choice> choices) const;
 
@@ -41,8 +45,5 @@ class OpenAiFormat : public Format {
   bool final_usage_;
   bool running_usage_;
 };
-
-// Checks `response_format`, which can only ask for plain text.
-void require_plain_text(const Field& body);
 
 }  // namespace shoal::api

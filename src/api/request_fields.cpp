@@ -13,6 +13,7 @@ constexpr int64_t kMaxLabelBytes = 1024;
 constexpr int64_t kMaxPromptTokens = 1 << 24;
 constexpr int64_t kMaxPromptScores = 1 << 22;
 constexpr int64_t kMaxStopBytes = 1 << 20;
+constexpr int64_t kMaxBatchGrammarBytes = 64 * kMaxGrammarBytes;
 constexpr double kGreedyBelow = 1e-6;
 constexpr double kLargestTemperature = 1e6;
 constexpr double kLargestBias = 1e30;
@@ -57,7 +58,8 @@ std::map<TokenId, float> read_biases(const Service& service, const Field& field)
   return biases;
 }
 
-SamplingParams read_sampling(const Service& service, const Field& params, SamplingParams sampling) {
+SamplingParams read_sampling(const Service& service, const Field& params, SamplingParams sampling,
+                             bool constrained) {
   const auto read = [&](const char* key, double least, double most, float& value) {
     value = static_cast<float>(params[key].number(least, most, value));
   };
@@ -79,7 +81,8 @@ SamplingParams read_sampling(const Service& service, const Field& params, Sampli
   const std::vector<TokenId>& eos = service.options.eos_tokens;
   sampling.stop_tokens = read_token_ids(service, params["stop_token_ids"],
                                         RequestLimits::kStopTokens - std::ssize(eos));
-  if (!params["ignore_eos"].flag(false)) {
+  // Once a grammar is complete, an end token may be all that it allows.
+  if (!params["ignore_eos"].flag(false) || constrained) {
     sampling.stop_tokens.insert(sampling.stop_tokens.end(), eos.begin(), eos.end());
   }
   return sampling;
@@ -95,11 +98,11 @@ std::vector<std::string> read_stops(const Service& service, const Field& field) 
   return stops;
 }
 
-TextOptions read_text_options(const Service& service, const Field& params) {
-  return {.skip_special_tokens = params["skip_special_tokens"].flag(true),
-          .stop = read_stops(service, params["stop"]),
-          .stop_regex = read_stops(service, params["stop_regex"]),
-          .no_stop_trim = params["no_stop_trim"].flag(false)};
+void read_text_options(const Service& service, const Field& params, TextOptions& text) {
+  text.skip_special_tokens = params["skip_special_tokens"].flag(true);
+  text.stop = read_stops(service, params["stop"]);
+  text.stop_regex = read_stops(service, params["stop_regex"]);
+  text.no_stop_trim = params["no_stop_trim"].flag(false);
 }
 
 // Sets the output's limits, and makes prompt and output fit together.
@@ -192,9 +195,10 @@ void add_tasks(const Service& service, const Field& params, const Dialect& diale
                const Field& prompt, Task common, TaskList& list) {
   std::vector<Task>& tasks = list.tasks;
   refuse_unsupported(params);
-  common.request.sampling = read_sampling(service, params, dialect.defaults);
+  common.request.sampling =
+      read_sampling(service, params, dialect.defaults, common.grammar != nullptr);
   read_lengths(service, params, dialect, prompt, common.request);
-  common.text = read_text_options(service, params);
+  read_text_options(service, params, common.text);
   common.stream_interval =
       params["stream_interval"].integer(1, INT32_MAX, service.options.stream_interval);
 
@@ -217,6 +221,10 @@ void add_tasks(const Service& service, const Field& params, const Dialect& diale
              "bytes of stops");
     }
   }
+  if (common.grammar) {
+    charge(list.grammar_bytes, std::ssize(common.grammar->text), kMaxBatchGrammarBytes, prompt,
+           "bytes of grammars");
+  }
 
   const std::optional<uint64_t> seed = read_seed(params[dialect.seed]);
   for (int64_t i = 0; i < count; ++i) {
@@ -227,10 +235,9 @@ void add_tasks(const Service& service, const Field& params, const Dialect& diale
 }
 
 void refuse_unsupported(const Field& object) {
-  for (const char* key :
-       {"json_schema", "regex", "ebnf", "structural_tag", "lora_path", "input_embeds", "image_data",
-        "video_data", "audio_data", "custom_logit_processor", "session_params", "suffix",
-        "return_hidden_states", "return_routed_experts"}) {
+  for (const char* key : {"lora_path", "input_embeds", "image_data", "video_data", "audio_data",
+                          "custom_logit_processor", "session_params", "suffix",
+                          "return_hidden_states", "return_routed_experts"}) {
     if (object[key].is_set()) throw object[key].error("is not supported; leave it out");
   }
 }

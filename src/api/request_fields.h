@@ -24,6 +24,7 @@ struct TaskList {
   int64_t prompt_tokens = 0;
   int64_t prompt_scores = 0;
   int64_t stop_bytes = 0;
+  int64_t grammar_bytes = 0;
 };
 
 // A prompt given as text or as token ids.
@@ -36,7 +37,8 @@ std::vector<TokenId> read_token_ids(const Service& service, const Field& list, i
 std::vector<Field> split_prompts(const Field& prompts);
 bool is_batch(const Field& prompts);
 
-// Appends the `n` tasks that `params` asks for. `common` has their id, prompt, logprobs and salt.
+// Appends the `n` tasks that `params` asks for. `common` has their id, prompt, logprobs, salt and
+// grammar.
 void add_tasks(const Service& service, const Field& params, const Dialect& dialect,
                const Field& prompt, Task common, TaskList& list);
 

@@ -22,5 +22,7 @@ http::Piece flush_cache(const Service& service, const Field& body);
 http::Piece abort_request(const Service& service, const Field& body);
 http::Piece tokenize(const Service& service, const Field& body);
 http::Piece detokenize(const Service& service, const Field& body);
+http::Piece parse_function_call(const Service& service, const Field& body);
+http::Piece separate_reasoning(const Service& service, const Field& body);
 
 }  // namespace shoal::api

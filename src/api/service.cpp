@@ -17,6 +17,13 @@ int64_t longest_token(const std::optional<Tokenizer>& tokenizer) {
   return longest;
 }
 
+std::optional<GrammarCompiler> grammar_compiler(const ServiceOptions& options,
+                                                const std::optional<Tokenizer>& tokenizer) {
+  if (!tokenizer) return std::nullopt;
+  return GrammarCompiler(*tokenizer,
+                         {options.vocab, options.eos_tokens, options.replies.compact_json});
+}
+
 }  // namespace
 
 int64_t unix_seconds() {
@@ -29,6 +36,7 @@ Service::Service(ServiceOptions settings, Engine& running, std::optional<Tokeniz
       engine(running),
       tokenizer(std::move(text_model)),
       chat_template(std::move(chat)),
+      grammars(grammar_compiler(options, tokenizer)),
       longest_token_bytes(longest_token(tokenizer)),
       started_at(unix_seconds()),
       metrics(options.monitoring.metrics ? std::make_unique<Metrics>(options) : nullptr),

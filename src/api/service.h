@@ -5,7 +5,9 @@
 #include "api/fields.h"
 #include "api/monitoring_options.h"
 #include "api/priority.h"
+#include "api/reply_options.h"
 #include "engine/engine.h"
+#include "grammar/compiler.h"
 #include "text/chat_template.h"
 
 namespace shoal::api {
@@ -29,6 +31,7 @@ struct ServiceOptions {
   int64_t groups = 1;
   std::vector<TokenId> eos_tokens;
   SamplingParams chat_defaults;
+  ReplyOptions replies;
   uint64_t seed = 0;  // Seeds the requests that bring none.
   bool truncate_prompts = false;
   bool report_cached_tokens = false;
@@ -57,6 +60,7 @@ class Service {
   Engine& engine;
   const std::optional<Tokenizer> tokenizer;
   const std::optional<ChatTemplate> chat_template;
+  const std::optional<GrammarCompiler> grammars;  // With a tokenizer.
   const int64_t longest_token_bytes;
   const int64_t started_at;  // Unix seconds.
   // Each is null unless it was asked for.

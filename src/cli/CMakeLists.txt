@@ -3,8 +3,9 @@ find_package(yaml-cpp REQUIRED)
 
 shoal_library(cli
   SOURCES
-    arguments.cpp back_end.cpp config_file.cpp deployment.cpp flag_table.cpp flags.cpp help.cpp
-    machine.cpp model_files.cpp operator_flags.cpp options.cpp plan_command.cpp plan_report.cpp
+    arguments.cpp back_end.cpp chat_command.cpp config_file.cpp deployment.cpp flag_table.cpp
+    flags.cpp help.cpp machine.cpp model_files.cpp operator_flags.cpp options.cpp plan_command.cpp
+    plan_report.cpp
     serve_command.cpp server_info.cpp verify_command.cpp
   PUBLIC shoal_api shoal_runner spdlog::spdlog
   PRIVATE shoal_client shoal_cpu shoal_cuda_loader shoal_hub shoal_reference yaml-cpp::yaml-cpp)

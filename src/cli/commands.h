@@ -27,6 +27,7 @@ inline int report(const Error& error) {
 void run_plan(const Invocation& call);
 void run_serve(const Invocation& call);
 void run_verify(const Arguments& arguments);
+void run_chat(const Arguments& arguments, const Environment& environment);
 
 // Why `shoal serve` would not run what `shoal plan` has sized. Empty if it would.
 std::vector<std::string> serve_refusals(const Arguments& arguments, const LayoutOptions& layout);

@@ -66,6 +66,7 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
           .context_length = plan.limits.context_length,
           .kv_tokens = plan.kv_tokens(),
           .page_size = plan.limits.page_size,
+          .replies = server.replies,
           .seed = static_cast<uint64_t>(server.seed),
           .truncate_prompts = server.truncate_prompts,
           .report_cached_tokens = server.report_cached_tokens,
@@ -129,6 +130,8 @@ Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase
     const std::filesystem::path folder = files.tokenizer_folder();
     tokenizer = load_tokenizer(folder);
     chat_template = ChatTemplate::load(folder, options.model.chat_template);
+    if (!chat_template && model.model_type == "deepseek_v32")
+      chat_template = ChatTemplate::deepseek_v32();
   }
 
   phase("fetching weights");

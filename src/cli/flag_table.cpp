@@ -18,6 +18,10 @@ std::vector<FlagRule> model_flags() {
       {kHonoured, "tokenizer-path=PATH", "where the tokenizer is (with the model)"},
       {kHonoured, "skip-tokenizer-init", "take and give token ids only"},
       {kHonoured, "chat-template=FILE", "a Jinja file to use instead of the model's own"},
+      {kHonoured, "tool-call-parser=NAME",
+       "deepseekv3, deepseekv31, deepseekv32, kimi_k2 or qwen25"},
+      {kHonoured, "reasoning-parser=NAME", "deepseek-r1, deepseek-v3, kimi_k2 or qwen3"},
+      {kHonoured, "constrained-json-disable-any-whitespace", "write JSON for a schema on one line"},
       {kHonoured, "config=FILE", "more flags, from YAML; the command line wins"},
   };
 }
@@ -132,7 +136,6 @@ std::vector<FlagRule> not_served_flags() {
        "expert balancing is not built"},
       {kNotServed, "enable-two-batch-overlap", "two-batch overlap is not built"},
 
-      {kNotServed, "tool-call-parser= reasoning-parser=", "output parsers are not built"},
   };
 }
 
@@ -247,9 +250,8 @@ std::vector<FlagRule> no_effect_flags() {
        "decoupled-spec-rank=",
        "it only tunes --speculative-algorithm"},
       {kNoEffect,
-       "grammar-backend= constrained-json-whitespace-pattern= "
-       "constrained-json-disable-any-whitespace disable-outlines-disk-cache",
-       "requests for constrained output are refused"},
+       "grammar-backend= constrained-json-whitespace-pattern= disable-outlines-disk-cache",
+       "grammars always run on xgrammar"},
       {kNoEffect,
        "enable-metrics-for-all-schedulers enable-mfu-metrics "
        "collect-tokens-histogram prompt-tokens-buckets+ generation-tokens-buckets+ "

@@ -81,6 +81,7 @@ std::vector<Flag> flags_of(const FlagRule& rule) {
 }
 
 std::vector<FlagSection> flag_table(Command command) {
+  if (command == Command::kChat) return chat_flag_table();
   return command == Command::kVerify ? verify_flag_table() : flag_table();
 }
 

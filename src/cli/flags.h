@@ -7,7 +7,7 @@
 
 namespace shoal {
 
-enum class Command { kServe, kPlan, kVerify };
+enum class Command { kServe, kPlan, kVerify, kChat };
 
 enum class Treatment {
   kHonoured,
@@ -35,8 +35,9 @@ struct FlagSection {
 
 // Shoal's flags, and every flag of SGLang from v0.4.4 to v0.5.18.
 std::vector<FlagSection> flag_table();
-// The flags of `shoal verify`, which shares none with the others.
+// The flags of `shoal verify` and `shoal chat`, which share none with the others.
 std::vector<FlagSection> verify_flag_table();
+std::vector<FlagSection> chat_flag_table();
 // The table that a command reads. Its first flag may be given as a bare first word.
 std::vector<FlagSection> flag_table(Command command);
 // Environment variables, in the same form.

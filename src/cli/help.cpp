@@ -25,25 +25,35 @@ std::string markdown_name(const Flag& flag, bool with_hint) {
   return text;
 }
 
+// What a command's help says before and after its flags.
+std::pair<const char*, const char*> frame_of(Command command) {
+  if (command == Command::kVerify) {
+    return {"verify --url URL (--against URL | --record FILE | --save FILE)",
+            "Exit codes: 0 agrees, 1 differs or fails, 2 bad usage or file."};
+  }
+  if (command == Command::kChat) {
+    return {"chat [--url URL]", "Each line of input is a message, and only answers go to stdout."};
+  }
+  return {command == Command::kServe ? "serve --model-path PATH" : "plan --model-path PATH",
+          "`shoal flags` says what SGLang's other flags do here."};
+}
+
 }  // namespace
 
 std::string general_help() {
   return "Shoal serves DeepSeek- and Kimi-class models, with SGLang's flags and HTTP API.\n\n"
          "usage: shoal serve --model-path PATH [flags]   start a server\n"
          "       shoal plan --model-path PATH [flags]    say whether those flags fit\n"
+         "       shoal chat [--url URL] [flags]          talk to a running server\n"
          "       shoal verify --url URL [flags]          check a server's answers\n"
          "       shoal flags                             list every flag, as Markdown\n"
          "       shoal --version\n\n"
-         "Add --help to serve, plan or verify for its flags.\n";
+         "Add --help to serve, plan, chat or verify for its flags.\n";
 }
 
 std::string command_help(Command command) {
-  const bool verify = command == Command::kVerify;
-  std::string text =
-      verify
-          ? "usage: shoal verify --url URL (--against URL | --record FILE | --save FILE) [flags]\n"
-          : fmt::format("usage: shoal {} --model-path PATH [flags]\n",
-                        command == Command::kServe ? "serve" : "plan");
+  const auto [usage, last_words] = frame_of(command);
+  std::string text = fmt::format("usage: shoal {} [flags]\n", usage);
   for (const FlagSection& section : flag_table(command)) {
     const FlagRule& first = section.rules.front();
     if (!does_something(first)) continue;
@@ -55,9 +65,7 @@ std::string command_help(Command command) {
           fmt::format("  --{:<31} {}\n", std::string(flag.names[0]) + value_hint(flag), rule.text);
     }
   }
-  return text + "\nDefaults are in brackets. " +
-         (verify ? "Exit codes: 0 agrees, 1 differs or fails, 2 bad usage or file.\n"
-                 : "`shoal flags` says what SGLang's other flags do here.\n");
+  return fmt::format("{}\nDefaults are in brackets. {}\n", text, last_words);
 }
 
 std::string flags_page() {

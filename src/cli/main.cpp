@@ -25,6 +25,10 @@ void run_command(Command command, std::span<const std::string> words) {
     run_verify(arguments);
     return;
   }
+  if (command == Command::kChat) {
+    run_chat(arguments, environment);
+    return;
+  }
   const Options options = read_options(arguments);
 
   spdlog::logger log("shoal", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
@@ -40,8 +44,8 @@ void run(std::span<const std::string> words) {
   const std::string& first = words.front();
   if (first == "serve" || first == "plan") {
     run_command(first == "serve" ? Command::kServe : Command::kPlan, words.subspan(1));
-  } else if (first == "verify") {
-    run_command(Command::kVerify, words.subspan(1));
+  } else if (first == "verify" || first == "chat") {
+    run_command(first == "chat" ? Command::kChat : Command::kVerify, words.subspan(1));
   } else if (first == "flags") {
     fmt::print("{}", flags_page());
   } else if (first == "--version") {

@@ -63,6 +63,13 @@ ServerOptions read_server(const Arguments& arguments, const std::string& model_p
       .overlap = !arguments.has("disable-overlap-schedule")};
 }
 
+api::ReplyOptions read_replies(const Arguments& arguments) {
+  const auto tools = arguments.choice("tool-call-parser", tool_format_names());
+  const auto reasoning = arguments.choice("reasoning-parser", reasoning_format_names());
+  return {find_tool_format(tools.value_or("")), find_reasoning_format(reasoning.value_or("")),
+          arguments.has("constrained-json-disable-any-whitespace")};
+}
+
 QueueOptions read_queue(const Arguments& arguments, std::vector<std::string>& notes) {
   const std::string asked = arguments
                                 .choice("schedule-policy", {"fcfs", "lpm", "priority", "dfs-weight",
@@ -162,6 +169,7 @@ PlanOptions read_plan(const Arguments& arguments) {
 Options read_options(const Arguments& arguments) {
   Options options{.model = read_model(arguments), .device = read_device(arguments)};
   options.server = read_server(arguments, options.model.path);
+  options.server.replies = read_replies(arguments);
   options.server.queue = read_queue(arguments, options.notes);
   options.server.keys = read_keys(arguments);
   options.server.monitoring = read_monitoring(arguments);

@@ -3,6 +3,7 @@
 #include "api/access.h"
 #include "api/monitoring_options.h"
 #include "api/priority.h"
+#include "api/reply_options.h"
 #include "cli/arguments.h"
 #include "plan/options.h"
 
@@ -40,6 +41,7 @@ struct ServerOptions {
   std::string model_name;
   std::string weight_version;
   bool model_sampling_defaults = true;
+  api::ReplyOptions replies;
   int64_t seed = 0;
   bool truncate_prompts = false;
   int64_t stream_interval = 1;

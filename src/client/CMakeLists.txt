@@ -1,5 +1,6 @@
 shoal_library(client
-  SOURCES remote_server.cpp verify_distance.cpp verify_prompts.cpp verify_record.cpp verify_runs.cpp
-  PUBLIC shoal_http
-  PRIVATE nlohmann_json::nlohmann_json)
+  SOURCES
+    chat_session.cpp remote_server.cpp server_reply.cpp verify_distance.cpp verify_prompts.cpp
+    verify_record.cpp verify_runs.cpp
+  PUBLIC shoal_http nlohmann_json::nlohmann_json)
 target_compile_options(shoal_client PRIVATE -O1)  # It waits on the network, and compiles sooner.

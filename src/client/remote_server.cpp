@@ -1,6 +1,6 @@
 #include "client/remote_server.h"
 
-#include "client/answer_json.h"
+#include "client/server_reply.h"
 
 namespace shoal::client {
 namespace {
@@ -8,45 +8,12 @@ namespace {
 using nlohmann::json;
 
 constexpr int kTopTokens = 5;  // Part of the record's format: equal bits need equal lists.
-constexpr size_t kMostQuotedBytes = 300;
-constexpr const char* kCheckKind = "check that the URL is that of a Shoal or SGLang server";
-
-// The reason in an error's body, quoted so that it cannot drive a terminal.
-std::string quoted_reason(const std::string& body) {
-  const json parsed = json::parse(body, nullptr, false);
-  std::string reason = body;
-  for (const char* path : {"/error", "/message", "/error/message"}) {
-    const json::json_pointer at(path);
-    if (parsed.contains(at) && parsed[at].is_string()) reason = parsed[at].get<std::string>();
-  }
-  return fmt::format("{:?}", reason.substr(0, kMostQuotedBytes));
-}
-
-const char* remedy_for(int status) {
-  if (status == 401 || status == 403) return "give the server's key with --api-key";
-  if (status == 503) return "wait until its /health gives 200, and try again";
-  if (status == 400) return "give both sides the same model and the same --context-length";
-  return status >= 500 ? "read the server's log" : kCheckKind;
-}
 
 // Gives what `read` makes of a successful reply's JSON.
 template <class Read>
 auto read_reply(const std::string& source, const http::Response& reply, const Read& read) {
-  if (reply.status != 200) {
-    throw failure(
-        fmt::format("{} answered {}: {}", source, reply.status, quoted_reason(reply.body)),
-        remedy_for(reply.status));
-  }
-  return read_json([&] { return read(json::parse(reply.body)); },
-                   [&](const std::string& reason) {
-                     return failure(
-                         fmt::format("{} gave a reply that cannot be used: {}", source, reason),
-                         fmt::format("read the server's log, and {}", kCheckKind));
-                   });
-}
-
-std::string text_or_empty(const json& object, const char* key) {
-  return object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
+  require_success(source, reply, "give both sides the same model and the same --context-length");
+  return read_body(source, reply.body, read);
 }
 
 // `side` is "input" or "output".

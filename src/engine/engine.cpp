@@ -18,6 +18,10 @@ std::optional<T> pop(std::deque<T>& queue, std::condition_variable_any& filled, 
   return item;
 }
 
+Finish failed(const Error& error) {
+  return {.reason = Finish::Reason::kFailed, .text = error.one_line(), .field = error.field()};
+}
+
 }  // namespace
 
 Engine::Engine(const EngineOptions& options, const std::vector<Executor*>& executors,
@@ -27,7 +31,8 @@ Engine::Engine(const EngineOptions& options, const std::vector<Executor*>& execu
   for (Executor* executor : executors) {
     const std::string name = executors.size() > 1 ? fmt::format("DP{}: ", groups_.size()) : "";
     groups_.push_back({*executor, Scheduler(options.scheduler),
-                       StepMeter(log, name, options.steps_per_log_line, options.scheduler.pages)});
+                       StepMeter(log, name, options.steps_per_log_line, options.scheduler.pages),
+                       std::make_unique<MaskBuilder>(options.vocab)});
   }
   for (size_t first = 0; first < groups_.size(); first += options.replica_groups) {
     Replica& replica = replicas_.emplace_back();
@@ -42,6 +47,8 @@ Engine::Engine(const EngineOptions& options, const std::vector<Executor*>& execu
 
 Engine::~Engine() {
   for (std::jthread& thread : threads_) thread.request_stop();
+  const std::scoped_lock lock(mutex_);
+  for (Group& group : groups_) group.masks->start();  // A launch may be waiting for them.
 }
 
 std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
@@ -69,6 +76,7 @@ std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
     if (!submission.group) submission.group = next_group();
     Group& group = groups_[*submission.group];
     group.tokens += tokens;
+    if (submission.grammar) group.masks->add(id, std::move(submission.grammar));
     apply(group, Submit{id, std::make_shared<const Request>(std::move(submission.request))});
     listeners_.emplace(id, Listener{std::move(submission), min_new_tokens, tokens});
   }
@@ -179,8 +187,12 @@ void Engine::collect_steps(Replica& replica, const std::stop_token& stop) {
       if (results[i].rows.empty()) continue;  // Its scheduler never planned it.
       Group& group = replica.groups[i];
       group.meter.record((*steps)[i].counts, now - replica.step_started, group.scheduler.load());
+      for (const auto& [id, error] : group.masks->take_failures()) {
+        if (listeners_.contains(id)) end(id, failed(error));
+      }
       apply(group, std::move(results[i]));
     }
+    for (Group& group : replica.groups) group.masks->start();
     replica.step_started = now;
     --replica.steps_in_flight;
     plan_ahead(replica);
@@ -207,6 +219,10 @@ void Engine::plan_ahead(Replica& replica) {
     if (sizes.size() > 1) {
       for (StepPlan& step : steps) step.groups = sizes;
     }
+    for (size_t i = 0; i < steps.size(); ++i) {
+      replica.groups[i].masks->order(steps[i]);
+      if (replica.steps_in_flight == 0) replica.groups[i].masks->start();
+    }
     if (replica.steps_in_flight++ == 0) replica.step_started = Clock::now();
     replica.to_launch.push_back(std::move(steps));
     replica.step_planned.notify_one();
@@ -222,11 +238,15 @@ void Engine::apply(Group& group, Event event) {
 void Engine::end_requests(const std::optional<std::string>& name, const Finish& finish) {
   for (auto next = listeners_.begin(); next != listeners_.end();) {
     const auto& [id, listener] = *next++;
-    if (name && listener.submission.name != *name) continue;
-    deliver(id, {.cached_tokens = listener.cached_tokens,
-                 .preemptions = listener.preemptions,
-                 .finish = finish});
+    if (!name || listener.submission.name == *name) end(id, finish);
   }
+}
+
+void Engine::end(RequestId id, const Finish& finish) {
+  const Listener& listener = listeners_.at(id);
+  deliver(id, {.cached_tokens = listener.cached_tokens,
+               .preemptions = listener.preemptions,
+               .finish = finish});
 }
 
 void Engine::deliver(RequestId id, Output output) {
@@ -235,6 +255,7 @@ void Engine::deliver(RequestId id, Output output) {
   listener.preemptions = output.preemptions;
   listener.tokens += std::ssize(output.tokens);
   groups_[*listener.submission.group].tokens += std::ssize(output.tokens);
+  groups_[*listener.submission.group].masks->take_tokens(id, output.tokens);
   if (listener.submission.text) add_text(listener, output);
   const bool finished = output.finish.has_value();
   listener.submission.sink(std::move(output));
@@ -246,6 +267,7 @@ void Engine::forget(RequestId id) {
   if (!node) return;
   Group& group = groups_[*node.mapped().submission.group];
   group.tokens -= node.mapped().tokens;
+  group.masks->remove(id);
   apply(group, Cancel{id});
 }
 
@@ -262,8 +284,7 @@ void Engine::add_text(Listener& listener, Output& output) {
     }
     if (output.finish) output.text += text.finish();
   } catch (const Error& error) {
-    output.finish = {
-        .reason = Finish::Reason::kFailed, .text = error.one_line(), .field = error.field()};
+    output.finish = failed(error);
   }
   if (text.matched_stop()) {
     output.finish = {.reason = Finish::Reason::kStopText, .text = *text.matched_stop()};

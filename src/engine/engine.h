@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "engine/mask_builder.h"
 #include "engine/step_meter.h"
 #include "scheduler/scheduler.h"
 #include "text/output_text.h"
@@ -32,6 +33,7 @@ struct Submission {
   std::optional<OutputText> text;  // Without it, Outputs carry ids alone.
   bool keep_stop_token_text = false;
   std::optional<int64_t> group;
+  std::shared_ptr<GrammarMatcher> grammar;
   // Gets every Output, the last with a Finish, unless the request is cancelled. It is called with
   // the engine's lock held, so it must be quick and must not call the engine.
   std::function<void(Output)> sink;
@@ -92,6 +94,7 @@ class Engine {
     Executor& executor;
     Scheduler scheduler;
     StepMeter meter;
+    std::unique_ptr<MaskBuilder> masks;
     int64_t tokens = 0;  // Of all its requests, waiting or running, in prompt and output.
   };
 
@@ -121,6 +124,7 @@ class Engine {
   int64_t next_group();
   void apply(Group& group, Event event);
   void deliver(RequestId id, Output output);
+  void end(RequestId id, const Finish& finish);
   void forget(RequestId id);
   static void add_text(Listener& listener, Output& output);
   void end_requests(const std::optional<std::string>& name, const Finish& finish);

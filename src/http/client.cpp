@@ -25,6 +25,7 @@ using boost::system::error_code;
 using Clock = std::chrono::steady_clock;
 
 constexpr uint64_t kMaxReplyBytes = uint64_t{256} << 20;
+constexpr std::chrono::milliseconds kGiveUpPeriod{50};
 constexpr const char* kCheckAddress = "check the host and the port, and that the server is running";
 
 bool is_visible_ascii(char c) { return c > ' ' && c <= '~'; }
@@ -52,26 +53,31 @@ tcp::resolver::results_type resolve(const Url& url, Clock::time_point deadline) 
                 "check its spelling, or give its address");
 }
 
-// A socket whose operations block until one shared deadline, and then give `timed_out`.
+// A socket whose operations block until one shared deadline, and then give `timed_out`. They give
+// `operation_aborted` once `give_up`, if it is set, holds.
 class Connection {
  public:
-  explicit Connection(Clock::time_point deadline) : deadline_(deadline) {}
+  Connection(Clock::time_point deadline, std::function<bool()> give_up)
+      : deadline_(deadline), give_up_(std::move(give_up)) {}
+
+  void extend(Clock::time_point deadline) { deadline_ = deadline; }
 
   error_code open(const tcp::resolver::results_type& addresses) {
     error_code error;
     for (const auto& address : addresses) {
       socket_ = tcp::socket(context_);
       error = await([&](auto done) { socket_.async_connect(address.endpoint(), done); });
-      if (!error || error == asio::error::timed_out) break;
+      if (!error || !socket_.is_open()) break;
     }
     return error;
   }
 
-  error_code exchange(const wire::request<wire::string_body>& request,
-                      wire::response_parser<wire::string_body>& reply) {
-    const error_code error = await([&](auto done) { wire::async_write(socket_, request, done); });
-    if (error) return error;
-    return await([&](auto done) { wire::async_read(socket_, buffer_, reply, done); });
+  error_code write(const wire::request<wire::string_body>& request) {
+    return await([&](auto done) { wire::async_write(socket_, request, done); });
+  }
+
+  error_code read_some(wire::response_parser<wire::string_body>& reply) {
+    return await([&](auto done) { wire::async_read_some(socket_, buffer_, reply, done); });
   }
 
  private:
@@ -80,14 +86,20 @@ class Connection {
     error_code result;
     start([&result](error_code error, auto... /*bytes*/) { result = error; });
     context_.restart();
-    context_.run_until(deadline_);
-    if (context_.stopped()) return result;
+    bool gave_up = false;
+    while (Clock::now() < deadline_) {
+      gave_up = give_up_ && give_up_();
+      if (gave_up) break;
+      context_.run_until(std::min(deadline_, Clock::now() + kGiveUpPeriod));
+      if (context_.stopped()) return result;
+    }
     socket_.close();
     context_.run();  // The cancelled operation still refers to `result`.
-    return asio::error::timed_out;
+    return gave_up ? asio::error::operation_aborted : asio::error::timed_out;
   }
 
   Clock::time_point deadline_;
+  std::function<bool()> give_up_;
   asio::io_context context_;
   tcp::socket socket_{context_};
   beast::flat_buffer buffer_;
@@ -150,7 +162,8 @@ Client::Client(Url url, std::string bearer_token, std::chrono::duration<double> 
   }
 }
 
-Response Client::call(std::string_view method, std::string_view route, std::string json) const {
+std::optional<Response> Client::call(std::string_view method, std::string_view route,
+                                     std::string json, const Stream& stream) const {
   wire::request<wire::string_body> request(wire::string_to_verb(method),
                                            url_.path + std::string(route), 11, std::move(json));
   request.set(wire::field::host, url_.authority());
@@ -161,13 +174,22 @@ Response Client::call(std::string_view method, std::string_view route, std::stri
   wire::response_parser<wire::string_body> reply;
   reply.body_limit(kMaxReplyBytes);
 
-  const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(timeout_);
-  Connection connection(deadline);
-  if (const error_code error = connection.open(resolve(url_, deadline))) {
+  const auto patience = std::chrono::duration_cast<Clock::duration>(timeout_);
+  const auto deadline = Clock::now() + patience;
+  Connection connection(deadline, stream.give_up);
+  error_code error = connection.open(resolve(url_, deadline));
+  if (error && error != asio::error::operation_aborted) {
     throw failure(fmt::format("cannot connect to {}: {}", url_.text(), error.message()),
                   kCheckAddress);
   }
-  const error_code error = connection.exchange(request, reply);
+  if (!error) error = connection.write(request);
+  while (!error && !reply.is_done()) {
+    error = connection.read_some(reply);
+    if (error || !stream.take || reply.get().result() != wire::status::ok) continue;
+    stream.take(std::exchange(reply.get().body(), {}));
+    connection.extend(Clock::now() + patience);
+  }
+  if (error == asio::error::operation_aborted) return std::nullopt;
   if (error == asio::error::timed_out) {
     throw failure(
         fmt::format("{}{} did not answer within {} s", url_.text(), route, timeout_.count()),
@@ -178,7 +200,7 @@ Response Client::call(std::string_view method, std::string_view route, std::stri
         fmt::format("{}{} gave no whole HTTP reply: {}", url_.text(), route, error.message()),
         "read the server's log, and check that this is its HTTP port");
   }
-  return {static_cast<int>(reply.get().result_int()), std::move(reply.get().body())};
+  return Response{static_cast<int>(reply.get().result_int()), std::move(reply.get().body())};
 }
 
 }  // namespace shoal::http

@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -33,13 +35,26 @@ class Client {
 
   const Url& url() const { return url_; }
   // Any status is a response. Both throw an Error if none arrives whole and in time.
-  Response get(std::string_view route) const { return call("GET", route, {}); }
+  Response get(std::string_view route) const { return *call("GET", route, {}, {}); }
   Response post(std::string_view route, std::string json) const {
-    return call("POST", route, std::move(json));
+    return *call("POST", route, std::move(json), {});
+  }
+  // The body of a 200 goes to `take` as it arrives, and the time-out bounds each silence.
+  // `give_up` is asked several times a second. If it holds, the connection closes with no response.
+  std::optional<Response> post_streamed(std::string_view route, std::string json,
+                                        std::function<void(std::string_view)> take,
+                                        std::function<bool()> give_up) const {
+    return call("POST", route, std::move(json), {std::move(take), std::move(give_up)});
   }
 
  private:
-  Response call(std::string_view method, std::string_view route, std::string json) const;
+  struct Stream {
+    std::function<void(std::string_view)> take;
+    std::function<bool()> give_up;
+  };
+
+  std::optional<Response> call(std::string_view method, std::string_view route, std::string json,
+                               const Stream& stream) const;
 
   Url url_;
   std::string bearer_token_;

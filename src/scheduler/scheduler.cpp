@@ -302,7 +302,8 @@ void Scheduler::add_row(Job& job, int64_t count, StepPlan& step) {
               .seat = job.seat,
               .first_position = job.planned,
               .pages = {job.pages.begin(), job.pages.begin() + pages_for(end)},
-              .samples = end == job.length() && end < job.final_length()};
+              .samples = end == job.length() && end < job.final_length(),
+              .owner = job.id};
   for (int64_t position = job.planned; position < end; ++position) {
     row.tokens.push_back(position < std::ssize(job.tokens) ? TokenRef::known(job.tokens[position])
                                                            : TokenRef::last_sampled(job.seat));

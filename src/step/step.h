@@ -28,6 +28,7 @@ struct StepRow {
   // The prompt tokens to score, each from the logits of the position before it.
   int64_t first_scored = 0;
   int64_t scored = 0;
+  RequestId owner{};  // Executors do not need it.
 
   int64_t length() const { return first_position + std::ssize(tokens); }
 };

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "text/deepseek_v32_prompt.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
 #include "text/tokenizer_config.h"
@@ -122,6 +123,7 @@ std::string ChatTemplate::render(const ChatInput& input) const {
   if (!input.variables.is_null() && !input.variables.is_object()) {
     throw invalid_field("chat_template_kwargs", "must be an object");
   }
+  if (!program_) return deepseek_v32_prompt(input);
   jinja::Variables variables = program_->special_tokens;
   variables["documents"] = nullptr;
   variables["add_generation_prompt"] = input.add_generation_prompt && !input.continue_final_message;

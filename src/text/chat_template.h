@@ -26,6 +26,9 @@ class ChatTemplate {
       const std::filesystem::path& folder,
       const std::optional<std::filesystem::path>& override_file = {});
 
+  // Stands in for the template that DeepSeek-V3.2 lacks.
+  static ChatTemplate deepseek_v32() { return ChatTemplate(nullptr); }
+
   // What transformers' apply_chat_template gives. Encode it without adding special tokens.
   // Throws a kInvalid Error, with the template's line, for a conversation that it rejects.
   std::string render(const ChatInput& input) const;
@@ -34,7 +37,7 @@ class ChatTemplate {
   struct Program;
   explicit ChatTemplate(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
 
-  std::shared_ptr<const Program> program_;
+  std::shared_ptr<const Program> program_;  // Null for DeepSeek-V3.2.
 };
 
 }  // namespace shoal

@@ -7,6 +7,7 @@ namespace shoal {
 OutputText::OutputText(Tokenizer tokenizer, const TextOptions& options)
     : tokenizer_(std::move(tokenizer)),
       skip_special_tokens_(options.skip_special_tokens),
+      shown_special_tokens_(options.shown_special_tokens),
       trim_stop_(!options.no_stop_trim),
       strings_(options.stop),
       patterns_(options.stop_regex) {
@@ -14,7 +15,9 @@ OutputText::OutputText(Tokenizer tokenizer, const TextOptions& options)
 }
 
 std::string OutputText::push(TokenId token, bool may_stop) {
-  if (matched_stop_ || (skip_special_tokens_ && tokenizer_.is_special(token))) return {};
+  const bool skipped = skip_special_tokens_ && tokenizer_.is_special(token) &&
+                       !shown_special_tokens_.contains(token);
+  if (matched_stop_ || skipped) return {};
   const std::string text = repair_.push(tokenizer_.token_bytes(token));
   for (size_t offset = 0; offset < text.size();) {
     const size_t begin = offset;

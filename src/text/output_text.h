@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,7 @@ namespace shoal {
 
 struct TextOptions {
   bool skip_special_tokens = true;
+  std::set<TokenId> shown_special_tokens;  // Never skipped: a parser or a grammar needs them.
   std::vector<std::string> stop;
   std::vector<std::string> stop_regex;  // The text ends after a match, which is never trimmed.
   bool no_stop_trim = false;            // Keeps the stop string in the text.
@@ -44,6 +46,7 @@ class OutputText {
 
   Tokenizer tokenizer_;
   bool skip_special_tokens_;
+  std::set<TokenId> shown_special_tokens_;
   bool trim_stop_;
   Utf8Repair repair_;
   StopStrings strings_;

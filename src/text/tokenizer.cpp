@@ -1,5 +1,6 @@
 #include "text/tokenizer.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "base/arithmetic.h"
@@ -113,6 +114,14 @@ std::string_view Tokenizer::token_bytes(TokenId id) const {
 
 bool Tokenizer::is_special(TokenId id) const {
   return id >= 0 && id < size() && model_->tokens[id].special;
+}
+
+std::vector<TokenId> Tokenizer::special_tokens_in(std::string_view text) const {
+  std::vector<TokenId> ids = encode(text, false);
+  std::erase_if(ids, [&](TokenId id) { return !is_special(id); });
+  std::ranges::sort(ids);
+  ids.erase(std::ranges::unique(ids).begin(), ids.end());
+  return ids;
 }
 
 std::optional<TokenId> Tokenizer::eos_token() const { return model_->eos; }

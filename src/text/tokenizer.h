@@ -32,6 +32,7 @@ class Tokenizer {
   // May be part of a character. Empty for an id that has no token.
   std::string_view token_bytes(TokenId id) const;
   bool is_special(TokenId id) const;
+  std::vector<TokenId> special_tokens_in(std::string_view text) const;  // Rising, each once.
   std::optional<TokenId> eos_token() const;
   int64_t size() const;  // One past the highest id.
 

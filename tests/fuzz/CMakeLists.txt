@@ -20,5 +20,6 @@ else()
 endif()
 
 shoal_fuzzer(jinja LINK shoal_text)
+shoal_fuzzer(reply LINK shoal_reply)
 shoal_fuzzer(safetensors LINK shoal_checkpoint)
 shoal_fuzzer(tokenizer LINK shoal_text)

@@ -19,7 +19,9 @@ using Strings = std::vector<std::string>;
 Json render(const Json& request) {
   std::optional<std::filesystem::path> file;
   if (request.contains("file")) file = request["file"].get<std::string>();
-  const auto chat = ChatTemplate::load(request.at("folder").get<std::string>(), file);
+  const auto chat = request.contains("deepseek_v32")
+                        ? ChatTemplate::deepseek_v32()
+                        : ChatTemplate::load(request.at("folder").get<std::string>(), file);
   if (!chat) return nullptr;
   return chat->render({.messages = request.at("messages"),
                        .tools = request.value("tools", Json()),

@@ -1,0 +1,177 @@
+#include "api/constraints.h"
+
+#include "api/errors.h"
+#include "reply/reasoning.h"
+
+namespace shoal::api {
+namespace {
+
+constexpr int64_t kMaxStructures = 1024;
+constexpr size_t kPromptTailTokens = 8;
+
+// SGLang takes JSON inside a string, and people also send it as it is.
+Json read_object(const Field& field) {
+  if (field.json().is_object()) return field.json();
+  if (!field.json().is_string()) throw field.must_be("a JSON object, or one written as a string");
+  try {
+    return parse_body(field.text(), field.name());
+  } catch (const Error& error) {
+    throw Error(ErrorKind::kInvalid, error.what(), {}, field.name());
+  }
+}
+
+// In xgrammar's notation, or in the older one that lists structures and triggers.
+Pattern structural_pattern(const Field& tag) {
+  if (!tag["structures"]) {
+    if (!tag["format"]["type"]) throw tag.error("needs a format, or structures and triggers");
+    return tag["format"].json();
+  }
+  Json tags = Json::array();
+  for (const Field& structure : tag["structures"].items(kMaxStructures)) {
+    const Field schema = structure["schema"];
+    Json& entry = tags.emplace_back(Json{{"type", "tag"}});
+    entry["begin"] = structure["begin"].text();
+    entry["content"] = schema_pattern(schema ? read_object(schema) : Json::object());
+    entry["end"] = structure["end"].text();
+  }
+  Pattern pattern{{"type", "triggered_tags"}, {"tags", std::move(tags)}};
+  pattern["triggers"] = tag["triggers"].json();
+  pattern["at_least_one"] = tag["at_least_one"].flag(false);
+  return pattern;
+}
+
+std::optional<Pattern> response_pattern(const Field& format) {
+  const std::string type =
+      format["type"].text(format.is_set() ? std::optional<std::string>() : "text");
+  if (type == "text") return std::nullopt;
+  if (type == "structural_tag") return structural_pattern(format);
+  if (type != "json_schema" && type != "json_object") {
+    throw format["type"].must_be("text, json_object, json_schema or structural_tag");
+  }
+  if (format["schema"]) return schema_pattern(read_object(format["schema"]));
+  if (type == "json_schema") return schema_pattern(read_object(format["json_schema"]["schema"]));
+  return schema_pattern({{"type", "object"}, {"additionalProperties", true}});
+}
+
+std::optional<Pattern> pattern_in(const Field& field, std::string_view key) {
+  if (!field || field.json() == "") return std::nullopt;
+  if (key == "response_format") return response_pattern(field);
+  if (key == "json_schema") return schema_pattern(read_object(field));
+  if (key == "regex") return regex_pattern(field.text());
+  if (key == "ebnf") return ebnf_pattern(field.text());
+  const Json tag = read_object(field);
+  return structural_pattern(Field(tag, field.name()));
+}
+
+// Holds a request back until its grammars are compiled, and then is its Generation.
+class CompilingReply final : public http::Reply {
+ public:
+  CompilingReply(const Service& service, std::vector<Task> tasks, std::unique_ptr<Format> format,
+                 bool stream, http::Wake wake)
+      : service_(service),
+        tasks_(std::move(tasks)),
+        format_(std::move(format)),
+        stream_(stream),
+        wake_(std::move(wake)) {
+    for (const Task& task : tasks_) {
+      if (!task.grammar || grammars_.contains(task.grammar.get())) continue;
+      grammars_[task.grammar.get()] = service.grammars->compile(task.grammar->text, wake_);
+    }
+    start_if_compiled();
+  }
+
+  std::optional<http::Piece> next() override {
+    try {
+      if (!generation_) start_if_compiled();
+    } catch (const Error& error) {
+      return error_piece(error);
+    }
+    return generation_ ? generation_->next() : std::nullopt;
+  }
+
+ private:
+  void start_if_compiled() {
+    for (const auto& [source, grammar] : grammars_) {
+      if (grammar.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
+    }
+    for (Task& task : tasks_) {
+      if (task.grammar) attach_matcher(task);
+    }
+    generation_ = start_generation(service_, std::move(tasks_), std::move(format_), stream_, wake_);
+  }
+
+  void attach_matcher(Task& task) const {
+    const std::string& field = task.grammar->field;
+    try {
+      task.matcher = std::make_shared<GrammarMatcher>(grammars_.at(task.grammar.get()).get(),
+                                                      task.request.sampling, field);
+    } catch (const Error& error) {
+      throw Error(error.kind(), field + " " + error.what(), {}, field);
+    }
+    const std::span<const TokenId> named = task.matcher->special_tokens();
+    task.text.shown_special_tokens.insert(named.begin(), named.end());
+  }
+
+  const Service& service_;
+  std::vector<Task> tasks_;
+  std::unique_ptr<Format> format_;
+  bool stream_;
+  http::Wake wake_;
+  std::map<const GrammarSource*, std::shared_future<GrammarPtr>> grammars_;
+  std::unique_ptr<http::Reply> generation_;
+};
+
+}  // namespace
+
+std::optional<Constraint> read_constraint(const Field& params) {
+  std::optional<Constraint> constraint;
+  for (const char* key : {"response_format", "json_schema", "regex", "ebnf", "structural_tag"}) {
+    std::optional<Pattern> pattern = pattern_in(params[key], key);
+    if (!pattern) continue;
+    if (constraint) {
+      throw params[key].error(fmt::format("cannot be used with {}; give one", constraint->field));
+    }
+    constraint = {std::move(*pattern), params[key].name()};
+  }
+  return constraint;
+}
+
+void constrain(const Service& service, Constraint constraint, ReasoningStart reasoning,
+               Task& task) {
+  const std::string& field = constraint.field;
+  if (!service.grammars) {
+    throw invalid_field(field, "needs a tokenizer, and the server has --skip-tokenizer-init");
+  }
+  const ReasoningFormat* format = service.options.replies.reasoning_format;
+  std::string text = to_text(after_reasoning(reasoning, format != nullptr ? format->also_end : "",
+                                             std::move(constraint.pattern)));
+  if (std::ssize(text) > kMaxGrammarBytes) {
+    throw invalid_field(field, fmt::format("makes a grammar of {} bytes, and the limit is {}",
+                                           text.size(), kMaxGrammarBytes));
+  }
+  task.grammar = std::make_shared<const GrammarSource>(std::move(text), field);
+}
+
+void constrain_completion(const Service& service, const Field& params, bool require_reasoning,
+                          Task& task) {
+  std::optional<Constraint> constraint = read_constraint(params);
+  if (!constraint) return;
+  ReasoningStart start = ReasoningStart::kNever;
+  if (service.options.replies.reasoning_format != nullptr && service.tokenizer) {
+    const std::span prompt(task.request.prompt);
+    const std::string tail =
+        service.tokenizer->decode(prompt.last(std::min(prompt.size(), kPromptTailTokens)), false);
+    start =
+        reasoning_start_after(tail).value_or(require_reasoning ? ReasoningStart::kInside : start);
+  }
+  constrain(service, std::move(*constraint), start, task);
+}
+
+std::unique_ptr<http::Reply> generate_when_compiled(const Service& service, std::vector<Task> tasks,
+                                                    std::unique_ptr<Format> format, bool stream,
+                                                    http::Wake wake) {
+  return std::make_unique<CompilingReply>(service, std::move(tasks), std::move(format), stream,
+                                          std::move(wake));
+}
+
+}  // namespace shoal::api

@@ -1,0 +1,31 @@
+#pragma once
+
+// The fields that constrain a request's output.
+
+#include "api/generation.h"
+#include "grammar/patterns.h"
+
+namespace shoal::api {
+
+struct Constraint {
+  Pattern pattern;
+  std::string field;  // Where the request gave it.
+};
+
+// Whichever of json_schema, regex, ebnf, structural_tag and response_format is set.
+std::optional<Constraint> read_constraint(const Field& params);
+
+// Makes the task's answer, which follows any reasoning, keep to the constraint.
+void constrain(const Service& service, Constraint constraint, ReasoningStart reasoning, Task& task);
+
+// The same for the routes that take a prompt as it is. There the constraint waits for </think> only
+// if the request requires reasoning, or its prompt ends with <think>.
+void constrain_completion(const Service& service, const Field& params, bool require_reasoning,
+                          Task& task);
+
+// start_generation, for tasks that may have grammars. No thread waits while those compile.
+std::unique_ptr<http::Reply> generate_when_compiled(const Service& service, std::vector<Task> tasks,
+                                                    std::unique_ptr<Format> format, bool stream,
+                                                    http::Wake wake);
+
+}  // namespace shoal::api

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <future>
+#include <memory>
+#include <thread>
+
+#include "base/arithmetic.h"
+#include "text/tokenizer.h"
+
+namespace shoal {
+
+inline constexpr int64_t kMaxGrammarBytes = kMiB;
+
+struct Grammar;  // Compiled and immutable.
+using GrammarPtr = std::shared_ptr<const Grammar>;
+
+struct GrammarOptions {
+  int64_t vocab = 0;
+  std::vector<TokenId> end_tokens;
+  bool compact_json = false;  // One line, with a space after commas and colons.
+  int threads = 4;
+  int64_t cache_bytes = 256 * kMiB;
+  std::chrono::duration<double> time_limit = std::chrono::seconds(60);
+};
+
+// Compiles grammars on its own threads, once each, and keeps the most recently used. Thread-safe.
+class GrammarCompiler {
+ public:
+  GrammarCompiler(const Tokenizer& tokenizer, const GrammarOptions& options);
+
+  // `source` is a Pattern as text, of at most kMaxGrammarBytes. The future holds the grammar, or an
+  // Error that reads on from the grammar's name. If it is not ready on return, `done` is called
+  // from another thread once it is.
+  std::shared_future<GrammarPtr> compile(const std::string& source,
+                                         std::function<void()> done) const;
+
+ private:
+  class Jobs;
+
+  std::shared_ptr<Jobs> jobs_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace shoal

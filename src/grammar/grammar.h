@@ -1,0 +1,39 @@
+#pragma once
+
+#include <xgrammar/compiler.h>
+
+#include <mutex>
+#include <optional>
+
+#include "grammar/compiler.h"
+
+namespace shoal {
+
+struct Grammar {
+  xgrammar::CompiledGrammar compiled;
+  // A special token may appear only if the source spells it out. Others would match as their
+  // text, and then be skipped in the output.
+  std::vector<TokenId> named_special_tokens;
+  std::vector<TokenId> forbidden_tokens;
+};
+
+// xgrammar, set up for one vocabulary. Thread-safe.
+class GrammarBackEnd {
+ public:
+  GrammarBackEnd(Tokenizer tokenizer, GrammarOptions options)
+      : tokenizer_(std::move(tokenizer)), options_(std::move(options)) {}
+
+  // Recurses as deeply as the source nests, and cannot be interrupted. Throws a kInvalid Error.
+  GrammarPtr compile(const std::string& source);
+
+ private:
+  void read_vocabulary();
+
+  Tokenizer tokenizer_;
+  GrammarOptions options_;
+  std::once_flag vocabulary_read_;
+  std::vector<TokenId> special_tokens_;
+  std::optional<xgrammar::GrammarCompiler> compiler_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,77 @@
+#include "grammar/matcher.h"
+
+#include <xgrammar/matcher.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "grammar/grammar.h"
+
+namespace shoal {
+namespace {
+
+void set_tokens(std::span<MaskWord> mask, std::span<const TokenId> tokens, bool allowed) {
+  for (const TokenId token : tokens) {
+    MaskWord& word = mask[token / kMaskWordBits];
+    word = allowed ? word | mask_bit(token) : word & ~mask_bit(token);
+  }
+}
+
+bool allows_any(std::span<const MaskWord> mask) {
+  return std::ranges::any_of(mask, [](MaskWord word) { return word != 0; });
+}
+
+}  // namespace
+
+struct GrammarMatcher::State {
+  xgrammar::GrammarMatcher matcher;
+};
+
+GrammarMatcher::GrammarMatcher(GrammarPtr grammar, const SamplingParams& sampling,
+                               std::string field)
+    : grammar_(std::move(grammar)),
+      stop_tokens_(sampling.stop_tokens),
+      tokens_owed_(sampling.min_new_tokens),
+      field_(std::move(field)) {}
+
+GrammarMatcher::~GrammarMatcher() = default;
+
+std::span<const TokenId> GrammarMatcher::special_tokens() const {
+  return grammar_->named_special_tokens;
+}
+
+void GrammarMatcher::advance(std::span<const TokenId> drawn, std::span<MaskWord> mask) {
+  bool alive = true;
+  try {
+    if (!state_) state_ = std::make_unique<State>(xgrammar::GrammarMatcher(grammar_->compiled));
+    for (const TokenId token : drawn) alive = alive && state_->matcher.AcceptToken(token);
+    tokens_owed_ -= std::ssize(drawn);
+    fill(mask);
+  } catch (const std::exception& error) {
+    throw invalid_field(field_, fmt::format("failed on the output: {:.300}", error.what()));
+  }
+  if (!alive || !allows_any(mask)) {
+    throw invalid_field(field_, "allows no token after the output so far, and no end");
+  }
+}
+
+void GrammarMatcher::fill(std::span<MaskWord> mask) {
+  int64_t words = std::ssize(mask);
+  DLTensor tensor{.data = mask.data(),
+                  .device = {kDLCPU, 0},
+                  .ndim = 1,
+                  .dtype = xgrammar::GetBitmaskDLType(),
+                  .shape = &words};
+  state_->matcher.FillNextTokenBitmask(&tensor);
+  set_tokens(mask, grammar_->forbidden_tokens, false);
+  // The library may set the bits past the vocabulary.
+  const int vocab = grammar_->compiled.GetTokenizerInfo().GetVocabSize();
+  if (vocab % kMaskWordBits != 0) mask.back() &= mask_bit(vocab) - 1;
+
+  set_tokens(mask, stop_tokens_, false);
+  if (state_->matcher.IsCompleted() && (tokens_owed_ <= 0 || !allows_any(mask))) {
+    set_tokens(mask, stop_tokens_, true);
+  }
+}
+
+}  // namespace shoal

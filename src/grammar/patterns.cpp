@@ -1,0 +1,97 @@
+#include "grammar/patterns.h"
+
+#include <fmt/format.h>
+
+namespace shoal {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Pattern literal(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
+
+Pattern sequence(const std::vector<Pattern>& parts) {
+  return {{"type", "sequence"}, {"elements", parts}};
+}
+
+// What models put around a marker, and the parsers drop.
+Pattern line_breaks() { return regex_pattern("\\n?\\n?"); }
+
+// From after one call_begin to the call's end.
+Pattern call_pattern(const ToolFormat& format, const CallableTool& tool) {
+  Pattern arguments = schema_pattern(tool.schema);
+  if (format.syntax == ToolFormat::Syntax::kDsml) arguments["style"] = "deepseek_xml";
+  std::vector<Pattern> parts;
+  if (format.syntax == ToolFormat::Syntax::kNumbered) parts.push_back(regex_pattern(":[0-9]{1,5}"));
+  parts.push_back(literal(format.after_name));
+  parts.push_back(std::move(arguments));
+  return {{"type", "tag"},
+          {"begin", fmt::format("{}{}", format.before_name, tool.name)},
+          {"content", sequence(parts)},
+          {"end", fmt::format("{}{}", format.after_arguments, format.call_end)}};
+}
+
+// A block, less the first `written` bytes of its opening.
+Pattern rest_of_block(const ToolFormat& format, std::span<const CallableTool> tools, bool several,
+                      size_t written) {
+  Json calls = Json::array();
+  for (const CallableTool& tool : tools) calls.push_back(call_pattern(format, tool));
+  const Pattern list{{"type", "tags_with_separator"},
+                     {"tags", std::move(calls)},
+                     {"separator", fmt::format("{}{}", format.between_calls, format.call_begin)},
+                     {"at_least_one", true},
+                     {"stop_after_first", !several}};
+  return sequence({literal(format.opening().substr(written)), list,
+                   literal(fmt::format("{}{}", format.padding, format.block_end))});
+}
+
+}  // namespace
+
+Pattern schema_pattern(Json schema) {
+  return {{"type", "json_schema"}, {"json_schema", std::move(schema)}};
+}
+
+Pattern regex_pattern(const std::string& regex) { return {{"type", "regex"}, {"pattern", regex}}; }
+
+Pattern ebnf_pattern(const std::string& ebnf) { return {{"type", "grammar"}, {"grammar", ebnf}}; }
+
+Pattern either(Pattern first, Pattern second) {
+  return {{"type", "or"}, {"elements", Json::array({std::move(first), std::move(second)})}};
+}
+
+Pattern calls_pattern(const ToolFormat& format, std::span<const CallableTool> tools, bool several) {
+  return sequence({line_breaks(), rest_of_block(format, tools, several, 0)});
+}
+
+// Whatever would make the parser start a call is either the trigger or forbidden in the text.
+Pattern text_or_calls_pattern(const ToolFormat& format, std::span<const CallableTool> tools,
+                              bool several) {
+  std::string_view trigger = format.call_begin;
+  Json forbidden = Json::array();
+  if (format.syntax == ToolFormat::Syntax::kDsml) {
+    trigger = kDsmlOpen;
+  } else if (!format.block_begin.empty()) {
+    trigger = format.block_begin;
+    forbidden.push_back(format.call_begin);
+  }
+  const Json rule = Json::array({trigger, rest_of_block(format, tools, several, trigger.size())});
+  return {{"type", "dispatch"},
+          {"rules", Json::array({rule})},
+          {"loop", false},
+          {"excludes", std::move(forbidden)}};
+}
+
+Pattern after_reasoning(ReasoningStart start, std::string_view also_end, Pattern answer) {
+  if (start == ReasoningStart::kNever) return answer;
+  Pattern thoughts{{"type", "any_text"}, {"excludes", Json::array()}};
+  if (!also_end.empty()) thoughts["excludes"].push_back(also_end);
+  const bool tagged = start == ReasoningStart::kTagged;
+  const Pattern block{{"type", "tag"},
+                      {"begin", tagged ? kThinkOpen : ""},
+                      {"content", std::move(thoughts)},
+                      {"end", kThinkClose}};
+  Pattern reasoning = sequence({block, line_breaks()});
+  if (tagged) reasoning = Pattern{{"type", "optional"}, {"content", reasoning}};
+  return sequence({std::move(reasoning), std::move(answer)});
+}
+
+}  // namespace shoal
