@@ -72,7 +72,7 @@ class Driver {
       : device_(meter_device(make_cpu_device(flags.cpu), meter_)),
         plan_(plan_for(flags, device_->sizing())) {
     const double seconds =
-        seconds_of([&] { runner_.emplace(plan_, *device_, comm_, *dummy_source()); });
+        seconds_of([&] { runner_.emplace(plan_, *device_, nullptr, *dummy_source()); });
     fmt::print("{}, {} layers, on {}\n{} of {} weights packed in {:.1f} s\n",
                plan_.model.model_type, plan_.model.layers, device_->description(),
                format_bytes(plan_.bytes.weights), plan_.model.block_fp8 ? "FP8" : "BF16", seconds);
@@ -134,7 +134,6 @@ class Driver {
   Meter meter_;
   std::unique_ptr<Device> device_;
   Plan plan_;
-  SingleRank comm_;
   std::optional<Runner> runner_;
   std::shared_ptr<const Request> request_ = std::make_shared<Request>();
   uint64_t draws_ = 0;

@@ -3,12 +3,14 @@ find_package(yaml-cpp REQUIRED)
 
 shoal_library(cli
   SOURCES
-    arguments.cpp back_end.cpp chat_command.cpp config_file.cpp deployment.cpp flag_table.cpp
-    flags.cpp help.cpp machine.cpp model_files.cpp operator_flags.cpp options.cpp plan_command.cpp
-    plan_report.cpp
-    serve_command.cpp server_info.cpp verify_command.cpp
-  PUBLIC shoal_api shoal_runner spdlog::spdlog
-  PRIVATE shoal_client shoal_cpu shoal_cuda_loader shoal_hub shoal_reference yaml-cpp::yaml-cpp)
+    arguments.cpp back_end.cpp config_file.cpp deployment.cpp flag_table.cpp flags.cpp help.cpp
+    machine.cpp model_files.cpp options.cpp plan_command.cpp plan_report.cpp serve_command.cpp
+    server_info.cpp verify_command.cpp
+    follower_command.cpp lead_node.cpp member_rank.cpp network.cpp node.cpp rank.cpp
+    rank_processes.cpp chat_command.cpp operator_flags.cpp
+  PUBLIC shoal_api shoal_cluster shoal_runner spdlog::spdlog
+  PRIVATE shoal_client shoal_cpu shoal_cuda_loader shoal_hub shoal_reference shoal_ucc
+    yaml-cpp::yaml-cpp)
 target_compile_definitions(shoal_cli PUBLIC SHOAL_VERSION="${PROJECT_VERSION}")
 target_compile_options(shoal_cli PRIVATE -O1)  # It runs once, and compiles sooner.
 

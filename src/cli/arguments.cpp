@@ -215,6 +215,14 @@ std::optional<int64_t> Arguments::integer_variable(const std::string& name, int6
   return parse_number(found->first, found->second, least, most);
 }
 
+std::map<std::string_view, Arguments::Values> Arguments::given_to_ranks() const {
+  std::map<std::string_view, Values> given;
+  for (const Flag& flag : flags_) {
+    if (flag.for_ranks && has(flag.names[0])) given[flag.names[0]] = *find(flag.names[0]);
+  }
+  return given;
+}
+
 std::string Arguments::command_line(const std::function<bool(const Flag&)>& keep) const {
   std::vector<std::string> words;
   for (const Flag& flag : flags_) {

@@ -34,6 +34,7 @@ class Arguments {
   const std::vector<std::string>& notes() const { return notes_; }
   // One line for each flag that only `shoal plan` takes.
   const std::vector<std::string>& not_served() const { return not_served_; }
+  std::map<std::string_view, std::vector<std::string>> given_to_ranks() const;
   // The flags for which `keep` holds, in a form that a shell reads back.
   std::string command_line(const std::function<bool(const Flag&)>& keep) const;
 

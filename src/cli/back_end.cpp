@@ -5,6 +5,7 @@
 #include "backend/cpu/cpu_device.h"
 #include "backend/cuda/cuda_module.h"
 #include "backend/reference/reference_device.h"
+#include "backend/ucc/ucc_fabric.h"
 #include "base/error.h"
 #include "cli/machine.h"
 #include "ops/cpu_sizing.h"
@@ -20,6 +21,9 @@ BackEnd local_gpu(int ordinal) {
       "lib/libshoal_cuda.so";
   BackEnd gpu = imagined_gpu(cuda_memory(module, ordinal).free_bytes);
   gpu.open = [module, ordinal] { return open_cuda_device(module, ordinal); };
+  gpu.connect = [module](Device& device, Bootstrap& bootstrap, int64_t group_ranks) {
+    return connect_cuda_devices(module, device, bootstrap, group_ranks);
+  };
   return gpu;
 }
 
@@ -41,13 +45,16 @@ BackEnd local_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog:
   }
 
   const Hardware host{.memory_bytes = available_memory_bytes()};
+  const auto connect = [](Device&, Bootstrap& bootstrap, int64_t) {
+    return connect_with_ucc(bootstrap);
+  };
   if (options.name == "reference") {
-    return {"reference", host, std::make_shared<ReferenceSizing>(), make_reference_device};
+    return {"reference", host, std::make_shared<ReferenceSizing>(), make_reference_device, connect};
   }
   const int share = std::max(1, available_cores() / static_cast<int>(node_ranks));
   const CpuOptions cpu{options.cpu_threads.value_or(share), options.cpu_instruction_set};
   return {"cpu", host, std::make_shared<CpuSizing>(cpu.threads),
-          [cpu] { return make_cpu_device(cpu); }};
+          [cpu] { return make_cpu_device(cpu); }, connect};
 }
 
 }  // namespace shoal

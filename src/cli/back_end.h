@@ -3,7 +3,7 @@
 #include <spdlog/fwd.h>
 
 #include "cli/options.h"
-#include "ops/device.h"
+#include "ops/fabric.h"
 
 namespace shoal {
 
@@ -13,6 +13,8 @@ struct BackEnd {
   Hardware hardware;
   std::shared_ptr<const Sizing> sizing;
   std::function<std::unique_ptr<Device>()> open;  // Empty for a GPU that is only imagined.
+  // Joins a replica's ranks, of which each attention group has `group_ranks`.
+  std::function<std::unique_ptr<Fabric>(Device&, Bootstrap&, int64_t group_ranks)> connect;
 };
 
 // What --device asks for on this machine, whose cores `node_ranks` ranks share.

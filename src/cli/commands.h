@@ -26,10 +26,8 @@ inline int report(const Error& error) {
 // Each throws an Error for the caller to report.
 void run_plan(const Invocation& call);
 void run_serve(const Invocation& call);
+void run_follower(const Invocation& call);  // `shoal serve` on a node other than node 0.
 void run_verify(const Arguments& arguments);
 void run_chat(const Arguments& arguments, const Environment& environment);
-
-// Why `shoal serve` would not run what `shoal plan` has sized. Empty if it would.
-std::vector<std::string> serve_refusals(const Arguments& arguments, const LayoutOptions& layout);
 
 }  // namespace shoal

@@ -3,10 +3,6 @@
 #include <fmt/ranges.h>
 #include <spdlog/logger.h>
 
-#include "base/units.h"
-#include "cli/back_end.h"
-#include "cli/model_files.h"
-#include "cli/plan_report.h"
 #include "cli/server_info.h"
 
 namespace shoal {
@@ -41,7 +37,9 @@ SamplingParams chat_defaults(const GenerationConfig& generation) {
           .repetition_penalty = static_cast<float>(generation.repetition_penalty.value_or(1))};
 }
 
-EngineOptions engine_options(const ServerOptions& server, const Plan& plan) {
+EngineOptions engine_options(const Options& options, const Plan& plan) {
+  const ServerOptions& server = options.server;
+  const std::string& balance = options.cluster.balance;
   SchedulerOptions scheduler{.pages = plan.kv_pages,
                              .page_size = plan.limits.page_size,
                              .max_running = plan.limits.requests,
@@ -56,7 +54,11 @@ EngineOptions engine_options(const ServerOptions& server, const Plan& plan) {
           .longest_request = plan.longest_request(),
           .max_waiting = server.max_waiting,
           .overlap = server.overlap,
-          .steps_per_log_line = server.steps_per_log_line};
+          .steps_per_log_line = server.steps_per_log_line,
+          .replica_groups = plan.layout.attention_groups,
+          .balance = balance == "total_requests" ? Balance::kFewestRequests
+                     : balance == "total_tokens" ? Balance::kFewestTokens
+                                                 : Balance::kRoundRobin};
 }
 
 api::ServiceOptions service_options(const ServerOptions& server, const Plan& plan) {
@@ -67,6 +69,7 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
           .kv_tokens = plan.kv_tokens(),
           .page_size = plan.limits.page_size,
           .replies = server.replies,
+          .groups = plan.layout.attention_groups * plan.layout.replicas,
           .seed = static_cast<uint64_t>(server.seed),
           .truncate_prompts = server.truncate_prompts,
           .report_cached_tokens = server.report_cached_tokens,
@@ -77,13 +80,19 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
                                                    : api::StreamStyle::kCumulative};
 }
 
-Plan plan_to_serve(const Invocation& call, const ModelConfig& model, const BackEnd& back_end) {
-  Plan plan = make_plan(model, call.options.plan, back_end.hardware, *back_end.sizing);
-  back_end.sizing->check_supported(plan.workload);
-  for (const auto& [label, value] : describe_layout(plan)) call.log.info("{}: {}", label, value);
-  call.log.info("memory: {}", memory_summary(plan));
-  for (const std::string& warning : plan.warnings) call.log.warn("{}", warning);
-  return plan;
+Executor& load_only_rank(const Invocation& call, const ModelFiles& files, Rank& rank,
+                         const ShowPhase& phase) {
+  phase("fetching weights");
+  const std::unique_ptr<TensorSource> source = open_weights(call.options.model, files);
+  Clock::time_point reported = Clock::now();
+  const auto show_and_log = [&](const std::string& doing) {
+    phase(doing);
+    if (Clock::now() - reported < kProgressPeriod) return;
+    reported = Clock::now();
+    call.log.info("{}", doing);
+  };
+  phase("loading weights");
+  return rank.load(*source, nullptr, show_and_log, [] {});
 }
 
 Tokenizer load_tokenizer(const std::filesystem::path& folder) {
@@ -97,31 +106,23 @@ Tokenizer load_tokenizer(const std::filesystem::path& folder) {
 
 }  // namespace
 
-std::vector<std::string> serve_refusals(const Arguments& arguments, const LayoutOptions& layout) {
-  std::vector<std::string> refusals = arguments.not_served();
-  for (const auto& [flag, count] : {std::pair{"--tp-size", layout.tp}, {"--dp-size", layout.dp}}) {
-    if (count > 1) {
-      refusals.push_back(fmt::format("{} {} is refused: several ranks are not built", flag, count));
-    }
-  }
-  return refusals;
 }
 
-Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase) {
-  const Options& options = call.options;
-  const ModelFiles files(options.model, call.environment);
-  phase("planning");
-  const ModelConfig model = files.config();
-  make_layout(model, options.plan.layout);
-  if (const auto refusals = serve_refusals(call.arguments, options.plan.layout);
-      !refusals.empty()) {
+ModelConfig model_to_serve(const Invocation& call) {
+  ModelConfig model = ModelFiles(call.options.model, call.environment).config();
+  make_layout(model, call.options.plan.layout);
+  if (const auto refusals = call.arguments.not_served(); !refusals.empty()) {
     throw invalid(fmt::format("{}", fmt::join(refusals, "\n")),
                   "serve without it; `shoal plan` sizes this deployment as it stands");
   }
-  const BackEnd back_end = local_back_end(options.device, 1, call.log);
-  const Plan plan = plan_to_serve(call, model, back_end);
-  device_ = back_end.open();
-  call.log.info("device: {}", device_->description());
+  return model;
+}
+
+Deployment::Deployment(const Invocation& call, const ModelConfig& model, LeadNode* lead,
+                       uint16_t port, const ShowPhase& phase) {
+  const Options& options = call.options;
+  const ModelFiles files(options.model, call.environment);
+  if (lead == nullptr) only_rank_.emplace(call, model, 0);
 
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
@@ -134,9 +135,16 @@ Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase
       chat_template = ChatTemplate::deepseek_v32();
   }
 
-  phase("fetching weights");
-  const std::filesystem::path folder = files.model_folder();
-  const GenerationConfig generation = read_generation_config(folder);
+  std::vector<Executor*> executors;
+  if (lead != nullptr) {
+    lead->start_ranks();
+  } else {
+    executors = {&load_only_rank(call, files, *only_rank_, phase)};
+  }
+  const auto [plan, device] = lead != nullptr ? lead->await_ranks() : only_rank_->report();
+  if (lead != nullptr) executors = lead->executors();
+
+  const GenerationConfig generation = read_generation_config(files.model_folder());
   api::ServiceOptions settings = service_options(options.server, plan);
   settings.eos_tokens = eos_tokens(model, generation, tokenizer);
   if (options.server.model_sampling_defaults) settings.chat_defaults = chat_defaults(generation);
@@ -145,28 +153,14 @@ Deployment::Deployment(const Invocation& call, uint16_t port, const Phase& phase
     metrics->placement = {plan.layout.ranks, plan.layout.attention_tp, plan.layout.expert_tp};
   }
   settings.model_info = model_info(options, model);
-  settings.server_info = server_info(options, plan, back_end.name, port);
+  settings.server_info = server_info(options, plan, device, port);
 
-  phase("loading weights");
-  const auto source =
-      options.model.load_format == "dummy" ? dummy_source() : checkpoint_source(folder);
-  Clock::time_point reported = Clock::now();
-  runner_.emplace(plan, *device_, comm_, *source, [&](int64_t bytes) {
-    const std::string doing = fmt::format("loading weights: {} of {}", format_bytes(bytes),
-                                          format_bytes(plan.bytes.weights));
-    phase(bytes < plan.bytes.weights ? doing : "warming up");
-    if (Clock::now() - reported < kProgressPeriod) return;
-    reported = Clock::now();
-    call.log.info("{}", doing);
-  });
-
-  engine_.emplace(engine_options(options.server, plan), std::vector<Executor*>{&*runner_},
-                  call.log);
+  engine_.emplace(engine_options(options, plan), executors, call.log);
   service_.emplace(std::move(settings), *engine_, std::move(tokenizer), std::move(chat_template),
                    call.log);
   step_limit_ = std::chrono::duration_cast<Clock::duration>(
       std::chrono::duration<double>(options.server.watchdog_seconds.value_or(
-          back_end.hardware.gpu ? kGpuStepSeconds : kCpuStepSeconds)));
+          device == "cuda" ? kGpuStepSeconds : kCpuStepSeconds)));
 }
 
 }  // namespace shoal

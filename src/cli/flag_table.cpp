@@ -64,6 +64,7 @@ std::vector<FlagRule> device_flags() {
   return {
       {kHonoured, "device=NAME", "cuda, cpu or reference (cuda if there is a GPU)"},
       {kHonoured, "base-gpu-id=N", "the first GPU to use (0)"},
+      {kHonoured, "gpu-id-step=N", "from one rank's GPU to the next one's (1)"},
       {kHonoured, "cpu-threads=N", "threads of each CPU rank (its share of the cores)"},
       {kHonoured, "cpu-instruction-set=NAME", "such as avx2 (the fastest that the machine has)"},
       {kHonoured, "enable-deterministic-inference", "the same bits in any batch"},
@@ -111,8 +112,15 @@ std::vector<FlagRule> layout_flags() {
       {kHonoured, "moe-a2a-backend=NAME", "none, or deepep for all-to-all with ep = tp"},
       {kHonoured, "enable-deepep-moe", "the older way to say deepep"},
       {kHonoured, "deepep-mode=MODE", "normal, low_latency or auto (auto)"},
+      {kHonoured, "ep-num-redundant-experts=N",
+       "further expert slots, with copies of the first experts"},
+      {kHonoured, "load-balance-method=NAME",
+       "round_robin, total_requests or total_tokens (round_robin)"},
       {kHonoured, "nnodes=N", "nodes (1)"},
       {kHonoured, "node-rank=N", "this node's number (0)"},
+      {kHonoured, "dist-init-addr|nccl-init-addr=HOST:PORT", "where node 0 meets the other nodes"},
+      {kHonoured, "dist-timeout=SECONDS", "exit if a rank or a node is silent for longer (60)"},
+      {kHonoured, "ranks-in-process", "run ranks as threads on one device, to try a layout"},
   };
 }
 
@@ -131,7 +139,7 @@ std::vector<FlagRule> not_served_flags() {
       {kNotServed, "disaggregation-mode=null", "separate prefill and decode servers are not built"},
       {kNotServed, "speculative-algorithm=", "speculative decoding is not built"},
       {kNotServed,
-       "ep-num-redundant-experts=0 enable-eplb init-expert-location=trivial "
+       "enable-eplb init-expert-location=trivial "
        "expert-distribution-recorder-mode=",
        "expert balancing is not built"},
       {kNotServed, "enable-two-batch-overlap", "two-batch overlap is not built"},
@@ -200,8 +208,7 @@ std::vector<FlagRule> no_effect_flags() {
        "flexkv-config-file= kv-events-config=",
        "the prefix cache has one tier, on the device, and evicts the least recently used"},
       {kNoEffect,
-       "dist-init-addr|nccl-init-addr= dist-timeout= nccl-port= gpu-id-step= numa-node+ "
-       "load-balance-method= load-watch-interval= load-snapshot-publish-interval= "
+       "nccl-port= numa-node+ load-watch-interval= load-snapshot-publish-interval= "
        "prefill-round-robin-balance enable-nccl-nvls disable-custom-all-reduce enable-p2p-check "
        "enable-mscclpp enable-symm-mem enable-torch-symm-mem pre-warm-nccl deepep-config= "
        "enable-flashinfer-allreduce-fusion enforce-disable-flashinfer-allreduce-fusion "
@@ -210,7 +217,7 @@ std::vector<FlagRule> no_effect_flags() {
        "enable-dp-attention-local-control-broadcast enable-single-batch-overlap fuseep-mode= "
        "enable-waterfill|enable-deepep-waterfill deepep-dispatcher-output-dtype= "
        "enable-tp-lm-head-all-to-all no-enable-tp-lm-head-all-to-all mooncake-ib-device=",
-       "it tunes traffic between ranks, and a server has one rank"},
+       "it tunes traffic between ranks, which is left to NCCL or UCC"},
       {kNoEffect,
        "ep-dispatch-algorithm= eplb-algorithm= eplb-rebalance-num-iterations= "
        "eplb-rebalance-layers-per-chunk= eplb-min-rebalancing-utilization-threshold= "
@@ -381,12 +388,12 @@ std::vector<FlagRule> refused_flags() {
 }  // namespace
 
 std::vector<FlagSection> flag_table() {
-  return {{"Model", model_flags()},
+  return {{"Model", model_flags(), true},
           {"Server", server_flags()},
           {"Logs and metrics", monitoring_flags()},
-          {"Device", device_flags()},
-          {"Memory and scheduling", scheduling_flags()},
-          {"Layout (serve runs one rank; plan takes any number)", layout_flags()},
+          {"Device", device_flags(), true},
+          {"Memory and scheduling", scheduling_flags(), true},
+          {"Layout", layout_flags(), true},
           {"Planning", plan_flags()},
           {"Taken by plan, refused by serve", not_served_flags()},
           {"No effect", no_effect_flags()},
@@ -401,6 +408,9 @@ std::vector<FlagRule> variable_table() {
        "lets --context-length pass the model's"},
       {kHonoured, "HF_HOME HF_HUB_CACHE HF_TOKEN HF_ENDPOINT HF_HUB_OFFLINE",
        "as in huggingface_hub"},
+      {kHonoured, "SHOAL_DIST_SECRET", "only nodes that know it can join, or lead"},
+      {kHonoured, "NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME",
+       "the interfaces for traffic between nodes"},
       {kNoEffect,
        "SGLANG_ENABLE_JIT_DEEPGEMM SGLANG_JIT_DEEPGEMM_FAST_WARMUP SGLANG_JIT_DEEPGEMM_PRECOMPILE "
        "SGLANG_DG_CACHE_DIR",
@@ -408,10 +418,10 @@ std::vector<FlagRule> variable_table() {
       {kNoEffect, "SGLANG_HEALTH_CHECK_TIMEOUT SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION",
        "health checks answer at once and run no request"},
       {kNoEffect,
-       "NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME MC_TE_METRIC SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
+       "MC_TE_METRIC SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
        "SGLANG_DISAGGREGATION_WAITING_TIMEOUT SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL "
        "SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR",
-       "it concerns other ranks or servers, and a server runs alone"},
+       "it concerns other servers, and a server runs alone"},
       {kNoEffect, "PYTHONUNBUFFERED", "the log is always written line by line"},
   };
 }

@@ -90,8 +90,7 @@ std::vector<Flag> flags_of(Command command) {
   for (const FlagSection& section : flag_table(command)) {
     for (const FlagRule& rule : section.rules) {
       if (rule.treatment == Treatment::kPlanOnly && command != Command::kPlan) continue;
-      const std::vector<Flag> flags = flags_of(rule);
-      all.insert(all.end(), flags.begin(), flags.end());
+      for (const Flag& flag : flags_of(rule)) all.emplace_back(flag).for_ranks = section.for_ranks;
     }
   }
   return all;

@@ -31,6 +31,7 @@ struct FlagRule {
 struct FlagSection {
   std::string_view title;
   std::vector<FlagRule> rules;
+  bool for_ranks = false;  // Ranks are given these flags, and nodes compare them.
 };
 
 // Shoal's flags, and every flag of SGLang from v0.4.4 to v0.5.18.
@@ -51,6 +52,7 @@ struct Flag {
   std::string_view detail;
   Treatment treatment = Treatment::kHonoured;
   std::string_view text;
+  bool for_ranks = false;
 };
 
 std::vector<Flag> flags_of(const FlagRule& rule);

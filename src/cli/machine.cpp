@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 #include <fstream>
@@ -80,6 +81,12 @@ int available_cores(const fs::path& root) {
     if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
   }
   return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+std::string host_name() {
+  utsname names{};
+  uname(&names);
+  return names.nodename;
 }
 
 void raise_descriptor_limit() {

@@ -3,6 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/help.h"
+#include "cli/node.h"
 
 namespace shoal {
 namespace {
@@ -14,7 +15,9 @@ std::optional<std::string> read_variable(const char* name) {
 
 bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }
 
-void run_command(Command command, std::span<const std::string> words) {
+// With a seat, this process is one of the ranks that `shoal serve` has started.
+void run_command(Command command, std::span<const std::string> words,
+                 std::optional<RankSeat> seat = {}) {
   if (std::ranges::any_of(words, asks_for_help)) {
     fmt::print("{}", command_help(command));
     return;
@@ -34,9 +37,17 @@ void run_command(Command command, std::span<const std::string> words) {
   spdlog::logger log("shoal", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   log.set_pattern(command == Command::kServe ? "%Y-%m-%d %H:%M:%S %^%l%$: %v" : "%^%l%$: %v");
   log.set_level(spdlog::level::from_str(options.log_level));
+  const Invocation call{arguments, options, environment, log};
+  if (seat) {
+    seat->rules = link_rules(call);
+    run_member_rank(call, *seat);
+    return;
+  }
   for (const std::string& note : arguments.notes()) log.info("{}", note);
   for (const std::string& note : options.notes) log.info("{}", note);
-  (command == Command::kServe ? run_serve : run_plan)({arguments, options, environment, log});
+  (command == Command::kPlan   ? run_plan
+   : options.cluster.node == 0 ? run_serve
+                               : run_follower)(call);
 }
 
 void run(std::span<const std::string> words) {
@@ -44,6 +55,10 @@ void run(std::span<const std::string> words) {
   const std::string& first = words.front();
   if (first == "serve" || first == "plan") {
     run_command(first == "serve" ? Command::kServe : Command::kPlan, words.subspan(1));
+  } else if (first == "rank") {
+    std::span<const std::string> flags = words.subspan(1);
+    const RankSeat seat = take_rank_seat(flags);
+    run_command(Command::kServe, flags, seat);
   } else if (first == "verify" || first == "chat") {
     run_command(first == "chat" ? Command::kChat : Command::kVerify, words.subspan(1));
   } else if (first == "flags") {

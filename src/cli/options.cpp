@@ -35,6 +35,7 @@ ModelOptions read_model(const Arguments& arguments) {
 DeviceOptions read_device(const Arguments& arguments) {
   return {.name = arguments.choice("device", {"cuda", "cpu", "reference"}),
           .first_gpu = static_cast<int>(arguments.integer("base-gpu-id", 0, 1023).value_or(0)),
+          .gpu_step = static_cast<int>(arguments.integer("gpu-id-step", 1, 1023).value_or(1)),
           .cpu_threads = arguments.integer("cpu-threads", 1, 1024),
           .cpu_instruction_set = arguments.text("cpu-instruction-set").value_or("")};
 }
@@ -111,7 +112,6 @@ LayoutOptions read_layout(const Arguments& arguments) {
       .dp_lm_head = arguments.has("enable-dp-lm-head"),
       .replicate_dense = arguments.choice("moe-dense-tp-size", {"1"}).has_value(),
       .redundant_experts = arguments.integer("ep-num-redundant-experts", 0, kMaxRanks).value_or(0)};
-  arguments.integer("node-rank", 0, layout.nodes - 1);
 
   const auto mode = arguments.choice("deepep-mode", {"normal", "low_latency", "auto"});
   const auto backend = arguments.choice("moe-a2a-backend", {"none", "deepep", "mooncake", "nixl"});
@@ -128,6 +128,24 @@ LayoutOptions read_layout(const Arguments& arguments) {
                   "add --moe-a2a-backend deepep, or drop the flag");
   }
   return layout;
+}
+
+ClusterOptions read_cluster(const Arguments& arguments, int64_t nodes) {
+  const bool in_process = arguments.has("ranks-in-process");
+  if (in_process && nodes > 1) {
+    throw invalid(fmt::format("--ranks-in-process cannot span {} nodes", nodes), "drop --nnodes");
+  }
+  // The last two are older names. With no bootstrap room to follow, requests take turns.
+  const auto method = arguments.choice(
+      "load-balance-method", {"auto", "round_robin", "follow_bootstrap_room", "total_requests",
+                              "total_tokens", "shortest_queue", "minimum_tokens"});
+  return {.node = arguments.integer("node-rank", 0, nodes - 1).value_or(0),
+          .leader = arguments.text("dist-init-addr"),
+          .silence_seconds = arguments.number("dist-timeout", 0.1, 1e9).value_or(60),
+          .in_process = in_process,
+          .balance = method == "total_requests" || method == "shortest_queue" ? "total_requests"
+                     : method == "total_tokens" || method == "minimum_tokens" ? "total_tokens"
+                                                                              : "round_robin"};
 }
 
 PlanOptions read_plan(const Arguments& arguments) {
@@ -174,6 +192,7 @@ Options read_options(const Arguments& arguments) {
   options.server.keys = read_keys(arguments);
   options.server.monitoring = read_monitoring(arguments);
   options.plan = read_plan(arguments);
+  options.cluster = read_cluster(arguments, options.plan.layout.nodes);
   options.log_level =
       arguments.choice("log-level", {"debug", "info", "warning", "warn", "error", "critical"})
           .value_or("info");

@@ -24,6 +24,7 @@ struct ModelOptions {
 struct DeviceOptions {
   std::optional<std::string> name;
   int first_gpu = 0;
+  int gpu_step = 1;
   std::optional<int> cpu_threads;
   std::string cpu_instruction_set;
 };
@@ -59,12 +60,21 @@ struct ServerOptions {
   api::MonitoringOptions monitoring;
 };
 
+struct ClusterOptions {
+  int64_t node = 0;
+  std::optional<std::string> leader;
+  double silence_seconds = 0;
+  bool in_process = false;
+  std::string balance;
+};
+
 // The flags that `serve` and `plan` share, typed and checked.
 struct Options {
   ModelOptions model;
   DeviceOptions device;
   ServerOptions server;
   PlanOptions plan;
+  ClusterOptions cluster;
   std::string log_level;
   std::vector<std::string> notes;  // Where a flag's value was taken as another.
 };

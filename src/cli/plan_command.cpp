@@ -123,7 +123,7 @@ void list_layouts(const Invocation& call, const ModelConfig& model, const BackEn
                         grouped(plan.total_kv_tokens()), grouped(plan.kv_tokens()),
                         format_bytes(plan.bytes.weights), command);
   }
-  if (count > 1) text += "\nnote: `shoal serve` runs one rank only\n";
+
   if (arguments.has("json")) {
     print_json({{"version", 1}, {"layouts", listed}});
   } else {
@@ -164,7 +164,7 @@ void run_plan(const Invocation& call) {
         fmt::format("the layout uses {} GPUs, and --gpus says {}", plan.layout.world_size(), *gpus),
         "drop --gpus, or drop the layout's flags to list those that fit");
   }
-  std::vector<std::string> refusals = serve_refusals(arguments, call.options.plan.layout);
+  std::vector<std::string> refusals = arguments.not_served();
   try {
     back_end.sizing->check_supported(plan.workload);
   } catch (const Error& error) {

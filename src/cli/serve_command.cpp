@@ -1,10 +1,9 @@
 #include <spdlog/logger.h>
 
-#include <csignal>
-
 #include "api/api.h"
 #include "cli/deployment.h"
 #include "cli/machine.h"
+#include "cli/stop_signals.h"
 #include "http/server.h"
 
 namespace shoal {
@@ -14,45 +13,59 @@ using namespace std::chrono_literals;
 
 constexpr auto kGoodbyeTime = 3s;  // For last replies to be read, and the running step to end.
 
-// Takes over SIGINT and SIGTERM for this thread and all that it starts later.
-class StopSignals {
- public:
-  StopSignals() {
-    sigemptyset(&set_);
-    sigaddset(&set_, SIGINT);
-    sigaddset(&set_, SIGTERM);
-    pthread_sigmask(SIG_BLOCK, &set_, nullptr);
-  }
+// A step or a load cannot be interrupted, so its threads and memory are left to the kernel.
+[[noreturn]] void die(LeadNode* lead, const Error& error) {
+  std::_Exit(report(lead != nullptr ? lead->fail(error) : error));
+}
 
-  // Waits a moment. Returns the signal, or 0.
-  int poll() const {
-    const timespec moment{.tv_sec = 0, .tv_nsec = 50'000'000};
-    return std::max(0, sigtimedwait(&set_, nullptr, &moment));
-  }
+// Runs a part of start-up, which a signal or another rank's fault may end at any moment.
+void interruptibly(const StopSignals& signals, LeadNode* lead, api::Api& routes,
+                   const std::function<void()>& work) {
+  const std::jthread interrupter([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      if (const int signal = signals.poll()) {
+        if (lead != nullptr) lead->stop();
+        std::_Exit(StopSignals::exit_code(signal));
+      }
+      if (lead == nullptr) continue;
+      if (const std::optional<Error> fault = lead->watch()) die(lead, *fault);
+      routes.close(lead->leader().phase());
+    }
+  });
+  work();
+}
 
- private:
-  sigset_t set_{};
-};
+Error overdue(const EngineStatus& status) {
+  return failure(
+      fmt::format("a step with up to {} requests has run for {:.3g} s", status.load.running,
+                  std::chrono::duration<double>(status.step_age).count()),
+      "if the machine is only slow, raise --watchdog-timeout or lower --chunked-prefill-size");
+}
 
 // Returns when the server should stop: on a fault, on SIGINT, or once SIGTERM's drain is over.
-void watch(Deployment& deployment, api::Api& routes, const http::Server& server,
-           const StopSignals& signals, spdlog::logger& log) {
-  for (bool draining = false;;) {
+void watch(const Invocation& call, Deployment& deployment, LeadNode* lead, api::Api& routes,
+           const http::Server& server, const StopSignals& signals) {
+  Engine& engine = deployment.engine();
+  for (bool draining = false, signalled = false;;) {
     const int signal = signals.poll();
-    const EngineStatus status = deployment.engine().status();
+    if (const auto fault = lead != nullptr ? lead->watch() : std::nullopt) engine.fail(*fault);
+    const EngineStatus status = engine.status();
     const int64_t requests = status.load.running + status.load.waiting;
-    if (status.fault || signal == SIGINT || (signal == SIGTERM && draining)) return;
+    if (status.fault || signal == SIGINT || (signal == SIGTERM && signalled)) return;
     if (draining && requests == 0 && server.open_replies() == 0) return;
-    if (signal == SIGTERM) {
+    signalled |= signal == SIGTERM;
+    if (!draining && (signalled || (lead != nullptr && lead->leader().a_node_is_leaving()))) {
       draining = true;
       routes.close("shutting down");
-      log.info("finishing {} requests before stopping; signal again to stop now", requests);
+      if (lead != nullptr) lead->leader().announce("shutting down");
+      call.log.info("finishing {} requests before stopping; signal again to stop now", requests);
     }
-    if (status.step_age > deployment.step_limit()) {
-      deployment.engine().fail(failure(
-          fmt::format("a step with up to {} requests has run for {:.3g} s", status.load.running,
-                      std::chrono::duration<double>(status.step_age).count()),
-          "if the machine is only slow, raise --watchdog-timeout or lower --chunked-prefill-size"));
+    if (status.step_age <= deployment.step_limit()) continue;
+    if (lead != nullptr) {
+      const int64_t ranks = call.options.plan.layout.tp;
+      lead->leader().blame(status.oldest_step_replica * ranks, ranks, overdue(status));
+    } else {
+      engine.fail(overdue(status));
     }
   }
 }
@@ -67,34 +80,44 @@ void run_serve(const Invocation& call) {
 
   // The port opens first, so that probes learn the phase, and closes first, as replies use the
   // rest.
+  std::unique_ptr<LeadNode> lead;
   std::optional<Deployment> deployment;
   api::Api routes(options.keys);
   const http::Server server(options.host, options.port, routes);
-  {
-    const std::jthread interrupter([&](const std::stop_token& stop) {
-      while (!stop.stop_requested()) {
-        if (const int signal = signals.poll()) std::_Exit(signal == SIGTERM ? 0 : 128 + signal);
-      }
+  ModelConfig model;
+  routes.close("planning");
+  interruptibly(signals, nullptr, routes, [&] {
+    model = model_to_serve(call);
+    if (call.options.plan.layout.world_size() > 1)
+      lead = std::make_unique<LeadNode>(call, server.port());
+  });
+  try {
+    interruptibly(signals, lead.get(), routes, [&] {
+      deployment.emplace(call, model, lead.get(), server.port(),
+                         [&](const std::string& doing) { routes.close(doing); });
     });
-    deployment.emplace(call, server.port(), [&](const std::string& doing) { routes.close(doing); });
+  } catch (const Error& error) {
+    die(lead.get(), error);
   }
+  if (lead) lead->leader().announce(cluster::kServing);
   routes.open(deployment->service());
   const bool is_ipv6 = options.host.find(':') != std::string::npos;
   call.log.info("The server is fired up and ready to roll at http://{}:{} after {:.1f} s",
                 is_ipv6 ? "[" + options.host + "]" : options.host, server.port(),
                 std::chrono::duration<double>(Clock::now() - started).count());
 
-  watch(*deployment, routes, server, signals, call.log);
+  watch(call, *deployment, lead.get(), routes, server, signals);
 
   Engine& engine = deployment->engine();
   routes.close("shutting down");
   engine.abort(std::nullopt, "the server is shutting down");
   const Clock::time_point deadline = Clock::now() + kGoodbyeTime;
-  const auto computing = [&] { return engine.status().load.steps_in_flight > 0; };
+  const std::optional<Error> fault = engine.status().fault;
+  const auto computing = [&] { return !fault && engine.status().load.steps_in_flight > 0; };
   while ((server.open_replies() > 0 || computing()) && Clock::now() < deadline) signals.poll();
 
-  // A step cannot be interrupted, so its threads and memory are left to the kernel.
-  if (const std::optional<Error> fault = engine.status().fault) std::_Exit(report(*fault));
+  if (fault) die(lead.get(), *fault);
+  if (lead) lead->stop();
   if (computing()) std::_Exit(0);
 }
 

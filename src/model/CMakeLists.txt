@@ -1,3 +1,3 @@
 shoal_library(model
   SOURCES attention.cpp checkpoint_source.cpp decoder.cpp dummy_source.cpp loader.cpp rope.cpp
-  PUBLIC shoal_plan)
+  PUBLIC shoal_comm)

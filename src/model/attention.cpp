@@ -104,7 +104,7 @@ void attend(const ModelConfig& model, const AttentionWeights& weights, const Lay
   (model.mla ? attend_latent : attend_grouped)(model, weights, cache, pass);
   pass.ops.run(Linear{pass.live(space.attended), weights.out.get(), weights.out_bias,
                       pass.live(space.delta)});
-  pass.comm.sum(SplitPart::kAttention, pass.live(space.delta));
+  pass.comm.sum_attention(pass.live(space.delta));
 }
 
 }  // namespace shoal

@@ -1,5 +1,7 @@
 #include "model/decoder.h"
 
+#include <utility>
+
 #include "model/attention.h"
 
 namespace shoal {
@@ -30,6 +32,7 @@ void Decoder::forward(const Pass& pass) const {
     pass.ops.run(AddNorm{residual, added, gain, model_.norm_epsilon, normed});
   };
 
+  pass.comm.begin(pass.tokens);
   pass.ops.run(Embed{pass.tokens, pass.tables.sampled_by_seat, weights_.embedding.get(),
                      pass.kv.tokens, residual});
   for (int64_t i = 0; i < model_.layers; ++i) {
@@ -37,51 +40,77 @@ void Decoder::forward(const Pass& pass) const {
     add_and_norm(i == 0 ? Activations<2>{} : delta, layer.attention_gain);
     attend(model_, layer.attention, pass.kv.layers[i], pass);
     add_and_norm(delta, layer.ffn_gain);
-    if (layer.dense) {
-      pass.ops.run(FeedForward{normed, layer.dense.get(), delta});
-      pass.comm.sum(SplitPart::kDenseFfn, delta);
-    } else {
-      route(layer.moe, pass);
-      run_experts(layer.moe, pass);
-      combine(layer.moe, pass);
-    }
+    feed_forward(layer, pass);
   }
   add_and_norm(delta, weights_.final_gain);
 }
 
-void Decoder::route(const MoeWeights& weights, const Pass& pass) const {
-  const Workspace& space = pass.space;
-  const auto normed = pass.live(space.normed);
-  const auto logits = pass.live(space.router_logits);
-  const auto slots = pass.live(space.expert_slots);
-  pass.ops.run(Linear{normed, weights.router.get(), {}, logits});
-  pass.ops.run(Route{pass.tokens, logits, weights.router_bias, routing_, pass.tables.slot_of_expert,
-                     slots, pass.live(space.expert_weights)});
-  pass.comm.start_dispatch({normed, slots, pass.live(space.expert_rows)});
-  if (weights.shared) {
-    pass.ops.run(FeedForward{normed, weights.shared.get(), pass.live(space.delta)});
+void Decoder::feed_forward(const LayerWeights& layer, const Pass& pass) const {
+  const Layout& layout = pass.comm.layout();
+  const FfnRows group{pass.tokens, pass.live(pass.space.normed), pass.live(pass.space.delta)};
+  const Spread spread = layer.dense ? (layout.dense_tp > 1 ? Spread::kEveryRow : Spread::kShare)
+                        : layout.exchange == ExpertExchange::kGather ? Spread::kEveryRow
+                                                                     : Spread::kDispatch;
+  const Ffns* shared = layer.moe.shared.get();
+  if (shared != nullptr && spread == Spread::kEveryRow && layout.shared_expert_tp < layout.ranks) {
+    // It is whole on every rank, so it stays out of their sum. This norm's output is not read.
+    pass.ops.run(FeedForward{group.in, std::exchange(shared, nullptr), group.out});
+    pass.ops.run(AddNorm{pass.live(pass.space.residual), group.out, layer.ffn_gain,
+                         model_.norm_epsilon, group.out});
   }
+  for (const FfnTile& tile : pass.comm.enter_ffn(spread, group)) {
+    if (layer.dense) {
+      pass.ops.run(FeedForward{tile.in, layer.dense.get(), tile.out});
+    } else {
+      route(layer.moe, shared, tile, pass);
+      run_experts(layer.moe, pass);
+      combine(shared, tile, pass);
+    }
+  }
+  pass.comm.leave_ffn(spread, group);
+}
+
+void Decoder::route(const MoeWeights& weights, const Ffns* shared, const FfnTile& tile,
+                    const Pass& pass) const {
+  const Workspace& space = pass.space;
+  const int64_t rows = tile.count();
+  const auto logits = space.router_logits.rows(0, rows);
+  const auto slots = space.expert_slots.rows(0, rows);
+  if (rows > 0) {
+    pass.ops.run(Linear{tile.in, weights.router.get(), {}, logits});
+    pass.ops.run(Route{tile.tokens, logits, weights.router_bias, routing_,
+                       pass.tables.slot_of_expert, slots, space.expert_weights.rows(0, rows)});
+  }
+  pass.comm.start_dispatch(tile, slots, space.expert_rows.rows(0, rows));
+  if (shared != nullptr && rows > 0) pass.ops.run(FeedForward{tile.in, shared, tile.out});
 }
 
 void Decoder::run_experts(const MoeWeights& weights, const Pass& pass) {
   const ExpertWork work = pass.comm.wait_dispatch();
-  pass.ops.run(RunExperts{work.in, work.slots, weights.experts.get(), 0, work.out});
+  const auto first_slot = static_cast<int32_t>(pass.comm.layout().slots().first);
+  pass.ops.run(
+      RunExperts{work.in, work.slots, weights.experts.get(), first_slot, work.out, work.in_scales});
   pass.comm.start_return();
 }
 
-void Decoder::combine(const MoeWeights& weights, const Pass& pass) {
-  const Workspace& space = pass.space;
-  const auto delta = pass.live(space.delta);
-  pass.comm.wait_return();
-  pass.ops.run(Combine{pass.live(space.expert_rows), pass.live(space.expert_slots),
-                       pass.live(space.expert_weights), weights.shared ? delta : Activations<2>{},
-                       delta});
+void Decoder::combine(const Ffns* shared, const FfnTile& tile, const Pass& pass) {
+  const ExpertResults results = pass.comm.wait_return();
+  const int64_t rows = tile.count();
+  if (rows == 0) return;
+  pass.ops.run(Combine{results.rows, pass.space.expert_slots.rows(0, rows),
+                       pass.space.expert_weights.rows(0, rows),
+                       shared != nullptr ? tile.out : Activations<2>{}, tile.out, results.places});
 }
 
-void Decoder::logits(Ops& ops, const Workspace& space, View<const int32_t, 1> token_rows) const {
-  const auto input = space.head_input.rows(0, token_rows.shape[0]);
-  ops.run(GatherRows{space.normed, token_rows, input});
-  ops.run(Linear{input, weights_.head.get(), {}, space.logits.rows(0, token_rows.shape[0])});
+void Decoder::logits(Ops& ops, Comm& comm, const Workspace& space,
+                     View<const int32_t, 1> token_rows, std::span<const int64_t> group_rows) const {
+  const int64_t rows = token_rows.shape[0];
+  const auto input = space.head_input.rows(0, rows);
+  const auto logits = space.logits.rows(0, rows);
+  if (rows > 0) ops.run(GatherRows{space.normed, token_rows, input});
+  const auto [in, out] = comm.enter_head(input, logits, group_rows);
+  if (in.shape[0] > 0) ops.run(Linear{in, weights_.head.get(), {}, out});
+  comm.leave_head(logits, group_rows);
 }
 
 }  // namespace shoal

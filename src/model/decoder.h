@@ -12,15 +12,21 @@ class Decoder {
 
   // Runs every layer, and leaves the final hidden states in space.normed.
   void forward(const Pass& pass) const;
-  // Puts the logits of the given token rows in the first rows of space.logits.
-  void logits(Ops& ops, const Workspace& space, View<const int32_t, 1> token_rows) const;
+  // Puts the logits of the given token rows, if any, in the first rows of space.logits. Attention
+  // group g is asking for group_rows[g].
+  void logits(Ops& ops, Comm& comm, const Workspace& space, View<const int32_t, 1> token_rows,
+              std::span<const int64_t> group_rows) const;
 
  private:
-  // A layer with experts is three stages, cut where it waits for other ranks, so that a second
-  // half-batch can compute meanwhile.
-  void route(const MoeWeights& weights, const Pass& pass) const;
+  // From space.normed to space.delta.
+  void feed_forward(const LayerWeights& layer, const Pass& pass) const;
+
+  // A tile's trip through the experts is three stages, cut where it waits for other ranks, so that
+  // a second half-batch can compute meanwhile. `shared` is null if it is not part of the trip.
+  void route(const MoeWeights& weights, const Ffns* shared, const FfnTile& tile,
+             const Pass& pass) const;
   static void run_experts(const MoeWeights& weights, const Pass& pass);
-  static void combine(const MoeWeights& weights, const Pass& pass);
+  static void combine(const Ffns* shared, const FfnTile& tile, const Pass& pass);
 
   ModelConfig model_;
   ModelWeights weights_;

@@ -1,9 +1,27 @@
 #include "model/loader.h"
 
+#include <span>
+
 #include "base/error.h"
 
 namespace shoal {
 namespace {
+
+// A share starts at a whole block of scales.
+MatrixSource own_share(TensorSource& source, const TensorName& name, WeightFormat format) {
+  MatrixSource share = source.matrix(name, format);
+  const int64_t row = name.own_rows.first;
+  const int64_t column = name.own_columns.first;
+  share.data += (row * share.row_stride + column) * size_of(share.type);
+  share.rows = name.own_rows.count;
+  share.columns = name.own_columns.count;
+  if (share.scales != nullptr) {
+    SHOAL_CHECK(row % kFp8Block == 0 && column % kFp8Block == 0, "{} is cut at ({}, {})", name.name,
+                row, column);
+    share.scales += row / kFp8Block * share.scale_stride + column / kFp8Block;
+  }
+  return share;
+}
 
 class Checker final : public WeightSupplier {
  public:
@@ -50,7 +68,8 @@ class Packer final : public WeightSupplier {
     std::vector<float> values;
     for (const TensorName& part : parts) {
       const std::vector<float> more = source_.vector(part);
-      values.insert(values.end(), more.begin(), more.end());
+      const auto own = std::span(more).subspan(part.own_rows.first, part.own_rows.count);
+      values.insert(values.end(), own.begin(), own.end());
     }
     const int64_t bytes = size * int64_t{sizeof(float)};
     std::byte* memory = vectors_.emplace_back(device_.allocate(bytes)).get();
@@ -63,18 +82,18 @@ class Packer final : public WeightSupplier {
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
                                  const MatrixShape& shape) override {
     return pack(shape, MatrixReader([&](int64_t part) {
-                  return source_.matrix(parts[part], shape.format);
+                  return own_share(source_, parts[part], shape.format);
                 }));
   }
 
   std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) override {
     return pack(shape, FfnReader([&](int64_t index, FfnPart part) {
-                  return source_.matrix(name.tensor(index, part), shape.format);
+                  return own_share(source_, name.tensor(index, part), shape.format);
                 }));
   }
 
   std::unique_ptr<MlaUp> mla_up(const TensorName& name, const MlaUpShape& shape) override {
-    return pack(shape, source_.matrix(name, shape.format));
+    return pack(shape, own_share(source_, name, shape.format));
   }
 
  private:
@@ -97,7 +116,6 @@ class Packer final : public WeightSupplier {
 
 LoadedWeights load_weights(const Plan& plan, TensorSource& source, Device& device,
                            const LoadProgress& progress) {
-  SHOAL_CHECK(plan.layout.ranks == 1, "the plan has {} ranks", plan.layout.ranks);
   Checker checker(source);
   declare_weights(plan.model, plan.layout, false, checker);
 

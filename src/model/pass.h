@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "ops/comm.h"
+#include "comm/comm.h"
 #include "ops/ops.h"
 #include "plan/buffers.h"
 

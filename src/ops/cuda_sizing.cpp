@@ -110,10 +110,11 @@ QuantizedScratch::QuantizedScratch(int64_t rows, int64_t columns, WeightFormat f
   scales = add_region(4 * rows * ceil_div(columns, kFp8Block));
 }
 
-FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k) {
+FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8) {
   const int64_t pairs = tokens * top_k;
-  quantized = add_region(std::max(QuantizedScratch(tokens, shape.hidden, shape.format).bytes(),
-                                  QuantizedScratch(pairs, shape.width, shape.format).bytes()));
+  const QuantizedScratch input(input_is_fp8 ? 0 : tokens, shape.hidden, shape.format);
+  quantized = add_region(
+      std::max(input.bytes(), QuantizedScratch(pairs, shape.width, shape.format).bytes()));
   activated = add_region(2 * pairs * shape.width);
   sorted_tokens = add_region(4 * pairs);
   sorted_pairs = add_region(4 * pairs);
@@ -217,6 +218,9 @@ int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
   for (const FfnShape& shape : workload.dense_ffns) fit(cuda::FfnScratch(shape, rows, 1));
   if (const auto& moe = workload.moe) {
     fit(cuda::FfnScratch(moe->experts, std::min(moe->max_tokens, cuda::kRowsPerPass), moe->top_k));
+    const bool fp8 = moe->experts.format == WeightFormat::kBlockFp8;
+    const int64_t most = fp8 ? cuda::kQuantizedRowsPerPass : cuda::kRowsPerPass;
+    fit(cuda::FfnScratch(moe->experts, std::min(moe->dispatched_rows, most), 1, fp8));
   }
   fit(cuda::AttentionScratch(workload));
   fit(cuda::IndexScratch(workload));

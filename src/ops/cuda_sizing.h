@@ -37,6 +37,8 @@ inline constexpr int kMaxTopK = 32;
 
 // Products that need scratch take their rows in passes of this many, which bounds it.
 inline constexpr int64_t kRowsPerPass = 8192;
+// Dispatched FP8 rows meet one expert each, and most of an inbox is empty.
+inline constexpr int64_t kQuantizedRowsPerPass = 8 * kRowsPerPass;
 inline constexpr int kSmallestTileRows = 16;
 
 inline constexpr int kMaxKeySplits = 128;
@@ -102,7 +104,7 @@ constexpr int64_t max_grouped_tiles(int64_t rows, int64_t groups, int64_t tile_r
 struct FfnScratch : ScratchLayout {
   static constexpr int64_t kTileBytes = 12;
 
-  FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k);
+  FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8 = false);
   int64_t quantized = 0;      // A QuantizedScratch, for each of the two products in turn
   int64_t activated = 0;      // BF16 [pairs, width]
   int64_t sorted_tokens = 0;  // int32 [pairs]

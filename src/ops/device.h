@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "ops/exchange_ops.h"
 #include "ops/ops.h"
 #include "ops/sizing.h"
 #include "ops/weights.h"
@@ -33,6 +34,7 @@ class Device {
   virtual std::string description() const = 0;  // For the log: "cpu, AVX2, 2 threads".
   virtual const Sizing& sizing() const = 0;
   virtual Ops& ops() = 0;
+  virtual ExchangeOps& exchange_ops() = 0;
 
   // Zeroed device memory. On a CPU it is committed on first use.
   virtual Buffer allocate(int64_t bytes) = 0;
@@ -48,7 +50,8 @@ class Device {
   virtual std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixSource& source) = 0;
 
   // Queued like ops: the host's side must stay untouched until a later fence has passed.
-  // Any host memory will do, but only staging memory is copied without blocking.
+  // Any host memory will do, but only staging memory is copied without blocking. In place of
+  // the host's, upload() also takes the memory of another Device on the same hardware.
   virtual void upload(void* device, const void* host, int64_t bytes) = 0;
   virtual void download(void* host, const void* device, int64_t bytes) = 0;
   virtual std::unique_ptr<Fence> make_fence() = 0;

@@ -12,6 +12,7 @@ template <class Watcher>
 class ForwardingDevice : public Device, private Ops {
  public:
   Ops& ops() override { return *this; }
+  ExchangeOps& exchange_ops() override { return inner_->exchange_ops(); }
 
   std::string description() const override { return inner_->description(); }
   const Sizing& sizing() const override { return inner_->sizing(); }

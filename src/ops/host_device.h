@@ -1,12 +1,14 @@
 #pragma once
 
 #include "ops/device.h"
+#include "ops/host_exchange_ops.h"
 
 namespace shoal {
 
 // What the back ends that compute on the host share: work is done when its call returns.
 class HostDevice : public Device {
  public:
+  ExchangeOps& exchange_ops() final { return exchange_ops_; }
   Buffer allocate(int64_t bytes) final;
   Buffer allocate_staging(int64_t bytes) final;
   int64_t allocated_bytes() const final { return allocated_bytes_; }
@@ -17,6 +19,7 @@ class HostDevice : public Device {
   std::function<void()> capture(std::function<void()> calls) override { return calls; }
 
  private:
+  HostExchangeOps exchange_ops_;
   int64_t allocated_bytes_ = 0;
 };
 

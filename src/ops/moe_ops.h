@@ -46,16 +46,25 @@ struct RunExperts {
   const Ffns* weights = nullptr;
   int32_t first_slot = 0;
   Activations<3> out;  // [tokens, top_k, hidden], dense
+  // [tokens, blocks of 128], dense. Only for an FP8 `in`, which a back end that quantises
+  // activations takes for FP8 weights.
+  View<const float, 2> in_scales;
 };
 
 // Sums each token's weighted rows in top-k order, in FP32, then adds the shared expert's.
 // Rows of kNoSlot are never read.
 struct Combine {
-  ConstActivations<3> rows;      // [tokens, top_k, hidden], dense
-  View<const int32_t, 2> slots;  // [tokens, top_k], dense
-  View<const float, 2> weights;  // [tokens, top_k], dense
-  ConstActivations<2> shared;    // [tokens, hidden] or null; may be `out` itself
-  Activations<2> out;            // [tokens, hidden]
+  ConstActivations<3> rows;       // [tokens, top_k, hidden], dense
+  View<const int32_t, 2> slots;   // [tokens, top_k], dense
+  View<const float, 2> weights;   // [tokens, top_k], dense
+  ConstActivations<2> shared;     // [tokens, hidden] or null; may be `out` itself
+  Activations<2> out;             // [tokens, hidden]
+  View<const int32_t, 2> places;  // [tokens, top_k] or null: the rows' order, if it is another
+
+  // Counting all of `rows` as one list.
+  constexpr int64_t row_of(int64_t token, int64_t k) const {
+    return places.data != nullptr ? places[token][k] : token * slots.shape[1] + k;
+  }
 };
 
 }  // namespace shoal

@@ -34,7 +34,8 @@ struct MoeWorkload {
   FfnShape experts;  // Those on this rank.
   int64_t routed_experts = 0;
   int64_t top_k = 0;
-  int64_t max_tokens = 0;  // Rows of one RunExperts call.
+  int64_t max_tokens = 0;       // Rows of one RunExperts call.
+  int64_t dispatched_rows = 0;  // Or this many from other ranks, each for one expert.
 };
 
 // The largest calls that a back end will get.

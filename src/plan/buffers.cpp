@@ -1,25 +1,13 @@
 #include "plan/buffers.h"
 
 #include "base/arithmetic.h"
+#include "plan/place.h"
 #include "request/request.h"
 
 namespace shoal {
 namespace {
 
 static_assert(RequestLimits::kTopLogprobs <= kMaxTopLogprobs);
-
-template <class T, int Rank>
-void place(View<T, Rank>& view, const Allocate& allocate, const std::array<int64_t, +Rank>& shape) {
-  view = {nullptr, shape};
-  view.data = reinterpret_cast<T*>(allocate(view.elements() * int64_t{sizeof(T)}));
-}
-
-template <int Rank>
-void place(Activations<Rank>& view, DType type, const Allocate& allocate,
-           const std::array<int64_t, +Rank>& shape) {
-  view = {nullptr, type, shape};
-  view.data = allocate(view.elements() * size_of(type));
-}
 
 }  // namespace
 
@@ -56,7 +44,9 @@ Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
     place(space.router_logits, allocate, {tokens, moe->experts});
     place(space.expert_slots, allocate, {tokens, moe->top_k});
     place(space.expert_weights, allocate, {tokens, moe->top_k});
-    place(space.expert_rows, type, allocate, {tokens, moe->top_k, model.hidden});
+    if (layout.exchange == ExpertExchange::kGather) {
+      place(space.expert_rows, type, allocate, {tokens, moe->top_k, model.hidden});
+    }
   }
   place(space.head_input, type, allocate, {limits.logit_rows, model.hidden});
   place(space.logits, allocate, {limits.logit_rows, model.vocab});

@@ -34,7 +34,7 @@ struct Workspace {
   View<float, 2> router_logits;
   View<int32_t, 2> expert_slots;
   View<float, 2> expert_weights;
-  Activations<3> expert_rows;  // [tokens, top_k, hidden]
+  Activations<3> expert_rows;  // [tokens, top_k, hidden], unless tokens are dispatched
   Activations<2> head_input;   // [logit_rows, hidden]
   View<float, 2> logits;       // [logit_rows, vocab]
 };

@@ -1,65 +1,81 @@
 #include "plan/exchange.h"
 
-#include "base/arithmetic.h"
+#include "plan/place.h"
 
 namespace shoal {
 namespace {
 
-constexpr int64_t kNormalRoundRows = 16384;
-constexpr int64_t kAlternatingBuffers =
-    2;                        // A peer may send the next round while this one is read.
-constexpr int64_t kWord = 4;  // A scale, a slot, a routing weight or a logit.
+void declare_sums(const Plan& plan, DType type, const Allocate& allocate,
+                  ExchangeBuffers& buffers) {
+  const Layout& layout = plan.layout;
+  const auto& moe = plan.model.moe;
+  const bool has_dense = !moe || std::ranges::count(moe->in_layer, false) > 0;
+  const bool gathers =
+      layout.attention_groups > 1 &&
+      ((has_dense && layout.dense_tp > 1) || (moe && layout.exchange == ExpertExchange::kGather));
+  if (!gathers && layout.attention_tp == 1) return;
+  const int64_t share = ceil_div(plan.limits.tokens, layout.attention_tp);
+  const int64_t rows =
+      (gathers ? layout.ranks : layout.attention_tp) * std::max(share, kRowsSummedEverywhere);
+  place(buffers.staging, type, allocate, {rows, plan.model.hidden});
+  if (!gathers) return;
+  place(buffers.all_tokens, allocate, {rows});
+  place(buffers.partial, type, allocate, {rows, plan.model.hidden});
+}
+
+// Sized for the worst case, in which every rank's tokens choose this rank's experts.
+void declare_rounds(const Plan& plan, const Sizing& sizing, const Allocate& allocate,
+                    ExchangeBuffers& buffers) {
+  const MoeWorkload& moe = *plan.workload.moe;
+  const int64_t hidden = plan.model.hidden;
+  const int64_t tokens = plan.limits.round_tokens();
+  const DType type = sizing.activation_type();
+  const bool fp8 = moe.experts.format == WeightFormat::kBlockFp8 && sizing.quantizes_activations();
+  const MessageFormat& format = buffers.format = {hidden, fp8 ? DType::kFp8 : type};
+  place(buffers.outgoing, allocate, {tokens * moe.top_k, format.bytes()});
+  place(buffers.places, allocate, {tokens, moe.top_k});
+  place(buffers.inbox, allocate, {moe.dispatched_rows, format.bytes()});
+  place(buffers.inbox_slots, allocate, {moe.dispatched_rows});
+  place(buffers.inbox_scales, allocate, {moe.dispatched_rows, format.scales()});
+  place(buffers.results, type, allocate, {moe.dispatched_rows, 1, hidden});
+  place(buffers.returned, type, allocate, {tokens, moe.top_k, hidden});
+}
+
+void declare_head(const Plan& plan, DType type, const Allocate& allocate,
+                  ExchangeBuffers& buffers) {
+  const int64_t ways = plan.layout.head_tp;
+  const int64_t rows = plan.limits.logit_rows;
+  const int64_t groups = ways / plan.layout.attention_tp;
+  const int64_t width = head_rows(plan.model.vocab, ways);
+  if (groups > 1) place(buffers.head_input, type, allocate, {groups * rows, plan.model.hidden});
+  place(buffers.logit_slice, allocate, {groups * rows, width});
+  place(buffers.logit_parts, allocate, {ways, rows, width});
+}
 
 }  // namespace
 
-int64_t received_rows(const Layout& layout, const StepLimits& limits, const PlanOptions& options) {
-  // The ranks of an attention group each send their own share of its tokens.
-  const int64_t share = ceil_div(limits.tokens, layout.attention_tp);
-  const int64_t low_latency = std::min(share, options.dispatch_tokens);
-  const int64_t normal = std::min(share, ceil_div(kNormalRoundRows, layout.ranks));
-  switch (layout.exchange) {
-    case ExpertExchange::kGather:
-      return 0;
-    case ExpertExchange::kNormal:
-      return layout.ranks * normal;
-    case ExpertExchange::kLowLatency:
-      return layout.ranks * low_latency;
-    case ExpertExchange::kAuto:
-      break;
-  }
-  return layout.ranks * std::max(normal, low_latency);
+ExchangeBuffers declare_exchange(const Plan& plan, const Sizing& sizing, const Allocate& allocate) {
+  ExchangeBuffers buffers;
+  const Layout& layout = plan.layout;
+  if (layout.ranks == 1) return buffers;
+  place(buffers.sent, allocate, {layout.ranks});
+  place(buffers.received, allocate, {layout.ranks});
+  declare_sums(plan, sizing.activation_type(), allocate, buffers);
+  if (layout.exchange != ExpertExchange::kGather) declare_rounds(plan, sizing, allocate, buffers);
+  if (layout.head_tp > 1) declare_head(plan, sizing.activation_type(), allocate, buffers);
+  return buffers;
 }
 
 int64_t exchange_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing) {
-  const ModelConfig& model = plan.model;
-  const Layout& layout = plan.layout;
-  const int64_t row = model.hidden * size_of(sizing.activation_type());
-  const int64_t top_k = model.moe ? model.moe->top_k : 0;
   int64_t bytes = 0;
-
-  // Parts that are split over all ranks see every group's tokens, and give partial sums for them.
-  const bool gathers =
-      layout.dense_tp > 1 || (model.moe && layout.exchange == ExpertExchange::kGather);
-  if (layout.attention_groups > 1 && gathers) {
-    bytes += layout.attention_groups * plan.limits.tokens * (2 * row + 2 * top_k * kWord);
-  }
-
-  // A token comes once, however many of its experts are here, and leaves as one row for each.
-  const bool sends_fp8 = model.block_fp8 && sizing.quantizes_activations();
-  const int64_t sent_row =
-      sends_fp8 ? model.hidden + ceil_div(model.hidden, kFp8Block) * kWord : row;
-  bytes += received_rows(layout, plan.limits, options) *
-           (kAlternatingBuffers * (sent_row + top_k * kWord) +
-            std::min(top_k, layout.experts_per_rank) * row);
-
-  if (layout.head_tp > 1) {
-    const int64_t rows = plan.limits.logit_rows * (layout.head_tp / layout.attention_tp);
-    bytes += rows * (row + head_rows(model.vocab, layout.head_tp) * kWord);
-  }
-  if (options.rebalance_experts && plan.workload.moe && layout.ranks > 1) {
+  declare_exchange(plan, sizing, [&](int64_t more) {
+    bytes += round_up(more, kAllocationAlignment);
+    return nullptr;
+  });
+  if (options.rebalance_experts && plan.workload.moe && plan.layout.ranks > 1) {
     bytes += sizing.packed_bytes(plan.workload.moe->experts);  // One layer's, while they move.
   }
-  return round_up(bytes, kAllocationAlignment);
+  return bytes;
 }
 
 }  // namespace shoal

@@ -1,13 +1,43 @@
 #pragma once
 
+#include "ops/exchange_ops.h"
+#include "plan/buffers.h"
 #include "plan/plan.h"
 
 namespace shoal {
 
-// The most rows that one all-to-all round brings to a rank. More take further rounds.
-int64_t received_rows(const Layout& layout, const StepLimits& limits, const PlanOptions& options);
+// Up to this many rows, every rank of a group adds them all, which saves a trip.
+inline constexpr int64_t kRowsSummedEverywhere = 4;
 
-// The buffers through which a rank's activations and experts travel to other ranks.
+// The buffers through which a rank's activations travel. What a layout does not need is null.
+struct ExchangeBuffers {
+  Activations<2> staging;  // Every group's FFN input; and later, the parts of a sum.
+  View<StepToken, 1> all_tokens;
+  Activations<2> partial;  // This rank's part of every group's FFN output.
+
+  // See ExpertRound.
+  MessageFormat format;
+  View<int32_t, 1> sent;
+  View<int32_t, 1> received;
+  View<std::byte, 2> outgoing;
+  View<int32_t, 2> places;
+  View<std::byte, 2> inbox;
+  View<int32_t, 1> inbox_slots;
+  View<float, 2> inbox_scales;
+  Activations<3> results;
+  Activations<3> returned;
+
+  Activations<2> head_input;   // Every group's.
+  View<float, 2> logit_slice;  // This rank's columns, for the rows of every group that it serves.
+  View<float, 3> logit_parts;  // Every rank's columns, for this group's rows.
+};
+
+// The most experts that one token can have on one rank.
+inline int64_t choices_per_rank(const Layout& layout, int64_t top_k) {
+  return std::min(top_k, layout.experts_per_rank);
+}
+
+ExchangeBuffers declare_exchange(const Plan& plan, const Sizing& sizing, const Allocate& allocate);
 int64_t exchange_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing);
 
 }  // namespace shoal

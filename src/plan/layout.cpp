@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/number_formats.h"
+#include "ops/moe_ops.h"
 #include "plan/nearest.h"
 
 namespace shoal {
@@ -92,6 +93,10 @@ void check_attention(const ModelConfig& model, const LayoutOptions& options, con
         widths, [&](int64_t width) { return !splits(model, model.heads * width, ways); });
     if (bad != widths.end()) {
       flaws.push_back(flaw(uneven(model, "an attention projection", model.heads * *bad, ways)));
+    } else if (const auto& gqa = model.gqa; gqa && !splits(model, gqa->kv_heads * gqa->head_dim,
+                                                           std::min(ways, gqa->kv_heads))) {
+      flaws.push_back(flaw(uneven(model, "a KV projection", gqa->kv_heads * gqa->head_dim,
+                                  std::min(ways, gqa->kv_heads))));
     }
   }
 }
@@ -170,6 +175,20 @@ std::string remedy_for(const ModelConfig& model, const LayoutOptions& options,
 }
 
 }  // namespace
+
+std::vector<int32_t> slot_of_each_expert(const Layout& layout, int64_t experts) {
+  const int64_t all_slots = layout.expert_groups * layout.experts_per_rank;
+  std::vector<int32_t> slots;
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    int64_t slot = layout.slots().holds(expert) ? expert : kNoSlot;
+    if (layout.exchange != ExpertExchange::kGather) {
+      // Ranks take turns over an expert's copies.
+      slot = expert + experts * (layout.rank % ceil_div(all_slots - expert, experts));
+    }
+    slots.push_back(static_cast<int32_t>(slot));
+  }
+  return slots;
+}
 
 int64_t head_rows(int64_t vocab, int64_t ways) {
   return std::min(vocab, round_up(vocab, kVocabPadding) / ways);

@@ -5,6 +5,13 @@
 
 namespace shoal {
 
+struct Range {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  bool holds(int64_t index) const { return index >= first && index < first + count; }
+};
+
 // How a model is spread over ranks. Each `_tp` is the number of ways that a part is split.
 struct Layout {
   int64_t replicas = 1;  // Whole copies of the model, which share nothing.
@@ -20,13 +27,23 @@ struct Layout {
   int64_t head_tp = 1;
   ExpertExchange exchange = ExpertExchange::kGather;
 
+  int64_t rank = 0;  // This one, in its replica. A group's ranks are consecutive.
+
   int64_t world_size() const { return replicas * ranks; }
+  int64_t attention_group() const { return rank / attention_tp; }
+  int64_t attention_rank() const { return rank % attention_tp; }
+  // The expert slots on this rank. Slot s holds expert s modulo the number of experts.
+  Range slots() const { return {rank / expert_tp * experts_per_rank, experts_per_rank}; }
 };
 
 // Throws an Error with the numbers and the nearest values that would work.
 Layout make_layout(const ModelConfig& model, const LayoutOptions& options);
 
-// The rows of the output head that each of `ways` ranks holds. The last may hold fewer.
+// Where this rank sends each expert's tokens. kNoSlot where another rank sees them and does the
+// work.
+std::vector<int32_t> slot_of_each_expert(const Layout& layout, int64_t experts);
+
+// The rows of the output head that each of `ways` ranks holds, from first_of_part() on.
 int64_t head_rows(int64_t vocab, int64_t ways);
 
 }  // namespace shoal

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "ops/exchange_ops.h"
+
 namespace shoal {
 namespace {
 
@@ -19,10 +21,13 @@ class Declarer {
     if (model_.tied_embeddings && layout_.head_tp == 1) {
       weights.head = weights.embedding;
     } else {
-      const TensorName head{model_.tied_embeddings ? table.name : "lm_head.weight", model_.vocab,
-                            model_.hidden};
-      weights.head =
-          supplier_.matrix({head}, {{head_rows(model_.vocab, layout_.head_tp)}, model_.hidden});
+      const int64_t rows = head_rows(model_.vocab, layout_.head_tp);
+      const TensorName head{
+          model_.tied_embeddings ? table.name : "lm_head.weight",
+          model_.vocab,
+          model_.hidden,
+          {first_of_part(layout_.rank % layout_.head_tp, rows, model_.vocab), rows}};
+      weights.head = supplier_.matrix({head}, {{rows}, model_.hidden});
     }
     if (with_mtp) weights.layers.push_back(mtp_layer());
     return weights;
@@ -34,6 +39,11 @@ class Declarer {
     int64_t rows = 0;
     int64_t row_ways = 1;
   };
+
+  // With fewer ways than the attention group has ranks, neighbours hold the same part.
+  Range attention_share(int64_t size, int64_t ways) const {
+    return {layout_.attention_rank() * ways / layout_.attention_tp * (size / ways), size / ways};
+  }
 
   WeightFormat format_of(const std::string& module) const {
     return model_.is_fp8(module) ? WeightFormat::kBlockFp8 : WeightFormat::kBF16;
@@ -47,7 +57,8 @@ class Declarer {
     std::vector<TensorName> names;
     int64_t size = 0;
     for (const Projection& part : parts) {
-      names.push_back({part.module + ".bias", part.rows});
+      names.push_back(
+          {part.module + ".bias", part.rows, 0, attention_share(part.rows, part.row_ways)});
       size += part.rows / part.row_ways;
     }
     return supplier_.vector(names, size);
@@ -58,7 +69,9 @@ class Declarer {
     MatrixShape shape{.columns = columns / column_ways, .format = format_of(parts[0].module)};
     std::vector<TensorName> names;
     for (const Projection& part : parts) {
-      names.push_back({part.module + ".weight", part.rows, columns});
+      names.push_back({part.module + ".weight", part.rows, columns,
+                       attention_share(part.rows, part.row_ways),
+                       attention_share(columns, column_ways)});
       shape.part_rows.push_back(part.rows / part.row_ways);
     }
     return supplier_.matrix(names, shape);
@@ -68,9 +81,13 @@ class Declarer {
     return supplier_.matrix({{module + ".weight", rows, columns}}, {{rows}, columns});
   }
 
-  std::unique_ptr<Ffns> ffns(const FfnName& name, int64_t count, int64_t ways) {
-    const std::string first = name.module + (name.numbered ? ".0" : "") + ".gate_proj";
-    return supplier_.ffns(name, {count, name.hidden, name.width / ways, format_of(first)});
+  std::unique_ptr<Ffns> ffns(const std::string& module, int64_t width, int64_t ways,
+                             int64_t experts = 0) {
+    const Range own{layout_.rank % ways * (width / ways), width / ways};
+    const WeightFormat format = format_of(module + (experts > 0 ? ".0" : "") + ".gate_proj");
+    return supplier_.ffns(
+        {module, model_.hidden, width, own, experts, layout_.slots().first},
+        {experts > 0 ? layout_.experts_per_rank : 1, model_.hidden, own.count, format});
   }
 
   AttentionWeights latent_attention(const std::string& at) {
@@ -87,8 +104,9 @@ class Declarer {
       weights.query_up = matrix({{at + "q_b_proj", query_rows, ways}}, mla.query_rank);
     }
     weights.key_gain = vector(at + "kv_a_layernorm.weight", mla.latent);
+    const int64_t up_rows = model_.heads * (mla.nope + mla.value);
     weights.kv_up = supplier_.mla_up(
-        {at + "kv_b_proj.weight", model_.heads * (mla.nope + mla.value), mla.latent},
+        {at + "kv_b_proj.weight", up_rows, mla.latent, attention_share(up_rows, ways)},
         {model_.heads / ways, mla.latent, mla.nope, mla.value, format_of(at + "kv_b_proj")});
     weights.out = matrix({{at + "o_proj", model_.hidden}}, model_.heads * mla.value, ways);
     return weights;
@@ -107,6 +125,7 @@ class Declarer {
     weights.out = matrix({out}, model_.heads * gqa.head_dim, ways);
     if (gqa.qkv_bias) weights.in_bias = biases(in);
     if (gqa.out_bias) weights.out_bias = biases({out});
+    if (layout_.attention_rank() > 0) weights.out_bias = {};
     if (gqa.qk_norm) {
       weights.query_gain = vector(at + "q_norm.weight", gqa.head_dim);
       weights.key_gain = vector(at + "k_norm.weight", gqa.head_dim);
@@ -121,11 +140,9 @@ class Declarer {
     if (moe.method == MoeConfig::Method::kNoAuxTc) {
       weights.router_bias = vector(at + "gate.e_score_correction_bias", moe.experts);
     }
-    weights.experts = ffns({at + "experts", true, model_.hidden, moe.width},
-                           layout_.experts_per_rank, layout_.expert_tp);
+    weights.experts = ffns(at + "experts", moe.width, layout_.expert_tp, moe.experts);
     if (moe.shared_width > 0) {
-      weights.shared = ffns({at + "shared_experts", false, model_.hidden, moe.shared_width}, 1,
-                            layout_.shared_expert_tp);
+      weights.shared = ffns(at + "shared_experts", moe.shared_width, layout_.shared_expert_tp);
     }
     return weights;
   }
@@ -141,8 +158,7 @@ class Declarer {
     if (model_.has_experts(index)) {
       weights.moe = experts(at + "mlp.");
     } else {
-      weights.dense =
-          ffns({at + "mlp", false, model_.hidden, model_.dense_width}, 1, layout_.dense_tp);
+      weights.dense = ffns(at + "mlp", model_.dense_width, layout_.dense_tp);
     }
     return weights;
   }
@@ -176,9 +192,12 @@ class Declarer {
 }  // namespace
 
 TensorName FfnName::tensor(int64_t index, FfnPart part) const {
-  const std::string at = numbered ? fmt::format("{}.{}", module, index) : module;
-  if (part == FfnPart::kDown) return {at + ".down_proj.weight", hidden, width};
-  return {at + (part == FfnPart::kGate ? ".gate_proj.weight" : ".up_proj.weight"), width, hidden};
+  const std::string at =
+      experts > 0 ? fmt::format("{}.{}", module, (first_slot + index) % experts) : module;
+  if (part == FfnPart::kDown)
+    return {at + ".down_proj.weight", hidden, width, {0, hidden}, own_width};
+  return {at + (part == FfnPart::kGate ? ".gate_proj.weight" : ".up_proj.weight"), width, hidden,
+          own_width};
 }
 
 ModelWeights declare_weights(const ModelConfig& model, const Layout& layout, bool with_mtp,

@@ -32,7 +32,7 @@ struct AttentionWeights {
   std::unique_ptr<MlaUp> kv_up;
   IndexerWeights indexer;
   std::unique_ptr<Matrix> out;
-  Vector out_bias;
+  Vector out_bias;  // Only on a group's first rank, since the outputs are added.
 };
 
 struct MoeWeights {
@@ -58,19 +58,23 @@ struct ModelWeights {
   std::shared_ptr<Matrix> head;
 };
 
-// A tensor as the checkpoint holds it. A vector has no columns.
+// A tensor as the checkpoint holds it, and this rank's share. A vector has no columns.
 struct TensorName {
   std::string name;
   int64_t rows = 0;
   int64_t columns = 0;
+  Range own_rows{0, rows};
+  Range own_columns{0, columns};
 };
 
-// The FFN at `module`, or one at `module`.0, `module`.1 and so on.
+// The FFN at `module`, or one at `module`.N for each of this rank's expert slots.
 struct FfnName {
   std::string module;
-  bool numbered = false;
   int64_t hidden = 0;
   int64_t width = 0;
+  Range own_width;
+  int64_t experts = 0;  // 0 for a single FFN.
+  int64_t first_slot = 0;
 
   TensorName tensor(int64_t index, FfnPart part) const;
 };

@@ -25,6 +25,8 @@ struct LayoutOptions {
   bool replicate_dense = false;
   ExpertExchange exchange = ExpertExchange::kGather;
   int64_t redundant_experts = 0;
+
+  int64_t world_size() const { return dp_attention ? tp : tp * dp; }
 };
 
 enum class Role { kWhole, kPrefill, kDecode };

@@ -52,7 +52,7 @@ class WeightCounter final : public WeightSupplier {
   int64_t bytes_ = 0;
 };
 
-Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWeights& weights) {
+Workload workload_of(const Plan& plan, const ModelWeights& weights) {
   const ModelConfig& model = plan.model;
   const StepLimits& limits = plan.limits;
   Workload work{.max_tokens = limits.tokens,
@@ -84,8 +84,11 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
       work.mla = {layer.attention.kv_up->shape(), model.mla->rope, limits.absorbed_tokens};
     }
     if (layer.moe.experts) {
-      work.moe = {layer.moe.experts->shape(), model.moe->experts, model.moe->top_k,
-                  std::max(limits.tokens, received_rows(plan.layout, limits, options))};
+      const int64_t top_k = model.moe->top_k;
+      const int64_t arriving = plan.layout.ranks * limits.round_tokens();
+      work.moe = {layer.moe.experts->shape(), model.moe->experts, top_k,
+                  std::max(limits.tokens, arriving),
+                  arriving * choices_per_rank(plan.layout, top_k)};
     }
   }
   if (const auto& index = model.indexer) {
@@ -222,12 +225,19 @@ Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardw
     throw invalid("drafting with the MTP layer was asked for, and this model has none",
                   "drop --speculative-algorithm, or use NGRAM");
   }
-  Plan plan{.model = model, .layout = make_layout(model, options.layout)};
+  LayoutOptions wanted = options.layout;
+  // Partial sums over whole experts would differ from one rank's, and dispatch has none.
+  if (options.deterministic && wanted.ep == wanted.tp &&
+      wanted.exchange == ExpertExchange::kGather) {
+    wanted.exchange = ExpertExchange::kAuto;
+  }
+  Plan plan{
+      .model = model, .layout = make_layout(model, wanted), .deterministic = options.deterministic};
   plan.limits = resolve_limits(model, plan.layout, options, hardware);
 
   WeightCounter counter(sizing);
   const ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
-  plan.workload = workload_of(plan, options, weights);
+  plan.workload = workload_of(plan, weights);
 
   const int64_t node_ranks = plan.layout.world_size() / plan.layout.nodes;
   plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : node_ranks);

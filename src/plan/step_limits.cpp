@@ -19,6 +19,7 @@ constexpr Defaults kGpuDefaults{
 constexpr Defaults kCpuDefaults{.page_size = 16, .requests = 256, .chunk = 2048, .graph_batch = 0};
 constexpr int64_t kLeastAbsorbedTokens = 1024;
 constexpr int64_t kLeastLogitRows = 128;
+constexpr int64_t kNormalRoundTokens = 16384;  // Of all ranks together.
 // From about this many query tokens, MLA's expanded form costs less than the absorbed one.
 constexpr int64_t kLongRowTokens = 128;
 
@@ -92,7 +93,10 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
       per_group("--max-running-requests",
                 options.max_running_requests.value_or(usual.requests * groups), groups);
   limits.prefill_tokens = resolve_prefill(options, groups, usual.chunk);
-  limits.graph_batches = resolve_graph_batches(options, usual.graph_batch, limits.requests);
+  // A normal exchange waits for its counts on the host, which a graph cannot do.
+  if (layout.exchange != ExpertExchange::kNormal) {
+    limits.graph_batches = resolve_graph_batches(options, usual.graph_batch, limits.requests);
+  }
 
   const int64_t graph_rows =
       (limits.graph_batches.empty() ? 0 : limits.graph_batches.back()) * options.draft_tokens;
@@ -102,6 +106,15 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   limits.long_row_tokens =
       options.deterministic || model.indexer ? limits.tokens + 1 : kLongRowTokens;
   limits.sequences = limits.requests + limits.tokens / limits.absorbed_tokens;
+
+  const int64_t share = ceil_div(limits.tokens, layout.attention_tp);
+  const bool uses_both = layout.exchange == ExpertExchange::kAuto;
+  if (uses_both || layout.exchange == ExpertExchange::kNormal) {
+    limits.normal_tokens = std::min(share, ceil_div(kNormalRoundTokens, layout.ranks));
+  }
+  if (uses_both || layout.exchange == ExpertExchange::kLowLatency) {
+    limits.low_latency_tokens = std::min(share, options.dispatch_tokens);
+  }
   return limits;
 }
 

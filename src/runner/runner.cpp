@@ -1,37 +1,24 @@
 #include "runner/runner.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/error.h"
 #include "model/rope.h"
 #include "plan/caches.h"
 
 namespace shoal {
-namespace {
 
-bool is_decode(const StepPlan& step) {
-  return std::ranges::all_of(step.rows, [](const StepRow& row) {
-    return row.tokens.size() == 1 && row.samples && row.scored == 0;
-  });
-}
-
-}  // namespace
-
-Runner::Runner(const Plan& plan, Device& device, Comm& comm, TensorSource& source,
+Runner::Runner(Plan plan, Device& device, Fabric* fabric, TensorSource& source,
                const LoadProgress& progress)
-    : Runner(plan, device, comm, load_weights(plan, source, device, progress)) {}
-
-Runner::Runner(Plan plan, Device& device, Comm& comm, LoadedWeights loaded)
     : plan_(std::move(plan)),
       device_(device),
-      comm_(comm),
-      memory_(std::move(loaded.vectors)),
-      decoder_(plan_.model, std::move(loaded.weights)) {
+      peers_(plan_, device, fabric),
+      loaded_(load_weights(plan_, source, device, progress)),
+      decoder_(plan_.model, std::move(loaded_.weights)) {
   allocate();
   fill_tables();
   for (const int64_t rows : plan_.limits.graph_batches) capture(rows);
-  launch({})();
+  launch({.groups = std::vector<StepSize>(plan_.layout.attention_groups, {.decodes = false})})();
   check_plan_held();
 }
 
@@ -64,8 +51,8 @@ void Runner::fill_tables() {
   const std::vector<float> rope =
       rope_table(plan_.model.rope, tables_.rope.shape[0], tables_.rope.shape[1]);
   device_.upload(tables_.rope.data, rope.data(), std::ssize(rope) * int64_t{sizeof(float)});
-  std::vector<int32_t> slots(tables_.slot_of_expert.shape[0]);
-  std::iota(slots.begin(), slots.end(), 0);
+  const std::vector<int32_t> slots =
+      slot_of_each_expert(plan_.layout, tables_.slot_of_expert.shape[0]);
   if (!slots.empty()) {
     device_.upload(tables_.slot_of_expert.data, slots.data(),
                    std::ssize(slots) * int64_t{sizeof(int32_t)});
@@ -78,20 +65,43 @@ void Runner::capture(int64_t rows) {
   const auto padding =
       std::make_shared<StagedStep>(StepPlan{}, rows, plan_.limits, slots_[0].arrays, arrays_);
   padding->upload(device_);
-  run_uncaptured(*padding);
+  const GroupRows groups = padded_to(rows);
+  run_uncaptured(*padding, groups);
   slots_[0].done->record();
   slots_[0].done->wait();
-  graphs_[rows] = {.forward = device_.capture([this, padding, rows] {
-                     forward(*padding);
-                     compute_logits(0, rows);
-                   }),
+  const std::function<void()> to_logits = [this, padding, groups] {
+    Comm comm = peers_.comm(groups.tokens, true);
+    forward(*padding, comm);
+    compute_logits(groups, 0, comm);
+  };
+  graphs_[rows] = {.forward = peers_.can_be_captured() ? device_.capture(to_logits) : to_logits,
                    .sample = device_.capture([this, rows] { sample(0, rows); })};
 }
 
 void Runner::check_plan_held() const {
-  SHOAL_CHECK(device_.allocated_bytes() == plan_.bytes.allocated(),
-              "{} bytes were allocated and {} planned", device_.allocated_bytes(),
-              plan_.bytes.allocated());
+  const int64_t allocated = device_.allocated_bytes() + peers_.window_bytes();
+  SHOAL_CHECK(allocated == plan_.bytes.allocated(), "{} bytes were allocated and {} planned",
+              allocated, plan_.bytes.allocated());
+}
+
+Runner::GroupRows Runner::padded_to(int64_t bucket) const {
+  const std::vector<int64_t> rows(plan_.layout.attention_groups, bucket);
+  return {.tokens = rows, .logits = rows, .bucket = bucket};
+}
+
+// Every rank of the replica comes to the same answer. An idle group computes one row of padding.
+Runner::GroupRows Runner::group_rows(const StepPlan& step) const {
+  const std::vector<StepSize> sizes = step.groups.empty() ? std::vector{step.size()} : step.groups;
+  SHOAL_CHECK(std::ssize(sizes) == plan_.layout.attention_groups &&
+              sizes[plan_.layout.attention_group()].tokens == step.size().tokens);
+  GroupRows groups;
+  for (const StepSize& size : sizes) {
+    groups.tokens.push_back(std::max<int64_t>(size.tokens, 1));
+    groups.logits.push_back(size.tokens > 0 ? size.logit_rows : 1);
+    groups.decodes &= size.decodes;
+  }
+  const auto graph = graphs_.lower_bound(std::ranges::max(groups.tokens));
+  return groups.decodes && graph != graphs_.end() ? padded_to(graph->first) : groups;
 }
 
 PendingStep Runner::launch(StepPlan step) {
@@ -102,18 +112,18 @@ PendingStep Runner::launch(StepPlan step) {
     }
   }
   const HostSlot& slot = slots_[launched_++ % kMaxStepsInFlight];
-  const auto bucket = is_decode(step) ? graphs_.lower_bound(std::ssize(step.rows)) : graphs_.end();
-  const int64_t padded_rows = bucket == graphs_.end() ? 0 : bucket->first;
-  const auto staged = std::make_shared<StagedStep>(std::move(step), padded_rows, plan_.limits,
+  const GroupRows groups = group_rows(step);
+  const auto staged = std::make_shared<StagedStep>(std::move(step), groups.bucket, plan_.limits,
                                                    slot.arrays, arrays_);
   staged->upload(device_);
-  if (padded_rows > 0) {
-    bucket->second.forward();
+  if (groups.bucket > 0) {
+    const DecodeGraphs& graphs = graphs_.at(groups.bucket);
+    graphs.forward();
     staged->upload_masks(device_);
-    bucket->second.sample();
-    score(*staged, 0, padded_rows);
+    graphs.sample();
+    score(*staged, 0, groups.bucket);
   } else {
-    run_uncaptured(*staged);
+    run_uncaptured(*staged, groups);
   }
   staged->download(device_);
   slot.done->record();
@@ -123,23 +133,30 @@ PendingStep Runner::launch(StepPlan step) {
   };
 }
 
-void Runner::run_uncaptured(const StagedStep& step) {
-  forward(step);
-  for (int64_t first = 0; first < step.logit_rows(); first += plan_.limits.logit_rows) {
-    const int64_t rows = std::min(plan_.limits.logit_rows, step.logit_rows() - first);
-    compute_logits(first, rows);
+void Runner::run_uncaptured(const StagedStep& step, const GroupRows& groups) {
+  Comm comm = peers_.comm(groups.tokens, groups.decodes);
+  forward(step, comm);
+  for (int64_t first = 0; first < std::ranges::max(groups.logits);
+       first += plan_.limits.logit_rows) {
+    const int64_t rows = compute_logits(groups, first, comm);
+    if (rows == 0) continue;
     if (first == 0) step.upload_masks(device_);
     if (first < step.sampling_rows()) sample(first, std::min(rows, step.sampling_rows() - first));
     score(step, first, rows);
   }
 }
 
-void Runner::forward(const StagedStep& step) {
-  decoder_.forward({device_.ops(), comm_, space_, tables_, kv_, step.tokens(), step.runs()});
+void Runner::forward(const StagedStep& step, Comm& comm) {
+  decoder_.forward({device_.ops(), comm, space_, tables_, kv_, step.tokens(), step.runs()});
 }
 
-void Runner::compute_logits(int64_t first, int64_t rows) {
-  decoder_.logits(device_.ops(), space_, arrays_.logit_rows.rows(first, rows));
+// The tile of logit rows that starts at `first`. Gives how many of them are this group's.
+int64_t Runner::compute_logits(const GroupRows& groups, int64_t first, Comm& comm) {
+  std::vector<int64_t> tile = groups.logits;
+  for (int64_t& rows : tile) rows = std::clamp<int64_t>(rows - first, 0, plan_.limits.logit_rows);
+  const int64_t rows = tile[plan_.layout.attention_group()];
+  decoder_.logits(device_.ops(), comm, space_, arrays_.logit_rows.rows(first, rows), tile);
+  return rows;
 }
 
 void Runner::sample(int64_t first, int64_t rows) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 
+#include "comm/peers.h"
 #include "model/decoder.h"
 #include "model/loader.h"
 #include "runner/staged_step.h"
@@ -13,9 +14,10 @@ namespace shoal {
 // Runs steps on one device. It allocates what the plan says when it is made, and nothing later.
 class Runner final : public Executor {
  public:
-  // `device` and `comm` must outlive it.
+  // `device` and `fabric` must outlive it. A lone rank has no fabric. With one, every rank of the
+  // replica must be making its Runner, and must then be given the same run of steps.
   Runner(
-      const Plan& plan, Device& device, Comm& comm, TensorSource& source,
+      Plan plan, Device& device, Fabric* fabric, TensorSource& source,
       const LoadProgress& progress = [](int64_t) {});
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
@@ -34,22 +36,32 @@ class Runner final : public Executor {
     std::unique_ptr<Fence> done;
   };
 
-  Runner(Plan plan, Device& device, Comm& comm, LoadedWeights loaded);
+  // The rows that each attention group computes in a step, padding included.
+  struct GroupRows {
+    std::vector<int64_t> tokens;
+    std::vector<int64_t> logits;
+    bool decodes = true;
+    int64_t bucket = 0;  // If above 0, all are padded to this graph's rows.
+  };
+
+  GroupRows group_rows(const StepPlan& step) const;
+  GroupRows padded_to(int64_t bucket) const;
 
   void allocate();
   void fill_tables();
   void capture(int64_t rows);
   void check_plan_held() const;
 
-  void forward(const StagedStep& step);
-  void compute_logits(int64_t first, int64_t rows);
+  void forward(const StagedStep& step, Comm& comm);
+  int64_t compute_logits(const GroupRows& groups, int64_t first, Comm& comm);
   void sample(int64_t first, int64_t rows);
   void score(const StagedStep& step, int64_t first, int64_t rows);
-  void run_uncaptured(const StagedStep& step);
+  void run_uncaptured(const StagedStep& step, const GroupRows& groups);
 
   Plan plan_;
   Device& device_;
-  Comm& comm_;
+  Peers peers_;
+  LoadedWeights loaded_;
   std::vector<Buffer> memory_;
   Decoder decoder_;
   Workspace space_;

@@ -121,7 +121,7 @@ def test_a_flag_or_variable_with_no_effect_gets_one_line(shoal):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--tp-size 2", "--disaggregation-mode decode", "--enable-eplb"],
+    ["--disaggregation-mode decode", "--enable-eplb"],
 )
 def test_serve_refuses_by_name_what_only_plan_can_do(shoal, flags):
     assert shoal(flags).returncode == 0

@@ -12,7 +12,7 @@ target_include_directories(shoal_cuda_emulator PUBLIC ${PROJECT_SOURCE_DIR}/test
 target_compile_options(shoal_cuda_emulator PRIVATE -ftls-model=initial-exec)
 
 shoal_test(gpu
-  SOURCES emulator_test.cpp module_test.cpp sizing_test.cpp tiling_test.cpp
+  SOURCES emulator_test.cpp module_test.cpp sizing_test.cpp tiling_test.cpp window_test.cpp
   LINK shoal_cuda_emulator shoal_cuda_loader)
 if(SHOAL_CUDA)
   add_dependencies(gpu_test shoal_cuda)
@@ -41,9 +41,9 @@ function(shoal_emulated_build sms)
   endforeach()
   add_custom_target(emulated_${sms} ALL DEPENDS ${copies} emulated_${sms}_module)
   # The distribution test's thousands of draws take minutes here, and other cases compare each
-  # draw with the reference's.
+  # draw with the reference's. So does the matrix of layouts, of which a few run.
   add_test(NAME GpuChecksPassOnAnEmulatorWith${sms}Sms
-    COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} *cuda*:-*ExactDistribution*)
+    COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} *cuda*:-*ExactDistribution*:*WholeMatrix*)
   set_tests_properties(GpuChecksPassOnAnEmulatorWith${sms}Sms PROPERTIES
     ENVIRONMENT MEMCHECK=0 TIMEOUT 1200 COST 100)
 endfunction()

@@ -3,24 +3,15 @@
 #include <gtest/gtest.h>
 
 #include <deque>
-#include <filesystem>
 #include <random>
 
-#include "backend/cpu/cpu_device.h"
-#include "backend/cuda/cuda_module.h"
+#include "runner/bench.h"
 #include "runner/recording_device.h"
-#include "scheduler/scheduler.h"
 
 namespace shoal {
 namespace {
 
 constexpr int64_t kVocab = 320;
-constexpr const char* kLatentModel = R"({
-  "model_type": "deepseek_v3", "vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 2,
-  "num_attention_heads": 2, "intermediate_size": 256, "max_position_embeddings": 512,
-  "q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
-  "v_head_dim": 128, "first_k_dense_replace": 1, "n_routed_experts": 16, "n_shared_experts": 1,
-  "moe_intermediate_size": 128, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2})";
 constexpr const char* kFp8 =
     R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
 constexpr const char* kGrouped =
@@ -37,15 +28,10 @@ class Bench {
   Bench(Device& device, const char* overrides, const PlanOptions& options)
       : plan(make_plan(parse_model_config(kLatentModel, overrides), options, {false, 16 * kGiB},
                        device.sizing())),
-        runner(plan, device, comm, *dummy_source()),
-        scheduler_({.pages = plan.kv_pages,
-                    .page_size = plan.limits.page_size,
-                    .max_running = plan.limits.requests,
-                    .prefill_tokens = plan.limits.prefill_tokens,
-                    .headroom_tokens = 0}) {}
+        runner(plan, device, nullptr, *dummy_source()),
+        scheduler_(scheduler_for(plan)) {}
 
-  // Every log-probability of each request: its prompt's, then its output's.
-  std::vector<std::vector<float>> run(const std::vector<Request>& requests) {
+  Logprobs2d run(const std::vector<Request>& requests) {
     Effects effects;
     const int64_t first = next_id_;
     for (const Request& request : requests) {
@@ -56,18 +42,9 @@ class Bench {
       if (pending.empty()) break;
       scheduler_.apply(pending.front()(), effects);
     }
-    std::vector<std::vector<float>> logprobs(requests.size());
-    for (const auto& [id, output] : effects) {
-      for (const auto* list : {&output.prompt_scores, &output.scores}) {
-        for (const PositionScores& scores : *list) {
-          logprobs[static_cast<int64_t>(id) - first].push_back(scores.chosen.logprob);
-        }
-      }
-    }
-    return logprobs;
+    return logprobs_in(effects, first, std::ssize(requests));
   }
 
-  SingleRank comm;
   const Plan plan;
   Runner runner;
 
@@ -75,17 +52,6 @@ class Bench {
   Scheduler scheduler_;
   int64_t next_id_ = 0;
 };
-
-// Its output is forced, so that rounding cannot send two back ends down different paths.
-Request scored_request(int64_t length, int64_t new_tokens, uint64_t seed) {
-  Request request{.sampling = {.max_new_tokens = new_tokens, .temperature = 0},
-                  .logprobs = LogprobParams{.prompt_start = 0}};
-  for (int64_t i = 0; i < length; ++i) {
-    request.prompt.push_back(static_cast<TokenId>(mix_bits(seed * 1000 + i) % kVocab));
-  }
-  request.sampling.logit_bias[request.prompt[0]] = 1000;
-  return request;
-}
 
 StepRow decode_row(int32_t seat, int64_t position, std::vector<PageId> pages, float temperature) {
   return {.request = std::make_shared<Request>(Request{
@@ -201,15 +167,8 @@ TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
   const std::map<std::string, const char*> models{
       {"latent", "{}"}, {"fp8", kFp8}, {"grouped", kGrouped}, {"sparse", kSparse}};
   const char* model = models.at(model_name);
-  std::unique_ptr<Device> device;
-  try {
-    const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-    device = device_name == "cuda" ? open_cuda_device(folder / "../lib/libshoal_cuda.so", 0)
-                                   : make_cpu_device({.threads = 2});
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kUnavailable) throw;
-    GTEST_SKIP() << error.what();
-  }
+  if (const auto reason = why_unavailable(device_name)) GTEST_SKIP() << *reason;
+  const std::unique_ptr<Device> device = open_device(device_name, 2);
   const PlanOptions options{.max_running_requests = 4,
                             .chunked_prefill_size = 192,
                             .page_size = 64,

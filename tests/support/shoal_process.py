@@ -45,36 +45,8 @@ def run(*words, env=None):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, env=env)
 
 
-class Server:
-    """`shoal serve` on a free loopback port, ready when the constructor returns."""
-
-    def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=(), **options):
-        command = [*wrapper, program, "serve", "--model-path", model, "--port", 0]
-        command += ["--device", device, *flags]
-        self.process = subprocess.Popen(
-            list(map(str, command)), stderr=subprocess.PIPE, text=True, **options
-        )
-        self.log = []
-        for line in self.process.stderr:
-            self.log.append(line)
-            if ready := re.search(r"ready to roll at (http://[\d.]+:(\d+))", line):
-                self.url, self.port = ready[1], int(ready[2])
-                break
-        else:
-            self.stop()
-            raise RuntimeError("".join(self.log))
-        self.reader = threading.Thread(target=self.log.extend, args=[self.process.stderr])
-        self.reader.start()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
+class Client:
+    """Calls the server at `self.url`."""
 
     def open(self, path, body=None, headers=None, method=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
@@ -116,6 +88,38 @@ class Server:
             if wanted.items() <= load.items():
                 return
         raise AssertionError(f"the load stayed at {load}")
+
+
+class Server(Client):
+    """`shoal serve` on a free loopback port, ready when the constructor returns."""
+
+    def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=(), **options):
+        command = [*wrapper, program, "serve", "--model-path", model, "--port", 0]
+        command += ["--device", device, *flags]
+        self.process = subprocess.Popen(
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, **options
+        )
+        self.log = []
+        for line in self.process.stderr:
+            self.log.append(line)
+            if ready := re.search(r"ready to roll at (http://[\d.]+:(\d+))", line):
+                self.url, self.port = ready[1], int(ready[2])
+                break
+        else:
+            self.stop()
+            raise RuntimeError("".join(self.log))
+        self.reader = threading.Thread(target=self.log.extend, args=[self.process.stderr])
+        self.reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
 
 
 def tiny_server(folder, *flags, **options):

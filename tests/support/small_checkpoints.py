@@ -250,8 +250,8 @@ def save(folder, config, tensors):
 
 
 def write_checkpoint(folder, family):
-    """Writes the checkpoint, and gives the true values of its weights."""
-    config = FAMILIES[family]
+    """Writes a family's checkpoint, or a config's, and gives the true values of its weights."""
+    config = FAMILIES[family] if isinstance(family, str) else family
     weights = Weights(config)
     stored = dict(weights)
     projections = [name for name in weights if re.search(r"(?<!weights)_proj|\.wq_b|\.wk", name)]

@@ -62,7 +62,8 @@ void CpuOps::run(const GatherRows& op) {
 
 void CpuOps::run(const Combine& op) {
   const Kernels& kernels = context_.kernels;
-  const auto [tokens, top_k, hidden] = op.rows.shape;
+  const auto [tokens, hidden] = op.out.shape;
+  const int64_t top_k = op.slots.shape[1];
   context_.pool.for_each_row(tokens, top_k * hidden, [&](int64_t t, int /*worker*/) {
     constexpr int64_t kRun = 1024;
     for (int64_t first = 0; first < hidden; first += kRun) {
@@ -72,7 +73,8 @@ void CpuOps::run(const Combine& op) {
         kernels.blend(sums.data(), 1, row + first, weight, count, sums.data());
       };
       for (int64_t k = 0; k < top_k; ++k) {
-        if (op.slots[t][k] != kNoSlot) add(op.rows.as<float>()[t][k].data, op.weights[t][k]);
+        if (op.slots[t][k] == kNoSlot) continue;
+        add(op.rows.as<float>().data + op.row_of(t, k) * hidden, op.weights[t][k]);
       }
       if (op.shared.data != nullptr) add(op.shared.as<float>()[t].data, 1);
       std::copy_n(sums.data(), count, op.out.as<float>()[t].data + first);

@@ -17,6 +17,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   attention/attention.cu
   attention/cache.cu
   attention/index.cu
+  comm/exchange.cu
   gemm/gemm.cu
   gemm/quantize.cu
   moe/combine.cu
@@ -37,10 +38,12 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
-add_library(shoal_cuda MODULE sm90/cudart_runtime.cpp)
-target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels)
+add_library(shoal_cuda MODULE sm90/cudart_runtime.cpp sm90/nccl_fabric.cpp sm90/nccl_window.cu)
+target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels ${CMAKE_DL_LIBS})
 target_include_directories(shoal_cuda PRIVATE sm90)
 target_include_directories(shoal_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+find_path(NCCL_INCLUDE_DIR nccl_device.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} REQUIRED)
+target_include_directories(shoal_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 set(nvcc_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 # The kernels are held to this compiler. Another's register spill must not stop a user's build.
 if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^13\\.0\\.")

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/cuda/comm/exchange.h"
 #include "backend/cuda/cuda_ops.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/weight_packer.h"
@@ -33,6 +34,7 @@ class CudaDevice final : public Device {
   std::string description() const override { return runtime_->description(); }
   const Sizing& sizing() const override { return sizing_; }
   Ops& ops() override { return ops_; }
+  ExchangeOps& exchange_ops() override { return exchange_ops_; }
 
   Buffer allocate(int64_t bytes) override {
     if (bytes == 0) return nullptr;
@@ -77,6 +79,10 @@ class CudaDevice final : public Device {
     return [this, graph = runtime_->capture(calls)] { queue_.naming_faults(graph); };
   }
 
+  std::unique_ptr<Fabric> connect(Bootstrap& bootstrap, int64_t group_ranks) {
+    return runtime_->connect(queue_, bootstrap, group_ranks);
+  }
+
  private:
   void copy(void* to, const void* from, int64_t bytes) {
     if (bytes > 0) queue_.naming_faults([&] { runtime_->copy(to, from, bytes); });
@@ -86,6 +92,7 @@ class CudaDevice final : public Device {
   CudaSizing sizing_;
   Queue queue_{*runtime_};
   CudaOps ops_{queue_};
+  CudaExchangeOps exchange_ops_{queue_};
   WeightPacker packer_{*this};
   int64_t allocated_bytes_ = 0;
 };
@@ -94,6 +101,10 @@ class CudaDevice final : public Device {
 
 std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime) {
   return std::make_unique<CudaDevice>(std::move(runtime));
+}
+
+std::unique_ptr<Fabric> connect_devices(Device& device, Bootstrap& bootstrap, int64_t group_ranks) {
+  return static_cast<CudaDevice&>(device).connect(bootstrap, group_ranks);
 }
 
 }  // namespace shoal::cuda

@@ -48,6 +48,11 @@ std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, in
   return load(module).open(ordinal);
 }
 
+std::unique_ptr<Fabric> connect_cuda_devices(const std::filesystem::path& module, Device& device,
+                                             Bootstrap& bootstrap, int64_t group_ranks) {
+  return load(module).connect(device, bootstrap, group_ranks);
+}
+
 CudaMemory cuda_memory(const std::filesystem::path& module, int ordinal) {
   return load(module).memory(ordinal);
 }

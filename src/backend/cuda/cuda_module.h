@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "ops/device.h"
+#include "ops/fabric.h"
 
 namespace shoal {
 
@@ -23,10 +23,15 @@ bool nvidia_gpu_present();
 std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, int ordinal);
 CudaMemory cuda_memory(const std::filesystem::path& module, int ordinal);
 
+// Joins a replica's ranks through NCCL, which is loaded only now. `device` came from `module`.
+std::unique_ptr<Fabric> connect_cuda_devices(const std::filesystem::path& module, Device& device,
+                                             Bootstrap& bootstrap, int64_t group_ranks);
+
 // What the module exports, under the name kCudaModuleSymbol. Errors cross as exceptions.
 struct CudaModule {
   std::unique_ptr<Device> (*open)(int ordinal);
   CudaMemory (*memory)(int ordinal);
+  std::unique_ptr<Fabric> (*connect)(Device& device, Bootstrap& bootstrap, int64_t group_ranks);
 };
 
 inline constexpr const char* kCudaModuleSymbol = "shoal_cuda_module";

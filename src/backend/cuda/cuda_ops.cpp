@@ -224,13 +224,14 @@ void CudaOps::run(const Route& op) {
 void CudaOps::run(const RunExperts& op) {
   queue_.begin_op("RunExperts ({} tokens, {} each of {} experts)", op.in.shape[0],
                   op.slots.shape[1], op.weights->shape().count);
-  require_vectors(queue_, op.in);
+  if (op.in.type != DType::kFp8) require_vectors(queue_, op.in);
   run_experts(queue_, op);
 }
 
 void CudaOps::run(const Combine& op) {
-  const auto [tokens, top_k, hidden] = op.rows.shape;
-  queue_.begin_op("Combine ({} tokens, {} experts each, hidden {})", tokens, top_k, hidden);
+  const auto [tokens, hidden] = op.out.shape;
+  queue_.begin_op("Combine ({} tokens, {} experts each, hidden {})", tokens, op.slots.shape[1],
+                  hidden);
   require_vectors(queue_, op.rows, op.shared, op.out);
   launch_combine(queue_, op);
 }

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "ops/device.h"
+#include "ops/fabric.h"
 
 namespace shoal::cuda {
 
@@ -27,6 +27,8 @@ struct Launch {
   std::span<const std::byte> argument;  // Copied before launch() returns.
 };
 
+class Queue;
+
 // One GPU and one stream on it: all that the back end asks of CUDA. Failures throw an Error.
 class Runtime {
  public:
@@ -44,6 +46,9 @@ class Runtime {
   virtual std::unique_ptr<Fence> make_fence() = 0;
   // Records what `calls` queues without running it, and returns a function that queues it.
   virtual std::function<void()> capture(const std::function<void()>& calls) = 0;
+  // Joins a replica's GPUs, of which each attention group has `group_ranks`.
+  virtual std::unique_ptr<Fabric> connect(Queue& queue, Bootstrap& bootstrap,
+                                          int64_t group_ranks) = 0;
 };
 
 }  // namespace shoal::cuda

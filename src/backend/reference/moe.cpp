@@ -105,7 +105,8 @@ void ReferenceOps::run(const Combine& op) {
     for (int64_t i = 0; i < op.out.shape[1]; ++i) {
       float sum = 0;
       for (int64_t k = 0; k < op.slots.shape[1]; ++k) {
-        if (op.slots[t][k] != kNoSlot) sum += op.weights[t][k] * op.rows.as<float>()[t][k][i];
+        if (op.slots[t][k] == kNoSlot) continue;
+        sum += op.weights[t][k] * op.rows.as<float>().data[op.row_of(t, k) * op.out.shape[1] + i];
       }
       if (op.shared.data != nullptr) sum += op.shared.as<float>()[t][i];
       op.out.as<float>()[t][i] = sum;

@@ -64,18 +64,23 @@ class EmulatedRuntime final : public Runtime {
     };
   }
 
+  std::unique_ptr<Fabric> connect(Queue& /*queue*/, Bootstrap& /*bootstrap*/,
+                                  int64_t /*group_ranks*/) override {
+    throw failure("the emulator has one GPU, and no NCCL");
+  }
+
  private:
   class QueueFence final : public Fence {
    public:
     explicit QueueFence(EmulatedRuntime& runtime) : runtime_(runtime) {}
 
     void record() override {
-      const std::scoped_lock lock(runtime_.mutex_);
+      const std::scoped_lock lock(mutex_);
       position_ = runtime_.finished_ + std::ssize(runtime_.queue_);
     }
 
     void wait() override {
-      const std::scoped_lock lock(runtime_.mutex_);
+      const std::scoped_lock lock(mutex_);
       runtime_.run_until(position_);
       if (runtime_.fault_) throw Error(*runtime_.fault_);
     }
@@ -125,7 +130,7 @@ class EmulatedRuntime final : public Runtime {
     protect_device_memory(PROT_NONE);
   }
 
-  void protect_device_memory(int access) {
+  static void protect_device_memory(int access) {
     for (const auto& [start, bytes] : device_memory_) mprotect(start, bytes, access);
   }
 
@@ -144,11 +149,13 @@ class EmulatedRuntime final : public Runtime {
   int multiprocessors_;
   std::optional<std::vector<Work>> captured_;
 
-  std::mutex mutex_;  // Guards the rest: a fence may be waited on from a second thread.
+  // Runtimes are streams on one GPU, and share its memory. The mutex guards all that follows it,
+  // since a fence may be waited on from a second thread.
+  static inline std::mutex mutex_;
+  static inline std::map<std::byte*, int64_t> device_memory_;
   std::deque<Work> queue_;
   int64_t finished_ = 0;
   std::optional<Error> fault_;
-  std::map<std::byte*, int64_t> device_memory_;
   ThreadBlock block_;
 };
 

@@ -22,4 +22,5 @@ CudaMemory memory(int ordinal) {
 }  // namespace
 }  // namespace shoal::cuda
 
-extern "C" const shoal::CudaModule shoal_cuda_module{shoal::cuda::open, shoal::cuda::memory};
+extern "C" const shoal::CudaModule shoal_cuda_module{shoal::cuda::open, shoal::cuda::memory,
+                                                     shoal::cuda::connect_devices};

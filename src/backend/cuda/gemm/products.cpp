@@ -10,17 +10,16 @@ namespace shoal::cuda {
 namespace {
 
 template <class Pass>
-void in_passes(int64_t rows, const Pass& pass) {
-  for (int64_t first = 0; first < rows; first += kRowsPerPass) {
-    pass(first, std::min(kRowsPerPass, rows - first));
-  }
+void in_passes(int64_t rows, const Pass& pass, int64_t most = kRowsPerPass) {
+  for (int64_t first = 0; first < rows; first += most) pass(first, std::min(most, rows - first));
 }
 
-// Runs `gemm` on `in`, which goes through a QuantizedScratch at `scratch` if the weights are FP8.
+// Runs `gemm` on `in`, which goes through a QuantizedScratch at `scratch` if only the weights are
+// FP8.
 void multiply(Queue& queue, Gemm gemm, const ConstActivations<2>& in, std::byte* scratch,
               const int32_t* live_rows = nullptr) {
   gemm.in = one_head(in);
-  if (gemm.weights.layout.is_fp8()) {
+  if (gemm.weights.layout.is_fp8() && in.type != DType::kFp8) {
     const QuantizedScratch layout(in.shape[0], in.shape[1], WeightFormat::kBlockFp8);
     auto* scales = region<float>(scratch, layout.scales);
     launch_quantize(queue, in.as<BF16>(), live_rows, region<Fp8>(scratch, layout.values), scales);
@@ -79,9 +78,10 @@ void run_feed_forward(Queue& queue, const FeedForward& op) {
 void run_experts(Queue& queue, const RunExperts& op) {
   const FfnShape& shape = op.weights->shape();
   const int64_t top_k = op.slots.shape[1];
-  in_passes(op.in.shape[0], [&](int64_t first, int64_t tokens) {
+  const bool quantized = op.in.type == DType::kFp8;
+  const auto pass = [&](int64_t first, int64_t tokens) {
     const int64_t pairs = tokens * top_k;
-    const FfnScratch layout(shape, tokens, top_k);
+    const FfnScratch layout(shape, tokens, top_k, quantized);
     std::byte* scratch = queue.scratch(layout);
     const GemmTile tile = choose_gemm_tile(ceil_div(pairs, shape.count), 2 * shape.width,
                                            shape.count, queue.multiprocessors());
@@ -101,10 +101,12 @@ void run_experts(Queue& queue, const RunExperts& op) {
     ffn.gate_up.tile = ffn.down.tile = tile;
     ffn.gate_up.row_tiles = ffn.down.row_tiles = groups.tiles;
     ffn.gate_up.in_rows = groups.sorted_tokens;
+    if (quantized) ffn.gate_up.in_scales = op.in_scales[first].data;
     ffn.down.out_rows = groups.sorted_pairs;
     multiply(queue, ffn.gate_up, op.in.rows(first, tokens), scratch + layout.quantized);
     multiply(queue, ffn.down, ffn.activated, scratch + layout.quantized, groups.live_pairs);
-  });
+  };
+  in_passes(op.in.shape[0], pass, quantized ? kQuantizedRowsPerPass : kRowsPerPass);
 }
 
 }  // namespace shoal::cuda

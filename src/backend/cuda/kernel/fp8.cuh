@@ -19,6 +19,19 @@ SHOAL_DEVICE float power_of_two_scale_of(const Vector& values) {
   return float_of(power_of_two_scale(warp_reduce<Lanes>(largest, Max())));
 }
 
+// This many neighbouring lanes share a run of 128 activations, and its scale.
+inline constexpr int kRunLanes = kFp8Block / kVector;
+
+// Collective: the scale of this lane's run.
+SHOAL_DEVICE float run_scale_of(const Vector& values, bool power_of_two) {
+  if (power_of_two) return power_of_two_scale_of<kRunLanes>(values);
+  constexpr float kSmallestRange = 1e-4F;
+  float range = kSmallestRange;
+  SHOAL_UNROLL
+  for (const float value : values.at) range = fmaxf(range, fabsf(value));
+  return warp_reduce<kRunLanes>(range, Max()) / kFp8Max;
+}
+
 SHOAL_DEVICE void store_codes(void* to, const Vector& values, float scale) {
   Fp8Vector codes;
   SHOAL_UNROLL

@@ -9,9 +9,8 @@ namespace {
 struct CombineKernel {
   static constexpr int kThreads = 128;
 
-  View<const BF16, 3> rows;
-  View<const int32_t, 2> slots;
-  View<const float, 2> weights;
+  Combine op;
+  const BF16* rows;
   View<const BF16, 2> shared;
   View<BF16, 2> out;
 
@@ -21,9 +20,10 @@ struct CombineKernel {
     if (column >= out.shape[1]) return;
     Vector sum{};
     SHOAL_UNROLL_BY(4)
-    for (int k = 0; k < slots.shape[1]; ++k) {
-      if (slots[token][k] == kNoSlot) continue;
-      add_scaled(sum, weights[token][k], load_vector(&rows[token][k][column]));
+    for (int k = 0; k < op.slots.shape[1]; ++k) {
+      if (op.slots[token][k] == kNoSlot) continue;
+      add_scaled(sum, op.weights[token][k],
+                 load_vector(rows + op.row_of(token, k) * out.shape[1] + column));
     }
     if (shared.data != nullptr) add_scaled(sum, 1, load_vector(&shared[token][column]));
     store_vector(&out[token][column], sum);
@@ -34,8 +34,7 @@ struct CombineKernel {
 
 void launch_combine(Queue& queue, const Combine& op) {
   launch(queue, {op.out.shape[0], ceil_div(op.out.shape[1] / kVector, CombineKernel::kThreads)},
-         CombineKernel{op.rows.as<BF16>(), op.slots, op.weights, op.shared.as<BF16>(),
-                       op.out.as<BF16>()});
+         CombineKernel{op, op.rows.as<BF16>().data, op.shared.as<BF16>(), op.out.as<BF16>()});
 }
 
 }  // namespace shoal::cuda

@@ -9,6 +9,7 @@
 #include "backend/cuda/cuda_device.h"
 #include "backend/cuda/cuda_module.h"
 #include "backend/cuda/runtime.h"
+#include "backend/cuda/sm90/nccl_fabric.h"
 #include "backend/cuda/sm90/requirements.h"
 #include "base/error.h"
 #include "base/units.h"
@@ -167,6 +168,11 @@ class CudartRuntime final : public Runtime {
     };
   }
 
+  std::unique_ptr<Fabric> connect(Queue& queue, Bootstrap& bootstrap,
+                                  int64_t group_ranks) override {
+    return connect_with_nccl({ordinal_, stream_, queue, group_ranks}, bootstrap);
+  }
+
  private:
   // Queued work may still use the memory. A fault in it is the next fence's to report.
   Buffer::deleter_type releasing_with(cudaError_t (*release)(void*)) {
@@ -195,4 +201,5 @@ CudaMemory memory(int ordinal) {
 }  // namespace
 }  // namespace shoal::cuda
 
-extern "C" const shoal::CudaModule shoal_cuda_module{shoal::cuda::open, shoal::cuda::memory};
+extern "C" const shoal::CudaModule shoal_cuda_module{shoal::cuda::open, shoal::cuda::memory,
+                                                     shoal::cuda::connect_devices};

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "backend/cuda/queue.h"
+#include "ops/exchange_ops.h"
+
+namespace shoal::cuda {
+
+class CudaExchangeOps final : public ExchangeOps {
+ public:
+  explicit CudaExchangeOps(Queue& queue) : queue_(queue) {}
+
+  void run(const SumParts& op) override;
+  void run(const JoinColumns& op) override;
+  void run(const PackMessages& op) override;
+  void run(const OpenMessages& op) override;
+
+ private:
+  Queue& queue_;
+};
+
+}  // namespace shoal::cuda

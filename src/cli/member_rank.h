@@ -1,0 +1,23 @@
+#pragma once
+
+#include "cli/rank.h"
+#include "cluster/switchboard.h"
+#include "comm/in_process_fabric.h"
+
+namespace shoal {
+
+struct RankSeat {
+  int64_t number = 0;
+  cluster::Address leader;
+  cluster::LinkRules rules;
+  InProcessRanks* threads = nullptr;  // Its replica's, if it is a thread. Null for a process.
+};
+
+// The life of one rank among several: it joins the leader, agrees with the others, loads, and runs
+// steps until the server stops. Whatever goes wrong is reported to the leader, not thrown.
+void run_member_rank(const Invocation& call, const RankSeat& seat);
+
+// What a rank sends when it is ready.
+RankReport decode_rank_report(std::string_view bytes);
+
+}  // namespace shoal

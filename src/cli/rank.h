@@ -1,0 +1,47 @@
+#pragma once
+
+#include "cli/back_end.h"
+#include "cli/commands.h"
+#include "cli/model_files.h"
+#include "runner/runner.h"
+
+namespace shoal {
+
+using ShowPhase = std::function<void(const std::string& doing)>;
+
+// What the engine and the routes need to know of the ranks.
+struct RankReport {
+  Plan plan;
+  std::string device;  // As --device spells it.
+};
+
+// One rank's device and its share of the model.
+class Rank {
+ public:
+  // Plans, and opens the device. `number` counts over all replicas, and rank 0 logs the plan.
+  Rank(const Invocation& call, const ModelConfig& model, int64_t number);
+
+  const Plan& plan() const { return plan_; }
+  RankReport report() const { return {plan_, back_end_.name}; }
+  Device& device() { return *device_; }
+
+  // Shrinks the KV pool to what every rank has room for.
+  void limit_kv_pages(int64_t pages);
+  std::unique_ptr<Fabric> connect(Bootstrap& bootstrap);
+  // Reads this rank's weights and warms up. `loaded` is called between the two.
+  Executor& load(TensorSource& source, std::unique_ptr<Fabric> fabric, const ShowPhase& phase,
+                 const std::function<void()>& loaded);
+
+ private:
+  const Invocation& call_;
+  BackEnd back_end_;
+  Plan plan_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Fabric> fabric_;
+  std::optional<Runner> runner_;
+};
+
+// Downloads the weights if they are on the hub.
+std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files);
+
+}  // namespace shoal

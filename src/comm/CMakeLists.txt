@@ -1,0 +1,3 @@
+shoal_library(comm
+  SOURCES comm.cpp counted_link.cpp in_process_fabric.cpp peers.cpp
+  PUBLIC shoal_plan)

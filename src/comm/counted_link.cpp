@@ -1,0 +1,58 @@
+#include "comm/counted_link.h"
+
+namespace shoal {
+namespace {
+
+constexpr int64_t kCountBytes = sizeof(int32_t);
+
+}  // namespace
+
+CountedLink::CountedLink(Fabric& fabric, Device& device, int64_t ranks)
+    : fabric_(fabric),
+      device_(device),
+      counted_(device.make_fence()),
+      staging_(device.allocate_staging(2 * ranks * kCountBytes)),
+      sent_(reinterpret_cast<int32_t*>(staging_.get()), ranks),
+      received_(sent_.data() + ranks, ranks) {
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    one_count_each_.push_back({rank * kCountBytes, kCountBytes});
+  }
+}
+
+void CountedLink::start_dispatch(const ExpertRound& round) {
+  fabric_.all_to_all(reinterpret_cast<std::byte*>(round.sent.data), one_count_each_,
+                     reinterpret_cast<std::byte*>(round.received.data), one_count_each_);
+  device_.download(sent_.data(), round.sent.data, std::ssize(sent_) * kCountBytes);
+  device_.download(received_.data(), round.received.data, std::ssize(sent_) * kCountBytes);
+  counted_->record();
+  counted_->wait();
+  fabric_.all_to_all(round.outgoing.data, at_home(round.outgoing), round.inbox.data,
+                     at_experts(round.inbox));
+}
+
+void CountedLink::start_return(const ExpertRound& round) {
+  fabric_.all_to_all(round.results.data, at_experts(round.results), round.returned.data,
+                     at_home(round.returned));
+}
+
+std::vector<Parcel> CountedLink::at_home(const View<std::byte, 2>& rows) const {
+  std::vector<Parcel> parcels;
+  int64_t first = 0;
+  for (const int64_t count : sent_) {
+    parcels.push_back({first * rows.stride[0], count * rows.stride[0]});
+    first += count;
+  }
+  return parcels;
+}
+
+std::vector<Parcel> CountedLink::at_experts(const View<std::byte, 3>& rows) const {
+  std::vector<Parcel> parcels;
+  for (const int64_t count : received_) {
+    SHOAL_CHECK(count >= 0 && count <= rows.shape[1], "rank {} sends {} rows, and {} fit",
+                parcels.size(), count, rows.shape[1]);
+    parcels.push_back({std::ssize(parcels) * rows.stride[0], count * rows.stride[1]});
+  }
+  return parcels;
+}
+
+}  // namespace shoal

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "ops/fabric.h"
+
+namespace shoal {
+
+// Trades counts first, and waits for them on the host, which then sizes an all-to-all.
+class CountedLink final : public ExpertLink {
+ public:
+  CountedLink(Fabric& fabric, Device& device, int64_t ranks);
+
+  void start_dispatch(const ExpertRound& round) override;
+  void start_return(const ExpertRound& round) override;
+
+ private:
+  std::vector<Parcel> at_home(const View<std::byte, 2>& rows) const;
+  std::vector<Parcel> at_experts(const View<std::byte, 3>& rows) const;
+
+  Fabric& fabric_;
+  Device& device_;
+  std::unique_ptr<Fence> counted_;
+  std::vector<Parcel> one_count_each_;
+  Buffer staging_;
+  std::span<int32_t> sent_;
+  std::span<int32_t> received_;
+};
+
+}  // namespace shoal

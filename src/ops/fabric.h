@@ -1,0 +1,84 @@
+#pragma once
+
+// What a transport gives the ranks of one replica. Every rank makes the same calls in the same
+// order, queued with its device's ops. No call has a deadline: a lost peer is the cluster's to
+// notice, and it ends the process.
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "ops/device.h"
+
+namespace shoal {
+
+// The transport lost a peer. It is an effect more often than a cause.
+struct PeerLost : Error {
+  explicit PeerLost(const std::string& cause, std::string remedy = {})
+      : Error(ErrorKind::kFailed, cause, std::move(remedy)) {}
+};
+
+// How a replica's ranks find each other before they have a Fabric.
+class Bootstrap {
+ public:
+  virtual ~Bootstrap() = default;
+  virtual int64_t rank() const = 0;
+  virtual int64_t ranks() const = 0;
+  // Blocks until every rank has called it, and gives their bytes in rank order.
+  virtual std::vector<std::string> all_gather(std::string mine) = 0;
+};
+
+// Bytes that go to one rank, or come from it.
+struct Parcel {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+
+// One trip of tokens to their experts and back. Only the device knows the counts.
+struct ExpertRound {
+  View<std::byte, 2> outgoing;  // [choices, message]: grouped by destination, with no gaps
+  View<int32_t, 1> sent;        // [ranks]
+  View<std::byte, 3> inbox;     // [ranks, capacity, message]
+  View<int32_t, 1> received;    // [ranks]
+  View<std::byte, 3> results;   // [ranks, capacity, row]: one for each message in the inbox
+  View<std::byte, 2> returned;  // [choices, row]: one for each outgoing message
+};
+
+// Moves a round's live rows alone. Work between a start and its wait overlaps the transfer.
+class ExpertLink {
+ public:
+  virtual ~ExpertLink() = default;
+  virtual void start_dispatch(const ExpertRound& round) = 0;  // Fills `inbox` and `received`.
+  virtual void wait_dispatch() {}
+  virtual void start_return(const ExpertRound& round) = 0;  // Fills `returned`.
+  virtual void wait_return() {}
+};
+
+// Device memory that peers write to directly, and a link for rounds whose buffers lie in it. The
+// host never learns the counts, so the link may be captured.
+class Window : public ExpertLink {
+ public:
+  virtual std::byte* memory() = 0;
+};
+
+enum class Team { kAttentionGroup, kReplica };
+
+class Fabric {
+ public:
+  virtual ~Fabric() = default;
+
+  virtual std::string description() const = 0;
+  virtual bool can_be_captured() const = 0;
+
+  // Both lists have a parcel for each rank, this one included.
+  virtual void all_to_all(const std::byte* from, std::span<const Parcel> sent, std::byte* to,
+                          std::span<const Parcel> received) = 0;
+  // Sums dense rows in place, in an order of the library's choosing. False, with nothing done, if
+  // the library has no sum that leaves the same bits on every rank.
+  virtual bool all_reduce(Team /*team*/, const Activations<2>& /*values*/) { return false; }
+  // Null where reading the counts costs the host nothing.
+  virtual std::unique_ptr<Window> open_window(int64_t /*bytes*/) { return nullptr; }
+};
+
+}  // namespace shoal

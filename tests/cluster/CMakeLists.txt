@@ -1,0 +1,1 @@
+shoal_test(cluster SOURCES messages_test.cpp LINK shoal_cluster)
