@@ -11,11 +11,11 @@ namespace {
 
 // The one that `field` names, or else the server's.
 template <class Format>
-const Format& chosen_format(const Field& field, const Format* (*find)(std::string_view),
+const Format* chosen_format(const Field& field, const Format* (*find)(std::string_view),
                             const Format* usual, const std::vector<std::string_view>& names) {
   const Format* format = field || usual == nullptr ? find(field.text()) : usual;
   if (format == nullptr) throw field.must_be(fmt::format("one of {}", fmt::join(names, ", ")));
-  return *format;
+  return format;
 }
 
 ReplyParser parse(const Field& text, const ReplyFormat& format) {
@@ -30,8 +30,8 @@ ReplyParser parse(const Field& text, const ReplyFormat& format) {
 http::Piece parse_function_call(const Service& service, const Field& body) {
   const std::vector<Tool> tools = read_tools(body["tools"]).first;
   ReplyFormat format;
-  format.calls = &chosen_format(body["tool_call_parser"], find_tool_format,
-                                service.options.replies.tool_format, tool_format_names());
+  format.calls = chosen_format(body["tool_call_parser"], find_tool_format,
+                               service.options.replies.tool_format, tool_format_names());
   format.tools = signatures_of(tools);
   const ReplyParser reply = parse(body["text"], format);
   Json calls = Json::array();
@@ -45,10 +45,10 @@ http::Piece parse_function_call(const Service& service, const Field& body) {
 }
 
 http::Piece separate_reasoning(const Service& service, const Field& body) {
-  const ReasoningFormat& format =
+  const ReasoningFormat* format =
       chosen_format(body["reasoning_parser"], find_reasoning_format,
                     service.options.replies.reasoning_format, reasoning_format_names());
-  const ReplyParser reply = parse(body["text"], {format.start, format.also_end});
+  const ReplyParser reply = parse(body["text"], {format->start, format->also_end});
   return json_piece({{"reasoning_text", reply.reasoning()}, {"text", reply.content()}});
 }
 

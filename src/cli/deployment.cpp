@@ -68,8 +68,8 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
           .context_length = plan.limits.context_length,
           .kv_tokens = plan.kv_tokens(),
           .page_size = plan.limits.page_size,
-          .replies = server.replies,
           .groups = plan.layout.attention_groups * plan.layout.replicas,
+          .replies = server.replies,
           .seed = static_cast<uint64_t>(server.seed),
           .truncate_prompts = server.truncate_prompts,
           .report_cached_tokens = server.report_cached_tokens,
@@ -105,8 +105,6 @@ Tokenizer load_tokenizer(const std::filesystem::path& folder) {
 }
 
 }  // namespace
-
-}
 
 ModelConfig model_to_serve(const Invocation& call) {
   ModelConfig model = ModelFiles(call.options.model, call.environment).config();

@@ -52,7 +52,7 @@ class WeightCounter final : public WeightSupplier {
   int64_t bytes_ = 0;
 };
 
-Workload workload_of(const Plan& plan, const ModelWeights& weights) {
+Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWeights& weights) {
   const ModelConfig& model = plan.model;
   const StepLimits& limits = plan.limits;
   Workload work{.max_tokens = limits.tokens,
@@ -237,7 +237,7 @@ Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardw
 
   WeightCounter counter(sizing);
   const ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
-  plan.workload = workload_of(plan, weights);
+  plan.workload = workload_of(plan, options, weights);
 
   const int64_t node_ranks = plan.layout.world_size() / plan.layout.nodes;
   plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : node_ranks);

@@ -44,7 +44,11 @@ target_include_directories(shoal_cuda PRIVATE sm90)
 target_include_directories(shoal_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 find_path(NCCL_INCLUDE_DIR nccl_device.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} REQUIRED)
 target_include_directories(shoal_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
-set(nvcc_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+set(nvcc_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+# Only NCCL's own device code may have a stack.
+get_target_property(kernels shoal_cuda_kernels INTERFACE_SOURCES)
+set_source_files_properties(${kernels} PROPERTIES
+  COMPILE_OPTIONS -Xptxas=--warn-on-local-memory-usage)
 # The kernels are held to this compiler. Another's register spill must not stop a user's build.
 if(CMAKE_CUDA_COMPILER_VERSION MATCHES "^13\\.0\\.")
   list(APPEND nvcc_flags --Werror=all-warnings)
