@@ -91,7 +91,7 @@ class Model {
                          .fp8_kv = true},
                         {.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
                         device_->sizing())),
-        runner_(plan_, *device_, comm_, *dummy_source()) {}
+        runner_(plan_, *device_, nullptr, *dummy_source()) {}
 
   const Plan& plan() const { return plan_; }
 
@@ -119,7 +119,7 @@ class Model {
   Meter meter_;
   std::unique_ptr<Device> device_;
   Plan plan_;
-  SingleRank comm_;
+
   Runner runner_;
   int64_t tokens_ = 0;
 };

@@ -1,28 +1,13 @@
 #include <gmock/gmock.h>
 
 #include "cluster/handshake.h"
-#include "cluster/remote_steps.h"
+#include "cluster/sample_step.h"
 
 namespace shoal::cluster {
 namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-constexpr StepBounds kBounds{.vocab = 100, .longest_request = 50, .seats = 4, .tokens = 64};
-
-StepPlan sample_step() {
-  const Request request{.prompt = {5, 6, 7},
-                        .sampling = {.max_new_tokens = 9, .logit_bias = {{3, -1.5F}}},
-                        .logprobs = LogprobParams{.prompt_start = 0}};
-  return {.id = StepId{7},
-          .rows = {{.request = std::make_shared<Request>(request),
-                    .seat = 2,
-                    .tokens = {TokenRef::known(5), TokenRef::last_sampled(2)},
-                    .pages = {PageId{4}},
-                    .first_scored = 1,
-                    .scored = 2}}};
-}
 
 TEST(ControlMessages, AStepArrivesWholeAndLaterOnesLeaveItsRequestOut) {
   StepReceiver receiver(kBounds);

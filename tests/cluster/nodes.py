@@ -113,12 +113,14 @@ class TwoHosts(contextlib.ExitStack):
                 self.ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
                 for device in ["lo", "cable"]:
                     self.ip("-n", name, "link", "set", device, "up")
+            for name in self.names:  # UCX passes over a link whose carrier is not yet reported.
+                assert any("state UP" in self.ip("-n", name, "link") for _ in range(10_000))
             self.push(undo.pop_all())
         return self
 
     @staticmethod
     def ip(*words):
-        subprocess.run(["ip", *words], check=True, capture_output=True)
+        return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
 
     def on(self, host):
         return ["ip", "netns", "exec", self.names[host]]

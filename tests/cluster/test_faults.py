@@ -45,7 +45,7 @@ def expect_all_fail(nodes, *words):
 def last_event(stream):
     *_, error, done, _ = stream.read().decode().split("\n\n")
     assert done == "data: [DONE]"
-    return json.loads(error.removeprefix("data: "))
+    return json.loads(error.strip().removeprefix("data: "))
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def serve_scored(model, flags, device="reference"):
         return server.call("/generate", SCORED)
 
 
-@pytest.mark.parametrize("flags", every_layout_of_four())
+@pytest.mark.parametrize("flags", list(every_layout_of_four()))
 def test_every_layout_agrees_with_transformers_in_process(checkpoint, flags):
     model = checkpoint("v3")
     assert largest_error(model, serve_scored(model, flags + " --ranks-in-process")) < 0.001

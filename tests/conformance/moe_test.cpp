@@ -131,7 +131,7 @@ using Pick = std::function<int32_t(int64_t t, int64_t k)>;
 
 Results run_experts(Rig& rig, const MoeWorkload& moe, const Pick& pick) {
   Random random(5);
-  const auto [shape, routed, top_k, tokens] = moe;
+  const auto [shape, routed, top_k, tokens, dispatched] = moe;
   std::vector<int32_t> slots(tokens * top_k);
   for (int64_t i = 0; i < std::ssize(slots); ++i) slots[i] = pick(i / top_k, i % top_k);
   std::vector<float> in = random.normals(tokens * shape.hidden);

@@ -1,10 +1,25 @@
 // What a stranger can send before it is trusted, and what a peer can send afterwards.
 
 #include "cluster/handshake.h"
-#include "cluster/remote_steps.h"
+#include "cluster/sample_step.h"
 #include "fuzz/harness.h"
 
 namespace shoal::fuzz {
+
+namespace {
+
+// A step's form changes with the code, so its seed is a list of edits: two bytes of offset, and one
+// to put there.
+std::string edited_step(std::string_view edits) {
+  std::string bytes = cluster::encode_message(cluster::sample_step());
+  for (; edits.size() >= 3; edits.remove_prefix(3)) {
+    const size_t offset = static_cast<uint8_t>(edits[0]) * 256 + static_cast<uint8_t>(edits[1]);
+    bytes[offset % bytes.size()] = edits[2];
+  }
+  return bytes;
+}
+
+}  // namespace
 
 void try_input(std::string_view input) {
   if (input.starts_with('H')) {
@@ -15,14 +30,14 @@ void try_input(std::string_view input) {
     }
     return;
   }
-  cluster::Message message = cluster::decode_message(input);
+  cluster::Message message =
+      cluster::decode_message(input.starts_with('S') ? edited_step(input.substr(1)) : input);
   const std::string bytes = cluster::encode_message(message);
   SHOAL_CHECK(cluster::encode_message(cluster::decode_message(bytes)) == bytes);
 
   auto* step = std::get_if<StepPlan>(&message);
   if (step == nullptr) return;
-  cluster::StepReceiver({.vocab = 100, .longest_request = 50, .seats = 4, .tokens = 64})
-      .complete(*step);
+  cluster::StepReceiver(cluster::kBounds).complete(*step);
   const std::array<TokenId, 4> sampled_by_seat{};
   for (const StepRow& row : step->rows) {
     for (const TokenRef token : row.tokens)
