@@ -65,11 +65,11 @@ class Toolchain:
 
 
 def copy_binary(source: Path, target: Path, lib: Path) -> None:
-    """The copy finds its libraries in `lib`, wherever the two are moved together."""
+    """The copy finds its libraries in `lib` or beside it, wherever the two are moved together."""
     target.parent.mkdir(parents=True, exist_ok=True)
     output_of("x86_64-conda-linux-gnu-strip", "--strip-debug", "-o", target, source)
     relative = lib.relative_to(target.parent, walk_up=True)
-    output_of("patchelf", "--force-rpath", "--set-rpath", f"$ORIGIN/{relative}", target)
+    output_of("patchelf", "--force-rpath", "--set-rpath", f"$ORIGIN/{relative}:$ORIGIN", target)
     target.chmod(0o755)
 
 

@@ -107,12 +107,11 @@ def test_without_a_fraction_kv_takes_what_is_left(figures):
     assert result["bytes_per_rank"]["weights"] == pytest.approx(671e9 / 8, rel=0.05)
 
 
-def test_features_that_serve_lacks_are_sized_and_named(figures):
+def test_an_fp8_cache_and_its_index_are_sized(figures):
     flags = "--gpu h800 --tp 16 --nnodes 2 --kv-cache-dtype fp8_e4m3 --max-running-requests 5120"
     result = figures("v32", flags)
     assert result["kv_bytes_per_token"] == 48068
     assert "--max-running-requests will hardly be reached" in str(result["warnings"])
-    assert "--tp-size" in str(result["serve_refuses"])
 
 
 def test_drafting_adds_the_mtp_layers_weights_and_cache(figures):

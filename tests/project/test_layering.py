@@ -41,8 +41,18 @@ def test_outside_things_stay_in_their_folders():
     homes = {
         r"#include <(cuda|cub/|cublas)": {"backend/cuda"},
         r"#include <curl/": {"hub"},
-        r"#include <boost/": {"http"},
-        r"#include <nlohmann/": {"api", "checkpoint", "cli", "client", "hub", "text"},
+        r"#include <boost/(asio|beast)": {"cluster", "http"},
+        r"#include <ucc/": {"backend/ucc"},
+        r"#include <nlohmann/": {
+            "api",
+            "checkpoint",
+            "cli",
+            "client",
+            "grammar",
+            "hub",
+            "reply",
+            "text",
+        },
         r"getenv\(": {"cli"},
     }
     for pattern, allowed in homes.items():

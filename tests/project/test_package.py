@@ -1,6 +1,5 @@
 """The packaged program, moved elsewhere and run with an empty environment."""
 
-import os
 import re
 import subprocess
 import sys
@@ -32,13 +31,18 @@ def test_it_serves_through_a_link_on_its_own_libraries(package, tmp_path):
     assert [path for path in outside if not re.match(THE_MACHINES, path.name)] == []
 
 
+def test_its_ranks_find_their_transports(package, tmp_path):
+    with tiny_server(tmp_path, "--tp", 2, program=package / "bin/shoal", env={}) as server:
+        assert len(server.generate([1, 2], {"max_new_tokens": 3})["output_ids"]) == 3
+
+
 def test_modules_that_load_later_find_their_libraries_too(package):
-    present = {path.name for path in (package / "lib").iterdir()}
     for library in (package / "lib").rglob("*.so*"):
         patchelf = ["patchelf", "--print-rpath", "--print-needed", library]
         rpath, *needed = subprocess.check_output(patchelf, text=True).splitlines()
-        assert Path(os.path.normpath(rpath.replace("$ORIGIN", str(library.parent)))).name == "lib"
-        assert rpath.startswith("$ORIGIN")
+        folders = [Path(p.replace("$ORIGIN", str(library.parent))) for p in rpath.split(":")]
+        assert all(folder.resolve().is_relative_to(package) for folder in folders)
+        present = {path.name for folder in folders for path in folder.iterdir()}
         assert [n for n in set(needed) - present if not re.match(THE_MACHINES, n)] == [], library
 
 

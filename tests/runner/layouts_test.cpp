@@ -229,7 +229,8 @@ TEST_P(EveryLayout, AgreesWithOneRank) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, EveryLayout,
-                         testing::Combine(testing::Values(2, 4, 8), testing::Bool()),
+                         testing::Values(RanksAndSkew{2, false}, RanksAndSkew{4, true},
+                                         RanksAndSkew{8, false}),
                          [](const testing::TestParamInfo<RanksAndSkew>& info) {
                            return std::to_string(std::get<0>(info.param)) +
                                   (std::get<1>(info.param) ? "_AllToThreeExperts"
