@@ -1,1 +1,3 @@
-shoal_library(base SOURCES error.cpp files.cpp units.cpp PUBLIC fmt::fmt Threads::Threads)
+shoal_library(base
+  SOURCES error.cpp files.cpp output_file.cpp svg.cpp units.cpp
+  PUBLIC fmt::fmt Threads::Threads)

@@ -1,12 +1,7 @@
 #include "client/verify_record.h"
 
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstdio>
-#include <random>
-
 #include "base/files.h"
+#include "base/output_file.h"
 #include "client/answer_json.h"
 
 namespace shoal::client {
@@ -72,21 +67,6 @@ Record read_record(const json& file, const std::string& name) {
   return record;
 }
 
-Error cannot_write(const fs::path& path, int error_number) {
-  return invalid(fmt::format("cannot write {:?}: {}", path.string(), system_message(error_number)),
-                 "check that its folder exists, is writable and has room");
-}
-
-// Gives 0, or the errno of the first step that failed.
-int write_durably(const fs::path& path, std::string_view bytes) {
-  std::FILE* file = std::fopen(path.c_str(), "wbx");
-  if (file == nullptr) return errno;
-  const bool written = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size() &&
-                       std::fflush(file) == 0 && fsync(fileno(file)) == 0;
-  const int error_number = written ? 0 : errno;
-  return std::fclose(file) == 0 || !written ? error_number : errno;
-}
-
 }  // namespace
 
 Record load_record(const fs::path& path) {
@@ -103,14 +83,13 @@ Record load_record(const fs::path& path) {
 }
 
 void check_can_save(const fs::path& path) {
-  if (path.empty()) throw cannot_write(path, ENOENT);
-  if (access(fs::absolute(path).parent_path().c_str(), W_OK) != 0) throw cannot_write(path, errno);
-  if (!fs::exists(path)) return;
-  if (!fs::is_regular_file(path) ||
-      (!fs::is_empty(path) && !is_record(json::parse(read_file(path), nullptr, false)))) {
+  if (fs::exists(path) &&
+      (!fs::is_regular_file(path) ||
+       (!fs::is_empty(path) && !is_record(json::parse(read_file(path), nullptr, false))))) {
     throw invalid(fmt::format("{:?} exists and is not a record", path.string()),
                   "choose another name, or remove it first");
   }
+  check_can_write(path);
 }
 
 void save_record(const Record& record, const fs::path& path) {
@@ -120,14 +99,7 @@ void save_record(const Record& record, const fs::path& path) {
             {"model_type", record.model.type}};
   for (const Answer& answer : record.answers) file["answers"].push_back(answer_json(answer));
 
-  const fs::path target = fs::weakly_canonical(path);  // A link keeps pointing at the record.
-  const fs::path draft = fmt::format("{}.{:08x}.tmp", target.string(), std::random_device()());
-  int error_number = write_durably(draft, file.dump() + "\n");
-  if (error_number == 0 && std::rename(draft.c_str(), target.c_str()) != 0) error_number = errno;
-  if (error_number != 0) {
-    std::remove(draft.c_str());
-    throw cannot_write(path, error_number);
-  }
+  save_file(path, file.dump() + "\n");
 }
 
 }  // namespace shoal::client
