@@ -45,6 +45,7 @@ def test_outside_things_stay_in_their_folders():
         r"#include <ucc/": {"backend/ucc"},
         r"#include <nlohmann/": {
             "api",
+            "balance",
             "checkpoint",
             "cli",
             "client",
