@@ -116,6 +116,17 @@ class NativeFormat final : public Format {
     if (!params.tokens.empty()) meta[side + "_token_ids_logprobs"] = std::move(requested);
   }
 
+  // As in SGLang, the length counts the first token too, which no verifying step gave.
+  static Json speculation_report(const Output& total) {
+    const DraftCounts& drafts = total.drafts;
+    return {{"spec_verify_ct", drafts.steps},
+            {"spec_accept_length",
+             static_cast<double>(total.tokens.size()) / static_cast<double>(drafts.steps)},
+            {"spec_accept_rate", drafts.kept_share()},
+            {"spec_num_correct_drafts", drafts.kept},
+            {"spec_num_proposed_drafts", drafts.checked}};
+  }
+
   Json result(const Choice& choice, const Sent& skipped, size_t skipped_ids) const {
     const Output& total = choice.total;
     Json meta{{"id", choice.id},
@@ -137,6 +148,7 @@ class NativeFormat final : public Format {
       add_scores(meta, "output", std::span(total.scores).subspan(skipped.tokens), *params, {});
     }
     if (total.finish) meta["e2e_latency"] = choice.seconds;
+    if (total.finish && total.drafts.steps > 0) meta.update(speculation_report(total));
     return {{"text", total.text.substr(skipped.text_bytes)},
             {"output_ids", std::span(total.tokens).subspan(skipped_ids)},
             {"meta_info", std::move(meta)}};

@@ -22,6 +22,7 @@ void merge(Output& total, Output more) {
   total.text += more.text;
   total.cached_tokens = more.cached_tokens;
   total.preemptions = more.preemptions;
+  total.drafts = more.drafts;
   total.finish = std::move(more.finish);
 }
 

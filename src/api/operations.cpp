@@ -36,6 +36,8 @@ http::Piece server_info(const Service& service, const Field& /*body*/) {
                                            {"num_waiting_reqs", load.waiting},
                                            {"num_used_tokens", load.held_pages * page_size},
                                            {"num_cached_tokens", load.cached_pages * page_size}});
+    if (load.drafts.steps > 0)
+      states.back()["avg_spec_accept_length"] = load.drafts.tokens_per_step();
   }
   return json_piece(info);
 }

@@ -46,7 +46,8 @@ EngineOptions engine_options(const Options& options, const Plan& plan) {
                              .prefill_tokens = plan.limits.prefill_tokens,
                              .prefix_cache = server.prefix_cache,
                              .lookahead = server.queue.lookahead,
-                             .preemption_margin = server.queue.preemption_margin};
+                             .preemption_margin = server.queue.preemption_margin,
+                             .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()}};
   scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
                                                    server.conservativeness);
   return {.scheduler = scheduler,
@@ -58,7 +59,8 @@ EngineOptions engine_options(const Options& options, const Plan& plan) {
           .replica_groups = plan.layout.attention_groups,
           .balance = balance == "total_requests" ? Balance::kFewestRequests
                      : balance == "total_tokens" ? Balance::kFewestTokens
-                                                 : Balance::kRoundRobin};
+                                                 : Balance::kRoundRobin,
+          .adaptive_drafts = server.adaptive_drafts};
 }
 
 api::ServiceOptions service_options(const ServerOptions& server, const Plan& plan) {

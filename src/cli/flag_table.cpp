@@ -100,6 +100,15 @@ std::vector<FlagRule> scheduling_flags() {
   };
 }
 
+std::vector<FlagRule> speculation_flags() {
+  return {
+      {kHonoured, "speculative-algorithm=NAME", "NEXTN or EAGLE (the MTP layer drafts), or NGRAM"},
+      {kHonoured, "speculative-num-steps=N", "the most drafts in a step (3; NGRAM 11)"},
+      {kHonoured, "speculative-num-draft-tokens=N", "the same plus one"},
+      {kHonoured, "disable-adaptive-speculation", "check every draft, even where that is slower"},
+  };
+}
+
 std::vector<FlagRule> layout_flags() {
   return {
       {kHonoured, "tp-size|tp|tensor-parallel-size=N", "ranks in one replica"},
@@ -137,7 +146,6 @@ std::vector<FlagRule> plan_flags() {
 std::vector<FlagRule> not_served_flags() {
   return {
       {kNotServed, "disaggregation-mode=null", "separate prefill and decode servers are not built"},
-      {kNotServed, "speculative-algorithm=", "speculative decoding is not built"},
       {kNotServed,
        "enable-eplb init-expert-location=trivial "
        "expert-distribution-recorder-mode=",
@@ -234,17 +242,19 @@ std::vector<FlagRule> no_effect_flags() {
        "optimistic-prefill-attempts=",
        "it only tunes --disaggregation-mode"},
       {kNoEffect,
-       "speculative-num-steps= speculative-num-draft-tokens= speculative-attention-mode= "
        "speculative-draft-model-path|speculative-draft-model= speculative-draft-model-revision= "
-       "speculative-draft-load-format= speculative-draft-model-quantization= "
-       "speculative-token-map= "
+       "speculative-draft-load-format= speculative-draft-model-quantization=",
+       "NEXTN and EAGLE draft with the MTP layer of --model-path"},
+      {kNoEffect, "speculative-adaptive speculative-adaptive-config=",
+       "the number of drafts adapts by default"},
+      {kNoEffect,
+       "speculative-attention-mode= speculative-token-map= "
        "speculative-draft-attention-backend= speculative-draft-kv-cache-dtype= "
        "speculative-draft-window-size|speculative-dflash-draft-window-size= "
-       "speculative-moe-runner-backend= speculative-moe-a2a-backend= speculative-adaptive "
-       "speculative-adaptive-config= speculative-skip-dp-mlp-sync "
+       "speculative-moe-runner-backend= speculative-moe-a2a-backend= "
+       "speculative-skip-dp-mlp-sync "
        "speculative-use-rejection-sampling "
        "speculative-ngram-min-match-window-size= speculative-ngram-max-match-window-size= "
-       "speculative-ngram-min-bfs-breadth= speculative-ngram-max-bfs-breadth= "
        "speculative-ngram-match-type= speculative-ngram-branch-length= speculative-ngram-capacity= "
        "speculative-ngram-max-trie-depth= speculative-ngram-external-corpus-path= "
        "speculative-ngram-external-sam-budget= speculative-ngram-external-corpus-max-tokens= "
@@ -255,7 +265,7 @@ std::vector<FlagRule> no_effect_flags() {
        "decrypted-draft-config-file= decoupled-spec-bind-endpoint= "
        "decoupled-spec-connect-endpoints= "
        "decoupled-spec-rank=",
-       "it only tunes --speculative-algorithm"},
+       "it only tunes SGLang's own drafters"},
       {kNoEffect,
        "grammar-backend= constrained-json-whitespace-pattern= disable-outlines-disk-cache",
        "grammars always run on xgrammar"},
@@ -365,8 +375,11 @@ std::vector<FlagRule> refused_flags() {
        "speculative-accept-threshold-acc=1,1.0 rl-on-policy-target= debug-tensor-dump-input-file= "
        "debug-tensor-dump-inject=False,false",
        "it would change the model's output"},
-      {kRefused, "speculative-eagle-topk=1 decoupled-spec-role=null",
-       "drafts are single chains, made by the server that checks them"},
+      {kRefused,
+       "speculative-eagle-topk=1 speculative-ngram-min-bfs-breadth=1 "
+       "speculative-ngram-max-bfs-breadth=1",
+       "drafts are single chains, not trees"},
+      {kRefused, "decoupled-spec-role=null", "drafts are made by the server that checks them"},
       {kRefused, "enable-custom-logit-processor forward-hooks= sidecar= tool-server=",
        "the server runs no outside code"},
       {kRefused,
@@ -393,6 +406,7 @@ std::vector<FlagSection> flag_table() {
           {"Logs and metrics", monitoring_flags()},
           {"Device", device_flags(), true},
           {"Memory and scheduling", scheduling_flags(), true},
+          {"Speculation", speculation_flags(), true},
           {"Layout", layout_flags(), true},
           {"Planning", plan_flags()},
           {"Taken by plan, refused by serve", not_served_flags()},

@@ -123,11 +123,11 @@ void serve_as_rank(const Invocation& call, const RankSeat& seat, cluster::Member
 
   phase(cluster::kServing);
   member.send(cluster::Ready{wire::encode(rank.report())});
-  cluster::run_steps(
-      member, executor,
-      {model.vocab, plan.longest_request(), plan.limits.requests, plan.limits.tokens},
-      layout.attention_rank() == 0,
-      [&](const std::function<void()>& loop) { guarded(member, loop); });
+  cluster::run_steps(member, executor,
+                     {model.vocab, plan.longest_request(), plan.limits.requests, plan.limits.tokens,
+                      plan.limits.draft_tokens - 1},
+                     layout.attention_rank() == 0,
+                     [&](const std::function<void()>& loop) { guarded(member, loop); });
 }
 
 }  // namespace

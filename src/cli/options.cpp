@@ -13,6 +13,8 @@ constexpr int64_t kMaxCount = 1 << 24;  // Of tokens in a step or a context, or 
 constexpr int64_t kMaxPageSize = 4096;
 constexpr int64_t kMaxGraphBatch = 1 << 16;
 constexpr int64_t kMaxDraftTokens = 16;
+constexpr int64_t kMtpDraftTokens = 4;
+constexpr int64_t kNgramDraftTokens = 12;
 constexpr int64_t kPrefixLookahead = 128;
 
 ModelOptions read_model(const Arguments& arguments) {
@@ -61,7 +63,8 @@ ServerOptions read_server(const Arguments& arguments, const std::string& model_p
       .max_waiting = arguments.integer("max-queued-requests", 1, INT64_MAX).value_or(65536),
       .conservativeness = arguments.number("schedule-conservativeness", 0, 1e4).value_or(1),
       .prefix_cache = !arguments.has("disable-radix-cache"),
-      .overlap = !arguments.has("disable-overlap-schedule")};
+      .overlap = !arguments.has("disable-overlap-schedule"),
+      .adaptive_drafts = !arguments.has("disable-adaptive-speculation")};
 }
 
 api::ReplyOptions read_replies(const Arguments& arguments) {
@@ -172,14 +175,30 @@ PlanOptions read_plan(const Arguments& arguments) {
 
   const auto role = arguments.choice("disaggregation-mode", {"null", "prefill", "decode"});
   plan.role = role == "prefill" ? Role::kPrefill : role == "decode" ? Role::kDecode : Role::kWhole;
-  if (const auto drafts = arguments.choice("speculative-algorithm", {"NEXTN", "EAGLE", "NGRAM"})) {
-    const int64_t steps =
-        arguments.integer("speculative-num-steps", 1, kMaxDraftTokens - 1).value_or(3);
-    plan.mtp = drafts != "NGRAM";
-    plan.draft_tokens =
-        arguments.integer("speculative-num-draft-tokens", 1, kMaxDraftTokens).value_or(steps + 1);
-  }
   return plan;
+}
+
+// A chain of n steps is n + 1 draft tokens, since SGLang counts the token that the drafts follow.
+void read_speculation(const Arguments& arguments, PlanOptions& plan,
+                      std::vector<std::string>& notes) {
+  const auto algorithm = arguments.choice("speculative-algorithm", {"NEXTN", "EAGLE", "NGRAM"});
+  if (!algorithm) {
+    if (arguments.has("speculative-num-steps") || arguments.has("speculative-num-draft-tokens")) {
+      notes.emplace_back("speculation's flags have no effect without --speculative-algorithm");
+    }
+    return;
+  }
+  const auto steps = arguments.integer("speculative-num-steps", 1, kMaxDraftTokens - 1);
+  const auto tokens = arguments.integer("speculative-num-draft-tokens", 2, kMaxDraftTokens);
+  plan.mtp = algorithm != "NGRAM";
+  plan.draft_tokens = steps && (plan.mtp || !tokens)
+                          ? *steps + 1
+                          : tokens.value_or(plan.mtp ? kMtpDraftTokens : kNgramDraftTokens);
+  if (tokens && tokens != plan.draft_tokens) {
+    notes.push_back(fmt::format(
+        "--speculative-num-draft-tokens {} is served as {}, one more than --speculative-num-steps",
+        *tokens, plan.draft_tokens));
+  }
 }
 
 }  // namespace
@@ -192,6 +211,7 @@ Options read_options(const Arguments& arguments) {
   options.server.keys = read_keys(arguments);
   options.server.monitoring = read_monitoring(arguments);
   options.plan = read_plan(arguments);
+  read_speculation(arguments, options.plan, options.notes);
   options.cluster = read_cluster(arguments, options.plan.layout.nodes);
   options.log_level =
       arguments.choice("log-level", {"debug", "info", "warning", "warn", "error", "critical"})

@@ -55,6 +55,7 @@ struct ServerOptions {
   double conservativeness = 1;
   bool prefix_cache = true;
   bool overlap = true;
+  bool adaptive_drafts = true;
   QueueOptions queue;
   api::Keys keys;
   api::MonitoringOptions monitoring;

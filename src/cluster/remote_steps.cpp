@@ -42,7 +42,7 @@ void StepReceiver::complete(StepPlan& step) {
   for (StepRow& row : step.rows) complete(row);
   for (const StepSize& size : step.groups) {
     require(size.tokens >= 0 && size.tokens <= bounds_.tokens && size.logit_rows >= 0 &&
-                size.logit_rows <= bounds_.tokens,
+                size.logit_rows <= bounds_.tokens && size.draft_passes <= bounds_.drafts,
             "a group's size");
   }
 }
@@ -64,6 +64,12 @@ void StepReceiver::complete(StepRow& row) {
     const auto bits = std::bit_cast<int32_t>(token);
     require(bits >= 0 ? bits < bounds_.vocab : ~bits < bounds_.seats, "a token");
   }
+  const auto is_token = [&](TokenId token) { return token >= 0 && token < bounds_.vocab; };
+  require(std::ranges::all_of(row.drafts, is_token) && is_token(row.following), "a token");
+  require(std::ssize(row.drafts) <= (row.samples && row.tokens.size() == 1 ? bounds_.drafts : 0) &&
+              row.next_drafts >= 0 && row.next_drafts <= (row.samples ? bounds_.drafts : 0) &&
+              row.reach() <= bounds_.longest_request,
+          "drafts");
   const int64_t end = std::min(row.length() + 1, std::ssize(request->prompt));
   require(row.scored == 0 ||
               (request->logprobs && row.scored > 0 && row.first_scored > row.first_position &&

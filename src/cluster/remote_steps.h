@@ -33,6 +33,7 @@ struct StepBounds {
   int64_t longest_request = 0;
   int64_t seats = 0;
   int64_t tokens = 0;  // In one group's step.
+  int64_t drafts = 0;  // In one row.
 };
 
 // Gives a received step's rows their requests, and checks what would otherwise reach a kernel.

@@ -1,5 +1,5 @@
 find_package(spdlog REQUIRED)
 shoal_library(engine
-  SOURCES engine.cpp mask_builder.cpp step_meter.cpp
+  SOURCES draft_pricer.cpp engine.cpp mask_builder.cpp step_meter.cpp
   PUBLIC shoal_grammar shoal_scheduler shoal_text
   PRIVATE spdlog::spdlog)

@@ -167,9 +167,10 @@ void Engine::launch_steps(Replica& replica, const std::stop_token& stop) {
     std::vector<Launched> launched;
     for (Group& group : replica.groups) {
       StepPlan& step = (*steps)[launched.size()];
-      const StepCounts counts{step.size().tokens,
+      const StepSize size = step.size();
+      const StepCounts counts{size.tokens - size.drafts,
                               std::ranges::count(step.rows, true, &StepRow::samples)};
-      launched.push_back({group.executor.launch(std::move(step)), counts});
+      launched.push_back({group.executor.launch(std::move(step)), counts, size});
     }
     const std::scoped_lock lock(mutex_);
     replica.to_collect.push_back(std::move(launched));
@@ -180,9 +181,17 @@ void Engine::launch_steps(Replica& replica, const std::stop_token& stop) {
 void Engine::collect_steps(Replica& replica, const std::stop_token& stop) {
   while (const auto steps = pop(replica.to_collect, replica.step_launched, mutex_, stop)) {
     std::vector<StepResult> results;
-    for (const Launched& step : *steps) results.push_back(step.collect());
+    std::vector<StepSize> sizes;
+    for (const Launched& step : *steps) {
+      results.push_back(step.collect());
+      sizes.push_back(step.size);
+    }
     const std::scoped_lock lock(mutex_);
     const Clock::time_point now = Clock::now();
+    if (options_.scheduler.drafts.most > 0) {
+      replica.pricer.record(sizes,
+                            std::chrono::duration<double>(now - replica.step_started).count());
+    }
     for (size_t i = 0; i < results.size(); ++i) {
       if (results[i].rows.empty()) continue;  // Its scheduler never planned it.
       Group& group = replica.groups[i];
@@ -190,6 +199,7 @@ void Engine::collect_steps(Replica& replica, const std::stop_token& stop) {
       for (const auto& [id, error] : group.masks->take_failures()) {
         if (listeners_.contains(id)) end(id, failed(error));
       }
+      group.masks->cut_at_dead_ends(results[i]);
       apply(group, std::move(results[i]));
     }
     for (Group& group : replica.groups) group.masks->start();
@@ -205,11 +215,14 @@ void Engine::plan_ahead() {
 
 // While any group has work, the idle ones get an empty step.
 void Engine::plan_ahead(Replica& replica) {
-  while (replica.steps_in_flight < (options_.overlap ? kMaxStepsInFlight : 1)) {
+  const DraftTerms terms = options_.adaptive_drafts ? replica.pricer.terms() : DraftTerms{};
+  const auto awaits = [&](const Group& group) { return group.scheduler.awaits_results(terms); };
+  while (replica.steps_in_flight < (options_.overlap ? kMaxStepsInFlight : 1) &&
+         std::ranges::none_of(replica.groups, awaits)) {
     std::vector<StepPlan> steps;
     std::vector<StepSize> sizes;
     for (Group& group : replica.groups) {
-      sizes.push_back(steps.emplace_back(group.scheduler.plan().value_or(StepPlan{})).size());
+      sizes.push_back(steps.emplace_back(group.scheduler.plan(terms).value_or(StepPlan{})).size());
       for (const RequestId id : steps.back().started) {
         const Submission& started = listeners_.at(id).submission;
         if (started.on_start) started.on_start(*started.group);
@@ -246,6 +259,7 @@ void Engine::end(RequestId id, const Finish& finish) {
   const Listener& listener = listeners_.at(id);
   deliver(id, {.cached_tokens = listener.cached_tokens,
                .preemptions = listener.preemptions,
+               .drafts = listener.drafts,
                .finish = finish});
 }
 
@@ -253,6 +267,7 @@ void Engine::deliver(RequestId id, Output output) {
   Listener& listener = listeners_.at(id);
   listener.cached_tokens = output.cached_tokens;
   listener.preemptions = output.preemptions;
+  listener.drafts = output.drafts;
   listener.tokens += std::ssize(output.tokens);
   groups_[*listener.submission.group].tokens += std::ssize(output.tokens);
   groups_[*listener.submission.group].masks->take_tokens(id, output.tokens);
@@ -281,6 +296,9 @@ void Engine::add_text(Listener& listener, Output& output) {
   try {
     for (size_t i = 0; i < shown && !text.matched_stop(); ++i) {
       output.text += text.push(output.tokens[i], ++listener.generated >= listener.min_new_tokens);
+      if (!text.matched_stop()) continue;
+      output.tokens.resize(i + 1);  // Kept drafts may run past the stop.
+      output.scores.resize(std::min(output.scores.size(), i + 1));
     }
     if (output.finish) output.text += text.finish();
   } catch (const Error& error) {

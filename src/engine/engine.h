@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "engine/draft_pricer.h"
 #include "engine/mask_builder.h"
 #include "engine/step_meter.h"
 #include "scheduler/scheduler.h"
@@ -25,6 +26,7 @@ struct EngineOptions {
   int64_t steps_per_log_line = 40;
   int64_t replica_groups = 1;  // This many consecutive groups share experts, and step together.
   Balance balance = Balance::kRoundRobin;
+  bool adaptive_drafts = true;  // Check only the drafts that are likely to repay their time.
 };
 
 struct Submission {
@@ -88,6 +90,7 @@ class Engine {
     int64_t generated = 0;
     int64_t cached_tokens = 0;
     int64_t preemptions = 0;
+    DraftCounts drafts;
   };
 
   struct Group {
@@ -101,6 +104,7 @@ class Engine {
   struct Launched {
     PendingStep collect;
     StepCounts counts;
+    StepSize size;
   };
 
   // Its queues' items hold one step for each of its groups.
@@ -108,6 +112,7 @@ class Engine {
     std::span<Group> groups;
     int64_t steps_in_flight = 0;
     Clock::time_point step_started;
+    DraftPricer pricer;
     std::deque<std::vector<StepPlan>> to_launch;
     std::deque<std::vector<Launched>> to_collect;
     std::condition_variable_any step_planned;

@@ -30,21 +30,32 @@ class MaskBuilder {
   // The requests whose grammars failed. Their rows drew freely, so they must end before that
   // step's result is applied.
   std::vector<std::pair<RequestId, Error>> take_failures();
+  // Drops what a row drew after a draft past which its grammar leads nowhere. Its next step fails.
+  void cut_at_dead_ends(StepResult& result);
 
  private:
   struct Guide {
     RequestId id{};
     std::shared_ptr<GrammarMatcher> matcher;  // Null in an order whose request has ended.
     std::vector<TokenId> drawn;               // Since its last mask.
+    size_t row = 0;                           // In an order's step,
+    std::vector<TokenId> drafts;              // with these.
+  };
+
+  struct DeadEnd {
+    StepId step{};
+    size_t row = 0;
+    size_t sound_draws = 0;
   };
 
   struct Order {
+    StepId step{};
     std::vector<Guide> rows;
     std::promise<std::vector<MaskWord>> masks;
   };
 
   void serve(const std::stop_token& stop);
-  std::vector<MaskWord> build(const std::vector<Guide>& rows);
+  std::vector<MaskWord> build(const Order& order);
 
   const int64_t words_;  // Of one mask.
   std::map<RequestId, Guide> guides_;
@@ -54,6 +65,7 @@ class MaskBuilder {
   std::condition_variable_any order_started_;
   std::deque<Order> started_;
   std::vector<std::pair<RequestId, Error>> failures_;
+  std::vector<DeadEnd> dead_ends_;
   std::jthread thread_;
 };
 

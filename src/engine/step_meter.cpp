@@ -26,7 +26,13 @@ void StepMeter::record(StepCounts counts, Clock::duration took, const SchedulerL
   }
   recent_.preemptions = load.preemptions - load_before_.preemptions;
   if (recent_.preemptions > 0) remarks += fmt::format(", {} preempted", recent_.preemptions);
-  recent_.generated_per_second = static_cast<double>(counts_.sampled) / busy_.count();
+  recent_.drafts = load.drafts - load_before_.drafts;
+  if (recent_.drafts.checked > 0) {
+    remarks += fmt::format(", accept length {:.2f}, accept rate {:.2f}",
+                           recent_.drafts.tokens_per_step(), recent_.drafts.kept_share());
+  }
+  recent_.generated_per_second =
+      static_cast<double>(counts_.sampled + recent_.drafts.kept) / busy_.count();
   log_.info(
       "{}{} running, {} waiting, KV {}% used, prefill {:.1f} tokens/s, decode {:.1f} tokens/s{}",
       prefix_, load.running, load.waiting, 100 * load.held_pages / pages_,

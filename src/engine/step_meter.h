@@ -10,6 +10,7 @@ namespace shoal {
 
 using Clock = std::chrono::steady_clock;
 
+// Drafts are in neither.
 struct StepCounts {
   int64_t computed = 0;  // Positions.
   int64_t sampled = 0;
@@ -20,6 +21,7 @@ struct RecentWork {
   double generated_per_second = 0;
   double cache_hit_rate = 0;  // Of the last run that started a request.
   int64_t preemptions = 0;
+  DraftCounts drafts;
 };
 
 // Measures throughput over runs of steps, and logs a line after each run.

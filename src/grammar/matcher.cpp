@@ -21,6 +21,10 @@ bool allows_any(std::span<const MaskWord> mask) {
   return std::ranges::any_of(mask, [](MaskWord word) { return word != 0; });
 }
 
+Error library_failure(const std::string& field, const std::exception& error) {
+  return invalid_field(field, fmt::format("failed on the output: {:.300}", error.what()));
+}
+
 }  // namespace
 
 struct GrammarMatcher::State {
@@ -48,11 +52,39 @@ void GrammarMatcher::advance(std::span<const TokenId> drawn, std::span<MaskWord>
     tokens_owed_ -= std::ssize(drawn);
     fill(mask);
   } catch (const std::exception& error) {
-    throw invalid_field(field_, fmt::format("failed on the output: {:.300}", error.what()));
+    throw library_failure(field_, error);
   }
   if (!alive || !allows_any(mask)) {
     throw invalid_field(field_, "allows no token after the output so far, and no end");
   }
+}
+
+size_t GrammarMatcher::look_ahead(std::span<const TokenId> drafts, std::span<MaskWord> masks) {
+  const size_t words = masks.size() / (1 + drafts.size());
+  size_t sound = 1 + drafts.size();
+  size_t taken = 0;
+  try {
+    for (const TokenId draft : drafts) {
+      if (!mask_allows(&masks[taken * words], draft)) break;
+      if (std::ranges::count(stop_tokens_, draft) > 0) break;
+      if (!state_->matcher.AcceptToken(draft)) {
+        sound = taken + 1;
+        break;
+      }
+      --tokens_owed_;
+      const std::span<MaskWord> mask = masks.subspan(++taken * words, words);
+      fill(mask);
+      if (allows_any(mask)) continue;
+      std::ranges::fill(mask, ~MaskWord{0});
+      sound = taken;
+      break;
+    }
+    if (taken > 0) state_->matcher.Rollback(static_cast<int>(taken));
+  } catch (const std::exception& error) {
+    throw library_failure(field_, error);
+  }
+  tokens_owed_ += static_cast<int64_t>(taken);
+  return sound;
 }
 
 void GrammarMatcher::fill(std::span<MaskWord> mask) {

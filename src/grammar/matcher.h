@@ -25,6 +25,9 @@ class GrammarMatcher {
   // Takes the tokens drawn since the last call, and writes the mask for the next one. Throws an
   // Error if the grammar leads nowhere.
   void advance(std::span<const TokenId> drawn, std::span<MaskWord> mask);
+  // `masks` starts with the one from advance(). Writes one more after each draft that could be
+  // kept, and takes none of them. Gives how many of the masks come before any dead end.
+  size_t look_ahead(std::span<const TokenId> drafts, std::span<MaskWord> masks);
 
  private:
   struct State;

@@ -94,14 +94,25 @@ void attend_grouped(const ModelConfig& model, const AttentionWeights& weights,
   }
 }
 
+void attend_heads(const ModelConfig& model, const AttentionWeights& weights,
+                  const LayerCache& cache, const Pass& pass) {
+  pass.ops.run(Linear{pass.live(pass.space.normed), weights.in.get(), weights.in_bias,
+                      pass.live(pass.space.projected)});
+  (model.mla ? attend_latent : attend_grouped)(model, weights, cache, pass);
+}
+
 }  // namespace
+
+void store_entries(const ModelConfig& model, const AttentionWeights& weights,
+                   const LayerCache& cache, Pass pass) {
+  pass.runs = {};
+  attend_heads(model, weights, cache, pass);
+}
 
 void attend(const ModelConfig& model, const AttentionWeights& weights, const LayerCache& cache,
             const Pass& pass) {
   const Workspace& space = pass.space;
-  pass.ops.run(Linear{pass.live(space.normed), weights.in.get(), weights.in_bias,
-                      pass.live(space.projected)});
-  (model.mla ? attend_latent : attend_grouped)(model, weights, cache, pass);
+  attend_heads(model, weights, cache, pass);
   pass.ops.run(Linear{pass.live(space.attended), weights.out.get(), weights.out_bias,
                       pass.live(space.delta)});
   pass.comm.sum_attention(pass.live(space.delta));

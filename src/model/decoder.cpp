@@ -25,6 +25,12 @@ Decoder::Decoder(ModelConfig model, ModelWeights weights)
       routing_(model_.moe ? routing_rule(*model_.moe) : RoutingRule{}) {}
 
 void Decoder::forward(const Pass& pass) const {
+  pass.ops.run(Embed{pass.tokens, pass.tables.sampled_by_seat, weights_.embedding.get(),
+                     pass.kv.tokens, pass.live(pass.space.residual)});
+  run_layers({0, model_.layers}, weights_.final_gain, pass);
+}
+
+void Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pass) const {
   const auto residual = pass.live(pass.space.residual);
   const auto normed = pass.live(pass.space.normed);
   const auto delta = pass.live(pass.space.delta);
@@ -33,16 +39,14 @@ void Decoder::forward(const Pass& pass) const {
   };
 
   pass.comm.begin(pass.tokens);
-  pass.ops.run(Embed{pass.tokens, pass.tables.sampled_by_seat, weights_.embedding.get(),
-                     pass.kv.tokens, residual});
-  for (int64_t i = 0; i < model_.layers; ++i) {
+  for (int64_t i = layers.first; layers.holds(i); ++i) {
     const LayerWeights& layer = weights_.layers[i];
-    add_and_norm(i == 0 ? Activations<2>{} : delta, layer.attention_gain);
+    add_and_norm(i == layers.first ? Activations<2>{} : delta, layer.attention_gain);
     attend(model_, layer.attention, pass.kv.layers[i], pass);
     add_and_norm(delta, layer.ffn_gain);
     feed_forward(layer, pass);
   }
-  add_and_norm(delta, weights_.final_gain);
+  add_and_norm(delta, final_gain);
 }
 
 void Decoder::feed_forward(const LayerWeights& layer, const Pass& pass) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/pass.h"
+#include "plan/drafting.h"
 #include "plan/model_weights.h"
 
 namespace shoal {
@@ -17,7 +18,17 @@ class Decoder {
   void logits(Ops& ops, Comm& comm, const Workspace& space, View<const int32_t, 1> token_rows,
               std::span<const int64_t> group_rows) const;
 
+  // The MTP layer reads a position's hidden state, from space.normed, with the token after that
+  // position, which is what pass.tokens holds. This writes its cache entries and nothing more.
+  void store_mtp_entries(const Pass& pass, const DraftSpace& draft) const;
+  // This runs all of it on the given rows of space.normed, and leaves its own hidden states there.
+  void forward_mtp(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
+
  private:
+  // From space.residual to space.normed.
+  void run_layers(Range layers, const Vector& final_gain, const Pass& pass) const;
+  void join_mtp_input(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
+
   // From space.normed to space.delta.
   void feed_forward(const LayerWeights& layer, const Pass& pass) const;
 

@@ -117,11 +117,11 @@ class Packer final : public WeightSupplier {
 LoadedWeights load_weights(const Plan& plan, TensorSource& source, Device& device,
                            const LoadProgress& progress) {
   Checker checker(source);
-  declare_weights(plan.model, plan.layout, false, checker);
+  declare_weights(plan.model, plan.layout, plan.limits.mtp, checker);
 
   LoadedWeights loaded;
   Packer packer(source, device, progress, loaded.vectors);
-  loaded.weights = declare_weights(plan.model, plan.layout, false, packer);
+  loaded.weights = declare_weights(plan.model, plan.layout, plan.limits.mtp, packer);
   progress(plan.bytes.weights);
   return loaded;
 }

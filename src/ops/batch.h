@@ -22,7 +22,7 @@ struct StepToken {
 // One request's part of a step. Its tokens are consecutive rows and are the last of its keys.
 struct Sequence {
   int32_t first_token = 0;
-  int32_t tokens = 0;
+  int32_t tokens = 0;      // 0 only in padding after the last row.
   int32_t length = 0;      // Keys, this step's included. 0 marks padding, whose output is zero.
   int64_t first_page = 0;  // Where its pages start in the step's page list.
 };

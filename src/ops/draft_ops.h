@@ -14,7 +14,8 @@ struct DraftedRow {
 
 // Finds how many drafts each request keeps: those before the first that differs from the token
 // sampled in its place. The passes that draft next were staged as if it kept none, and are moved on
-// by that many positions, so the host need not see the samples first. Padding stays as it is.
+// by that many positions, so the host need not see the samples first. The first of them is fed the
+// token sampled after the last one kept. Padding stays as it is.
 struct AcceptDrafts {
   View<const DraftedRow, 1> rows;
   View<const StepToken, 1> tokens;  // The drafts among them are known ids.
@@ -42,6 +43,8 @@ struct AcceptDrafts {
       Sequence& sequence = next_sequences[pass][r];
       sequence.length += kept;
       token.position += kept;
+      const TokenId drawn = sampled[row.first_sampled + kept];
+      if (pass == 0) token.token = TokenRef::known(drawn == kNonFiniteLogits ? 0 : drawn);
       token.slot = slot_of(&pages[sequence.first_page], page_size, token.position);
     }
   }

@@ -59,7 +59,7 @@ Tables declare_tables(const ModelConfig& model, const StepLimits& limits,
   place(tables.rope, allocate,
         {limits.context_length, model.mla ? model.mla->rope : model.gqa->head_dim});
   if (model.moe) place(tables.slot_of_expert, allocate, {model.moe->experts});
-  place(tables.sampled_by_seat, allocate, {limits.requests});
+  place(tables.sampled_by_seat, allocate, {limits.draws()});
   return tables;
 }
 
@@ -73,12 +73,12 @@ StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limit
   place(arrays.pages, allocate,
         {limits.requests * ceil_div(limits.context_length, limits.page_size)});
   place(arrays.logit_rows, allocate, {limits.tokens});
-  place(arrays.sampling, allocate, {limits.requests});
+  place(arrays.sampling, allocate, {limits.draws()});
   place(arrays.biases, allocate,
         {limits.requests * (RequestLimits::kLogitBiases + RequestLimits::kStopTokens)});
-  place(arrays.masks, allocate, {limits.requests, mask_words(model.vocab)});
+  place(arrays.masks, allocate, {limits.draws(), mask_words(model.vocab)});
   place(arrays.queries, allocate, {queries});
-  place(arrays.sampled, allocate, {limits.requests});
+  place(arrays.sampled, allocate, {limits.draws()});
   place(arrays.answers, allocate, {queries});
   place(arrays.top_tokens, allocate, {tops});
   place(arrays.top_logprobs, allocate, {tops});

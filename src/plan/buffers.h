@@ -55,7 +55,7 @@ struct StepArrays {
   View<int32_t, 1> logit_rows;  // The token rows whose logits are needed.
   View<SamplingRow, 1> sampling;
   View<LogitBias, 1> biases;
-  View<MaskWord, 2> masks;  // [requests, mask_words(vocab)]
+  View<MaskWord, 2> masks;  // [draws, mask_words(vocab)]
   View<LogprobQuery, 1> queries;
   View<TokenId, 1> sampled;
   View<float, 1> answers;

@@ -29,7 +29,10 @@ class Declarer {
           {first_of_part(layout_.rank % layout_.head_tp, rows, model_.vocab), rows}};
       weights.head = supplier_.matrix({head}, {{rows}, model_.hidden});
     }
-    if (with_mtp) weights.layers.push_back(mtp_layer());
+    if (with_mtp) {
+      weights.mtp = mtp();
+      weights.layers.push_back(layer(model_.layers));
+    }
     return weights;
   }
 
@@ -174,14 +177,15 @@ class Declarer {
     return weights;
   }
 
-  // No layer code reads the weights that this adds: they are declared to be counted.
-  LayerWeights mtp_layer() {
+  // Its embedding table and output head are copies of the model's, and are not read.
+  MtpWeights mtp() {
     const std::string at = fmt::format("model.layers.{}.", model_.layers);
-    for (const char* norm : {"enorm", "hnorm", "shared_head.norm"}) {
-      vector(at + norm + ".weight", model_.hidden);
-    }
-    unquantized(at + "eh_proj", model_.hidden, 2 * model_.hidden);
-    return layer(model_.layers);
+    MtpWeights weights;
+    weights.embedding_gain = vector(at + "enorm.weight", model_.hidden);
+    weights.hidden_gain = vector(at + "hnorm.weight", model_.hidden);
+    weights.join = unquantized(at + "eh_proj", model_.hidden, 2 * model_.hidden);
+    weights.final_gain = vector(at + "shared_head.norm.weight", model_.hidden);
+    return weights;
   }
 
   const ModelConfig& model_;

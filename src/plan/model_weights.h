@@ -50,12 +50,21 @@ struct LayerWeights {
   MoeWeights moe;
 };
 
+// What the MTP layer has beyond an ordinary layer's weights.
+struct MtpWeights {
+  Vector embedding_gain;
+  Vector hidden_gain;
+  std::unique_ptr<Matrix> join;  // [hidden, 2 * hidden]: the embedding's half comes first.
+  Vector final_gain;
+};
+
 // One rank's weights.
 struct ModelWeights {
   std::shared_ptr<Matrix> embedding;
-  std::vector<LayerWeights> layers;
+  std::vector<LayerWeights> layers;  // The MTP layer is the last, if it is loaded.
   Vector final_gain;
   std::shared_ptr<Matrix> head;
+  MtpWeights mtp;
 };
 
 // A tensor as the checkpoint holds it, and this rank's share. A vector has no columns.

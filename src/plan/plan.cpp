@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "plan/caches.h"
+#include "plan/drafting.h"
 #include "plan/exchange.h"
 #include "plan/model_weights.h"
 
@@ -70,6 +71,7 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
       shapes.push_back(weight->shape());
     }
   };
+  note(work.matrices, weights.mtp.join);
   for (const LayerWeights& layer : weights.layers) {
     note(work.matrices, layer.attention.in);
     note(work.matrices, layer.attention.query_up);
@@ -120,6 +122,8 @@ int64_t fixed_workspace_bytes(const Plan& plan, const Sizing& sizing) {
   declare_index_space(plan, sizing, count);
   declare_tables(plan.model, plan.limits, count);
   declare_step_arrays(plan.model, plan.limits, count);
+  declare_draft_space(plan.model, plan.limits, sizing.activation_type(), count);
+  declare_draft_arrays(plan.limits, count);
   return bytes;
 }
 
@@ -200,7 +204,7 @@ std::vector<std::string> warnings_for(const Plan& plan, const PlanOptions& optio
     warnings.push_back(fmt::format("--max-total-tokens asks for {}, and only {} fit",
                                    *options.max_total_tokens, plan.kv_tokens()));
   }
-  const int64_t sent = ceil_div(limits.requests * options.draft_tokens, plan.layout.attention_tp);
+  const int64_t sent = ceil_div(limits.draws(), plan.layout.attention_tp);
   if (plan.layout.exchange == ExpertExchange::kLowLatency && sent > options.dispatch_tokens) {
     warnings.push_back(fmt::format(
         "a rank may decode {} tokens a step and dispatches {} at a time, so a full batch takes {} "

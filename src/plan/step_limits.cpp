@@ -78,6 +78,19 @@ std::vector<int64_t> resolve_graph_batches(const PlanOptions& options, int64_t u
   return batches;
 }
 
+// Rows have any number of drafts, so these graphs go by a step's tokens.
+std::vector<int64_t> resolve_verify_batches(const std::vector<int64_t>& batches, int64_t widest) {
+  std::vector<int64_t> tokens;
+  if (widest == 1) return tokens;
+  for (const int64_t batch : batches) {
+    if (batch > 1) tokens.push_back(batch);
+  }
+  for (const int64_t batch : batches) {
+    if (batch * widest > batches.back()) tokens.push_back(batch * widest);
+  }
+  return tokens;
+}
+
 }  // namespace
 
 StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
@@ -97,15 +110,16 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   if (layout.exchange != ExpertExchange::kNormal) {
     limits.graph_batches = resolve_graph_batches(options, usual.graph_batch, limits.requests);
   }
+  limits.verify_batches = resolve_verify_batches(limits.graph_batches, options.draft_tokens);
 
   const int64_t graph_rows =
       (limits.graph_batches.empty() ? 0 : limits.graph_batches.back()) * options.draft_tokens;
-  limits.tokens = limits.prefill_tokens + limits.requests * options.draft_tokens;
+  limits.tokens = limits.prefill_tokens + limits.draws();
   limits.absorbed_tokens = std::min(limits.tokens, std::max(graph_rows, +kLeastAbsorbedTokens));
   limits.logit_rows = std::min(limits.tokens, std::max(graph_rows, +kLeastLogitRows));
   limits.long_row_tokens =
       options.deterministic || model.indexer ? limits.tokens + 1 : kLongRowTokens;
-  limits.sequences = limits.requests + limits.tokens / limits.absorbed_tokens;
+  limits.sequences = std::max(graph_rows, limits.requests + limits.tokens / limits.absorbed_tokens);
 
   const int64_t share = ceil_div(limits.tokens, layout.attention_tp);
   const bool uses_both = layout.exchange == ExpertExchange::kAuto;

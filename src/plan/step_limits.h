@@ -25,8 +25,15 @@ struct StepLimits {
   // What one rank sends to experts in one round, in each mode. 0 if the mode is not used.
   int64_t normal_tokens = 0;
   int64_t low_latency_tokens = 0;
-  std::vector<int64_t> graph_batches;  // Rising.
+  std::vector<int64_t> graph_batches;   // Rising.
+  std::vector<int64_t> verify_batches;  // The tokens of each graph that checks drafts. Rising.
 
+  int64_t draws() const { return requests * draft_tokens; }
+  int64_t drafting_rows() const { return mtp ? std::min(requests, logit_rows) : 0; }
+  // Where the device keeps the token that a request drew after this many of its drafts.
+  int32_t seat_of_draw(int32_t seat, int64_t drafts) const {
+    return static_cast<int32_t>(drafts * requests + seat);
+  }
   int64_t round_tokens() const { return std::max(normal_tokens, low_latency_tokens); }
 };
 

@@ -29,14 +29,36 @@ struct Finish {
   std::string field;  // For kFailed: the request's field at fault, if one is.
 };
 
+// How speculation has fared. All are 0 without it.
+struct DraftCounts {
+  int64_t steps = 0;  // Of one request's decoding, with drafts or not.
+  int64_t checked = 0;
+  int64_t kept = 0;
+
+  double tokens_per_step() const { return steps == 0 ? 0 : 1 + share(kept, steps); }
+  double kept_share() const { return checked == 0 ? 0 : share(kept, checked); }
+  DraftCounts operator+(const DraftCounts& more) const {
+    return {steps + more.steps, checked + more.checked, kept + more.kept};
+  }
+  DraftCounts operator-(const DraftCounts& less) const {
+    return {steps - less.steps, checked - less.checked, kept - less.kept};
+  }
+
+ private:
+  static double share(int64_t part, int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(whole);
+  }
+};
+
 // What is new in one request since its last Output.
 struct Output {
   std::vector<TokenId> tokens;
   std::vector<PositionScores> scores;         // One a token, if asked for.
   std::vector<PositionScores> prompt_scores;  // All of them, in the first Output.
   std::string text;
-  int64_t cached_tokens = 0;  // These two are totals.
+  int64_t cached_tokens = 0;  // These three are totals.
   int64_t preemptions = 0;
+  DraftCounts drafts;
   std::optional<Finish> finish;  // Set in the last Output.
 };
 

@@ -17,18 +17,26 @@ Runner::Runner(Plan plan, Device& device, Fabric* fabric, TensorSource& source,
       decoder_(plan_.model, std::move(loaded_.weights)) {
   allocate();
   fill_tables();
-  for (const int64_t rows : plan_.limits.graph_batches) capture(rows);
+  for (const int64_t rows : plan_.limits.graph_batches) capture({false, rows});
+  for (const int64_t rows : plan_.limits.verify_batches) capture({true, rows});
+  if (plan_.limits.mtp) {
+    drafter_.emplace(
+        MtpDrafter::Parts{plan_, device_, peers_, decoder_, space_, tables_, kv_, arrays_},
+        allocator(&Device::allocate), allocator(&Device::allocate_staging));
+  }
   launch({.groups = std::vector<StepSize>(plan_.layout.attention_groups, {.decodes = false})})();
   check_plan_held();
 }
 
+Allocate Runner::allocator(Buffer (Device::*source)(int64_t)) {
+  return [this, source](int64_t bytes) {
+    return memory_.emplace_back((device_.*source)(bytes)).get();
+  };
+}
+
 void Runner::allocate() {
-  const Allocate on_device = [this](int64_t bytes) {
-    return memory_.emplace_back(device_.allocate(bytes)).get();
-  };
-  const Allocate on_host = [this](int64_t bytes) {
-    return memory_.emplace_back(device_.allocate_staging(bytes)).get();
-  };
+  const Allocate on_device = allocator(&Device::allocate);
+  const Allocate on_host = allocator(&Device::allocate_staging);
   const Sizing& sizing = device_.sizing();
   device_.reserve(plan_.workload);
   space_ = declare_workspace(plan_.model, plan_.layout, plan_.limits, sizing.activation_type(),
@@ -61,11 +69,11 @@ void Runner::fill_tables() {
   slots_[0].done->wait();
 }
 
-void Runner::capture(int64_t rows) {
+void Runner::capture(Bucket bucket) {
   const auto padding =
-      std::make_shared<StagedStep>(StepPlan{}, rows, plan_.limits, slots_[0].arrays, arrays_);
+      std::make_shared<StagedStep>(StepPlan{}, bucket, plan_.limits, slots_[0].arrays, arrays_);
   padding->upload(device_);
-  const GroupRows groups = padded_to(rows);
+  const GroupRows groups = padded_to(bucket);
   run_uncaptured(*padding, groups);
   slots_[0].done->record();
   slots_[0].done->wait();
@@ -74,8 +82,8 @@ void Runner::capture(int64_t rows) {
     forward(*padding, comm);
     compute_logits(groups, 0, comm);
   };
-  graphs_[rows] = {.forward = peers_.can_be_captured() ? device_.capture(to_logits) : to_logits,
-                   .sample = device_.capture([this, rows] { sample(0, rows); })};
+  graphs_[bucket] = {.forward = peers_.can_be_captured() ? device_.capture(to_logits) : to_logits,
+                     .sample = device_.capture([this, bucket] { sample(0, bucket.rows); })};
 }
 
 void Runner::check_plan_held() const {
@@ -84,24 +92,27 @@ void Runner::check_plan_held() const {
               allocated, plan_.bytes.allocated());
 }
 
-Runner::GroupRows Runner::padded_to(int64_t bucket) const {
-  const std::vector<int64_t> rows(plan_.layout.attention_groups, bucket);
+Runner::GroupRows Runner::padded_to(Bucket bucket) const {
+  const std::vector<int64_t> rows(plan_.layout.attention_groups, bucket.rows);
   return {.tokens = rows, .logits = rows, .bucket = bucket};
 }
 
 // Every rank of the replica comes to the same answer. An idle group computes one row of padding.
 Runner::GroupRows Runner::group_rows(const StepPlan& step) const {
-  const std::vector<StepSize> sizes = step.groups.empty() ? std::vector{step.size()} : step.groups;
+  const std::vector<StepSize> sizes = step.sizes();
   SHOAL_CHECK(std::ssize(sizes) == plan_.layout.attention_groups &&
               sizes[plan_.layout.attention_group()].tokens == step.size().tokens);
   GroupRows groups;
+  bool verifies = false;
   for (const StepSize& size : sizes) {
     groups.tokens.push_back(std::max<int64_t>(size.tokens, 1));
     groups.logits.push_back(size.tokens > 0 ? size.logit_rows : 1);
     groups.decodes &= size.decodes;
+    verifies |= size.drafts > 0;
   }
-  const auto graph = graphs_.lower_bound(std::ranges::max(groups.tokens));
-  return groups.decodes && graph != graphs_.end() ? padded_to(graph->first) : groups;
+  const auto graph = graphs_.lower_bound({verifies, std::ranges::max(groups.tokens)});
+  const bool found = graph != graphs_.end() && graph->first.verifies == verifies;
+  return groups.decodes && found ? padded_to(graph->first) : groups;
 }
 
 PendingStep Runner::launch(StepPlan step) {
@@ -111,25 +122,29 @@ PendingStep Runner::launch(StepPlan step) {
                   "page {} is not among the {}", static_cast<int64_t>(page), plan_.kv_pages);
     }
   }
-  const HostSlot& slot = slots_[launched_++ % kMaxStepsInFlight];
+  const int64_t turn = launched_++ % kMaxStepsInFlight;
+  const HostSlot& slot = slots_[turn];
   const GroupRows groups = group_rows(step);
   const auto staged = std::make_shared<StagedStep>(std::move(step), groups.bucket, plan_.limits,
                                                    slot.arrays, arrays_);
   staged->upload(device_);
-  if (groups.bucket > 0) {
+  if (groups.bucket.rows > 0) {
     const DecodeGraphs& graphs = graphs_.at(groups.bucket);
     graphs.forward();
     staged->upload_masks(device_);
     graphs.sample();
-    score(*staged, 0, groups.bucket);
+    score(*staged, 0, groups.bucket.rows);
   } else {
     run_uncaptured(*staged, groups);
   }
   staged->download(device_);
+  const auto add_drafts = drafter_ ? drafter_->launch(*staged, turn) : nullptr;
   slot.done->record();
-  return [staged, &slot] {
+  return [staged, &slot, add_drafts] {
     slot.done->wait();
-    return staged->result();
+    StepResult result = staged->result();
+    if (add_drafts) add_drafts(result);
+    return result;
   };
 }
 

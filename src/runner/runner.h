@@ -6,6 +6,7 @@
 #include "comm/peers.h"
 #include "model/decoder.h"
 #include "model/loader.h"
+#include "runner/mtp_drafter.h"
 #include "runner/staged_step.h"
 #include "step/step.h"
 
@@ -41,15 +42,16 @@ class Runner final : public Executor {
     std::vector<int64_t> tokens;
     std::vector<int64_t> logits;
     bool decodes = true;
-    int64_t bucket = 0;  // If above 0, all are padded to this graph's rows.
+    Bucket bucket;  // If it has rows, all are padded to them.
   };
 
   GroupRows group_rows(const StepPlan& step) const;
-  GroupRows padded_to(int64_t bucket) const;
+  GroupRows padded_to(Bucket bucket) const;
 
+  Allocate allocator(Buffer (Device::*source)(int64_t));
   void allocate();
   void fill_tables();
-  void capture(int64_t rows);
+  void capture(Bucket bucket);
   void check_plan_held() const;
 
   void forward(const StagedStep& step, Comm& comm);
@@ -70,7 +72,8 @@ class Runner final : public Executor {
   StepArrays arrays_;
   std::array<HostSlot, kMaxStepsInFlight> slots_;
   int64_t launched_ = 0;
-  std::map<int64_t, DecodeGraphs> graphs_;  // By rows.
+  std::map<Bucket, DecodeGraphs> graphs_;
+  std::optional<MtpDrafter> drafter_;
 };
 
 }  // namespace shoal

@@ -23,11 +23,12 @@ const LogprobParams* logprobs_of(const StepRow& row) {
 
 }  // namespace
 
-StagedStep::StagedStep(StepPlan plan, int64_t padded_rows, const StepLimits& limits,
+StagedStep::StagedStep(StepPlan plan, Bucket bucket, const StepLimits& limits,
                        const StepArrays& host, const StepArrays& device)
     : plan_(std::move(plan)), limits_(limits), host_(host), device_(device) {
   for (const StepRow& row : plan_.rows) add_row(row);
-  while (sequences_ < std::max<int64_t>(padded_rows, 1)) add_padding_row();
+  while (tokens_ < std::max<int64_t>(bucket.rows, 1)) add_padding_row();
+  if (bucket.verifies) widen_to(bucket);
 
   int64_t token_row = 0;
   for (const StepRow& row : plan_.rows) {
@@ -36,32 +37,34 @@ StagedStep::StagedStep(StepPlan plan, int64_t padded_rows, const StepLimits& lim
     for (int64_t i = 0; i < row.scored; ++i) {
       add_logit_row(first + i, logprobs_of(row), TokenRef::known(target[i]));
     }
-    token_row += std::ssize(row.tokens);
+    token_row += row.token_rows();
   }
 }
 
 void StagedStep::add_row(const StepRow& row) {
-  const int64_t pages = ceil_div(row.length(), limits_.page_size);
-  SHOAL_CHECK(row.length() <= limits_.context_length && pages <= std::ssize(row.pages) &&
+  const int64_t pages = ceil_div(row.reach(), limits_.page_size);
+  SHOAL_CHECK(row.reach() <= limits_.context_length && pages <= std::ssize(row.pages) &&
                   row.seat < limits_.requests,
-              "a row in seat {} has {} tokens in {} pages", row.seat, row.length(),
+              "a row in seat {} has {} tokens in {} pages", row.seat, row.reach(),
               row.pages.size());
   const int64_t first_page = pages_;
   for (int64_t i = 0; i < pages; ++i) append(host_.pages, pages_, row.pages[i]);
 
   const bool is_long = std::ssize(row.tokens) >= limits_.long_row_tokens;
-  for (int64_t position = row.first_position; position < row.length();) {
-    const int64_t end =
-        is_long ? row.length() : std::min(row.length(), position + limits_.absorbed_tokens);
+  const int64_t length = row.first_position + row.token_rows();
+  for (int64_t position = row.first_position; position < length;) {
+    const int64_t end = is_long ? length : std::min(length, position + limits_.absorbed_tokens);
     add_sequence(
         {.tokens = narrow(end - position), .length = narrow(end), .first_page = first_page});
     for (; position < end; ++position) {
+      const TokenRef token = position < row.length()
+                                 ? row.tokens[position - row.first_position]
+                                 : TokenRef::known(row.drafts[position - row.length()]);
       append(host_.tokens, tokens_,
-             {row.tokens[position - row.first_position], narrow(position),
-              slot_of(row.pages.data(), limits_.page_size, position)});
+             {token, narrow(position), slot_of(row.pages.data(), limits_.page_size, position)});
     }
   }
-  if (row.samples) add_sampling_row(row, first_page);
+  if (row.samples) add_sampling_rows(row, first_page);
 }
 
 void StagedStep::add_padding_row() {
@@ -69,6 +72,12 @@ void StagedStep::add_padding_row() {
   append(host_.tokens, tokens_, {});
   append(host_.sampling, sampling_rows_, {});
   add_logit_row(tokens_ - 1, nullptr, {});
+}
+
+// Gives the attention call the same arguments however the tokens fall into sequences.
+void StagedStep::widen_to(Bucket bucket) {
+  while (sequences_ < bucket.rows) add_sequence({});
+  runs_.back().sequences.max_tokens = limits_.draft_tokens;
 }
 
 // Comes before the sequence's tokens are added.
@@ -89,7 +98,7 @@ void StagedStep::add_sequence(Sequence sequence) {
   append(host_.sequences, sequences_, sequence);
 }
 
-void StagedStep::add_sampling_row(const StepRow& row, int64_t first_page) {
+void StagedStep::add_sampling_rows(const StepRow& row, int64_t first_page) {
   const SamplingParams& params = row.request->sampling;
   const int64_t prompt_length = std::ssize(row.request->prompt);
   std::map<TokenId, float> biases = params.logit_bias;
@@ -98,24 +107,27 @@ void StagedStep::add_sampling_row(const StepRow& row, int64_t first_page) {
       biases[token] = -std::numeric_limits<float>::infinity();
     }
   }
-  append(host_.sampling, sampling_rows_,
-         {.seat = row.seat,
-          .temperature = params.temperature,
-          .top_k = params.top_k,
-          .top_p = params.top_p,
-          .min_p = params.min_p,
-          .repetition_penalty = params.repetition_penalty,
-          .frequency_penalty = params.frequency_penalty,
-          .presence_penalty = params.presence_penalty,
-          .prompt_length = narrow(prompt_length),
-          .length = narrow(row.length()),
-          .first_page = first_page,
-          .first_bias = narrow(biases_),
-          .biases = narrow(std::ssize(biases)),
-          .mask = row.masked ? narrow(masks_++) : kNoMask,
-          .seed = params.seed});
+  for (int64_t draw = 0; draw < row.draws(); ++draw) {
+    const int32_t seat = limits_.seat_of_draw(row.seat, draw);
+    append(host_.sampling, sampling_rows_,
+           {.seat = seat,
+            .temperature = params.temperature,
+            .top_k = params.top_k,
+            .top_p = params.top_p,
+            .min_p = params.min_p,
+            .repetition_penalty = params.repetition_penalty,
+            .frequency_penalty = params.frequency_penalty,
+            .presence_penalty = params.presence_penalty,
+            .prompt_length = narrow(prompt_length),
+            .length = narrow(row.length() + draw),
+            .first_page = first_page,
+            .first_bias = narrow(biases_),
+            .biases = narrow(std::ssize(biases)),
+            .mask = row.masked ? narrow(masks_++) : kNoMask,
+            .seed = params.seed});
+    add_logit_row(tokens_ - row.draws() + draw, logprobs_of(row), TokenRef::last_sampled(seat));
+  }
   for (const auto& [token, bias] : biases) append(host_.biases, biases_, {token, bias});
-  add_logit_row(tokens_ - 1, logprobs_of(row), TokenRef::last_sampled(row.seat));
 }
 
 void StagedStep::add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen) {
@@ -150,8 +162,8 @@ void StagedStep::upload(Device& device) const {
 void StagedStep::upload_masks(Device& device) const {
   if (masks_ == 0) return;
   const std::vector<MaskWord>& words = plan_.masks.get();
-  SHOAL_CHECK(std::ssize(words) == masks_ * host_.masks.shape[1], "{} masked rows have {} words",
-              masks_, words.size());
+  SHOAL_CHECK(std::ssize(words) == masks_ * host_.masks.shape[1], "{} masks have {} words", masks_,
+              words.size());
   std::ranges::copy(words, host_.masks.data);
   device.upload(device_.masks.data, host_.masks.data,
                 std::ssize(words) * int64_t{sizeof(MaskWord)});
@@ -192,12 +204,14 @@ StepResult StagedStep::result() const {
           scores_at(scored_row++, request.prompt[row.first_scored + i], *request.logprobs));
       out.non_finite |= std::isnan(out.prompt_scores.back().chosen.logprob);
     }
-    if (!row.samples) continue;
-    const TokenId token = host_.sampled[sampling_row];
-    out.non_finite |= token == kNonFiniteLogits;
-    out.tokens.push_back(token);
-    if (request.logprobs) out.scores.push_back(scores_at(sampling_row, token, *request.logprobs));
-    ++sampling_row;
+    for (int64_t draw = 0; draw < row.draws(); ++draw) {
+      if (draw > 0 && row.drafts[draw - 1] != out.tokens.back()) break;
+      const TokenId token = out.tokens.emplace_back(host_.sampled[sampling_row + draw]);
+      out.non_finite |= token == kNonFiniteLogits;
+      if (!request.logprobs) continue;
+      out.scores.push_back(scores_at(sampling_row + draw, token, *request.logprobs));
+    }
+    sampling_row += row.draws();
   }
   return result;
 }

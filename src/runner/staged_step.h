@@ -8,17 +8,27 @@
 
 namespace shoal {
 
+// Names a decode graph. The default names none.
+struct Bucket {
+  bool verifies = false;  // Its sequences may have drafts.
+  int64_t rows = 0;       // Of tokens.
+
+  auto operator<=>(const Bucket&) const = default;
+};
+
 // A StepPlan written out as the arrays that kernels read, and their answers read back.
 //
 // Logit rows are numbered with the sampling rows first, then the scored prompt positions. They are
 // computed in tiles of limits.logit_rows.
 class StagedStep {
  public:
-  // `host` is this step's own copy of the arrays. With `padded_rows` above 0, the plan must be a
-  // decode of at most that many rows, and is padded to it.
-  StagedStep(StepPlan plan, int64_t padded_rows, const StepLimits& limits, const StepArrays& host,
+  // `host` is this step's own copy of the arrays. With a bucket, the plan must be a decode that
+  // fits in it, and is padded to it.
+  StagedStep(StepPlan plan, Bucket bucket, const StepLimits& limits, const StepArrays& host,
              const StepArrays& device);
 
+  const StepPlan& plan() const { return plan_; }
+  const StepArrays& host() const { return host_; }
   View<const StepToken, 1> tokens() const { return device_.tokens.rows(0, tokens_); }
   std::span<const AttentionRun> runs() const { return runs_; }
   int64_t sampling_rows() const { return sampling_rows_; }
@@ -36,8 +46,9 @@ class StagedStep {
  private:
   void add_row(const StepRow& row);
   void add_padding_row();
+  void widen_to(Bucket bucket);
   void add_sequence(Sequence sequence);
-  void add_sampling_row(const StepRow& row, int64_t first_page);
+  void add_sampling_rows(const StepRow& row, int64_t first_page);
   void add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen);
   PositionScores scores_at(int64_t logit_row, TokenId chosen, const LogprobParams& params) const;
 

@@ -1,1 +1,3 @@
-shoal_library(scheduler SOURCES scheduler.cpp PUBLIC shoal_kv shoal_step)
+shoal_library(scheduler
+  SOURCES guesser.cpp repeat_finder.cpp scheduler.cpp speculation.cpp
+  PUBLIC shoal_kv shoal_step)

@@ -46,6 +46,7 @@ void Scheduler::apply(Event event, Effects& effects) {
 void Scheduler::handle(Submit& submit, Effects& /*effects*/) {
   Job job{.id = submit.id, .request = std::move(submit.request)};
   job.tokens = job.request->prompt;
+  job.guesser = Guesser(options_.drafts, guess_record_);
   const auto& logprobs = job.request->logprobs;
   job.next_scored = job.length();
   if (logprobs && logprobs->prompt_start) {
@@ -99,6 +100,8 @@ void Scheduler::take_row(Job& job, const RowOwner& owner, RowResult& row, Effect
         .reason = Finish::Reason::kFailed,
         .text = "the model's logits are NaN or infinite; check the checkpoint's files"};
   } else if (owner.reaches_end) {
+    const bool speculates = options_.drafts.most > 0 && !row.tokens.empty();
+    if (speculates) keep_drafts(job, owner, row);
     output.prompt_scores = std::exchange(job.prompt_scores, {});
     output.tokens = std::move(row.tokens);
     output.scores = std::move(row.scores);
@@ -106,6 +109,7 @@ void Scheduler::take_row(Job& job, const RowOwner& owner, RowResult& row, Effect
     job.unread -= std::ssize(output.tokens);
     counted_.generated_tokens += std::ssize(output.tokens);
     share_full_pages(job);
+    if (speculates) job.guesser.advance(job.tokens, std::move(row.next_drafts), guess_record_);
     const std::vector<TokenId>& stops = job.request->sampling.stop_tokens;
     if (!output.tokens.empty() && std::ranges::count(stops, output.tokens.back()) > 0) {
       output.finish = {.reason = Finish::Reason::kStopToken, .token = output.tokens.back()};
@@ -115,6 +119,7 @@ void Scheduler::take_row(Job& job, const RowOwner& owner, RowResult& row, Effect
   } else {
     return;
   }
+  output.drafts = job.draft_counts;
   const bool finished = output.finish.has_value();
   effects.emplace_back(job.id, std::move(output));
   if (finished) handle(Cancel{job.id}, effects);
@@ -122,8 +127,8 @@ void Scheduler::take_row(Job& job, const RowOwner& owner, RowResult& row, Effect
 
 // Planning
 
-std::optional<StepPlan> Scheduler::plan() {
-  if (std::ssize(in_flight_) == kMaxStepsInFlight) return std::nullopt;
+std::optional<StepPlan> Scheduler::plan(const DraftTerms& terms) {
+  if (std::ssize(in_flight_) == kMaxStepsInFlight || awaits_results(terms)) return std::nullopt;
   make_room_for_urgent_jobs();
   StepPlan step{.id = StepId{steps_planned_}};
   in_flight_.push_back({.id = step.id});
@@ -166,6 +171,7 @@ std::optional<StepPlan> Scheduler::plan() {
     in_flight_.pop_back();
     return std::nullopt;
   }
+  if (options_.drafts.most > 0) add_drafts(step, terms);
   ++steps_planned_;
   return step;
 }
@@ -220,7 +226,8 @@ bool Scheduler::grow(Job& job) {
 
 int64_t Scheduler::headroom_of(const Job& job) const {
   const int64_t length = std::min(job.final_length(), job.length() + options_.headroom_tokens);
-  return pages_for(length) - std::max(std::ssize(job.pages), pages_for(std::ssize(job.tokens)));
+  const int64_t held = std::max(std::ssize(job.pages), pages_for(std::ssize(job.tokens)));
+  return std::max<int64_t>(pages_for(length) - held, 0);  // Drafts may have taken more.
 }
 
 int64_t Scheduler::headroom_of_running() const {
@@ -323,14 +330,17 @@ void Scheduler::add_row(Job& job, int64_t count, StepPlan& step) {
 
 PageContent Scheduler::content_of(const Job& job, std::span<const PageId> pages,
                                   int64_t index) const {
-  return {.parent = index == 0 ? kReservedPage : pages[index - 1],
-          .tokens = std::span(job.tokens).subspan(index * options_.page_size, options_.page_size),
-          .salt = job.request->cache_salt};
+  return {
+      .parent = index == 0 ? kReservedPage : pages[index - 1],
+      .tokens = std::span(job.tokens)
+                    .subspan(index * options_.page_size, options_.page_size + tokens_past_page()),
+      .salt = job.request->cache_salt};
 }
 
 void Scheduler::share_full_pages(Job& job) {
   if (!options_.prefix_cache) return;
-  const int64_t full = std::min(job.planned, std::ssize(job.tokens)) / options_.page_size;
+  const int64_t named = std::ssize(job.tokens) - tokens_past_page();
+  const int64_t full = std::min(job.planned, named) / options_.page_size;
   for (; job.pages_in_tree < full; ++job.pages_in_tree) {
     PageId& page = job.pages[job.pages_in_tree];
     const PageId twin = pool_.remember(content_of(job, job.pages, job.pages_in_tree), page);

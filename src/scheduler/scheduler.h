@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "kv/page_pool.h"
+#include "scheduler/guesser.h"
 #include "step/step.h"
 
 namespace shoal {
@@ -24,6 +25,7 @@ struct SchedulerOptions {
   int64_t lookahead = 1;
   // A waiting request takes the place of running ones whose priority is lower by more than this.
   std::optional<uint64_t> preemption_margin;
+  DraftOptions drafts;
 };
 
 // The request must fit in the pool by itself.
@@ -53,6 +55,7 @@ struct SchedulerLoad {
   int64_t waiting_tokens = 0;
 
   // Totals since the start. The last two count each request once, when it first runs.
+  DraftCounts drafts;
   int64_t preemptions = 0;
   int64_t evicted_pages = 0;
   int64_t generated_tokens = 0;
@@ -69,8 +72,11 @@ class Scheduler {
   explicit Scheduler(const SchedulerOptions& options);
 
   void apply(Event event, Effects& effects);
-  // The next step, unless there is nothing to compute or kMaxStepsInFlight are unfinished.
-  std::optional<StepPlan> plan();
+  // The next step, unless there is nothing to compute, kMaxStepsInFlight are unfinished, or it
+  // awaits results.
+  std::optional<StepPlan> plan(const DraftTerms& terms = {});
+  // Drafts follow tokens that the host has read, so no step is planned behind one that has them.
+  bool awaits_results(const DraftTerms& terms) const;
   SchedulerLoad load() const;
 
  private:
@@ -92,6 +98,8 @@ class Scheduler {
     int64_t next_scored = 0;  // The first prompt token whose score is not yet known.
     std::optional<int64_t> cached_tokens;
     int64_t preemptions = 0;
+    Guesser guesser;
+    DraftCounts draft_counts;
 
     // While it waits:
     PrefixMatch match;
@@ -110,6 +118,7 @@ class Scheduler {
     int64_t final_length() const;
     // The last token is drawn, but never fed back.
     int64_t positions_to_plan() const;
+    int64_t room_for_drafts(int64_t sure_length) const;
   };
 
   using Jobs = std::map<Place, Job>;
@@ -118,6 +127,7 @@ class Scheduler {
     Place place;
     int64_t preemptions = 0;   // A row planned before a preemption is void.
     bool reaches_end = false;  // Not a middle chunk of a prefill.
+    int64_t drafts = 0;
   };
 
   struct StepInFlight {
@@ -125,6 +135,7 @@ class Scheduler {
     std::vector<RowOwner> owners;
     std::vector<std::vector<PageId>> pages_to_release;
     std::vector<int32_t> seats_to_release;
+    bool speculates = false;  // It checks drafts or makes them.
   };
 
   void handle(Submit& submit, Effects& effects);
@@ -132,6 +143,9 @@ class Scheduler {
   void handle(FlushCache flush, Effects& effects);
   void handle(StepResult& result, Effects& effects);
   void take_row(Job& job, const RowOwner& owner, RowResult& row, Effects& effects);
+
+  void add_drafts(StepPlan& step, const DraftTerms& terms);
+  void keep_drafts(Job& job, const RowOwner& owner, RowResult& row);
 
   void make_room_for_urgent_jobs();
   bool grow(Job& job);
@@ -151,6 +165,8 @@ class Scheduler {
   int64_t pages_for(int64_t tokens) const;
   int64_t headroom_of(const Job& job) const;
   int64_t headroom_of_running() const;
+  // The MTP layer's entry for a position depends on the next token, so that names a page too.
+  int64_t tokens_past_page() const { return options_.drafts.mtp() ? 1 : 0; }
   PageContent content_of(const Job& job, std::span<const PageId> pages, int64_t index) const;
 
   SchedulerOptions options_;
@@ -161,6 +177,7 @@ class Scheduler {
   std::unordered_map<RequestId, Place> places_;
   std::deque<StepInFlight> in_flight_;
   int64_t steps_planned_ = 0;
+  GuessRecord guess_record_;
   SchedulerLoad counted_;  // The figures that the members above do not give.
 };
 

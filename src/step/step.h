@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <future>
 #include <memory>
@@ -21,23 +22,40 @@ struct StepRow {
   int32_t seat = 0;
   int64_t first_position = 0;
   std::vector<TokenRef> tokens;
-  std::vector<PageId> pages;  // Enough for every position up to the last of `tokens`.
+  std::vector<PageId> pages;  // Enough for reach().
   bool samples = false;       // The row reaches the request's last token, and draws the next.
-  // It draws under one of the step's masks, which then also answers for min_new_tokens.
+  // It draws under the step's masks, which then also answer for min_new_tokens.
   bool masked = false;
   // The prompt tokens to score, each from the logits of the position before it.
   int64_t first_scored = 0;
   int64_t scored = 0;
   RequestId owner{};  // Executors do not need it.
 
+  // Guesses that follow a lone token. The row draws after each of them too, and its draws must lie
+  // all before min_new_tokens or all after.
+  std::vector<TokenId> drafts;
+  // For the MTP layer: how many guesses it makes for the next step, and, if the row does not
+  // sample, the token after the last of `tokens`.
+  int64_t next_drafts = 0;
+  TokenId following = 0;
+
   int64_t length() const { return first_position + std::ssize(tokens); }
+  int64_t token_rows() const { return std::ssize(tokens) + std::ssize(drafts); }
+  int64_t draws() const { return samples ? 1 + std::ssize(drafts) : 0; }
+  // The step may write to any position before this.
+  int64_t reach() const {
+    return first_position + token_rows() + std::max<int64_t>(next_drafts - 1, 0);
+  }
 };
 
 // What other attention groups must know of a group's step, to size what they exchange with it.
 struct StepSize {
   int64_t tokens = 0;
   int64_t logit_rows = 0;
-  bool decodes = true;  // Every row feeds one token and draws the next.
+  bool decodes = true;        // Every row feeds one token and any drafts, and draws after each.
+  int64_t drafts = 0;         // Among the tokens.
+  int64_t drafting_rows = 0;  // Those with next_drafts,
+  int64_t draft_passes = 0;   // and the most that one has.
 };
 
 // A step with no rows still runs, because a rank's experts serve other ranks.
@@ -46,7 +64,7 @@ struct StepPlan {
   StepId id{};
   std::vector<StepRow> rows;
   std::vector<RequestId> started;  // Those that leave the queue for the first time.
-  // [masked rows, mask_words(vocab)], in the rows' order; valid only if some row is masked. A mask
+  // [masked rows' draws, mask_words(vocab)], in order; valid only if some row is masked. A mask
   // depends on the step before, so it is awaited between queuing the forward pass and sampling.
   std::shared_future<std::vector<MaskWord>> masks;
   std::vector<StepSize> groups;  // Of every group in the replica, or empty if there is only one.
@@ -54,19 +72,24 @@ struct StepPlan {
   StepSize size() const {
     StepSize size;
     for (const StepRow& row : rows) {
-      size.tokens += std::ssize(row.tokens);
-      size.logit_rows += row.scored + (row.samples ? 1 : 0);
+      size.tokens += row.token_rows();
+      size.logit_rows += row.scored + row.draws();
       size.decodes &= row.tokens.size() == 1 && row.samples && row.scored == 0;
+      size.drafts += std::ssize(row.drafts);
+      size.drafting_rows += row.next_drafts > 0 ? 1 : 0;
+      size.draft_passes = std::max(size.draft_passes, row.next_drafts);
     }
     return size;
   }
+  std::vector<StepSize> sizes() const { return groups.empty() ? std::vector{size()} : groups; }
 };
 
 struct RowResult {
-  std::vector<TokenId> tokens;  // Those accepted: one if the row samples, else none.
+  std::vector<TokenId> tokens;  // Its draws, up to the first that differs from its draft.
   std::vector<PositionScores> scores;
   std::vector<PositionScores> prompt_scores;
   bool non_finite = false;  // The logits held NaN or infinity, so the rest means nothing.
+  std::vector<TokenId> next_drafts;
 };
 
 struct StepResult {

@@ -32,6 +32,7 @@ TEST(ControlMessages, AStepOutOfBoundsIsRefusedByItsPart) {
   const std::map<std::string, void (*)(StepRow&)> spoilers{
       {"a seat", [](StepRow& row) { row.seat = 4; }},
       {"a token", [](StepRow& row) { row.tokens[0] = TokenRef::known(100); }},
+      {"drafts", [](StepRow& row) { row.drafts = {1}; }},
       {"a position", [](StepRow& row) { row.first_position = 49; }},
       {"a scored position", [](StepRow& row) { row.scored = 3; }},
       {"a request", [](StepRow& row) { row.request = std::make_shared<Request>(Request{{-1}}); }}};

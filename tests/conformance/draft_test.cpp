@@ -14,7 +14,7 @@ TEST_P(Contract, AcceptDraftsMovesTheNextPassesPastTheDraftsThatMatch) {
   for (const TokenId id : {9, 1, 2, 9, 3, 4, 9, 5, 6}) tokens.push_back({TokenRef::known(id)});
   // All match, the first matches, only the second matches, and padding.
   const std::vector<DraftedRow> rows{{0, 1, 2}, {3, 4, 2}, {6, 7, 2}, {}};
-  const std::vector<TokenId> sampled{0, 1, 2, 7, 3, 7, 7, 7, 6, 7};
+  const std::vector<TokenId> sampled{0, 1, 2, 10, 3, 11, 7, 12, 6, 7};
 
   std::vector<StepToken> next_tokens(kRows - 1, {{}, 3, 5 * 4 + 3});
   std::vector<Sequence> next_sequences(kRows - 1, {0, 1, 4, 1});
@@ -34,14 +34,14 @@ TEST_P(Contract, AcceptDraftsMovesTheNextPassesPastTheDraftsThatMatch) {
   rig->run(op);
 
   EXPECT_THAT(rig->read("last kept", op.last_kept).values, ElementsAre(2, 4, 6, 0));
-  std::vector<std::array<int64_t, 4>> moved(kRows);
+  std::vector<std::array<int64_t, 5>> moved(kRows);
   for (int64_t r = 0; r < kRows; ++r) {
     const StepToken token = rig->fetch(op.next_tokens[0])[r];
     moved[r] = {token.position, token.slot, rig->fetch(op.next_sequences[0])[r].length,
-                rig->fetch(op.next_sampling[0])[r].length};
+                rig->fetch(op.next_sampling[0])[r].length, token.token.resolve(sampled.data())};
   }
-  EXPECT_THAT(moved, ElementsAre(ElementsAre(5, 9, 6, 6), ElementsAre(4, 8, 5, 5),
-                                 ElementsAre(3, 23, 4, 4), ElementsAre(0, 0, 0, 0)));
+  EXPECT_THAT(moved, ElementsAre(ElementsAre(5, 9, 6, 6, 10), ElementsAre(4, 8, 5, 5, 11),
+                                 ElementsAre(3, 23, 4, 4, 12), ElementsAre(0, 0, 0, 0, 0)));
 }
 
 }  // namespace

@@ -1,2 +1,4 @@
 find_package(spdlog REQUIRED)
-shoal_test(engine SOURCES engine_test.cpp groups_test.cpp LINK shoal_engine spdlog::spdlog)
+shoal_test(engine
+  SOURCES draft_pricer_test.cpp engine_test.cpp groups_test.cpp
+  LINK shoal_engine spdlog::spdlog)

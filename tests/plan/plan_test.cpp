@@ -162,6 +162,9 @@ void expect_sound(const Plan& plan, const PlanOptions& options) {
     EXPECT_LE(batch, limits.requests);
     EXPECT_LE(batch * options.draft_tokens, std::min(limits.absorbed_tokens, limits.logit_rows));
   }
+  for (const int64_t tokens : limits.verify_batches) {
+    EXPECT_LE(tokens, std::min({limits.logit_rows, limits.sequences, limits.draws()}));
+  }
 }
 
 TEST(Plan, EitherFitsOrIsRefusedWithARemedy) {

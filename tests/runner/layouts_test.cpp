@@ -54,7 +54,7 @@ class Weights final : public TensorSource {
 
  private:
   bool skewed_;
-  std::unique_ptr<TensorSource> dummy_ = dummy_source();
+  std::unique_ptr<TensorSource> dummy_ = std::make_unique<EchoingWeights>();
 };
 
 struct Setting {
@@ -62,6 +62,7 @@ struct Setting {
   const char* model = kSmall;
   bool skewed = false;
   bool deterministic = false;
+  bool mtp = false;
 };
 
 // Requests for each of eight groups. With fewer groups, neighbours' requests go to one.
@@ -98,6 +99,8 @@ class Replica {
                               .page_size = 4,
                               .graph_batches = {1, 8},
                               .dispatch_tokens = 12,
+                              .mtp = setting.mtp,
+                              .draft_tokens = setting.mtp ? 4 : 1,
                               .deterministic = setting.deterministic};
     for (Rank& rank : ranks_) {
       rank.device = std::make_unique<PoisonedDevice>(open_device(setting.device));
@@ -131,6 +134,8 @@ class Replica {
     return logprobs_in(effects, 0, requests);
   }
 
+  std::map<RequestId, std::vector<TokenId>> drafts;  // All that were checked.
+
  private:
   struct Rank {
     std::unique_ptr<Device> device;
@@ -154,6 +159,9 @@ class Replica {
     // The server listens to a group's first rank. Its last must have come to the same answer.
     for (size_t group = 0; group < steps.size(); ++group) {
       if (steps[group].rows.empty()) continue;
+      for (const StepRow& row : steps[group].rows) {
+        std::ranges::copy(row.drafts, std::back_inserter(drafts[row.owner]));
+      }
       schedulers[group].apply(results[group * ways + steps_++ % 2 * (ways - 1)], effects);
     }
     return true;
@@ -257,6 +265,23 @@ TEST(Deterministic, EveryLayoutGivesARequestTheSameBitsInAnyBatchAndGroup) {
     if (layout.redundant_experts > 0) continue;
     Replica replica({.device = "cpu", .deterministic = true}, layout);
     EXPECT_TRUE(replica.run(crowd)[0] == replica.run(alone)[0]) << name_of(layout);
+  }
+}
+
+TEST(Layouts, EveryOneDraftsWhatOneRankDraftsAndGivesTheSameOutput) {
+  Load load = uneven_load({0, 1, 2, 0, 0, 0, 0, 9}, 150);
+  uint64_t seed = 0;
+  for (std::vector<Request>& requests : load) {
+    for (Request& request : requests) request.sampling = {.max_new_tokens = 12, .seed = ++seed};
+  }
+  const Logprobs2d expected = Replica({}, {}).run(load);
+  Replica one_rank({.mtp = true}, {});
+  one_rank.run(load);
+  ASSERT_GT(one_rank.drafts.at(RequestId{0}).size(), 3);
+  for (const LayoutOptions& layout : every_layout(4)) {
+    Replica replica({.mtp = true}, layout);
+    EXPECT_LT(errors_between(replica.run(load), expected).back(), 2e-5) << name_of(layout);
+    EXPECT_EQ(replica.drafts, one_rank.drafts) << name_of(layout);
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <deque>
 #include <random>
 
 #include "runner/bench.h"
@@ -12,46 +11,9 @@ namespace shoal {
 namespace {
 
 constexpr int64_t kVocab = 320;
-constexpr const char* kFp8 =
-    R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
-constexpr const char* kGrouped =
-    R"({"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64})";
-constexpr const char* kSparse =
-    R"({"model_type": "deepseek_v32", "index_n_heads": 8, "index_head_dim": 128, "index_topk": 32})";
 constexpr const char* kTiny = R"({"hidden_size": 8, "intermediate_size": 8, "q_lora_rank": 8,
   "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4,
   "moe_intermediate_size": 4, "num_attention_heads": 1})";
-
-// A dummy model on a device, behind a real scheduler.
-class Bench {
- public:
-  Bench(Device& device, const char* overrides, const PlanOptions& options)
-      : plan(make_plan(parse_model_config(kLatentModel, overrides), options, {false, 16 * kGiB},
-                       device.sizing())),
-        runner(plan, device, nullptr, *dummy_source()),
-        scheduler_(scheduler_for(plan)) {}
-
-  Logprobs2d run(const std::vector<Request>& requests) {
-    Effects effects;
-    const int64_t first = next_id_;
-    for (const Request& request : requests) {
-      scheduler_.apply(Submit{RequestId{next_id_++}, std::make_shared<Request>(request)}, effects);
-    }
-    for (std::deque<PendingStep> pending;; pending.pop_front()) {
-      while (auto step = scheduler_.plan()) pending.push_back(runner.launch(std::move(*step)));
-      if (pending.empty()) break;
-      scheduler_.apply(pending.front()(), effects);
-    }
-    return logprobs_in(effects, first, std::ssize(requests));
-  }
-
-  const Plan plan;
-  Runner runner;
-
- private:
-  Scheduler scheduler_;
-  int64_t next_id_ = 0;
-};
 
 StepRow decode_row(int32_t seat, int64_t position, std::vector<PageId> pages, float temperature) {
   return {.request = std::make_shared<Request>(Request{
@@ -138,7 +100,9 @@ TEST(Runner, AnyLimitsAndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory)
                               .chunked_prefill_size = -1,
                               .max_prefill_tokens = huge_steps ? 3000 : between(1, 300),
                               .page_size = page_size,
-                              .graph_max_batch = between(1, 8)};
+                              .graph_max_batch = between(1, 8),
+                              .mtp = round % 3 == 1,
+                              .draft_tokens = round % 3 == 0 ? 1 : between(2, 5)};
     const auto device = make_reference_device();
     Bench bench(*device, kTiny, options);
     std::vector<Request> requests(huge_steps ? 160 : between(1, 12));

@@ -210,6 +210,7 @@ class RandomRun {
 
   struct Coverage {
     int64_t finished = 0, cancelled = 0, preempted = 0, reused = 0, overtaken = 0;
+    std::array<DraftCounts, 2> drafts;  // From repeats, and from the MTP layer.
   };
 
   void run(Coverage& seen) {
@@ -226,6 +227,11 @@ class RandomRun {
     return least + static_cast<int64_t>(random_() % (most - least + 1));
   }
 
+  DraftOptions pick_drafts() {
+    if (between(0, 1) == 0) return {};
+    return {.most = between(1, 7), .mtp_rows = between(0, 1) * between(1, 8)};
+  }
+
   SchedulerOptions pick_options() {
     return {.pages = between(2, 24),
             .page_size = between(1, 6),
@@ -234,7 +240,8 @@ class RandomRun {
             .prefix_cache = between(0, 3) > 0,
             .headroom_tokens = between(0, 2) == 0 ? between(1, 16) : 0,
             .lookahead = between(0, 1) == 0 ? between(2, 6) : 1,
-            .preemption_margin = between(0, 1) == 0 ? std::optional<uint64_t>(1) : std::nullopt};
+            .preemption_margin = between(0, 1) == 0 ? std::optional<uint64_t>(1) : std::nullopt,
+            .drafts = pick_drafts()};
   }
 
   Request pick_request() {
@@ -252,6 +259,7 @@ class RandomRun {
     }
     request.prompt.resize(length);
     request.sampling = {.max_new_tokens = between(0, capacity - length),
+                        .min_new_tokens = between(0, 1) * between(0, 9),
                         .seed = static_cast<uint64_t>(between(0, 1))};
     if (between(0, 3) == 0) request.sampling.stop_tokens = {0};
     if (between(0, 3) == 0) request.logprobs = {.prompt_start = between(0, length)};
@@ -274,7 +282,8 @@ class RandomRun {
     } else if (roll < 22 && load.running + load.waiting == 0) {
       sim_.flush_cache();
     } else if (roll < 65 || load.steps_in_flight == 0) {
-      sim_.launch_step();
+      const double price = 0.25 * static_cast<double>(between(0, 4));
+      sim_.launch_step(between(0, 1) == 0 ? DraftTerms{} : DraftTerms{price, between(0, 3)});
     } else {
       sim_.finish_step();
     }
@@ -298,6 +307,11 @@ class RandomRun {
     const Output& output = sim_.output(id);
     Output expected = HashModel::expected(request);
     check_order(id, seen);
+    DraftCounts& drafts = seen.drafts[options_.drafts.mtp() ? 1 : 0];
+    drafts = drafts + output.drafts;
+    if (options_.drafts.most > 0 && !output.tokens.empty()) {
+      EXPECT_EQ(1 + output.drafts.steps + output.drafts.kept, std::ssize(output.tokens));
+    }
     seen.preempted += output.preemptions > 0 ? 1 : 0;
     seen.reused += output.cached_tokens > 0 ? 1 : 0;
     if (cancelled_.contains(id)) {
@@ -323,12 +337,15 @@ class RandomRun {
 
 TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
   RandomRun::Coverage seen;
-  for (uint64_t seed = 0; seed < 2000 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 3000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomRun(seed).run(seen);
   }
   EXPECT_GT(std::min({seen.finished, seen.cancelled, seen.preempted, seen.reused, seen.overtaken}),
             1000);
+  for (const DraftCounts& drafts : seen.drafts) {
+    EXPECT_GT(std::min(drafts.kept, drafts.checked - drafts.kept), 1000);
+  }
 }
 
 }  // namespace

@@ -31,28 +31,66 @@ struct Prefix {
 StepResult HashModel::run(const StepPlan& step) {
   StepResult result{.id = step.id};
   for (const StepRow& row : step.rows) {
-    RowResult& out = result.rows.emplace_back();
-    std::vector<TokenId> by_seat(row.seat + 1, -1);
-    by_seat.back() = sampled_by_seat_[row.seat];
-    Prefix prefix(*row.request);
-    for (int64_t position = 0; position < row.length(); ++position) {
-      uint64_t& slot = slots_[{row.pages.at(position / page_size_), position % page_size_}];
-      if (position >= row.first_position) {
-        slot =
-            prefix.hash_of_next(row.tokens[position - row.first_position].resolve(by_seat.data()));
-      }
-      prefix.add(slot);
-      const int64_t next = position + 1;
-      if (position >= row.first_position && next >= row.first_scored &&
-          next < row.first_scored + row.scored) {
-        out.prompt_scores.push_back(prefix.score(row.request->prompt.at(next)));
-      }
-    }
-    if (row.samples) {
-      out.tokens = {sampled_by_seat_[row.seat] = prefix.draw(row.request->sampling.seed)};
-    }
+    RowResult& out = result.rows.emplace_back(run(row));
+    if (mtp_) run_mtp(row, out);
   }
   return result;
+}
+
+HashModel::Slot& HashModel::slot_at(const StepRow& row, int64_t position) {
+  return slots_[{row.pages.at(position / page_size_), position % page_size_}];
+}
+
+RowResult HashModel::run(const StepRow& row) {
+  RowResult out;
+  std::vector<TokenId> fed;
+  std::vector<TokenId> by_seat(row.seat + 1, -1);
+  by_seat.back() = sampled_by_seat_[row.seat];
+  fed.reserve(row.token_rows());
+  for (const TokenRef token : row.tokens) fed.push_back(token.resolve(by_seat.data()));
+  fed.insert(fed.end(), row.drafts.begin(), row.drafts.end());
+
+  Prefix prefix(*row.request);
+  bool keeps = row.samples;
+  for (int64_t position = 0; position < row.first_position + row.token_rows(); ++position) {
+    Slot& slot = slot_at(row, position);
+    if (position >= row.first_position) {
+      const TokenId token = fed[position - row.first_position];
+      slot = {prefix.hash_of_next(token), token};
+    }
+    prefix.add(slot.hash);
+    const int64_t next = position + 1;
+    if (position >= row.first_position && next >= row.first_scored &&
+        next < row.first_scored + row.scored) {
+      out.prompt_scores.push_back(prefix.score(row.request->prompt.at(next)));
+    }
+    keeps = keeps && (next <= row.length() || slot.token == out.tokens.back());
+    if (keeps && next >= row.length())
+      out.tokens.push_back(prefix.draw(row.request->sampling.seed));
+  }
+  if (row.samples) sampled_by_seat_[row.seat] = out.tokens.front();
+  return out;
+}
+
+void HashModel::run_mtp(const StepRow& row, RowResult& out) {
+  const int64_t kept_length = row.length() + std::max<int64_t>(std::ssize(out.tokens) - 1, 0);
+  Prefix prefix(*row.request);
+  TokenId next = 0;
+  for (int64_t position = 0; position < kept_length; ++position) {
+    Slot& slot = slot_at(row, position);
+    prefix.add(slot.hash);
+    next = position + 1 < kept_length ? slot_at(row, position + 1).token
+           : row.samples              ? out.tokens.back()
+                                      : row.following;
+    if (position >= row.first_position) slot.next_token = next;
+    EXPECT_EQ(slot.next_token, next) << "at position " << position;
+  }
+  for (int64_t pass = 0; pass < row.next_drafts; ++pass) {
+    if (pass > 0) slot_at(row, kept_length - 1 + pass).next_token = -1;
+    prefix.add(prefix.hash_of_next(next));
+    next = prefix.draw(row.request->sampling.seed);
+    out.next_drafts.push_back(mix_bits(prefix.last) % 4 == 0 ? (next + 1) % kVocab : next);
+  }
 }
 
 Output HashModel::expected(const Request& request) {
@@ -76,7 +114,7 @@ Output HashModel::expected(const Request& request) {
 }
 
 Simulation::Simulation(const SchedulerOptions& options)
-    : options_(options), scheduler_(options), model_(options.page_size) {}
+    : options_(options), scheduler_(options), model_(options.page_size, options.drafts.mtp()) {}
 
 RequestId Simulation::submit(Request request) {
   const RequestId id{next_id_++};
@@ -91,8 +129,8 @@ void Simulation::cancel(RequestId id) {
 
 void Simulation::flush_cache() { apply(FlushCache{}); }
 
-const StepPlan* Simulation::launch_step() {
-  std::optional<StepPlan> step = scheduler_.plan();
+const StepPlan* Simulation::launch_step(const DraftTerms& terms) {
+  std::optional<StepPlan> step = scheduler_.plan(terms);
   if (!step) return nullptr;
   check(*step);
   for (const StepRow& row : step->rows) computed_positions_ += std::ssize(row.tokens);
@@ -127,6 +165,7 @@ void Simulation::apply(Event event) {
                                more.prompt_scores.end());
     total.cached_tokens = more.cached_tokens;
     total.preemptions = more.preemptions;
+    total.drafts = more.drafts;
     total.finish = more.finish;
   }
 }
@@ -140,6 +179,10 @@ void Simulation::check(const StepPlan& step) const {
     if (row.tokens.size() > 1 || row.length() <= std::ssize(row.request->prompt)) {
       prefill_tokens += std::ssize(row.tokens);
     }
+    const int64_t least = std::ssize(row.request->prompt) + row.request->sampling.min_new_tokens;
+    EXPECT_TRUE(row.length() >= least || row.length() + row.draws() <= least);
+    EXPECT_LE(std::max(std::ssize(row.drafts), row.next_drafts), options_.drafts.most);
+    EXPECT_LE(row.reach(), std::ssize(row.request->prompt) + row.request->sampling.max_new_tokens);
     for (const PageId page : row.pages) {
       EXPECT_TRUE(page > kReservedPage && static_cast<int64_t>(page) <= options_.pages);
     }
@@ -153,6 +196,7 @@ void Simulation::check(const StepPlan& step) const {
     }
   }
   EXPECT_LE(prefill_tokens, options_.prefill_tokens);
+  EXPECT_LE(step.size().drafting_rows, options_.drafts.mtp_rows);
 }
 
 }  // namespace shoal

@@ -10,20 +10,32 @@ namespace shoal {
 
 // A model whose every answer depends on the whole prefix. Each KV slot holds a hash of the tokens
 // up to it, and is read back through the step's page tables, so a wrong page, an early release or
-// a false cache hit changes the tokens.
+// a false cache hit changes the tokens. Its MTP layer checks each of its own slots against the next
+// token, and drafts the true continuation with about one token in four wrong.
 class HashModel {
  public:
   static constexpr TokenId kVocab = 5;  // Small, so that outputs often repeat other prompts.
 
-  explicit HashModel(int64_t page_size) : page_size_(page_size) {}
+  HashModel(int64_t page_size, bool mtp) : page_size_(page_size), mtp_(mtp) {}
   StepResult run(const StepPlan& step);
 
   // What a request must give, computed with no scheduler.
   static Output expected(const Request& request);
 
  private:
+  struct Slot {
+    uint64_t hash = 0;
+    TokenId token = -1;
+    TokenId next_token = -1;  // As the MTP layer saw it.
+  };
+
+  Slot& slot_at(const StepRow& row, int64_t position);
+  RowResult run(const StepRow& row);
+  void run_mtp(const StepRow& row, RowResult& out);
+
   int64_t page_size_;
-  std::map<std::pair<PageId, int64_t>, uint64_t> slots_;
+  bool mtp_;
+  std::map<std::pair<PageId, int64_t>, Slot> slots_;
   std::map<int32_t, TokenId> sampled_by_seat_;
 };
 
@@ -36,8 +48,8 @@ class Simulation {
   RequestId submit(Request request);
   void cancel(RequestId id);
   void flush_cache();
-  const StepPlan* launch_step();  // Null if the scheduler has none.
-  void finish_step();             // The oldest one.
+  const StepPlan* launch_step(const DraftTerms& terms = {});  // Null if the scheduler has none.
+  void finish_step();                                         // The oldest one.
   void run_until_idle();
 
   SchedulerLoad load() const { return scheduler_.load(); }

@@ -144,7 +144,8 @@ class Weights(dict):
         self.generator = torch.Generator().manual_seed(0)
         tied = config["tie_word_embeddings"]
         self.matrix("model.embed_tokens", config["vocab_size"], self.hidden, 2 if tied else 16)
-        for layer in range(config["num_hidden_layers"]):
+        mtp_layers = config.get("num_nextn_predict_layers", 0)
+        for layer in range(config["num_hidden_layers"] + mtp_layers):
             at = f"model.layers.{layer}."
             self.gain(at + "input_layernorm", self.hidden)
             self.gain(at + "post_attention_layernorm", self.hidden)
@@ -156,6 +157,20 @@ class Weights(dict):
         self.gain("model.norm", self.hidden)
         if not tied:
             self.matrix("lm_head", config["vocab_size"], self.hidden, 1.5)
+        if mtp_layers:
+            self.mtp(f"model.layers.{config['num_hidden_layers']}.")
+
+    def mtp(self, at):
+        """Makes the next token depend mostly on the last, which the MTP layer mostly passes on. So
+        its drafts are often right, and often wrong."""
+        for name in self:
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                self[name] /= 8
+        self.gain(at + "hnorm", self.hidden)
+        for name, near in [("enorm", 1), ("shared_head.norm", self["model.norm.weight"])]:
+            self[f"{at}{name}.weight"] = (near + 0.03 * self.random(self.hidden)).bfloat16()
+        self.matrix(at + "eh_proj", self.hidden, 2 * self.hidden, 0.1)
+        self[at + "eh_proj.weight"] += torch.eye(self.hidden, 2 * self.hidden)
 
     def random(self, *shape):
         return torch.randn(*shape, generator=self.generator)
@@ -254,13 +269,18 @@ def write_checkpoint(folder, family):
     config = FAMILIES[family] if isinstance(family, str) else family
     weights = Weights(config)
     stored = dict(weights)
-    projections = [name for name in weights if re.search(r"(?<!weights)_proj|\.wq_b|\.wk", name)]
+    quantized = re.compile(r"(?<!weights)(?<!eh)_proj|\.wq_b|\.wk")
+    projections = list(filter(quantized.search, weights))
     for name in projections if "quantization_config" in config else []:
         stored[name], stored[name + "_scale_inv"], weights[name] = quantize(
             weights[name], weights.generator
         )
     save(folder, config, stored)
     return weights
+
+
+def with_mtp(family):
+    return FAMILIES[family] | {"num_nextn_predict_layers": 1}
 
 
 def load_oracle(folder, weights):
@@ -275,6 +295,10 @@ def load_oracle(folder, weights):
         experts_implementation="eager",
         output_loading_info=True,
     )
+    # Transformers looks for the MTP layer under the number that it has in the published models.
+    mtp = f"model.layers.{config['num_hidden_layers']}."
+    model._keys_to_ignore_on_load_unexpected = {mtp}
+    report["unexpected_keys"] = [key for key in report["unexpected_keys"] if mtp not in key]
     assert not any(report.values()), report
     return model.eval()
 

@@ -1,0 +1,119 @@
+"""Times two servers on the same requests in turn, one with speculation and one without."""
+
+import argparse
+import contextlib
+import json
+import random
+import re
+import statistics
+import subprocess
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PROGRAM = Path(__file__).resolve().parents[1] / "build" / "bin" / "shoal"
+CODE = '''def summarize(orders, rate):
+    """Gives each customer's total, with tax."""
+    totals = {}
+    for order in orders:
+        if order.cancelled:
+            continue
+        price = order.quantity * order.unit_price
+        if order.coupon is not None:
+            price -= order.coupon.discount
+        totals[order.customer] = totals.get(order.customer, 0) + price
+    for customer in sorted(totals):
+        totals[customer] = round(totals[customer] * (1 + rate), 2)
+        print(f"{customer} owes {totals[customer]}")
+    return totals
+'''
+EDIT = f"{CODE}\n\n# The same function, with `totals` renamed to `owed`:\n"
+EDIT += CODE[: CODE.index("totals")] + "owed = {}\n"
+STORY = "Once upon a time, in a village by the sea,"
+
+Body = dict[str, Any]
+
+
+def text_tasks() -> dict[str, Body]:
+    greedy = {"temperature": 0, "max_new_tokens": 120, "ignore_eos": True}
+    sampled = [greedy | {"temperature": 1, "sampling_seed": seed} for seed in range(32)]
+    return {
+        "Copy and edit": {"text": [EDIT], "sampling_params": greedy},
+        "A sampled story": {"text": [STORY], "sampling_params": sampled[0]},
+        "32 sampled stories": {"text": [STORY] * 32, "sampling_params": sampled},
+    }
+
+
+def random_tasks() -> dict[str, Body]:
+    draw = random.Random(0)
+    return {
+        f"{count} random prompts": {
+            "input_ids": [[draw.randrange(100) for _ in range(8)] for _ in range(count)],
+            "sampling_params": {"temperature": 0, "max_new_tokens": 200, "ignore_eos": True},
+        }
+        for count in [1, 16]
+    }
+
+
+@contextlib.contextmanager
+def serve(flags: list[str]) -> Iterator[str]:
+    command = [str(PROGRAM), "serve", "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr is not None
+        try:
+            log = ""
+            while not (ready := re.search(r"ready to roll at (http://[\d.:]+)", log)):
+                if not (line := process.stderr.readline()):
+                    raise SystemExit(log)
+                log += line
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield ready[1]
+        finally:
+            process.kill()
+
+
+def generate(url: str, body: Body) -> tuple[float, list[Body]]:
+    request = urllib.request.Request(url + "/generate", json.dumps(body).encode())
+    start = time.perf_counter()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        replies = json.load(response)
+    return time.perf_counter() - start, replies
+
+
+def compare(name: str, body: Body, plain: str, drafting: str, rounds: int) -> None:
+    _, expected = generate(plain, body)  # Also fills the prefix caches, so that decoding is timed.
+    generate(drafting, body)
+    ratios = []
+    for _ in range(rounds):
+        plain_seconds, _ = generate(plain, body)
+        seconds, replies = generate(drafting, body)
+        ratios.append(plain_seconds / seconds)
+    same = [reply["output_ids"] for reply in replies] == [r["output_ids"] for r in expected]
+    length = statistics.mean(reply["meta_info"]["spec_accept_length"] for reply in replies)
+    print(
+        f"| {name} | {length:.2f} | {statistics.median(ratios):.2f} "
+        f"| {min(ratios):.2f} to {max(ratios):.2f} | {'yes' if same else 'no'} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to both servers.")
+    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--algorithm", default="NGRAM")
+    parser.add_argument("--rounds", type=int, default=7)
+    options, flags = parser.parse_known_args()
+    tasks = random_tasks() if "--skip-tokenizer-init" in flags else text_tasks()
+    flags += ["--model-path", options.model_path]
+    speculation = ["--speculative-algorithm", options.algorithm]
+    with serve(flags) as plain, serve(flags + speculation) as drafting:
+        print("| Task | Accept length | Speed-up | Range | Same output |\n|---|---|---|---|---|")
+        for name, body in tasks.items():
+            compare(name, body, plain, drafting, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
