@@ -1,6 +1,6 @@
 shoal_library(api
   SOURCES
-    chat_format.cpp constraints.cpp parsing.cpp tools.cpp
+    chat_format.cpp constraints.cpp json_schema.cpp parsing.cpp tools.cpp
     api.cpp chat_completions.cpp completions.cpp errors.cpp fields.cpp generate.cpp generation.cpp
     openai.cpp operations.cpp priority.cpp request_fields.cpp service.cpp
   PUBLIC shoal_engine shoal_http nlohmann_json::nlohmann_json)

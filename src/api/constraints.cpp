@@ -1,6 +1,7 @@
 #include "api/constraints.h"
 
 #include "api/errors.h"
+#include "api/json_schema.h"
 #include "reply/reasoning.h"
 
 namespace shoal::api {
@@ -20,6 +21,11 @@ Json read_object(const Field& field) {
   }
 }
 
+Pattern read_schema(const Field& field, bool strict = false) {
+  const Json schema = read_object(field);
+  return schema_pattern(enforceable_schema(Field(schema, field.name()), strict));
+}
+
 // In xgrammar's notation, or in the older one that lists structures and triggers.
 Pattern structural_pattern(const Field& tag) {
   if (!tag["structures"]) {
@@ -31,7 +37,7 @@ Pattern structural_pattern(const Field& tag) {
     const Field schema = structure["schema"];
     Json& entry = tags.emplace_back(Json{{"type", "tag"}});
     entry["begin"] = structure["begin"].text();
-    entry["content"] = schema_pattern(schema ? read_object(schema) : Json::object());
+    entry["content"] = schema ? read_schema(schema) : schema_pattern(Json::object());
     entry["end"] = structure["end"].text();
   }
   Pattern pattern{{"type", "triggered_tags"}, {"tags", std::move(tags)}};
@@ -48,15 +54,18 @@ std::optional<Pattern> response_pattern(const Field& format) {
   if (type != "json_schema" && type != "json_object") {
     throw format["type"].must_be("text, json_object, json_schema or structural_tag");
   }
-  if (format["schema"]) return schema_pattern(read_object(format["schema"]));
-  if (type == "json_schema") return schema_pattern(read_object(format["json_schema"]["schema"]));
+  if (format["schema"]) return read_schema(format["schema"], format["strict"].flag(false));
+  if (type == "json_schema") {
+    const Field named = format["json_schema"];
+    return read_schema(named["schema"], named["strict"].flag(false));
+  }
   return schema_pattern({{"type", "object"}, {"additionalProperties", true}});
 }
 
 std::optional<Pattern> pattern_in(const Field& field, std::string_view key) {
   if (!field || field.json() == "") return std::nullopt;
   if (key == "response_format") return response_pattern(field);
-  if (key == "json_schema") return schema_pattern(read_object(field));
+  if (key == "json_schema") return read_schema(field);
   if (key == "regex") return regex_pattern(field.text());
   if (key == "ebnf") return ebnf_pattern(field.text());
   const Json tag = read_object(field);

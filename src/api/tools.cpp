@@ -2,66 +2,20 @@
 
 #include <algorithm>
 
-#include "base/ascii.h"
+#include "api/json_schema.h"
 
 namespace shoal::api {
 namespace {
 
 constexpr int64_t kMaxTools = 1024;
 constexpr size_t kMaxNameBytes = 256;
-constexpr int64_t kAnyNumber = INT64_MAX;
 
-// Each of JSON Schema's types, and what Python and SQL call it.
-constexpr std::array<std::pair<const char*, std::string_view>, 7> kTypes{{
-    {"string", " string str text varchar char enum uuid date datetime time timestamp bytes "},
-    {"integer", " integer int uint long short bigint smallint tinyint "},
-    {"number", " number float double decimal real numeric "},
-    {"boolean", " boolean bool "},
-    {"array", " array list tuple set "},
-    {"object", " object dict map "},
-    {"null", " null "},
-}};
-
-const char* standard_type(const Field& type) {
-  const std::string name = lower_case(type.text());
-  const std::string stem = name.substr(0, name.find_first_of("0123456789[<( "));  // list[str]
-  for (const auto& [standard, names] : kTypes) {
-    if (names.find(" " + stem + " ") != std::string_view::npos) return standard;
-  }
-  throw type.must_be("string, number, integer, boolean, array, object or null");
-}
-
-// `copy` starts equal to `schema`.
-void check_schema(const Field& schema, Json& copy) {
-  if (copy.is_boolean()) return;
-  if (!copy.is_object()) throw schema.error("must be a JSON schema");
-  if (const Field type = schema["type"]; type.is_list()) {
-    copy["type"].clear();
-    for (const Field& item : type.items(kAnyNumber)) copy["type"].push_back(standard_type(item));
-  } else if (type) {
-    copy["type"] = standard_type(type);
-  }
-  for (const Field& name : schema["required"].items(kAnyNumber)) name.text();
-  for (const char* key : {"properties", "$defs", "definitions"}) {
-    const Field members = schema[key];
-    for (const std::string& name : members.keys()) check_schema(members[name], copy[key][name]);
-  }
-  for (const char* key :
-       {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}) {
-    const std::vector<Field> parts = schema[key].one_or_more(kAnyNumber);
-    for (size_t i = 0; i < parts.size(); ++i) {
-      check_schema(parts[i], schema[key].is_list() ? copy[key][i] : copy[key]);
-    }
-  }
-}
-
-Json arguments_schema(Json parameters) {
-  if (parameters.empty() || !parameters.is_object()) parameters = {{"type", "object"}};
-  for (const char* key : {"properties", "required"}) {
-    if (parameters.contains(key) && parameters[key].is_null()) parameters.erase(key);
-  }
-  parameters.emplace("type", "object");
-  return parameters;
+// A tool that lists no parameters takes none.
+Json arguments_schema(const Field& parameters, bool strict) {
+  Json schema = parameters ? parameters.json() : Json::object();
+  if (schema.empty() || !schema.is_object()) schema = {{"properties", Json::object()}};
+  schema.emplace("type", "object");
+  return enforceable_schema(Field(schema, parameters.name()), strict);
 }
 
 // A format can write only names that hold none of its punctuation.
@@ -106,9 +60,10 @@ std::pair<std::vector<Tool>, Json> read_tools(const Field& tools) {
     const Field function = tool["function"];
     check_name(function["name"]);
     Json& declared = declarations.emplace_back(tool.json())["function"];
-    if (function["parameters"]) check_schema(function["parameters"], declared["parameters"]);
+    const Field parameters = function["parameters"];
+    if (parameters) declared["parameters"] = with_standard_types(parameters);
     const bool strict = function["strict"].flag(false);
-    Json schema = arguments_schema(declared.value("parameters", Json()));
+    Json schema = arguments_schema(parameters, strict);
     list.push_back({declared["name"], std::move(schema), strict});
   }
   return {std::move(list), std::move(declarations)};
@@ -123,6 +78,9 @@ std::shared_ptr<const std::vector<ToolSignature>> signatures_of(const std::vecto
 }
 
 ToolUse read_tool_use(const Service& service, const Field& body) {
+  if (const Field old = body["functions"]; old.is_set()) {
+    throw old.error("is not supported; send them as tools");
+  }
   ToolUse use;
   std::tie(use.tools, use.declarations) = read_tools(body["tools"]);
   use.parallel = body["parallel_tool_calls"].flag(true);
