@@ -118,7 +118,8 @@ void run_serve(const Invocation& call) {
 
   if (fault) die(lead.get(), *fault);
   if (lead) lead->stop();
-  if (computing()) std::_Exit(0);
+  const std::optional<GrammarCompiler>& grammars = deployment->service().grammars;
+  if (computing() || (grammars && grammars->busy())) std::_Exit(0);
 }
 
 }  // namespace shoal

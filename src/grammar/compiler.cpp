@@ -53,7 +53,12 @@ class GrammarCompiler::Jobs : public std::enable_shared_from_this<Jobs> {
     if (const auto found = by_source_.find(source); found != by_source_.end()) {
       job = found->second;
     } else {
+      if (queued_bytes_ > options_.cache_bytes) {
+        throw Error(ErrorKind::kUnavailable, "too many grammars are waiting to be compiled",
+                    "try again later");
+      }
       job = std::make_shared<Job>(source);
+      queued_bytes_ += job->bytes;
       by_source_.emplace(job->source, job);
       queue_.push_back(job);
       changed_.notify_all();
@@ -67,17 +72,22 @@ class GrammarCompiler::Jobs : public std::enable_shared_from_this<Jobs> {
     return job->result;
   }
 
+  bool busy() {
+    const std::scoped_lock lock(mutex_);
+    return running_ > 0 || !queue_.empty();
+  }
+
   void serve(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     while (changed_.wait(lock, stop, [&] { return !queue_.empty(); }) && !stop.stop_requested()) {
-      const JobPtr job = std::move(queue_.front());
-      queue_.pop_front();
+      const JobPtr job = take_queued();
       try {
         run_detached_on_deep_stack([self = shared_from_this(), job] { self->run(job); });
       } catch (const Error& error) {
         refuse(*job, error);
         continue;
       }
+      ++running_;
       const auto ended = [&] { return job->ended; };
       if (changed_.wait_for(lock, stop, options_.time_limit, ended)) continue;
       settle(job,
@@ -115,10 +125,18 @@ class GrammarCompiler::Jobs : public std::enable_shared_from_this<Jobs> {
     const std::scoped_lock lock(mutex_);
     if (!job->place) settle(job, error, grammar);
     job->ended = true;
+    --running_;
     changed_.notify_all();
   }
 
   // These need the lock.
+
+  JobPtr take_queued() {
+    JobPtr job = std::move(queue_.front());
+    queue_.pop_front();
+    queued_bytes_ -= job->bytes;
+    return job;
+  }
 
   // Errors are kept too, so a bad grammar costs its time once.
   void settle(const JobPtr& job, const std::exception_ptr& error, const GrammarPtr& grammar = {}) {
@@ -143,8 +161,8 @@ class GrammarCompiler::Jobs : public std::enable_shared_from_this<Jobs> {
   }
 
   void refuse_queue_if_stuck() {
-    for (; overdue_ == options_.threads && !queue_.empty(); queue_.pop_front()) {
-      refuse(*queue_.front(),
+    while (overdue_ == options_.threads && !queue_.empty()) {
+      refuse(*take_queued(),
              Error(ErrorKind::kUnavailable,
                    "cannot be compiled now, as slow grammars hold every thread; try again later"));
     }
@@ -161,7 +179,9 @@ class GrammarCompiler::Jobs : public std::enable_shared_from_this<Jobs> {
   std::unordered_map<std::string_view, JobPtr> by_source_;
   std::deque<JobPtr> queue_;
   std::list<JobPtr> recent_;  // Those with a result, the last used first.
-  int64_t bytes_ = 0;
+  int64_t queued_bytes_ = 0;
+  int64_t bytes_ = 0;  // Of recent_.
+  int running_ = 0;
   int overdue_ = 0;
 };
 
@@ -176,5 +196,7 @@ std::shared_future<GrammarPtr> GrammarCompiler::compile(const std::string& sourc
                                                         std::function<void()> done) const {
   return jobs_->find_or_add(source, std::move(done));
 }
+
+bool GrammarCompiler::busy() const { return jobs_->busy(); }
 
 }  // namespace shoal

@@ -32,9 +32,11 @@ class GrammarCompiler {
 
   // `source` is a Pattern as text, of at most kMaxGrammarBytes. The future holds the grammar, or an
   // Error that reads on from the grammar's name. If it is not ready on return, `done` is called
-  // from another thread once it is.
+  // from another thread once it is. Throws kUnavailable if `cache_bytes` of sources are waiting.
   std::shared_future<GrammarPtr> compile(const std::string& source,
                                          std::function<void()> done) const;
+  // A compilation outlives this object, and uses statics that a normal exit would destroy.
+  bool busy() const;
 
  private:
   class Jobs;

@@ -1,13 +1,14 @@
 #include "grammar/grammar.h"
 
 #include <algorithm>
+#include <charconv>
 #include <iterator>
 
 #include "base/error.h"
 #include "grammar/patterns.h"
 
 // The library is built to call these in place of writing to stderr. It warns of the schema
-// keywords that it does not enforce, which docs/grammars.md lists.
+// keywords that it does not enforce, which docs/agents.md lists.
 namespace xgrammar {
 
 // NOLINTBEGIN(readability-identifier-naming,misc-use-internal-linkage)
@@ -26,7 +27,9 @@ namespace {
 
 // Enough to indent deep JSON. With no bound, a weak model writes white space until it is cut off.
 constexpr int kLongestBlankRun = 32;
+constexpr int64_t kLongestUnrolledRepetition = 128;  // The library's.
 constexpr size_t kLongestReason = 300;
+constexpr int64_t kSourceBytesPerCache = 16 * kMiB;
 
 void limit_white_space(Pattern& pattern, bool compact) {
   if (!pattern.is_structured()) return;
@@ -40,10 +43,34 @@ void limit_white_space(Pattern& pattern, bool compact) {
   }
 }
 
+bool has_long_repetition(std::string_view regex) {
+  for (size_t at = 0; (at = regex.find_first_of("{,", at)) != std::string_view::npos;) {
+    int64_t count = 0;
+    std::from_chars(regex.begin() + ++at, regex.end(), count);
+    if (count > kLongestUnrolledRepetition) return true;
+  }
+  return false;
+}
+
+// The library turns a regex into rules, and those of (\w+ ?)+ are so ambiguous that a mask takes
+// seconds. An automaton is faster, except on long repetitions.
+void use_automata(Pattern& pattern) {
+  if (!pattern.is_structured() || pattern.contains("json_schema")) return;
+  if (pattern.contains("pattern") && pattern.value("type", Pattern()) == "regex") {
+    const std::string regex = pattern["pattern"];
+    if (has_long_repetition(regex)) return;
+    xgrammar::Grammar::FromRegex(regex);  // Refuses what an automaton would ignore.
+    pattern = ebnf_pattern(fmt::format("root ::= Regex({})", pattern["pattern"].dump()));
+  } else {
+    for (Pattern& part : pattern) use_automata(part);
+  }
+}
+
 // Without the library's own conditions and its name for our notation.
 std::string reason_in(std::string_view message) {
   for (const std::string_view lead : {") is false: ", "structural tag error: "}) {
-    if (const size_t at = message.find(lead); at != std::string_view::npos) {
+    const size_t at = message.find(lead);
+    if (at != std::string_view::npos && !message.ends_with(lead)) {
       message.remove_prefix(at + lead.size());
     }
   }
@@ -58,9 +85,31 @@ void GrammarBackEnd::read_vocabulary() {
     texts.emplace_back(tokenizer_.token_bytes(token));
     if (tokenizer_.is_special(token)) special_tokens_.push_back(token);
   }
-  const xgrammar::TokenizerInfo vocabulary(texts, xgrammar::VocabType::RAW,
-                                           static_cast<int>(options_.vocab), options_.end_tokens);
-  compiler_.emplace(vocabulary, /*max_threads=*/1, /*cache_enabled=*/true, options_.cache_bytes);
+  vocabulary_.emplace(texts, xgrammar::VocabType::RAW, static_cast<int>(options_.vocab),
+                      options_.end_tokens);
+}
+
+// The library's cache lets grammars share the work on their common rules. Its limit does not count
+// the sources that it keeps, those that failed among them, so it is replaced now and then.
+xgrammar::GrammarCompiler GrammarBackEnd::compiler_for(const std::string& source) {
+  const std::scoped_lock lock(mutex_);
+  source_bytes_ += kKiB + std::ssize(source);
+  if (!compiler_ || source_bytes_ > kSourceBytesPerCache) {
+    compiler_.emplace(*vocabulary_, /*max_threads=*/1, /*cache_enabled=*/true,
+                      options_.cache_bytes);
+    source_bytes_ = 0;
+  }
+  return *compiler_;
+}
+
+// That cache fails on a schema's pattern that has a long repetition, such as [a-z]{5,300}.
+xgrammar::CompiledGrammar GrammarBackEnd::compile_tag(const std::string& tag) {
+  try {
+    return compiler_for(tag).CompileStructuralTag(tag);
+  } catch (const std::exception&) {
+    return xgrammar::GrammarCompiler(*vocabulary_, /*max_threads=*/1, /*cache_enabled=*/false)
+        .CompileStructuralTag(tag);
+  }
 }
 
 GrammarPtr GrammarBackEnd::compile(const std::string& source) {
@@ -69,7 +118,8 @@ GrammarPtr GrammarBackEnd::compile(const std::string& source) {
   try {
     Pattern tag{{"type", "structural_tag"}, {"format", Pattern::parse(source)}};
     limit_white_space(tag, options_.compact_json);
-    grammar = std::make_shared<Grammar>(compiler_->CompileStructuralTag(tag.dump()));
+    use_automata(tag);
+    grammar = std::make_shared<Grammar>(compile_tag(tag.dump()));
   } catch (const std::exception& error) {
     throw invalid("cannot be compiled: " + reason_in(error.what()));
   }

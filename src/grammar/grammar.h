@@ -28,12 +28,18 @@ class GrammarBackEnd {
 
  private:
   void read_vocabulary();
+  xgrammar::GrammarCompiler compiler_for(const std::string& source);
+  xgrammar::CompiledGrammar compile_tag(const std::string& tag);
 
   Tokenizer tokenizer_;
   GrammarOptions options_;
   std::once_flag vocabulary_read_;
   std::vector<TokenId> special_tokens_;
+  std::optional<xgrammar::TokenizerInfo> vocabulary_;
+
+  std::mutex mutex_;
   std::optional<xgrammar::GrammarCompiler> compiler_;
+  int64_t source_bytes_ = 0;  // That it has been given.
 };
 
 }  // namespace shoal

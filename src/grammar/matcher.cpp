@@ -3,12 +3,23 @@
 #include <xgrammar/matcher.h>
 
 #include <algorithm>
+#include <ctime>
 
 #include "base/error.h"
 #include "grammar/grammar.h"
 
 namespace shoal {
 namespace {
+
+// A whole batch waits for each mask, and an ambiguous grammar's take longer with every token.
+constexpr double kSecondsPerMask = 0.02;
+constexpr double kSpareSeconds = 1;
+
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
 
 void set_tokens(std::span<MaskWord> mask, std::span<const TokenId> tokens, bool allowed) {
   for (const TokenId token : tokens) {
@@ -29,6 +40,7 @@ Error library_failure(const std::string& field, const std::exception& error) {
 
 struct GrammarMatcher::State {
   xgrammar::GrammarMatcher matcher;
+  double spare_seconds = kSpareSeconds;
 };
 
 GrammarMatcher::GrammarMatcher(GrammarPtr grammar, const SamplingParams& sampling,
@@ -94,7 +106,11 @@ void GrammarMatcher::fill(std::span<MaskWord> mask) {
                   .ndim = 1,
                   .dtype = xgrammar::GetBitmaskDLType(),
                   .shape = &words};
+  const double began = thread_seconds();
   state_->matcher.FillNextTokenBitmask(&tensor);
+  double& spare = state_->spare_seconds;
+  spare = std::min(spare + kSecondsPerMask, kSpareSeconds) - (thread_seconds() - began);
+  if (spare < 0) throw invalid("it is too slow to follow; make it less ambiguous");
   set_tokens(mask, grammar_->forbidden_tokens, false);
   // The library may set the bits past the vocabulary.
   const int vocab = grammar_->compiled.GetTokenizerInfo().GetVocabSize();

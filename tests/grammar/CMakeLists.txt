@@ -1,0 +1,1 @@
+shoal_test(grammar SOURCES compiler_test.cpp LINK shoal_grammar)
