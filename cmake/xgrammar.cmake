@@ -41,6 +41,9 @@ if(NOT source)
   set(source ${SHOAL_CACHE}/xgrammar-${version})
   fetch_xgrammar(${source})
 endif()
+# For tools/package.py, which copies its licences.
+set(XGRAMMAR_USED_SOURCE ${source} CACHE INTERNAL "")
+set(XGRAMMAR_USED_VERSION ${version} CACHE INTERNAL "")
 
 file(GLOB sources ${source}/cpp/*.cc ${source}/cpp/converter_ext/*.cc ${source}/cpp/support/*.cc)
 add_library(xgrammar STATIC ${sources})
@@ -49,7 +52,7 @@ set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_OPTIONS -w
 target_include_directories(xgrammar
   SYSTEM PUBLIC ${source}/include ${source}/3rdparty/dlpack/include
   PRIVATE ${source}/3rdparty/picojson)
-# Its errors and warnings come to src/grammar/xgrammar_log.cpp, and not to stderr.
+# Its errors and warnings come to src/grammar/grammar.cpp, and not to stderr.
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1 XGRAMMAR_ENABLE_CPPTRACE=0
   XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
 target_link_libraries(xgrammar PUBLIC Threads::Threads)

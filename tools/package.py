@@ -73,6 +73,16 @@ def copy_binary(source: Path, target: Path, lib: Path) -> None:
     target.chmod(0o755)
 
 
+def xgrammar_components(source: Path, version: str) -> set[Component]:
+    """XGrammar, and the two libraries that its source package brings."""
+    inside = f"as in xgrammar {version}"
+    return {
+        Component("xgrammar", version, "Apache-2.0", (source / "LICENSE", source / "NOTICE")),
+        Component("dlpack", inside, "Apache-2.0", (source / "3rdparty/dlpack/LICENSE",)),
+        Component("picojson", inside, "BSD-2-Clause", (source / "3rdparty/picojson/picojson.h",)),
+    }
+
+
 def write_licences(components: set[Component], folder: Path) -> None:
     index = []
     for component in sorted(components, key=lambda component: component.name):
@@ -111,6 +121,9 @@ def main() -> None:
 
     components = {toolchain.owners[library] for library in libraries}
     components |= {toolchain.components[name] for name in HEADER_ONLY}
+    components |= xgrammar_components(
+        Path(settings["XGRAMMAR_USED_SOURCE"]), settings["XGRAMMAR_USED_VERSION"]
+    )
     write_licences(components, args.folder / "licenses")
     for name in ("LICENSE", "NOTICE", "README.md"):
         shutil.copy(ROOT / name, args.folder)

@@ -49,5 +49,7 @@ def test_modules_that_load_later_find_their_libraries_too(package):
 def test_everything_bundled_has_its_licence(package):
     listed = [line.split()[0] for line in (package / "licenses/INDEX").read_text().splitlines()]
     assert {"libboost-headers", "libcurl", "libstdcxx", "openssl"} <= set(listed)
+    assert {"xgrammar", "dlpack", "picojson"} <= set(listed)
+    assert "XGrammar Contributors" in (package / "licenses/xgrammar/NOTICE").read_text()
     assert all(any((package / "licenses" / name).iterdir()) for name in listed)
     assert "Apache License" in (package / "LICENSE").read_text()
