@@ -142,6 +142,7 @@ def soak_once(server, seed):
     text = " ".join(draw.choices(["one", "two", "深", "🙂"], k=draw.randint(1, 40)))
     fields = {"cache_salt": draw.choice(["", str(seed)]), "priority": draw.randrange(30)}
     sampling = {"n": draw.randint(1, 2), "stop": [str(seed)], "stop_regex": f"{seed}+"}
+    sampling["regex"] = draw.choice([None, None, f"[a-z ]{{{seed % 4},}}"])
     tokens = draw.randrange(12)
     route, body = draw.choice(
         [

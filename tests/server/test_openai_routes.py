@@ -150,7 +150,7 @@ def test_echo_scores_the_prompt(client, max_tokens):
         ("n", {"n": 10**9}),
         ("stop_regex", {"stop_regex": "(unclosed"}),
         ("tool_choice", {"tool_choice": "required"}),
-        ("response_format.type", {"response_format": {"type": "json_object"}}),
+        ("response_format.type", {"response_format": {"type": "yaml"}}),
     ],
 )
 def test_a_bad_chat_request_gets_a_400_that_names_the_field(client, field, body, stream):
