@@ -12,8 +12,12 @@ using testing::ElementsAre;
 // Three groups, whose steps never finish unless a test lets them.
 class Groups {
  public:
-  Groups(int64_t replica_groups, Balance balance)
-      : engine({.scheduler = {.pages = 64, .page_size = 4, .max_running = 8, .prefill_tokens = 64},
+  Groups(int64_t replica_groups, Balance balance, DraftOptions drafts = {})
+      : engine({.scheduler = {.pages = 64,
+                              .page_size = 4,
+                              .max_running = 8,
+                              .prefill_tokens = 64,
+                              .drafts = drafts},
                 .vocab = 10,
                 .longest_request = 64,
                 .max_waiting = 64,
@@ -24,11 +28,12 @@ class Groups {
     for (GatedExecutor& executor : executors) executor.may_finish.release(kMaxStepsInFlight);
   }
 
-  void submit(size_t prompt_length, std::optional<int64_t> group = {}) {
+  void submit(size_t prompt_length, std::optional<int64_t> group = {}, int64_t new_tokens = 1) {
     std::vector<Submission> one;
-    one.push_back({.request = {.prompt = std::vector<TokenId>(prompt_length, 1), .sampling = {1}},
-                   .group = group,
-                   .sink = [this](const Output&) { finished.release(); }});
+    one.push_back(
+        {.request = {.prompt = std::vector<TokenId>(prompt_length, 1), .sampling = {new_tokens}},
+         .group = group,
+         .sink = [this](const Output&) { finished.release(); }});
     engine.submit(std::move(one));
   }
 
@@ -46,6 +51,19 @@ class Groups {
   spdlog::logger log{"silent"};
   Engine engine;
 };
+
+// Otherwise the groups would take turns, each idle in every other step.
+TEST(EngineGroups, WhileOneAwaitsItsDraftsNoOtherPlansAhead) {
+  Groups groups(3, Balance::kRoundRobin, {.most = 3, .mtp_rows = 8});
+  groups.submit(2, 0, 20);
+  groups.submit(2, 1);
+  EXPECT_EQ(groups.engine.status().groups[1].load.waiting, 1);
+
+  for (GatedExecutor& executor : groups.executors) executor.may_finish.release();
+  for (int step = 0; step < 2; ++step) groups.executors[2].launched.acquire();
+  const std::vector<StepSize>& sizes = groups.executors[2].last_sizes;
+  EXPECT_EQ(std::pair(sizes[0].tokens, sizes[1].tokens), std::pair(1L, 2L));
+}
 
 TEST(EngineGroups, EachBalancingMethodFollowsItsOwnMeasure) {
   const auto spread = [](Balance balance) {
