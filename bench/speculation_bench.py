@@ -39,20 +39,20 @@ Body = dict[str, Any]
 
 def text_tasks() -> dict[str, Body]:
     greedy = {"temperature": 0, "max_new_tokens": 120, "ignore_eos": True}
-    sampled = [greedy | {"temperature": 1, "sampling_seed": seed} for seed in range(32)]
+    sampled = [greedy | {"temperature": 1, "sampling_seed": seed} for seed in range(16)]
     return {
         "Copy and edit": {"text": [EDIT], "sampling_params": greedy},
         "A sampled story": {"text": [STORY], "sampling_params": sampled[0]},
-        "32 sampled stories": {"text": [STORY] * 32, "sampling_params": sampled},
+        "16 sampled stories": {"text": [STORY] * 16, "sampling_params": sampled},
     }
 
 
 def random_tasks() -> dict[str, Body]:
     draw = random.Random(0)
     return {
-        f"{count} random prompts": {
+        f"Random prompts, {count} at once": {
             "input_ids": [[draw.randrange(100) for _ in range(8)] for _ in range(count)],
-            "sampling_params": {"temperature": 0, "max_new_tokens": 200, "ignore_eos": True},
+            "sampling_params": {"temperature": 0, "max_new_tokens": 120, "ignore_eos": True},
         }
         for count in [1, 16]
     }
@@ -85,12 +85,12 @@ def generate(url: str, body: Body) -> tuple[float, list[Body]]:
 
 def compare(name: str, body: Body, plain: str, drafting: str, rounds: int) -> None:
     _, expected = generate(plain, body)  # Also fills the prefix caches, so that decoding is timed.
-    generate(drafting, body)
+    _, replies = generate(drafting, body)
     ratios = []
-    for _ in range(rounds):
-        plain_seconds, _ = generate(plain, body)
-        seconds, replies = generate(drafting, body)
-        ratios.append(plain_seconds / seconds)
+    for turn in range(rounds):
+        order = [plain, drafting] if turn % 2 == 0 else [drafting, plain]
+        seconds = {url: generate(url, body)[0] for url in order}
+        ratios.append(seconds[plain] / seconds[drafting])
     same = [reply["output_ids"] for reply in replies] == [r["output_ids"] for r in expected]
     length = statistics.mean(reply["meta_info"]["spec_accept_length"] for reply in replies)
     print(

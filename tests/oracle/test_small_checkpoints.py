@@ -2,17 +2,19 @@
 
 import copy
 import functools
+import itertools
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
-from oracle_rounding import indexers, reindex, round_cache, through_bf16, through_fp8
+from oracle_rounding import indexers, reindex, round_cache, round_inputs, through_bf16, through_fp8
 from shoal_process import Server, run
 from small_checkpoints import FAMILIES, load_oracle, oracle_logprobs, write_checkpoint
 
 WINDOW = 64
 PROMPT_LENGTHS = [600, 3, 150, 41]  # Chunks of 256 give both of MLA's forms, over a cached prefix.
+FP32_CPU = "cpu baseline"  # Plain "cpu" takes the fastest instruction set, which may round to BF16.
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +50,9 @@ def served(checkpoint):
             "sampling_seed": 5,
         }
         flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 256, "--max-total-tokens", 4096]
+        if device == FP32_CPU:
+            device, instruction_set = device.split()
+            flags += ["--cpu-instruction-set", instruction_set]
         with Server(folder, *flags, "--kv-cache-dtype", cache, device=device) as server:
             # The later, shorter prompts are computed while the first is decoding.
             replies = server.generate(prompts, sampling, return_logprob=True, logprob_start_len=0)
@@ -81,6 +86,23 @@ def oracle_for(checkpoint, family, device, cache="auto", **index_mistake):
     return oracle
 
 
+def medians(error):
+    found = {
+        "decoded median": error[-WINDOW:].median(),
+        "worst window": error.unfold(0, WINDOW, 1).median(-1).values.max(),
+    }
+    return found | ({"prompt median": error[:-WINDOW].median()} if len(error) >= 2 * WINDOW else {})
+
+
+def movement_under_bf16(oracle, tokens):
+    """How far transformers is from itself with BF16 inputs. A random indexer's last key matters as
+    much as its first, so the few keys that rounding swaps move the result a long way."""
+    rounded = copy.deepcopy(oracle)
+    round_inputs(rounded)
+    logprobs = oracle_logprobs(rounded, tokens)[range(len(tokens) - 1), tokens[1:]]
+    return medians(errors(oracle, tokens, logprobs.tolist()))
+
+
 def violations(oracle, results, family, device):
     """What is past the bounds, as text. Empty if all is well."""
     median = 0.15 if device == "cuda" and family.endswith("fp8") else 0.05
@@ -90,25 +112,31 @@ def violations(oracle, results, family, device):
         if device == "reference":
             checks = {"largest": (error.max(), 0.001)}
         else:
-            checks = {
-                "decoded median": (error[-WINDOW:].median(), median),
-                "worst window": (error.unfold(0, WINDOW, 1).median(-1).values.max(), 2 * median),
-            }
-            if len(tokens) > 2 * WINDOW:
-                checks["prompt median"] = (error[:-WINDOW].median(), median)
-        print(family, device, len(tokens), {name: f"{x:.2g}" for name, (x, _) in checks.items()})
+            bounds = {"decoded median": median, "worst window": 2 * median, "prompt median": median}
+            if device != FP32_CPU and indexers(oracle):
+                moved = movement_under_bf16(oracle, tokens)
+                bounds = {name: max(bounds[name], 2 * x) for name, x in moved.items()}
+            checks = {name: (x, bounds[name]) for name, x in medians(error).items()}
+        print(
+            family, device, len(tokens), {k: f"{x:.2g} of {b:.2g}" for k, (x, b) in checks.items()}
+        )
         found += [f"{name} {x:.4f}" for name, (x, bound) in checks.items() if not x <= bound]
     return found
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        *itertools.product(FAMILIES, ["reference", "cpu", "cuda"]),
+        *itertools.product(["v32", "glm5_fp8"], [FP32_CPU]),
+    ],
+)
 def test_log_probabilities_agree_with_transformers(checkpoint, served, family, device):
     oracle = oracle_for(checkpoint, family, device)
     assert violations(oracle, served(family, device), family, device) == []
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
+@pytest.mark.parametrize("device", ["reference", FP32_CPU, "cpu", "cuda"])
 @pytest.mark.parametrize("family", ["v3", "v32", "llama", "qwen3", "odd_sizes_fp8"])
 def test_an_fp8_cache_agrees_with_transformers_given_its_rounding(
     checkpoint, served, family, device
@@ -116,8 +144,8 @@ def test_an_fp8_cache_agrees_with_transformers_given_its_rounding(
     """A value between two codes may take either, so `reference` has the CPU's bounds."""
     results = served(family, device, "fp8_e4m3")
     oracle = oracle_for(checkpoint, family, device, "fp8_e4m3")
-    assert violations(oracle, results, family, device.replace("reference", "cpu")) == []
-    if device != "cuda":  # Whose BF16 activations move most values to other codes.
+    assert violations(oracle, results, family, device.replace("reference", FP32_CPU)) == []
+    if device in ["reference", FP32_CPU]:  # BF16 inputs move many values to other codes.
         unrounded = errors(checkpoint(family).oracle, *results[0])
         assert errors(oracle, *results[0]).median() < unrounded.median() / 2
 
@@ -127,7 +155,7 @@ def attend_densely(model):
         indexer.index_topk = model.config.max_position_embeddings
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("device", ["reference", FP32_CPU])
 @pytest.mark.parametrize("family", ["v32", "glm5_fp8"])
 @pytest.mark.parametrize("mistake", ["dense attention", "the other RoPE pairing", "no ReLU"])
 def test_a_mistake_in_the_indexer_fails_the_comparison(checkpoint, served, mistake, family, device):

@@ -69,6 +69,13 @@ def through_bf16(values):
     return values.bfloat16().float()
 
 
+def round_inputs(model):
+    """Gives each projection BF16 inputs, as CUDA and the CPU's BF16 dot products do."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, inputs: through_bf16(inputs[0]))
+
+
 def round_cache(model, rounding):
     """MLA's rotated values are BF16 under either rounding."""
     if not hasattr(model.config, "kv_lora_rank"):
