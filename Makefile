@@ -64,7 +64,7 @@ test: compile-tests $(VENV)/.ready
 	pytest
 
 test-clients: build $(CLIENTS)/.ready
-	$(CLIENTS)/bin/pytest tests/clients/heavy_clients.py
+	$(CLIENTS)/bin/pytest tests/clients/*_clients.py
 
 test-gpu: CUDA = 1
 test-gpu: compile-tests

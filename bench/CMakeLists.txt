@@ -8,3 +8,6 @@ target_link_libraries(context_bench PRIVATE shoal_cpu shoal_runner)
 
 add_executable(scheduler_bench scheduler_bench.cpp)
 target_link_libraries(scheduler_bench PRIVATE shoal_scheduler)
+
+add_executable(router_bench router_bench.cpp)
+target_link_libraries(router_bench PRIVATE shoal_router)

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "api/errors.h"
 #include "api/metrics.h"
 #include "api/routes.h"
 #include "base/ascii.h"
@@ -11,6 +10,7 @@
 namespace shoal::api {
 namespace {
 
+using http::Access;
 using Answer = http::Piece (*)(const Service&, const Field&);
 using Start = ReplyPtr (*)(const Service&, const Field&, http::Wake);
 
@@ -155,12 +155,8 @@ ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
   const std::string_view path = request.path;
   const Route* route = find_route(path);
   const Access access = route != nullptr ? route->access : Access::kUser;
-  if (!keys_.allow(access, request.authorization)) {
-    const bool needs_admin = access == Access::kAdmin && !keys_.admin.empty();
-    const Error error =
-        invalid(fmt::format("the {}API key is missing or wrong", needs_admin ? "admin " : ""),
-                "send it as Authorization: Bearer KEY");
-    return ready(error_piece(error, 401));
+  if (const std::optional<Error> refusal = keys_.refusal(access, request.authorization)) {
+    return ready(error_piece(*refusal, 401));
   }
   if (path.starts_with(kModelPrefix) && path != kModelPrefix && request.method == "GET") {
     return ready(one_model(ready_service(false), path.substr(kModelPrefix.size())));

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <string>
 
-#include "api/access.h"
+#include "http/access.h"
 #include "http/message.h"
 
 namespace shoal::api {
@@ -15,7 +15,7 @@ class Service;
 // until open() is called, with 503 and the phase of start-up. Thread-safe.
 class Api final : public http::Handler {
  public:
-  explicit Api(Keys keys) : keys_(std::move(keys)) {}
+  explicit Api(http::Keys keys) : keys_(std::move(keys)) {}
 
   void open(const Service& service);
   // From now on, generating and health checks get 503 with `phase`, such as "shutting down".
@@ -29,7 +29,7 @@ class Api final : public http::Handler {
   const Service& ready_service(bool for_new_work) const;
   Metrics* current_metrics() const;
 
-  Keys keys_;
+  http::Keys keys_;
   mutable std::mutex mutex_;
   const Service* service_ = nullptr;
   bool open_ = false;

@@ -1,6 +1,5 @@
 #include "api/constraints.h"
 
-#include "api/errors.h"
 #include "api/json_schema.h"
 #include "reply/reasoning.h"
 

@@ -48,14 +48,6 @@ Json parse_body(std::string_view body, std::string_view name) {
   return value;
 }
 
-std::string to_text(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
-http::Piece json_piece(const Json& value, int status) {
-  return {.status = status, .content_type = "application/json", .bytes = to_text(value)};
-}
-
 const Json& Field::json() const {
   if (!*this) throw error("is required");
   return *value_;

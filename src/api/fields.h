@@ -1,21 +1,23 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
-#include "http/message.h"
+#include "http/json_reply.h"
 
 namespace shoal::api {
 
-using Json = nlohmann::ordered_json;
+using http::error_body;
+using http::error_piece;
+using http::http_status;
+using http::Json;
+using http::json_piece;
+using http::to_text;
 
 // A request's body, or JSON text in it, which must be a JSON object of bounded depth.
 Json parse_body(std::string_view body, std::string_view name = "the request body");
-std::string to_text(const Json& value);
-http::Piece json_piece(const Json& value, int status = 200);
 
 // One value of a request, with its name for errors. Clients send explicit nulls, so a null counts
 // as absent. Each accessor throws an Error that names the field.

@@ -2,7 +2,6 @@
 
 #include <iterator>
 
-#include "api/errors.h"
 #include "api/request_watch.h"
 
 namespace shoal::api {

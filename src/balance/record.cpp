@@ -6,8 +6,8 @@
 
 #include "base/ascii.h"
 #include "base/error.h"
-#include "base/files.h"
 #include "base/json_error.h"
+#include "base/text_file.h"
 #include "base/trim.h"
 
 namespace shoal::balance {
@@ -157,15 +157,12 @@ Record record_of(const json& file) {
 
 std::string text_of_file(const std::string& path) {
   const bool named_torch = lower_case(path).ends_with(".pt");
-  std::string text = named_torch ? "" : read_file(path);
+  std::string text = named_torch ? "" : read_text_file(path);
   if (named_torch || text.starts_with("PK\x03\x04")) {
     throw invalid(fmt::format("{:?} is a PyTorch file, and Shoal reads only JSON", path),
                   "convert it: python -c \"import json, sys, torch; print(json.dumps("
                   "{k: v.tolist() for k, v in torch.load(sys.argv[1], 'cpu').items() "
                   "if torch.is_tensor(v)}))\" FILE.pt > FILE.json");
-  }
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw invalid(fmt::format("{:?} is in UTF-16", path), "save it as UTF-8");
   }
   return text;
 }

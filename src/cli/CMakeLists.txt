@@ -3,6 +3,7 @@ find_package(yaml-cpp REQUIRED)
 
 shoal_library(cli
   SOURCES
+    bench_command.cpp experts_command.cpp router_command.cpp
     arguments.cpp back_end.cpp config_file.cpp deployment.cpp flag_table.cpp flags.cpp help.cpp
     machine.cpp model_files.cpp options.cpp plan_command.cpp plan_report.cpp serve_command.cpp
     server_info.cpp verify_command.cpp
@@ -10,7 +11,7 @@ shoal_library(cli
     rank_processes.cpp chat_command.cpp operator_flags.cpp
   PUBLIC shoal_api shoal_cluster shoal_runner spdlog::spdlog
   PRIVATE shoal_client shoal_cpu shoal_cuda_loader shoal_hub shoal_reference shoal_ucc
-    yaml-cpp::yaml-cpp)
+    shoal_balance shoal_router yaml-cpp::yaml-cpp)
 target_compile_definitions(shoal_cli PUBLIC SHOAL_VERSION="${PROJECT_VERSION}")
 target_compile_options(shoal_cli PRIVATE -O1)  # It runs once, and compiles sooner.
 

@@ -112,7 +112,9 @@ void Arguments::parse(std::span<const std::string> words) {
       throw invalid(fmt::format("--{} needs a value", flag.names[0]),
                     "if a shell variable gives it, check that the variable is set");
     }
-    given_[flag.names[0]] = std::move(values);
+    Values& kept = given_[flag.names[0]];
+    if (!flag.repeats_add_up) kept.clear();
+    kept.insert(kept.end(), values.begin(), values.end());
   }
 }
 
@@ -159,6 +161,10 @@ std::optional<std::string> Arguments::text(std::string_view name) const {
   return has(name) ? std::optional(find(name)->front()) : std::nullopt;
 }
 
+std::vector<std::string> Arguments::texts(std::string_view name) const {
+  return has(name) ? *find(name) : Values{};
+}
+
 std::optional<std::string> Arguments::choice(std::string_view name,
                                              const std::vector<std::string_view>& choices) const {
   const std::optional<std::string> value = text(name);
@@ -170,7 +176,7 @@ std::optional<std::string> Arguments::choice(std::string_view name,
 
 std::vector<int64_t> Arguments::integers(std::string_view name, int64_t least, int64_t most) const {
   std::vector<int64_t> numbers;
-  for (const std::string& value : has(name) ? *find(name) : Values{}) {
+  for (const std::string& value : texts(name)) {
     numbers.push_back(parse_integer(fmt::format("--{}", name), value, least, most));
   }
   return numbers;
@@ -183,7 +189,7 @@ std::optional<int64_t> Arguments::integer(std::string_view name, int64_t least,
 
 std::vector<double> Arguments::numbers(std::string_view name, double least, double most) const {
   std::vector<double> numbers;
-  for (const std::string& value : has(name) ? *find(name) : Values{}) {
+  for (const std::string& value : texts(name)) {
     numbers.push_back(parse_number(fmt::format("--{}", name), value, least, most));
   }
   return numbers;

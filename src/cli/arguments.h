@@ -19,6 +19,7 @@ class Arguments {
 
   bool has(std::string_view name) const { return find(name) != nullptr; }
   std::optional<std::string> text(std::string_view name) const;
+  std::vector<std::string> texts(std::string_view name) const;
   std::optional<std::string> choice(std::string_view name,
                                     const std::vector<std::string_view>& choices) const;
   std::optional<int64_t> integer(std::string_view name, int64_t least, int64_t most) const;

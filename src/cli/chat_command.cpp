@@ -114,7 +114,7 @@ client::ChatSession open_session(const Arguments& arguments) {
   settings.max_tokens = arguments.integer("max-tokens", 1, INT32_MAX);
   if (const auto mode = arguments.choice("thinking", {"on", "off"}))
     settings.thinking = mode == "on";
-  const http::Url url = client::parse_server_url(arguments.text("url").value_or("127.0.0.1:30000"));
+  const http::Url url = http::parse_server_url(arguments.text("url").value_or("127.0.0.1:30000"));
   return {http::Client(url, arguments.text("api-key").value_or(""), timeout), std::move(settings)};
 }
 

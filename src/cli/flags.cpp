@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/error.h"
+#include "cli/tool_commands.h"
 #include "plan/nearest.h"
 
 namespace shoal {
@@ -67,7 +68,7 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 std::vector<Flag> flags_of(const FlagRule& rule) {
   std::vector<Flag> flags;
   for (const std::string_view entry : split(rule.flags, ' ')) {
-    const size_t mark = entry.find_first_of("=+*");
+    const size_t mark = entry.find_first_of("=+*&");
     Flag& flag = flags.emplace_back(Flag{.names = split(entry.substr(0, mark), '|'),
                                          .treatment = rule.treatment,
                                          .text = rule.text});
@@ -75,12 +76,16 @@ std::vector<Flag> flags_of(const FlagRule& rule) {
     flag.arity = entry[mark] == '='   ? Arity::kOne
                  : entry[mark] == '+' ? Arity::kOneOrMore
                                       : Arity::kAny;
+    flag.repeats_add_up = entry[mark] == '&';
     flag.detail = entry.substr(mark + 1);
   }
   return flags;
 }
 
 std::vector<FlagSection> flag_table(Command command) {
+  if (command == Command::kBench) return bench_flag_table();
+  if (command == Command::kExperts) return experts_flag_table();
+  if (command == Command::kRouter) return router_flag_table();
   if (command == Command::kChat) return chat_flag_table();
   return command == Command::kVerify ? verify_flag_table() : flag_table();
 }

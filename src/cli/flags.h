@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <string_view>
@@ -7,7 +8,9 @@
 
 namespace shoal {
 
-enum class Command { kServe, kPlan, kVerify, kChat };
+enum class Command { kServe, kPlan, kVerify, kChat, kBench, kExperts, kRouter };
+inline constexpr std::array<std::string_view, 7> kCommandNames{"serve", "plan",    "verify", "chat",
+                                                               "bench", "experts", "router"};
 
 enum class Treatment {
   kHonoured,
@@ -20,8 +23,9 @@ enum class Treatment {
 // One row of the table: flags that are treated alike, for one reason.
 //
 // `flags` is a space-separated list of `name|alias`, each followed by what it takes: nothing for a
-// switch, `=` for one value, `+` for one or more, `*` for any number. After that comes the value's
-// name for --help or, for flags that can be refused, the values that ask for nothing.
+// switch, `=` for one value, `+` for one or more, `*` for any number, `&` for any number where
+// repeats add up. After that comes the value's name for --help or, for flags that can be refused,
+// the values that ask for nothing.
 struct FlagRule {
   Treatment treatment;
   std::string_view flags;
@@ -53,6 +57,7 @@ struct Flag {
   Treatment treatment = Treatment::kHonoured;
   std::string_view text;
   bool for_ranks = false;
+  bool repeats_add_up = false;
 };
 
 std::vector<Flag> flags_of(const FlagRule& rule);

@@ -4,10 +4,10 @@
 
 #include <future>
 
-#include "api/errors.h"
 #include "cli/network.h"
 #include "cli/node.h"
 #include "cli/stop_signals.h"
+#include "http/json_reply.h"
 #include "http/server.h"
 
 namespace shoal {
@@ -25,18 +25,18 @@ class HealthOnly final : public http::Handler {
     return std::make_unique<http::ReadyReply>(answer(request.path));
   }
   http::Piece refuse(int status, const std::string& reason) override {
-    return api::error_piece(invalid(reason), status);
+    return http::error_piece(invalid(reason), status);
   }
 
  private:
   http::Piece answer(const std::string& path) {
     if (!path.starts_with("/health")) {
-      return api::error_piece(
+      return http::error_piece(
           {ErrorKind::kNotFound, "this node answers only /health", "send requests to node 0"});
     }
     const std::scoped_lock lock(mutex_);
     if (phase_ == cluster::kServing) return {};
-    return api::error_piece({ErrorKind::kUnavailable, "the server is " + phase_});
+    return http::error_piece({ErrorKind::kUnavailable, "the server is " + phase_});
   }
 
   std::mutex mutex_;

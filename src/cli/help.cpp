@@ -31,6 +31,17 @@ std::pair<const char*, const char*> frame_of(Command command) {
     return {"verify --url URL (--against URL | --record FILE | --save FILE)",
             "Exit codes: 0 agrees, 1 differs or fails, 2 bad usage or file."};
   }
+  if (command == Command::kBench) {
+    return {"bench --url URL", "Exit codes: 0 all succeeded, 1 some failed, 2 bad usage or file."};
+  }
+  if (command == Command::kExperts) {
+    return {"experts FILE [--output FILE.svg]",
+            "Balancedness is the ranks' mean load over their largest."};
+  }
+  if (command == Command::kRouter) {
+    return {"router (--worker-urls URL... | --prefill URL [PORT] --decode URL)",
+            "Each flag for workers may be repeated."};
+  }
   if (command == Command::kChat) {
     return {"chat [--url URL]", "Each line of input is a message, and only answers go to stdout."};
   }
@@ -44,11 +55,14 @@ std::string general_help() {
   return "Shoal serves DeepSeek- and Kimi-class models, with SGLang's flags and HTTP API.\n\n"
          "usage: shoal serve --model-path PATH [flags]   start a server\n"
          "       shoal plan --model-path PATH [flags]    say whether those flags fit\n"
+         "       shoal router --worker-urls URL...       spread requests over servers\n"
          "       shoal chat [--url URL] [flags]          talk to a running server\n"
          "       shoal verify --url URL [flags]          check a server's answers\n"
+         "       shoal bench --url URL [flags]           measure a server's speed\n"
+         "       shoal experts FILE [flags]              draw the recorded load on experts\n"
          "       shoal flags                             list every flag, as Markdown\n"
          "       shoal --version\n\n"
-         "Add --help to serve, plan, chat or verify for its flags.\n";
+         "Add --help to a command for its flags.\n";
 }
 
 std::string command_help(Command command) {

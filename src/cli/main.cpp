@@ -1,9 +1,8 @@
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
-
 #include "cli/commands.h"
 #include "cli/help.h"
+#include "cli/log.h"
 #include "cli/node.h"
+#include "cli/tool_commands.h"
 
 namespace shoal {
 namespace {
@@ -24,8 +23,12 @@ void run_command(Command command, std::span<const std::string> words,
   }
   const Environment environment = read_variable;
   const Arguments arguments(command, words, environment);
-  if (command == Command::kVerify) {
-    run_verify(arguments);
+  for (const auto& [tool, run_tool] : {std::pair(Command::kVerify, &run_verify),
+                                       {Command::kBench, run_bench},
+                                       {Command::kExperts, run_experts},
+                                       {Command::kRouter, run_router}}) {
+    if (command != tool) continue;
+    run_tool(arguments);
     return;
   }
   if (command == Command::kChat) {
@@ -34,9 +37,7 @@ void run_command(Command command, std::span<const std::string> words,
   }
   const Options options = read_options(arguments);
 
-  spdlog::logger log("shoal", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-  log.set_pattern(command == Command::kServe ? "%Y-%m-%d %H:%M:%S %^%l%$: %v" : "%^%l%$: %v");
-  log.set_level(spdlog::level::from_str(options.log_level));
+  spdlog::logger log = stderr_log(options.log_level, command == Command::kServe);
   const Invocation call{arguments, options, environment, log};
   if (seat) {
     seat->rules = link_rules(call);
@@ -53,14 +54,13 @@ void run_command(Command command, std::span<const std::string> words,
 void run(std::span<const std::string> words) {
   if (words.empty()) throw invalid("no command was given", "see `shoal --help`");
   const std::string& first = words.front();
-  if (first == "serve" || first == "plan") {
-    run_command(first == "serve" ? Command::kServe : Command::kPlan, words.subspan(1));
+  const auto* named = std::ranges::find(kCommandNames, first);
+  if (named != kCommandNames.end()) {
+    run_command(static_cast<Command>(named - kCommandNames.begin()), words.subspan(1));
   } else if (first == "rank") {
     std::span<const std::string> flags = words.subspan(1);
     const RankSeat seat = take_rank_seat(flags);
     run_command(Command::kServe, flags, seat);
-  } else if (first == "verify" || first == "chat") {
-    run_command(first == "chat" ? Command::kChat : Command::kVerify, words.subspan(1));
   } else if (first == "flags") {
     fmt::print("{}", flags_page());
   } else if (first == "--version") {

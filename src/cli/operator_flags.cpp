@@ -56,8 +56,8 @@ api::MetricLabels read_labels(const Arguments& arguments) {
 
 }  // namespace
 
-api::Keys read_keys(const Arguments& arguments) {
-  api::Keys keys;
+http::Keys read_keys(const Arguments& arguments) {
+  http::Keys keys;
   keys.user = read_key(arguments, "api-key");
   keys.admin = read_key(arguments, "admin-api-key");
   return keys;

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "api/access.h"
 #include "api/monitoring_options.h"
 #include "api/priority.h"
 #include "api/reply_options.h"
 #include "cli/arguments.h"
+#include "http/access.h"
 #include "plan/options.h"
 
 namespace shoal {
@@ -57,7 +57,7 @@ struct ServerOptions {
   bool overlap = true;
   bool adaptive_drafts = true;
   QueueOptions queue;
-  api::Keys keys;
+  http::Keys keys;
   api::MonitoringOptions monitoring;
 };
 

@@ -42,7 +42,7 @@ void check_usage(const Arguments& arguments) {
 RemoteServer server_at(const Arguments& arguments, std::string_view flag) {
   const std::chrono::duration<double> timeout(
       arguments.number("timeout", 0.001, 86400).value_or(kUsualTimeoutSeconds));
-  return RemoteServer(http::Client(client::parse_server_url(*arguments.text(flag)),
+  return RemoteServer(http::Client(http::parse_server_url(*arguments.text(flag)),
                                    arguments.text("api-key").value_or(""), timeout));
 }
 

@@ -1,6 +1,7 @@
 #include "client/chat_session.h"
 
 #include "client/server_reply.h"
+#include "http/events.h"
 
 namespace shoal::client {
 namespace {
@@ -13,19 +14,6 @@ constexpr const char* kIfRefused = "if the conversation is too long, type /clear
 
 double seconds_between(Clock::time_point from, Clock::time_point to) {
   return std::chrono::duration<double>(to - from).count();
-}
-
-// Calls `take` with the data of each whole server-sent event, and leaves the rest in `bytes`.
-void take_events(std::string& bytes, const std::function<void(const std::string&)>& take) {
-  constexpr std::string_view kData = "data:";
-  size_t begin = 0;
-  for (size_t end = 0; (end = bytes.find('\n', begin)) != std::string::npos; begin = end + 1) {
-    const std::string_view line = std::string_view(bytes).substr(begin, end - begin);
-    if (line.starts_with(kData) && line.find('{') != std::string_view::npos) {
-      take(std::string(line.substr(kData.size())));
-    }
-  }
-  bytes.erase(0, begin);
 }
 
 // Notes a chunk's finish and usage in `turn`.
@@ -44,12 +32,7 @@ ChatDelta read_chunk(const json& chunk, ChatTurn& turn) {
 
 ChatSession::ChatSession(http::Client client, ChatSettings settings)
     : client_(std::move(client)), settings_(std::move(settings)) {
-  const std::string source = client_.url().text() + "/v1/models";
-  const http::Response reply = client_.get("/v1/models");
-  require_success(source, reply, kCheckKind);
-  model_ = read_body(source, reply.body, [](const json& list) {
-    return list.at("data").at(0).at("id").get<std::string>();
-  });
+  model_ = served_model(client_);
   clear();
 }
 
@@ -79,7 +62,8 @@ ChatTurn ChatSession::say(const std::string& text,
   std::optional<Clock::time_point> first_token;
   ChatTurn turn;
   std::string content;
-  const auto take_event = [&](const std::string& data) {
+  const auto take_event = [&](std::string_view data) {
+    if (data == http::kLastEvent) return;
     const ChatDelta delta = read_body(source, data, [&](const json& chunk) {
       if (chunk.contains("error")) throw failure("the reply failed: " + quoted_reason(data));
       return read_chunk(chunk, turn);
@@ -90,8 +74,11 @@ ChatTurn ChatSession::say(const std::string& text,
     show(delta);
   };
 
-  std::string unread;
-  const auto take_bytes = [&](std::string_view bytes) { take_events(unread += bytes, take_event); };
+  http::EventBuffer events;
+  const auto take_bytes = [&](std::string_view bytes) {
+    const std::string whole = events.add(bytes);
+    std::ranges::for_each(http::event_data(whole), take_event);
+  };
   const std::string body =
       request_for(message).dump(-1, ' ', false, json::error_handler_t::replace);
   if (const auto reply = client_.post_streamed(kChatRoute, body, take_bytes, interrupted)) {

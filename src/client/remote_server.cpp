@@ -27,14 +27,6 @@ void add_predictions(const json& meta, const std::string& side, size_t first, An
 
 }  // namespace
 
-http::Url parse_server_url(std::string_view text) {
-  http::Url url = http::parse_url(text);
-  for (const std::string_view route : {"/generate", "/completions", "/chat", "/v1"}) {
-    if (url.path.ends_with(route)) url.path.resize(url.path.size() - route.size());
-  }
-  return url;
-}
-
 ModelIdentity RemoteServer::model() const {
   std::string route = "/get_model_info";
   http::Response reply = client_.get(route);

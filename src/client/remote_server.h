@@ -7,9 +7,6 @@
 
 namespace shoal::client {
 
-// As http::parse_url, but it also takes the URL of /v1 or of a generating route.
-http::Url parse_server_url(std::string_view text);
-
 // A server with SGLang's native API. Threads may share it. A call that fails throws an Error that
 // names the server.
 class RemoteServer {

@@ -16,9 +16,9 @@ const char* remedy_for(int status, const char* if_refused) {
 
 }  // namespace
 
-std::string quoted_reason(const std::string& body) {
+std::string quoted_reason(std::string_view body) {
   const json parsed = json::parse(body, nullptr, false);
-  std::string reason = body;
+  std::string reason(body);
   for (const char* path : {"/error", "/message", "/error/message"}) {
     const json::json_pointer at(path);
     if (parsed.contains(at) && parsed[at].is_string()) reason = parsed[at].get<std::string>();
@@ -35,6 +35,15 @@ void require_success(const std::string& source, const http::Response& reply,
   if (reply.status == 200) return;
   throw failure(fmt::format("{} answered {}: {}", source, reply.status, quoted_reason(reply.body)),
                 remedy_for(reply.status, if_refused));
+}
+
+std::string served_model(const http::Client& client) {
+  const std::string source = client.url().text() + "/v1/models";
+  const http::Response reply = client.get("/v1/models");
+  require_success(source, reply, kCheckKind);
+  return read_body(source, reply.body, [](const json& list) {
+    return list.at("data").at(0).at("id").get<std::string>();
+  });
 }
 
 }  // namespace shoal::client

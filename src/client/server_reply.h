@@ -9,11 +9,14 @@ namespace shoal::client {
 inline constexpr const char* kCheckKind = "check that the URL is that of a Shoal or SGLang server";
 
 // The reason in an error's body, quoted so that it cannot drive a terminal.
-std::string quoted_reason(const std::string& body);
+std::string quoted_reason(std::string_view body);
 std::string text_or_empty(const nlohmann::json& object, const char* key);
 // Throws unless the status is 200. `if_refused` is the remedy for a 400.
 void require_success(const std::string& source, const http::Response& reply,
                      const char* if_refused);
+
+// The first model that the server lists.
+std::string served_model(const http::Client& client);
 
 // Gives what `read` makes of a body's JSON.
 template <class Read>

@@ -1,7 +1,7 @@
 #include "client/verify_record.h"
 
-#include "base/files.h"
 #include "base/output_file.h"
+#include "base/text_file.h"
 #include "client/answer_json.h"
 
 namespace shoal::client {
@@ -70,10 +70,7 @@ Record read_record(const json& file, const std::string& name) {
 }  // namespace
 
 Record load_record(const fs::path& path) {
-  const std::string text = read_file(path);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw invalid(fmt::format("{:?} is in UTF-16", path.string()), "save it as UTF-8");
-  }
+  const std::string text = read_text_file(path);
   return read_json([&] { return read_record(json::parse(text), path.string()); },
                    [&](const std::string& reason) {
                      return invalid(fmt::format("{:?} is cut short, damaged or not a record: {}",

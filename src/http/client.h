@@ -1,26 +1,17 @@
 #pragma once
 
 #include <chrono>
-#include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "http/url.h"
+
 namespace shoal::http {
 
-// Where a server's routes start.
-struct Url {
-  std::string host;  // An IPv6 address has no brackets.
-  uint16_t port = 80;
-  std::string path;  // Empty, or a prefix such as "/proxy".
-
-  std::string authority() const;
-  std::string text() const { return "http://" + authority() + path; }
-};
-
-// The scheme and the port may be left out. Throws an Error for anything but plain HTTP.
-Url parse_url(std::string_view text);
+class AsyncClient;
 
 struct Response {
   int status = 0;
@@ -31,7 +22,7 @@ struct Response {
 class Client {
  public:
   // `timeout` bounds each call, from the name's look-up to the reply's last byte.
-  Client(Url url, std::string bearer_token, std::chrono::duration<double> timeout);
+  Client(Url url, std::string_view key, std::chrono::duration<double> timeout);
 
   const Url& url() const { return url_; }
   // Any status is a response. Both throw an Error if none arrives whole and in time.
@@ -57,8 +48,9 @@ class Client {
                                const Stream& stream) const;
 
   Url url_;
-  std::string bearer_token_;
+  std::string authorization_;
   std::chrono::duration<double> timeout_;
+  std::shared_ptr<AsyncClient> network_;
 };
 
 }  // namespace shoal::http

@@ -10,7 +10,8 @@ namespace shoal::http {
 
 struct Request {
   std::string method;
-  std::string path;  // Percent-decoded, without the query.
+  std::string target;  // The path and the query, as they were sent.
+  std::string path;    // Percent-decoded, without the query.
   std::string content_type;
   std::string authorization;
   std::string body;

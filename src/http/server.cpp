@@ -7,11 +7,11 @@
 #include <boost/asio.hpp>
 #include <boost/beast/core.hpp>
 #include <boost/beast/http.hpp>
-#include <charconv>
 #include <thread>
 
 #include "base/error.h"
 #include "base/units.h"
+#include "http/url.h"
 
 namespace shoal::http {
 namespace {
@@ -46,24 +46,6 @@ struct Shared {
 
   bool crowded() const { return Clock::now() - starved_at.load() < 1s; }
 };
-
-std::string decode_path(std::string_view target) {
-  target = target.substr(0, target.find('?'));
-  std::string path;
-  for (size_t i = 0; i < target.size(); ++i) {
-    uint8_t byte = target[i];
-    if (byte == '%' && i + 2 < target.size()) {
-      uint8_t escaped = 0;
-      const char* digits = target.data() + i + 1;
-      if (std::from_chars(digits, digits + 2, escaped, 16).ptr == digits + 2) {
-        byte = escaped;
-        i += 2;
-      }
-    }
-    path += static_cast<char>(byte);
-  }
-  return path;
-}
 
 // A client whose machine vanishes sends no goodbye. The kernel's probes find that out in 90 s.
 void probe_when_silent(tcp::socket& socket) {
@@ -137,7 +119,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
                       .chunked = message.version() >= 11,
                       .body = message.method() != wire::verb::head};
     Request request{.method = message.method_string(),
-                    .path = decode_path(message.target()),
+                    .target = message.target(),
+                    .path = path_of(message.target()),
                     .content_type = message[wire::field::content_type],
                     .authorization = message[wire::field::authorization],
                     .body = std::move(message.body())};

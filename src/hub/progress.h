@@ -5,10 +5,11 @@
 #include <mutex>
 #include <string>
 
+#include "base/progress_bar.h"
+
 namespace shoal {
 
-// Reports a download on stderr: one line redrawn on a terminal, and occasional lines elsewhere.
-// Thread-safe.
+// Reports a download on stderr. Thread-safe.
 class Progress {
  public:
   Progress(std::string label, int64_t total_bytes, bool visible);
@@ -27,11 +28,10 @@ class Progress {
   std::string label_;
   int64_t total_bytes_;
   bool visible_;
-  bool terminal_;
   Clock::time_point started_ = Clock::now();
 
   std::mutex mutex_;
-  Clock::time_point drawn_;
+  ProgressBar bar_;
   int64_t received_bytes_ = 0;
   int64_t present_bytes_ = 0;
 };

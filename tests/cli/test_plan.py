@@ -4,54 +4,10 @@ import json
 import shlex
 
 import pytest
+from full_size_configs import MODELS, R1
 from shoal_process import run, write_config
 
 GIB = 2**30
-R1 = {
-    "model_type": "deepseek_v3",
-    "vocab_size": 129280,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "num_hidden_layers": 61,
-    "num_nextn_predict_layers": 1,
-    "num_attention_heads": 128,
-    "max_position_embeddings": 163840,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 3,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 2048,
-    "n_group": 8,
-    "topk_group": 4,
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-}
-MODELS = {
-    "r1": R1,
-    "v32": R1
-    | {
-        "model_type": "deepseek_v32",
-        "index_n_heads": 64,
-        "index_head_dim": 128,
-        "index_topk": 2048,
-    },
-    "k2": R1
-    | {
-        "model_type": "kimi_k2",
-        "vocab_size": 163840,
-        "num_attention_heads": 64,
-        "num_nextn_predict_layers": 0,
-        "max_position_embeddings": 131072,
-        "first_k_dense_replace": 1,
-        "n_routed_experts": 384,
-        "n_group": 1,
-        "topk_group": 1,
-    },
-}
 WIDE = "--enable-dp-attention --enable-dp-lm-head --moe-dense-tp-size 1 --enable-deepep-moe"
 K2_DECODE = f"""--gpu h200 {WIDE} --deepep-mode low_latency --disaggregation-mode decode --tp 96
     --dp 96 --nnodes 12 --ep-num-redundant-experts 96 --enable-eplb --enable-two-batch-overlap

@@ -90,19 +90,19 @@ class Client:
         raise AssertionError(f"the load stayed at {load}")
 
 
-class Server(Client):
-    """`shoal serve` on a free loopback port, ready when the constructor returns."""
+class Listener(Client):
+    """A command that serves HTTP. It has logged its address when the constructor returns."""
 
-    def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=(), **options):
-        command = [*wrapper, program, "serve", "--model-path", model, "--port", 0]
-        command += ["--device", device, *flags]
+    def __init__(self, command, **options):
         self.process = subprocess.Popen(
             list(map(str, command)), stderr=subprocess.PIPE, text=True, **options
         )
         self.log = []
         for line in self.process.stderr:
             self.log.append(line)
-            if ready := re.search(r"ready to roll at (http://[\d.]+:(\d+))", line):
+            if ready := re.search(
+                r"(?:ready to roll|router is listening) at (http://[\d.]+:(\d+))", line
+            ):
                 self.url, self.port = ready[1], int(ready[2])
                 break
         else:
@@ -120,6 +120,14 @@ class Server(Client):
     def stop(self):
         self.process.kill()
         self.process.wait()
+
+
+class Server(Listener):
+    """`shoal serve` on a free loopback port, ready when the constructor returns."""
+
+    def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=(), **options):
+        command = [*wrapper, program, "serve", "--model-path", model, "--port", 0]
+        super().__init__([*command, "--device", device, *flags], **options)
 
 
 def tiny_server(folder, *flags, **options):

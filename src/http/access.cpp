@@ -1,4 +1,4 @@
-#include "api/access.h"
+#include "http/access.h"
 
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
@@ -7,9 +7,8 @@
 #include <array>
 
 #include "base/ascii.h"
-#include "base/error.h"
 
-namespace shoal::api {
+namespace shoal::http {
 namespace {
 
 using Digest = std::array<unsigned char, SHA256_DIGEST_LENGTH>;
@@ -21,11 +20,7 @@ Digest digest_of(std::string_view text) {
   return digest;
 }
 
-}  // namespace
-
-bool Keys::allow(Access access, std::string_view authorization) const {
-  const std::string& key = access == Access::kAdmin && !admin.empty() ? admin : user;
-  if (access == Access::kAnyone || key.empty()) return true;
+bool carries(std::string_view authorization, std::string_view key) {
   constexpr std::string_view kScheme = "bearer ";
   if (lower_case(authorization.substr(0, kScheme.size())) != kScheme) return false;
   authorization.remove_prefix(
@@ -34,4 +29,14 @@ bool Keys::allow(Access access, std::string_view authorization) const {
   return CRYPTO_memcmp(digest_of(authorization).data(), digest_of(key).data(), sizeof(Digest)) == 0;
 }
 
-}  // namespace shoal::api
+}  // namespace
+
+std::optional<Error> Keys::refusal(Access access, std::string_view authorization) const {
+  const bool needs_admin = access == Access::kAdmin && !admin.empty();
+  const std::string& key = needs_admin ? admin : user;
+  if (access == Access::kAnyone || key.empty() || carries(authorization, key)) return std::nullopt;
+  return invalid(fmt::format("the {}API key is missing or wrong", needs_admin ? "admin " : ""),
+                 "send it as Authorization: Bearer KEY");
+}
+
+}  // namespace shoal::http

@@ -1,6 +1,14 @@
-#include "api/errors.h"
+#include "http/json_reply.h"
 
-namespace shoal::api {
+namespace shoal::http {
+
+std::string to_text(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+Piece json_piece(const Json& value, int status) {
+  return {.status = status, .content_type = "application/json", .bytes = to_text(value)};
+}
 
 int http_status(ErrorKind kind) {
   switch (kind) {
@@ -31,4 +39,9 @@ Json error_body(const Error& error, int status) {
   return body;
 }
 
-}  // namespace shoal::api
+Piece error_piece(const Error& error, std::optional<int> status) {
+  const int code = status.value_or(http_status(error.kind()));
+  return json_piece(error_body(error, code), code);
+}
+
+}  // namespace shoal::http

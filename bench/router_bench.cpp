@@ -1,0 +1,163 @@
+// What the router adds to a request and to a token. Workers answer at once, everything is on
+// loopback, and each call to a worker itself alternates with one through the router.
+
+#include <algorithm>
+
+#include "http/events.h"
+#include "http/server.h"
+#include "router/router.h"
+
+namespace shoal {
+namespace {
+
+using router::Role;
+using Clock = std::chrono::steady_clock;
+
+constexpr int kSamples = 3000;
+
+// POST gives one event. GET /v1/stream gives another for each emit().
+class Worker final : public http::Handler {
+ public:
+  http::Url url() const { return {"127.0.0.1", server_.port()}; }
+
+  void emit() {
+    const std::scoped_lock lock(mutex_);
+    ++owed_;
+    wake_();
+  }
+
+  std::unique_ptr<http::Reply> handle(const http::Request& request, http::Wake wake) override {
+    if (request.path != "/v1/stream") return std::make_unique<http::ReadyReply>(event(true));
+    const std::scoped_lock lock(mutex_);
+    wake_ = std::move(wake);
+    owed_ = 1;
+    return std::make_unique<Stream>(owed_);
+  }
+
+  http::Piece refuse(int status, const std::string& /*reason*/) override { return {status}; }
+
+ private:
+  static http::Piece event(bool last) {
+    return {200, "text/event-stream", http::event_of(R"({"text": " token"})"), last};
+  }
+
+  class Stream final : public http::Reply {
+   public:
+    explicit Stream(std::atomic<int>& owed) : owed_(owed) {}
+    std::optional<http::Piece> next() override {
+      return owed_.exchange(0) > 0 ? std::optional(event(false)) : std::nullopt;
+    }
+
+   private:
+    std::atomic<int>& owed_;
+  };
+
+  std::mutex mutex_;
+  http::Wake wake_;
+  std::atomic<int> owed_ = 0;
+  http::Server server_{"127.0.0.1", 0, *this};
+};
+
+class RunningRouter {
+ public:
+  explicit RunningRouter(std::vector<router::WorkerSpec> workers)
+      : routes_(options_for(std::move(workers)), [](const std::string& /*line*/) {}) {}
+
+  http::Url url() const { return {"127.0.0.1", server_.port()}; }
+
+ private:
+  static router::Options options_for(std::vector<router::WorkerSpec> workers) {
+    router::Options options;
+    options.disaggregated = workers[0].role != Role::kRegular;
+    options.workers = std::move(workers);
+    options.health.enabled = false;
+    return options;
+  }
+
+  router::Router routes_;
+  http::Server server_{"127.0.0.1", 0, routes_};
+};
+
+class Caller {
+ public:
+  http::Exchange start(const http::Url& server, std::shared_ptr<const std::string> body) {
+    http::Call call{.timeout = http::Seconds(600)};
+    call.server = server;
+    call.method = body ? "POST" : "GET";
+    call.target = body ? "/generate" : "/v1/stream";
+    call.body = std::move(body);
+    return network_.start(std::move(call), waiter_.wake_for());
+  }
+
+  void await_event(http::Exchange& exchange) {
+    std::optional<http::Piece> piece;
+    while (!(piece = exchange.next())) waiter_.wait(http::Seconds(1));
+    SHOAL_CHECK(piece->status == 200, "{}", piece->bytes);
+  }
+
+ private:
+  http::AsyncClient network_{1};
+  http::Waiter waiter_;
+};
+
+// `step` is told whether to go through the router. `prepare` is not timed.
+void compare(
+    const std::string& name, const std::function<void(bool)>& step,
+    const std::function<void()>& prepare = [] {}) {
+  std::array<std::vector<double>, 2> milliseconds;
+  for (int i = 0; i < 2 * kSamples; ++i) {
+    prepare();
+    const Clock::time_point start = Clock::now();
+    step(i % 2 == 1);
+    milliseconds[i % 2].push_back(1000 * http::Seconds(Clock::now() - start).count());
+  }
+  fmt::print("{:<38}", name);
+  for (std::vector<double>& side : milliseconds) std::ranges::sort(side);
+  for (const int percentile : {50, 99}) {
+    const auto& [direct, routed] = milliseconds;
+    const int at = kSamples * percentile / 100;
+    fmt::print("  {:>8.3f} {:>8.3f}", direct[at], routed[at] - direct[at]);
+  }
+  fmt::print("\n");
+}
+
+void run() {
+  std::array<Worker, 2> workers;
+  const RunningRouter regular({{workers[0].url()}, {workers[1].url()}});
+  const RunningRouter apart(
+      {{workers[0].url(), Role::kPrefill}, {workers[1].url(), Role::kDecode}});
+  Caller caller;
+  fmt::print("{:<38}  {:>8} {:>8}  {:>8} {:>8}\n", "milliseconds", "p50", "added", "p99", "added");
+  int64_t prompts = 0;
+  for (const auto& [name, router] :
+       {std::pair("two workers", &regular), {"prefill and decode", &apart}}) {
+    for (const int kib : {4, 32, 512}) {
+      std::shared_ptr<const std::string> body;
+      compare(
+          fmt::format("{}, a {} KiB prompt", name, kib),
+          [&](bool routed) {
+            http::Exchange exchange = caller.start(routed ? router->url() : workers[1].url(), body);
+            caller.await_event(exchange);
+          },
+          [&] {  // A new prompt is the prefix memory's slowest case.
+            body = std::make_shared<std::string>(
+                fmt::format(R"({{"text": "{:<{}}"}})", ++prompts, kib << 10));
+          });
+    }
+  }
+
+  const RunningRouter single({{workers[1].url()}});
+  std::array streams{caller.start(workers[0].url(), nullptr), caller.start(single.url(), nullptr)};
+  for (http::Exchange& stream : streams) caller.await_event(stream);
+  compare("a later token", [&](bool routed) {
+    workers[routed ? 1 : 0].emit();
+    caller.await_event(streams[routed ? 1 : 0]);
+  });
+}
+
+}  // namespace
+}  // namespace shoal
+
+int main() {  // NOLINT(bugprone-exception-escape): an error may end a benchmark.
+  shoal::run();
+}

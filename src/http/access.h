@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace shoal::http {
+
+// Who may call a route.
+enum class Access { kAnyone, kUser, kAdmin };
+
+// Bearer tokens. An empty one asks for nothing.
+struct Keys {
+  std::string user;
+  std::string admin;  // Without it, admin routes take the user's key.
+
+  // The error for a 401, unless the Authorization header will do. The time taken does not depend on
+  // how much of a key it has right.
+  std::optional<Error> refusal(Access access, std::string_view authorization) const;
+};
+
+}  // namespace shoal::http

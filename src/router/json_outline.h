@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+// Finds the parts of JSON text without decoding them, so that a prompt of any size or depth costs
+// one quick pass and reaches the worker byte for byte. Checking those parts is the worker's job.
+namespace shoal::router {
+
+class JsonOutline {
+ public:
+  struct Member {
+    std::string_view key;  // Between its quotes, with any escapes.
+    std::string_view value;
+  };
+
+  // Nothing, unless `text` looks like one object. The outline points into it.
+  static std::optional<JsonOutline> of(std::string_view text);
+
+  const std::vector<Member>& members() const { return members_; }
+  // The text of the key's last value. Empty if it is absent or null.
+  std::string_view operator[](std::string_view key) const;
+
+ private:
+  std::vector<Member> members_;
+};
+
+// How many items the text of a list has.
+size_t count_items(std::string_view list);
+
+}  // namespace shoal::router

@@ -1,0 +1,68 @@
+#include "router/request_body.h"
+
+#include <fmt/ranges.h>
+
+#include <random>
+
+#include "base/trim.h"
+
+namespace shoal::router {
+namespace {
+
+constexpr size_t kMostPrompts = 1 << 16;
+
+// Nothing for one prompt, which may itself be a list of token ids.
+std::optional<size_t> batch_size(const JsonOutline& body) {
+  for (const char* key : {"text", "input_ids", "prompt"}) {
+    if (!body[key].starts_with('[')) continue;
+    const std::string_view first = trimmed(body[key].substr(1));
+    if (first.starts_with('"') || first.starts_with('[')) return count_items(body[key]);
+  }
+  return std::nullopt;
+}
+
+// From 0 to 2^63 - 1. Whoever knows a room can claim its KV, so it must not be guessable.
+uint64_t new_room() {
+  thread_local std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>(0, INT64_MAX)(entropy);
+}
+
+}  // namespace
+
+std::string_view prompt_of(const JsonOutline& body) {
+  for (const char* key : {"text", "input_ids", "messages", "prompt"}) {
+    if (!body[key].empty()) return body[key].substr(1);
+  }
+  return {};
+}
+
+bool wants_logprobs(const JsonOutline& body) {
+  return body["return_logprob"].find("true") != std::string_view::npos;
+}
+
+std::string with_bootstrap(const JsonOutline& body, const WorkerSpec& prefill) {
+  const std::optional<size_t> batch = batch_size(body);
+  if (batch > kMostPrompts) {
+    throw invalid(fmt::format("the request has {} prompts", *batch),
+                  fmt::format("send at most {} at a time", kMostPrompts));
+  }
+  const auto for_each_prompt = [&](const auto& value) {
+    std::vector<std::string> values(batch.value_or(1));
+    std::ranges::generate(values, value);
+    return batch ? fmt::format("[{}]", fmt::join(values, ",")) : values[0];
+  };
+
+  std::string text = "{";
+  for (const auto& [key, value] : body.members()) {
+    if (key == "bootstrap_host" || key == "bootstrap_port" || key == "bootstrap_room") continue;
+    text.append("\"").append(key).append("\":").append(value).append(",");
+  }
+  const std::optional<uint16_t> port = prefill.bootstrap_port;
+  return std::move(text) +
+         fmt::format(R"("bootstrap_host":{},"bootstrap_port":{},"bootstrap_room":{}}})",
+                     for_each_prompt([&] { return fmt::format("{:?}", prefill.url.host); }),
+                     for_each_prompt([&] { return port ? std::to_string(*port) : "null"; }),
+                     for_each_prompt([] { return std::to_string(new_room()); }));
+}
+
+}  // namespace shoal::router

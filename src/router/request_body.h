@@ -1,0 +1,18 @@
+#pragma once
+
+#include "router/json_outline.h"
+#include "router/options.h"
+
+// What the router reads in a generating request, and what it adds.
+namespace shoal::router {
+
+// The JSON text of the prompt, in whichever form it has, less its opening bracket or quote.
+std::string_view prompt_of(const JsonOutline& body);
+
+bool wants_logprobs(const JsonOutline& body);
+
+// The body with a new room on `prefill`, in place of any that the client named. A batch gets lists.
+// Throws an Error for a batch that is too large.
+std::string with_bootstrap(const JsonOutline& body, const WorkerSpec& prefill);
+
+}  // namespace shoal::router
