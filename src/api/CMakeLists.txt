@@ -7,5 +7,6 @@ shoal_library(api
 
 find_package(prometheus-cpp REQUIRED)
 find_package(spdlog REQUIRED)
-target_sources(shoal_api PRIVATE metrics.cpp request_log.cpp request_watch.cpp)
+target_sources(shoal_api PRIVATE
+  expert_recorder.cpp metrics.cpp rendezvous.cpp request_log.cpp request_watch.cpp)
 target_link_libraries(shoal_api PUBLIC prometheus-cpp::core PRIVATE spdlog::spdlog)

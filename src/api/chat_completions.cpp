@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "api/chat_format.h"
+#include "api/rendezvous.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
 #include "api/tools.h"
@@ -177,6 +178,7 @@ ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake 
       .defaults = service.options.chat_defaults};
   TaskList list;
   add_tasks(service, body, dialect, body["messages"], std::move(common), list);
+  read_rendezvous(service, body, list.tasks);
   return generate_when_compiled(service, std::move(list.tasks), std::move(format),
                                 body["stream"].flag(false), std::move(wake));
 }

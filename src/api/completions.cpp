@@ -2,6 +2,7 @@
 
 #include "api/constraints.h"
 #include "api/openai.h"
+#include "api/rendezvous.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
 
@@ -110,6 +111,7 @@ ReplyPtr completions(const Service& service, const Field& body, http::Wake wake)
       format->add_choice(prompt, list.tasks[i].request.prompt);
     }
   }
+  read_rendezvous(service, body, list.tasks);
   return generate_when_compiled(service, std::move(list.tasks), std::move(format),
                                 body["stream"].flag(false), std::move(wake));
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/constraints.h"
+#include "api/rendezvous.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
 
@@ -47,11 +48,12 @@ void refuse_unknown_keys(const Field& params) {
   }
 }
 
-Json finish_reason(const Output& output) {
+Json finish_reason(const Output& output, Handover handover) {
   if (!output.finish) return nullptr;
   const Finish& finish = *output.finish;
   if (finish.reason == Finish::Reason::kLength) {
-    return {{"type", "length"}, {"length", output.tokens.size()}};
+    return {{"type", "length"},
+            {"length", handover == Handover::kSends ? 0 : output.tokens.size()}};
   }
   if (finish.reason == Finish::Reason::kAborted) {
     return {{"type", "abort"},
@@ -130,7 +132,7 @@ class NativeFormat final : public Format {
   Json result(const Choice& choice, const Sent& skipped, size_t skipped_ids) const {
     const Output& total = choice.total;
     Json meta{{"id", choice.id},
-              {"finish_reason", finish_reason(total)},
+              {"finish_reason", finish_reason(total, options_.handover)},
               {"prompt_tokens", choice.prompt.size()},
               {"completion_tokens", total.tokens.size()},
               {"cached_tokens", total.cached_tokens},
@@ -145,6 +147,8 @@ class NativeFormat final : public Format {
       } else {
         add_scores(meta, "input", {}, *params, {});
       }
+      // Routers put the prefill server's list in front of this one.
+      if (choice.was_handed_over) meta["input_token_logprobs"] = Json::array();
       add_scores(meta, "output", std::span(total.scores).subspan(skipped.tokens), *params, {});
     }
     if (total.finish) meta["e2e_latency"] = choice.seconds;
@@ -228,6 +232,7 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake) {
   auto format = std::make_unique<NativeFormat>(
       service.options, is_batch(input) || list.tasks.size() > 1,
       named.flag(false) && service.tokenizer ? &*service.tokenizer : nullptr);
+  read_rendezvous(service, body, list.tasks);
   return generate_when_compiled(service, std::move(list.tasks), std::move(format),
                                 body["stream"].flag(false), std::move(wake));
 }

@@ -41,14 +41,16 @@ class Generation final : public http::Reply {
     std::vector<Submission> submissions;
     for (Task& task : tasks) {
       const int64_t index = std::ssize(choices_);
-      choices_.push_back(
-          {index, task.id, task.request.prompt, task.request.logprobs, task.stream_interval});
+      choices_.push_back({index, task.id, task.request.prompt, task.request.logprobs,
+                          task.stream_interval,
+                          task.rendezvous && service.options.handover == Handover::kReceives});
       Submission& submission = submissions.emplace_back(
           Submission{.name = task.id,
                      .request = std::move(task.request),
                      .keep_stop_token_text = task.text.no_stop_trim,
                      .group = task.group,
                      .grammar = std::move(task.matcher),
+                     .rendezvous = std::move(task.rendezvous),
                      .sink = [this, index](Output output) { receive(index, std::move(output)); }});
       if (service.tokenizer) submission.text.emplace(*service.tokenizer, task.text);
     }

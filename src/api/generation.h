@@ -16,6 +16,7 @@ struct Task {
   TextOptions text;
   int64_t stream_interval = 1;  // Tokens an event.
   std::optional<int64_t> group;
+  std::optional<Rendezvous> rendezvous;
   std::shared_ptr<const GrammarSource> grammar;
   std::shared_ptr<GrammarMatcher> matcher;  // Once that is compiled.
 };
@@ -27,6 +28,7 @@ struct Choice {
   std::vector<TokenId> prompt;
   std::optional<LogprobParams> logprobs;
   int64_t stream_interval = 1;
+  bool was_handed_over = false;  // By a prefill server.
   Output total;
   double seconds = 0;  // Since the request came.
 };

@@ -74,6 +74,8 @@ std::vector<GroupFigure> figures_of(const GroupStatus& group, const ServiceOptio
        group.recent.drafts.tokens_per_step()},
       {"spec_accept_rate", Gauge, "The kept share of recent drafts.",
        group.recent.drafts.kept_share()},
+      {"num_overlapped_steps_total", Counter, "Steps that ran as two halves.",
+       count(group.halved_steps)},
       {"evicted_tokens_total", Counter, "Tokens pushed out of the prefix cache.",
        count(load.evicted_pages * service.page_size)},
       {"realtime_tokens_total", Counter, kProgress, count(load.prompt_tokens - load.cached_tokens),
@@ -83,11 +85,43 @@ std::vector<GroupFigure> figures_of(const GroupStatus& group, const ServiceOptio
   };
 }
 
+std::vector<GroupFigure> figures_of(const BalanceStatus& balance) {
+  return {
+      {"eplb_balancedness", MetricType::Gauge, "The ranks' mean load over the largest, lately.",
+       balance.balancedness},
+      {"eplb_moved_experts_total", MetricType::Counter,
+       "Experts copied to a rank that lacked them.", static_cast<double>(balance.moved_experts)}};
+}
+
+std::vector<GroupFigure> figures_of(const CourierStatus& courier, bool sends) {
+  using enum MetricType;
+  const auto count = [](int64_t value) { return static_cast<double>(value); };
+  std::vector<GroupFigure> figures{
+      {sends ? "num_prefill_prealloc_queue_reqs" : "num_decode_prealloc_queue_reqs", Gauge,
+       "Requests waiting for the decode server's pages.", count(courier.waiting)},
+      {sends ? "num_prefill_inflight_queue_reqs" : "num_decode_transfer_queue_reqs", Gauge,
+       "Requests being computed or moved.", count(courier.moving)},
+      {"num_bootstrap_failed_reqs_total", Counter, "Requests that ended while waiting.",
+       count(courier.failed_waiting)},
+      {"num_transfer_failed_reqs_total", Counter, "Requests that ended on their way.",
+       count(courier.failed_moving)}};
+  if (sends) return figures;
+  const double seconds = courier.last_seconds;
+  figures.push_back({"kv_transfer_latency_ms", Gauge,
+                     "The time spent reading the last request's pages.", 1e3 * seconds});
+  figures.push_back({"kv_transfer_speed_gb_s", Gauge, "Its speed.",
+                     seconds > 0 ? count(courier.last_bytes) / seconds / 1e9 : 0});
+  return figures;
+}
+
 // Makes series that all carry the server's labels.
 class Catalogue {
  public:
   explicit Catalogue(const ServiceOptions& service) : common_(service.monitoring.metrics->labels) {
-    common_.insert({{"model_name", service.model_name}, {"engine_type", "unified"}});
+    const char* type = service.handover == Handover::kNone    ? "unified"
+                       : service.handover == Handover::kSends ? "prefill"
+                                                              : "decode";
+    common_.insert({{"model_name", service.model_name}, {"engine_type", type}});
   }
 
   template <class Builder>
@@ -220,6 +254,17 @@ std::string Metrics::scrape(const EngineStatus& status) const {
     for (const GroupFigure& figure : figures_of(status.groups[group], series_->service)) {
       series_->all.add(families, figure, series_->group_labels[group]);
     }
+  }
+  for (size_t replica = 0; replica < status.balance.size(); ++replica) {
+    const size_t group = replica * status.groups.size() / status.balance.size();
+    for (const GroupFigure& figure : figures_of(status.balance[replica])) {
+      series_->all.add(families, figure, series_->group_labels[group]);
+    }
+  }
+  if (const auto& courier = status.courier) {
+    const bool sends = series_->service.handover == Handover::kSends;
+    for (const GroupFigure& figure : figures_of(*courier, sends))
+      series_->all.add(families, figure, {});
   }
   return prometheus::TextSerializer().Serialize(families);
 }

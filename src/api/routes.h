@@ -12,6 +12,10 @@ ReplyPtr generate(const Service& service, const Field& body, http::Wake wake);
 ReplyPtr completions(const Service& service, const Field& body, http::Wake wake);
 ReplyPtr chat_completions(const Service& service, const Field& body, http::Wake wake);
 
+ReplyPtr start_expert_record(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr stop_expert_record(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr dump_expert_record(const Service& service, const Field& body, http::Wake wake);
+
 Json model_card(const Service& service);
 http::Piece list_models(const Service& service, const Field& body);
 http::Piece model_info(const Service& service, const Field& body);

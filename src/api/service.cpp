@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "api/expert_recorder.h"
 #include "api/metrics.h"
 #include "api/request_log.h"
 #include "base/arithmetic.h"
@@ -44,6 +45,7 @@ Service::Service(ServiceOptions settings, Engine& running, std::optional<Tokeniz
           options.monitoring.request_log
               ? std::make_unique<RequestLog>(*options.monitoring.request_log, log, tokenizer)
               : nullptr),
+      expert_recorder(options.expert_dumps ? std::make_shared<ExpertRecorder>() : nullptr),
       id_salt_(mix_bits(std::random_device{}()) ^ static_cast<uint64_t>(started_at)) {}
 
 Service::~Service() = default;

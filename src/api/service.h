@@ -12,6 +12,7 @@
 
 namespace shoal::api {
 
+class ExpertRecorder;
 class Metrics;
 class RequestLog;
 
@@ -39,6 +40,8 @@ struct ServiceOptions {
   int64_t stream_interval = 1;
   StreamStyle stream_style = StreamStyle::kCumulative;
   MonitoringOptions monitoring;
+  Handover handover = Handover::kNone;
+  std::optional<std::filesystem::path> expert_dumps;  // Where the recorder writes, if there is one.
   Json model_info;
   Json server_info;  // Lacks the figures that change.
 };
@@ -66,6 +69,7 @@ class Service {
   // Each is null unless it was asked for.
   const std::unique_ptr<Metrics> metrics;
   const std::unique_ptr<const RequestLog> request_log;
+  const std::shared_ptr<ExpertRecorder> expert_recorder;
 
  private:
   uint64_t id_salt_;

@@ -169,6 +169,14 @@ std::string text_of_file(const std::string& path) {
 
 }  // namespace
 
+void Record::add(const Record& other, int64_t times) {
+  for (size_t layer = 0; layer < logical_count.size(); ++layer) {
+    for (size_t expert = 0; expert < logical_count[layer].size(); ++expert) {
+      logical_count[layer][expert] += times * other.logical_count[layer][expert];
+    }
+  }
+}
+
 std::string record_json(const Record& record) {
   const json file{{"format", kFormat},
                   {"version", kVersion},

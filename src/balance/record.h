@@ -14,6 +14,9 @@ struct Record {
   int64_t ranks = 0;                                // These three are 0 in SGLang's form.
   int64_t nodes = 0;
   int64_t groups = 0;
+
+  // Adds `times` the counts of a record of the same shape.
+  void add(const Record& other, int64_t times);
 };
 
 // A dump of the current version.

@@ -8,8 +8,8 @@ shoal_library(cli
     machine.cpp model_files.cpp options.cpp plan_command.cpp plan_report.cpp serve_command.cpp
     server_info.cpp verify_command.cpp
     follower_command.cpp lead_node.cpp member_rank.cpp network.cpp node.cpp rank.cpp
-    rank_processes.cpp chat_command.cpp operator_flags.cpp
-  PUBLIC shoal_api shoal_cluster shoal_runner spdlog::spdlog
+    rank_processes.cpp chat_command.cpp operator_flags.cpp cluster_flags.cpp engine_setup.cpp
+  PUBLIC shoal_api shoal_runner shoal_transfer spdlog::spdlog
   PRIVATE shoal_client shoal_cpu shoal_cuda_loader shoal_hub shoal_reference shoal_ucc
     shoal_balance shoal_router yaml-cpp::yaml-cpp)
 target_compile_definitions(shoal_cli PUBLIC SHOAL_VERSION="${PROJECT_VERSION}")

@@ -126,7 +126,7 @@ void Arguments::classify() {
     if (flag.treatment == Treatment::kNoEffect) {
       notes_.push_back(fmt::format("--{} has no effect: {}", name, flag.text));
     }
-    if (flag.treatment != Treatment::kRefused && flag.treatment != Treatment::kNotServed) continue;
+    if (flag.treatment != Treatment::kRefused) continue;
 
     const std::vector<std::string_view> harmless = split(flag.detail, ',');
     if (values->size() == 1 &&
@@ -136,11 +136,8 @@ void Arguments::classify() {
     // Values are shown only where some are allowed: others may be secrets.
     const std::string refusal = fmt::format(
         "--{}{} is refused: {}", name, harmless.empty() ? "" : " " + values->front(), flag.text);
-    if (flag.treatment == Treatment::kRefused) {
-      throw invalid(refusal, harmless.empty() ? "drop the flag"
-                                              : "drop the flag, or use " + either(harmless));
-    }
-    not_served_.push_back(refusal);
+    throw invalid(refusal,
+                  harmless.empty() ? "drop the flag" : "drop the flag, or use " + either(harmless));
   }
   for (const FlagRule& rule : variable_table()) {
     for (const std::string_view name : split(rule.flags, ' ')) {
@@ -212,6 +209,18 @@ std::optional<std::pair<std::string, std::string>> Arguments::variable(
 bool Arguments::variable_is_on(const std::string& name) const {
   const auto found = variable(name);
   return found && found->second.find_first_of("1tTyY") == 0;
+}
+
+std::optional<std::string> Arguments::text_variable(const std::string& name) const {
+  const auto found = variable(name);
+  return found ? std::optional(found->second) : std::nullopt;
+}
+
+std::optional<double> Arguments::number_variable(const std::string& name, double least,
+                                                 double most) const {
+  const auto found = variable(name);
+  if (!found) return std::nullopt;
+  return parse_number(found->first, found->second, least, most);
 }
 
 std::optional<int64_t> Arguments::integer_variable(const std::string& name, int64_t least,

@@ -28,13 +28,14 @@ class Arguments {
   std::vector<double> numbers(std::string_view name, double least, double most) const;
   // SGL_ may stand for SGLANG_.
   bool variable_is_on(const std::string& name) const;
+  std::optional<std::string> text_variable(const std::string& name) const;
+  std::optional<double> number_variable(const std::string& name, double least, double most) const;
   std::optional<int64_t> integer_variable(const std::string& name, int64_t least,
                                           int64_t most) const;
 
   // One line for each flag or variable that was given and does nothing.
   const std::vector<std::string>& notes() const { return notes_; }
-  // One line for each flag that only `shoal plan` takes.
-  const std::vector<std::string>& not_served() const { return not_served_; }
+
   std::map<std::string_view, std::vector<std::string>> given_to_ranks() const;
   // The flags for which `keep` holds, in a form that a shell reads back.
   std::string command_line(const std::function<bool(const Flag&)>& keep) const;
@@ -52,7 +53,6 @@ class Arguments {
   Environment environment_;
   std::map<std::string_view, Values> given_;
   std::vector<std::string> notes_;
-  std::vector<std::string> not_served_;
 };
 
 }  // namespace shoal

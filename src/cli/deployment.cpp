@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 #include <spdlog/logger.h>
 
+#include "cli/engine_setup.h"
+#include "cli/network.h"
 #include "cli/server_info.h"
 
 namespace shoal {
@@ -35,32 +37,6 @@ SamplingParams chat_defaults(const GenerationConfig& generation) {
           .top_p = static_cast<float>(generation.top_p.value_or(1)),
           .min_p = static_cast<float>(generation.min_p.value_or(0)),
           .repetition_penalty = static_cast<float>(generation.repetition_penalty.value_or(1))};
-}
-
-EngineOptions engine_options(const Options& options, const Plan& plan) {
-  const ServerOptions& server = options.server;
-  const std::string& balance = options.cluster.balance;
-  SchedulerOptions scheduler{.pages = plan.kv_pages,
-                             .page_size = plan.limits.page_size,
-                             .max_running = plan.limits.requests,
-                             .prefill_tokens = plan.limits.prefill_tokens,
-                             .prefix_cache = server.prefix_cache,
-                             .lookahead = server.queue.lookahead,
-                             .preemption_margin = server.queue.preemption_margin,
-                             .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()}};
-  scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
-                                                   server.conservativeness);
-  return {.scheduler = scheduler,
-          .vocab = plan.model.vocab,
-          .longest_request = plan.longest_request(),
-          .max_waiting = server.max_waiting,
-          .overlap = server.overlap,
-          .steps_per_log_line = server.steps_per_log_line,
-          .replica_groups = plan.layout.attention_groups,
-          .balance = balance == "total_requests" ? Balance::kFewestRequests
-                     : balance == "total_tokens" ? Balance::kFewestTokens
-                                                 : Balance::kRoundRobin,
-          .adaptive_drafts = server.adaptive_drafts};
 }
 
 api::ServiceOptions service_options(const ServerOptions& server, const Plan& plan) {
@@ -111,10 +87,6 @@ Tokenizer load_tokenizer(const std::filesystem::path& folder) {
 ModelConfig model_to_serve(const Invocation& call) {
   ModelConfig model = ModelFiles(call.options.model, call.environment).config();
   make_layout(model, call.options.plan.layout);
-  if (const auto refusals = call.arguments.not_served(); !refusals.empty()) {
-    throw invalid(fmt::format("{}", fmt::join(refusals, "\n")),
-                  "serve without it; `shoal plan` sizes this deployment as it stands");
-  }
   return model;
 }
 
@@ -122,7 +94,8 @@ Deployment::Deployment(const Invocation& call, const ModelConfig& model, LeadNod
                        uint16_t port, const ShowPhase& phase) {
   const Options& options = call.options;
   const ModelFiles files(options.model, call.environment);
-  if (lead == nullptr) only_rank_.emplace(call, model, 0);
+  check_bootstrap_port(options);
+  if (lead == nullptr) only_rank_.emplace(call, model, 0, kv_interfaces(call, ""));
 
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
@@ -141,8 +114,23 @@ Deployment::Deployment(const Invocation& call, const ModelConfig& model, LeadNod
   } else {
     executors = {&load_only_rank(call, files, *only_rank_, phase)};
   }
-  const auto [plan, device] = lead != nullptr ? lead->await_ranks() : only_rank_->report();
+  const std::vector<RankReport> ranks =
+      lead != nullptr ? lead->await_ranks() : std::vector{only_rank_->report()};
   if (lead != nullptr) executors = lead->executors();
+  const Plan& plan = ranks[0].plan;
+  const std::string& device = ranks[0].device;
+
+  const transfer::PullOn pull_on = [this, lead](int64_t rank, transfer::Pull pull,
+                                                transfer::KvPort::Done done) {
+    if (lead != nullptr) {
+      lead->leader().ask(rank, encode_pull(pull), std::move(done));
+    } else {
+      only_rank_->port().pull(std::move(pull), std::move(done));
+    }
+  };
+  uint16_t bootstrap_port = options.transfer.bootstrap_port;
+  const EngineOptions engine = engine_options(call, ranks, pull_on, bootstrap_port);
+  engine_.emplace(engine, executors, call.log);
 
   const GenerationConfig generation = read_generation_config(files.model_folder());
   api::ServiceOptions settings = service_options(options.server, plan);
@@ -154,8 +142,10 @@ Deployment::Deployment(const Invocation& call, const ModelConfig& model, LeadNod
   }
   settings.model_info = model_info(options, model);
   settings.server_info = server_info(options, plan, device, port);
+  settings.server_info["disaggregation_bootstrap_port"] = bootstrap_port;
+  settings.handover = engine.handover;
+  settings.expert_dumps = options.balancing.dump_folder;
 
-  engine_.emplace(engine_options(options, plan), executors, call.log);
   service_.emplace(std::move(settings), *engine_, std::move(tokenizer), std::move(chat_template),
                    call.log);
   step_limit_ = std::chrono::duration_cast<Clock::duration>(

@@ -121,15 +121,44 @@ std::vector<FlagRule> layout_flags() {
       {kHonoured, "moe-a2a-backend=NAME", "none, or deepep for all-to-all with ep = tp"},
       {kHonoured, "enable-deepep-moe", "the older way to say deepep"},
       {kHonoured, "deepep-mode=MODE", "normal, low_latency or auto (auto)"},
-      {kHonoured, "ep-num-redundant-experts=N",
-       "further expert slots, with copies of the first experts"},
+      {kHonoured, "ep-num-redundant-experts=N", "further slots, for copies of experts"},
       {kHonoured, "load-balance-method=NAME",
-       "round_robin, total_requests or total_tokens (round_robin)"},
+       "round_robin, total_requests, total_tokens or follow_bootstrap_room (auto)"},
       {kHonoured, "nnodes=N", "nodes (1)"},
       {kHonoured, "node-rank=N", "this node's number (0)"},
       {kHonoured, "dist-init-addr|nccl-init-addr=HOST:PORT", "where node 0 meets the other nodes"},
       {kHonoured, "dist-timeout=SECONDS", "exit if a rank or a node is silent for longer (60)"},
       {kHonoured, "ranks-in-process", "run ranks as threads on one device, to try a layout"},
+  };
+}
+
+std::vector<FlagRule> expert_flags() {
+  return {
+      {kHonoured, "enable-eplb", "move experts between ranks to even out their load"},
+      {kHonoured, "eplb-algorithm=NAME", "deepseek, deepseek_hierarchical or auto (auto)"},
+      {kHonoured, "eplb-rebalance-num-iterations=N", "steps from one rebalance to the next (1000)"},
+      {kHonoured, "eplb-rebalance-layers-per-chunk=N", "layers that move after one step (4)"},
+      {kHonoured, "eplb-min-rebalancing-utilization-threshold=SHARE",
+       "leave a layer alone at this balancedness (1)"},
+      {kHonoured, "ep-dispatch-algorithm=NAME",
+       "who picks among copies: static, the rank, or dynamic, the token (static)"},
+      {kHonoured, "init-expert-location=FILE", "start from a recorder's dump, or JSON (trivial)"},
+      {kHonoured, "expert-distribution-recorder-mode=MODE",
+       "stat: count the load, for the recorder's routes"},
+      {kHonoured, "enable-expert-distribution-metrics", "count it for /metrics"},
+      {kHonoured, "enable-two-batch-overlap", "compute half of a step while the other exchanges"},
+      {kHonoured, "tbo-min-tokens=N", "tokens on a rank from which a step is halved (64)"},
+  };
+}
+
+std::vector<FlagRule> disaggregation_flags() {
+  return {
+      {kHonoured, "disaggregation-mode=ROLE", "prefill, decode or null (null)"},
+      {kHonoured, "disaggregation-bootstrap-port=PORT",
+       "where decode servers call this prefill server (8998)"},
+      {kHonoured, "disaggregation-transfer-backend=NAME", "ucx; mooncake and nixl mean the same"},
+      {kHonoured, "disaggregation-ib-device=CARDS",
+       "such as mlx5_0,mlx5_1, shared out among a node's ranks (all, to each)"},
   };
 }
 
@@ -140,18 +169,6 @@ std::vector<FlagRule> plan_flags() {
       {kPlanOnly, "gpus|num-gpus|gpu-count=N", "with no layout: list those that fit N GPUs"},
       {kPlanOnly, "request-length=N", "count the requests of this length that fit (4096)"},
       {kPlanOnly, "json", "print only JSON"},
-  };
-}
-
-std::vector<FlagRule> not_served_flags() {
-  return {
-      {kNotServed, "disaggregation-mode=null", "separate prefill and decode servers are not built"},
-      {kNotServed,
-       "enable-eplb init-expert-location=trivial "
-       "expert-distribution-recorder-mode=",
-       "expert balancing is not built"},
-      {kNotServed, "enable-two-batch-overlap", "two-batch overlap is not built"},
-
   };
 }
 
@@ -227,20 +244,17 @@ std::vector<FlagRule> no_effect_flags() {
        "enable-tp-lm-head-all-to-all no-enable-tp-lm-head-all-to-all mooncake-ib-device=",
        "it tunes traffic between ranks, which is left to NCCL or UCC"},
       {kNoEffect,
-       "ep-dispatch-algorithm= eplb-algorithm= eplb-rebalance-num-iterations= "
-       "eplb-rebalance-layers-per-chunk= eplb-min-rebalancing-utilization-threshold= "
-       "expert-distribution-recorder-buffer-size= enable-expert-distribution-metrics "
-       "expert-balancedness-report-mode= tbo-token-distribution-threshold=",
-       "it only tunes expert balancing or two-batch overlap"},
+       "expert-distribution-recorder-buffer-size= expert-balancedness-report-mode= "
+       "tbo-token-distribution-threshold=",
+       "loads are summed as they come, and halves are always equal"},
       {kNoEffect,
-       "disaggregation-bootstrap-port= disaggregation-transfer-backend= disaggregation-ib-device= "
        "disaggregation-decode-tp= disaggregation-decode-dp= disaggregation-prefill-pp= pdlb-url= "
        "num-reserved-decode-tokens= disaggregation-decode-enable-offload-kvcache "
        "disaggregation-decode-polling-interval= disaggregation-decode-enable-fake-auto "
        "disaggregation-decode-enable-radix-cache disaggregation-decode-extra-slots= "
        "disaggregation-decode-retraction-backup= optimistic-prefill-retries= "
        "optimistic-prefill-attempts=",
-       "it only tunes --disaggregation-mode"},
+       "it tunes a part of SGLang's disaggregation that has no counterpart here"},
       {kNoEffect,
        "speculative-draft-model-path|speculative-draft-model= speculative-draft-model-revision= "
        "speculative-draft-load-format= speculative-draft-model-quantization=",
@@ -408,8 +422,9 @@ std::vector<FlagSection> flag_table() {
           {"Memory and scheduling", scheduling_flags(), true},
           {"Speculation", speculation_flags(), true},
           {"Layout", layout_flags(), true},
+          {"Experts", expert_flags(), true},
+          {"Disaggregation", disaggregation_flags(), true},
           {"Planning", plan_flags()},
-          {"Taken by plan, refused by serve", not_served_flags()},
           {"No effect", no_effect_flags()},
           {"Refused", refused_flags()}};
 }
@@ -422,7 +437,14 @@ std::vector<FlagRule> variable_table() {
        "lets --context-length pass the model's"},
       {kHonoured, "HF_HOME HF_HUB_CACHE HF_TOKEN HF_ENDPOINT HF_HUB_OFFLINE",
        "as in huggingface_hub"},
-      {kHonoured, "SHOAL_DIST_SECRET", "only nodes that know it can join, or lead"},
+      {kHonoured, "SHOAL_DIST_SECRET", "only nodes and servers that know it can connect"},
+      {kHonoured, "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT",
+       "seconds for a request to reach both servers (300)"},
+      {kHonoured,
+       "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE",
+       "their product bounds the other server's silence (5 s, 2)"},
+      {kHonoured, "SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR",
+       "where the recorder's dumps go (/tmp)"},
       {kHonoured, "NCCL_SOCKET_IFNAME GLOO_SOCKET_IFNAME",
        "the interfaces for traffic between nodes"},
       {kNoEffect,
@@ -431,11 +453,9 @@ std::vector<FlagRule> variable_table() {
        "nothing is compiled or tuned at run time"},
       {kNoEffect, "SGLANG_HEALTH_CHECK_TIMEOUT SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION",
        "health checks answer at once and run no request"},
-      {kNoEffect,
-       "MC_TE_METRIC SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT "
-       "SGLANG_DISAGGREGATION_WAITING_TIMEOUT SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL "
-       "SGLANG_DISAGGREGATION_HEARTBEAT_MAX_FAILURE SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR",
-       "it concerns other servers, and a server runs alone"},
+      {kNoEffect, "MC_TE_METRIC", "the speed of KV transfer is in /metrics"},
+      {kNoEffect, "SGLANG_DISAGGREGATION_WAITING_TIMEOUT",
+       "a request waits as long as its prefill server is heard from"},
       {kNoEffect, "PYTHONUNBUFFERED", "the log is always written line by line"},
   };
 }

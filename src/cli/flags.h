@@ -14,9 +14,8 @@ inline constexpr std::array<std::string_view, 7> kCommandNames{"serve", "plan", 
 
 enum class Treatment {
   kHonoured,
-  kPlanOnly,   // A flag of `shoal plan` that `shoal serve` does not know.
-  kNotServed,  // `shoal plan` takes it, and `shoal serve` refuses it.
-  kNoEffect,   // Accepted with one log line. It cannot change the output.
+  kPlanOnly,  // A flag of `shoal plan` that `shoal serve` does not know.
+  kNoEffect,  // Accepted with one log line. It cannot change the output.
   kRefused,
 };
 

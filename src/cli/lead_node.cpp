@@ -37,13 +37,15 @@ void LeadNode::start_ranks() {
   node_.start_ranks(call_.options.plan.layout.nodes > 1 ? leader_.reached_at() : "");
 }
 
-RankReport LeadNode::await_ranks() {
-  RankReport report = decode_rank_report(leader_.await_ranks());
-  const Layout& layout = report.plan.layout;
+std::vector<RankReport> LeadNode::await_ranks() {
+  std::vector<RankReport> reports;
+  for (const std::string& bytes : leader_.await_ranks())
+    reports.push_back(decode_rank_report(bytes));
+  const Layout& layout = reports[0].plan.layout;
   for (int64_t first = 0; first < layout.world_size(); first += layout.attention_tp) {
     groups_.emplace_back(leader_, first, layout.attention_tp);
   }
-  return report;
+  return reports;
 }
 
 std::vector<Executor*> LeadNode::executors() {

@@ -12,7 +12,7 @@ class LeadNode {
 
   // On the main thread. Both block; if start-up fails meanwhile, watch() says so.
   void start_ranks();
-  RankReport await_ranks();
+  std::vector<RankReport> await_ranks();
   // One for each attention group of each replica, once the ranks are ready.
   std::vector<Executor*> executors();
 

@@ -2,12 +2,10 @@
 
 #include <spdlog/logger.h>
 
-#include <boost/pfr/core_name.hpp>
-
+#include "cli/facts.h"
 #include "cli/machine.h"
 #include "cli/rank.h"
 #include "cluster/remote_steps.h"
-#include "cluster/wire.h"
 
 namespace shoal {
 namespace {
@@ -31,27 +29,6 @@ class Meeting final : public Bootstrap {
   Range ranks_;
   int64_t number_;
 };
-
-std::string digest(const auto& value) {
-  return fmt::format("checksum {:08x}",
-                     static_cast<uint32_t>(std::hash<std::string>{}(wire::encode(value))));
-}
-
-// Adds each field by its name: numbers and text as they are, and lists as checksums.
-template <class T>
-void add_facts(Facts& facts, const std::string& name, const T& value) {
-  if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
-    facts[name] = fmt::format("{}", value);
-  } else if constexpr (wire::Struct<T>) {
-    boost::pfr::for_each_field_with_name(value, [&](std::string_view key, const auto& field) {
-      add_facts(facts, fmt::format("{}.{}", name, key), field);
-    });
-  } else if constexpr (requires { value.has_value(); }) {
-    if (value) add_facts(facts, name, *value);
-  } else {
-    facts[name] = digest(value);
-  }
-}
 
 void agree(Meeting& everyone, const Facts& facts) {
   const auto first = wire::decode<Facts>(everyone.all_gather(wire::encode(facts))[0]);
@@ -96,18 +73,17 @@ void serve_as_rank(const Invocation& call, const RankSeat& seat, cluster::Member
   add_facts(facts, "model", model);
   agree(everyone, facts);
 
-  Rank rank(call, model, seat.number);
+  Rank rank(call, model, seat.number, seat.kv_interfaces);
   const Plan& plan = rank.plan();
-  facts = {{"the device", rank.report().device}};
+  facts = {{"the device", rank.device_name()}};
   add_facts(facts, "limits", plan.limits);
+  add_facts(facts, "--init-expert-location", plan.layout.placements);
   agree(everyone, facts);
   rank.limit_kv_pages(least_of(everyone, plan.kv_pages));
 
   phase("fetching weights");
   const std::unique_ptr<TensorSource> source = open_weights(call.options.model, files);
-  // Two fine-tunes of one model have the same config.json, and hardly the same last norm.
-  agree(everyone,
-        {{"model.norm.weight", digest(source->vector({"model.norm.weight", model.hidden}))}});
+  agree(everyone, weight_facts(model, *source));
 
   phase("connecting to the other ranks");
   const Layout& layout = plan.layout;
@@ -123,10 +99,16 @@ void serve_as_rank(const Invocation& call, const RankSeat& seat, cluster::Member
 
   phase(cluster::kServing);
   member.send(cluster::Ready{wire::encode(rank.report())});
+  const auto start_pull = [&](const cluster::Errand& errand) {
+    rank.port().pull(wire::decode<transfer::Pull>(errand.bytes),
+                     [&member, number = errand.number](std::string problem) {
+                       member.send(cluster::Errand{number, std::move(problem)});
+                     });
+  };
   cluster::run_steps(member, executor,
                      {model.vocab, plan.longest_request(), plan.limits.requests, plan.limits.tokens,
                       plan.limits.draft_tokens - 1},
-                     layout.attention_rank() == 0,
+                     layout.attention_rank() == 0, start_pull,
                      [&](const std::function<void()>& loop) { guarded(member, loop); });
 }
 
@@ -142,5 +124,7 @@ void run_member_rank(const Invocation& call, const RankSeat& seat) {
 }
 
 RankReport decode_rank_report(std::string_view bytes) { return wire::decode<RankReport>(bytes); }
+
+std::string encode_pull(const transfer::Pull& pull) { return wire::encode(pull); }
 
 }  // namespace shoal

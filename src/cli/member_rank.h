@@ -9,6 +9,7 @@ namespace shoal {
 struct RankSeat {
   int64_t number = 0;
   cluster::Address leader;
+  std::string kv_interfaces;
   cluster::LinkRules rules;
   InProcessRanks* threads = nullptr;  // Its replica's, if it is a thread. Null for a process.
 };
@@ -19,5 +20,7 @@ void run_member_rank(const Invocation& call, const RankSeat& seat);
 
 // What a rank sends when it is ready.
 RankReport decode_rank_report(std::string_view bytes);
+// The errand that a rank takes. It answers with what went wrong, if anything did.
+std::string encode_pull(const transfer::Pull& pull);
 
 }  // namespace shoal

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <filesystem>
 #include <set>
 
 #include "base/error.h"
@@ -33,6 +34,15 @@ std::map<std::string, std::string> interface_by_address() {
   }
   freeifaddrs(first);
   return found;
+}
+
+std::set<std::string> infiniband_cards() {
+  std::set<std::string> cards;
+  std::error_code none;
+  for (const auto& entry : std::filesystem::directory_iterator("/sys/class/infiniband", none)) {
+    cards.insert(entry.path().filename());
+  }
+  return cards;
 }
 
 // In NCCL's syntax: prefixes, or after = whole names, and after ^ all others.
@@ -98,12 +108,41 @@ bool is_this_machine(const std::string& host) {
 std::map<std::string, std::string> transport_variables(const Environment& environment,
                                                        const std::string& own_address) {
   std::map<std::string, std::string> variables{{"UCC_CLS", "basic"}, {"UCC_TLS", "ucp"}};
-  if (own_address.empty()) {
-    variables["UCX_TLS"] = "sm,self";  // No port is opened.
+  // The prefix keeps these from KV transfer.
+  if (own_address.empty() && !environment("UCX_TLS")) {
+    variables["UCC_UCX_TLS"] = "sm,self";  // No port is opened.
   } else if (!environment("UCX_NET_DEVICES")) {
-    variables["UCX_NET_DEVICES"] = choose_interfaces(environment, own_address);
+    variables["UCC_UCX_NET_DEVICES"] = choose_interfaces(environment, own_address);
   }
   return variables;
+}
+
+std::string kv_interfaces(const Invocation& call, const std::string& own_address) {
+  if (call.options.plan.role == Role::kWhole) return "all";
+  if (const auto chosen = call.environment("UCX_NET_DEVICES")) return *chosen;
+  const std::string& host = own_address.empty() ? call.options.server.host : own_address;
+  const bool is_loopback = host == "localhost" || host.starts_with("127.");
+  std::string devices = choose_interfaces(call.environment, is_loopback ? "127.0.0.1" : host);
+  if (devices == "all" || is_loopback || !call.options.transfer.cards.empty()) return devices;
+  for (const std::string& card : infiniband_cards()) devices += fmt::format(",{}:1", card);
+  return devices;
+}
+
+std::string kv_devices(const std::string& interfaces, const std::vector<std::string>& cards,
+                       int64_t node_rank, int64_t node_ranks) {
+  if (cards.empty()) return interfaces;
+  const std::set<std::string> present = infiniband_cards();
+  for (const std::string& card : cards) {
+    if (present.contains(card.substr(0, card.find(':')))) continue;
+    throw invalid(fmt::format("--disaggregation-ib-device names {}, and this machine has {}", card,
+                              present.empty() ? "no InfiniBand card"
+                                              : fmt::format("only {}", fmt::join(present, ", "))),
+                  "name cards that `ibv_devices` lists, or drop the flag");
+  }
+  // Cards and GPUs are usually numbered alike, by where they sit on the bus.
+  std::string devices = cards[node_rank * cards.size() / node_ranks];
+  if (devices.find(':') == std::string::npos) devices += ":1";
+  return interfaces == "all" ? devices : devices + "," + interfaces;
 }
 
 }  // namespace shoal

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "cli/arguments.h"
+#include "cli/commands.h"
 #include "cluster/switchboard.h"
 
 namespace shoal {
@@ -17,5 +17,11 @@ bool is_this_machine(const std::string& host);
 // this node and the leader talk, and is empty if there is one node.
 std::map<std::string, std::string> transport_variables(const Environment& environment,
                                                        const std::string& own_address);
+
+// The interfaces on which a node's ranks move KV: a list, or "all". With one node, --host's.
+std::string kv_interfaces(const Invocation& call, const std::string& own_address);
+// Those, and the InfiniBand cards of one of the node's ranks, as in UCX_NET_DEVICES.
+std::string kv_devices(const std::string& interfaces, const std::vector<std::string>& cards,
+                       int64_t node_rank, int64_t node_ranks);
 
 }  // namespace shoal

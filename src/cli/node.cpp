@@ -9,10 +9,19 @@ namespace shoal {
 namespace {
 
 // Flags that say where things are on one machine, and so may differ between nodes.
-constexpr std::array<std::string_view, 11> kLocalFlags{
-    "model-path",  "tokenizer-path",      "chat-template", "download-dir",
-    "config",      "node-rank",           "base-gpu-id",   "gpu-id-step",
-    "cpu-threads", "cpu-instruction-set", "dist-init-addr"};
+constexpr std::array<std::string_view, 13> kLocalFlags{"model-path",
+                                                       "tokenizer-path",
+                                                       "chat-template",
+                                                       "download-dir",
+                                                       "config",
+                                                       "node-rank",
+                                                       "base-gpu-id",
+                                                       "gpu-id-step",
+                                                       "cpu-threads",
+                                                       "cpu-instruction-set",
+                                                       "dist-init-addr",
+                                                       "init-expert-location",
+                                                       "disaggregation-ib-device"};
 
 std::vector<std::string> rank_flags(const Invocation& call) {
   std::vector<std::string> words{"--log-level", call.options.log_level};
@@ -64,11 +73,14 @@ void Node::start_ranks(const std::string& own_address) {
   const int64_t first = call_.options.cluster.node * count;
   const std::scoped_lock lock(mutex_);
   for (int64_t number = first; number < first + count; ++number) {
-    RankSeat seat{number, leader_, rules_};
+    RankSeat seat{number, leader_, kv_interfaces(call_, own_address), rules_};
     if (call_.options.cluster.in_process) {
       if (number % layout.tp == 0) replicas_.emplace_back(layout.tp);
       seat.threads = &replicas_.back();
-      threads_.emplace_back([this, seat] { run_member_rank(call_, seat); });
+      threads_.emplace_back([this, seat] {
+        pthread_setname_np(pthread_self(), fmt::format("rank {}", seat.number).c_str());
+        run_member_rank(call_, seat);
+      });
     } else {
       const pid_t process = processes_.start(seat, rank_flags(call_),
                                              transport_variables(call_.environment, own_address));

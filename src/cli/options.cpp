@@ -133,36 +133,20 @@ LayoutOptions read_layout(const Arguments& arguments) {
   return layout;
 }
 
-ClusterOptions read_cluster(const Arguments& arguments, int64_t nodes) {
-  const bool in_process = arguments.has("ranks-in-process");
-  if (in_process && nodes > 1) {
-    throw invalid(fmt::format("--ranks-in-process cannot span {} nodes", nodes), "drop --nnodes");
-  }
-  // The last two are older names. With no bootstrap room to follow, requests take turns.
-  const auto method = arguments.choice(
-      "load-balance-method", {"auto", "round_robin", "follow_bootstrap_room", "total_requests",
-                              "total_tokens", "shortest_queue", "minimum_tokens"});
-  return {.node = arguments.integer("node-rank", 0, nodes - 1).value_or(0),
-          .leader = arguments.text("dist-init-addr"),
-          .silence_seconds = arguments.number("dist-timeout", 0.1, 1e9).value_or(60),
-          .in_process = in_process,
-          .balance = method == "total_requests" || method == "shortest_queue" ? "total_requests"
-                     : method == "total_tokens" || method == "minimum_tokens" ? "total_tokens"
-                                                                              : "round_robin"};
-}
-
 PlanOptions read_plan(const Arguments& arguments) {
-  PlanOptions plan{.layout = read_layout(arguments),
-                   .context_length = arguments.integer("context-length", 1, kMaxCount),
-                   .max_total_tokens = arguments.integer("max-total-tokens", 1, INT64_MAX),
-                   .max_running_requests = arguments.integer("max-running-requests", 1, kMaxCount),
-                   .chunked_prefill_size = arguments.integer("chunked-prefill-size", -1, kMaxCount),
-                   .page_size = arguments.integer("page-size", 1, kMaxPageSize),
-                   .mem_fraction_static = arguments.number("mem-fraction-static", 0, 1),
-                   .graphs = !arguments.has("disable-cuda-graph"),
-                   .graph_max_batch = arguments.integer("cuda-graph-max-bs", 1, kMaxGraphBatch),
-                   .graph_batches = arguments.integers("cuda-graph-bs", 1, kMaxGraphBatch),
-                   .rebalance_experts = arguments.has("enable-eplb")};
+  PlanOptions plan{
+      .layout = read_layout(arguments),
+      .context_length = arguments.integer("context-length", 1, kMaxCount),
+      .max_total_tokens = arguments.integer("max-total-tokens", 1, INT64_MAX),
+      .max_running_requests = arguments.integer("max-running-requests", 1, kMaxCount),
+      .chunked_prefill_size = arguments.integer("chunked-prefill-size", -1, kMaxCount),
+      .page_size = arguments.integer("page-size", 1, kMaxPageSize),
+      .mem_fraction_static = arguments.number("mem-fraction-static", 0, 1),
+      .graphs = !arguments.has("disable-cuda-graph"),
+      .graph_max_batch = arguments.integer("cuda-graph-max-bs", 1, kMaxGraphBatch),
+      .graph_batches = arguments.integers("cuda-graph-bs", 1, kMaxGraphBatch),
+  };
+  plan.experts = read_experts(arguments);
   plan.max_prefill_tokens =
       arguments.integer("max-prefill-tokens", 1, kMaxCount).value_or(plan.max_prefill_tokens);
   plan.dispatch_tokens =
@@ -212,7 +196,12 @@ Options read_options(const Arguments& arguments) {
   options.server.monitoring = read_monitoring(arguments);
   options.plan = read_plan(arguments);
   read_speculation(arguments, options.plan, options.notes);
-  options.cluster = read_cluster(arguments, options.plan.layout.nodes);
+  options.cluster = read_cluster(arguments, options.plan);
+  options.balancing = read_balancing(arguments);
+  options.transfer = read_transfer(arguments, options.notes);
+  // Its pages come from elsewhere. And on the other side, a preempted request would hold two sets.
+  if (options.plan.role == Role::kDecode) options.server.prefix_cache = false;
+  if (options.plan.role == Role::kPrefill) options.server.queue.preemption_margin.reset();
   options.log_level =
       arguments.choice("log-level", {"debug", "info", "warning", "warn", "error", "critical"})
           .value_or("info");

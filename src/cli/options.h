@@ -4,6 +4,7 @@
 #include "api/priority.h"
 #include "api/reply_options.h"
 #include "cli/arguments.h"
+#include "cli/cluster_flags.h"
 #include "http/access.h"
 #include "plan/options.h"
 
@@ -61,14 +62,6 @@ struct ServerOptions {
   api::MonitoringOptions monitoring;
 };
 
-struct ClusterOptions {
-  int64_t node = 0;
-  std::optional<std::string> leader;
-  double silence_seconds = 0;
-  bool in_process = false;
-  std::string balance;
-};
-
 // The flags that `serve` and `plan` share, typed and checked.
 struct Options {
   ModelOptions model;
@@ -76,6 +69,8 @@ struct Options {
   ServerOptions server;
   PlanOptions plan;
   ClusterOptions cluster;
+  BalancingOptions balancing;
+  TransferOptions transfer;
   std::string log_level;
   std::vector<std::string> notes;  // Where a flag's value was taken as another.
 };

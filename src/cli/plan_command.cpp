@@ -10,6 +10,7 @@
 #include "cli/commands.h"
 #include "cli/model_files.h"
 #include "cli/plan_report.h"
+#include "cli/rank.h"
 #include "plan/search.h"
 
 namespace shoal {
@@ -158,13 +159,14 @@ void run_plan(const Invocation& call) {
     return;
   }
 
-  const Plan plan = plan_or_explain(model, call.options.plan, back_end);
+  Plan plan = plan_or_explain(model, call.options.plan, back_end);
+  place_experts(call.options.balancing, plan);
   if (gpus && *gpus != plan.layout.world_size()) {
     throw invalid(
         fmt::format("the layout uses {} GPUs, and --gpus says {}", plan.layout.world_size(), *gpus),
         "drop --gpus, or drop the layout's flags to list those that fit");
   }
-  std::vector<std::string> refusals = arguments.not_served();
+  std::vector<std::string> refusals;
   try {
     back_end.sizing->check_supported(plan.workload);
   } catch (const Error& error) {

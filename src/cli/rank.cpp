@@ -4,8 +4,12 @@
 
 #include <utility>
 
+#include "balance/record.h"
 #include "base/units.h"
+#include "cli/facts.h"
+#include "cli/network.h"
 #include "cli/plan_report.h"
+#include "plan/expert_slots.h"
 
 namespace shoal {
 namespace {
@@ -18,6 +22,7 @@ BackEnd back_end_of(const Invocation& call, int64_t number) {
   if (!one_device) device.first_gpu += static_cast<int>(number % node_ranks) * device.gpu_step;
   BackEnd back_end = local_back_end(device, node_ranks, call.log);
   if (one_device && back_end.hardware.gpu) back_end.hardware.memory_bytes /= node_ranks;
+  if (one_device) back_end.hardware.process_ranks = node_ranks;
   return back_end;
 }
 
@@ -29,12 +34,34 @@ Plan plan_to_serve(const PlanOptions& options, const ModelConfig& model, const B
   return plan;
 }
 
+cluster::Facts cache_facts(const Plan& plan, const KvPools& kv, TensorSource& source) {
+  cluster::Facts facts = weight_facts(plan.model, source);
+  add_facts(facts, "model", plan.model);
+  facts["Shoal's version"] = SHOAL_VERSION;
+  facts["--page-size"] = std::to_string(plan.limits.page_size);
+  facts["the cache's type (--kv-cache-dtype, --device)"] = name_of(kv.layers[0].entries.type);
+  if (plan.model.indexer)
+    facts["the index's type (--device)"] = name_of(kv.layers[0].index.keys.type);
+  facts["the MTP layer (--speculative-algorithm)"] = plan.limits.mtp ? "loaded" : "not loaded";
+  return facts;
+}
+
 }  // namespace
 
-Rank::Rank(const Invocation& call, const ModelConfig& model, int64_t number)
+Rank::Rank(const Invocation& call, const ModelConfig& model, int64_t number,
+           const std::string& kv_interfaces)
     : call_(call),
       back_end_(back_end_of(call, number)),
       plan_(plan_to_serve(call.options.plan, model, back_end_, number)) {
+  place_experts(call.options.balancing, plan_);
+  if (call.options.plan.role != Role::kWhole) {
+    const TransferOptions& transfer = call.options.transfer;
+    const int64_t node_ranks = plan_.layout.world_size() / plan_.layout.nodes;
+    port_options_ = {kv_devices(kv_interfaces, transfer.cards, number % node_ranks, node_ranks),
+                     cluster::Seconds(transfer.silence_seconds)};
+    if (number == 0)
+      call.log.info("KV moves by UCX, over shared memory or {}", port_options_.devices);
+  }
   if (number == 0) {
     for (const auto& [label, value] : describe_layout(plan_)) call.log.info("{}: {}", label, value);
     call.log.info("memory: {}", memory_summary(plan_));
@@ -48,8 +75,9 @@ void Rank::limit_kv_pages(int64_t pages) {
   if (pages == plan_.kv_pages) return;
   PlanOptions options = call_.options.plan;
   options.max_total_tokens = pages * plan_.limits.page_size;
-  const ModelConfig model = plan_.model;
-  plan_ = plan_to_serve(options, model, back_end_, plan_.layout.rank);
+  Plan smaller = plan_to_serve(options, plan_.model, back_end_, plan_.layout.rank);
+  smaller.layout = plan_.layout;
+  plan_ = std::move(smaller);
 }
 
 std::unique_ptr<Fabric> Rank::connect(Bootstrap& bootstrap) {
@@ -60,7 +88,7 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric, const
                      const std::function<void()>& loaded) {
   fabric_ = std::move(fabric);
   bool warming_up = false;
-  return runner_.emplace(plan_, *device_, fabric_.get(), source, [&](int64_t bytes) {
+  runner_.emplace(plan_, *device_, fabric_.get(), source, [&](int64_t bytes) {
     if (bytes < plan_.bytes.weights) {
       phase(fmt::format("loading weights: {} of {}", format_bytes(bytes),
                         format_bytes(plan_.bytes.weights)));
@@ -69,6 +97,35 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric, const
       phase("warming up");
     }
   });
+  if (call_.options.plan.role != Role::kWhole) {
+    port_.emplace(port_options_, transfer::pools_of(plan_, runner_->kv()));
+    cache_facts_ = cache_facts(plan_, runner_->kv(), source);
+  }
+  return *runner_;
+}
+
+RankReport Rank::report() const {
+  return {plan_, back_end_.name, port_ ? port_->exposure() : transfer::Exposure{}, cache_facts_};
+}
+
+transfer::KvPort& Rank::port() {
+  if (!port_)
+    throw failure("the leader asked for a KV transfer, and there is no --disaggregation-mode");
+  return *port_;
+}
+
+cluster::Facts weight_facts(const ModelConfig& model, TensorSource& source) {
+  return {{"model.norm.weight", digest(source.vector({"model.norm.weight", model.hidden}))}};
+}
+
+void place_experts(const BalancingOptions& options, Plan& plan) {
+  if (!options.first_placement) return;
+  const ModelConfig& model = plan.model;
+  if (!model.moe)
+    throw invalid("this model has no experts to place", "drop --init-expert-location");
+  plan.layout.placements = balance::initial_placements(
+      balance::read_record(*options.first_placement), model.layers, model.moe->experts,
+      topology_of(model, plan.layout), options.algorithm);
 }
 
 std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files) {

@@ -3,7 +3,9 @@
 #include "cli/back_end.h"
 #include "cli/commands.h"
 #include "cli/model_files.h"
+#include "cluster/messages.h"
 #include "runner/runner.h"
+#include "transfer/kv_port.h"
 
 namespace shoal {
 
@@ -13,16 +15,20 @@ using ShowPhase = std::function<void(const std::string& doing)>;
 struct RankReport {
   Plan plan;
   std::string device;  // As --device spells it.
+  // For disaggregation:
+  transfer::Exposure exposure;
+  cluster::Facts cache_facts;
 };
 
 // One rank's device and its share of the model.
 class Rank {
  public:
   // Plans, and opens the device. `number` counts over all replicas, and rank 0 logs the plan.
-  Rank(const Invocation& call, const ModelConfig& model, int64_t number);
+  Rank(const Invocation& call, const ModelConfig& model, int64_t number,
+       const std::string& kv_interfaces);
 
   const Plan& plan() const { return plan_; }
-  RankReport report() const { return {plan_, back_end_.name}; }
+  const std::string& device_name() const { return back_end_.name; }
   Device& device() { return *device_; }
 
   // Shrinks the KV pool to what every rank has room for.
@@ -32,6 +38,10 @@ class Rank {
   Executor& load(TensorSource& source, std::unique_ptr<Fabric> fabric, const ShowPhase& phase,
                  const std::function<void()>& loaded);
 
+  // These come after that.
+  RankReport report() const;
+  transfer::KvPort& port();
+
  private:
   const Invocation& call_;
   BackEnd back_end_;
@@ -39,7 +49,16 @@ class Rank {
   std::unique_ptr<Device> device_;
   std::unique_ptr<Fabric> fabric_;
   std::optional<Runner> runner_;
+  transfer::PortOptions port_options_;
+  std::optional<transfer::KvPort> port_;
+  cluster::Facts cache_facts_;
 };
+
+// Two fine-tunes of one model have the same config.json, and hardly the same of these.
+cluster::Facts weight_facts(const ModelConfig& model, TensorSource& source);
+
+// Reads --init-expert-location into the plan.
+void place_experts(const BalancingOptions& options, Plan& plan);
 
 // Downloads the weights if they are on the hub.
 std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files);

@@ -16,7 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kTimeToDie = 10s;  // Releasing a GPU or a terabyte of pages takes a while.
-constexpr size_t kSeatWords = 4;
+constexpr size_t kSeatWords = 5;
 
 std::vector<char*> pointers_to(std::vector<std::string>& words) {
   std::vector<char*> pointers(words.size() + 1);
@@ -45,7 +45,8 @@ pid_t RankProcesses::start(const RankSeat& seat, const std::vector<std::string>&
                                  std::to_string(seat.number),
                                  std::to_string(getpid()),
                                  seat.leader.host,
-                                 std::to_string(seat.leader.port)};
+                                 std::to_string(seat.leader.port),
+                                 seat.kv_interfaces};
   words.insert(words.end(), flags.begin(), flags.end());
 
   std::map<std::string, std::string> merged = variables;
@@ -116,7 +117,7 @@ RankSeat take_rank_seat(std::span<const std::string>& words) {
   prctl(PR_SET_NAME, "shoal-rank");
   signal(SIGTTOU, SIG_IGN);  // It logs to a terminal from outside the foreground group.
   close_inherited_files();
-  const RankSeat seat{number(0), {words[2], static_cast<uint16_t>(number(3))}};
+  const RankSeat seat{number(0), {words[2], static_cast<uint16_t>(number(3))}, words[4]};
   words = words.subspan(kSeatWords);
   return seat;
 }

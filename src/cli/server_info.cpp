@@ -66,7 +66,11 @@ Json server_info(const Options& options, const Plan& plan, const std::string& de
       {"dist_init_addr", or_null(options.cluster.leader)},
       {"dist_timeout", options.cluster.silence_seconds},
       {"load_balance_method", options.cluster.balance},
-      {"disaggregation_mode", "null"},
+      {"enable_eplb", plan.layout.moves_experts},
+      {"enable_two_batch_overlap", plan.limits.lanes > 1},
+      {"disaggregation_mode", options.plan.role == Role::kWhole     ? "null"
+                              : options.plan.role == Role::kPrefill ? "prefill"
+                                                                    : "decode"},
       {"speculative_algorithm", speculates ? Json(plan.limits.mtp ? "EAGLE" : "NGRAM") : Json()},
       {"speculative_num_steps", speculates ? Json(plan.limits.draft_tokens - 1) : Json()},
       {"speculative_num_draft_tokens", speculates ? Json(plan.limits.draft_tokens) : Json()},

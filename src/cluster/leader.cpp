@@ -38,7 +38,8 @@ Leader::Leader(LeaderOptions options, spdlog::logger& log)
                                           const std::scoped_lock lock(mutex_);
                                           lose(link, loss);
                                         }}),
-      port_(switchboard_.listen(options_.address)) {
+      port_(switchboard_.listen(options_.address,
+                                "give --dist-init-addr an address of node 0, with a free port")) {
   if (options_.nodes == 1) return;
   log_.info("waiting at {} for {} more nodes", options_.address.text(), options_.nodes - 1);
 }
@@ -54,6 +55,9 @@ void Leader::receive(Link link, Message message) {
   Seat& seat = (sender.is_rank ? ranks_ : nodes_)[sender.number];
   if (auto* result = std::get_if<StepResult>(&message)) {
     seat.results.push(std::move(*result));
+  } else if (auto* answer = std::get_if<Errand>(&message)) {
+    if (const auto asked = errands_.extract(answer->number))
+      asked.mapped()(std::move(answer->bytes));
   } else if (auto* phase = std::get_if<Phase>(&message)) {
     seat.phase = std::move(phase->doing);
   } else if (auto* part = std::get_if<Gather>(&message); part != nullptr && sender.is_rank) {
@@ -241,12 +245,14 @@ bool Leader::a_node_is_leaving() const {
   return leaving_;
 }
 
-std::string Leader::await_ranks() {
+std::vector<std::string> Leader::await_ranks() {
   std::unique_lock lock(mutex_);
   rank_ready_.wait(lock, [&] {
     return std::ranges::all_of(ranks_, [](const Seat& seat) { return seat.report.has_value(); });
   });
-  return *ranks_[0].report;
+  std::vector<std::string> reports(ranks_.size());
+  std::ranges::transform(ranks_, reports.begin(), [](const Seat& seat) { return *seat.report; });
+  return reports;
 }
 
 void Leader::announce(const std::string& phase) {
@@ -259,6 +265,12 @@ void Leader::tell_nodes(const Message& message) {
   for (const Seat& node : nodes_) {
     if (node.link) switchboard_.send(*node.link, encode_message(message));
   }
+}
+
+void Leader::ask(int64_t rank, std::string errand, std::function<void(std::string)> on_answer) {
+  const std::scoped_lock lock(mutex_);
+  errands_[++errands_asked_] = std::move(on_answer);
+  send(rank, 1, Errand{errands_asked_, std::move(errand)});
 }
 
 // Steps. Every link is fixed by then, so these take no lock.

@@ -4,7 +4,7 @@
 
 #include <condition_variable>
 
-#include "cluster/channel.h"
+#include "base/channel.h"
 #include "cluster/messages.h"
 #include "cluster/switchboard.h"
 
@@ -36,8 +36,8 @@ class Leader {
   std::string phase() const;
   bool a_node_is_leaving() const;
 
-  // Blocks until every rank is ready, and gives rank 0's report.
-  std::string await_ranks();
+  // Blocks until every rank is ready, and gives their reports.
+  std::vector<std::string> await_ranks();
   void announce(const std::string& phase);
   // Lays an overdue step of these ranks at the quietest one's door.
   void blame(int64_t first, int64_t count, const Error& error);
@@ -47,6 +47,8 @@ class Leader {
   void send(int64_t first, int64_t count, const Message& message);
   // Blocks until the rank has sent another result. A fault never ends the wait.
   StepResult next_result(int64_t rank);
+  // `on_answer` must be quick, and must not call the leader.
+  void ask(int64_t rank, std::string errand, std::function<void(std::string)> on_answer);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -84,6 +86,8 @@ class Leader {
   std::vector<Seat> nodes_;
   std::vector<Seat> ranks_;
   std::map<Link, Sender> senders_;
+  std::map<int64_t, std::function<void(std::string)>> errands_;
+  int64_t errands_asked_ = 0;
   std::string reached_at_;
   Clock::time_point waiting_since_ = Clock::now();
   Clock::time_point logged_at_ = Clock::now();

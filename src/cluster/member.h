@@ -2,7 +2,7 @@
 
 #include <condition_variable>
 
-#include "cluster/channel.h"
+#include "base/channel.h"
 #include "cluster/messages.h"
 #include "cluster/switchboard.h"
 

@@ -58,6 +58,12 @@ struct Masks {
   std::vector<MaskWord> words;
 };
 
+// Work for a rank that runs beside its steps. The answer is an Errand with the same number.
+struct Errand {
+  int64_t number = 0;
+  std::string bytes;
+};
+
 // How near a report is likely to be to the first cause. Nearer ones win.
 enum class Evidence : uint8_t { kOwnError, kExitStatus, kLostNode, kLostRank, kLostPeer };
 
@@ -78,7 +84,7 @@ struct Stop {
 
 // In a StepPlan, a row without a request has the one last sent for its seat.
 using Message = std::variant<Hello, Stop, Welcome, Assembled, Phase, Gather, Gathered, Ready, Fault,
-                             Leaving, StepPlan, Masks, StepResult>;
+                             Leaving, StepPlan, Masks, StepResult, Errand>;
 
 std::string encode_message(const Message& message);
 // Throws an Error for bytes that are no message.

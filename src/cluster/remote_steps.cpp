@@ -79,6 +79,7 @@ void StepReceiver::complete(StepRow& row) {
 
 // Launching waits for masks, and on a CPU for the whole step, so receiving has a thread of its own.
 void run_steps(Member& member, Executor& executor, const StepBounds& bounds, bool answers,
+               const std::function<void(const Errand&)>& start_errand,
                const std::function<void(const std::function<void()>&)>& guard) {
   Channel<StepPlan> to_launch;
   Channel<PendingStep> to_collect;
@@ -104,6 +105,10 @@ void run_steps(Member& member, Executor& executor, const StepBounds& bounds, boo
       if (auto* masks = std::get_if<Masks>(&*message); masks != nullptr && !owed.empty()) {
         owed.front().set_value(std::move(masks->words));
         owed.pop_front();
+        continue;
+      }
+      if (const auto* errand = std::get_if<Errand>(&*message)) {
+        start_errand(*errand);
         continue;
       }
       auto* step = std::get_if<StepPlan>(&*message);

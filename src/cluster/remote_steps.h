@@ -53,6 +53,7 @@ class StepReceiver {
 // Runs the leader's steps until the server stops. `guard` runs each thread's loop, and must report
 // what it throws.
 void run_steps(Member& member, Executor& executor, const StepBounds& bounds, bool answers,
+               const std::function<void(const Errand&)>& start_errand,
                const std::function<void(const std::function<void()>&)>& guard);
 
 }  // namespace shoal::cluster

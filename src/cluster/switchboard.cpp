@@ -84,7 +84,7 @@ class Switchboard::Lines {
     }
   }
 
-  uint16_t listen(const Address& address) {
+  uint16_t listen(const Address& address, std::string_view remedy) {
     error_code error;
     const auto literal =
         asio::ip::make_address(address.host == "localhost" ? "127.0.0.1" : address.host, error);
@@ -97,9 +97,8 @@ class Switchboard::Lines {
     if (error || acceptor_.set_option(tcp::acceptor::reuse_address(true), error) ||
         acceptor_.bind(endpoint, error) ||
         acceptor_.listen(tcp::acceptor::max_listen_connections, error)) {
-      throw failure(fmt::format("cannot listen for the other nodes on {}: {}", address.text(),
-                                error.message()),
-                    "give --dist-init-addr an address of node 0, with a free port");
+      throw failure(fmt::format("cannot listen on {}: {}", address.text(), error.message()),
+                    std::string(remedy));
     }
     const uint16_t port = acceptor_.local_endpoint().port();
     post(io_, [this] { accept(); });
@@ -235,8 +234,8 @@ class Switchboard::Lines {
     for (const auto& [link, line] : all()) {
       if (was_stopped) line->heard = now;
       if (now - line->heard.load() > rules_.longest_silence) {
-        lose(line, fmt::format("it has been silent for {:g} s (--dist-timeout)",
-                               rules_.longest_silence.count()));
+        lose(line, fmt::format("it has been silent for {:g} s ({})", rules_.longest_silence.count(),
+                               rules_.setting));
       } else if (line->handshake.done() && line->writing.empty()) {
         append_frame(line->queued, {});
         write(line);
@@ -271,7 +270,9 @@ Switchboard::Switchboard(LinkRules rules, Events events)
 
 Switchboard::~Switchboard() = default;
 
-uint16_t Switchboard::listen(const Address& address) { return lines_->listen(address); }
+uint16_t Switchboard::listen(const Address& address, std::string_view remedy) {
+  return lines_->listen(address, remedy);
+}
 
 std::string Switchboard::dial(const Address& address, Seconds patience, Link& link) {
   return lines_->dial(address, patience, link);

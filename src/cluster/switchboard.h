@@ -20,6 +20,7 @@ struct Address {
 struct LinkRules {
   std::string secret;
   Seconds longest_silence{60};
+  const char* setting = "--dist-timeout";  // That gives it.
 };
 
 // A process's control connections: messages of up to 1 GiB over TCP, with heartbeats.
@@ -51,7 +52,7 @@ class Switchboard {
   ~Switchboard();
 
   // Gives the port. A host name, unlike an address, listens on every interface.
-  uint16_t listen(const Address& address);
+  uint16_t listen(const Address& address, std::string_view remedy);
   // Gives why it failed, or nothing once `link` is set. Messages wait for the handshake.
   std::string dial(const Address& address, Seconds patience, Link& link);
   // Never blocks. A lost link takes and drops anything.

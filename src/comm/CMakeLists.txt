@@ -1,3 +1,3 @@
 shoal_library(comm
-  SOURCES comm.cpp counted_link.cpp in_process_fabric.cpp peers.cpp
+  SOURCES comm.cpp counted_link.cpp in_process_fabric.cpp peers.cpp threaded_fabric.cpp
   PUBLIC shoal_plan)

@@ -158,7 +158,7 @@ void Comm::start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
     work_ = {.in = tile.in, .slots = slots, .out = rows};
     return;
   }
-  const ExchangeBuffers& buffers = wiring_.buffers;
+  const RoundBuffers& buffers = wiring_.round;
   const int64_t ranks = layout().ranks;
   const int64_t capacity = tile.most_on_any_rank * choices_per_rank(layout(), slots.shape[1]);
   const int64_t row_bytes = row_bytes_of(tile.out);
@@ -167,7 +167,8 @@ void Comm::start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
             .inbox = {buffers.inbox.data, {ranks, capacity, buffers.format.bytes()}},
             .received = buffers.received,
             .results = {buffers.results.data, {ranks, capacity, row_bytes}},
-            .returned = {buffers.returned.data, {buffers.outgoing.shape[0], row_bytes}}};
+            .returned = {buffers.returned.data, {buffers.outgoing.shape[0], row_bytes}},
+            .overlaps = wiring_.overlaps};
   wiring_.ops.run(PackMessages{tile.in, slots, static_cast<int32_t>(layout().experts_per_rank),
                                buffers.format, round_.outgoing, round_.sent,
                                buffers.places.rows(0, tile.count())});
@@ -183,14 +184,18 @@ void Comm::start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
       .out = buffers.results.rows(0, messages)};
 }
 
-ExpertWork Comm::wait_dispatch() {
+ExpertWork Comm::wait_dispatch(View<int32_t, 1> slot_tokens) {
   if (dispatches()) {
-    const ExchangeBuffers& buffers = wiring_.buffers;
+    const RoundBuffers& buffers = wiring_.round;
     const int64_t messages = work_.slots.shape[0];
     wiring_.link->wait_dispatch();
     wiring_.ops.run(OpenMessages{round_.inbox, round_.received, buffers.format,
                                  buffers.inbox_slots.rows(0, messages),
                                  buffers.inbox_scales.rows(0, messages)});
+  }
+  if (slot_tokens.data != nullptr) {
+    wiring_.ops.run(
+        CountSlots{work_.slots, static_cast<int32_t>(layout().slots().first), slot_tokens});
   }
   return work_;
 }
@@ -202,7 +207,7 @@ void Comm::start_return() {
 ExpertResults Comm::wait_return() {
   if (!dispatches()) return {.rows = work_.out};
   wiring_.link->wait_return();
-  return {wiring_.buffers.returned, wiring_.buffers.places};
+  return {wiring_.round.returned, wiring_.round.places};
 }
 
 Comm::HeadRows Comm::enter_head(const Activations<2>& in, View<float, 2> logits,

@@ -53,12 +53,14 @@ class Comm {
   struct Wiring {
     const Layout& layout;
     const ExchangeBuffers& buffers;
+    const RoundBuffers& round;
     ExchangeOps& ops;
     Fabric* fabric = nullptr;
     ExpertLink* link = nullptr;
     int64_t round_tokens = 0;
     int64_t tile_tokens = 0;
     bool ordered_sums = false;  // Add in rank order, whatever the library offers.
+    bool overlaps = false;      // This is one of a step's two halves.
   };
 
   Comm(const Wiring& wiring, std::vector<int64_t> group_tokens)
@@ -79,7 +81,8 @@ class Comm {
   // `rows` takes the results if every expert that `slots` names is on this rank.
   void start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
                       const Activations<3>& rows);
-  ExpertWork wait_dispatch();
+  // Also adds the work to `slot_tokens`, unless that is null.
+  ExpertWork wait_dispatch(View<int32_t, 1> slot_tokens);
   void start_return();
   ExpertResults wait_return();
 

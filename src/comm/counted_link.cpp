@@ -19,20 +19,39 @@ CountedLink::CountedLink(Fabric& fabric, Device& device, int64_t ranks)
   }
 }
 
-void CountedLink::start_dispatch(const ExpertRound& round) {
+void CountedLink::trade_counts(const ExpertRound& round) {
   fabric_.all_to_all(reinterpret_cast<std::byte*>(round.sent.data), one_count_each_,
                      reinterpret_cast<std::byte*>(round.received.data), one_count_each_);
   device_.download(sent_.data(), round.sent.data, std::ssize(sent_) * kCountBytes);
   device_.download(received_.data(), round.received.data, std::ssize(sent_) * kCountBytes);
   counted_->record();
   counted_->wait();
-  fabric_.all_to_all(round.outgoing.data, at_home(round.outgoing), round.inbox.data,
-                     at_experts(round.inbox));
+}
+
+void CountedLink::start(const ExpertRound& round, const std::function<void()>& calls) {
+  if (round.overlaps) {
+    wait_ = fabric_.aside(calls);
+  } else {
+    calls();
+    wait_ = [] {};
+  }
+}
+
+// Reading a GPU's counts takes its own queue, so only the host's can be traded aside.
+void CountedLink::start_dispatch(const ExpertRound& round) {
+  if (!device_.is_host()) trade_counts(round);
+  start(round, [this, round] {
+    if (device_.is_host()) trade_counts(round);
+    fabric_.all_to_all(round.outgoing.data, at_home(round.outgoing), round.inbox.data,
+                       at_experts(round.inbox));
+  });
 }
 
 void CountedLink::start_return(const ExpertRound& round) {
-  fabric_.all_to_all(round.results.data, at_experts(round.results), round.returned.data,
-                     at_home(round.returned));
+  start(round, [this, round] {
+    fabric_.all_to_all(round.results.data, at_experts(round.results), round.returned.data,
+                       at_home(round.returned));
+  });
 }
 
 std::vector<Parcel> CountedLink::at_home(const View<std::byte, 2>& rows) const {

@@ -10,9 +10,13 @@ class CountedLink final : public ExpertLink {
   CountedLink(Fabric& fabric, Device& device, int64_t ranks);
 
   void start_dispatch(const ExpertRound& round) override;
+  void wait_dispatch() override { wait_(); }
   void start_return(const ExpertRound& round) override;
+  void wait_return() override { wait_(); }
 
  private:
+  void trade_counts(const ExpertRound& round);
+  void start(const ExpertRound& round, const std::function<void()>& calls);
   std::vector<Parcel> at_home(const View<std::byte, 2>& rows) const;
   std::vector<Parcel> at_experts(const View<std::byte, 3>& rows) const;
 
@@ -23,6 +27,7 @@ class CountedLink final : public ExpertLink {
   Buffer staging_;
   std::span<int32_t> sent_;
   std::span<int32_t> received_;
+  std::function<void()> wait_;
 };
 
 }  // namespace shoal

@@ -37,15 +37,18 @@ Engine::Engine(const EngineOptions& options, const std::vector<Executor*>& execu
   for (size_t first = 0; first < groups_.size(); first += options.replica_groups) {
     Replica& replica = replicas_.emplace_back();
     replica.groups = std::span(groups_).subspan(first, options.replica_groups);
+    if (options.balancer) replica.balancer.emplace(*options.balancer);
     for (const Loop loop : {&Engine::launch_steps, &Engine::collect_steps}) {
       threads_.emplace_back([this, loop, &replica](const std::stop_token& stop) {
         run_guarded(loop, replica, stop);
       });
     }
   }
+  if (options.make_courier) courier_ = options.make_courier(*this);
 }
 
 Engine::~Engine() {
+  if (courier_) courier_->stop();
   for (std::jthread& thread : threads_) thread.request_stop();
   const std::scoped_lock lock(mutex_);
   for (Group& group : groups_) group.masks->start();  // A launch may be waiting for them.
@@ -73,12 +76,13 @@ std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
     const RequestId id = ids.emplace_back(RequestId{next_id_++});
     const int64_t min_new_tokens = submission.request.sampling.min_new_tokens;
     const int64_t tokens = std::ssize(submission.request.prompt);
-    if (!submission.group) submission.group = next_group();
+    if (!submission.group) submission.group = next_group(submission);
     Group& group = groups_[*submission.group];
     group.tokens += tokens;
     if (submission.grammar) group.masks->add(id, std::move(submission.grammar));
-    apply(group, Submit{id, std::make_shared<const Request>(std::move(submission.request))});
-    listeners_.emplace(id, Listener{std::move(submission), min_new_tokens, tokens});
+    Request request = std::move(submission.request);
+    Listener& listener = listeners_[id] = {std::move(submission), min_new_tokens, tokens};
+    enter(id, listener, std::move(request));
   }
   plan_ahead();
   return ids;
@@ -86,7 +90,7 @@ std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
 
 void Engine::cancel(std::span<const RequestId> ids) {
   const std::scoped_lock lock(mutex_);
-  for (const RequestId id : ids) forget(id);
+  for (const RequestId id : ids) forget(id, "its client hung up");
   plan_ahead();
 }
 
@@ -113,9 +117,11 @@ EngineStatus Engine::status() const {
   const std::scoped_lock lock(mutex_);
   EngineStatus status{.load = total_load(), .fault = fault_};
   for (const Group& group : groups_) {
-    status.groups.push_back({group.scheduler.load(), group.meter.recent()});
+    status.groups.push_back({group.load(), group.meter.recent(), group.halved_steps});
   }
+  if (courier_) status.courier = courier_->status();
   for (int64_t i = 0; i < std::ssize(replicas_); ++i) {
+    if (const auto& balancer = replicas_[i].balancer) status.balance.push_back(balancer->status());
     const Clock::duration age = Clock::now() - replicas_[i].step_started;
     if (replicas_[i].steps_in_flight == 0 || age < status.step_age) continue;
     status.step_age = age;
@@ -124,10 +130,37 @@ EngineStatus Engine::status() const {
   return status;
 }
 
+void Engine::count_expert_load(std::function<void(balance::Record)> sink) {
+  const std::scoped_lock lock(mutex_);
+  LoadReader& reader = load_readers_.emplace_back();
+  reader.sink = std::move(sink);
+  for (Replica& replica : replicas_) reader.reports.push_back(replica.balancer->count_soon());
+  plan_ahead();
+}
+
+void Engine::answer_load_readers() {
+  for (; !load_readers_.empty(); load_readers_.pop_front()) {
+    const LoadReader& reader = load_readers_.front();
+    for (size_t i = 0; i < replicas_.size(); ++i) {
+      if (!replicas_[i].balancer->has_counted(reader.reports[i])) return;
+    }
+    balance::Record all = replicas_[0].balancer->totals();
+    for (const Replica& replica : replicas_ | std::views::drop(1))
+      all.add(replica.balancer->totals(), 1);
+    reader.sink(std::move(all));
+  }
+}
+
+SchedulerLoad Engine::Group::load() const {
+  SchedulerLoad load = scheduler.load();
+  load.waiting += held;
+  return load;
+}
+
 SchedulerLoad Engine::total_load() const {
   SchedulerLoad total;
   for (const Group& group : groups_) {
-    const SchedulerLoad load = group.scheduler.load();
+    const SchedulerLoad load = group.load();
     total.waiting += load.waiting;
     total.running += load.running;
     total.steps_in_flight += load.steps_in_flight;
@@ -138,13 +171,15 @@ SchedulerLoad Engine::total_load() const {
 }
 
 // The least loaded, with ties taken in turn. Round robin counts every load as equal.
-int64_t Engine::next_group() {
+int64_t Engine::next_group(const Submission& submission) {
   const int64_t count = std::ssize(groups_);
+  if (options_.balance == Balance::kByRoom && submission.rendezvous)
+    return submission.rendezvous->room.number % count;
   const auto load_of = [&](int64_t turn) -> int64_t {
     const Group& group = groups_[turn % count];
-    if (options_.balance == Balance::kRoundRobin) return 0;
     if (options_.balance == Balance::kFewestTokens) return group.tokens;
-    const SchedulerLoad load = group.scheduler.load();
+    if (options_.balance != Balance::kFewestRequests) return 0;
+    const SchedulerLoad load = group.load();
     return load.waiting + load.running;
   };
   const int64_t chosen = std::ranges::min(std::views::iota(turn_, turn_ + count), {}, load_of);
@@ -188,13 +223,19 @@ void Engine::collect_steps(Replica& replica, const std::stop_token& stop) {
     }
     const std::scoped_lock lock(mutex_);
     const Clock::time_point now = Clock::now();
-    if (options_.scheduler.drafts.most > 0) {
+    if (replica.balancer) {
+      replica.balancer->take(results[0]);
+      answer_load_readers();
+    }
+    if (options_.scheduler.drafts.most > 0 &&
+        std::ranges::max(sizes, {}, &StepSize::tokens).tokens > 0) {
       replica.pricer.record(sizes,
                             std::chrono::duration<double>(now - replica.step_started).count());
     }
     for (size_t i = 0; i < results.size(); ++i) {
       if (results[i].rows.empty()) continue;  // Its scheduler never planned it.
       Group& group = replica.groups[i];
+      group.halved_steps += results[i].was_halved ? 1 : 0;
       group.meter.record((*steps)[i].counts, now - replica.step_started, group.scheduler.load());
       for (const auto& [id, error] : group.masks->take_failures()) {
         if (listeners_.contains(id)) end(id, failed(error));
@@ -227,8 +268,14 @@ void Engine::plan_ahead(Replica& replica) {
         const Submission& started = listeners_.at(id).submission;
         if (started.on_start) started.on_start(*started.group);
       }
+      pass_on_loans(group);
     }
-    if (std::ranges::count(sizes, 0, &StepSize::tokens) == std::ssize(sizes)) return;
+    const bool idle = std::ranges::count(sizes, 0, &StepSize::tokens) == std::ssize(sizes);
+    if (idle && !(replica.balancer && replica.balancer->has_orders())) return;
+    if (replica.balancer) {
+      const ExpertOrders orders = replica.balancer->orders_for_next_step();
+      for (StepPlan& step : steps) step.experts = orders;
+    }
     if (sizes.size() > 1) {
       for (StepPlan& step : steps) step.groups = sizes;
     }
@@ -245,7 +292,15 @@ void Engine::plan_ahead(Replica& replica) {
 void Engine::apply(Group& group, Event event) {
   Effects effects;
   group.scheduler.apply(std::move(event), effects);
-  for (auto& [id, output] : effects) deliver(id, std::move(output));
+  pass_on_loans(group);
+  for (auto& [id, output] : effects) {
+    if (options_.handover == Handover::kSends && listeners_.at(id).submission.rendezvous &&
+        output.finish->reason != Finish::Reason::kFailed) {
+      courier_->computed(id, output);
+    } else {
+      deliver(id, std::move(output));
+    }
+  }
 }
 
 void Engine::end_requests(const std::optional<std::string>& name, const Finish& finish) {
@@ -272,18 +327,20 @@ void Engine::deliver(RequestId id, Output output) {
   groups_[*listener.submission.group].tokens += std::ssize(output.tokens);
   groups_[*listener.submission.group].masks->take_tokens(id, output.tokens);
   if (listener.submission.text) add_text(listener, output);
-  const bool finished = output.finish.has_value();
+  const std::optional<Finish> finish = output.finish;
   listener.submission.sink(std::move(output));
-  if (finished) forget(id);
+  if (finish) forget(id, finish->text);
 }
 
-void Engine::forget(RequestId id) {
+void Engine::forget(RequestId id, const std::string& reason) {
   const auto node = listeners_.extract(id);
   if (!node) return;
   Group& group = groups_[*node.mapped().submission.group];
   group.tokens -= node.mapped().tokens;
   group.masks->remove(id);
+  group.held -= node.mapped().held ? 1 : 0;
   apply(group, Cancel{id});
+  if (node.mapped().submission.rendezvous) courier_->close(id, reason);
 }
 
 void Engine::add_text(Listener& listener, Output& output) {

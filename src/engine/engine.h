@@ -7,15 +7,17 @@
 
 #include "base/error.h"
 #include "engine/draft_pricer.h"
+#include "engine/expert_balancer.h"
 #include "engine/mask_builder.h"
 #include "engine/step_meter.h"
 #include "scheduler/scheduler.h"
+#include "step/courier.h"
 #include "text/output_text.h"
 
 namespace shoal {
 
 // How a request that names no group is given one.
-enum class Balance { kRoundRobin, kFewestRequests, kFewestTokens };
+enum class Balance { kRoundRobin, kFewestRequests, kFewestTokens, kByRoom };
 
 struct EngineOptions {
   SchedulerOptions scheduler;  // Of each group.
@@ -27,6 +29,9 @@ struct EngineOptions {
   int64_t replica_groups = 1;  // This many consecutive groups share experts, and step together.
   Balance balance = Balance::kRoundRobin;
   bool adaptive_drafts = true;  // Check only the drafts that are likely to repay their time.
+  std::optional<BalancerOptions> balancer;
+  Handover handover = Handover::kNone;  // Of the requests that have a rendezvous.
+  std::function<std::unique_ptr<Courier>(CourierHost&)> make_courier;  // Called once, at the start.
 };
 
 struct Submission {
@@ -36,6 +41,7 @@ struct Submission {
   bool keep_stop_token_text = false;
   std::optional<int64_t> group;
   std::shared_ptr<GrammarMatcher> grammar;
+  std::optional<Rendezvous> rendezvous;
   // Gets every Output, the last with a Finish, unless the request is cancelled. It is called with
   // the engine's lock held, so it must be quick and must not call the engine.
   std::function<void(Output)> sink;
@@ -46,6 +52,7 @@ struct Submission {
 struct GroupStatus {
   SchedulerLoad load;
   RecentWork recent;
+  int64_t halved_steps = 0;
 };
 
 struct EngineStatus {
@@ -53,6 +60,8 @@ struct EngineStatus {
   SchedulerLoad load;          // Summed over the groups.
   Clock::duration step_age{};  // How long the oldest running step has taken so far.
   int64_t oldest_step_replica = 0;
+  std::vector<BalanceStatus> balance;  // For each replica, if the load is counted.
+  std::optional<CourierStatus> courier;
   std::optional<Error> fault;  // After one, every request has failed and no more are taken.
 };
 
@@ -61,14 +70,14 @@ struct EngineStatus {
 // A group, SGLang's data-parallel rank, has its own requests, KV pool and scheduler. Whichever
 // thread brings an event plans the steps that it makes possible. For each replica, one thread
 // launches them and another waits for their results, so the device never waits for either.
-class Engine {
+class Engine final : private CourierHost {
  public:
   // One executor a group. Where groups step together, their launches must not block.
   Engine(const EngineOptions& options, const std::vector<Executor*>& executors,
          spdlog::logger& log);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  ~Engine();  // Waits for the running step.
+  ~Engine() override;  // Waits for the running step.
 
   // Takes all or none. Throws kUnavailable if the queue is full or the engine has faulted.
   std::vector<RequestId> submit(std::vector<Submission> submissions);
@@ -81,6 +90,9 @@ class Engine {
   // False, and nothing is done, if any request is waiting or running.
   bool flush_cache();
   EngineStatus status() const;
+  // Soon gives `sink` every replica's tokens for each expert so far, with the first's placement.
+  // It is called like a Submission's. The options must have a balancer.
+  void count_expert_load(std::function<void(balance::Record)> sink);
 
  private:
   struct Listener {
@@ -91,6 +103,7 @@ class Engine {
     int64_t cached_tokens = 0;
     int64_t preemptions = 0;
     DraftCounts drafts;
+    std::shared_ptr<const Request> held;  // Until the decode server has pages for it.
   };
 
   struct Group {
@@ -99,6 +112,10 @@ class Engine {
     StepMeter meter;
     std::unique_ptr<MaskBuilder> masks;
     int64_t tokens = 0;  // Of all its requests, waiting or running, in prompt and output.
+    int64_t held = 0;
+    int64_t halved_steps = 0;
+
+    SchedulerLoad load() const;
   };
 
   struct Launched {
@@ -113,11 +130,22 @@ class Engine {
     int64_t steps_in_flight = 0;
     Clock::time_point step_started;
     DraftPricer pricer;
+    std::optional<ExpertBalancer> balancer;
     std::deque<std::vector<StepPlan>> to_launch;
     std::deque<std::vector<Launched>> to_collect;
     std::condition_variable_any step_planned;
     std::condition_variable_any step_launched;
   };
+
+  struct LoadReader {
+    std::vector<int64_t> reports;  // The one that it waits for from each replica.
+    std::function<void(balance::Record)> sink;
+  };
+
+  void start(RequestId id) override;
+  void hand_over(RequestId id, Output first) override;
+  void fail(RequestId id, const Error& error) override;
+  void give_back(RequestId id) override;
 
   using Loop = void (Engine::*)(Replica&, const std::stop_token&);
   void launch_steps(Replica& replica, const std::stop_token& stop);
@@ -126,11 +154,14 @@ class Engine {
 
   // These need the lock.
   SchedulerLoad total_load() const;
-  int64_t next_group();
+  int64_t next_group(const Submission& submission);
+  void enter(RequestId id, Listener& listener, Request request);
+  void pass_on_loans(Group& group);
+  void answer_load_readers();
   void apply(Group& group, Event event);
   void deliver(RequestId id, Output output);
   void end(RequestId id, const Finish& finish);
-  void forget(RequestId id);
+  void forget(RequestId id, const std::string& reason);
   static void add_text(Listener& listener, Output& output);
   void end_requests(const std::optional<std::string>& name, const Finish& finish);
   void plan_ahead();
@@ -144,6 +175,8 @@ class Engine {
   int64_t next_id_ = 0;
   int64_t turn_ = 0;  // Where the search for the next request's group starts.
   std::optional<Error> fault_;
+  std::deque<LoadReader> load_readers_;
+  std::unique_ptr<Courier> courier_;
   std::vector<std::jthread> threads_;
 };
 

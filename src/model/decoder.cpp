@@ -24,13 +24,28 @@ Decoder::Decoder(ModelConfig model, ModelWeights weights)
       weights_(std::move(weights)),
       routing_(model_.moe ? routing_rule(*model_.moe) : RoutingRule{}) {}
 
-void Decoder::forward(const Pass& pass) const {
+void Decoder::embed(const Pass& pass) const {
   pass.ops.run(Embed{pass.tokens, pass.tables.sampled_by_seat, weights_.embedding.get(),
                      pass.kv.tokens, pass.live(pass.space.residual)});
-  run_layers({0, model_.layers}, weights_.final_gain, pass);
 }
 
-void Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pass) const {
+void Decoder::forward(const Pass& pass) const {
+  embed(pass);
+  run_layers({0, model_.layers}, weights_.final_gain, pass).finish();
+}
+
+// Equal halves pause equally often. So the first always reaches a layer first, and has written the
+// cache entries that the second reads.
+void Decoder::forward(const Pass& first, const Pass& second) const {
+  embed(first);
+  embed(second);
+  Stages ahead = run_layers({0, model_.layers}, weights_.final_gain, first);
+  Stages behind = run_layers({0, model_.layers}, weights_.final_gain, second);
+  while (ahead.advance()) SHOAL_CHECK(behind.advance());
+  behind.finish();
+}
+
+Stages Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pass) const {
   const auto residual = pass.live(pass.space.residual);
   const auto normed = pass.live(pass.space.normed);
   const auto delta = pass.live(pass.space.delta);
@@ -44,12 +59,13 @@ void Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pas
     add_and_norm(i == layers.first ? Activations<2>{} : delta, layer.attention_gain);
     attend(model_, layer.attention, pass.kv.layers[i], pass);
     add_and_norm(delta, layer.ffn_gain);
-    feed_forward(layer, pass);
+    for (Stages ffn = feed_forward(i, pass); ffn.advance();) co_await Stages::Pause{};
   }
   add_and_norm(delta, final_gain);
 }
 
-void Decoder::feed_forward(const LayerWeights& layer, const Pass& pass) const {
+Stages Decoder::feed_forward(int64_t index, const Pass& pass) const {
+  const LayerWeights& layer = weights_.layers[index];
   const Layout& layout = pass.comm.layout();
   const FfnRows group{pass.tokens, pass.live(pass.space.normed), pass.live(pass.space.delta)};
   const Spread spread = layer.dense ? (layout.dense_tp > 1 ? Spread::kEveryRow : Spread::kShare)
@@ -66,16 +82,19 @@ void Decoder::feed_forward(const LayerWeights& layer, const Pass& pass) const {
     if (layer.dense) {
       pass.ops.run(FeedForward{tile.in, layer.dense.get(), tile.out});
     } else {
-      route(layer.moe, shared, tile, pass);
-      run_experts(layer.moe, pass);
+      route(index, shared, tile, pass);
+      co_await Stages::Pause{};
+      run_experts(index, pass);
+      co_await Stages::Pause{};
       combine(shared, tile, pass);
     }
   }
   pass.comm.leave_ffn(spread, group);
 }
 
-void Decoder::route(const MoeWeights& weights, const Ffns* shared, const FfnTile& tile,
+void Decoder::route(int64_t layer, const Ffns* shared, const FfnTile& tile,
                     const Pass& pass) const {
+  const MoeWeights& weights = weights_.layers[layer].moe;
   const Workspace& space = pass.space;
   const int64_t rows = tile.count();
   const auto logits = space.router_logits.rows(0, rows);
@@ -83,17 +102,18 @@ void Decoder::route(const MoeWeights& weights, const Ffns* shared, const FfnTile
   if (rows > 0) {
     pass.ops.run(Linear{tile.in, weights.router.get(), {}, logits});
     pass.ops.run(Route{tile.tokens, logits, weights.router_bias, routing_,
-                       pass.tables.slot_of_expert, slots, space.expert_weights.rows(0, rows)});
+                       pass.tables.slot_of_expert[layer], slots,
+                       space.expert_weights.rows(0, rows)});
   }
   pass.comm.start_dispatch(tile, slots, space.expert_rows.rows(0, rows));
   if (shared != nullptr && rows > 0) pass.ops.run(FeedForward{tile.in, shared, tile.out});
 }
 
-void Decoder::run_experts(const MoeWeights& weights, const Pass& pass) {
-  const ExpertWork work = pass.comm.wait_dispatch();
+void Decoder::run_experts(int64_t layer, const Pass& pass) const {
+  const ExpertWork work = pass.comm.wait_dispatch(pass.tables.slot_tokens[layer]);
   const auto first_slot = static_cast<int32_t>(pass.comm.layout().slots().first);
   pass.ops.run(
-      RunExperts{work.in, work.slots, weights.experts.get(), first_slot, work.out, work.in_scales});
+      RunExperts{work.in, work.slots, experts_of(layer), first_slot, work.out, work.in_scales});
   pass.comm.start_return();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/pass.h"
+#include "model/stages.h"
 #include "plan/drafting.h"
 #include "plan/model_weights.h"
 
@@ -13,6 +14,8 @@ class Decoder {
 
   // Runs every layer, and leaves the final hidden states in space.normed.
   void forward(const Pass& pass) const;
+  // The same for a step's two halves, of equal size. One computes while the other exchanges.
+  void forward(const Pass& first, const Pass& second) const;
   // Puts the logits of the given token rows, if any, in the first rows of space.logits. Attention
   // group g is asking for group_rows[g].
   void logits(Ops& ops, Comm& comm, const Workspace& space, View<const int32_t, 1> token_rows,
@@ -24,19 +27,20 @@ class Decoder {
   // This runs all of it on the given rows of space.normed, and leaves its own hidden states there.
   void forward_mtp(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
 
+  const Ffns* experts_of(int64_t layer) const { return weights_.layers[layer].moe.experts.get(); }
+
  private:
+  void embed(const Pass& pass) const;
   // From space.residual to space.normed.
-  void run_layers(Range layers, const Vector& final_gain, const Pass& pass) const;
+  Stages run_layers(Range layers, const Vector& final_gain, const Pass& pass) const;
   void join_mtp_input(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
 
   // From space.normed to space.delta.
-  void feed_forward(const LayerWeights& layer, const Pass& pass) const;
+  Stages feed_forward(int64_t index, const Pass& pass) const;
 
-  // A tile's trip through the experts is three stages, cut where it waits for other ranks, so that
-  // a second half-batch can compute meanwhile. `shared` is null if it is not part of the trip.
-  void route(const MoeWeights& weights, const Ffns* shared, const FfnTile& tile,
-             const Pass& pass) const;
-  static void run_experts(const MoeWeights& weights, const Pass& pass);
+  // A tile's trip through the experts. `shared` is null if it is not part of the trip.
+  void route(int64_t layer, const Ffns* shared, const FfnTile& tile, const Pass& pass) const;
+  void run_experts(int64_t layer, const Pass& pass) const;
   static void combine(const Ffns* shared, const FfnTile& tile, const Pass& pass);
 
   ModelConfig model_;

@@ -33,6 +33,8 @@ class Device {
 
   virtual std::string description() const = 0;  // For the log: "cpu, AVX2, 2 threads".
   virtual const Sizing& sizing() const = 0;
+  // If so, its memory is the host's, and work is done when its call returns.
+  virtual bool is_host() const { return false; }
   virtual Ops& ops() = 0;
   virtual ExchangeOps& exchange_ops() = 0;
 
@@ -60,5 +62,12 @@ class Device {
   // `calls` has already run once uncaptured, and may or may not be kept and called again.
   virtual std::function<void()> capture(std::function<void()> calls) = 0;
 };
+
+// Blocks until all that is queued is done.
+inline void wait_for(Device& device) {
+  const std::unique_ptr<Fence> done = device.make_fence();
+  done->record();
+  done->wait();
+}
 
 }  // namespace shoal

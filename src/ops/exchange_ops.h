@@ -57,6 +57,13 @@ struct OpenMessages {
   View<float, 2> scales;   // [ranks * capacity, format.scales()], dense
 };
 
+// Adds to each of this rank's expert slots the tokens that chose it.
+struct CountSlots {
+  View<const int32_t, 2> slots;  // Dense. Other ranks' and kNoSlot are passed over.
+  int32_t first_slot = 0;
+  View<int32_t, 1> counts;  // [this rank's slots]
+};
+
 // Queued with a device's Ops, and under the same rules.
 class ExchangeOps {
  public:
@@ -65,6 +72,7 @@ class ExchangeOps {
   virtual void run(const JoinColumns& op) = 0;
   virtual void run(const PackMessages& op) = 0;
   virtual void run(const OpenMessages& op) = 0;
+  virtual void run(const CountSlots& op) = 0;
 };
 
 }  // namespace shoal

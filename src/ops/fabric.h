@@ -43,6 +43,7 @@ struct ExpertRound {
   View<int32_t, 1> received;    // [ranks]
   View<std::byte, 3> results;   // [ranks, capacity, row]: one for each message in the inbox
   View<std::byte, 2> returned;  // [choices, row]: one for each outgoing message
+  bool overlaps = false;        // Another half-batch has work to do meanwhile.
 };
 
 // Moves a round's live rows alone. Work between a start and its wait overlaps the transfer.
@@ -77,6 +78,12 @@ class Fabric {
   // Sums dense rows in place, in an order of the library's choosing. False, with nothing done, if
   // the library has no sum that leaves the same bits on every rank.
   virtual bool all_reduce(Team /*team*/, const Activations<2>& /*values*/) { return false; }
+  // Makes `calls`, which use only this fabric, after the device's ops so far and beside later ones.
+  // Ops queued after a call of the result come after them. At most two may be unawaited.
+  virtual std::function<void()> aside(const std::function<void()>& calls) {
+    calls();
+    return [] {};
+  }
   // Null where reading the counts costs the host nothing.
   virtual std::unique_ptr<Window> open_window(int64_t /*bytes*/) { return nullptr; }
 };

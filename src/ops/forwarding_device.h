@@ -15,6 +15,7 @@ class ForwardingDevice : public Device, private Ops {
   ExchangeOps& exchange_ops() override { return inner_->exchange_ops(); }
 
   std::string description() const override { return inner_->description(); }
+  bool is_host() const override { return inner_->is_host(); }
   const Sizing& sizing() const override { return inner_->sizing(); }
   Buffer allocate(int64_t bytes) override { return inner_->allocate(bytes); }
   Buffer allocate_staging(int64_t bytes) override { return inner_->allocate_staging(bytes); }

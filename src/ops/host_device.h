@@ -8,6 +8,7 @@ namespace shoal {
 // What the back ends that compute on the host share: work is done when its call returns.
 class HostDevice : public Device {
  public:
+  bool is_host() const final { return true; }
   ExchangeOps& exchange_ops() final { return exchange_ops_; }
   Buffer allocate(int64_t bytes) final;
   Buffer allocate_staging(int64_t bytes) final;

@@ -62,4 +62,11 @@ void HostExchangeOps::run(const OpenMessages& op) {
   }
 }
 
+void HostExchangeOps::run(const CountSlots& op) {
+  for (const int32_t slot : std::span(op.slots.data, op.slots.elements())) {
+    const int32_t own = slot - op.first_slot;
+    if (own >= 0 && own < op.counts.shape[0]) ++op.counts[own];
+  }
+}
+
 }  // namespace shoal

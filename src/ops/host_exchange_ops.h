@@ -11,6 +11,7 @@ class HostExchangeOps final : public ExchangeOps {
   void run(const JoinColumns& op) override;
   void run(const PackMessages& op) override;
   void run(const OpenMessages& op) override;
+  void run(const CountSlots& op) override;
 };
 
 }  // namespace shoal

@@ -33,9 +33,13 @@ struct Route {
   View<const float, 2> logits;  // [tokens, experts]
   View<const float, 1> bias;    // [experts] or null. Steers the choice, never the weights.
   RoutingRule rule;
-  View<const int32_t, 1> slot_of_expert;  // [experts]
+  View<const int32_t, 1> slot_of_expert;  // [tables * experts]; tokens take turns over the tables
   View<int32_t, 2> slots;                 // [tokens, top_k], dense
   View<float, 2> weights;                 // [tokens, top_k], dense
+
+  constexpr const int32_t* table_of(int64_t token) const {
+    return slot_of_expert.data + token * logits.shape[1] % slot_of_expert.shape[0];
+  }
 };
 
 // out[t, k] = FFN[slots[t, k] - first_slot](in[t]), unweighted. Where this rank does not hold

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "base/number_formats.h"
@@ -67,6 +68,9 @@ class Packed {
   virtual ~Packed() = default;
 
   const Shape& shape() const { return shape_; }
+  // For Ffns: the device memory that holds one of them. Copying it, piece by piece, over another of
+  // the same shape replaces that FFN.
+  virtual std::vector<std::span<std::byte>> memory_of(int64_t /*index*/) const { return {}; }
 
  private:
   Shape shape_;

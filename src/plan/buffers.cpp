@@ -53,12 +53,26 @@ Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
   return space;
 }
 
-Tables declare_tables(const ModelConfig& model, const StepLimits& limits,
+Workspace Workspace::from_row(int64_t first) const {
+  Workspace rest = *this;
+  const auto skip = [first](auto&... views) {
+    ((views = views.data != nullptr ? views.rows(first, views.shape[0] - first) : views), ...);
+  };
+  skip(rest.residual, rest.normed, rest.delta, rest.index.selected, rest.expert_slots,
+       rest.expert_weights);
+  return rest;
+}
+
+Tables declare_tables(const ModelConfig& model, const Layout& layout, const StepLimits& limits,
                       const Allocate& allocate) {
   Tables tables;
   place(tables.rope, allocate,
         {limits.context_length, model.mla ? model.mla->rope : model.gqa->head_dim});
-  if (model.moe) place(tables.slot_of_expert, allocate, {model.moe->experts});
+  const int64_t layers = model.layers + (limits.mtp ? 1 : 0);
+  if (model.moe) {
+    place(tables.slot_of_expert, allocate, {layers, layout.slot_tables * model.moe->experts});
+  }
+  if (layout.counts_load) place(tables.slot_tokens, allocate, {layers, layout.experts_per_rank});
   place(tables.sampled_by_seat, allocate, {limits.draws()});
   return tables;
 }

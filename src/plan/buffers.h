@@ -37,12 +37,16 @@ struct Workspace {
   Activations<3> expert_rows;  // [tokens, top_k, hidden], unless tokens are dispatched
   Activations<2> head_input;   // [logit_rows, hidden]
   View<float, 2> logits;       // [logit_rows, vocab]
+
+  // For the half of a step that starts at this row. What never outlasts a stage stays shared.
+  Workspace from_row(int64_t first) const;
 };
 
 // What outlives a step, beside the KV cache, and is written once or by the device alone.
 struct Tables {
   View<float, 2> rope;              // [context_length, rotated width]
-  View<int32_t, 1> slot_of_expert;  // [experts]
+  View<int32_t, 2> slot_of_expert;  // [layers, slot_tables * experts]
+  View<int32_t, 2> slot_tokens;     // [layers, experts_per_rank], if the load is counted
   View<TokenId, 1> sampled_by_seat;
 };
 
@@ -76,7 +80,8 @@ struct KvPools {
 
 Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
                             const StepLimits& limits, DType type, const Allocate& allocate);
-Tables declare_tables(const ModelConfig& model, const StepLimits& limits, const Allocate& allocate);
+Tables declare_tables(const ModelConfig& model, const Layout& layout, const StepLimits& limits,
+                      const Allocate& allocate);
 StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limits,
                                const Allocate& allocate);
 

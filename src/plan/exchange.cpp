@@ -23,24 +23,6 @@ void declare_sums(const Plan& plan, DType type, const Allocate& allocate,
   place(buffers.partial, type, allocate, {rows, plan.model.hidden});
 }
 
-// Sized for the worst case, in which every rank's tokens choose this rank's experts.
-void declare_rounds(const Plan& plan, const Sizing& sizing, const Allocate& allocate,
-                    ExchangeBuffers& buffers) {
-  const MoeWorkload& moe = *plan.workload.moe;
-  const int64_t hidden = plan.model.hidden;
-  const int64_t tokens = plan.limits.round_tokens();
-  const DType type = sizing.activation_type();
-  const bool fp8 = moe.experts.format == WeightFormat::kBlockFp8 && sizing.quantizes_activations();
-  const MessageFormat& format = buffers.format = {hidden, fp8 ? DType::kFp8 : type};
-  place(buffers.outgoing, allocate, {tokens * moe.top_k, format.bytes()});
-  place(buffers.places, allocate, {tokens, moe.top_k});
-  place(buffers.inbox, allocate, {moe.dispatched_rows, format.bytes()});
-  place(buffers.inbox_slots, allocate, {moe.dispatched_rows});
-  place(buffers.inbox_scales, allocate, {moe.dispatched_rows, format.scales()});
-  place(buffers.results, type, allocate, {moe.dispatched_rows, 1, hidden});
-  place(buffers.returned, type, allocate, {tokens, moe.top_k, hidden});
-}
-
 void declare_head(const Plan& plan, DType type, const Allocate& allocate,
                   ExchangeBuffers& buffers) {
   const int64_t ways = plan.layout.head_tp;
@@ -52,30 +34,60 @@ void declare_head(const Plan& plan, DType type, const Allocate& allocate,
   place(buffers.logit_parts, allocate, {ways, rows, width});
 }
 
+int64_t bytes_of(const auto& declare, const Plan& plan, const Sizing& sizing) {
+  int64_t bytes = 0;
+  declare(plan, sizing, [&](int64_t more) {
+    bytes += round_up(more, kAllocationAlignment);
+    return nullptr;
+  });
+  return bytes;
+}
+
 }  // namespace
 
 ExchangeBuffers declare_exchange(const Plan& plan, const Sizing& sizing, const Allocate& allocate) {
   ExchangeBuffers buffers;
   const Layout& layout = plan.layout;
   if (layout.ranks == 1) return buffers;
-  place(buffers.sent, allocate, {layout.ranks});
-  place(buffers.received, allocate, {layout.ranks});
   declare_sums(plan, sizing.activation_type(), allocate, buffers);
-  if (layout.exchange != ExpertExchange::kGather) declare_rounds(plan, sizing, allocate, buffers);
   if (layout.head_tp > 1) declare_head(plan, sizing.activation_type(), allocate, buffers);
+  if (layout.counts_load) {
+    place(buffers.slot_tokens, allocate,
+          {layout.expert_groups, plan.model.layers, layout.experts_per_rank});
+  }
+  if (layout.moves_experts)
+    place(buffers.arriving, allocate, {sizing.packed_bytes(plan.workload.moe->experts)});
   return buffers;
 }
 
-int64_t exchange_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing) {
-  int64_t bytes = 0;
-  declare_exchange(plan, sizing, [&](int64_t more) {
-    bytes += round_up(more, kAllocationAlignment);
-    return nullptr;
-  });
-  if (options.rebalance_experts && plan.workload.moe && plan.layout.ranks > 1) {
-    bytes += sizing.packed_bytes(plan.workload.moe->experts);  // One layer's, while they move.
-  }
-  return bytes;
+// Sized for the worst case, in which every rank's tokens choose this rank's experts.
+RoundBuffers declare_round(const Plan& plan, const Sizing& sizing, const Allocate& allocate) {
+  RoundBuffers buffers;
+  if (plan.layout.exchange == ExpertExchange::kGather) return buffers;
+  const MoeWorkload& moe = *plan.workload.moe;
+  const int64_t hidden = plan.model.hidden;
+  const int64_t tokens = plan.limits.round_tokens();
+  const DType type = sizing.activation_type();
+  const bool fp8 = moe.experts.format == WeightFormat::kBlockFp8 && sizing.quantizes_activations();
+  const MessageFormat& format = buffers.format = {hidden, fp8 ? DType::kFp8 : type};
+  place(buffers.sent, allocate, {plan.layout.ranks});
+  place(buffers.received, allocate, {plan.layout.ranks});
+  place(buffers.outgoing, allocate, {tokens * moe.top_k, format.bytes()});
+  place(buffers.places, allocate, {tokens, moe.top_k});
+  place(buffers.inbox, allocate, {moe.dispatched_rows, format.bytes()});
+  place(buffers.inbox_slots, allocate, {moe.dispatched_rows});
+  place(buffers.inbox_scales, allocate, {moe.dispatched_rows, format.scales()});
+  place(buffers.results, type, allocate, {moe.dispatched_rows, 1, hidden});
+  place(buffers.returned, type, allocate, {tokens, moe.top_k, hidden});
+  return buffers;
+}
+
+int64_t round_bytes(const Plan& plan, const Sizing& sizing) {
+  return bytes_of(declare_round, plan, sizing);
+}
+
+int64_t exchange_bytes(const Plan& plan, const Sizing& sizing) {
+  return bytes_of(declare_exchange, plan, sizing) + plan.limits.lanes * round_bytes(plan, sizing);
 }
 
 }  // namespace shoal

@@ -9,13 +9,8 @@ namespace shoal {
 // Up to this many rows, every rank of a group adds them all, which saves a trip.
 inline constexpr int64_t kRowsSummedEverywhere = 4;
 
-// The buffers through which a rank's activations travel. What a layout does not need is null.
-struct ExchangeBuffers {
-  Activations<2> staging;  // Every group's FFN input; and later, the parts of a sum.
-  View<StepToken, 1> all_tokens;
-  Activations<2> partial;  // This rank's part of every group's FFN output.
-
-  // See ExpertRound.
+// One lane's. See ExpertRound.
+struct RoundBuffers {
   MessageFormat format;
   View<int32_t, 1> sent;
   View<int32_t, 1> received;
@@ -26,10 +21,20 @@ struct ExchangeBuffers {
   View<float, 2> inbox_scales;
   Activations<3> results;
   Activations<3> returned;
+};
+
+// The other buffers through which ranks trade. What a layout does not need is null.
+struct ExchangeBuffers {
+  Activations<2> staging;  // Every group's FFN input; and later, the parts of a sum.
+  View<StepToken, 1> all_tokens;
+  Activations<2> partial;  // This rank's part of every group's FFN output.
 
   Activations<2> head_input;   // Every group's.
   View<float, 2> logit_slice;  // This rank's columns, for the rows of every group that it serves.
   View<float, 3> logit_parts;  // Every rank's columns, for this group's rows.
+
+  View<int32_t, 3> slot_tokens;  // Every expert group's Tables::slot_tokens.
+  View<std::byte, 1> arriving;   // One layer's experts, while they move.
 };
 
 // The most experts that one token can have on one rank.
@@ -38,6 +43,9 @@ inline int64_t choices_per_rank(const Layout& layout, int64_t top_k) {
 }
 
 ExchangeBuffers declare_exchange(const Plan& plan, const Sizing& sizing, const Allocate& allocate);
-int64_t exchange_bytes(const Plan& plan, const PlanOptions& options, const Sizing& sizing);
+RoundBuffers declare_round(const Plan& plan, const Sizing& sizing, const Allocate& allocate);
+
+int64_t round_bytes(const Plan& plan, const Sizing& sizing);
+int64_t exchange_bytes(const Plan& plan, const Sizing& sizing);  // Every lane's rounds included.
 
 }  // namespace shoal

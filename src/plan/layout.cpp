@@ -3,7 +3,6 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/number_formats.h"
-#include "ops/moe_ops.h"
 #include "plan/nearest.h"
 
 namespace shoal {
@@ -176,18 +175,9 @@ std::string remedy_for(const ModelConfig& model, const LayoutOptions& options,
 
 }  // namespace
 
-std::vector<int32_t> slot_of_each_expert(const Layout& layout, int64_t experts) {
-  const int64_t all_slots = layout.expert_groups * layout.experts_per_rank;
-  std::vector<int32_t> slots;
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    int64_t slot = layout.slots().holds(expert) ? expert : kNoSlot;
-    if (layout.exchange != ExpertExchange::kGather) {
-      // Ranks take turns over an expert's copies.
-      slot = expert + experts * (layout.rank % ceil_div(all_slots - expert, experts));
-    }
-    slots.push_back(static_cast<int32_t>(slot));
-  }
-  return slots;
+balance::Placement Layout::placement_of(int64_t layer, int64_t experts) const {
+  return layer < std::ssize(placements) ? placements[layer]
+                                        : balance::trivial_placement(experts, all_slots());
 }
 
 int64_t head_rows(int64_t vocab, int64_t ways) {

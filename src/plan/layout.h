@@ -1,5 +1,6 @@
 #pragma once
 
+#include "balance/placement.h"
 #include "checkpoint/model_config.h"
 #include "plan/options.h"
 
@@ -27,21 +28,24 @@ struct Layout {
   int64_t head_tp = 1;
   ExpertExchange exchange = ExpertExchange::kGather;
 
+  bool counts_load = false;
+  bool moves_experts = false;
+  int64_t slot_tables = 1;                     // See Route.
+  std::vector<balance::Placement> placements;  // At the start, for each layer. Empty if trivial.
+
   int64_t rank = 0;  // This one, in its replica. A group's ranks are consecutive.
 
   int64_t world_size() const { return replicas * ranks; }
   int64_t attention_group() const { return rank / attention_tp; }
   int64_t attention_rank() const { return rank % attention_tp; }
-  // The expert slots on this rank. Slot s holds expert s modulo the number of experts.
+  // The expert slots on this rank.
   Range slots() const { return {rank / expert_tp * experts_per_rank, experts_per_rank}; }
+  int64_t all_slots() const { return expert_groups * experts_per_rank; }
+  balance::Placement placement_of(int64_t layer, int64_t experts) const;
 };
 
 // Throws an Error with the numbers and the nearest values that would work.
 Layout make_layout(const ModelConfig& model, const LayoutOptions& options);
-
-// Where this rank sends each expert's tokens. kNoSlot where another rank sees them and does the
-// work.
-std::vector<int32_t> slot_of_each_expert(const Layout& layout, int64_t experts);
 
 // The rows of the output head that each of `ways` ranks holds, from first_of_part() on.
 int64_t head_rows(int64_t vocab, int64_t ways);

@@ -85,12 +85,12 @@ class Declarer {
   }
 
   std::unique_ptr<Ffns> ffns(const std::string& module, int64_t width, int64_t ways,
-                             int64_t experts = 0) {
+                             const std::vector<int32_t>& experts = {}) {
     const Range own{layout_.rank % ways * (width / ways), width / ways};
-    const WeightFormat format = format_of(module + (experts > 0 ? ".0" : "") + ".gate_proj");
+    const WeightFormat format = format_of(module + (experts.empty() ? "" : ".0") + ".gate_proj");
     return supplier_.ffns(
-        {module, model_.hidden, width, own, experts, layout_.slots().first},
-        {experts > 0 ? layout_.experts_per_rank : 1, model_.hidden, own.count, format});
+        {module, model_.hidden, width, own, experts},
+        {std::max<int64_t>(std::ssize(experts), 1), model_.hidden, own.count, format});
   }
 
   AttentionWeights latent_attention(const std::string& at) {
@@ -136,14 +136,17 @@ class Declarer {
     return weights;
   }
 
-  MoeWeights experts(const std::string& at) {
+  MoeWeights experts(const std::string& at, int64_t layer) {
     const MoeConfig& moe = *model_.moe;
     MoeWeights weights;
     weights.router = unquantized(at + "gate", moe.experts, model_.hidden);
     if (moe.method == MoeConfig::Method::kNoAuxTc) {
       weights.router_bias = vector(at + "gate.e_score_correction_bias", moe.experts);
     }
-    weights.experts = ffns(at + "experts", moe.width, layout_.expert_tp, moe.experts);
+    const balance::Placement placement = layout_.placement_of(layer, moe.experts);
+    const auto own = placement.begin() + layout_.slots().first;
+    weights.experts =
+        ffns(at + "experts", moe.width, layout_.expert_tp, {own, own + layout_.experts_per_rank});
     if (moe.shared_width > 0) {
       weights.shared = ffns(at + "shared_experts", moe.shared_width, layout_.shared_expert_tp);
     }
@@ -159,7 +162,7 @@ class Declarer {
     if (model_.has_indexer(index)) weights.attention.indexer = indexer(at + "self_attn.indexer.");
     weights.ffn_gain = vector(at + "post_attention_layernorm.weight", model_.hidden);
     if (model_.has_experts(index)) {
-      weights.moe = experts(at + "mlp.");
+      weights.moe = experts(at + "mlp.", index);
     } else {
       weights.dense = ffns(at + "mlp", model_.dense_width, layout_.dense_tp);
     }
@@ -196,8 +199,7 @@ class Declarer {
 }  // namespace
 
 TensorName FfnName::tensor(int64_t index, FfnPart part) const {
-  const std::string at =
-      experts > 0 ? fmt::format("{}.{}", module, (first_slot + index) % experts) : module;
+  const std::string at = experts.empty() ? module : fmt::format("{}.{}", module, experts[index]);
   if (part == FfnPart::kDown)
     return {at + ".down_proj.weight", hidden, width, {0, hidden}, own_width};
   return {at + (part == FfnPart::kGate ? ".gate_proj.weight" : ".up_proj.weight"), width, hidden,

@@ -82,8 +82,7 @@ struct FfnName {
   int64_t hidden = 0;
   int64_t width = 0;
   Range own_width;
-  int64_t experts = 0;  // 0 for a single FFN.
-  int64_t first_slot = 0;
+  std::vector<int32_t> experts;  // In each slot. Empty for a single FFN.
 
   TensorName tensor(int64_t index, FfnPart part) const;
 };

@@ -29,6 +29,15 @@ struct LayoutOptions {
   int64_t world_size() const { return dp_attention ? tp : tp * dp; }
 };
 
+// What is done to experts while serving.
+struct ExpertOptions {
+  bool count_load = false;
+  bool rebalance = false;
+  bool spread_tokens = false;  // Over an expert's copies. Otherwise each rank keeps to one.
+  // Halves a step, to exchange one half while the other computes, once a rank has this many tokens.
+  std::optional<int64_t> overlap_tokens;
+};
+
 enum class Role { kWhole, kPrefill, kDecode };
 
 // Every flag that bears on memory. Unset values are chosen to suit the model and the hardware.
@@ -50,14 +59,15 @@ struct PlanOptions {
   bool fp8_kv = false;
   bool mtp = false;          // Load the MTP layer.
   int64_t draft_tokens = 1;  // Query tokens a request in a decode step.
-  bool rebalance_experts = false;
+  ExpertOptions experts;
   bool deterministic = false;
 };
 
 // What one rank runs on.
 struct Hardware {
   bool gpu = false;
-  int64_t memory_bytes = 0;  // A GPU's own. For CPUs, the node's, which its ranks share.
+  int64_t memory_bytes = 0;   // A GPU's own. For CPUs, the node's, which its ranks share.
+  int64_t process_ranks = 1;  // Those in one process share its reserve.
 };
 
 }  // namespace shoal

@@ -8,6 +8,7 @@
 #include "plan/caches.h"
 #include "plan/drafting.h"
 #include "plan/exchange.h"
+#include "plan/expert_slots.h"
 #include "plan/model_weights.h"
 
 namespace shoal {
@@ -120,7 +121,7 @@ int64_t fixed_workspace_bytes(const Plan& plan, const Sizing& sizing) {
   };
   declare_workspace(plan.model, plan.layout, plan.limits, sizing.activation_type(), count);
   declare_index_space(plan, sizing, count);
-  declare_tables(plan.model, plan.limits, count);
+  declare_tables(plan.model, plan.layout, plan.limits, count);
   declare_step_arrays(plan.model, plan.limits, count);
   declare_draft_space(plan.model, plan.limits, sizing.activation_type(), count);
   declare_draft_arrays(plan.limits, count);
@@ -211,6 +212,10 @@ std::vector<std::string> warnings_for(const Plan& plan, const PlanOptions& optio
         "rounds; raise SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK for fewer",
         sent, options.dispatch_tokens, ceil_div(sent, options.dispatch_tokens)));
   }
+  if (options.experts.overlap_tokens && limits.lanes == 1) {
+    warnings.emplace_back(
+        "no experts are on other ranks, so --enable-two-batch-overlap does nothing");
+  }
   const bool sets_graphs = options.graph_max_batch || !options.graph_batches.empty();
   if (sets_graphs && options.max_running_requests && !limits.graph_batches.empty() &&
       limits.graph_batches.back() < limits.requests) {
@@ -235,8 +240,10 @@ Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardw
       wanted.exchange == ExpertExchange::kGather) {
     wanted.exchange = ExpertExchange::kAuto;
   }
-  Plan plan{
-      .model = model, .layout = make_layout(model, wanted), .deterministic = options.deterministic};
+  Plan plan;
+  plan.model = model;
+  plan.layout = make_layout(model, wanted);
+  allow_for(options.experts, options.deterministic, model, plan.layout);
   plan.limits = resolve_limits(model, plan.layout, options, hardware);
 
   WeightCounter counter(sizing);
@@ -247,9 +254,10 @@ Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardw
   plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : node_ranks);
   plan.bytes.weights = counter.bytes();
   plan.bytes.workspace = fixed_workspace_bytes(plan, sizing);
-  plan.bytes.exchange = exchange_bytes(plan, options, sizing);
+  plan.bytes.exchange = exchange_bytes(plan, sizing);
   plan.bytes.reserve =
       hardware.gpu ? kCudaReserve + (plan.layout.ranks > 1 ? kNcclReserve : 0) : kCpuReserve;
+  plan.bytes.reserve /= hardware.process_ranks;
   plan.kv_bytes_per_token = cache_bytes_per_token(plan, sizing);
   size_kv(plan, options, hardware, sizing);
   plan.warnings = warnings_for(plan, options);

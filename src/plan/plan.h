@@ -24,7 +24,6 @@ struct Plan {
   Layout layout;
   StepLimits limits;
   Workload workload;
-  bool deterministic = false;
   int64_t rank_memory_bytes = 0;
   RankBytes bytes;
   int64_t kv_bytes_per_token = 0;

@@ -114,20 +114,26 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
 
   const int64_t graph_rows =
       (limits.graph_batches.empty() ? 0 : limits.graph_batches.back()) * options.draft_tokens;
-  limits.tokens = limits.prefill_tokens + limits.draws();
+  if (options.experts.overlap_tokens && layout.exchange != ExpertExchange::kGather) {
+    limits.lanes = 2;
+    limits.overlap_tokens = *options.experts.overlap_tokens * layout.attention_tp;
+  }
+  limits.tokens = round_up(limits.prefill_tokens + limits.draws(), limits.lanes);
   limits.absorbed_tokens = std::min(limits.tokens, std::max(graph_rows, +kLeastAbsorbedTokens));
   limits.logit_rows = std::min(limits.tokens, std::max(graph_rows, +kLeastLogitRows));
   limits.long_row_tokens =
       options.deterministic || model.indexer ? limits.tokens + 1 : kLongRowTokens;
   limits.sequences = std::max(graph_rows, limits.requests + limits.tokens / limits.absorbed_tokens);
+  if (limits.lanes > 1) limits.sequences += 2;  // One is cut at the middle, and one pads.
 
   const int64_t share = ceil_div(limits.tokens, layout.attention_tp);
   const bool uses_both = layout.exchange == ExpertExchange::kAuto;
   if (uses_both || layout.exchange == ExpertExchange::kNormal) {
-    limits.normal_tokens = std::min(share, ceil_div(kNormalRoundTokens, layout.ranks));
+    limits.normal_tokens =
+        ceil_div(std::min(share, ceil_div(kNormalRoundTokens, layout.ranks)), limits.lanes);
   }
   if (uses_both || layout.exchange == ExpertExchange::kLowLatency) {
-    limits.low_latency_tokens = std::min(share, options.dispatch_tokens);
+    limits.low_latency_tokens = ceil_div(std::min(share, options.dispatch_tokens), limits.lanes);
   }
   return limits;
 }

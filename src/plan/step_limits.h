@@ -22,7 +22,9 @@ struct StepLimits {
   // differently, and cannot be sparse, so no row is long in deterministic mode or with an indexer.
   int64_t long_row_tokens = 0;
   int64_t sequences = 0;  // A short row is cut into several if it passes absorbed_tokens.
-  // What one rank sends to experts in one round, in each mode. 0 if the mode is not used.
+  int64_t lanes = 1;  // 2 if a step may run as two halves, each with exchange buffers of its own.
+  int64_t overlap_tokens = 0;  // It does once some group has this many.
+  // What one lane sends to experts in one round, in each mode. 0 if the mode is not used.
   int64_t normal_tokens = 0;
   int64_t low_latency_tokens = 0;
   std::vector<int64_t> graph_batches;   // Rising.

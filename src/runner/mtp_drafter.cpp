@@ -13,12 +13,6 @@ void upload(Device& device, const View<T, 1>& to, const T* from, int64_t count) 
   device.upload(to.data, from, count * int64_t{sizeof(T)});
 }
 
-void wait_for(Device& device) {
-  const std::unique_ptr<Fence> done = device.make_fence();
-  done->record();
-  done->wait();
-}
-
 // A draft is drawn with the noise that the model's own draw at its position will get, so the two
 // mostly agree where their distributions do. Penalties and masks would need the drafts before it.
 SamplingRow draft_sampling(SamplingRow row, int32_t seat, int32_t position) {

@@ -42,7 +42,7 @@ void Runner::allocate() {
   space_ = declare_workspace(plan_.model, plan_.layout, plan_.limits, sizing.activation_type(),
                              on_device);
   space_.index = declare_index_space(plan_, sizing, on_device);
-  tables_ = declare_tables(plan_.model, plan_.limits, on_device);
+  tables_ = declare_tables(plan_.model, plan_.layout, plan_.limits, on_device);
   arrays_ = declare_step_arrays(plan_.model, plan_.limits, on_device);
   for (HostSlot& slot : slots_) {
     slot = {declare_step_arrays(plan_.model, plan_.limits, on_host), device_.make_fence()};
@@ -59,28 +59,18 @@ void Runner::fill_tables() {
   const std::vector<float> rope =
       rope_table(plan_.model.rope, tables_.rope.shape[0], tables_.rope.shape[1]);
   device_.upload(tables_.rope.data, rope.data(), std::ssize(rope) * int64_t{sizeof(float)});
-  const std::vector<int32_t> slots =
-      slot_of_each_expert(plan_.layout, tables_.slot_of_expert.shape[0]);
-  if (!slots.empty()) {
-    device_.upload(tables_.slot_of_expert.data, slots.data(),
-                   std::ssize(slots) * int64_t{sizeof(int32_t)});
-  }
-  slots_[0].done->record();
-  slots_[0].done->wait();
+  wait_for(device_);
+  experts_.emplace(plan_, device_, peers_, decoder_, tables_);
 }
 
 void Runner::capture(Bucket bucket) {
-  const auto padding =
-      std::make_shared<StagedStep>(StepPlan{}, bucket, plan_.limits, slots_[0].arrays, arrays_);
-  padding->upload(device_);
   const GroupRows groups = padded_to(bucket);
+  const auto padding = stage({}, groups, slots_[0]);
   run_uncaptured(*padding, groups);
-  slots_[0].done->record();
-  slots_[0].done->wait();
+  wait_for(device_);
   const std::function<void()> to_logits = [this, padding, groups] {
-    Comm comm = peers_.comm(groups.tokens, true);
-    forward(*padding, comm);
-    compute_logits(groups, 0, comm);
+    forward(*padding, groups);
+    compute_logits(groups, 0);
   };
   graphs_[bucket] = {.forward = peers_.can_be_captured() ? device_.capture(to_logits) : to_logits,
                      .sample = device_.capture([this, bucket] { sample(0, bucket.rows); })};
@@ -94,7 +84,14 @@ void Runner::check_plan_held() const {
 
 Runner::GroupRows Runner::padded_to(Bucket bucket) const {
   const std::vector<int64_t> rows(plan_.layout.attention_groups, bucket.rows);
-  return {.tokens = rows, .logits = rows, .bucket = bucket};
+  return {.tokens = rows,
+          .logits = rows,
+          .bucket = bucket,
+          .halved = bucket.rows % 2 == 0 && worth_halving(bucket.rows)};
+}
+
+bool Runner::worth_halving(int64_t most_tokens) const {
+  return plan_.limits.lanes > 1 && most_tokens >= plan_.limits.overlap_tokens;
 }
 
 // Every rank of the replica comes to the same answer. An idle group computes one row of padding.
@@ -112,7 +109,19 @@ Runner::GroupRows Runner::group_rows(const StepPlan& step) const {
   }
   const auto graph = graphs_.lower_bound({verifies, std::ranges::max(groups.tokens)});
   const bool found = graph != graphs_.end() && graph->first.verifies == verifies;
-  return groups.decodes && found ? padded_to(graph->first) : groups;
+  if (groups.decodes && found) return padded_to(graph->first);
+  groups.halved = worth_halving(std::ranges::max(groups.tokens));
+  for (int64_t& tokens : groups.tokens) tokens = round_up(tokens, groups.halved ? 2 : 1);
+  return groups;
+}
+
+std::shared_ptr<StagedStep> Runner::stage(StepPlan step, const GroupRows& groups,
+                                          const HostSlot& slot) {
+  const int64_t half = groups.halved ? groups.tokens[plan_.layout.attention_group()] / 2 : 0;
+  auto staged = std::make_shared<StagedStep>(std::move(step), groups.bucket, half, plan_.limits,
+                                             slot.arrays, arrays_);
+  staged->upload(device_);
+  return staged;
 }
 
 PendingStep Runner::launch(StepPlan step) {
@@ -125,9 +134,7 @@ PendingStep Runner::launch(StepPlan step) {
   const int64_t turn = launched_++ % kMaxStepsInFlight;
   const HostSlot& slot = slots_[turn];
   const GroupRows groups = group_rows(step);
-  const auto staged = std::make_shared<StagedStep>(std::move(step), groups.bucket, plan_.limits,
-                                                   slot.arrays, arrays_);
-  staged->upload(device_);
+  const auto staged = stage(std::move(step), groups, slot);
   if (groups.bucket.rows > 0) {
     const DecodeGraphs& graphs = graphs_.at(groups.bucket);
     graphs.forward();
@@ -139,21 +146,22 @@ PendingStep Runner::launch(StepPlan step) {
   }
   staged->download(device_);
   const auto add_drafts = drafter_ ? drafter_->launch(*staged, turn) : nullptr;
+  const auto add_load = experts_->launch(staged->plan().experts);
   slot.done->record();
-  return [staged, &slot, add_drafts] {
+  return [staged, &slot, add_drafts, add_load] {
     slot.done->wait();
     StepResult result = staged->result();
     if (add_drafts) add_drafts(result);
+    if (add_load) add_load(result);
     return result;
   };
 }
 
 void Runner::run_uncaptured(const StagedStep& step, const GroupRows& groups) {
-  Comm comm = peers_.comm(groups.tokens, groups.decodes);
-  forward(step, comm);
+  forward(step, groups);
   for (int64_t first = 0; first < std::ranges::max(groups.logits);
        first += plan_.limits.logit_rows) {
-    const int64_t rows = compute_logits(groups, first, comm);
+    const int64_t rows = compute_logits(groups, first);
     if (rows == 0) continue;
     if (first == 0) step.upload_masks(device_);
     if (first < step.sampling_rows()) sample(first, std::min(rows, step.sampling_rows() - first));
@@ -161,12 +169,26 @@ void Runner::run_uncaptured(const StagedStep& step, const GroupRows& groups) {
   }
 }
 
-void Runner::forward(const StagedStep& step, Comm& comm) {
-  decoder_.forward({device_.ops(), comm, space_, tables_, kv_, step.tokens(), step.runs()});
+void Runner::forward(const StagedStep& step, const GroupRows& groups) {
+  if (!groups.halved) {
+    Comm comm = peers_.comm(groups.tokens, groups.decodes);
+    decoder_.forward({device_.ops(), comm, space_, tables_, kv_, step.tokens(), step.runs(0)});
+    return;
+  }
+  std::vector<int64_t> halves = groups.tokens;
+  for (int64_t& tokens : halves) tokens /= 2;
+  const int64_t half = halves[plan_.layout.attention_group()];
+  Comm first = peers_.comm(halves, groups.decodes, 0);
+  Comm second = peers_.comm(halves, groups.decodes, 1);
+  decoder_.forward(
+      {device_.ops(), first, space_, tables_, kv_, step.tokens().rows(0, half), step.runs(0)},
+      {device_.ops(), second, space_.from_row(half), tables_, kv_, step.tokens().rows(half, half),
+       step.runs(1)});
 }
 
 // The tile of logit rows that starts at `first`. Gives how many of them are this group's.
-int64_t Runner::compute_logits(const GroupRows& groups, int64_t first, Comm& comm) {
+int64_t Runner::compute_logits(const GroupRows& groups, int64_t first) {
+  Comm comm = peers_.comm(groups.tokens, groups.decodes);
   std::vector<int64_t> tile = groups.logits;
   for (int64_t& rows : tile) rows = std::clamp<int64_t>(rows - first, 0, plan_.limits.logit_rows);
   const int64_t rows = tile[plan_.layout.attention_group()];

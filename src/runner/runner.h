@@ -6,6 +6,7 @@
 #include "comm/peers.h"
 #include "model/decoder.h"
 #include "model/loader.h"
+#include "runner/expert_keeper.h"
 #include "runner/mtp_drafter.h"
 #include "runner/staged_step.h"
 #include "step/step.h"
@@ -24,6 +25,7 @@ class Runner final : public Executor {
   Runner& operator=(const Runner&) = delete;
 
   PendingStep launch(StepPlan step) override;
+  const KvPools& kv() const { return kv_; }
 
  private:
   // Sampling is apart, so that a step's masks are built while its forward pass runs.
@@ -43,10 +45,13 @@ class Runner final : public Executor {
     std::vector<int64_t> logits;
     bool decodes = true;
     Bucket bucket;  // If it has rows, all are padded to them.
+    bool halved = false;
   };
 
   GroupRows group_rows(const StepPlan& step) const;
   GroupRows padded_to(Bucket bucket) const;
+  bool worth_halving(int64_t most_tokens) const;
+  std::shared_ptr<StagedStep> stage(StepPlan step, const GroupRows& groups, const HostSlot& slot);
 
   Allocate allocator(Buffer (Device::*source)(int64_t));
   void allocate();
@@ -54,8 +59,8 @@ class Runner final : public Executor {
   void capture(Bucket bucket);
   void check_plan_held() const;
 
-  void forward(const StagedStep& step, Comm& comm);
-  int64_t compute_logits(const GroupRows& groups, int64_t first, Comm& comm);
+  void forward(const StagedStep& step, const GroupRows& groups);
+  int64_t compute_logits(const GroupRows& groups, int64_t first);
   void sample(int64_t first, int64_t rows);
   void score(const StagedStep& step, int64_t first, int64_t rows);
   void run_uncaptured(const StagedStep& step, const GroupRows& groups);
@@ -73,6 +78,7 @@ class Runner final : public Executor {
   std::array<HostSlot, kMaxStepsInFlight> slots_;
   int64_t launched_ = 0;
   std::map<Bucket, DecodeGraphs> graphs_;
+  std::optional<ExpertKeeper> experts_;
   std::optional<MtpDrafter> drafter_;
 };
 

@@ -23,12 +23,21 @@ const LogprobParams* logprobs_of(const StepRow& row) {
 
 }  // namespace
 
-StagedStep::StagedStep(StepPlan plan, Bucket bucket, const StepLimits& limits,
+StagedStep::StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLimits& limits,
                        const StepArrays& host, const StepArrays& device)
-    : plan_(std::move(plan)), limits_(limits), host_(host), device_(device) {
+    : plan_(std::move(plan)),
+      bucket_(bucket),
+      half_(half),
+      limits_(limits),
+      host_(host),
+      device_(device) {
   for (const StepRow& row : plan_.rows) add_row(row);
   while (tokens_ < std::max<int64_t>(bucket.rows, 1)) add_padding_row();
-  if (bucket.verifies) widen_to(bucket);
+  if (tokens_ < 2 * half) {
+    add_sequence({.tokens = 1});
+    append(host_.tokens, tokens_, {});
+  }
+  widen_run();
 
   int64_t token_row = 0;
   for (const StepRow& row : plan_.rows) {
@@ -53,7 +62,8 @@ void StagedStep::add_row(const StepRow& row) {
   const bool is_long = std::ssize(row.tokens) >= limits_.long_row_tokens;
   const int64_t length = row.first_position + row.token_rows();
   for (int64_t position = row.first_position; position < length;) {
-    const int64_t end = is_long ? length : std::min(length, position + limits_.absorbed_tokens);
+    int64_t end = is_long ? length : std::min(length, position + limits_.absorbed_tokens);
+    if (tokens_ < half_) end = std::min(end, position + half_ - tokens_);
     add_sequence(
         {.tokens = narrow(end - position), .length = narrow(end), .first_page = first_page});
     for (; position < end; ++position) {
@@ -75,22 +85,29 @@ void StagedStep::add_padding_row() {
 }
 
 // Gives the attention call the same arguments however the tokens fall into sequences.
-void StagedStep::widen_to(Bucket bucket) {
-  while (sequences_ < bucket.rows) add_sequence({});
-  runs_.back().sequences.max_tokens = limits_.draft_tokens;
+void StagedStep::widen_run() {
+  if (!bucket_.verifies) return;
+  AttentionRun& run = runs_[runs_[1].empty() ? 0 : 1].back();
+  for (int64_t& count = run.sequences.rows.shape[0]; count < run.tokens; ++count) {
+    append(host_.sequences, sequences_, {.first_token = narrow(run.tokens)});
+  }
+  run.sequences.max_tokens = limits_.draft_tokens;
 }
 
 // Comes before the sequence's tokens are added.
 void StagedStep::add_sequence(Sequence sequence) {
+  const bool in_second = half_ > 0 && tokens_ >= half_;
+  std::vector<AttentionRun>& runs = runs_[in_second ? 1 : 0];
+  if (in_second && runs.empty()) widen_run();
   const bool is_long = sequence.tokens >= limits_.long_row_tokens;
-  if (is_long || runs_.empty() || runs_.back().long_length > 0 ||
-      runs_.back().tokens + sequence.tokens > limits_.absorbed_tokens) {
-    runs_.push_back({.first_token = tokens_,
-                     .sequences = {device_.sequences.rows(sequences_, 0), device_.pages},
-                     .long_length = is_long ? sequence.length : 0,
-                     .long_first_page = is_long ? sequence.first_page : 0});
+  if (is_long || runs.empty() || runs.back().long_length > 0 ||
+      runs.back().tokens + sequence.tokens > limits_.absorbed_tokens) {
+    runs.push_back({.first_token = tokens_ - (in_second ? half_ : 0),
+                    .sequences = {device_.sequences.rows(sequences_, 0), device_.pages},
+                    .long_length = is_long ? sequence.length : 0,
+                    .long_first_page = is_long ? sequence.first_page : 0});
   }
-  AttentionRun& run = runs_.back();
+  AttentionRun& run = runs.back();
   sequence.first_token = narrow(run.tokens);
   run.tokens += sequence.tokens;
   run.sequences.rows.shape[0] += 1;
@@ -193,7 +210,7 @@ PositionScores StagedStep::scores_at(int64_t logit_row, TokenId chosen,
 }
 
 StepResult StagedStep::result() const {
-  StepResult result{.id = plan_.id};
+  StepResult result{.id = plan_.id, .was_halved = half_ > 0};
   int64_t sampling_row = 0;
   int64_t scored_row = sampling_rows_;
   for (const StepRow& row : plan_.rows) {

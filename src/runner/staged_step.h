@@ -24,13 +24,15 @@ class StagedStep {
  public:
   // `host` is this step's own copy of the arrays. With a bucket, the plan must be a decode that
   // fits in it, and is padded to it.
-  StagedStep(StepPlan plan, Bucket bucket, const StepLimits& limits, const StepArrays& host,
-             const StepArrays& device);
+  // With `half` above 0, it is padded to twice that many tokens, and no run spans the middle.
+  StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLimits& limits,
+             const StepArrays& host, const StepArrays& device);
 
   const StepPlan& plan() const { return plan_; }
   const StepArrays& host() const { return host_; }
   View<const StepToken, 1> tokens() const { return device_.tokens.rows(0, tokens_); }
-  std::span<const AttentionRun> runs() const { return runs_; }
+  // The second half's count their tokens from the middle.
+  std::span<const AttentionRun> runs(int half) const { return runs_[half]; }
   int64_t sampling_rows() const { return sampling_rows_; }
   int64_t logit_rows() const { return std::ssize(first_query_) - 1; }
   // The log-probability queries of logit rows from `row` on start here.
@@ -46,17 +48,19 @@ class StagedStep {
  private:
   void add_row(const StepRow& row);
   void add_padding_row();
-  void widen_to(Bucket bucket);
+  void widen_run();
   void add_sequence(Sequence sequence);
   void add_sampling_rows(const StepRow& row, int64_t first_page);
   void add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen);
   PositionScores scores_at(int64_t logit_row, TokenId chosen, const LogprobParams& params) const;
 
   StepPlan plan_;
+  Bucket bucket_;
+  int64_t half_;
   const StepLimits& limits_;
   const StepArrays& host_;
   const StepArrays& device_;
-  std::vector<AttentionRun> runs_;
+  std::array<std::vector<AttentionRun>, 2> runs_;
   std::vector<int64_t> first_query_{0};
   int64_t tokens_ = 0;
   int64_t sequences_ = 0;

@@ -27,7 +27,7 @@ Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), pool_
 SchedulerLoad Scheduler::load() const {
   SchedulerLoad load = counted_;
   load.waiting = std::ssize(waiting_);
-  load.running = std::ssize(running_);
+  load.running = std::ssize(running_) + std::ssize(receiving_);
   load.steps_in_flight = std::ssize(in_flight_);
   load.held_pages = pool_.capacity() - pool_.available();
   load.cached_pages = pool_.cached();
@@ -44,7 +44,7 @@ void Scheduler::apply(Event event, Effects& effects) {
 }
 
 void Scheduler::handle(Submit& submit, Effects& /*effects*/) {
-  Job job{.id = submit.id, .request = std::move(submit.request)};
+  Job job{.id = submit.id, .request = std::move(submit.request), .handover = submit.handover};
   job.tokens = job.request->prompt;
   job.guesser = Guesser(options_.drafts, guess_record_);
   const auto& logprobs = job.request->logprobs;
@@ -63,13 +63,15 @@ void Scheduler::handle(const Cancel& cancel, Effects& /*effects*/) {
   if (!known) return;
   if (auto node = running_.extract(known.mapped())) {
     vacate(node.mapped());
+  } else if (auto receiver = receiving_.extract(known.mapped())) {
+    vacate(receiver.mapped());
   } else {
     dequeue(waiting_.find(known.mapped()));
   }
 }
 
 void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
-  SHOAL_CHECK(running_.empty() && waiting_.empty());
+  SHOAL_CHECK(places_.empty());
   pool_.forget_all();
 }
 
@@ -95,6 +97,9 @@ void Scheduler::take_row(Job& job, const RowOwner& owner, RowResult& row, Effect
   job.next_scored += std::ssize(row.prompt_scores);
   std::ranges::move(row.prompt_scores, std::back_inserter(job.prompt_scores));
 
+  if (job.handover == Handover::kSends && !row.non_finite) {
+    lend(job, owner.reaches_end ? pages_for(owner.end) : owner.end / options_.page_size);
+  }
   if (row.non_finite) {
     output.finish = {
         .reason = Finish::Reason::kFailed,
@@ -161,6 +166,8 @@ std::optional<StepPlan> Scheduler::plan(const DraftTerms& terms) {
     Job* job = takes_new ? admit_next(headroom_pages, step) : *begun++;
     if (job == nullptr) {
       admitting = false;
+    } else if (job->handover == Handover::kReceives) {
+      await_pages(*job, step);
     } else if (const int64_t count = std::min(job->positions_to_plan(), budget); count > 0) {
       add_row(*job, count, step);
       budget -= count;
@@ -232,7 +239,9 @@ int64_t Scheduler::headroom_of(const Job& job) const {
 
 int64_t Scheduler::headroom_of_running() const {
   int64_t pages = 0;
-  for (const auto& [place, job] : running_) pages += headroom_of(job);
+  for (const Jobs* jobs : {&running_, &receiving_}) {
+    for (const auto& [place, job] : *jobs) pages += headroom_of(job);
+  }
   return pages;
 }
 
@@ -256,7 +265,8 @@ Scheduler::Job* Scheduler::admit_next(int64_t& headroom_pages, StepPlan& step) {
   if (free_seats_.empty()) return nullptr;
   const auto chosen = choose_next();
   const int64_t headroom = headroom_pages + headroom_of(chosen->second);
-  if (pages_to_admit(chosen->second) + (running_.empty() ? 0 : headroom) > pool_.available()) {
+  const bool alone = running_.empty() && receiving_.empty();
+  if (pages_to_admit(chosen->second) + (alone ? 0 : headroom) > pool_.available()) {
     return nullptr;
   }
   headroom_pages = headroom;
@@ -318,7 +328,7 @@ void Scheduler::add_row(Job& job, int64_t count, StepPlan& step) {
   row.first_scored = std::min(std::max(job.next_scored, job.planned + 1), prompt_length);
   row.scored = std::max<int64_t>(0, std::min(end + 1, prompt_length) - row.first_scored);
 
-  in_flight_.back().owners.push_back({job.place(), job.preemptions, end == job.length()});
+  in_flight_.back().owners.push_back({job.place(), job.preemptions, end == job.length(), end});
   job.planned = end;
   job.unread += row.samples ? 1 : 0;
   job.last_step = step.id;

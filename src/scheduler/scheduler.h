@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <unordered_map>
+#include <utility>
 #include <variant>
 
 #include "kv/page_pool.h"
@@ -28,10 +29,35 @@ struct SchedulerOptions {
   DraftOptions drafts;
 };
 
+// A request's part in disaggregation. Either way, pages are lent to the transfer until Returned.
+enum class Handover {
+  kNone,
+  kSends,     // Its prompt's pages are lent as their steps finish.
+  kReceives,  // They are lent empty, and it waits for Received. This needs no prefix cache.
+};
+
 // The request must fit in the pool by itself.
 struct Submit {
   RequestId id{};
   std::shared_ptr<const Request> request;
+  Handover handover = Handover::kNone;
+};
+
+// A request's next pages.
+struct Loan {
+  RequestId id{};
+  std::vector<PageId> pages;
+};
+
+// The lent pages now hold the prompt. `first` is what computing it gave.
+struct Received {
+  RequestId id{};
+  Output first;
+};
+
+// Ends all of a request's loans, whether or not the request has ended.
+struct Returned {
+  RequestId id{};
 };
 
 // Ends a request in any state, with no further Output. An unknown id is ignored.
@@ -43,7 +69,7 @@ struct Cancel {
 struct FlushCache {};
 
 // Step results must come in the order in which the steps were planned.
-using Event = std::variant<Submit, Cancel, FlushCache, StepResult>;
+using Event = std::variant<Submit, Cancel, FlushCache, StepResult, Received, Returned>;
 using Effects = std::vector<std::pair<RequestId, Output>>;
 
 struct SchedulerLoad {
@@ -66,7 +92,8 @@ struct SchedulerLoad {
 // Decides what each step computes. A deterministic state machine with no clock, thread or tensor.
 //
 // Steps run in order, so a page joins the prefix cache as soon as the step that fills it is
-// planned. A page or a seat returns to the pool only when no step in flight refers to it.
+// planned. A page or a seat returns to the pool only when no step in flight and no loan refers to
+// it.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerOptions& options);
@@ -77,6 +104,8 @@ class Scheduler {
   std::optional<StepPlan> plan(const DraftTerms& terms = {});
   // Drafts follow tokens that the host has read, so no step is planned behind one that has them.
   bool awaits_results(const DraftTerms& terms) const;
+  // Those that events and plans have made since the last call.
+  std::vector<Loan> take_loans() { return std::exchange(new_loans_, {}); }
   SchedulerLoad load() const;
 
  private:
@@ -93,6 +122,7 @@ class Scheduler {
   struct Job {
     RequestId id{};
     std::shared_ptr<const Request> request;
+    Handover handover = Handover::kNone;
     std::vector<TokenId> tokens;  // The prompt, then the output so far.
     std::vector<PositionScores> prompt_scores;
     int64_t next_scored = 0;  // The first prompt token whose score is not yet known.
@@ -127,6 +157,7 @@ class Scheduler {
     Place place;
     int64_t preemptions = 0;   // A row planned before a preemption is void.
     bool reaches_end = false;  // Not a middle chunk of a prefill.
+    int64_t end = 0;
     int64_t drafts = 0;
   };
 
@@ -146,6 +177,11 @@ class Scheduler {
 
   void add_drafts(StepPlan& step, const DraftTerms& terms);
   void keep_drafts(Job& job, const RowOwner& owner, RowResult& row);
+
+  void handle(Received& received, Effects& effects);
+  void handle(const Returned& returned, Effects& effects);
+  void await_pages(Job& job, StepPlan& step);
+  void lend(const Job& job, int64_t pages);
 
   void make_room_for_urgent_jobs();
   bool grow(Job& job);
@@ -174,6 +210,9 @@ class Scheduler {
   std::vector<int32_t> free_seats_;
   Jobs waiting_;
   Jobs running_;
+  Jobs receiving_;  // They have seats and pages, and cannot be preempted.
+  std::unordered_map<RequestId, std::vector<PageId>> lent_;
+  std::vector<Loan> new_loans_;
   std::unordered_map<RequestId, Place> places_;
   std::deque<StepInFlight> in_flight_;
   int64_t steps_planned_ = 0;

@@ -58,6 +58,17 @@ struct StepSize {
   int64_t draft_passes = 0;   // and the most that one has.
 };
 
+struct LayerPlacement {
+  int64_t layer = 0;
+  std::vector<int32_t> experts;  // In each slot of the replica.
+};
+
+// What a replica's ranks do together once a step is computed, in this order.
+struct ExpertOrders {
+  bool report_load = false;
+  std::vector<LayerPlacement> moves;
+};
+
 // A step with no rows still runs, because a rank's experts serve other ranks.
 // A row may read pages that an earlier row of the same step writes.
 struct StepPlan {
@@ -68,6 +79,7 @@ struct StepPlan {
   // depends on the step before, so it is awaited between queuing the forward pass and sampling.
   std::shared_future<std::vector<MaskWord>> masks;
   std::vector<StepSize> groups;  // Of every group in the replica, or empty if there is only one.
+  ExpertOrders experts;
 
   StepSize size() const {
     StepSize size;
@@ -95,6 +107,9 @@ struct RowResult {
 struct StepResult {
   StepId id{};
   std::vector<RowResult> rows;  // In the plan's order.
+  bool was_halved = false;
+  // If asked for, from a replica's first rank: [layers, slots] tokens since the last report.
+  std::vector<int32_t> slot_tokens;
 };
 
 // Blocks until its step is done. It may be called on another thread than Executor::launch.

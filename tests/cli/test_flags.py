@@ -119,17 +119,6 @@ def test_a_flag_or_variable_with_no_effect_gets_one_line(shoal):
         assert result.stderr.count(f"{name} has no effect") == 1
 
 
-@pytest.mark.parametrize(
-    "flags",
-    ["--disaggregation-mode decode", "--enable-eplb"],
-)
-def test_serve_refuses_by_name_what_only_plan_can_do(shoal, flags):
-    assert shoal(flags).returncode == 0
-    result = shoal(flags, "serve")
-    assert result.returncode == 2
-    assert f"{flags} is refused" in result.stderr
-
-
 def test_the_docs_page_is_the_tables():
     assert run("flags").stdout == (ROOT / "docs/flags.md").read_text(), (
         "shoal flags > docs/flags.md"

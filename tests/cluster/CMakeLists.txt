@@ -1,1 +1,5 @@
 shoal_test(cluster SOURCES messages_test.cpp LINK shoal_cluster)
+
+add_library(failing_mmap MODULE failing_mmap.cpp)
+set_target_properties(failing_mmap PROPERTIES
+  COMPILE_OPTIONS -fno-sanitize=all LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

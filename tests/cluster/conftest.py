@@ -31,6 +31,14 @@ MODELS = {
     | NARROW
     | {"model_type": "llama", "head_dim": 8, "attention_bias": True, "tie_word_embeddings": True},
 }
+MODELS["kimi"] = MODELS["v3"] | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1}
+MODELS["v32"] = MODELS["v3"] | {
+    "model_type": "deepseek_v32",
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "index_topk": 16,
+    "num_nextn_predict_layers": 1,
+}
 
 
 @pytest.fixture(scope="session")

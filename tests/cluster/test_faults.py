@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from nodes import Cluster, TwoHosts, free_port
-from shoal_process import TINY_CONFIG, write_config
+from shoal_process import BUILD, TINY_CONFIG, write_config
 from small_checkpoints import save
 
 HOST = socket.gethostname()
@@ -188,6 +188,20 @@ def test_a_failed_allocation_on_one_rank_is_named(tmp_path):
     with Cluster(*flags, "--tp", 2) as cluster:
         nodes = cluster.start(0), cluster.start(1, wrapper=two_gib, env={"MALLOC_ARENA_MAX": "1"})
         expect_all_fail(nodes, "rank 1 (host", "cannot map", "GiB")
+
+
+def test_a_failed_allocation_on_rank_37_stops_all_96(tmp_path):
+    model = write_config(tmp_path, TINY_CONFIG | {"n_routed_experts": 384})
+    flags = "--tp 96 --dp 96 --enable-dp-attention --enable-dp-lm-head --moe-dense-tp-size 1 "
+    flags += "--enable-deepep-moe --deepep-mode low_latency --ep-num-redundant-experts 96 "
+    flags += "--max-running-requests 46080 --context-length 512 --load-format dummy"
+    env = {
+        "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "480",
+        "LD_PRELOAD": str(BUILD / "test-bin/libfailing_mmap.so"),
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
+    with Cluster("--model-path", model, *flags.split(), "--ranks-in-process", nodes=1) as cluster:
+        expect_all_fail([cluster.start(0, env=env)], "rank 37 (host", "cannot map")
 
 
 def test_a_taken_port_is_named(dummy):

@@ -22,6 +22,8 @@ SCORED = {
     "return_logprob": True,
     "logprob_start_len": 0,
 }
+OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens 1"
+REBALANCE = "--enable-eplb --eplb-rebalance-num-iterations 2"
 WHOLE_SUMS = "--tp 4 --dp 4 --enable-dp-attention --moe-dense-tp-size 1"
 
 REPORT_1 = "--tp 8 --ep-size 8 --moe-dense-tp-size 1 --enable-dp-attention --dp-size 8 "
@@ -39,7 +41,7 @@ def every_layout_of_four():
     attention = ["", *groups, *(f"{flags} --enable-dp-lm-head" for flags in groups)]
     experts = [f"--ep {ep}" for ep in [1, 2, 4]]
     experts += [f"--moe-a2a-backend deepep --deepep-mode {m}" for m in ["normal", "low_latency"]]
-    experts += ["--moe-a2a-backend deepep --ep-num-redundant-experts 8"]
+    experts += [f"--moe-a2a-backend deepep --ep-num-redundant-experts 8 {OVERLAP} {REBALANCE}"]
     for parts in itertools.product(attention, experts, ["", "--moe-dense-tp-size 1"]):
         yield " ".join(["--tp 4", *filter(None, parts)])
 
@@ -83,7 +85,9 @@ def test_every_layout_agrees_with_transformers_in_process(checkpoint, flags):
         ("v3", "--tp 4 --dp 2 --enable-dp-attention --enable-dp-lm-head --ep 2"),
         ("v3", "--tp 4 --enable-deepep-moe --deepep-mode low_latency --cuda-graph-bs 2 8"),
         ("v3", f"{WHOLE_SUMS} --moe-a2a-backend deepep --ep-num-redundant-experts 4"),
+        ("v3", f"--tp 4 --dp 2 --enable-dp-attention --enable-deepep-moe {OVERLAP} {REBALANCE}"),
         ("v3_fp8", "--tp 2"),
+        ("v3_fp8", f"--tp 4 --ep 2 --ep-num-redundant-experts 4 {REBALANCE}"),
         ("v3_fp8", "--tp 4 --dp 2 --enable-dp-attention --ep 2"),
         ("llama", "--tp 4"),
         ("llama", "--tp 4 --dp 2 --enable-dp-attention"),

@@ -38,7 +38,7 @@ struct Router {
     const int64_t rows = std::ssize(logits) / experts;
     std::vector<StepToken> tokens(rows, StepToken{.slot = 16});
     for (const int64_t row : padding) tokens[row] = {};
-    std::vector<int32_t> slot_of_expert(experts);
+    std::vector<int32_t> slot_of_expert(3 * experts);
     std::iota(slot_of_expert.begin(), slot_of_expert.end(), 1000);
     Route op{.tokens = rig.list(tokens),
              .logits = rig.floats<2>({rows, experts}, logits),

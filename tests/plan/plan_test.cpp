@@ -136,7 +136,7 @@ class RandomFlags {
             .fp8_kv = any({true, false}),
             .mtp = any({true, false}),
             .draft_tokens = any({1, 4}),
-            .rebalance_experts = any({true, false})};
+            .experts = {.rebalance = any({true, false})}};
   }
 
  private:

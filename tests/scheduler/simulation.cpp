@@ -37,6 +37,10 @@ StepResult HashModel::run(const StepPlan& step) {
   return result;
 }
 
+void HashModel::copy_page(HashModel& source, PageId from, PageId into) {
+  for (int64_t i = 0; i < page_size_; ++i) slots_[{into, i}] = source.slots_[{from, i}];
+}
+
 HashModel::Slot& HashModel::slot_at(const StepRow& row, int64_t position) {
   return slots_[{row.pages.at(position / page_size_), position % page_size_}];
 }
@@ -116,9 +120,9 @@ Output HashModel::expected(const Request& request) {
 Simulation::Simulation(const SchedulerOptions& options)
     : options_(options), scheduler_(options), model_(options.page_size, options.drafts.mtp()) {}
 
-RequestId Simulation::submit(Request request) {
+RequestId Simulation::submit(Request request, Handover handover) {
   const RequestId id{next_id_++};
-  apply(Submit{id, std::make_shared<const Request>(std::move(request))});
+  apply(Submit{id, std::make_shared<const Request>(std::move(request)), handover});
   return id;
 }
 

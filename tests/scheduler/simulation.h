@@ -18,6 +18,7 @@ class HashModel {
 
   HashModel(int64_t page_size, bool mtp) : page_size_(page_size), mtp_(mtp) {}
   StepResult run(const StepPlan& step);
+  void copy_page(HashModel& source, PageId from, PageId into);
 
   // What a request must give, computed with no scheduler.
   static Output expected(const Request& request);
@@ -45,12 +46,15 @@ class Simulation {
  public:
   explicit Simulation(const SchedulerOptions& options);
 
-  RequestId submit(Request request);
+  RequestId submit(Request request, Handover handover = Handover::kNone);
   void cancel(RequestId id);
   void flush_cache();
   const StepPlan* launch_step(const DraftTerms& terms = {});  // Null if the scheduler has none.
   void finish_step();                                         // The oldest one.
   void run_until_idle();
+  void apply(Event event);
+  std::vector<Loan> take_loans() { return scheduler_.take_loans(); }
+  HashModel& model() { return model_; }
 
   SchedulerLoad load() const { return scheduler_.load(); }
   int64_t free_pages() const { return options_.pages - load().held_pages; }
@@ -59,7 +63,6 @@ class Simulation {
   const std::vector<RequestId>& start_order() const { return start_order_; }
 
  private:
-  void apply(Event event);
   void check(const StepPlan& step) const;
 
   SchedulerOptions options_;

@@ -5,25 +5,11 @@ import re
 import subprocess
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from raw_http import ENDLESS, IDLE, send
+from scrape import Scrape
 from shoal_process import DEFAULT_MODEL, ROOT, Server, run, tiny_server
 
 AWKWARD = 'a "b"\\n\n{} %s \x1b[2J\x7f\x9b\u2028\u202e é'
-
-
-class Scrape:
-    def __init__(self, server):
-        with server.open("/metrics") as response:
-            assert response.headers["Content-Type"].startswith("text/plain; version=0.0.4")
-            families = text_string_to_metric_families(response.read().decode())
-        self.samples = [sample for family in families for sample in family.samples]
-
-    def __call__(self, name, **labels):
-        """The sum of the series that have these labels."""
-        named = [sample for sample in self.samples if sample.name == "sglang:" + name]
-        assert named, name
-        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
 
 def test_the_counters_agree_with_the_replies(tmp_path):

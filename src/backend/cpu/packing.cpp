@@ -130,6 +130,7 @@ std::unique_ptr<Ffns> Packer::pack(const FfnShape& shape, const FfnReader& read,
                             .up = pack_part(FfnPart::kUp, shape.width, shape.hidden),
                             .down = pack_part(FfnPart::kDown, shape.hidden, shape.width)});
   }
+  packed->bytes_each = (next - packed->memory.get()) / shape.count;
   return packed;
 }
 

@@ -47,6 +47,11 @@ struct PackedFfns final : Ffns {
   using Ffns::Ffns;
   Buffer memory;
   std::vector<PackedFfn> ffns;
+  int64_t bytes_each = 0;
+
+  std::vector<std::span<std::byte>> memory_of(int64_t index) const override {
+    return {std::span(ffns[index].gate.data, bytes_each)};
+  }
 };
 
 // Each list has one matrix a head.

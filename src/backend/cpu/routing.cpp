@@ -58,7 +58,7 @@ void route_token(const Kernels& kernels, const Route& op, int64_t t, std::span<f
     return;
   }
   if (!kernels.all_finite(op.logits[t].data, experts)) {
-    std::copy_n(op.slot_of_expert.data, top_k, slots);
+    std::copy_n(op.table_of(t), top_k, slots);
     std::fill_n(weights, top_k, std::numeric_limits<float>::quiet_NaN());
     return;
   }
@@ -78,7 +78,7 @@ void route_token(const Kernels& kernels, const Route& op, int64_t t, std::span<f
   for (int64_t k = 0; k < top_k; ++k) {
     const int64_t expert = kernels.argmax(ranks.data(), experts);
     ranks[expert] = kOut;
-    slots[k] = op.slot_of_expert[expert];
+    slots[k] = op.table_of(t)[expert];
     weights[k] = scores[expert];
     sum += scores[expert];
   }

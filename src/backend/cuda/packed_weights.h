@@ -21,6 +21,19 @@ struct PackedFfns final : Ffns {
   using Ffns::Ffns;
   DeviceMatrix gate_up;
   DeviceMatrix down;
+
+  std::vector<std::span<std::byte>> memory_of(int64_t index) const override {
+    std::vector<std::span<std::byte>> pieces;
+    for (const DeviceMatrix* all : {&gate_up, &down}) {
+      const MatrixLayout& layout = all->view.layout;
+      const int64_t rows = layout.rows / shape().count;
+      const int64_t values = rows * layout.row_bytes();
+      const int64_t scales = rows / layout.scale_rows * layout.column_blocks() * 4;
+      pieces.emplace_back(all->values.get() + index * values, values);
+      if (layout.is_fp8()) pieces.emplace_back(all->scales.get() + index * scales, scales);
+    }
+    return pieces;
+  }
 };
 
 struct PackedMlaUp final : MlaUp {

@@ -44,7 +44,7 @@ void route_token(const Route& op, int64_t t) {
   for (int64_t k = 0; k < top_k; ++k) sum += scores[order[k]];
   const float divisor = op.rule.normalize ? sum + 1e-20F : 1;
   for (int64_t k = 0; k < top_k; ++k) {
-    op.slots[t][k] = op.slot_of_expert[order[k]];
+    op.slots[t][k] = op.table_of(t)[order[k]];
     op.weights[t][k] = scores[order[k]] / divisor * op.rule.scale;
   }
 }
@@ -70,7 +70,7 @@ void ReferenceOps::run(const Route& op) {
       std::fill_n(op.slots[t].data, top_k, kNoSlot);
       std::fill_n(op.weights[t].data, top_k, 0.0F);
     } else if (!all_finite(op.logits[t])) {
-      std::copy_n(op.slot_of_expert.data, top_k, op.slots[t].data);
+      std::copy_n(op.table_of(t), top_k, op.slots[t].data);
       std::fill_n(op.weights[t].data, top_k, std::numeric_limits<float>::quiet_NaN());
     } else {
       route_token(op, t);

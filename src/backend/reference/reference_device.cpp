@@ -46,12 +46,13 @@ class ReferenceDevice final : public HostDevice {
   PlainMatrix copy(const MatrixSource& source, WeightFormat format) {
     const int64_t rows = source.rows;
     const int64_t columns = source.columns;
-    Buffer memory = allocate(ReferenceSizing::matrix_bytes(rows, columns, format));
+    const int64_t bytes = ReferenceSizing::matrix_bytes(rows, columns, format);
+    Buffer memory = allocate(bytes);
     MatrixSource values{memory.get(), DType::kF32, rows, columns, columns};
     if (format != WeightFormat::kBlockFp8) {
       auto* floats = reinterpret_cast<float*>(memory.get());
       for (int64_t row = 0; row < rows; ++row) source.read_row(row, floats + row * columns);
-      return {std::move(memory), values};
+      return {std::move(memory), values, bytes};
     }
     for (int64_t row = 0; row < rows; ++row) {
       std::copy_n(source.data + row * source.row_stride, columns, memory.get() + row * columns);
@@ -64,7 +65,7 @@ class ReferenceDevice final : public HostDevice {
       std::copy_n(source.scales + block * source.scale_stride, values.scale_stride,
                   scales + block * values.scale_stride);
     }
-    return {std::move(memory), values};
+    return {std::move(memory), values, bytes};
   }
 
   ReferenceSizing sizing_;

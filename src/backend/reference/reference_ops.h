@@ -11,6 +11,9 @@ namespace shoal::reference {
 struct PlainMatrix {
   Buffer memory;
   MatrixSource values;
+  int64_t bytes = 0;
+
+  std::span<std::byte> span() const { return {memory.get(), static_cast<size_t>(bytes)}; }
 };
 
 struct StackedMatrix final : Matrix {
@@ -24,6 +27,10 @@ struct PlainFfns final : Ffns {
   };
   using Ffns::Ffns;
   std::vector<One> ffns;
+
+  std::vector<std::span<std::byte>> memory_of(int64_t index) const override {
+    return {ffns[index].gate.span(), ffns[index].up.span(), ffns[index].down.span()};
+  }
 };
 
 struct PlainMlaUp final : MlaUp {

@@ -129,6 +129,20 @@ struct OpenMessagesKernel {
   }
 };
 
+// A thread a choice.
+struct CountSlotsKernel {
+  static constexpr int kThreads = 256;
+
+  CountSlots op;
+
+  SHOAL_DEVICE void run() const {
+    const int64_t index = item_index<kThreads>();
+    if (index >= op.slots.elements()) return;
+    const int32_t own = op.slots.data[index] - op.first_slot;
+    if (own >= 0 && own < op.counts.shape[0]) atomic_add(&op.counts[own], 1);
+  }
+};
+
 }  // namespace
 
 void CudaExchangeOps::run(const SumParts& op) {
@@ -163,6 +177,11 @@ void CudaExchangeOps::run(const OpenMessages& op) {
   queue_.begin_op("OpenMessages (up to {} from each of {} ranks)", op.inbox.shape[1],
                   op.inbox.shape[0]);
   launch_threads(queue_, op.slots.shape[0] * kWarpSize, OpenMessagesKernel{op});
+}
+
+void CudaExchangeOps::run(const CountSlots& op) {
+  queue_.begin_op("CountSlots ({} choices, {} slots)", op.slots.elements(), op.counts.shape[0]);
+  launch_threads(queue_, op.slots.elements(), CountSlotsKernel{op});
 }
 
 }  // namespace shoal::cuda

@@ -13,6 +13,7 @@ class CudaExchangeOps final : public ExchangeOps {
   void run(const JoinColumns& op) override;
   void run(const PackMessages& op) override;
   void run(const OpenMessages& op) override;
+  void run(const CountSlots& op) override;
 
  private:
   Queue& queue_;

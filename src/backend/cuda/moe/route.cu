@@ -26,7 +26,7 @@ struct RouteKernel {
     if (op.tokens[token].is_padding()) return write(token, kNoSlot, 0);
     const float* logits = op.logits[token].data;
     if (warp_reduce(count_non_finite<kThreads>(logits, experts()), Sum()) > 0) {
-      return write(token, op.slot_of_expert[lane_index() % experts()], kNaN);
+      return write(token, op.table_of(token)[lane_index() % experts()], kNaN);
     }
 
     score(logits, shared);
@@ -42,7 +42,7 @@ struct RouteKernel {
       if (k == lane_index()) chosen = index_of(previous);
     }
     const float divisor = op.rule.normalize ? sum + 1e-20F : 1;
-    write(token, op.slot_of_expert[chosen], shared.scores[chosen] / divisor * op.rule.scale);
+    write(token, op.table_of(token)[chosen], shared.scores[chosen] / divisor * op.rule.scale);
   }
 
   SHOAL_DEVICE void write(int64_t token, int32_t slot, float weight) const {

@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 
+#include <array>
 #include <cstring>
 
 #include "backend/cuda/sm90/nccl_library.h"
@@ -7,10 +8,20 @@
 namespace shoal::cuda {
 namespace {
 
+void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  throw failure(
+      fmt::format("CUDA failed while ordering an exchange: {}", cudaGetErrorString(status)));
+}
+
 class NcclFabric final : public Fabric {
  public:
   NcclFabric(const NcclRank& rank, Bootstrap& bootstrap) : rank_(rank) {
     select();
+    check_cuda(cudaStreamCreateWithPriority(&side_, cudaStreamNonBlocking, -1));
+    for (cudaEvent_t& event : events_) {
+      check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    }
     ncclUniqueId id{};
     if (bootstrap.rank() == 0) check_nccl(SHOAL_NCCL(ncclGetUniqueId)(&id), "opening its port");
     const std::string first = bootstrap.all_gather({id.internal, sizeof(id.internal)})[0];
@@ -40,14 +51,12 @@ class NcclFabric final : public Fabric {
     check_nccl(SHOAL_NCCL(ncclGroupStart)(), doing);
     for (int peer = 0; peer < std::ssize(sent); ++peer) {
       if (const auto [offset, bytes] = sent[peer]; bytes > 0) {
-        check_nccl(
-            SHOAL_NCCL(ncclSend)(from + offset, bytes, ncclUint8, peer, replica_, rank_.stream),
-            doing);
+        check_nccl(SHOAL_NCCL(ncclSend)(from + offset, bytes, ncclUint8, peer, replica_, stream_),
+                   doing);
       }
       if (const auto [offset, bytes] = received[peer]; bytes > 0) {
-        check_nccl(
-            SHOAL_NCCL(ncclRecv)(to + offset, bytes, ncclUint8, peer, replica_, rank_.stream),
-            doing);
+        check_nccl(SHOAL_NCCL(ncclRecv)(to + offset, bytes, ncclUint8, peer, replica_, stream_),
+                   doing);
       }
     }
     check_nccl(SHOAL_NCCL(ncclGroupEnd)(), doing);
@@ -55,11 +64,23 @@ class NcclFabric final : public Fabric {
 
   bool all_reduce(Team team, const Activations<2>& values) override {
     select();
-    check_nccl(SHOAL_NCCL(ncclAllReduce)(values.data, values.data, values.elements(), ncclBfloat16,
-                                         ncclSum, team == Team::kReplica ? replica_ : group_,
-                                         rank_.stream),
-               "adding the ranks' outputs");
+    check_nccl(
+        SHOAL_NCCL(ncclAllReduce)(values.data, values.data, values.elements(), ncclBfloat16,
+                                  ncclSum, team == Team::kReplica ? replica_ : group_, stream_),
+        "adding the ranks' outputs");
     return true;
+  }
+
+  std::function<void()> aside(const std::function<void()>& calls) override {
+    select();
+    cudaEvent_t event = events_[asides_++ % events_.size()];
+    check_cuda(cudaEventRecord(event, rank_.stream));
+    check_cuda(cudaStreamWaitEvent(side_, event));
+    stream_ = side_;
+    calls();
+    stream_ = rank_.stream;
+    check_cuda(cudaEventRecord(event, side_));
+    return [this, event] { check_cuda(cudaStreamWaitEvent(rank_.stream, event)); };
   }
 
   std::unique_ptr<Window> open_window(int64_t bytes) override {
@@ -72,6 +93,10 @@ class NcclFabric final : public Fabric {
   void select() const { cudaSetDevice(rank_.ordinal); }
 
   NcclRank rank_;
+  cudaStream_t stream_ = rank_.stream;
+  cudaStream_t side_ = nullptr;
+  std::array<cudaEvent_t, 2> events_{};
+  size_t asides_ = 0;
   ncclComm_t replica_ = nullptr;
   ncclComm_t group_ = nullptr;
 };

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <optional>
 
-namespace shoal::cluster {
+namespace shoal {
 
-// A queue between threads. Its users bound it: at most kMaxStepsInFlight steps are ever out.
+// A queue between threads. Its users bound it.
 template <class T>
 class Channel {
  public:
@@ -21,10 +21,18 @@ class Channel {
   std::optional<T> pop() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return closed_ || !items_.empty(); });
-    if (closed_) return std::nullopt;
-    std::optional<T> item = std::move(items_.front());
-    items_.pop_front();
-    return item;
+    return take();
+  }
+  // Or once the time is up.
+  std::optional<T> pop(std::chrono::milliseconds patience) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, patience, [&] { return closed_ || !items_.empty(); });
+    return take();
+  }
+
+  std::optional<T> try_pop() {
+    const std::scoped_lock lock(mutex_);
+    return take();
   }
 
   void close() {
@@ -34,10 +42,17 @@ class Channel {
   }
 
  private:
+  std::optional<T> take() {
+    if (closed_ || items_.empty()) return std::nullopt;
+    std::optional<T> item = std::move(items_.front());
+    items_.pop_front();
+    return item;
+  }
+
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<T> items_;
   bool closed_ = false;
 };
 
-}  // namespace shoal::cluster
+}  // namespace shoal

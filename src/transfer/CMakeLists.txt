@@ -1,0 +1,6 @@
+find_package(spdlog REQUIRED)
+find_package(ucx REQUIRED)
+shoal_library(transfer
+  SOURCES decode_desk.cpp desk.cpp kv_port.cpp notes.cpp pools.cpp prefill_desk.cpp
+  PUBLIC shoal_cluster shoal_plan
+  PRIVATE spdlog::spdlog ucx::ucp ucx::ucs)

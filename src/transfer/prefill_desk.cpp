@@ -1,0 +1,223 @@
+// A prefill server's courier. It matches the two halves of each request, which come in any order.
+
+#include <spdlog/logger.h>
+
+#include "transfer/couriers.h"
+
+namespace shoal::transfer {
+namespace {
+
+class PrefillDesk final : public Desk {
+ public:
+  PrefillDesk(DeskOptions desk, PrefillOptions& own, CourierHost& engine, spdlog::logger& logger)
+      : Desk(std::move(desk), engine, logger), longest_wait_(own.longest_wait) {
+    own.address.port = switchboard.listen(own.address, kBootstrapRemedy);
+    log.info("decode servers are awaited at {}", own.address.text());
+    begin();
+  }
+  ~PrefillDesk() override { stop(); }
+
+  void open(RequestId id, const Rendezvous& rendezvous, const Request& request) override {
+    post([this, id, room = rendezvous.room, digest = digest_of(request)] {
+      Meeting* meeting = enter(room, &Meeting::own_digest, digest);
+      if (meeting == nullptr) {
+        host.fail(id, invalid_field("bootstrap_room", "is in use by another request"));
+        return;
+      }
+      meeting->request = id;
+      rooms_[id] = room;
+      change_status([](CourierStatus& status) { ++status.waiting; });
+      review(room);
+    });
+  }
+
+  void lend(RequestId id, int64_t group, std::vector<PageId> pages) override {
+    with(id, [this, group, pages = std::move(pages)](Room room, Meeting& meeting) {
+      send(*meeting.link, Pages{room, group, pages});
+    });
+  }
+
+  void computed(RequestId id, const Output& first) override {
+    with(id, [first](Room, Meeting& meeting) { meeting.first = first; });
+  }
+
+  void close(RequestId id, std::string reason) override {
+    with(id, [reason = std::move(reason)](Room, Meeting& meeting) {
+      meeting.problem = "the prefill server ended the request: " + reason;
+    });
+  }
+
+ private:
+  // One that has failed stays until both halves have come, so that the later hears why.
+  struct Meeting {
+    Clock::time_point opened = Clock::now();
+    std::optional<uint64_t> own_digest;  // These two are set as the halves come.
+    std::optional<uint64_t> their_digest;
+    std::optional<RequestId> request;  // And these two until they have been told of a problem.
+    std::optional<Link> link;
+    bool wanted = false;
+    bool started = false;
+    bool read = false;
+    std::optional<Output> first;
+    std::string problem;
+  };
+
+  struct Peer {
+    std::string name;
+    std::string refusal;
+  };
+
+  void with(RequestId id, std::function<void(Room, Meeting&)> change) {
+    post([this, id, change = std::move(change)] {
+      if (!rooms_.contains(id)) return;
+      const Room room = rooms_.at(id);
+      change(room, meetings_.at(room));
+      review(room);
+    });
+  }
+
+  // Null if that half is already there. After a failure, the same half again is a new attempt.
+  Meeting* enter(Room room, std::optional<uint64_t> Meeting::* half, uint64_t digest) {
+    Meeting& meeting = meetings_[room];
+    if (meeting.*half && meeting.problem.empty()) return nullptr;
+    if (meeting.*half) meeting = {};
+    meeting.*half = digest;
+    return &meeting;
+  }
+
+  void receive(Link link, Note note) override {
+    if (const auto* greeting = std::get_if<Greeting>(&note)) {
+      greet(link, greeting->facts);
+    } else if (const auto* expect = std::get_if<Expect>(&note);
+               expect != nullptr && peers_.contains(link)) {
+      Meeting* meeting = enter(expect->room, &Meeting::their_digest, expect->digest);
+      if (meeting == nullptr) {
+        send(link, Drop{expect->room, "its bootstrap_room is in use by another request"});
+        return;
+      }
+      meeting->link = link;
+      if (meeting->problem.empty()) meeting->problem = peers_.at(link).refusal;
+      review(expect->room);
+    } else {
+      std::visit(
+          [&](const auto& about) {
+            if constexpr (requires { about.room; }) follow(link, about.room, note);
+          },
+          note);
+    }
+  }
+
+  void greet(Link link, const cluster::Facts& facts) {
+    Peer& peer =
+        peers_[link] = {.name = "the decode server at " + switchboard.state(link).remote_host};
+    send(link, Greeting{options.facts});
+    if (const std::string found = cluster::differences(options.facts, facts, peer.name);
+        !found.empty()) {
+      peer.refusal = "the two servers do not match: " + found;
+      log.warn("{}", peer.refusal);
+      return;
+    }
+    send(link, Offer{options.groups});
+    log.info("{} has connected", peer.name);
+  }
+
+  void follow(Link link, Room room, const Note& note) {
+    const auto found = meetings_.find(room);
+    if (found == meetings_.end() || found->second.link != link) return;
+    Meeting& meeting = found->second;
+    meeting.wanted |= std::holds_alternative<Want>(note);
+    meeting.read |= std::holds_alternative<Done>(note);
+    if (const auto* drop = std::get_if<Drop>(&note)) {
+      meeting.problem =
+          fmt::format("{} ended the request: {:.1000}", peers_.at(link).name, drop->reason);
+      meeting.link.reset();
+    }
+    review(room);
+  }
+
+  void lose(Link link, const cluster::Switchboard::Loss& loss) override {
+    const auto peer = peers_.extract(link);
+    if (!peer) {
+      log.warn("dropped a stranger at the bootstrap port: {}", loss.how);
+      return;
+    }
+    const std::string problem = fmt::format("{} was lost: {}", peer.mapped().name, loss.how);
+    log.warn("{}", problem);
+    for (auto next = meetings_.begin(); next != meetings_.end();) {
+      auto& [room, meeting] = *next++;
+      if (meeting.link != link) continue;
+      meeting.problem = problem;
+      review(room);
+    }
+  }
+
+  void tick() override {
+    for (auto next = meetings_.begin(); next != meetings_.end();) {
+      auto& [key, meeting] = *next++;
+      const Room room = key;
+      if ((meeting.request && meeting.link) || Clock::now() - meeting.opened < longest_wait_)
+        continue;
+      meeting.problem = fmt::format(
+          "the {} server did not get the request of bootstrap_room {} in {:g} s; send it to both "
+          "servers, as `shoal router` does",
+          meeting.request ? "decode" : "prefill", room.number, longest_wait_.count());
+      review(room);
+      meetings_.erase(room);
+    }
+  }
+
+  // Does whatever has become due.
+  void review(Room room) {
+    Meeting& meeting = meetings_.at(room);
+    const bool both_came = meeting.own_digest && meeting.their_digest;
+    if (both_came && meeting.own_digest != meeting.their_digest && meeting.problem.empty()) {
+      meeting.problem =
+          "the prefill and decode servers have different prompts for one bootstrap_room; give both "
+          "the same request, tokenizer and chat template";
+    }
+    if (!meeting.problem.empty()) {
+      if (meeting.link) send(*std::exchange(meeting.link, {}), Drop{room, meeting.problem});
+      if (meeting.request) {
+        change_status([&](CourierStatus& status) {
+          ++(meeting.started ? status.failed_moving : status.failed_waiting);
+        });
+        host.fail(*meeting.request, failure(meeting.problem));
+        release(meeting);
+      }
+      if (both_came) meetings_.erase(room);
+    } else if (both_came && meeting.wanted && !std::exchange(meeting.started, true)) {
+      change_status([](CourierStatus& status) {
+        --status.waiting;
+        ++status.moving;
+      });
+      host.start(*meeting.request);
+    } else if (meeting.read && meeting.first) {
+      send(*meeting.link, Commit{room, *meeting.first});
+      const RequestId id = *meeting.request;
+      release(meeting);
+      host.hand_over(id, std::move(*meeting.first));
+      meetings_.erase(room);
+    }
+  }
+
+  void release(Meeting& meeting) {
+    change_status(
+        [&](CourierStatus& status) { --(meeting.started ? status.moving : status.waiting); });
+    rooms_.erase(*meeting.request);
+    host.give_back(*std::exchange(meeting.request, {}));
+  }
+
+  const cluster::Seconds longest_wait_;
+  std::map<Link, Peer> peers_;
+  std::map<Room, Meeting> meetings_;
+  std::map<RequestId, Room> rooms_;
+};
+
+}  // namespace
+
+std::unique_ptr<Courier> make_prefill_courier(DeskOptions desk, PrefillOptions& options,
+                                              CourierHost& host, spdlog::logger& log) {
+  return std::make_unique<PrefillDesk>(std::move(desk), options, host, log);
+}
+
+}  // namespace shoal::transfer
