@@ -15,10 +15,10 @@ constexpr std::string_view kHelp =
   --instruction-set NAME           default: the fastest
   --config FILE                    a config.json; default: DeepSeek-V2-Lite in 8 layers
   --json-model-override-args JSON  keys that replace the config's
-  --fp8                            use block-FP8 weights
-  --deterministic                  as with --enable-deterministic-inference
+  --weights FORMAT                 BF16, FP8, INT8 or INT4; default: the config's
+  --deterministic                  give the cost of --enable-deterministic-inference instead
   --prompt N                       tokens in a prefill; default 2048
-  --prefills N                     prefills to time; default 3
+  --prefills N                     prefills to time, or pairs with --deterministic; default 3
   --streams N,N...                 batch sizes to decode; default 1,16
   --context N                      a stream's tokens before decoding; default 64
   --steps N                        decode steps to time; default 32
@@ -43,6 +43,14 @@ std::vector<int64_t> parse_counts(const std::string& flag, const std::string& te
   return counts;
 }
 
+WeightFormat parse_format(const std::string& text) {
+  using enum WeightFormat;
+  for (const WeightFormat format : {kBF16, kBlockFp8, kInt8, kInt4}) {
+    if (format_name(format) == text) return format;
+  }
+  throw invalid(fmt::format("--weights cannot be '{}'", text), "see --help");
+}
+
 }  // namespace
 
 std::optional<Flags> parse_flags(const std::vector<std::string>& words) {
@@ -61,8 +69,8 @@ std::optional<Flags> parse_flags(const std::vector<std::string>& words) {
       flags.config = value();
     } else if (flag == "--json-model-override-args") {
       flags.overrides = value();
-    } else if (flag == "--fp8") {
-      flags.fp8 = true;
+    } else if (flag == "--weights") {
+      flags.weights = parse_format(value());
     } else if (flag == "--deterministic") {
       flags.deterministic = true;
     } else if (flag == "--prompt") {

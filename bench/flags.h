@@ -12,7 +12,7 @@ struct Flags {
   CpuOptions cpu{.threads = 2};
   std::string config;
   std::string overrides = "{}";
-  bool fp8 = false;
+  std::optional<WeightFormat> weights;
   bool deterministic = false;
   int64_t prompt = 2048;
   int64_t prefills = 3;

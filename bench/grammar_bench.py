@@ -2,15 +2,11 @@
 
 import argparse
 import ctypes
-import json
-import re
 import statistics
-import subprocess
-import threading
 import time
-import urllib.request
-from pathlib import Path
 from typing import Any
+
+from serving import DEFAULT_MODEL, Server, serve
 
 PROMPT = "Here are fifty people, with their names, ages, jobs, hobbies and life stories, as JSON:\n"
 PERSON = {
@@ -28,32 +24,17 @@ SCHEMA = {
 }
 
 
-def ready_url(server: "subprocess.Popen[str]") -> str:
-    assert server.stderr is not None
-    log = ""
-    for line in server.stderr:
-        log += line
-        if ready := re.search(r"ready to roll at (\S+)", line):
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            return ready[1]
-    raise SystemExit(log)
-
-
 def cpu_clock(pid: int) -> int:
     clock = ctypes.c_int()
     ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
     return clock.value
 
 
-def trial(url: str, clock: int, sampling: dict[str, Any]) -> tuple[float, float]:
+def trial(server: Server, clock: int, sampling: dict[str, Any]) -> tuple[float, float]:
     """Gives the seconds that passed, and those that the server computed, for each token."""
-    body = json.dumps({"text": PROMPT, "sampling_params": sampling}).encode()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     began, computed = time.perf_counter(), time.clock_gettime(clock)
-    with opener.open(url + "/generate", body) as response:
-        replies = json.load(response)
+    replies = server.generate({"text": PROMPT, "sampling_params": sampling})
     passed, computed = time.perf_counter() - began, time.clock_gettime(clock) - computed
-    replies = replies if isinstance(replies, list) else [replies]
     tokens = sum(len(reply["output_ids"]) for reply in replies)
     assert tokens == sampling["n"] * sampling["max_new_tokens"]
     return passed / tokens, computed / tokens
@@ -70,30 +51,24 @@ def report(name: str, free: list[float], held: list[float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to shoal serve.")
-    parser.add_argument("--program", type=Path, default=Path("build/bin/shoal"))
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model-path", default=DEFAULT_MODEL)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--tokens", type=int, default=64, help="of each stream in a trial")
     parser.add_argument("--pairs", type=int, default=15, help="of trials")
     args, flags = parser.parse_known_args()
-    command = [args.program, "serve", "--model-path", args.model_path, "--port", "0", *flags]
-    server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    try:
-        url, clock = ready_url(server), cpu_clock(server.pid)
+    with serve("--model-path", args.model_path, *flags) as server:
+        clock = cpu_clock(server.process.pid)
         for streams in args.streams:
             free = {"n": streams, "max_new_tokens": args.tokens, "ignore_eos": True}
             kinds = [free, free | {"json_schema": SCHEMA}]
-            trial(url, clock, kinds[1] | {"max_new_tokens": 1})  # Compiles it.
+            trial(server, clock, kinds[1] | {"max_new_tokens": 1})  # Compiles it.
             times: list[list[tuple[float, float]]] = [[], []]
             for pair in range(args.pairs):
                 for kind in (pair % 2, 1 - pair % 2):
-                    times[kind].append(trial(url, clock, kinds[kind] | {"sampling_seed": pair}))
+                    times[kind].append(trial(server, clock, kinds[kind] | {"sampling_seed": pair}))
             print(f"{streams} streams")
             for i, name in enumerate(["elapsed", "CPU time"]):
                 report(name, [each[i] for each in times[0]], [each[i] for each in times[1]])
-    finally:
-        server.kill()
-        server.wait()
 
 
 if __name__ == "__main__":

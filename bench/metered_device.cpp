@@ -4,6 +4,7 @@
 #include <chrono>
 #include <span>
 
+#include "ops/cpu_layout.h"
 #include "ops/forwarding_device.h"
 
 namespace shoal::bench {
@@ -11,9 +12,10 @@ namespace {
 
 // `rows` input rows, which between them meet `matrices` matrices of `elements` each.
 Usage product(int64_t rows, int64_t elements, WeightFormat format, int64_t matrices = 1) {
-  const int64_t element_bytes = format == WeightFormat::kBF16 ? 2 : 1;
+  const int64_t scale_bytes = is_integer(format) ? 2 * elements / group_columns(format) : 0;
+  const int64_t bytes = elements * bits_of(format) / 8 + scale_bytes;
   return {.flops = static_cast<double>(2 * rows * elements),
-          .weight_bytes = static_cast<double>(matrices * elements * element_bytes)};
+          .weight_bytes = static_cast<double>(matrices * bytes)};
 }
 
 Usage ffns(int64_t rows, const FfnShape& shape, int64_t matrices = 1) {
@@ -21,7 +23,7 @@ Usage ffns(int64_t rows, const FfnShape& shape, int64_t matrices = 1) {
 }
 
 Usage head_product(int64_t rows, const MlaUpShape& shape, int64_t head_rows) {
-  return product(rows, shape.heads * head_rows * shape.latent, shape.format);
+  return product(rows, shape.heads * head_rows * shape.latent, cpu::head_format(shape));
 }
 
 // The query-key pairs of a sequence's last `tokens` positions, with at most `most` keys a query.

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <numeric>
 
@@ -14,6 +13,7 @@
 #include "bench/ceilings.h"
 #include "bench/flags.h"
 #include "bench/metered_device.h"
+#include "bench/timing.h"
 #include "runner/runner.h"
 
 namespace shoal::bench {
@@ -41,18 +41,14 @@ struct Trial {
   }
 };
 
-template <class Work>
-double seconds_of(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 Plan plan_for(const Flags& flags, const Sizing& sizing) {
   ModelConfig model = parse_model_config(
       flags.config.empty() ? std::string(kDefaultConfig) : read_file(flags.config),
       flags.overrides);
-  model.block_fp8 = model.block_fp8 || flags.fp8;
+  if (flags.weights) {
+    model.quantization = is_integer(*flags.weights) ? Quantization{.at_load = flags.weights}
+                                                    : Quantization{.stored = *flags.weights};
+  }
   constexpr int64_t kLargestPage = 64;
   const int64_t streams = std::ranges::max(flags.streams);
   const int64_t decoded = round_up(flags.context + flags.steps, kLargestPage);
@@ -75,7 +71,8 @@ class Driver {
         seconds_of([&] { runner_.emplace(plan_, *device_, nullptr, *dummy_source()); });
     fmt::print("{}, {} layers, on {}\n{} of {} weights packed in {:.1f} s\n",
                plan_.model.model_type, plan_.model.layers, device_->description(),
-               format_bytes(plan_.bytes.weights), plan_.model.block_fp8 ? "FP8" : "BF16", seconds);
+               format_bytes(plan_.bytes.weights),
+               format_name(plan_.model.quantization.main_format()), seconds);
   }
 
   Trial prefill(int64_t tokens) {
@@ -177,7 +174,35 @@ void report(Phase& phase, const Ceilings& ceilings, bool by_op) {
   }
 }
 
+// Two copies of the model take turns, so that the machine's changes of pace touch both.
+void cost_of_determinism(Flags flags) {
+  Driver exact(flags);
+  flags.deterministic = false;
+  Driver usual(flags);
+  const auto compare = [&](const std::string& name, const auto& seconds_on) {
+    std::vector<double> ratios;
+    for (int64_t i = 0; i < std::max<int64_t>(flags.prefills, 1); ++i) {
+      const double usual_seconds = seconds_on(usual);
+      ratios.push_back(seconds_on(exact) / usual_seconds);
+    }
+    std::ranges::sort(ratios);
+    fmt::print("{:<20} takes {:.3f} times as long ({:.3f} to {:.3f})\n", name,
+               ratios[ratios.size() / 2], ratios.front(), ratios.back());
+  };
+  compare(fmt::format("prefill {}", flags.prompt),
+          [&](Driver& driver) { return driver.prefill(flags.prompt).seconds; });
+  for (const int64_t streams : flags.streams) {
+    compare(fmt::format("decode {} x {}", streams, flags.context), [&](Driver& driver) {
+      std::vector<Trial> steps =
+          driver.decode(streams, flags.context, std::max<int64_t>(flags.steps, 1));
+      std::ranges::sort(steps, {}, &Trial::seconds);
+      return steps[steps.size() / 2].seconds;
+    });
+  }
+}
+
 void benchmark(const Flags& flags) {
+  if (flags.deterministic) return cost_of_determinism(flags);
   Driver driver(flags);
   const Ceilings before = measure_ceilings(flags.cpu.threads);
   std::vector<Phase> phases;

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <random>
 
+#include "bench/timing.h"
 #include "scheduler/scheduler.h"
 
 namespace shoal {
@@ -74,11 +75,6 @@ class SteadyLoad {
   int64_t next_id_ = 0;
 };
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
 void report(const Policy& policy) {
   SteadyLoad few(policy, 100, 1);
   SteadyLoad many(policy, 10'000, 1);
@@ -92,8 +88,8 @@ void report(const Policy& policy) {
     few_times.push_back(few_time);
     many_times.push_back(many_time);
   }
-  fmt::print("| {} | {:.0f} | {:.0f} | {:.2f} |\n", policy.name, median(few_times),
-             median(many_times), median(many_times) / median(few_times));
+  fmt::print("| {} | {:.0f} | {:.0f} | {:.2f} |\n", policy.name, bench::median(few_times),
+             bench::median(many_times), bench::median(many_times) / bench::median(few_times));
 }
 
 }  // namespace

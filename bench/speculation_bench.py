@@ -1,20 +1,13 @@
 """Times two servers on the same requests in turn, one with speculation and one without."""
 
 import argparse
-import contextlib
-import json
 import random
-import re
 import statistics
-import subprocess
-import threading
 import time
-import urllib.request
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-PROGRAM = Path(__file__).resolve().parents[1] / "build" / "bin" / "shoal"
+from serving import DEFAULT_MODEL, Server, serve
+
 CODE = '''def summarize(orders, rate):
     """Gives each customer's total, with tax."""
     totals = {}
@@ -58,39 +51,20 @@ def random_tasks() -> dict[str, Body]:
     }
 
 
-@contextlib.contextmanager
-def serve(flags: list[str]) -> Iterator[str]:
-    command = [str(PROGRAM), "serve", "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr is not None
-        try:
-            log = ""
-            while not (ready := re.search(r"ready to roll at (http://[\d.:]+)", log)):
-                if not (line := process.stderr.readline()):
-                    raise SystemExit(log)
-                log += line
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield ready[1]
-        finally:
-            process.kill()
-
-
-def generate(url: str, body: Body) -> tuple[float, list[Body]]:
-    request = urllib.request.Request(url + "/generate", json.dumps(body).encode())
+def seconds_of(server: Server, body: Body) -> float:
     start = time.perf_counter()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        replies = json.load(response)
-    return time.perf_counter() - start, replies
+    server.generate(body)
+    return time.perf_counter() - start
 
 
-def compare(name: str, body: Body, plain: str, drafting: str, rounds: int) -> None:
-    _, expected = generate(plain, body)  # Also fills the prefix caches, so that decoding is timed.
-    _, replies = generate(drafting, body)
+def compare(name: str, body: Body, plain: Server, drafting: Server, rounds: int) -> None:
+    expected = plain.generate(body)  # Also fills the prefix caches, so that decoding is timed.
+    replies = drafting.generate(body)
     ratios = []
     for turn in range(rounds):
         order = [plain, drafting] if turn % 2 == 0 else [drafting, plain]
-        seconds = {url: generate(url, body)[0] for url in order}
-        ratios.append(seconds[plain] / seconds[drafting])
+        seconds = {server.url: seconds_of(server, body) for server in order}
+        ratios.append(seconds[plain.url] / seconds[drafting.url])
     same = [reply["output_ids"] for reply in replies] == [r["output_ids"] for r in expected]
     length = statistics.mean(reply["meta_info"]["spec_accept_length"] for reply in replies)
     print(
@@ -102,14 +76,14 @@ def compare(name: str, body: Body, plain: str, drafting: str, rounds: int) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to both servers.")
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model-path", default=DEFAULT_MODEL)
     parser.add_argument("--algorithm", default="NGRAM")
     parser.add_argument("--rounds", type=int, default=7)
     options, flags = parser.parse_known_args()
     tasks = random_tasks() if "--skip-tokenizer-init" in flags else text_tasks()
     flags += ["--model-path", options.model_path]
     speculation = ["--speculative-algorithm", options.algorithm]
-    with serve(flags) as plain, serve(flags + speculation) as drafting:
+    with serve(*flags) as plain, serve(*flags, *speculation) as drafting:
         print("| Task | Accept length | Speed-up | Range | Same output |\n|---|---|---|---|---|")
         for name, body in tasks.items():
             compare(name, body, plain, drafting, options.rounds)

@@ -15,7 +15,8 @@ HEADER_ONLY = ("libboost-headers", "nlohmann_json")
 LEFT_TO_THE_MACHINE = ("rdma-core",)
 # UCC and UCX look for modules by these names, in a folder beside the library.
 MODULES = {"libucc.so.1": "ucc/*.so", "libucs.so.0": "ucx/*.so.0"}
-UNUSED_MODULES = re.compile("cuda|nccl|gda|perftest")
+# UCX reads GPU memory through uct_cuda, which needs only the driver and is passed over without one.
+UNUSED_MODULES = re.compile("(?<!uct_)cuda|nccl|gda|perftest")
 
 
 def output_of(*command: str | Path) -> str:

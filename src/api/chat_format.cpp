@@ -115,7 +115,8 @@ std::vector<Json> ChatFormat::chunk_choices(const Choice& choice, const Sent& se
   std::vector<Json> deltas = new_deltas(parse_new_output(choice), total.finish.has_value());
   if (deltas.empty() && total.scores.size() > sent.tokens) deltas.push_back({{"content", ""}});
   for (Json& delta : deltas) {
-    add(std::move(delta), &delta == deltas.data() ? logprobs(choice, sent) : Json());
+    Json scores = &delta == deltas.data() ? logprobs(choice, sent) : Json();
+    add(std::move(delta), std::move(scores));
   }
   if (total.finish) add(Json::object(), nullptr);
   return chunks;

@@ -1,8 +1,8 @@
 #include "api/expert_recorder.h"
 
-#include "http/json_reply.h"
 #include "api/routes.h"
 #include "base/output_file.h"
+#include "http/json_reply.h"
 
 namespace shoal::api {
 namespace {

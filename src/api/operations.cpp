@@ -30,7 +30,7 @@ http::Piece server_info(const Service& service, const Field& /*body*/) {
   const int64_t page_size = service.options.page_size;
   const Json fixed = info.at("internal_states").at(0);
   Json& states = info.at("internal_states") = Json::array();
-  for (const auto& [load, recent] : status.groups) {
+  for (const auto& [load, recent, halved_steps] : status.groups) {
     states.emplace_back(fixed).update(Json{{"last_gen_throughput", recent.generated_per_second},
                                            {"num_running_reqs", load.running},
                                            {"num_waiting_reqs", load.waiting},

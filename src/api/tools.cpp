@@ -92,10 +92,9 @@ ToolUse read_tool_use(const Service& service, const Field& body) {
 }
 
 std::optional<Constraint> with_calls(const ToolUse& use, std::optional<Constraint> content) {
-  const bool any_strict = std::ranges::any_of(use.tools, &Tool::strict);
-  if (use.format == nullptr || !(use.required || any_strict || !use.parallel || content)) {
-    return content;
-  }
+  const bool constrains =
+      use.required || std::ranges::any_of(use.tools, &Tool::strict) || !use.parallel || content;
+  if (use.format == nullptr || !constrains) return content;
   const Json any_object{{"type", "object"}, {"additionalProperties", true}};
   std::vector<CallableTool> callable;
   for (const Tool& tool : use.tools) {

@@ -1,4 +1,4 @@
 shoal_library(checkpoint
-  SOURCES json_file.cpp model_config.cpp safetensors.cpp
+  SOURCES json_file.cpp model_config.cpp quantization.cpp safetensors.cpp
   PUBLIC shoal_base
   PRIVATE nlohmann_json::nlohmann_json)

@@ -55,6 +55,12 @@ Error ConfigKeys::wrong(const std::string& key, const std::string& problem,
                                 : std::move(remedy));
 }
 
+std::vector<std::string> ConfigKeys::names() const {
+  std::vector<std::string> names;
+  for (const auto& item : object_->items()) names.push_back(item.key());
+  return names;
+}
+
 int64_t ConfigKeys::size(const std::string& key, std::optional<int64_t> fallback,
                          int64_t least) const {
   const json* value = find(key);

@@ -19,6 +19,7 @@ class ConfigKeys {
   ConfigKeys(const nlohmann::json& object, std::string source);
 
   bool has(const std::string& key) const { return find(key) != nullptr; }
+  std::vector<std::string> names() const;
   // From `least` to 2^24.
   int64_t size(const std::string& key, std::optional<int64_t> fallback = {},
                int64_t least = 1) const;

@@ -7,7 +7,6 @@
 #include <bit>
 
 #include "base/files.h"
-#include "base/number_formats.h"
 #include "checkpoint/json_file.h"
 
 namespace shoal {
@@ -218,27 +217,6 @@ std::optional<MoeConfig> read_moe(const ConfigKeys& keys, const ModelConfig& mod
   return moe;
 }
 
-void read_quantization(const ConfigKeys& top, ModelConfig& model) {
-  const auto keys = top.section("quantization_config");
-  if (!keys) return;
-  const std::string remedy = "serve the model's BF16 or block-FP8 release";
-  const auto require = [&](const std::string& key, const std::string& value) {
-    if (keys->text(key, value) != value) {
-      throw keys->wrong(key, fmt::format("only {} is supported", value), remedy);
-    }
-  };
-  require("quant_method", "fp8");
-  require("fmt", "e4m3");
-  require("activation_scheme", "dynamic");
-  if (keys->integers("weight_block_size") != std::vector{kFp8Block, kFp8Block}) {
-    throw keys->wrong("weight_block_size", "only [128, 128] is supported", remedy);
-  }
-  model.block_fp8 = true;
-  model.power_of_two_scales = keys->text("scale_fmt", "") == "ue8m0";
-  model.unquantized_modules =
-      keys->texts(keys->has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert");
-}
-
 // Far above any real model, and low enough that no byte count can overflow.
 void check_scale(const ModelConfig& model, const std::string& source) {
   const int64_t head =
@@ -262,17 +240,6 @@ void check_scale(const ModelConfig& model, const std::string& source) {
 }
 
 }  // namespace
-
-bool ModelConfig::is_fp8(std::string_view module) const {
-  if (!block_fp8) return false;
-  // An entry matches whole dotted parts: "mlp.gate" is not "mlp.gate_proj".
-  return std::ranges::none_of(unquantized_modules, [&](const std::string& entry) {
-    const size_t at = module.find(entry);
-    const size_t end = at + entry.size();
-    return at != std::string_view::npos && (at == 0 || module[at - 1] == '.') &&
-           (end == module.size() || module[end] == '.');
-  });
-}
 
 ModelConfig parse_model_config(std::string_view text, std::string_view overrides,
                                const std::string& source) {
@@ -327,7 +294,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
     model.mla->query_rank = keys.size("q_lora_rank");
   }
   model.moe = read_moe(keys, model);
-  read_quantization(keys, model);
+  model.quantization = read_quantization(keys);
   check_scale(model, source);
   return model;
 }

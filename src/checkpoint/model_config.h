@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/ids.h"
+#include "checkpoint/quantization.h"
 
 namespace shoal {
 
@@ -88,9 +89,7 @@ struct ModelConfig {
   std::optional<GqaConfig> gqa;
   std::optional<IndexerConfig> indexer;
   std::optional<MoeConfig> moe;  // Set if any layer has experts.
-  bool block_fp8 = false;
-  bool power_of_two_scales = false;  // For activations: "ue8m0".
-  std::vector<std::string> unquantized_modules;
+  Quantization quantization;
   std::vector<TokenId> eos_tokens;
 
   // MTP layers follow the last layer and always have experts, and an indexer if any layer does.
@@ -98,8 +97,6 @@ struct ModelConfig {
   bool has_indexer(int64_t layer) const {
     return indexer && (layer >= layers || indexer->in_layer[layer]);
   }
-  // For a projection such as "model.layers.3.self_attn.o_proj".
-  bool is_fp8(std::string_view module) const;
 };
 
 // What the publisher suggests in generation_config.json.

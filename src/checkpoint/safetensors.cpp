@@ -93,17 +93,22 @@ class Safetensors::File {
     const Entry& entry = found->second;
     constexpr std::array kTypes{DType::kF32, DType::kF16, DType::kBF16, DType::kFp8};
     const auto* type = std::ranges::find(kTypes, entry.type, name_of);
-    if (type == kTypes.end()) {
+    StoredTensor tensor{.file = path_, .shape = entry.shape, .data = data_ + entry.range[0]};
+    if (type != kTypes.end()) {
+      tensor.type = *type;
+    } else if (entry.type == "I8" || entry.type == "I32") {
+      tensor.integer_bytes = entry.type == "I8" ? 1 : 4;
+    } else {
       throw invalid(fmt::format("{}: {} has the unsupported type {}", path_, name, entry.type),
                     "serve the model's BF16 or block-FP8 release");
     }
-    int64_t bytes = size_of(*type);
+    int64_t bytes = tensor.element_bytes();
     bool overflows = false;
     for (const int64_t size : entry.shape) overflows |= __builtin_mul_overflow(bytes, size, &bytes);
     if (overflows || std::cmp_not_equal(bytes, entry.range[1] - entry.range[0])) {
       throw damaged(fmt::format("the shape of {} does not match its size", name));
     }
-    return {path_, *type, entry.shape, data_ + entry.range[0]};
+    return tensor;
   }
 
  private:

@@ -15,6 +15,9 @@ struct StoredTensor {
   DType type = DType::kF32;
   std::vector<int64_t> shape;
   const std::byte* data = nullptr;
+  int64_t integer_bytes = 0;  // 1 or 4 if it holds signed integers, and then `type` means nothing.
+
+  int64_t element_bytes() const { return integer_bytes > 0 ? integer_bytes : size_of(type); }
 };
 
 // A folder's safetensors files, mapped into memory. A file is opened when one of its tensors is
@@ -26,6 +29,7 @@ class Safetensors {
   Safetensors& operator=(const Safetensors&) = delete;
   ~Safetensors();
 
+  bool has(const std::string& name) const { return file_of_tensor_.contains(name); }
   // Throws an Error that names the file, if the tensor is absent or the file damaged.
   StoredTensor tensor(const std::string& name);
 

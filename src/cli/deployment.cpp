@@ -61,7 +61,8 @@ api::ServiceOptions service_options(const ServerOptions& server, const Plan& pla
 Executor& load_only_rank(const Invocation& call, const ModelFiles& files, Rank& rank,
                          const ShowPhase& phase) {
   phase("fetching weights");
-  const std::unique_ptr<TensorSource> source = open_weights(call.options.model, files);
+  const std::unique_ptr<TensorSource> source =
+      open_weights(call.options.model, files, rank.plan().model);
   Clock::time_point reported = Clock::now();
   const auto show_and_log = [&](const std::string& doing) {
     phase(doing);

@@ -14,7 +14,8 @@ std::vector<FlagRule> model_flags() {
       {kHonoured, "download-dir=PATH", "the download cache (the Hugging Face one)"},
       {kHonoured, "load-format=FORMAT", "auto, safetensors, or dummy for random weights"},
       {kHonoured, "json-model-override-args=JSON", "keys that replace those of config.json"},
-      {kHonoured, "quantization=fp8", "checks that the checkpoint is block-FP8"},
+      {kHonoured, "quantization=FORMAT",
+       "w8a8_int8 or int4 convert at load; fp8, compressed-tensors check"},
       {kHonoured, "tokenizer-path=PATH", "where the tokenizer is (with the model)"},
       {kHonoured, "skip-tokenizer-init", "take and give token ids only"},
       {kHonoured, "chat-template=FILE", "a Jinja file to use instead of the model's own"},
@@ -66,6 +67,7 @@ std::vector<FlagRule> device_flags() {
       {kHonoured, "base-gpu-id=N", "the first GPU to use (0)"},
       {kHonoured, "gpu-id-step=N", "from one rank's GPU to the next one's (1)"},
       {kHonoured, "cpu-threads=N", "threads of each CPU rank (its share of the cores)"},
+      {kHonoured, "numa-node+N", "where each of a node's ranks runs (CPU ranks are spread evenly)"},
       {kHonoured, "cpu-instruction-set=NAME", "such as avx2 (the fastest that the machine has)"},
       {kHonoured, "enable-deterministic-inference", "the same bits in any batch"},
       {kHonoured, "kv-cache-dtype=TYPE", "auto, bf16 or fp8_e4m3"},
@@ -123,7 +125,7 @@ std::vector<FlagRule> layout_flags() {
       {kHonoured, "deepep-mode=MODE", "normal, low_latency or auto (auto)"},
       {kHonoured, "ep-num-redundant-experts=N", "further slots, for copies of experts"},
       {kHonoured, "load-balance-method=NAME",
-       "round_robin, total_requests, total_tokens or follow_bootstrap_room (auto)"},
+       "round_robin, total_requests, total_tokens, follow_bootstrap_room"},
       {kHonoured, "nnodes=N", "nodes (1)"},
       {kHonoured, "node-rank=N", "this node's number (0)"},
       {kHonoured, "dist-init-addr|nccl-init-addr=HOST:PORT", "where node 0 meets the other nodes"},
@@ -141,7 +143,7 @@ std::vector<FlagRule> expert_flags() {
       {kHonoured, "eplb-min-rebalancing-utilization-threshold=SHARE",
        "leave a layer alone at this balancedness (1)"},
       {kHonoured, "ep-dispatch-algorithm=NAME",
-       "who picks among copies: static, the rank, or dynamic, the token (static)"},
+       "a copy for each rank (static), or for each token: dynamic"},
       {kHonoured, "init-expert-location=FILE", "start from a recorder's dump, or JSON (trivial)"},
       {kHonoured, "expert-distribution-recorder-mode=MODE",
        "stat: count the load, for the recorder's routes"},
@@ -158,7 +160,7 @@ std::vector<FlagRule> disaggregation_flags() {
        "where decode servers call this prefill server (8998)"},
       {kHonoured, "disaggregation-transfer-backend=NAME", "ucx; mooncake and nixl mean the same"},
       {kHonoured, "disaggregation-ib-device=CARDS",
-       "such as mlx5_0,mlx5_1, shared out among a node's ranks (all, to each)"},
+       "such as mlx5_0,mlx5_1, shared out among a node's ranks (all)"},
   };
 }
 
@@ -233,7 +235,7 @@ std::vector<FlagRule> no_effect_flags() {
        "flexkv-config-file= kv-events-config=",
        "the prefix cache has one tier, on the device, and evicts the least recently used"},
       {kNoEffect,
-       "nccl-port= numa-node+ load-watch-interval= load-snapshot-publish-interval= "
+       "nccl-port= load-watch-interval= load-snapshot-publish-interval= "
        "prefill-round-robin-balance enable-nccl-nvls disable-custom-all-reduce enable-p2p-check "
        "enable-mscclpp enable-symm-mem enable-torch-symm-mem pre-warm-nccl deepep-config= "
        "enable-flashinfer-allreduce-fusion enforce-disable-flashinfer-allreduce-fusion "

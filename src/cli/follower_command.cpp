@@ -67,10 +67,10 @@ void run_follower(const Invocation& call) {
   cluster::Member& member = node->member();
   const std::jthread watcher([&] {
     for (bool leaving = false; !member.stopped();) {
-      const std::string phase = member.phase();
-      health.set_phase(phase);
       node->watch();
       const int signal = signals.poll();
+      const std::string phase = member.phase();
+      health.set_phase(phase);
       if (signal == 0) continue;
       if (signal == SIGINT || leaving || phase.starts_with("waiting") || phase == "starting") {
         node->end_ranks();

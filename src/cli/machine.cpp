@@ -1,6 +1,6 @@
 #include "cli/machine.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
@@ -9,11 +9,13 @@
 #include <fstream>
 #include <limits>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 
 namespace shoal {
 namespace {
@@ -46,6 +48,17 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
   return folders;
 }
 
+std::vector<int> allowed_cpus() {
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
 }  // namespace
 
 int64_t available_memory_bytes(const fs::path& root) {
@@ -63,12 +76,8 @@ int64_t available_memory_bytes(const fs::path& root) {
 }
 
 int available_cores(const fs::path& root) {
-  cpu_set_t allowed;
-  CPU_ZERO(&allowed);
-  sched_getaffinity(0, sizeof allowed, &allowed);
   std::set<int64_t> first_siblings;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
+  for (const int cpu : allowed_cpus()) {
     const auto siblings = fmt::format("sys/devices/system/cpu/cpu{}/topology/core_cpus_list", cpu);
     first_siblings.insert(read_number(root / siblings).value_or(cpu));
   }
@@ -81,6 +90,35 @@ int available_cores(const fs::path& root) {
     if (quota > 0 && period > 0) cores = std::min(cores, quota / period);
   }
   return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+NumaNodes numa_nodes(const fs::path& root) {
+  NumaNodes nodes;
+  for (const int cpu : allowed_cpus()) {
+    std::error_code absent;
+    const fs::path folder = root / fmt::format("sys/devices/system/cpu/cpu{}", cpu);
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
+      const std::string name = entry.path().filename();
+      if (name.starts_with("node")) nodes[std::stoi(name.substr(4))].push_back(cpu);
+    }
+  }
+  return nodes;
+}
+
+std::optional<int64_t> numa_node_of(int64_t rank, int64_t ranks, const NumaNodes& nodes) {
+  if (nodes.size() < 2 || ranks % std::ssize(nodes) != 0) return std::nullopt;
+  return std::next(nodes.begin(), rank * std::ssize(nodes) / ranks)->first;
+}
+
+void pin_to_numa_node(int64_t node, const NumaNodes& nodes) {
+  if (!nodes.contains(node)) {
+    throw invalid(fmt::format("NUMA node {} has no CPU that this process may use", node),
+                  fmt::format("choose --numa-node from {}", std::views::keys(nodes)));
+  }
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  for (const int cpu : nodes.at(node)) CPU_SET(cpu, &cpus);
+  sched_setaffinity(0, sizeof cpus, &cpus);
 }
 
 std::string host_name() {

@@ -2,6 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <optional>
+#include <vector>
 
 namespace shoal {
 
@@ -12,6 +15,16 @@ int64_t available_memory_bytes(const std::filesystem::path& root = "/");
 
 // Physical cores that it may run on, within its cgroups' quota. At least 1.
 int available_cores(const std::filesystem::path& root = "/");
+
+// The CPUs that this process may use, by NUMA node. Nodes with none are left out.
+using NumaNodes = std::map<int64_t, std::vector<int>>;
+NumaNodes numa_nodes(const std::filesystem::path& root = "/");
+
+// Gives neighbouring ranks one node, if that gives every node as many.
+std::optional<int64_t> numa_node_of(int64_t rank, int64_t ranks, const NumaNodes& nodes);
+
+// Keeps this thread, those that it starts, and so the pages that they first touch, to one node.
+void pin_to_numa_node(int64_t node, const NumaNodes& nodes);
 
 std::string host_name();
 

@@ -82,7 +82,7 @@ void serve_as_rank(const Invocation& call, const RankSeat& seat, cluster::Member
   rank.limit_kv_pages(least_of(everyone, plan.kv_pages));
 
   phase("fetching weights");
-  const std::unique_ptr<TensorSource> source = open_weights(call.options.model, files);
+  const std::unique_ptr<TensorSource> source = open_weights(call.options.model, files, model);
   agree(everyone, weight_facts(model, *source));
 
   phase("connecting to the other ranks");

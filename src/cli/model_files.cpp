@@ -31,9 +31,15 @@ fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weight
 
 ModelConfig ModelFiles::config() const {
   ModelConfig model = read_model_config(locate(options_.path, false, false), options_.overrides);
-  if (options_.expects_fp8 && !model.block_fp8) {
-    throw invalid("--quantization fp8 was given, and the checkpoint is not FP8",
-                  "drop the flag, or serve the model's FP8 release: weights are not converted");
+  Quantization& weights = model.quantization;
+  const std::string& wanted = options_.quantization;
+  if (wanted == "w8a8_int8") weights.at_load = WeightFormat::kInt8;
+  if (wanted == "int4") weights.at_load = WeightFormat::kInt4;
+  if ((wanted == "fp8" && weights.stored != WeightFormat::kBlockFp8) ||
+      (wanted == "compressed-tensors" && !is_integer(weights.stored))) {
+    throw invalid(fmt::format("--quantization {} was given, and the checkpoint is {}", wanted,
+                              format_name(weights.stored)),
+                  "drop the flag: only w8a8_int8 and int4 convert weights");
   }
   return model;
 }

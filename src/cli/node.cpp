@@ -9,13 +9,14 @@ namespace shoal {
 namespace {
 
 // Flags that say where things are on one machine, and so may differ between nodes.
-constexpr std::array<std::string_view, 13> kLocalFlags{"model-path",
+constexpr std::array<std::string_view, 14> kLocalFlags{"model-path",
                                                        "tokenizer-path",
                                                        "chat-template",
                                                        "download-dir",
                                                        "config",
                                                        "node-rank",
                                                        "base-gpu-id",
+                                                       "numa-node",
                                                        "gpu-id-step",
                                                        "cpu-threads",
                                                        "cpu-instruction-set",

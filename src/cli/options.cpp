@@ -29,7 +29,9 @@ ModelOptions read_model(const Arguments& arguments) {
           .overrides = arguments.text("json-model-override-args").value_or("{}"),
           .load_format =
               arguments.choice("load-format", {"auto", "safetensors", "dummy"}).value_or("auto"),
-          .expects_fp8 = arguments.choice("quantization", {"fp8"}).has_value(),
+          .quantization =
+              arguments.choice("quantization", {"fp8", "compressed-tensors", "w8a8_int8", "int4"})
+                  .value_or(""),
           .skip_tokenizer = arguments.has("skip-tokenizer-init"),
           .chat_template = arguments.text("chat-template")};
 }
@@ -39,7 +41,8 @@ DeviceOptions read_device(const Arguments& arguments) {
           .first_gpu = static_cast<int>(arguments.integer("base-gpu-id", 0, 1023).value_or(0)),
           .gpu_step = static_cast<int>(arguments.integer("gpu-id-step", 1, 1023).value_or(1)),
           .cpu_threads = arguments.integer("cpu-threads", 1, 1024),
-          .cpu_instruction_set = arguments.text("cpu-instruction-set").value_or("")};
+          .cpu_instruction_set = arguments.text("cpu-instruction-set").value_or(""),
+          .numa_nodes = arguments.integers("numa-node", 0, 1023)};
 }
 
 ServerOptions read_server(const Arguments& arguments, const std::string& model_path) {

@@ -17,7 +17,7 @@ struct ModelOptions {
   std::optional<std::string> download_dir;
   std::string overrides;
   std::string load_format;
-  bool expects_fp8 = false;
+  std::string quantization;
   bool skip_tokenizer = false;
   std::optional<std::string> chat_template;
 };
@@ -28,6 +28,7 @@ struct DeviceOptions {
   int gpu_step = 1;
   std::optional<int> cpu_threads;
   std::string cpu_instruction_set;
+  std::vector<int64_t> numa_nodes;  // One for each of a node's ranks.
 };
 
 struct QueueOptions {

@@ -54,7 +54,7 @@ std::vector<std::pair<std::string, std::string>> describe_layout(const Plan& pla
       "model",
       fmt::format("{}, {}{}, {} weights", model.model_type, count_of(model.layers, "layer"),
                   model.moe ? ", " + count_of(model.moe->experts, "expert") : "",
-                  model.block_fp8 ? "FP8" : "BF16"));
+                  format_name(model.quantization.main_format())));
   if (layout.world_size() > 1) {
     lines.emplace_back(
         "ranks", fmt::format("{} on {}, as {}", layout.world_size(), count_of(layout.nodes, "node"),

@@ -7,12 +7,29 @@
 #include "balance/record.h"
 #include "base/units.h"
 #include "cli/facts.h"
+#include "cli/machine.h"
 #include "cli/network.h"
 #include "cli/plan_report.h"
 #include "plan/expert_slots.h"
 
 namespace shoal {
 namespace {
+
+void choose_numa_node(const Invocation& call, int64_t rank, int64_t node_ranks, bool is_gpu) {
+  const std::vector<int64_t>& given = call.options.device.numa_nodes;
+  if (!given.empty() && std::ssize(given) < node_ranks) {
+    throw invalid(
+        fmt::format("--numa-node has {} of the {} numbers that it needs", given.size(), node_ranks),
+        "give one for each rank on this node");
+  }
+  const NumaNodes nodes = numa_nodes();
+  const std::optional<int64_t> node = !given.empty() ? given[rank]
+                                      : is_gpu       ? std::nullopt
+                                                     : numa_node_of(rank, node_ranks, nodes);
+  if (!node) return;
+  pin_to_numa_node(*node, nodes);
+  call.log.info("this node's rank {} keeps to NUMA node {}", rank, *node);
+}
 
 BackEnd back_end_of(const Invocation& call, int64_t number) {
   const LayoutOptions& layout = call.options.plan.layout;
@@ -22,7 +39,11 @@ BackEnd back_end_of(const Invocation& call, int64_t number) {
   if (!one_device) device.first_gpu += static_cast<int>(number % node_ranks) * device.gpu_step;
   BackEnd back_end = local_back_end(device, node_ranks, call.log);
   if (one_device && back_end.hardware.gpu) back_end.hardware.memory_bytes /= node_ranks;
-  if (one_device) back_end.hardware.process_ranks = node_ranks;
+  if (one_device) {
+    back_end.hardware.process_ranks = node_ranks;
+  } else {
+    choose_numa_node(call, number % node_ranks, node_ranks, back_end.hardware.gpu);
+  }
   return back_end;
 }
 
@@ -128,8 +149,11 @@ void place_experts(const BalancingOptions& options, Plan& plan) {
       topology_of(model, plan.layout), options.algorithm);
 }
 
-std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files) {
-  return options.load_format == "dummy" ? dummy_source() : checkpoint_source(files.model_folder());
+std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files,
+                                           const ModelConfig& model) {
+  return options.load_format == "dummy"
+             ? dummy_source()
+             : checkpoint_source(files.model_folder(), model.quantization);
 }
 
 }  // namespace shoal

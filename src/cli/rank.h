@@ -61,6 +61,7 @@ cluster::Facts weight_facts(const ModelConfig& model, TensorSource& source);
 void place_experts(const BalancingOptions& options, Plan& plan);
 
 // Downloads the weights if they are on the hub.
-std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files);
+std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files,
+                                           const ModelConfig& model);
 
 }  // namespace shoal

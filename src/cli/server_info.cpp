@@ -7,6 +7,17 @@ namespace shoal {
 
 using Json = nlohmann::ordered_json;
 
+namespace {
+
+// As --quantization spells it.
+Json quantization_name(const Quantization& weights) {
+  if (weights.at_load) return weights.at_load == WeightFormat::kInt8 ? "w8a8_int8" : "int4";
+  if (is_integer(weights.stored)) return "compressed-tensors";
+  return weights.stored == WeightFormat::kBlockFp8 ? Json("fp8") : Json();
+}
+
+}  // namespace
+
 Json model_info(const Options& options, const ModelConfig& model) {
   return {{"model_path", options.model.path},
           {"tokenizer_path", options.model.tokenizer_path},
@@ -40,7 +51,7 @@ Json server_info(const Options& options, const Plan& plan, const std::string& de
       {"revision", options.model.revision},
       {"load_format", options.model.load_format},
       {"json_model_override_args", options.model.overrides},
-      {"quantization", plan.model.block_fp8 ? Json("fp8") : Json()},
+      {"quantization", quantization_name(plan.model.quantization)},
       {"kv_cache_dtype", options.plan.fp8_kv ? "fp8_e4m3" : "auto"},
       {"skip_tokenizer_init", options.model.skip_tokenizer},
       {"chat_template", or_null(options.model.chat_template)},

@@ -50,7 +50,7 @@ std::string cells(const std::optional<Spread>& spread) {
 }
 
 std::string pace_text(const Pace& pace) {
-  const std::string open = pace.concurrency ? std::to_string(*pace.concurrency) : "";
+  std::string open = pace.concurrency ? std::to_string(*pace.concurrency) : "";
   if (!pace.rate) return open;
   return fmt::format("{}/s{}{}", *pace.rate, pace.concurrency ? ", " : "", open);
 }

@@ -172,7 +172,7 @@ class Exchange::State : public std::enable_shared_from_this<State> {
   // Wraps what follows an operation, so that it keeps the call alive and is skipped once it ends.
   template <class Step>
   auto then(Step step) {
-    return [self = shared_from_this(), step](auto... results) {
+    return [self = shared_from_this(), step = std::move(step)](auto... results) {
       if (!self->ended_) step(results...);
     };
   }

@@ -47,7 +47,10 @@ std::optional<Response> Client::call(std::string_view method, std::string_view r
     response.status = piece->status;
     if (stream.take && piece->status == 200) {
       stream.take(piece->bytes);
-    } else if ((response.body += piece->bytes).size() > kMaxReplyBytes) {
+    } else {
+      response.body += piece->bytes;
+    }
+    if (response.body.size() > kMaxReplyBytes) {
       throw failure(fmt::format("{}{} gave a reply of over {}", url_.text(), route,
                                 format_bytes(kMaxReplyBytes)),
                     "check that the URL is that of a model's server");

@@ -35,7 +35,7 @@ class DummySource final : public TensorSource {
     const int64_t end = start + name.rows * kRowShift + name.columns;
     const float deviation = deviation_of(name);
     MatrixSource source{.rows = name.rows, .columns = name.columns, .row_stride = kRowShift};
-    if (format == WeightFormat::kBF16) {
+    if (format != WeightFormat::kBlockFp8) {
       std::vector<BF16>& run = bf16_runs_[deviation];
       while (std::ssize(run) < end) run.push_back(to_bf16(deviation * random_value(run.size())));
       source.data = reinterpret_cast<const std::byte*>(run.data() + start);

@@ -2,25 +2,13 @@
 
 #include <span>
 
-#include "base/error.h"
-
 namespace shoal {
 namespace {
 
-// A share starts at a whole block of scales.
 MatrixSource own_share(TensorSource& source, const TensorName& name, WeightFormat format) {
-  MatrixSource share = source.matrix(name, format);
-  const int64_t row = name.own_rows.first;
-  const int64_t column = name.own_columns.first;
-  share.data += (row * share.row_stride + column) * size_of(share.type);
-  share.rows = name.own_rows.count;
-  share.columns = name.own_columns.count;
-  if (share.scales != nullptr) {
-    SHOAL_CHECK(row % kFp8Block == 0 && column % kFp8Block == 0, "{} is cut at ({}, {})", name.name,
-                row, column);
-    share.scales += row / kFp8Block * share.scale_stride + column / kFp8Block;
-  }
-  return share;
+  return source.matrix(name, format)
+      .part(name.own_rows.first, name.own_rows.count, name.own_columns.first,
+            name.own_columns.count);
 }
 
 class Checker final : public WeightSupplier {

@@ -17,7 +17,8 @@ class TensorSource {
   virtual std::vector<float> vector(const TensorName& name) = 0;
 };
 
-std::unique_ptr<TensorSource> checkpoint_source(const std::filesystem::path& folder);
+std::unique_ptr<TensorSource> checkpoint_source(const std::filesystem::path& folder,
+                                                const Quantization& quantization);
 
 // Random weights, the same in every run, under which tokens route to varied experts.
 std::unique_ptr<TensorSource> dummy_source();

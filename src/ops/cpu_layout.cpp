@@ -123,14 +123,13 @@ WorkerScratch take_worker(const Workload& workload, Carver& carver) {
 }  // namespace
 
 int64_t matrix_bytes(int64_t rows, int64_t columns, WeightFormat format) {
-  const int64_t elements = matrix_elements(rows, columns);
-  const int64_t blocks = ceil_div(rows, kPanelRows) * ceil_div(columns, kBlockColumns);
-  const int64_t bytes = format == WeightFormat::kBF16 ? elements * size_of(DType::kBF16)
-                                                      : elements + blocks * size_of(DType::kF32);
-  return round_up(bytes, kAllocationAlignment);
+  const int64_t scales = format == WeightFormat::kBlockFp8 ? ceil_div(columns, kBlockColumns) : 0;
+  const int64_t each = panel_bytes(columns, format) + scales * size_of(DType::kF32);
+  return round_up(ceil_div(rows, kPanelRows) * each, kAllocationAlignment);
 }
 
 WeightFormat head_format(const MlaUpShape& shape) {
+  if (is_integer(shape.format)) return WeightFormat::kInt8;
   const bool whole_blocks = shape.nope % kFp8Block == 0 && shape.value % kFp8Block == 0;
   return whole_blocks ? shape.format : WeightFormat::kBF16;
 }

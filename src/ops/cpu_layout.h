@@ -33,10 +33,21 @@ constexpr int64_t matrix_elements(int64_t rows, int64_t columns) {
   return ceil_div(rows, kPanelRows) * panel_elements(columns);
 }
 
+// An integer panel is a run of groups. Each has its rows' BF16 scales, and then their codes.
+constexpr int64_t group_bytes(WeightFormat format) {
+  return kPanelRows * (size_of(DType::kBF16) + group_columns(format) * bits_of(format) / 8);
+}
+
+constexpr int64_t panel_bytes(int64_t columns, WeightFormat format) {
+  return is_integer(format) ? ceil_div(columns, group_columns(format)) * group_bytes(format)
+                            : panel_elements(columns) * bits_of(format) / 8;
+}
+
 // Its panels, then for FP8 its scales: [panels, blocks].
 int64_t matrix_bytes(int64_t rows, int64_t columns, WeightFormat format);
 
 // Each head is a matrix of its own, so FP8 heads that cut through scale blocks become BF16.
+// Integer heads have 8 bits, since W_UK must be rounded again when it is transposed.
 WeightFormat head_format(const MlaUpShape& shape);
 
 // A softmax over some keys: the largest score, and the sum of exp(score - max).

@@ -33,8 +33,17 @@ void require_at_most(std::string_view subject, int64_t value, int64_t limit) {
   require(value <= limit, subject, value, fmt::format("at most {}", limit));
 }
 
+void require_floats(WeightFormat format) {
+  if (!is_integer(format)) return;
+  throw invalid(fmt::format("the CUDA back end has no {} weights", format_name(format)),
+                "serve a BF16 or block-FP8 checkpoint with no --quantization, or use --device cpu");
+}
+
 // Kernels copy 16 bytes at a time.
-int64_t column_multiple(WeightFormat format) { return format == WeightFormat::kBF16 ? 8 : 16; }
+int64_t column_multiple(WeightFormat format) {
+  require_floats(format);
+  return format == WeightFormat::kBF16 ? 8 : 16;
+}
 
 WeightFormat head_format(const MlaUpShape& shape) {
   return shape.nope == kFp8Block && shape.value == kFp8Block ? shape.format : WeightFormat::kBF16;
@@ -57,6 +66,7 @@ void check_supported(const FfnShape& shape) {
 }
 
 void check_supported(const MlaUpShape& shape) {
+  require_floats(shape.format);
   require_equal("kv_lora_rank", shape.latent, kMlaLatent);
   require_multiple("qk_nope_head_dim", shape.nope, 8);
   require_multiple("v_head_dim", shape.value, 8);
@@ -195,10 +205,12 @@ void CudaSizing::check_supported(const Workload& workload) const {
 }
 
 int64_t CudaSizing::packed_bytes(const MatrixShape& shape) const {
+  cuda::require_floats(shape.format);
   return cuda::layout_of(shape).bytes();
 }
 
 int64_t CudaSizing::packed_bytes(const FfnShape& shape) const {
+  cuda::require_floats(shape.format);
   return cuda::gate_up_layout(shape).bytes() + cuda::down_layout(shape).bytes();
 }
 

@@ -7,11 +7,19 @@
 #include <vector>
 
 #include "base/number_formats.h"
+#include "base/weight_format.h"
 
 namespace shoal {
 
-// How a fast back end stores a matrix. F32 and F16 sources are rounded to BF16.
-enum class WeightFormat { kBF16, kBlockFp8 };
+// Codes in a checkpoint: signed bytes, or for 4 bits code + 8, two to a byte with the low half
+// first.
+struct IntegerSource {
+  int64_t bits = 0;                   // 0 if the matrix has no codes.
+  int64_t group = 0;                  // Columns of a row that share a scale.
+  const std::byte* scales = nullptr;  // [rows, groups]
+  DType scale_type = DType::kF32;
+  int64_t scale_stride = 0;
+};
 
 // Rows of a matrix in host memory, as a checkpoint holds them: [out, in].
 struct MatrixSource {
@@ -23,8 +31,18 @@ struct MatrixSource {
   const float* scales = nullptr;  // FP8 only: a multiplier per block; edge blocks are partial.
   int64_t scale_stride = 0;
 
-  // Writes the `columns` true values of one row.
-  void read_row(int64_t row, float* out) const;
+  IntegerSource integers;
+
+  // A part that starts where a block or a group of scales does.
+  MatrixSource part(int64_t first_row, int64_t part_rows, int64_t first_column,
+                    int64_t part_columns) const;
+
+  // Writes true values.
+  void read(int64_t row, int64_t first, int64_t count, float* out) const;
+  void read_row(int64_t row, float* out) const { read(row, 0, columns, out); }
+  // Writes a whole group's codes in an integer format, with zeros past the last column, and gives
+  // its scale. The source's own are kept if they fit, and any other values are rounded.
+  float read_group(int64_t row, int64_t first, WeightFormat format, int8_t* codes) const;
 };
 
 // Several matrices with one input, stacked by rows so that one product serves them all.
@@ -80,8 +98,8 @@ using Matrix = Packed<MatrixShape>;
 using Ffns = Packed<FfnShape>;
 using MlaUp = Packed<MlaUpShape>;
 
-// A source stays valid until its reader is called again. Its type is FP8 exactly when the
-// shape's format is.
+// A source stays valid until its reader is called again. An integer format takes any source.
+// Otherwise it has no codes, and is FP8 exactly when the shape's format is.
 using MatrixReader = std::function<MatrixSource(int64_t part)>;
 using FfnReader = std::function<MatrixSource(int64_t index, FfnPart part)>;
 

@@ -19,14 +19,17 @@ struct Flaw {
   std::string other_remedy;
 };
 
-// A shard of an FP8 matrix must end where a block of scales ends.
+// A shard of a quantised matrix must end where a block of scales ends.
 bool splits(const ModelConfig& model, int64_t width, int64_t ways) {
-  return ways == 1 || width % (ways * (model.block_fp8 ? kFp8Block : 1)) == 0;
+  return ways == 1 || width % (ways * model.quantization.block) == 0;
 }
 
 std::string uneven(const ModelConfig& model, const char* what, int64_t width, int64_t ways) {
+  const Quantization& weights = model.quantization;
   return fmt::format("{} of {} does not split {} ways{}", what, width, ways,
-                     model.block_fp8 ? " into whole FP8 blocks of 128" : "");
+                     weights.block == 1 ? ""
+                                        : fmt::format(" into whole {} blocks of {}",
+                                                      format_name(weights.stored), weights.block));
 }
 
 Layout derive(const ModelConfig& model, const LayoutOptions& options) {

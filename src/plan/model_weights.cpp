@@ -18,7 +18,7 @@ class Declarer {
     weights.embedding = supplier_.matrix({table}, {{model_.vocab}, model_.hidden});
     for (int64_t i = 0; i < model_.layers; ++i) weights.layers.push_back(layer(i));
     weights.final_gain = vector("model.norm.weight", model_.hidden);
-    if (model_.tied_embeddings && layout_.head_tp == 1) {
+    if (model_.tied_embeddings && layout_.head_tp == 1 && !is_integer(head_format())) {
       weights.head = weights.embedding;
     } else {
       const int64_t rows = head_rows(model_.vocab, layout_.head_tp);
@@ -27,7 +27,7 @@ class Declarer {
           model_.vocab,
           model_.hidden,
           {first_of_part(layout_.rank % layout_.head_tp, rows, model_.vocab), rows}};
-      weights.head = supplier_.matrix({head}, {{rows}, model_.hidden});
+      weights.head = supplier_.matrix({head}, {{rows}, model_.hidden, head_format()});
     }
     if (with_mtp) {
       weights.mtp = mtp();
@@ -48,8 +48,21 @@ class Declarer {
     return {layout_.attention_rank() * ways / layout_.attention_tp * (size / ways), size / ways};
   }
 
-  WeightFormat format_of(const std::string& module) const {
-    return model_.is_fp8(module) ? WeightFormat::kBlockFp8 : WeightFormat::kBF16;
+  WeightFormat format_of(const std::vector<std::string>& modules) const {
+    return model_.quantization.format_of(modules);
+  }
+
+  // A tied head has no codes of its own.
+  WeightFormat head_format() const {
+    return model_.tied_embeddings ? model_.quantization.at_load.value_or(WeightFormat::kBF16)
+                                  : format_of({"lm_head"});
+  }
+
+  // It is small, and is read in two directions, so it is never rounded to 4 bits.
+  WeightFormat up_format(const std::string& module) const {
+    const WeightFormat format = format_of({module});
+    const bool rounded = format != model_.quantization.stored_format(module);
+    return is_integer(format) && rounded ? WeightFormat::kInt8 : format;
   }
 
   Vector vector(const std::string& name, int64_t size) {
@@ -69,14 +82,17 @@ class Declarer {
 
   std::unique_ptr<Matrix> matrix(const std::vector<Projection>& parts, int64_t columns,
                                  int64_t column_ways = 1) {
-    MatrixShape shape{.columns = columns / column_ways, .format = format_of(parts[0].module)};
+    MatrixShape shape{.columns = columns / column_ways};
     std::vector<TensorName> names;
+    std::vector<std::string> modules;
     for (const Projection& part : parts) {
       names.push_back({part.module + ".weight", part.rows, columns,
                        attention_share(part.rows, part.row_ways),
                        attention_share(columns, column_ways)});
       shape.part_rows.push_back(part.rows / part.row_ways);
+      modules.push_back(part.module);
     }
+    shape.format = format_of(modules);
     return supplier_.matrix(names, shape);
   }
 
@@ -87,7 +103,9 @@ class Declarer {
   std::unique_ptr<Ffns> ffns(const std::string& module, int64_t width, int64_t ways,
                              const std::vector<int32_t>& experts = {}) {
     const Range own{layout_.rank % ways * (width / ways), width / ways};
-    const WeightFormat format = format_of(module + (experts.empty() ? "" : ".0") + ".gate_proj");
+    const std::string first = module + (experts.empty() ? "" : ".0");
+    const WeightFormat format =
+        format_of({first + ".gate_proj", first + ".up_proj", first + ".down_proj"});
     return supplier_.ffns(
         {module, model_.hidden, width, own, experts},
         {std::max<int64_t>(std::ssize(experts), 1), model_.hidden, own.count, format});
@@ -110,7 +128,7 @@ class Declarer {
     const int64_t up_rows = model_.heads * (mla.nope + mla.value);
     weights.kv_up = supplier_.mla_up(
         {at + "kv_b_proj.weight", up_rows, mla.latent, attention_share(up_rows, ways)},
-        {model_.heads / ways, mla.latent, mla.nope, mla.value, format_of(at + "kv_b_proj")});
+        {model_.heads / ways, mla.latent, mla.nope, mla.value, up_format(at + "kv_b_proj")});
     weights.out = matrix({{at + "o_proj", model_.hidden}}, model_.heads * mla.value, ways);
     return weights;
   }
@@ -186,7 +204,7 @@ class Declarer {
     MtpWeights weights;
     weights.embedding_gain = vector(at + "enorm.weight", model_.hidden);
     weights.hidden_gain = vector(at + "hnorm.weight", model_.hidden);
-    weights.join = unquantized(at + "eh_proj", model_.hidden, 2 * model_.hidden);
+    weights.join = matrix({{at + "eh_proj", model_.hidden}}, 2 * model_.hidden);
     weights.final_gain = vector(at + "shared_head.norm.weight", model_.hidden);
     return weights;
   }

@@ -66,7 +66,7 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
                 .vocab = model.vocab,
                 .fp8_cache = options.fp8_kv,
                 .deterministic = options.deterministic,
-                .power_of_two_scales = model.power_of_two_scales};
+                .power_of_two_scales = model.quantization.power_of_two_scales};
   const auto note = [](auto& shapes, const auto& weight) {
     if (weight && std::ranges::count(shapes, weight->shape()) == 0) {
       shapes.push_back(weight->shape());

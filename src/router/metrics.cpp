@@ -13,13 +13,13 @@ using prometheus::Family;
 using prometheus::Histogram;
 using prometheus::MetricType;
 
-const std::string kPrefix = "shoal_router_";
+std::string full_name(const std::string& name) { return "shoal_router_" + name; }
 
 // Read from the pool at each scrape, so that a removed worker leaves no series behind.
 template <class Field>
 prometheus::MetricFamily of_workers(std::span<const WorkerStatus> workers, const char* name,
                                     MetricType type, const char* help, Field field) {
-  prometheus::MetricFamily family{kPrefix + name, help, type};
+  prometheus::MetricFamily family{full_name(name), help, type};
   for (const WorkerStatus& worker : workers) {
     prometheus::ClientMetric& series = family.metric.emplace_back();
     series.label = {{"worker", worker.spec.url.text()},
@@ -33,7 +33,7 @@ prometheus::MetricFamily of_workers(std::span<const WorkerStatus> workers, const
 
 struct Metrics::Series {
   Family<Counter>& counters(const char* name, const char* help) {
-    return prometheus::BuildCounter().Name(kPrefix + name).Help(help).Register(registry);
+    return prometheus::BuildCounter().Name(full_name(name)).Help(help).Register(registry);
   }
 
   prometheus::Registry registry;
@@ -43,7 +43,7 @@ struct Metrics::Series {
       counters("broken_streams_total", "Streams whose worker failed after they began.").Add({});
   Counter& hang_ups = counters("hang_ups_total", "Requests that their clients left.").Add({});
   Family<Histogram>& waits = prometheus::BuildHistogram()
-                                 .Name(kPrefix + "first_byte_seconds")
+                                 .Name(full_name("first_byte_seconds"))
                                  .Help("Until a stream's first event, or a whole reply.")
                                  .Register(registry);
 };

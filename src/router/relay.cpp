@@ -75,6 +75,7 @@ class Relay final : public http::Reply {
     }
     std::vector<WorkerPool::Lease> leases;
     std::vector<WorkerId> workers;
+    workers.reserve(roles_.size());
     for (const Role role : roles_) fleet_.pool.require(role);
     for (const Role role : roles_) {
       workers.push_back(

@@ -19,8 +19,8 @@ using Load = std::vector<int64_t>;
 
 // The example in the README of DeepSeek's EPLB.
 constexpr Topology kExample{.slots = 16, .ranks = 8, .nodes = 2, .groups = 4};
-const Load kLayer0{90, 132, 40, 61, 104, 165, 39, 4, 73, 56, 183, 86};
-const Load kLayer1{20, 107, 104, 64, 19, 197, 187, 157, 172, 86, 16, 27};
+Load layer_0() { return {90, 132, 40, 61, 104, 165, 39, 4, 73, 56, 183, 86}; }
+Load layer_1() { return {20, 107, 104, 64, 19, 197, 187, 157, 172, 86, 16, 27}; }
 
 // Zipf's law, over the experts in a random order.
 Load skewed_load(int64_t experts, double exponent, std::mt19937& random) {
@@ -65,29 +65,29 @@ std::string refusal(const Work& work) {
 }
 
 TEST(Placement, ReproducesThePublishedExample) {
-  EXPECT_THAT(published_placement(kLayer0, kExample, true),
+  EXPECT_THAT(published_placement(layer_0(), kExample, true),
               ElementsAre(5, 6, 5, 7, 8, 4, 3, 4, 10, 9, 10, 2, 0, 1, 11, 1));
-  EXPECT_THAT(published_placement(kLayer1, kExample, true),
+  EXPECT_THAT(published_placement(layer_1(), kExample, true),
               ElementsAre(7, 10, 6, 8, 6, 11, 8, 9, 2, 4, 5, 1, 5, 0, 3, 1));
 }
 
 TEST(Placement, IsGlobalWhenAskedOrWhenNodesDoNotDivideGroups) {
-  EXPECT_THAT(published_placement(kLayer0, kExample, false),
+  EXPECT_THAT(published_placement(layer_0(), kExample, false),
               ElementsAre(10, 6, 10, 7, 0, 2, 11, 4, 5, 9, 5, 4, 8, 3, 1, 1));
-  EXPECT_THAT(published_placement(kLayer1, {16, 8, 2, 3}, true),
+  EXPECT_THAT(published_placement(layer_1(), {16, 8, 2, 3}, true),
               ElementsAre(1, 10, 2, 4, 5, 11, 5, 0, 6, 7, 6, 3, 8, 8, 9, 7));
 }
 
 TEST(Placement, BalancednessIsTheMeanLoadOverTheLargest) {
-  const Placement placement = published_placement(kLayer0, kExample, true);
-  EXPECT_THAT(rank_loads(kLayer0, placement, 8),
+  const Placement placement = published_placement(layer_0(), kExample, true);
+  EXPECT_THAT(rank_loads(layer_0(), placement, 8),
               ElementsAre(121.5, 86.5, 125, 113, 147.5, 131.5, 156, 152));
-  EXPECT_DOUBLE_EQ(balancedness(kLayer0, placement, 8), 1033.0 / 8 / 156);
+  EXPECT_DOUBLE_EQ(balancedness(layer_0(), placement, 8), 1033.0 / 8 / 156);
   EXPECT_EQ(balancedness(Load(12), placement, 8), 1);
 }
 
 TEST(Placement, EvensOutSkewedLoadOnRealShapes) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the run must repeat.
   for (const auto& [experts, topology] : {std::pair<int64_t, Topology>{384, {480, 96, 12, 1}},
                                           {384, {416, 32, 4, 1}},
                                           {256, {288, 32, 4, 8}},
@@ -107,7 +107,7 @@ TEST(Placement, EvensOutSkewedLoadOnRealShapes) {
 }
 
 TEST(Placement, HoldsEveryExpertAndPartsCopiesInAnyShape) {
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): the run must repeat.
   const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
   for (int trial = 0; trial < 1000; ++trial) {
     SCOPED_TRACE(trial);
@@ -135,7 +135,7 @@ TEST(Placement, HoldsEveryExpertAndPartsCopiesInAnyShape) {
 }
 
 TEST(Placement, TheSameLoadAgainMovesNothing) {
-  std::mt19937 random(3);
+  std::mt19937 random(3);  // NOLINT(bugprone-random-generator-seed): the run must repeat.
   const Topology topology{288, 32, 4, 8};
   const Load load = skewed_load(256, 0.5, random);
   for (const Algorithm algorithm : {Algorithm::kGlobal, Algorithm::kHierarchical}) {
@@ -146,7 +146,7 @@ TEST(Placement, TheSameLoadAgainMovesNothing) {
 
 TEST(Placement, RenumberingMovesAsFewAsAnExhaustiveSearch) {
   constexpr Topology kTopology{.slots = 12, .ranks = 6, .nodes = 2};
-  std::mt19937 random(4);
+  std::mt19937 random(4);  // NOLINT(bugprone-random-generator-seed): the run must repeat.
   for (int trial = 0; trial < 100; ++trial) {
     Placement old = trivial_placement(8, 12);
     Placement next = old;
@@ -175,8 +175,8 @@ TEST(Placement, RenumberingMovesAsFewAsAnExhaustiveSearch) {
 }
 
 TEST(Record, ReadsWhatItWrote) {
-  const Record written{{kLayer0, kLayer1},
-                       {trivial_placement(12, 16), published_placement(kLayer1, kExample, true)},
+  const Record written{{layer_0(), layer_1()},
+                       {trivial_placement(12, 16), published_placement(layer_1(), kExample, true)},
                        8,
                        2,
                        4};

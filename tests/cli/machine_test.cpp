@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <thread>
 
 namespace shoal {
 namespace {
@@ -44,6 +45,28 @@ TEST_F(Machine, ReadsVersionOneCgroups) {
   write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
   EXPECT_EQ(available_memory_bytes(root), 7000);
   EXPECT_EQ(available_cores(root), 1);
+}
+
+TEST_F(Machine, FindsTheNumaNodeOfACpuThatItMayUse) {
+  EXPECT_TRUE(numa_nodes(root).empty());
+  const int cpu = sched_getcpu();
+  write("sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/node12/cpulist", "");
+  write("sys/devices/system/cpu/cpu99999/node3/cpulist", "");
+  const NumaNodes nodes = numa_nodes(root);
+  EXPECT_EQ(nodes, (NumaNodes{{12, {cpu}}}));
+  std::thread([&] {
+    pin_to_numa_node(12, nodes);
+    EXPECT_EQ(available_cores(root), 1);
+  }).join();
+}
+
+TEST(Numa, RanksAreSpreadOnlyIfEveryNodeGetsAsMany) {
+  const NumaNodes two{{0, {0, 1}}, {2, {2, 3}}};
+  EXPECT_EQ(numa_node_of(1, 4, two), 0);
+  EXPECT_EQ(numa_node_of(2, 4, two), 2);
+  EXPECT_EQ(numa_node_of(0, 1, two), std::nullopt);
+  EXPECT_EQ(numa_node_of(0, 3, two), std::nullopt);
+  EXPECT_EQ(numa_node_of(0, 2, {{0, {0}}}), std::nullopt);
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ def test_a_config_file_that_cannot_be_read_says_where(shoal, tmp_path, saved, wo
         ("\u2013tp 2", "typographic dash"),
         ("--node-rank 1", "from 0 to 0"),
         ("--load-format gguf", "auto, safetensors or dummy"),
-        ("--quantization fp8", "the checkpoint is not FP8"),
+        ("--quantization fp8", "the checkpoint is BF16"),
         ("--lora-paths a b", "LoRA adapters are not supported"),
         ("--json-model-override-args {a:1}", "--json-model-override-args is not valid JSON"),
     ],

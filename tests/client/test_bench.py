@@ -204,7 +204,7 @@ def test_a_bad_line_is_named(server, tmp_path, line, reason):
     assert (result.returncode, reason in result.stderr) == (2, True), result.stderr
 
 
-def test_a_sweep_of_two_servers_is_drawn_and_can_be_drawn_again(server, tmp_path):
+def test_a_sweep_of_two_servers_is_drawn_and_can_be_drawn_again(tmp_path):
     def slowly(call):
         call.open_stream()
         call.event(token(1))
@@ -213,9 +213,9 @@ def test_a_sweep_of_two_servers_is_drawn_and_can_be_drawn_again(server, tmp_path
         call.end_stream()
 
     saved, chart, again = (tmp_path / name for name in ["runs.json", "a.svg", "b.svg"])
-    with MockWorker(slowly) as mock:
+    with MockWorker(slowly) as first, MockWorker(slowly) as mock:
         runs = bench(
-            *["--url", server.url, mock.url, "--label", "<b>&\x07", "mock", *SMALL],
+            *["--url", first.url, mock.url, "--label", "<b>&\x07", "mock", *SMALL],
             *["--concurrency", 1, 4, "--output-file", saved, "--chart", chart, "--title", "T"],
         )
     report = json.loads(saved.read_text())

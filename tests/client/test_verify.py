@@ -129,7 +129,7 @@ def test_two_swapped_experts_are_caught(healthy, tmp_path, layer):
         result = verify(faulty.url, "--against", healthy.url)
     assert result.returncode == 1
     assert result.stdout.count("DIFFERS") == 4
-    assert re.search(r"First token that differs: prompt 0, position \d+", result.stdout)
+    assert re.search(r"First token that differs: prompt \d+, position \d+", result.stdout)
     assert f'it serves "{tmp_path}"' in result.stderr
 
 

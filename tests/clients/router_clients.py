@@ -2,24 +2,20 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import urllib.error
 
 import pytest
 from mock_worker import MockWorker
+from nodes import free_port
 from raw_http import ENDLESS, IDLE, send
+from reported_clusters import CLUSTERS, expect_one_servers_answers
 from router_process import Router, eventually
 from shoal_process import Client, tiny_server
 
 SHORT = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 6, "temperature": 0}}
 SAME_BITS = ["--random-seed", 1, "--enable-deterministic-inference"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class SglangRouter(Client):
@@ -69,6 +65,17 @@ def test_it_spreads_requests_and_passes_on_hang_ups(stack, worker):
         eventually(lambda: any(w.call("/get_load")[0]["num_reqs"] for w in workers))
     for server in workers:
         server.wait_for_load(**IDLE)
+
+
+@pytest.mark.parametrize("name", CLUSTERS)
+def test_it_serves_the_reported_clusters(tmp_path, name):
+    @contextlib.contextmanager
+    def start(*flags):
+        with SglangRouter(*flags) as router:
+            eventually(lambda: router.healthy_workers() == 2)
+            yield router
+
+    expect_one_servers_answers(tmp_path, name, start)
 
 
 def test_it_relays_chat(stack, chat_server):

@@ -25,8 +25,8 @@ class Pair(contextlib.ExitStack):
         self.rooms = itertools.count(2**63 - 1, -1)
         self.pool = self.enter_context(ThreadPoolExecutor(64))
 
-    def start(self, role, *flags):
-        node = Node(*self.flags, "--disaggregation-mode", role, *flags, env=self.env)
+    def start(self, role, *flags, **options):
+        node = Node(*self.flags, "--disaggregation-mode", role, *flags, env=self.env, **options)
         self.callback(node.process.wait)
         self.callback(node.process.kill)
         setattr(self, role, node)

@@ -137,6 +137,25 @@ def test_a_side_lost_in_mid_transfer_costs_no_page_and_may_come_back(tiny, lost,
         assert pair.call(SHORT)[1]["output_ids"] == expected
 
 
+def test_a_partition_in_mid_transfer_fails_both_halves_and_costs_no_page(tiny, two_hosts):
+    with Pair(*tiny, *CHUNKS, env=QUICK | TCP) as pair:
+        pair.bootstrap["bootstrap_host"] = two_hosts.ADDRESSES[0]
+        for host, role in enumerate(["prefill", "decode"]):
+            node = pair.start(role, "--host", "0.0.0.0", wrapper=two_hosts.on(host))
+            node.open = two_hosts.within(host, node.open)
+        servers = [pair.prefill.await_ready(), pair.decode.await_ready()]
+        expected = pair.call(SHORT)[1]["output_ids"]
+        body = pair.addressed(LONG)
+        replies = [pair.send(server, body, 500) for server in servers]
+        await_some_chunks(pair)
+        two_hosts.cut_cable()
+        for reply, other in zip(replies, ["decode", "prefill"], strict=True):
+            assert f"the {other} server at 192.0.2." in reply.result()["message"]
+        poll(lambda: all(map(is_empty, servers)))
+        two_hosts.mend_cable()
+        assert pair.call(SHORT)[1]["output_ids"] == expected
+
+
 def test_a_frozen_rank_that_was_being_read_fails_the_request_and_returns_its_pages(tiny):
     with Pair(*tiny, "--dist-timeout", 3600, env=QUICK | TCP) as pair:
         pair.start_both("--tp 2", "--tp 2").call(SHORT)

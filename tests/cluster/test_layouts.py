@@ -1,11 +1,8 @@
 """Parallel layouts through the server, against transformers and against one rank."""
 
 import itertools
-import json
 import random
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -87,7 +84,10 @@ def test_every_layout_agrees_with_transformers_in_process(checkpoint, flags):
         ("v3", f"{WHOLE_SUMS} --moe-a2a-backend deepep --ep-num-redundant-experts 4"),
         ("v3", f"--tp 4 --dp 2 --enable-dp-attention --enable-deepep-moe {OVERLAP} {REBALANCE}"),
         ("v3_fp8", "--tp 2"),
-        ("v3_fp8", f"--tp 4 --ep 2 --ep-num-redundant-experts 4 {REBALANCE}"),
+        (
+            "v3_fp8",
+            f"--tp 4 --dp 2 --enable-dp-attention --ep 2 --ep-num-redundant-experts 4 {REBALANCE}",
+        ),
         ("v3_fp8", "--tp 4 --dp 2 --enable-dp-attention --ep 2"),
         ("llama", "--tp 4"),
         ("llama", "--tp 4 --dp 2 --enable-dp-attention"),
@@ -107,12 +107,7 @@ def test_two_hosts_agree_with_transformers_over_tcp(checkpoint, two_hosts, flags
             cluster.start(host, wrapper=two_hosts.on(host), env={"UCX_TLS": "tcp,self"})
             for host in range(2)
         )
-        post = (
-            "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', sys.argv[1]);"
-            "c.request('POST', '/generate', sys.argv[2]); print(c.getresponse().read().decode())"
-        )
-        words = [sys.executable, "-c", post, str(leader.await_ready().port), json.dumps(SCORED)]
-        replies = json.loads(subprocess.check_output([*two_hosts.on(0), *words], timeout=120))
+        replies = two_hosts.within(0, leader.await_ready().call)("/generate", SCORED)
     assert largest_error(model, replies) < 0.001
 
 

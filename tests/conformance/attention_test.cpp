@@ -251,7 +251,8 @@ TEST_P(Conformance, GqaStoreRotatesQueriesAndFillsOnlyTheStepsSlots) {
 TEST_P(Conformance, MlaAbsorbAndValuesUseEachHeadsWeights) {
   constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
   for (const Mla& mla :
-       {odd_mla(3), odd_mla(4, kFp8), real_mla(2), real_mla(2, kFp8), glm_mla(kFp8)}) {
+       {odd_mla(3), odd_mla(4, kFp8), real_mla(2), real_mla(2, kFp8), glm_mla(kFp8),
+        odd_mla(3, WeightFormat::kInt8), real_mla(1, WeightFormat::kInt8)}) {
     for (const Batch& batch : {Batch({{1, 1}}, 16), Batch({{130, 130}, kPadding}, 16)}) {
       SCOPED_TRACE(fmt::format("latent {}, {} rows", mla.up.latent, batch.rows()));
       expect_like_reference(mla.workload(batch), [&](Rig& rig) { return mla.project(rig, batch); });
@@ -317,6 +318,7 @@ TEST_P(Conformance, MlaPrefillAttendsCausallyAfterACachedPrefix) {
   constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
   for (const auto& [mla, page_size] : {std::pair{odd_mla(7), 5},
                                        {odd_mla(2, kFp8), 16},
+                                       {odd_mla(2, WeightFormat::kInt8), 16},
                                        {real_mla(2), 16},
                                        {real_mla(1, kFp8), 64}}) {
     SCOPED_TRACE(fmt::format("{} heads, pages of {}", mla.up.heads, page_size));

@@ -9,6 +9,9 @@
 namespace shoal::conformance {
 namespace {
 
+constexpr WeightFormat kFormats[] = {WeightFormat::kBF16, WeightFormat::kBlockFp8,
+                                     WeightFormat::kInt8, WeightFormat::kInt4};
+
 // Runs an op on rows [first, first + count).
 using RunRows = std::function<void(int64_t first, int64_t count)>;
 // Calls a RunRows for chunks that together cover the rows.
@@ -42,7 +45,7 @@ INSTANTIATE_TEST_SUITE_P(, CpuInvariance, testing::ValuesIn(cpu_backends_and({})
 
 TEST_P(CpuInvariance, LinearGivesTheSameBitsInAnyBatch) {
   constexpr int64_t kRows = 300;
-  for (const WeightFormat format : {WeightFormat::kBF16, WeightFormat::kBlockFp8}) {
+  for (const WeightFormat format : kFormats) {
     const MatrixShape shape{{70, 131}, 391, format};
     Workload workload = workload_of(kRows);
     workload.matrices = {shape};
@@ -62,7 +65,7 @@ TEST_P(CpuInvariance, LinearGivesTheSameBitsInAnyBatch) {
 
 TEST_P(CpuInvariance, ExpertsGiveTheSameBitsInAnyBatch) {
   constexpr int64_t kRows = 100;
-  for (const WeightFormat format : {WeightFormat::kBF16, WeightFormat::kBlockFp8}) {
+  for (const WeightFormat format : kFormats) {
     const FfnShape shape{4, 141, 135, format};
     Workload workload = workload_of(kRows);
     workload.moe = MoeWorkload{shape, 4, 2, kRows};

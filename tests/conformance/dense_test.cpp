@@ -11,6 +11,8 @@ namespace {
 
 constexpr WeightFormat kBf16 = WeightFormat::kBF16;
 constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
+constexpr WeightFormat kInt8 = WeightFormat::kInt8;
+constexpr WeightFormat kInt4 = WeightFormat::kInt4;
 
 // Given four rows or more, the second has one NaN and the third one infinity.
 std::vector<float> rows_with_faults(Random& random, int64_t rows, int64_t width) {
@@ -145,9 +147,12 @@ TEST_P(Conformance, LinearTakesAnyShapeAndNumberOfRows) {
                                    {{200, 72}, 272, kBf16},
                                    {{200, 72}, 272, kFp8},
                                    {{256, 128}, 1024, kBf16},
-                                   {{128, 576}, 512, kFp8}}) {
-    SCOPED_TRACE(
-        fmt::format("{} x {} {}", shape.rows(), shape.columns, name_of(source_type(shape.format))));
+                                   {{128, 576}, 512, kFp8},
+                                   {{67}, 37, kInt8},
+                                   {{130, 3, 65}, 259, kInt8},
+                                   {{67}, 5, kInt4},
+                                   {{130, 3, 65}, 291, kInt4}}) {
+    SCOPED_TRACE(fmt::format("{} x {} {}", shape.rows(), shape.columns, format_name(shape.format)));
     expect_like_reference(workload_with(70, shape), [&](Rig& rig) {
       return linear(rig, shape, {70, 1, 2, 3, 4, 5, 6, 7, 17, 33});
     });
@@ -155,7 +160,8 @@ TEST_P(Conformance, LinearTakesAnyShapeAndNumberOfRows) {
 }
 
 TEST_P(Conformance, LinearTakesMoreRowsThanAnyTile) {
-  for (const MatrixShape& shape : {MatrixShape{{72}, 144, kBf16}, {{72}, 144, kFp8}}) {
+  for (const MatrixShape& shape :
+       {MatrixShape{{72}, 144, kBf16}, {{72}, 144, kFp8}, {{72}, 144, kInt4}}) {
     expect_like_reference(workload_with(1300, shape),
                           [&](Rig& rig) { return linear(rig, shape, {257, 1300}); });
   }
@@ -194,6 +200,45 @@ TEST_P(Conformance, PackingRoundsWiderSourcesToBf16) {
     rig.run(op);
     return {rig.read("out", op.out, rig.precision().product(136) + rounding(DType::kBF16))};
   });
+}
+
+// Inputs of 127 or -127 are their own codes, and give the largest sums that there can be.
+TEST_P(Contract, IntegerCodesKeepTheirValuesAndNeverSaturate) {
+  constexpr int64_t kColumns = 128;
+  constexpr int64_t kRows = 256;
+  for (const WeightFormat format : {kInt8, kInt4}) {
+    const MatrixShape shape{{kRows}, kColumns, format};
+    std::optional<Rig> rig = open(workload_with(2, shape));
+    if (!rig) continue;
+    const int64_t bits = bits_of(format);
+    const int64_t row_bytes = kColumns * bits / 8;
+    std::vector<std::byte> bytes(kRows * row_bytes);
+    for (int64_t i = 0; i < std::ssize(bytes); ++i)
+      bytes[i] = static_cast<std::byte>(i / row_bytes);
+    const std::vector<float> scales(kRows, 0.5F);
+    const MatrixSource source{
+        .data = bytes.data(),
+        .rows = kRows,
+        .columns = kColumns,
+        .row_stride = kColumns,
+        .integers = {bits, kColumns, reinterpret_cast<const std::byte*>(scales.data()), DType::kF32,
+                     1}};
+    const std::unique_ptr<Matrix> weight =
+        rig->device().pack(shape, [&](int64_t /*part*/) { return source; });
+    std::vector<float> inputs(2 * kColumns, 127);
+    for (int64_t i = 0; i < kColumns; i += 2) inputs[kColumns + i] = -127;
+    const Linear op{.in = rig->activations<2>({2, kColumns}, inputs),
+                    .weight = weight.get(),
+                    .out = rig->activations<2>({2, kRows})};
+    rig->run(op);
+    const std::vector<float> out = rig->read("out", op.out).values;
+    for (int row = 0; row < kRows; ++row) {
+      const int even = bits == 8 ? row - row / 128 * 256 : row % 16 - 8;
+      const int odd = bits == 8 ? even : row / 16 - 8;
+      EXPECT_EQ(out[row], 32 * 127 * (odd + even)) << row;
+      EXPECT_EQ(out[kRows + row], 32 * 127 * (odd - even)) << row;
+    }
+  }
 }
 
 TEST_P(Contract, EveryFp8CodeKeepsItsValue) {
@@ -260,12 +305,13 @@ TEST_P(Conformance, FeedForwardTakesAnyShapeAndNumberOfRows) {
   const std::vector<int64_t> few{40, 1, 3, 9};
   for (const auto& [shape, row_counts] : {std::pair{FfnShape{1, 37, 67, kBf16}, few},
                                           {{1, 131, 259, kFp8}, few},
+                                          {{1, 131, 259, kInt8}, few},
+                                          {{1, 131, 259, kInt4}, few},
                                           {{1, 144, 208, kFp8}, few},
                                           {{1, 512, 384, kBf16}, few},
                                           {{1, 512, 384, kFp8}, few},
                                           {{1, 64, 72, kBf16}, {1100}}}) {
-    SCOPED_TRACE(
-        fmt::format("{} x {} {}", shape.hidden, shape.width, name_of(source_type(shape.format))));
+    SCOPED_TRACE(fmt::format("{} x {} {}", shape.hidden, shape.width, format_name(shape.format)));
     Workload workload = workload_of(row_counts[0]);
     workload.dense_ffns = {shape};
     expect_like_reference(workload, [&](Rig& rig) {

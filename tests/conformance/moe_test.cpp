@@ -161,7 +161,9 @@ TEST_P(Conformance, ExpertsWriteOnlyTheRowsThatThisRankHolds) {
                                 {5, 131, 45, kFp8},
                                 {5, 144, 208, kFp8},
                                 {5, 256, 128, kBf16},
-                                {5, 256, 128, kFp8}}) {
+                                {5, 256, 128, kFp8},
+                                {5, 131, 45, WeightFormat::kInt8},
+                                {5, 144, 208, WeightFormat::kInt4}}) {
     for (const int64_t tokens : {1, 7, 90}) {
       SCOPED_TRACE(fmt::format("{} tokens, {} x {}", tokens, shape.hidden, shape.width));
       const Workload workload = workload_with(tokens, shape, 9, 5);

@@ -30,7 +30,7 @@ class Random {
 void store_as(DType type, float value, std::byte* array, int64_t index);
 
 constexpr DType source_type(WeightFormat format) {
-  return format == WeightFormat::kBF16 ? DType::kBF16 : DType::kFp8;
+  return format == WeightFormat::kBlockFp8 ? DType::kFp8 : DType::kBF16;
 }
 
 // A matrix as a checkpoint holds it, with NaN between its rows. It keeps unit inputs at unit size.

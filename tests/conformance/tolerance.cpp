@@ -15,6 +15,9 @@ double unit_roundoff(DType type) {
   return kRoundoffs[static_cast<int>(type)];
 }
 
+// The step is 1 / 127 of a group's largest value, whose square is at most the sum of them all.
+double rounding_to_int8(int64_t group) { return static_cast<double>(group) / (127 * 127) / 12; }
+
 double root_mean_square(std::span<const float> row) {
   double sum = 0;
   double count = 0;
@@ -35,6 +38,7 @@ double summing(int64_t terms) {
 }
 
 double Precision::product(int64_t columns, WeightFormat format) const {
+  if (is_integer(format)) return rounding_to_int8(group_columns(format)) + summing(columns);
   const bool quantized = quantizes_activations && format == WeightFormat::kBlockFp8;
   return rounding(quantized ? DType::kFp8 : operand) + summing(columns);
 }
@@ -47,6 +51,8 @@ double Precision::ffn(const FfnShape& shape) const {
 }
 
 double Precision::head_product(int64_t columns, WeightFormat format) const {
+  if (is_integer(format))
+    return 3 * product(columns, WeightFormat::kInt8);  // Twice for the weights.
   return product(columns, format) + (format == WeightFormat::kBF16 ? 0 : rounding(DType::kBF16));
 }
 

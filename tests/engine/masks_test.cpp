@@ -23,11 +23,11 @@ class LowestTokenExecutor final : public Executor {
 
 TEST(EngineMasks, RequestsFromManyThreadsFollowTheirOwnGrammars) {
   const Tokenizer tokenizer = letters();
-  const GrammarCompiler compiler(tokenizer, kLetterOptions);
+  const GrammarCompiler compiler(tokenizer, letter_options());
   LowestTokenExecutor executor;
   spdlog::logger log("silent");
   Engine engine({.scheduler = {.pages = 12, .page_size = 4, .max_running = 4, .prefill_tokens = 4},
-                 .vocab = kLetterOptions.vocab,
+                 .vocab = letter_options().vocab,
                  .longest_request = 48,
                  .max_waiting = 64},
                 {&executor}, log);

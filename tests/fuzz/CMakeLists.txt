@@ -19,7 +19,7 @@ else()
   target_sources(fuzz_harness PRIVATE replay.cpp)
 endif()
 
-shoal_fuzzer(control LINK shoal_cluster)
+shoal_fuzzer(control LINK shoal_cluster shoal_transfer)
 shoal_fuzzer(jinja LINK shoal_text)
 shoal_fuzzer(reply LINK shoal_reply)
 shoal_fuzzer(safetensors LINK shoal_checkpoint)

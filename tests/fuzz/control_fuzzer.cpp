@@ -3,6 +3,7 @@
 #include "cluster/handshake.h"
 #include "cluster/sample_step.h"
 #include "fuzz/harness.h"
+#include "transfer/notes.h"
 
 namespace shoal::fuzz {
 
@@ -28,6 +29,11 @@ void try_input(std::string_view input) {
       handshake.receive(part);
       SHOAL_CHECK(!handshake.done());
     }
+    return;
+  }
+  if (input.starts_with('N')) {
+    const std::string note = transfer::encode_note(transfer::decode_note(input.substr(1)));
+    SHOAL_CHECK(transfer::encode_note(transfer::decode_note(note)) == note);
     return;
   }
   cluster::Message message =

@@ -21,7 +21,7 @@ void try_input(std::string_view input) {
   // A sanitizer does not watch mapped files, so the tensor is looked for in what was written.
   Safetensors files(folder.path());
   const StoredTensor tensor = files.tensor("w");
-  int64_t size = size_of(tensor.type);
+  int64_t size = tensor.element_bytes();
   for (const int64_t extent : tensor.shape) {
     SHOAL_CHECK(extent >= 0 && !__builtin_mul_overflow(size, extent, &size));
   }

@@ -9,7 +9,7 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 TEST(GrammarCompiler, ManyThreadsShareOneCompilation) {
-  const GrammarCompiler compiler(letters(), kLetterOptions);
+  const GrammarCompiler compiler(letters(), letter_options());
   std::vector<std::future<GrammarPtr>> results(8);
   for (size_t i = 0; i < results.size(); ++i) {
     results[i] = std::async(std::launch::async, [&compiler, i] {
@@ -23,7 +23,7 @@ TEST(GrammarCompiler, ManyThreadsShareOneCompilation) {
 }
 
 TEST(GrammarCompiler, AFullCacheDropsTheLeastRecentlyUsed) {
-  GrammarOptions options = kLetterOptions;
+  GrammarOptions options = letter_options();
   options.cache_bytes = 64 * kKiB;
   const GrammarCompiler compiler(letters(), options);
   const GrammarPtr used = compile_regex(compiler, "a").get();
@@ -36,7 +36,7 @@ TEST(GrammarCompiler, AFullCacheDropsTheLeastRecentlyUsed) {
 }
 
 TEST(GrammarCompiler, AnOverdueCompilationFailsAndItsThreadServesAgain) {
-  GrammarOptions options = kLetterOptions;
+  GrammarOptions options = letter_options();
   options.threads = 1;
   options.time_limit = {};
   const GrammarCompiler compiler(letters(), options);
@@ -56,7 +56,7 @@ TEST(GrammarCompiler, AnOverdueCompilationFailsAndItsThreadServesAgain) {
 }
 
 TEST(GrammarCompiler, ItsQueueIsBounded) {
-  GrammarOptions options = kLetterOptions;
+  GrammarOptions options = letter_options();
   options.threads = 1;
   options.cache_bytes = 8 * kKiB;
   const GrammarCompiler compiler(letters(), options);

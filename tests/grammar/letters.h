@@ -11,7 +11,7 @@
 namespace shoal {
 
 inline constexpr TokenId kLettersEnd = 9;
-inline const GrammarOptions kLetterOptions{.vocab = 10, .end_tokens = {kLettersEnd}};
+inline GrammarOptions letter_options() { return {.vocab = 10, .end_tokens = {kLettersEnd}}; }
 
 // Tokens 0 to 8 are the letters a to i.
 inline Tokenizer letters() {

@@ -43,7 +43,7 @@ void probe(const std::filesystem::path& folder, const std::string& device_name) 
                             .draft_tokens = 4};
   const Plan plan =
       make_plan(read_model_config(folder, "{}"), options, {false, 16 * kGiB}, device.sizing());
-  Runner runner(plan, device, nullptr, *checkpoint_source(folder));
+  Runner runner(plan, device, nullptr, *checkpoint_source(folder, plan.model.quantization));
   Scheduler scheduler = scheduler_for(plan);
   int64_t id = 0;
   for (std::string line; std::getline(std::cin, line);) {
@@ -74,6 +74,9 @@ int main(int count, char** words) {
     if (count != 3) throw shoal::invalid("usage: draft_probe FOLDER DEVICE");
     shoal::probe(words[1], words[2]);
     return 0;
+  } catch (const shoal::Error& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return error.kind() == shoal::ErrorKind::kUnavailable ? 3 : 1;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
     return 1;

@@ -44,7 +44,7 @@ def drafted(checkpoint):
         command = [BUILD / "test-bin" / "draft_probe", checkpoint(family).folder, device]
         prompts = "".join(" ".join(map(str, prompt)) + "\n" for prompt in PROMPTS)
         run = subprocess.run(command, input=prompts, capture_output=True, text=True, timeout=600)
-        if device == "cuda" and run.returncode == 1 and "CUDA" in run.stderr:
+        if device == "cuda" and run.returncode == 3:  # There is no such device.
             pytest.skip(run.stderr)
         assert run.returncode == 0, run.stderr
         steps = map(json.loads, run.stdout.splitlines())

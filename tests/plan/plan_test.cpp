@@ -70,7 +70,7 @@ TEST(Plan, DeclaresThePublishedNumberOfParameters) {
     EXPECT_EQ(parameters(model, make_layout(model, {})), published);
 
     const Plan plan = make_plan(model, {}, {true, 4096 * kGiB}, CudaSizing());
-    const auto bytes = static_cast<double>(published * (model.block_fp8 ? 1 : 2));
+    const auto bytes = static_cast<double>(published * bits_of(model.quantization.stored)) / 8;
     EXPECT_NEAR(static_cast<double>(plan.bytes.weights) / bytes, 1.005, 0.005);
   }
 }

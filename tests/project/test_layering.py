@@ -43,8 +43,8 @@ def test_outside_things_stay_in_their_folders():
         r"#include <curl/": {"hub"},
         r"#include <boost/(asio|beast)": {"cluster", "http"},
         r"#include <ucc/": {"backend/ucc"},
+        r"#include <ucp/": {"transfer"},
         r"#include <nlohmann/": {
-            "api",
             "balance",
             "checkpoint",
             "cli",
@@ -53,7 +53,6 @@ def test_outside_things_stay_in_their_folders():
             "http",
             "hub",
             "reply",
-            "router",
             "text",
         },
         r"getenv\(": {"cli"},

@@ -9,7 +9,8 @@ import pytest
 from shoal_process import BUILD, ROOT, tiny_server
 
 # glibc's, and those that the package leaves to the machine's InfiniBand drivers.
-THE_MACHINES = r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|ibverbs|mlx5|efa|rdmacm))\.so"
+DRIVERS = "ibverbs|mlx5|efa|rdmacm|cuda|nvidia-ml"
+THE_MACHINES = rf"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|{DRIVERS}))\.so"
 
 
 @pytest.fixture(scope="module")

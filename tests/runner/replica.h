@@ -145,6 +145,7 @@ class Replica {
   bool step(std::vector<Scheduler>& schedulers, Effects& effects) {
     std::vector<StepPlan> steps;
     std::vector<StepSize> sizes;
+    sizes.reserve(schedulers.size());
     for (Scheduler& scheduler : schedulers) {
       sizes.push_back(steps.emplace_back(scheduler.plan().value_or(StepPlan{})).size());
     }

@@ -1,10 +1,10 @@
 find_package(hwy 1.4 REQUIRED)
 
-# Highway, limited to the four x86 targets that are worth their compile time.
+# Highway, limited to the five x86 targets that are worth their compile time.
 add_library(shoal_highway INTERFACE)
 target_link_libraries(shoal_highway INTERFACE hwy::hwy)
 target_compile_definitions(shoal_highway INTERFACE
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2)")
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_SPR|HWY_AVX10_2)")
 
 shoal_library(cpu
   SOURCES attention_tile.cpp cache_reader.cpp cache_stores.cpp cpu_device.cpp index_select.cpp

@@ -23,7 +23,7 @@ TileRows expand(const Context& context, const MlaPrefill& op, int64_t head, int6
 
   const CacheReader cache(context, op.cache, Fp8Entry::mla(shape.latent, key_width - shape.nope));
   const TileRows entries = cache.find({op.pages.data}, tile, keys, 0, worker);
-  const Operands latents{scratch.operands.data(), keys};
+  const Operands latents{scratch.operands.data(), keys, weights.keys[head].format};
   TileRows rows{};
   for (int64_t key = 0; key < keys; ++key) {
     BF16* row = &scratch.expanded[key * width];

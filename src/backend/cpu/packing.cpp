@@ -62,9 +62,49 @@ void pack_fp8_panel(const Kernels& kernels, const Slice& slice, const PanelMatri
   }
 }
 
+void pack_integer_panel(const Slice& slice, const PanelMatrix& matrix, int64_t panel) {
+  const WeightFormat format = matrix.format;
+  const int64_t group = group_columns(format);
+  const int64_t first_row = panel * kPanelRows;
+  MatrixSource source = slice.source;
+  int64_t source_row = slice.first_row + first_row;
+  std::vector<float> turned;
+  if (slice.transposed) {
+    turned.resize(kPanelRows * matrix.columns);
+    std::array<float, kPanelRows> run{};
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      source.read(slice.first_row + column, first_row, matrix.rows_in(panel), run.data());
+      for (int64_t row = 0; row < kPanelRows; ++row)
+        turned[row * matrix.columns + column] = run[row];
+    }
+    source = {reinterpret_cast<const std::byte*>(turned.data()), DType::kF32, kPanelRows,
+              matrix.columns, matrix.columns};
+    source_row = 0;
+  }
+
+  const uint32_t bias = format == WeightFormat::kInt4 ? 0x08080808 : 0x80808080;
+  const uint32_t mask = format == WeightFormat::kInt4 ? 0x0F0F0F0F : 0xFFFFFFFF;
+  const int64_t step_words = step_bytes(format) / kQuadColumns;
+  for (int64_t row = 0; row < matrix.rows_in(panel); ++row) {
+    std::byte* at = matrix.panel_data(panel);
+    for (int64_t first = 0; first < matrix.columns; first += group, at += group_bytes(format)) {
+      std::array<uint32_t, kLargestGroup / kQuadColumns> quads{};
+      auto* scales = reinterpret_cast<BF16*>(at);
+      scales[row] = to_bf16(source.read_group(source_row + row, first, format,
+                                              reinterpret_cast<int8_t*>(quads.data())));
+      uint32_t* words = reinterpret_cast<uint32_t*>(scales + kPanelRows) + row % step_words;
+      const int shift = row < step_words ? 0 : 4;
+      for (int64_t quad = 0; quad < group / kQuadColumns; ++quad) {
+        words[quad * step_words] |= ((quads[quad] ^ bias) & mask) << shift;
+      }
+    }
+  }
+}
+
 void pack_panel(const Kernels& kernels, const Slice& slice, const PanelMatrix& matrix,
                 int64_t panel) {
   const MatrixSource& source = slice.source;
+  if (is_integer(matrix.format)) return pack_integer_panel(slice, matrix, panel);
   if (matrix.format == WeightFormat::kBlockFp8)
     return pack_fp8_panel(kernels, slice, matrix, panel);
   if (source.type != DType::kBF16 || slice.transposed) {
@@ -93,7 +133,9 @@ void check_source(const MatrixSource& source, int64_t rows, int64_t columns, Wei
   SHOAL_CHECK(source.rows == rows && source.columns == columns,
               "a source of {} x {} was given for {} x {}", source.rows, source.columns, rows,
               columns);
-  SHOAL_CHECK((source.type == DType::kFp8) == (format == WeightFormat::kBlockFp8));
+  SHOAL_CHECK(is_integer(format) ||
+              (source.integers.bits == 0 &&
+               (source.type == DType::kFp8) == (format == WeightFormat::kBlockFp8)));
 }
 
 PanelMatrix pack_whole(Packer& packer, const MatrixSource& source, const PanelMatrix& matrix) {

@@ -18,17 +18,17 @@ struct PanelMatrix {
   int64_t panels() const { return ceil_div(rows, kPanelRows); }
   int64_t rows_in(int64_t panel) const { return std::min(kPanelRows, rows - panel * kPanelRows); }
 
-  std::byte* panel_data(int64_t panel) const {
-    return data + panel * panel_elements(columns) * (format == WeightFormat::kBF16 ? 2 : 1);
-  }
+  std::byte* panel_data(int64_t panel) const { return data + panel * panel_bytes(columns, format); }
 
   float* panel_scales(int64_t panel) const {
-    if (format == WeightFormat::kBF16) return nullptr;
+    if (format != WeightFormat::kBlockFp8) return nullptr;
     return reinterpret_cast<float*>(panel_data(panels())) +
            panel * ceil_div(columns, kBlockColumns);
   }
 
-  Panel panel(int64_t index) const { return {panel_data(index), columns, panel_scales(index)}; }
+  Panel panel(int64_t index) const {
+    return {panel_data(index), columns, panel_scales(index), columns, format};
+  }
 };
 
 struct PackedMatrix final : Matrix {

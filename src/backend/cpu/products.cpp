@@ -19,11 +19,11 @@ struct Batch {
   int64_t offset;  // Among the wave's.
   int64_t rows;
 
-  Operands operands(std::span<float> region, int64_t columns) const {
+  Operands operands(std::span<float> region, int64_t columns, WeightFormat weights) const {
     const int64_t width = round_up(columns, kBlockColumns);
     SHOAL_CHECK((offset + rows) * width <= std::ssize(region),
                 "{} rows of {} columns exceed the reserved workload", offset + rows, columns);
-    return {region.data() + offset * width, rows};
+    return {region.data() + offset * width, rows, weights};
   }
 };
 
@@ -55,13 +55,15 @@ void for_each_wave(std::span<const int64_t> ends, const Run& run) {
 
 // `input(row)` gives the values of one of the op's rows.
 template <class Input>
-void stage_inputs(const Context& context, Wave wave, int64_t columns, const Input& input) {
+void stage_inputs(const Context& context, Wave wave, int64_t columns, WeightFormat weights,
+                  const Input& input) {
   const int64_t rows = wave.back().offset + wave.back().rows;
   context.pool.for_each_row(rows, columns, [&](int64_t index, int /*worker*/) {
     const Batch& batch = *std::prev(std::ranges::upper_bound(wave, index, {}, &Batch::offset));
     const int64_t row = index - batch.offset;
     context.kernels.store_operands(input(batch.first + row), columns,
-                                   batch.operands(context.scratch.inputs, columns), row, 0);
+                                   batch.operands(context.scratch.inputs, columns, weights), row,
+                                   0);
   });
 }
 
@@ -90,10 +92,11 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
   const std::vector<PackedFfn>& ffns = static_cast<const PackedFfns&>(weights).ffns;
   const int64_t hidden = weights.shape().hidden;
   const int64_t width = weights.shape().width;
+  const WeightFormat format = weights.shape().format;
 
   const auto gate = [&](const Batch& batch, int64_t panel, float* sums) {
-    const Operands in = batch.operands(context.scratch.inputs, hidden);
-    const Operands out = batch.operands(context.scratch.gated, width);
+    const Operands in = batch.operands(context.scratch.inputs, hidden, format);
+    const Operands out = batch.operands(context.scratch.gated, width, format);
     float* ups = sums + batch.rows * kPanelRows;
     kernels.multiply(in, ffns[batch.expert].gate.panel(panel), sums, kPanelRows);
     kernels.multiply(in, ffns[batch.expert].up.panel(panel), ups, kPanelRows);
@@ -103,11 +106,12 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
     }
   };
   const auto project = [&](const Batch& batch, int64_t panel, float* sums) {
-    multiply_into(kernels, batch.operands(context.scratch.gated, width), ffns[batch.expert].down,
-                  panel, sums, [&](int64_t row) { return output(batch.first + row); });
+    multiply_into(kernels, batch.operands(context.scratch.gated, width, format),
+                  ffns[batch.expert].down, panel, sums,
+                  [&](int64_t row) { return output(batch.first + row); });
   };
   for_each_wave(ends, [&](Wave wave) {
-    stage_inputs(context, wave, hidden, input);
+    stage_inputs(context, wave, hidden, format, input);
     for_each_panel(context, wave, ceil_div(width, kPanelRows), gate);
     for_each_panel(context, wave, ceil_div(hidden, kPanelRows), project);
   });
@@ -122,7 +126,8 @@ void multiply_heads(const Context& context, View<const float, 3> in,
     const int64_t head = index / batches;
     const int64_t first = index % batches * kQueryRows;
     const PanelMatrix& matrix = matrices[head];
-    const Operands operands{scratch.operands.data(), std::min(kQueryRows, in.shape[0] - first)};
+    const Operands operands{scratch.operands.data(), std::min(kQueryRows, in.shape[0] - first),
+                            matrix.format};
     for (int64_t row = 0; row < operands.rows; ++row) {
       context.kernels.store_operands(in[first + row][head].data, matrix.columns, operands, row, 0);
     }
@@ -140,6 +145,7 @@ void CpuOps::run(const Linear& op) {
   const std::vector<PanelMatrix>& parts = static_cast<const PackedMatrix&>(*op.weight).parts;
   const auto [tokens, columns] = op.in.shape;
   const View<float, 2> out = op.out.as<float>();
+  const WeightFormat format = op.weight->shape().format;
   int64_t panels = 0;
   for (const PanelMatrix& part : parts) panels += part.panels();
 
@@ -150,11 +156,12 @@ void CpuOps::run(const Linear& op) {
       panel -= part->panels();
       first += part->rows;
     }
-    multiply_into(kernels, batch.operands(context_.scratch.inputs, columns), *part, panel, sums,
-                  [&](int64_t row) { return out[batch.first + row].data + first; });
+    multiply_into(kernels, batch.operands(context_.scratch.inputs, columns, format), *part, panel,
+                  sums, [&](int64_t row) { return out[batch.first + row].data + first; });
   };
   for_each_wave({&tokens, 1}, [&](Wave wave) {
-    stage_inputs(context_, wave, columns, [&](int64_t t) { return op.in.as<float>()[t].data; });
+    stage_inputs(context_, wave, columns, format,
+                 [&](int64_t t) { return op.in.as<float>()[t].data; });
     for_each_panel(context_, wave, panels, project);
   });
 

@@ -1,6 +1,7 @@
 #include "backend/reference/reference_device.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/reference/reference_ops.h"
 #include "base/arithmetic.h"
@@ -10,6 +11,18 @@
 namespace shoal {
 namespace reference {
 namespace {
+
+// Integer weights are held as the values that their codes stand for.
+void read_row(const MatrixSource& source, int64_t row, WeightFormat format, float* out) {
+  if (!is_integer(format)) return source.read_row(row, out);
+  std::array<int8_t, kLargestGroup> codes{};
+  for (int64_t first = 0; first < source.columns; first += group_columns(format)) {
+    const float scale = source.read_group(row, first, format, codes.data());
+    for (int64_t i = 0; i < std::min(group_columns(format), source.columns - first); ++i) {
+      out[first + i] = static_cast<float>(codes[i]) * scale;
+    }
+  }
+}
 
 class ReferenceDevice final : public HostDevice {
  public:
@@ -51,7 +64,8 @@ class ReferenceDevice final : public HostDevice {
     MatrixSource values{memory.get(), DType::kF32, rows, columns, columns};
     if (format != WeightFormat::kBlockFp8) {
       auto* floats = reinterpret_cast<float*>(memory.get());
-      for (int64_t row = 0; row < rows; ++row) source.read_row(row, floats + row * columns);
+      for (int64_t row = 0; row < rows; ++row)
+        read_row(source, row, format, floats + row * columns);
       return {std::move(memory), values, bytes};
     }
     for (int64_t row = 0; row < rows; ++row) {

@@ -74,6 +74,8 @@ class UccFabric final : public Fabric {
           "opening its transports");
     ucc_context_config_release(context_config);
 
+    // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): UCC reads only what `mask`
+    // names.
     const ucc_team_params_t team_params{
         .mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE | UCC_TEAM_PARAM_FIELD_OOB,
         .ep = static_cast<uint64_t>(bootstrap.rank()),

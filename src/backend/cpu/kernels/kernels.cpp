@@ -47,6 +47,9 @@ std::vector<Kernels> runnable_kernels() {
 #if HWY_TARGETS & HWY_AVX3_ZEN4
   if ((targets & HWY_AVX3_ZEN4) != 0) sets.push_back(N_AVX3_ZEN4::kernels<BF16>("avx512_bf16"));
 #endif
+#if HWY_TARGETS & HWY_AVX3_DL
+  if ((targets & HWY_AVX3_DL) != 0) sets.push_back(N_AVX3_DL::kernels<float>("avx512_vnni"));
+#endif
 #if HWY_TARGETS & HWY_AVX3
   if ((targets & HWY_AVX3) != 0) sets.push_back(N_AVX3::kernels<float>("avx512"));
 #endif

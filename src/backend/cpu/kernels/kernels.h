@@ -12,14 +12,23 @@
 namespace shoal::cpu {
 
 // A product's input rows, [blocks, rows, kBlockColumns], so that a pass over them is sequential.
-// They are FP32, or BF16 where the instruction set multiplies BF16 pairs.
+// They are FP32, or BF16 where the instruction set multiplies BF16 pairs. For integer weights
+// they are rounded to 8 bits, with a scale for each of the weights' groups.
 struct Operands {
   void* data = nullptr;
   int64_t rows = 0;
+  WeightFormat weights = WeightFormat::kBF16;  // That they will meet.
 };
 
-// A panel is [strips, columns / 2, strip_rows, 2], where a strip is two vectors of rows. An odd
-// last column is paired with zeros. Reading all strips at once gives the memory system several
+// A group's codes are [columns / 4, kPanelRows, 4], each made unsigned by adding half its range.
+// With 4 bits, row r + 32 has the high halves of row r's bytes.
+inline constexpr int64_t kQuadColumns = 4;
+constexpr int64_t step_bytes(WeightFormat format) {
+  return kPanelRows * kQuadColumns * bits_of(format) / 8;
+}
+
+// A float panel is [strips, columns / 2, strip_rows, 2], where a strip is two vectors of rows. An
+// odd last column is paired with zeros. Reading all strips at once gives the memory system several
 // streams.
 struct PanelLayout {
   int64_t strip_rows;
@@ -41,8 +50,9 @@ struct PanelLayout {
 struct Panel {
   const void* data = nullptr;
   int64_t columns = 0;
-  const float* scales = nullptr;     // One for each block if the data are FP8; null for BF16.
+  const float* scales = nullptr;     // One for each block, if the data are FP8.
   int64_t stored_columns = columns;  // A product may use only the first of them.
+  WeightFormat format = WeightFormat::kBF16;
 };
 
 // The tokens that precede one in falling order of logit, with ties to the lowest id.
@@ -56,7 +66,8 @@ struct Kernels {
   std::string_view instruction_set;
   int64_t strip_rows;
 
-  // Writes a row from `column`, a multiple of kPanelRows, and a zero after it if `count` is odd.
+  // Writes a row from `column`, a multiple of kPanelRows, and zeros to the end of its pair or
+  // group.
   void (*store_operands)(const float* in, int64_t count, Operands out, int64_t row, int64_t column);
   // out[row, 0..63] = in[row] * transpose(panel). Each value sums its blocks in order, and each
   // block its columns in order, whatever the number of rows.

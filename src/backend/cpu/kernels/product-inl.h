@@ -1,4 +1,4 @@
-// The one matrix product. A lane holds one output, so nothing is ever summed across lanes, and
+// The matrix product. A lane holds one output, so nothing is ever summed across lanes, and
 // the shape of a register tile cannot change a result.
 
 #if defined(SHOAL_CPU_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -11,18 +11,18 @@
 #include <hwy/cache_control.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <type_traits>
 
-#include "backend/cpu/kernels/elementwise-inl.h"
+#include "backend/cpu/kernels/integer_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::cpu::HWY_NAMESPACE {
 
 using Words = hn::Vec<decltype(kWords)>;
 
-inline constexpr int64_t kLineBytes = 64;
 inline constexpr int64_t kStrips = kPanelRows / kStripRows;
 inline constexpr int64_t kPairElements = 2 * kStripRows;  // One pair of columns of a strip.
 inline constexpr int kTileRows = 6;
@@ -67,6 +67,32 @@ HWY_INLINE void load_pairs(const BF16* weights, Words* out) {
   out[1] = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(weights + 2 * kLanes));
 }
 
+#if HWY_TARGET <= HWY_AVX3_DL
+// The low and the high bytes of what load_column() makes of each magnitude, as BF16.
+alignas(kLineBytes) inline constexpr auto kFp8Bytes = [] {
+  std::array<std::array<uint8_t, 128>, 2> bytes{};
+  for (int code = 0; code < 127; ++code) {  // The last is NaN, which a scale carries.
+    const auto bits =
+        static_cast<uint16_t>(to_bf16(to_float(static_cast<Fp8>(code)) / kFp8DecodedScale));
+    bytes[0][code] = bits & 0xFF;
+    bytes[1][code] = bits >> 8;
+  }
+  return bytes;
+}();
+
+HWY_INLINE void load_pairs(const Fp8* weights, Words* out) {
+  const Bytes codes = hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(weights));
+  const auto look_up = [&](const uint8_t* table) HWY_ATTR {
+    // The instruction ignores an index's top bit.
+    return hn::TwoTablesLookupLanes(kBytes, hn::Load(kBytes, table), hn::Load(kBytes, table + 64),
+                                    {codes.raw});
+  };
+  const Bytes low = look_up(kFp8Bytes[0].data());
+  const Bytes high = hn::OrAnd(look_up(kFp8Bytes[1].data()), codes, hn::Set(kBytes, 0x80));
+  out[0] = hn::BitCast(kWords, hn::InterleaveWholeLower(kBytes, low, high));
+  out[1] = hn::BitCast(kWords, hn::InterleaveWholeUpper(kBytes, low, high));
+}
+#else
 HWY_INLINE void load_pairs(const Fp8* weights, Words* out) {
   Floats even[2];
   Floats odd[2];
@@ -75,6 +101,7 @@ HWY_INLINE void load_pairs(const Fp8* weights, Words* out) {
   out[0] = hn::ShiftRight<16>(hn::BitCast(kWords, even[0])) | hn::BitCast(kWords, odd[0]);
   out[1] = hn::ShiftRight<16>(hn::BitCast(kWords, even[1])) | hn::BitCast(kWords, odd[1]);
 }
+#endif
 
 // The sums of a tile, which stay in registers: every loop over them is unrolled.
 template <int Rows, int Strips>
@@ -174,7 +201,7 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
       if constexpr (Rows > 1) {
 #pragma GCC unroll 4
         for (int i = 0; i < kTileStrips * kPairLines; ++i) {
-          hwy::Prefetch(next_block + i / kPairLines * next_stride + i % kPairLines * kLineBytes);
+          fetch_to_l2(next_block + i / kPairLines * next_stride + i % kPairLines * kLineBytes);
         }
         next_block += next_step;
       }
@@ -199,37 +226,26 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
   }
 }
 
-// Picks the tile for a run-time number of rows, at most MaxRows.
-template <int MaxRows, class... Arguments>
-HWY_INLINE void multiply_rows(int64_t rows, const Arguments&... arguments) {
-  if constexpr (MaxRows > 1) {
-    if (rows < MaxRows) return multiply_rows<MaxRows - 1>(rows, arguments...);
-  }
-  multiply_tile<MaxRows>(arguments...);
-}
-
 // The block stays in L1 while tiles of near-equal height pass over it and share the fetching.
 template <class Operand>
 void multiply_block(const Operand* in, int64_t rows, const Block<BF16>& block, Lookahead ahead,
                     float* out, int64_t out_stride) {
-  const int64_t tiles = ceil_div(rows, kTileRows);
-  const int64_t low = rows / tiles;
-  const int64_t taller_tiles = rows % tiles;
-  ahead.pair_step = ceil_div(ahead.pair_step, tiles);
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    const int64_t height = low + (tile < taller_tiles ? 1 : 0);
-    multiply_rows<kTileRows>(height, in, block, ahead, out, out_stride);
+  const Tiles<kTileRows> tiles(rows);
+  ahead.pair_step = ceil_div(ahead.pair_step, tiles.count);
+  tiles.for_each([&](auto height, int64_t first) HWY_ATTR {
+    multiply_tile<height>(in + first * kBlockColumns, block, ahead, out + first * out_stride,
+                          out_stride);
     ahead.first += ahead.pair_step * block.pairs;
-    in += height * kBlockColumns;
-    out += height * out_stride;
-  }
+  });
 }
 
 template <class Operand>
 void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lookahead ahead,
                     float* out, int64_t out_stride) {
   if (rows <= kDirectFp8Rows) {
-    return multiply_rows<kDirectFp8Rows>(rows, in, block, ahead, out, out_stride);
+    return with_rows<kDirectFp8Rows>(rows, [&](auto height) HWY_ATTR {
+      multiply_tile<height>(in, block, ahead, out, out_stride);
+    });
   }
   constexpr int64_t kStride = kStripRows * kBlockColumns;
   alignas(kLineBytes) BF16 decoded[kStrips * kStride];
@@ -271,12 +287,24 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
 
 template <class Operand>
 void multiply(Operands in, const Panel& panel, float* out, int64_t out_stride) {
-  if (panel.scales != nullptr) return multiply_panel<Operand, Fp8>(in, panel, out, out_stride);
-  multiply_panel<Operand, BF16>(in, panel, out, out_stride);
+  using enum WeightFormat;
+  switch (panel.format) {
+    case kBF16:
+      return multiply_panel<Operand, BF16>(in, panel, out, out_stride);
+    case kBlockFp8:
+      return multiply_panel<Operand, Fp8>(in, panel, out, out_stride);
+    case kInt8:
+      return multiply_codes<kInt8>(in, panel, out, out_stride);
+    case kInt4:
+      return multiply_codes<kInt4>(in, panel, out, out_stride);
+  }
 }
 
 template <class Operand>
 void store_operands(const float* in, int64_t count, Operands out, int64_t row, int64_t column) {
+  using enum WeightFormat;
+  if (out.weights == kInt8) return store_codes<kInt8>(in, count, out, row, column);
+  if (out.weights == kInt4) return store_codes<kInt4>(in, count, out, row, column);
   while (count > 0) {
     const int64_t offset = column % kBlockColumns;
     const int64_t run = std::min(count, kBlockColumns - offset);

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shoal_process import PROGRAM, Client
@@ -113,8 +114,7 @@ class TwoHosts(contextlib.ExitStack):
                 self.ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
                 for device in ["lo", "cable"]:
                     self.ip("-n", name, "link", "set", device, "up")
-            for name in self.names:  # UCX passes over a link whose carrier is not yet reported.
-                assert any("state UP" in self.ip("-n", name, "link") for _ in range(10_000))
+            self.mend_cable()
             self.push(undo.pop_all())
         return self
 
@@ -124,6 +124,24 @@ class TwoHosts(contextlib.ExitStack):
 
     def on(self, host):
         return ["ip", "netns", "exec", self.names[host]]
+
+    def within(self, host, function):
+        """Gives a form of `function` whose sockets are that host's."""
+
+        def enter():
+            with open(f"/run/netns/{self.names[host]}") as namespace:
+                os.setns(namespace)
+
+        def call(*arguments, **options):
+            with ThreadPoolExecutor(1, initializer=enter) as thread:
+                return thread.submit(function, *arguments, **options).result()
+
+        return call
+
+    def mend_cable(self):
+        self.ip("-n", self.names[1], "link", "set", "cable", "up")
+        for name in self.names:  # UCX passes over a link whose carrier is not yet reported.
+            assert any("state UP" in self.ip("-n", name, "link") for _ in range(10_000))
 
     def cut_cable(self):
         self.ip("-n", self.names[1], "link", "set", "cable", "down")

@@ -1,0 +1,145 @@
+"""Integer weights: checkpoints written by compressed-tensors, and rounding at load."""
+
+import random
+import re
+
+import pytest
+import torch
+from compressed_tensors.compressors import pack_to_int32
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.utils.match import match_name
+from shoal_process import Server, run, write_config
+from small_checkpoints import (
+    FAMILIES,
+    Weights,
+    load_oracle,
+    oracle_logprobs,
+    save,
+    write_checkpoint,
+)
+
+SPLIT = "--tp 2 --moe-dense-tp-size 1 --ranks-in-process"
+PROMPT = random.Random(0).choices(range(509), k=300)
+GROUPS_OF_32 = {"num_bits": 4, "strategy": "group", "group_size": 32}
+CHANNELS = {"num_bits": 8, "strategy": "channel"}
+ONLY_EXPERTS = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"]
+SCHEMES = {
+    "Kimi-K2-Thinking": ("v3", GROUPS_OF_32, ONLY_EXPERTS),
+    "4 bits in all": ("v3", GROUPS_OF_32 | {"group_size": 64}, []),
+    "8 bits": ("v2_lite", CHANNELS, ["lm_head", "re:.*kv_a_proj_with_mqa"]),
+    "8 bits, tied": ("llama", CHANNELS, []),
+}
+
+
+def compression(weights, ignore=()):
+    group = {"targets": ["Linear"], "weights": {"type": "int", "symmetric": True} | weights}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized" if weights["num_bits"] == 4 else "int-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": list(ignore),
+    }
+
+
+def matrices(weights):
+    return [name for name in weights if re.search(r"(_proj\w*|lm_head)\.weight", name)]
+
+
+def compress(folder, scheme, described=True):
+    """Writes the checkpoint, and gives the values that it stands for."""
+    family, settings, ignore = SCHEMES[scheme]
+    args = QuantizationArgs(**settings)
+    weights = Weights(FAMILIES[family])
+    stored = dict(weights)
+    for name in matrices(weights):
+        if any(match_name(name.removesuffix(".weight"), entry) for entry in ignore):
+            continue
+        groups = stored.pop(name).unflatten(1, (-1, args.group_size or weights[name].shape[1]))
+        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), args)
+        codes = quantize(weights[name], scale, zero, args, dtype=torch.int8)
+        weights[name] = dequantize(codes, scale.float(), args=args)
+        stored[name + "_scale"] = scale
+        if args.num_bits == 4:
+            stored[name + "_packed"] = pack_to_int32(codes, 4)
+        else:
+            stored[name] = codes
+    description = {"quantization_config": compression(settings, ignore)} if described else {}
+    save(folder, weights.config | description, stored)
+    return weights
+
+
+def errors(folder, weights, *flags, device="reference"):
+    flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 200, *flags]
+    with Server(folder, *flags, device=device) as server:
+        reply = server.generate(
+            PROMPT, {"max_new_tokens": 0}, return_logprob=True, logprob_start_len=0
+        )
+    actual = torch.tensor([value for value, *_ in reply["meta_info"]["input_token_logprobs"][1:]])
+    expected = oracle_logprobs(load_oracle(folder / "oracle", weights), PROMPT)
+    return (actual - expected[range(len(actual)), PROMPT[1:]]).abs()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_compressed_checkpoint_agrees_with_transformers(tmp_path, scheme):
+    weights = compress(tmp_path, scheme)
+    if scheme == "8 bits":  # Its exception shares a matrix with q_proj, and so has 8 bits too.
+        round_weights(weights, 8, only="kv_a_proj")
+    assert errors(tmp_path, weights, *SPLIT.split()).max() < 0.001
+    assert errors(tmp_path, weights, device="cpu").median() < 0.05
+
+
+def round_weights(weights, bits, only=""):
+    """The rule in docs/quantization.md."""
+    for name in [name for name in matrices(weights) if only in name]:
+        half = 2 ** ((8 if "kv_b_proj" in name else bits) - 1)
+        groups = weights[name].float().unflatten(1, (-1, 64 if half == 128 else 32))
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        scale = (low.where(-low >= high, high) / -half).bfloat16().float()
+        weights[name] = ((groups * (1 / scale)).round().clamp(-half, half - 1) * scale).flatten(1)
+
+
+@pytest.mark.parametrize(("flag", "bits"), [("w8a8_int8", 8), ("int4", 4)])
+@pytest.mark.parametrize("family", ["v3", "kimi_k2_fp8", "qwen3"])
+def test_rounding_at_load_covers_every_projection_and_the_head(tmp_path, family, flag, bits):
+    weights = write_checkpoint(tmp_path, family)
+    round_weights(weights, bits)
+    assert errors(tmp_path, weights, "--quantization", flag).max() < 0.001
+    assert errors(tmp_path, weights, "--quantization", flag, device="cpu").median() < 0.05
+
+
+def test_the_flag_rounds_only_what_is_not_yet_integers(tmp_path):
+    weights = compress(tmp_path, "Kimi-K2-Thinking")
+    experts = {name: value for name, value in weights.items() if ".experts." in name}
+    round_weights(weights, 8)
+    weights.update(experts)
+    assert errors(tmp_path, weights, "--quantization", "w8a8_int8").max() < 0.001
+
+
+def test_8_bits_that_the_config_does_not_mention_need_the_flag(tmp_path):
+    weights = compress(tmp_path, "8 bits", described=False)
+    refusal = run("serve", tmp_path, "--port", 0, "--device", "cpu", "--skip-tokenizer-init")
+    assert "add --quantization w8a8_int8" in refusal.stderr
+    round_weights(weights, 8, only="kv_a_proj")
+    round_weights(weights, 8, only="lm_head")
+    assert errors(tmp_path, weights, "--quantization", "w8a8_int8").max() < 0.001
+
+
+@pytest.mark.parametrize(
+    ("settings", "ignore", "flags", "cause"),
+    [
+        ({}, [], "--gpu h200", "the CUDA back end has no INT4 weights"),
+        ({"group_size": 128}, [], "--tp 2", "whole INT4 blocks of 128"),
+        ({"symmetric": False}, [], "", "zero points are not supported"),
+        ({"actorder": "group"}, [], "", "adjacent columns"),
+        ({"type": "float"}, [], "", "only int is supported"),
+        ({"group_size": 16}, [], "", "a multiple of 32"),
+        ({}, ["re:("], "", "is no ECMAScript pattern"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(tmp_path, settings, ignore, flags, cause):
+    description = compression(GROUPS_OF_32 | settings, ignore)
+    write_config(tmp_path, FAMILIES["v3"] | {"quantization_config": description})
+    result = run("plan", tmp_path, *flags.split())
+    assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
