@@ -205,15 +205,18 @@ def test_a_bad_line_is_named(server, tmp_path, line, reason):
 
 
 def test_a_sweep_of_two_servers_is_drawn_and_can_be_drawn_again(tmp_path):
-    def slowly(call):
-        call.open_stream()
-        call.event(token(1))
-        time.sleep(0.05)
-        call.event(token(2, {"type": "length"}))
-        call.end_stream()
+    def pausing(seconds):
+        def answer(call):
+            call.open_stream()
+            call.event(token(1))
+            time.sleep(seconds)
+            call.event(token(2, {"type": "length"}))
+            call.end_stream()
+
+        return MockWorker(answer)
 
     saved, chart, again = (tmp_path / name for name in ["runs.json", "a.svg", "b.svg"])
-    with MockWorker(slowly) as first, MockWorker(slowly) as mock:
+    with pausing(0.05) as first, pausing(0.2) as mock:
         runs = bench(
             *["--url", first.url, mock.url, "--label", "<b>&\x07", "mock", *SMALL],
             *["--concurrency", 1, 4, "--output-file", saved, "--chart", chart, "--title", "T"],
