@@ -27,7 +27,6 @@ using Bytes = hn::Vec<decltype(kBytes)>;
 
 inline constexpr bool kHasVnni = HWY_TARGET <= HWY_AVX3_DL;
 inline constexpr int kCodedTileRows = kHasVnni ? 6 : 4;
-inline constexpr int64_t kFetchAheadBytes = 4096;
 
 // One input row's share of a block.
 struct CodedRow {

@@ -27,8 +27,9 @@ inline constexpr int64_t kStrips = kPanelRows / kStripRows;
 inline constexpr int64_t kPairElements = 2 * kStripRows;  // One pair of columns of a strip.
 inline constexpr int kTileRows = 6;
 
-// With more rows than this, an FP8 block is decoded once into BF16, not once in every tile.
-inline constexpr int kDirectFp8Rows = 4;
+// So few rows wait for memory, and fetch just ahead of themselves. With more, tiles fetch the next
+// block, and an FP8 block is decoded once into BF16.
+inline constexpr int kFewRows = 4;
 
 // The strips of a tile: as many as the registers hold beside their weights and one input.
 constexpr int tile_strips(int rows) {
@@ -197,14 +198,11 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
     const char* next_block = next_first + strip * next_stride;
     const Operand* pair = in;
     do {
-      // One row reads every strip in order, which the hardware follows best unaided.
-      if constexpr (Rows > 1) {
 #pragma GCC unroll 4
-        for (int i = 0; i < kTileStrips * kPairLines; ++i) {
-          fetch_to_l2(next_block + i / kPairLines * next_stride + i % kPairLines * kLineBytes);
-        }
-        next_block += next_step;
+      for (int i = 0; i < kTileStrips * kPairLines; ++i) {
+        fetch_to_l2(next_block + i / kPairLines * next_stride + i % kPairLines * kLineBytes);
       }
+      next_block += next_step;
       if constexpr (Rows >= kTileRows - 1) {
         hwy::Prefetch(next_tile);
         next_tile += ceil_div(int64_t{2} * Rows * kTileStrips, kStrips);
@@ -242,8 +240,8 @@ void multiply_block(const Operand* in, int64_t rows, const Block<BF16>& block, L
 template <class Operand>
 void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lookahead ahead,
                     float* out, int64_t out_stride) {
-  if (rows <= kDirectFp8Rows) {
-    return with_rows<kDirectFp8Rows>(rows, [&](auto height) HWY_ATTR {
+  if (rows <= kFewRows) {
+    return with_rows<kFewRows>(rows, [&](auto height) HWY_ATTR {
       multiply_tile<height>(in, block, ahead, out, out_stride);
     });
   }
@@ -278,6 +276,7 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
     }
     // After the last block comes the next panel, which the same thread is likely to take.
     const Weight* next = weights + (end < panel.columns ? end * kStripRows : kStrips * stride);
+    if (in.rows <= kFewRows) next = block.weights + kFetchAheadBytes / kBytes;
     const Lookahead ahead{reinterpret_cast<const char*>(next), stride * kBytes,
                           kPairElements * kBytes};
     multiply_block(static_cast<const Operand*>(in.data) + column * in.rows, in.rows, block, ahead,

@@ -15,6 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kLineBytes = 64;
+inline constexpr int64_t kFetchAheadBytes = 1536;
 
 // A core has more misses in flight to L2 than to L1, so this reads memory faster.
 HWY_INLINE void fetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
