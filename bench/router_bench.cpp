@@ -13,11 +13,13 @@ namespace {
 using router::Role;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kSamples = 3000;
+constexpr int kSamples = 500;
 
 // POST gives one event. GET /v1/stream gives another for each emit().
 class Worker final : public http::Handler {
  public:
+  ~Worker() override { wake_ = nullptr; }  // It must not outlive the server.
+
   http::Url url() const { return {"127.0.0.1", server_.port()}; }
 
   void emit() {

@@ -22,8 +22,11 @@ class Server:
     log: list[str]  # It grows while the server runs.
 
     def generate(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        return self.call("/generate", body)
+
+    def call(self, route: str, body: dict[str, Any]) -> list[dict[str, Any]]:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(self.url + "/generate", json.dumps(body).encode()) as response:
+        with opener.open(self.url + route, json.dumps(body).encode()) as response:
             replies = json.load(response)
         return replies if isinstance(replies, list) else [replies]
 

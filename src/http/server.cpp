@@ -29,6 +29,7 @@ using namespace std::chrono_literals;
 constexpr int kNetworkThreads = 4;
 constexpr int kBacklog = 65535;  // The kernel lowers it to net.core.somaxconn.
 constexpr uint32_t kMaxHeaderBytes = 64 << 10;
+constexpr size_t kBodyReadBytes = size_t{64} << 10;
 constexpr auto kIdleLimit = 120s;   // Between requests.
 constexpr auto kStallLimit = 300s;  // To send one request, or to read one piece of the reply.
 constexpr auto kLinger = 2s;
@@ -98,7 +99,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (beast::iequals(parser.get()[wire::field::expect], "100-continue")) {
       co_await write("HTTP/1.1 100 Continue\r\n\r\n");
     }
-    co_return std::get<0>(co_await wire::async_read(stream_, buffer_, parser, kNoThrow));
+    // Beast reads no more at a time than the buffer has room for, which starts at 512 bytes.
+    buffer_.reserve(kBodyReadBytes);
+    const auto [body_error, body_bytes] =
+        co_await wire::async_read(stream_, buffer_, parser, kNoThrow);
+    buffer_.shrink_to_fit();
+    co_return body_error;
   }
 
   // Returns whether the connection can take another request.

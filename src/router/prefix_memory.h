@@ -1,10 +1,10 @@
 #pragma once
 
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <cstdint>
 #include <list>
 #include <span>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 namespace shoal::router {
@@ -28,7 +28,7 @@ class PrefixMemory {
   int64_t capacity_;
   // The latest first, and each prefix ahead of its extensions, so that it outlives them.
   std::list<uint64_t> by_use_;
-  std::unordered_map<uint64_t, std::list<uint64_t>::iterator> places_;
+  boost::unordered_flat_map<uint64_t, std::list<uint64_t>::iterator> places_;
 };
 
 }  // namespace shoal::router
