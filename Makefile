@@ -24,6 +24,7 @@ CMAKE_FLAGS :=
 FUZZ ?= $(notdir $(wildcard tests/fuzz/seeds/*))
 FUZZ_SECONDS ?= 600
 GPU_TESTS = $(BUILD)/test-bin/conformance_test $(BUILD)/test-bin/runner_test
+GPU_TESTS += $(BUILD)/test-bin/gpu_serving_test
 SOURCES = $(wildcard $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh'))
 
 .PHONY: build serve test test-gpu gpu-checks lint format configure compile-tests shell clean
@@ -70,13 +71,15 @@ test-gpu: CUDA = 1
 test-gpu: compile-tests
 	tools/test-gpu $(BUILD)
 
-# The GPU checks and the libraries that they need, to run on a machine with no toolchain.
+# The GPU checks, the GPU benchmark and their libraries, to run on a machine with no toolchain.
 gpu-checks: CUDA = 1
-gpu-checks: compile-tests
+gpu-checks: configure
+	cmake --build $(BUILD) -j $(JOBS) --target shoal_cuda gpu_bench $(notdir $(GPU_TESTS))
 	rm -rf $(BUILD)/gpu-checks
 	install -Dt $(BUILD)/gpu-checks/test-bin $(GPU_TESTS)
+	install -Dt $(BUILD)/gpu-checks/bin $(BUILD)/bin/gpu_bench
 	install -Dt $(BUILD)/gpu-checks/lib $(BUILD)/lib/libshoal_cuda.so \
-	  $$(ldd $(GPU_TESTS) | grep -o '$(TOOLCHAIN)/lib/[^ ]*' | sort -u)
+	  $$(ldd $(GPU_TESTS) $(BUILD)/bin/gpu_bench | grep -o '$(TOOLCHAIN)/lib/[^ ]*' | sort -u)
 	x86_64-conda-linux-gnu-strip $(BUILD)/gpu-checks/*/*
 
 test-asan:

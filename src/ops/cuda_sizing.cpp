@@ -130,6 +130,7 @@ FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, boo
   sorted_pairs = add_region(4 * pairs);
   tiles = add_region(kTileBytes * max_grouped_tiles(pairs, shape.count, kSmallestTileRows));
   live_pairs = add_region(4);
+  live_tiles = add_region(4);
 }
 
 AttentionScratch::AttentionScratch(const Workload& workload)

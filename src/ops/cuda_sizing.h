@@ -111,6 +111,7 @@ struct FfnScratch : ScratchLayout {
   int64_t sorted_pairs = 0;   // int32 [pairs]
   int64_t tiles = 0;
   int64_t live_pairs = 0;  // int32
+  int64_t live_tiles = 0;  // int32
 };
 
 // Attention's partial results, and MLA prefill's expanded keys and values. Both are sized by the

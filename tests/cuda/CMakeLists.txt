@@ -5,7 +5,8 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
   COMPILE_OPTIONS "-fno-strict-aliasing;-fsanitize=alignment,signed-integer-overflow;\
 -fsanitize-trap=all")
 shoal_library(cuda_emulator
-  SOURCES ${kernels} emulator/emulated_gpu.cpp emulator/simt.cpp emulator/thread_block.cpp
+  SOURCES ${kernels} emulator/async_copy.cpp emulator/emulated_gpu.cpp emulator/simt.cpp
+    emulator/tensor_cores.cpp emulator/thread_block.cpp
   PUBLIC shoal_ops
   PRIVATE shoal_cuda_host)
 target_include_directories(shoal_cuda_emulator PUBLIC ${PROJECT_SOURCE_DIR}/tests emulator)
@@ -19,9 +20,14 @@ if(SHOAL_CUDA)
 endif()
 
 # These need a CUDA device, real or emulated, and the conformance suite's rig.
-target_sources(conformance_test PRIVATE kernels_test.cpp)
+target_sources(conformance_test PRIVATE kernels_test.cpp large_test.cpp)
 
-set(programs_with_cuda_cases conformance_test runner_test)
+shoal_test(gpu_serving
+  SOURCES serving_test.cpp
+  LINK shoal_cpu shoal_cuda_loader shoal_reference shoal_runner shoal_scheduler)
+target_include_directories(gpu_serving_test PRIVATE ${PROJECT_SOURCE_DIR})
+
+set(programs_with_cuda_cases conformance_test gpu_serving_test runner_test)
 
 # Makes <build>/emulated-<sms>, a build folder whose CUDA module is the emulator. Programs look for
 # the module beside themselves, so their *cuda* cases run there unchanged.
@@ -33,7 +39,7 @@ function(shoal_emulated_build sms)
   target_link_options(emulated_${sms}_module PRIVATE LINKER:--exclude-libs=ALL)
   set_target_properties(emulated_${sms}_module PROPERTIES
     OUTPUT_NAME shoal_cuda LIBRARY_OUTPUT_DIRECTORY ${folder}/lib)
-  foreach(program IN LISTS programs_with_cuda_cases)
+  foreach(program IN LISTS programs_with_cuda_cases ITEMS gpu_bench)
     add_custom_command(OUTPUT ${folder}/test-bin/${program}
       COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:${program}> ${folder}/test-bin/
       DEPENDS ${program})
@@ -46,6 +52,8 @@ function(shoal_emulated_build sms)
     COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} *cuda*:-*ExactDistribution*:*WholeMatrix*)
   set_tests_properties(GpuChecksPassOnAnEmulatorWith${sms}Sms PROPERTIES
     ENVIRONMENT MEMCHECK=0 TIMEOUT 1200 COST 100)
+  add_test(NAME GpuBenchRehearsesOnAnEmulatorWith${sms}Sms
+    COMMAND ${folder}/test-bin/gpu_bench --rehearse)
 endfunction()
 
 shoal_emulated_build(132)  # An H100: small problems get small tiles and many key splits.

@@ -2,8 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include "backend/cuda/kernel/panel.cuh"
 #include "backend/cuda/kernel/reduce.cuh"
-#include "backend/cuda/kernel/vectors.cuh"
+#include "backend/cuda/kernel/ring.cuh"
 #include "base/error.h"
 #include "cuda/emulator/emulated_gpu.h"
 
@@ -43,6 +44,51 @@ struct SwapKernel {
   }
 };
 
+enum class RingMistake { kNone, kNoWait, kNoWgmmaWait, kWrongBytes, kNoFence };
+
+// Squares two boxes of zeros, which pass through one stage.
+struct SquareKernel {
+  static constexpr int kThreads = 2 * kWarpgroupSize;
+  struct Shared {
+    Panel<kWarpgroupRows> panel;
+    Ring<1> ring;
+  };
+
+  TensorMap zeros;
+  RingMistake mistake;
+  uint32_t* out;
+
+  void run(Shared& shared) const {
+    if (thread_index() == 0) shared.ring.init(1, 1);
+    sync_block();
+    Ring<1>::Turn turn;
+    float sum[8] = {};
+    for (int box = 0; box < 2; ++box, turn.advance()) {
+      if (warp_index() == 0) load(shared, turn);
+      if (warpgroup_index() == 1) multiply(shared, turn, sum);
+    }
+    if (warp_index() / 2 == 2) out[thread_in_warpgroup()] = bits_of(sum[0]);
+  }
+
+  void load(Shared& shared, Ring<1>::Turn turn) const {
+    Barrier& filled = shared.ring.acquire(turn);
+    if (lane_index() != 0) return;
+    arrive_expecting(filled,
+                     int{sizeof(shared.panel)} * (mistake == RingMistake::kWrongBytes ? 2 : 1));
+    load_box(&shared.panel, zeros, filled, 0, 0, 0, 0);
+  }
+
+  void multiply(Shared& shared, Ring<1>::Turn turn, float (&sum)[8]) const {
+    if (mistake != RingMistake::kNoWait) shared.ring.wait_until_filled(turn);
+    if (mistake != RingMistake::kNoFence) begin_wgmmas();
+    wgmma_bf16(sum, shared.panel.operand(), shared.panel.operand(), true);
+    commit_wgmmas();
+    if (mistake != RingMistake::kNoWgmmaWait) wait_for_wgmmas<0>();
+    shared.ring.wait_until_filled(turn);
+    shared.ring.release(turn);
+  }
+};
+
 class GpuEmulator : public testing::Test {
  protected:
   static constexpr int64_t kBytes = sizeof(SwapKernel::Shared);
@@ -67,6 +113,15 @@ class GpuEmulator : public testing::Test {
     return finish();
   }
 
+  // The array is one row of the box, and the rest lies out of bounds.
+  std::vector<uint32_t> square_zeros(RingMistake mistake) {
+    queue_.begin_op("Square ({} rows)", kWarpgroupRows);
+    const BoxedArray array{in_.get(), kPanelBytes, {{{1, kPanelBytes, kWarpgroupRows}, {}, {}}}};
+    launch(queue_, {1}, SquareKernel{queue_.map(array), mistake, region<uint32_t>(out_.get(), 0)});
+    return finish();
+  }
+
+  Queue& queue() { return queue_; }
   Runtime& runtime() { return *runtime_; }
 
  private:
@@ -98,6 +153,34 @@ TEST_F(GpuEmulator, AFaultInsideAGraphNamesItsOp) {
   graph();
   EXPECT_THAT([&] { finish(); },
               ThrowsMessage<Error>(AllOf(HasSubstr("misaligned"), HasSubstr("Swap (64 words)"))));
+}
+
+TEST_F(GpuEmulator, AFaultNamesTheLayerByTheOrderOfItsCache) {
+  const int caches[3] = {};
+  EXPECT_THAT(swap_zeros(Mistake::kNone), Each(0U));
+  for (const int layer : {0, 1, 2, 0, 1}) queue().enter_layer(&caches[layer]);
+  EXPECT_THAT([&] { swap_zeros(Mistake::kMisalignedCopy); },
+              ThrowsMessage<Error>(HasSubstr("Swap (64 words), at or after layer 1's")));
+}
+
+TEST_F(GpuEmulator, AWgmmaThatDoesNotWaitForItsBoxReadsNan) {
+  EXPECT_THAT(square_zeros(RingMistake::kNone), Each(0U));
+  EXPECT_THAT(square_zeros(RingMistake::kNoWait), Not(Each(0U)));
+}
+
+TEST_F(GpuEmulator, AWgmmaThatIsNeverAwaitedIsAFault) {
+  EXPECT_THAT([&] { square_zeros(RingMistake::kNoWgmmaWait); },
+              ThrowsMessage<Error>(HasSubstr("wgmma is still in flight")));
+}
+
+TEST_F(GpuEmulator, AWgmmaWithoutItsFenceIsAFault) {
+  EXPECT_THAT([&] { square_zeros(RingMistake::kNoFence); },
+              ThrowsMessage<Error>(HasSubstr("lacks its fence")));
+}
+
+TEST_F(GpuEmulator, ExpectingTooManyBytesIsAFaultAndNotAHang) {
+  EXPECT_THAT([&] { square_zeros(RingMistake::kWrongBytes); },
+              ThrowsMessage<Error>(HasSubstr("a phase that cannot end")));
 }
 
 TEST_F(GpuEmulator, TheHostCannotReadDeviceMemory) {

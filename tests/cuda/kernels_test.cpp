@@ -49,10 +49,11 @@ class GpuKernels : public BackendTest {
 
 INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::Values("cuda"), backend_name);
 
-// Sized so that an H100 gives the first pass the large tile, and 900 rows the medium one.
+// Sized so that an H100 gives the parts every tile. The second shape's scale blocks are ragged.
 TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
-  for (const WeightFormat format : kFormats) {
-    const MatrixShape shape{{200, 72}, 144, format};
+  for (const MatrixShape& shape : {MatrixShape{{500}, 144, WeightFormat::kBF16},
+                                   MatrixShape{{200, 72}, 144, WeightFormat::kBlockFp8},
+                                   MatrixShape{{500}, 144, WeightFormat::kBlockFp8}}) {
     Workload workload = workload_of(kTwoPasses);
     workload.matrices = {shape};
     Rig rig = *open(workload);
@@ -60,7 +61,7 @@ TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
     const Matrix* weight = rig.random_weights(shape, random);
     const auto in = rig.activations<2>({kTwoPasses, 144}, random.normals(kTwoPasses * 144));
     expect_parts_equal_whole<2>(rig, {kTwoPasses, shape.rows()},
-                                {{0, 1}, {77, 50}, {kTwoPasses - 900, 900}},
+                                {{0, 1}, {77, 50}, {kTwoPasses - 900, 900}, {9, 1700}, {30, 3300}},
                                 [&](int64_t first, int64_t count, const Activations<2>& out) {
                                   rig.run(Linear{in.rows(first, count), weight, {}, out});
                                 });

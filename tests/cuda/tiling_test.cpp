@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 #include <set>
 #include <vector>
@@ -38,12 +39,33 @@ TEST_F(GpuTiling, BlocksVisitEachGemmTileOnce) {
 
 TEST_F(GpuTiling, DecodeGetsTheSmallTileAndPrefillTheLarge) {
   EXPECT_EQ(choose_gemm_tile(1, 7168, 1, kH100Multiprocessors), kSmallTile);
-  EXPECT_EQ(choose_gemm_tile(128, 7168, 1, kH100Multiprocessors), kMediumTile);
-  EXPECT_EQ(choose_gemm_tile(4096, 7168, 1, kH100Multiprocessors), kLargeTile);
-  EXPECT_EQ(choose_gemm_tile(128, 7168, 1, 48), kLargeTile);  // Fewer SMs need fewer blocks.
+  EXPECT_EQ(choose_gemm_tile(128, 2048, 1, kH100Multiprocessors), kMediumTile);
+  EXPECT_EQ(choose_gemm_tile(128, 7168, 1, kH100Multiprocessors), kBroadTile);
+  EXPECT_EQ(choose_gemm_tile(1024, 2048, 1, kH100Multiprocessors), kLargeTile);
+  EXPECT_EQ(choose_gemm_tile(4096, 7168, 1, kH100Multiprocessors), kHugeTile);
+  EXPECT_EQ(choose_gemm_tile(128, 7168, 1, 60), kLargeTile);  // Fewer SMs need fewer blocks.
 }
 
-TEST_F(GpuTiling, NoRoutingNeedsMoreTilesThanAreLaunched) {
+// A kernel numbers tiles, and the TMA rows, in 32 bits. Only offsets in bytes exceed them.
+TEST_F(GpuTiling, TheLargestExpertCallsHaveTilesThatAreEachVisitedOnce) {
+  const FfnShape experts{384, 7168, 2048, WeightFormat::kBlockFp8};
+  const MatrixLayout weights = gate_up_layout(experts);
+  ASSERT_GT(weights.value_bytes(), int64_t{1} << 33);
+  ASSERT_LT(weights.rows, int64_t{1} << 31);
+  const int64_t pairs = kRowsPerPass * kMaxTopK;
+  for (const GemmTile& tile : {kSmallTile, kBroadTile, kHugeTile}) {
+    const auto rows = static_cast<int32_t>(max_grouped_tiles(pairs, experts.count, tile.rows));
+    const auto columns = static_cast<int32_t>(experts.hidden / tile.columns);
+    std::vector<int> visits(int64_t{rows} * columns);
+    for (int32_t number = 0; number < std::ssize(visits); ++number) {
+      const TileIndex index = tile_of_block(number, rows, columns);
+      ++visits.at(int64_t{index.row} * columns + index.column);
+    }
+    EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
+  }
+}
+
+TEST_F(GpuTiling, NoRoutingNeedsMoreTilesThanAreReserved) {
   for (int trial = 0; trial < 2000; ++trial) {
     const int32_t experts = draw(1, 40);
     const int64_t tile_rows = int64_t{16} << draw(0, 3);
@@ -92,23 +114,21 @@ TEST_F(GpuTiling, SplitsCoverEveryKeyInWholeTiles) {
 
 TEST_F(GpuTiling, KeysAreSplitOnlyWhenTheGpuWouldIdle) {
   EXPECT_EQ(choose_key_splits(1, kMaxKeySplits, kH100Multiprocessors), kMaxKeySplits);
-  EXPECT_EQ(choose_key_splits(128, kMaxKeySplits, kH100Multiprocessors), 4);
+  EXPECT_EQ(choose_key_splits(32, kMaxKeySplits, kH100Multiprocessors), 4);
   EXPECT_EQ(choose_key_splits(4096, kMaxKeySplits, kH100Multiprocessors), 1);
   EXPECT_EQ(choose_key_splits(1, 0, kH100Multiprocessors), 1);  // No room for partial results.
 }
 
 // Shared memory serves eight lanes' 16 bytes at once if they lie in different banks.
 TEST_F(GpuTiling, MatrixLoadsHaveNoBankConflicts) {
-  for (const auto source : {source_of_a, source_of_two_b}) {
-    for (int step = 0; step < kPanelSteps; ++step) {
-      for (int first_lane = 0; first_lane < kWarpSize; first_lane += 8) {
-        std::set<int> banks;
-        for (int lane = first_lane; lane < first_lane + 8; ++lane) {
-          const Place place = source(lane);
-          banks.insert(chunk_index(place.row, 2 * step + place.column) % kPanelChunks);
-        }
-        EXPECT_EQ(banks.size(), 8U);
+  for (int step = 0; step < kPanelSteps; ++step) {
+    for (int first_lane = 0; first_lane < kWarpSize; first_lane += 8) {
+      std::set<int> banks;
+      for (int lane = first_lane; lane < first_lane + 8; ++lane) {
+        const Place place = source_of_a(lane);
+        banks.insert(chunk_index(place.row, 2 * step + place.column) % kPanelChunks);
       }
+      EXPECT_EQ(banks.size(), 8U);
     }
   }
 }

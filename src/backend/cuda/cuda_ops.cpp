@@ -85,6 +85,7 @@ void CudaOps::set_workload(const Workload& workload) {
 
 void CudaOps::run(const Embed& op) {
   const MatrixView& table = packed(op.table).matrix.view;
+  queue_.leave_layers();
   queue_.begin_op("Embed ({} tokens, vocabulary {}, hidden {})", op.tokens.shape[0],
                   table.layout.rows, table.layout.columns);
   require_vectors(queue_, op.residual);
@@ -108,6 +109,8 @@ void CudaOps::run(const Linear& op) {
   queue_.begin_op("Linear ({} tokens, {} in, {} out)", op.in.shape[0], op.in.shape[1],
                   op.out.shape[1]);
   require_vectors(queue_, op.in);
+  require(queue_, op.out.type == DType::kBF16 || op.weight->shape().format == WeightFormat::kBF16,
+          "only BF16 weights give an FP32 output");
   run_linear(queue_, op);
 }
 
@@ -127,6 +130,7 @@ void CudaOps::run(const GatherRows& op) {
 }
 
 void CudaOps::run(const MlaStore& op) {
+  queue_.enter_layer(op.cache.data);
   queue_.begin_op("MlaStore ({} tokens, {} heads)", op.query.shape[0], op.query.shape[1]);
   require_vectors(queue_, op.query, op.compressed, op.gain);
   require_mla_cache(queue_, op.cache);
@@ -174,6 +178,7 @@ void CudaOps::run(const MlaPrefill& op) {
 
 void CudaOps::run(const GqaStore& op) {
   const auto [tokens, heads, width] = op.query.shape;
+  queue_.enter_layer(op.cache.data);
   queue_.begin_op("GqaStore ({} tokens, {} heads of {})", tokens, heads, width);
   require_vectors(queue_, op.query, op.key, op.value);
   require_gqa_cache(queue_, op.cache, width);

@@ -1,5 +1,6 @@
 #include "backend/cuda/queue.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -16,11 +17,17 @@ Queue::Queue(Runtime& runtime)
       multiprocessors_(runtime.multiprocessors()),
       pinned_label_(runtime.allocate_pinned(sizeof(OpLabel))) {}
 
+void Queue::enter_layer(const void* cache) {
+  layer_ = static_cast<int32_t>(std::ranges::find(caches_, cache) - caches_.begin());
+  if (layer_ == std::ssize(caches_)) caches_.push_back(cache);
+}
+
 void Queue::begin_op(const char* format, int64_t first, int64_t second, int64_t third) {
   next_ = {
       last_started(),
       {format,
-       {static_cast<int32_t>(first), static_cast<int32_t>(second), static_cast<int32_t>(third)}}};
+       {static_cast<int32_t>(first), static_cast<int32_t>(second), static_cast<int32_t>(third)},
+       layer_}};
 }
 
 Breadcrumb Queue::take_breadcrumb() {
@@ -28,14 +35,22 @@ Breadcrumb Queue::take_breadcrumb() {
 }
 
 void Queue::launch(const Launch& launch) {
-  naming_faults([&] {
-    try {
-      runtime_.launch(launch);
-    } catch (const Error& error) {
-      throw failure(fmt::format("cannot queue {}: {}", current_op().text(), error.what()),
-                    error.remedy());
-    }
-  });
+  naming_faults([&] { naming_op([&] { runtime_.launch(launch); }); });
+}
+
+TensorMap Queue::map(const BoxedArray& array) const {
+  TensorMap map{};
+  naming_op([&] { map = runtime_.map(array); });
+  return map;
+}
+
+void Queue::naming_op(const std::function<void()>& call) const {
+  try {
+    call();
+  } catch (const Error& error) {
+    throw failure(fmt::format("cannot queue {}: {}", current_op().text(), error.what()),
+                  error.remedy());
+  }
 }
 
 void Queue::naming_faults(const std::function<void()>& call) const {
@@ -44,8 +59,12 @@ void Queue::naming_faults(const std::function<void()>& call) const {
   } catch (const Error& error) {
     const OpLabel last = *last_started();
     if (last.format == nullptr) throw;
-    throw failure(fmt::format("{}; the last op to start was {}", error.what(), last.text()),
-                  error.remedy());
+    const std::string place = last.layer == OpLabel::kNoLayer
+                                  ? "before any layer's cache write"
+                                  : fmt::format("at or after layer {}'s cache write", last.layer);
+    throw failure(
+        fmt::format("{}; the last op to start was {}, {}", error.what(), last.text(), place),
+        error.remedy());
   }
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "backend/cuda/runtime.h"
 #include "ops/cuda_sizing.h"
@@ -11,8 +12,11 @@ namespace shoal::cuda {
 
 // An op and its shape, small enough for a kernel to carry.
 struct OpLabel {
+  static constexpr int32_t kNoLayer = -1;
+
   const char* format = nullptr;  // A literal with up to three {}.
   int32_t numbers[3] = {};
+  int32_t layer = kNoLayer;  // The last whose cache was written in this forward pass.
 
   std::string text() const;
 };
@@ -33,10 +37,16 @@ class Queue {
 
   int multiprocessors() const { return multiprocessors_; }
 
+  // Ops do not know their layer. But each layer writes a cache of its own, and the first forward
+  // pass meets those in order.
+  void enter_layer(const void* cache);
+  void leave_layers() { layer_ = OpLabel::kNoLayer; }
+
   void begin_op(const char* format, int64_t first, int64_t second = 0, int64_t third = 0);
   const OpLabel& current_op() const { return next_.label; }
   Breadcrumb take_breadcrumb();
   void launch(const Launch& launch);
+  TensorMap map(const BoxedArray& array) const;
 
   // Adds the last op that started to any Error from `call`. Safe on a second thread.
   void naming_faults(const std::function<void()>& call) const;
@@ -46,12 +56,15 @@ class Queue {
   std::byte* scratch(const ScratchLayout& layout) const;
 
  private:
+  void naming_op(const std::function<void()>& call) const;
   OpLabel* last_started() const { return reinterpret_cast<OpLabel*>(pinned_label_.get()); }
 
   Runtime& runtime_;
   int multiprocessors_;
   Buffer pinned_label_;
   Breadcrumb next_;
+  std::vector<const void*> caches_;
+  int32_t layer_ = OpLabel::kNoLayer;
   Buffer scratch_;
   int64_t scratch_bytes_ = 0;
 };

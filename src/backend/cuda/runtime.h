@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "backend/cuda/tensor_map.h"
 #include "ops/fabric.h"
 
 namespace shoal::cuda {
@@ -42,6 +43,8 @@ class Runtime {
   virtual Buffer allocate_pinned(int64_t bytes) = 0;
 
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  virtual TensorMap map(const BoxedArray& array) const = 0;  // Host work alone.
+  // The kernel may start before the last one ends, and must wait_for_earlier_kernels().
   virtual void launch(const Launch& launch) = 0;
   virtual std::unique_ptr<Fence> make_fence() = 0;
   // Records what `calls` queues without running it, and returns a function that queues it.

@@ -31,11 +31,26 @@ class EmulatedRuntime final : public Runtime {
   }
   int multiprocessors() const override { return multiprocessors_; }
 
-  Buffer allocate(int64_t bytes) override { return map(bytes, true); }
-  Buffer allocate_pinned(int64_t bytes) override { return map(bytes, false); }
+  Buffer allocate(int64_t bytes) override { return map_memory(bytes, true); }
+  Buffer allocate_pinned(int64_t bytes) override { return map_memory(bytes, false); }
 
   void copy(void* to, const void* from, int64_t bytes) override {
     enqueue([=] { std::memcpy(to, from, bytes); });
+  }
+
+  // Refuses what cuTensorMapEncodeTiled does.
+  TensorMap map(const BoxedArray& array) const override {
+    bool allowed = (reinterpret_cast<intptr_t>(array.data) | array.row_bytes) % 16 == 0;
+    for (const auto& [size, stride_bytes, box] : array.outer) {
+      allowed &= size >= 1 && size <= int64_t{1} << 32 && box >= 1 && box <= 256 &&
+                 stride_bytes % 16 == 0 && stride_bytes >= 0 && stride_bytes < int64_t{1} << 40;
+    }
+    if (!allowed)
+      throw failure("a tensor map has an address, size, stride or box that is not allowed");
+    TensorMap map{};
+    static_assert(sizeof(array) <= sizeof(map));
+    std::memcpy(map.opaque, &array, sizeof(array));
+    return map;
   }
 
   void launch(const Launch& launch) override {
@@ -44,9 +59,11 @@ class EmulatedRuntime final : public Runtime {
         z > 65535) {
       throw failure(fmt::format("a grid of {} x {} x {} blocks is not allowed", x, y, z));
     }
-    enqueue([this, launch, argument = std::vector(launch.argument.begin(), launch.argument.end())] {
-      run_grid(launch, argument.data());
-    });
+    // Aligned as its most demanding member may be.
+    std::vector<TensorMap> argument(
+        ceil_div(std::ssize(launch.argument), int64_t{sizeof(TensorMap)}));
+    std::memcpy(argument.data(), launch.argument.data(), launch.argument.size());
+    enqueue([this, launch, argument = std::move(argument)] { run_grid(launch, argument.data()); });
   }
 
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<QueueFence>(*this); }
@@ -90,7 +107,7 @@ class EmulatedRuntime final : public Runtime {
     int64_t position_ = 0;
   };
 
-  Buffer map(int64_t bytes, bool on_device) {
+  Buffer map_memory(int64_t bytes, bool on_device) {
     if (captured_) throw failure("memory was allocated during a capture");
     const int64_t usable = round_up(bytes, kPageBytes);
     auto* start = static_cast<std::byte*>(mmap(nullptr, usable + kPageBytes, PROT_NONE,

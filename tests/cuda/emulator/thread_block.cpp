@@ -26,9 +26,9 @@ namespace shoal::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int64_t kStackBytes = 16 * kKiB + 320;  // Uneven, to spread the stacks over cache sets.
+constexpr int64_t kStackBytes = 32 * kKiB + 320;  // Uneven, to spread the stacks over cache sets.
 constexpr int kSavedRegisters = 6;
-constexpr int64_t kSharedAlignment = 128;
+constexpr int64_t kSharedAlignment = kSwizzleBytes;
 
 }  // namespace
 
@@ -58,7 +58,11 @@ void ThreadBlock::run(const Grid& index, int threads, int shared_bytes,
     top[-2] = reinterpret_cast<void*>(&start_thread);
     threads_[i].stack_pointer = static_cast<void*>(top - 2 - kSavedRegisters);
     threads_[i].copies.clear();
+    threads_[i].wgmmas.clear();
+    threads_[i].began_wgmmas = false;
   }
+  warps_.assign(threads / kWarpSize, {});
+  barriers_.clear();
 
   running = this;
   turn_ = 0;
@@ -74,35 +78,52 @@ void ThreadBlock::start_thread() {
   ThreadBlock& block = current();
   (*block.body_)(block.shared_);
   if (!block.thread().copies.empty()) block.fault("a copy is still in flight at exit");
+  if (!block.thread().wgmmas.empty()) block.fault("a wgmma is still in flight at exit");
   block.arrive(Stop::kExit, nullptr);
   std::abort();  // Nothing resumes a thread that has ended.
 }
 
 void ThreadBlock::meet_warp(Collective collective, void* argument) {
-  lanes_[thread_ % kWarpSize] = argument;
+  warps_[turn_ / kWarpSize].lanes[thread_ % kWarpSize] = argument;
   arrive(Stop::kCollective, collective);
 }
 
 void ThreadBlock::meet_block() { arrive(Stop::kBarrier, nullptr); }
 
 void ThreadBlock::arrive(Stop stop, Collective collective) {
+  Warp& warp = warps_[turn_ / kWarpSize];
   const int lanes_before = turn_ % kWarpSize;
   if (lanes_before == 0) {
-    warp_stop_ = stop;
-    collective_ = collective;
-  } else if (stop != warp_stop_ || collective != collective_) {
+    warp.stop = stop;
+    warp.collective = collective;
+  } else if (stop != warp.stop || collective != warp.collective) {
     fault("lanes of one warp wait at different instructions");
   }
   if (lanes_before < kWarpSize - 1) return resume(turn_ + 1);
+  resume_a_warp();
+}
 
-  if (stop == Stop::kCollective) {
-    collective(lanes_);
-    return resume(turn_ - lanes_before);
+// The same one if it can go on, and else the next that can.
+void ThreadBlock::resume_a_warp() {
+  const int count = count_ / kWarpSize;
+  for (int i = 0; i < count; ++i) {
+    const int next = (turn_ / kWarpSize + i) % count;
+    Warp& warp = warps_[next];
+    if (warp.stop == Stop::kNone ||
+        (warp.stop == Stop::kCollective && warp.collective(warp.lanes))) {
+      return resume(next * kWarpSize);
+    }
   }
-  if (turn_ < kWarpSize) block_stop_ = stop;
-  if (stop != block_stop_) fault("one warp ends while another waits at a barrier");
-  if (turn_ + 1 < count_) return resume(turn_ + 1);
-  if (stop == Stop::kBarrier) return resume(0);
+  const auto stopped_at = [&](Stop stop) { return std::ranges::count(warps_, stop, &Warp::stop); };
+  if (stopped_at(Stop::kCollective) > 0) fault("a warp waits for a phase that cannot end");
+  if (stopped_at(Stop::kBarrier) == count) {
+    for (Warp& warp : warps_) warp.stop = Stop::kNone;
+    return resume(0);
+  }
+  if (stopped_at(Stop::kExit) < count) fault("one warp ends while another waits at a barrier");
+  for (const auto& [address, barrier] : barriers_) {
+    if (!barrier.copies.empty()) fault("a copy is still in flight at exit");
+  }
   shoal_switch_stack(&thread().stack_pointer, host_stack_pointer_);
 }
 

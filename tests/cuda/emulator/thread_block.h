@@ -2,26 +2,20 @@
 
 // Runs a block's threads as fibers on one host thread.
 //
-// A warp runs alone from one barrier to the next, and successive blocks take their threads in
-// opposite orders. So code that lacks a barrier reads stale data here every time, not rarely.
-// Shared memory starts as NaN.
+// A warp runs alone until it has to wait, and successive blocks take their threads in opposite
+// orders. So code that lacks a barrier reads stale data here every time, not rarely. Shared memory
+// starts as NaN.
 
 #include <array>
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "backend/cuda/runtime.h"
+#include "cuda/emulator/in_flight.h"
 
 namespace shoal::cuda {
-
-// One asynchronous copy that has not landed. With no source it writes zeros.
-struct PendingCopy {
-  void* to = nullptr;
-  const void* from = nullptr;
-  int bytes = 0;
-  int group = 0;
-};
 
 class ThreadBlock {
  public:
@@ -29,9 +23,13 @@ class ThreadBlock {
     void* stack_pointer = nullptr;
     std::vector<PendingCopy> copies;
     int open_group = 0;
+    std::vector<PendingWgmma> wgmmas;
+    int open_wgmma_group = 0;
+    bool began_wgmmas = false;
   };
   using LaneArguments = std::array<void*, kWarpSize>;
-  using Collective = void (*)(const LaneArguments& lanes);
+  // It may say that the warp must wait, and is then asked again after other warps have run.
+  using Collective = bool (*)(const LaneArguments& lanes);
 
   ThreadBlock();
 
@@ -44,6 +42,8 @@ class ThreadBlock {
   const Grid& index() const { return index_; }
   int thread_index() const { return thread_; }
   Thread& thread() { return threads_[thread_]; }
+  std::span<std::byte> shared() const { return {shared_, static_cast<size_t>(shared_bytes_)}; }
+  std::map<const void*, BarrierState>& barriers() { return barriers_; }
 
   // Waits until all 32 lanes have named the same `collective`, and runs it once.
   void meet_warp(Collective collective, void* argument);
@@ -52,10 +52,17 @@ class ThreadBlock {
   [[noreturn]] void fault(const char* problem);
 
  private:
-  enum class Stop { kCollective, kBarrier, kExit };
+  enum class Stop { kNone, kCollective, kBarrier, kExit };
+
+  struct Warp {
+    Stop stop = Stop::kNone;
+    Collective collective = nullptr;
+    LaneArguments lanes{};
+  };
 
   [[noreturn]] static void start_thread();
   void arrive(Stop stop, Collective collective);
+  void resume_a_warp();
   void resume(int turn);
 
   // Kernels name their thread through functions that take no argument.
@@ -64,6 +71,8 @@ class ThreadBlock {
   std::vector<std::byte> stacks_;
   std::vector<std::byte> shared_memory_;
   std::vector<Thread> threads_;
+  std::vector<Warp> warps_;  // In their order of turns.
+  std::map<const void*, BarrierState> barriers_;
   void* host_stack_pointer_ = nullptr;
 
   const std::function<void(void*)>* body_ = nullptr;
@@ -74,12 +83,19 @@ class ThreadBlock {
   bool reversed_ = false;
   int turn_ = 0;  // The running thread's place in the order.
   int thread_ = 0;
-
-  Stop warp_stop_{};
-  Stop block_stop_{};
-  Collective collective_ = nullptr;
-  LaneArguments lanes_{};
   const char* problem_ = nullptr;
 };
+
+// Runs `Instruction::run` on the whole warp's instructions, and returns this lane's.
+template <class Instruction>
+Instruction with_warp(Instruction mine) {
+  ThreadBlock::current().meet_warp(Instruction::run, &mine);
+  return mine;
+}
+
+template <class Instruction>
+Instruction& of_lane(const ThreadBlock::LaneArguments& lanes, int lane) {
+  return *static_cast<Instruction*>(lanes[lane]);
+}
 
 }  // namespace shoal::cuda

@@ -80,23 +80,11 @@ void launch_passes(Queue& queue, const Attention& op, const AttentionScratch& la
                 [&](const TokenPass& pass) { launch_pass<Kernel>(queue, op, pass, layout); });
 }
 
-template <class Form, template <class, int> class Loader>
-using WideKernel = FlashKernel<Form, Loader, Form::kWideRowWarps, Form::kWideColumnWarps>;
-
-// When no tile would have more than 16 rows, four warps share them.
-template <class Form, template <class, int> class Loader>
-void launch_narrow_or_wide(Queue& queue, const Attention& op, const AttentionScratch& layout) {
-  const int64_t tokens = op.selected.data != nullptr ? 1 : op.sequences.max_tokens;
-  if (tokens * op.query.shape[1] / op.kv_heads <= 16) {
-    return launch_passes<FlashKernel<Form, Loader, 1, 4>>(queue, op, layout);
-  }
-  launch_passes<WideKernel<Form, Loader>>(queue, op, layout);
-}
-
 template <class Form>
 void launch_form(Queue& queue, const Attention& op, const AttentionScratch& layout) {
-  if (op.cache.type == DType::kFp8) return launch_narrow_or_wide<Form, Fp8Keys>(queue, op, layout);
-  launch_narrow_or_wide<Form, Bf16Keys>(queue, op, layout);
+  if (op.cache.type == DType::kFp8)
+    return launch_passes<FlashKernel<Form, Fp8Keys>>(queue, op, layout);
+  launch_passes<FlashKernel<Form, Bf16Keys>>(queue, op, layout);
 }
 
 }  // namespace
@@ -110,7 +98,7 @@ void launch_attention(Queue& queue, const Attention& attention, const AttentionS
     case AttentionForm::kMlaAbsorbed:
       return launch_form<AbsorbedMlaForm>(queue, attention, layout);
     case AttentionForm::kMlaExpanded:
-      return launch_passes<WideKernel<ExpandedMlaForm, Bf16Keys>>(queue, attention, layout);
+      return launch_passes<FlashKernel<ExpandedMlaForm, Bf16Keys>>(queue, attention, layout);
   }
 }
 

@@ -2,15 +2,18 @@
 
 // Attention with a running softmax, for every form in forms.cuh.
 //
-// A block takes a tile of one sequence's rows, one KV head and one split of the keys. Its queries
-// stay in shared memory while keys stream through it, 64 at a time. Each row of warps owns
-// 16 rows. Several warps in a row share the keys for the scores, trade maxima and weights through
-// shared memory, and share the columns for the values.
+// A block takes a tile of one sequence's rows, one KV head and one split of the keys. Its first
+// warpgroup streams keys through a ring of stages, 64 at a time. Two more multiply with wgmma, each
+// for 64 rows of its own, so that one's softmax runs beside the other's products.
+//
+// The absorbed form's 512 values a row are more than a warpgroup's registers hold. There the two
+// share 64 rows and take half the values each: the leader computes the softmax, and hands its
+// terms to the follower, thread to thread.
 //
 // Keys that no row of the block may see are never read, since they may be NaN. Key tiles start at
 // multiples of 64, a row's own position decides which of them each split has, and a tile that a row
 // cannot see changes none of its bits. So a row's result depends on its position and the number of
-// splits alone, whatever the block's shape.
+// splits alone, whatever other rows the block has.
 //
 // In sparse attention each token is a sequence of its own, whose keys are the selected positions.
 
@@ -19,6 +22,8 @@
 
 #include "backend/cuda/attention/key_loaders.cuh"
 #include "backend/cuda/attention/query_tiles.cuh"
+#include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/kernel/ring.cuh"
 
 namespace shoal::cuda {
 
@@ -29,20 +34,24 @@ struct Partials {
   float* log_sums = nullptr;  // [tokens, heads, splits], base 2; -infinity if a split is empty
 };
 
-template <class Form, template <class, int> class Loader, int RowWarps, int ColumnWarps>
+template <class Form, template <class> class Loader>
 struct FlashKernel {
-  static constexpr int kThreads = RowWarps * ColumnWarps * kWarpSize;
-  static constexpr int kRows = RowWarps * 16;
+  static constexpr int kMultipliers = 2;
+  static constexpr int kThreads = (1 + kMultipliers) * kWarpgroupSize;
   static constexpr int kValueWidth = Form::kValuePanels * kPanelValues;
-  static constexpr int kWarpKeys = kTileKeys / ColumnWarps;
-  static constexpr int kWarpValues = kValueWidth / ColumnWarps;
-  static constexpr int kKeySteps = kTileKeys / 16;
-  static constexpr bool kSharesRows = ColumnWarps > 1;
+  static constexpr bool kSharesRows = kValueWidth > 256;
+  static constexpr int kRows = kSharesRows ? kWarpgroupRows : kMultipliers * kWarpgroupRows;
+  static constexpr int kStages = kSharesRows ? 2 : 4;
+  static constexpr int kQuerySteps = Form::kKeyPanels * kPanelSteps;
+  // A multiplier's values are kParts sums side by side.
+  static constexpr int kOwnValues = kSharesRows ? kValueWidth / kMultipliers : kValueWidth;
+  static constexpr int kPartValues = kOwnValues < 128 ? kOwnValues : 128;
+  static constexpr int kParts = kOwnValues / kPartValues;
 
-  using Keys = Loader<Form, kThreads>;
+  using Keys = Loader<Form>;
   using Stage = KeyStage<Form>;
-  using Scores = float[kWarpKeys / 8][4];
-  using Weights = uint32_t[kKeySteps][4];  // A operands: a whole tile's softmax terms, in BF16
+  using Turn = Ring<kStages>::Turn;
+  using HeldQueries = uint32_t[kSharesRows ? 1 : kQuerySteps][4];  // Where registers allow.
 
   struct alignas(8) KeyRange {
     int32_t first;
@@ -54,20 +63,25 @@ struct FlashKernel {
     KeyRange keys;
   };
 
+  struct Handover {
+    Chunk terms[kKeySteps][kWarpgroupSize];
+    float shrink[2][kWarpgroupSize];
+    Ring<1> ring;
+  };
+
   struct Shared {
     Panel<kRows> query[Form::kKeyPanels];
-    Keys keys;
-    Panel<kSharesRows ? kRows : 1> weights;
-    float maxima[ColumnWarps][kRows];
+    Stage stages[kStages];
+    Ring<kStages> ring;
+    Handover handover;
     Task task;  // Here these two take no registers.
     KeyRange ranges[kRows];
   };
 
-  // A thread holds parts of two rows. Register i of a sum belongs to its row i / 2.
   struct Running {
     float maximum[2];
-    float total[4];
-    float values[kWarpValues / 8][4];
+    float total[2];
+    float values[kParts][kPartValues / 2];
   };
 
   Attention op;  // Its rows are those of the pass.
@@ -79,39 +93,33 @@ struct FlashKernel {
   SHOAL_DEVICE void run(Shared& shared) const {
     if (warp_index() == 0) {
       const Task found = find_task();
-      if (lane_index() == 0) shared.task = found;
+      if (lane_index() == 0) {
+        shared.task = found;
+        shared.ring.init(kWarpgroupSize, live_multipliers(found));
+        shared.handover.ring.init(kWarpgroupSize, 1);
+      }
+      for (int row = lane_index(); row < kRows; row += kWarpSize) {
+        shared.ranges[row] = keys_of(found, row);
+      }
     }
     sync_block();
-    const Task& task = shared.task;
-    if (task.rows == 0) return;
-    if (thread_index() < kRows) shared.ranges[thread_index()] = keys_of(task, thread_index());
-    if (task.keys.first < task.keys.end) {
-      load_queries(shared, task);
-      load_keys(shared, 0, task.keys.first);
+    if (shared.task.rows == 0) return;
+    const int multiplier = warpgroup_index() - 1;
+    if (multiplier < 0) {
+      shrink_registers<88>();
+      load(shared);
+    } else {
+      grow_registers<208>();
+      if (kSharesRows && multiplier == 1) return follow(shared);
+      if (multiplier < live_multipliers(shared.task)) lead(shared, multiplier * kWarpgroupRows);
     }
-    // Where warps share rows, the branch would cost the widest block registers that it lacks.
-    const bool warp_is_live = kSharesRows || warp_row() < task.rows;
-    Running running{{-kInfinity, -kInfinity}, {}, {}};
-
-    for (int32_t key = task.keys.first, turn = 0; key < task.keys.end;
-         key += kTileKeys, turn ^= 1) {
-      Stage& stage = shared.keys.finish(turn);
-      if (key + kTileKeys < task.keys.end) load_keys(shared, turn ^ 1, key + kTileKeys);
-
-      Scores scores = {};
-      if (warp_is_live) multiply_keys(shared, stage, scores);
-      scale_and_mask(shared, scores, key);
-      Weights weights;
-      softmax_step(shared, scores, running, weights);
-      if (warp_is_live) multiply_values(stage, weights, running);
-    }
-    store(task, running);
   }
 
-  static SHOAL_DEVICE int warp_row() { return warp_index() / ColumnWarps * 16; }
-  static SHOAL_DEVICE int warp_column() { return warp_index() % ColumnWarps; }
+  static SHOAL_DEVICE int live_multipliers(const Task& task) {
+    return kSharesRows || task.rows > kWarpgroupRows ? 2 : 1;
+  }
   static SHOAL_DEVICE int row_of(int half) {
-    return warp_row() + place_in_sum(lane_index(), 2 * half).row;
+    return place_in_wide_sum(thread_in_warpgroup(), 2 * half).row;
   }
 
   // Those of this block's split. Both ends rise with the row.
@@ -146,9 +154,24 @@ struct FlashKernel {
     return {tile, {keys_of(tile, 0).first, keys_of(tile, tile.rows - 1).end}};
   }
 
-  SHOAL_DEVICE void load_queries(Shared& shared, const Task& task) const {
-    using Fill = PanelFill<kRows, kThreads>;
-    SHOAL_UNROLL
+  SHOAL_DEVICE void load(Shared& shared) const {
+    const KeyRange keys = shared.task.keys;
+    if (keys.first < keys.end) load_queries(shared);  // They arrive with the first tile.
+    Turn turn;
+    for (int32_t key = keys.first; key < keys.end; key += kTileKeys, turn.advance()) {
+      KeyPlaces places;
+      find_keys(shared.task, key, places);
+      Barrier& filled = shared.ring.acquire(turn);
+      Keys::load(op, places, keys.end - key, shared.stages[turn.stage], filled);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  SHOAL_DEVICE void load_queries(Shared& shared) const {
+    using Fill = PanelFill<kRows, kWarpgroupSize>;
+    const Task& task = shared.task;
+    SHOAL_UNROLL_BY(1)
     for (int round = 0; round < Fill::kRounds; ++round) {
       const int row = Fill::row(round);
       const int live = row < task.rows ? row : 0;
@@ -161,153 +184,172 @@ struct FlashKernel {
     }
   }
 
-  SHOAL_DEVICE void load_keys(Shared& shared, int turn, int32_t first_key) const {
-    const Task& task = shared.task;
+  SHOAL_DEVICE void find_keys(const Task& task, int32_t first_key, KeyPlaces& places) const {
     const PageId* pages = op.sequences.pages.data + task.sequence.first_page;
     // Unsigned 32-bit values let the compiler narrow slot_of's division.
     const auto page_size = static_cast<uint32_t>(op.cache.shape[1]);
-    const int rows = task.keys.end - first_key;
-    shared.keys.start(op, turn, rows, [&](int row) {
-      const int32_t key = first_key + (row < rows ? row : 0);
+    SHOAL_UNROLL
+    for (int round = 0; round < KeyFill::kRounds; ++round) {
+      const int32_t wanted = first_key + KeyFill::row(round);
+      const int32_t key = wanted < task.keys.end ? wanted : first_key;
       const auto position = static_cast<uint32_t>(
           op.selected.data != nullptr ? op.selected[task.sequence.first_token][key] : key);
       const int64_t first = slot_of(pages, page_size, position) * op.cache.shape[2];
-      return KeyPlace{op.cache.data + first * Keys::kValueBytes, position, block_index().z};
-    });
-  }
-
-  static SHOAL_DEVICE void multiply_keys(Shared& shared, Stage& stage, Scores& scores) {
-    SHOAL_UNROLL
-    for (int panel = 0; panel < Form::kKeyPanels; ++panel) {
-      SHOAL_UNROLL
-      for (int step = 0; step < kPanelSteps; ++step) {
-        uint32_t a[4];
-        shared.query[panel].load_a(a, warp_row(), step);
-        SHOAL_UNROLL
-        for (int n = 0; n < kWarpKeys / 8; n += 2) {
-          uint32_t b[4];
-          stage[panel].load_two_b(b, warp_column() * kWarpKeys + n * 8, step);
-          mma_bf16(scores[n], a, b[0], b[1]);
-          mma_bf16(scores[n + 1], a, b[2], b[3]);
-        }
-      }
+      places[round] = {op.cache.data + first * Keys::kValueBytes, position, block_index().z};
     }
   }
 
-  SHOAL_DEVICE void scale_and_mask(const Shared& shared, Scores& scores, int32_t first_key) const {
-    int32_t ends[2];
-    SHOAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const KeyRange range = shared.ranges[row_of(half)];
-      ends[half] = first_key >= range.first ? range.end : 0;
+  SHOAL_DEVICE void lead(Shared& shared, int first_row) const {
+    const KeyRange keys = shared.task.keys;
+    Running running{{-kInfinity, -kInfinity}, {}, {}};
+    Turn turn;
+    Ring<1>::Turn handover;
+    HeldQueries queries = {};
+    if (!kSharesRows && keys.first < keys.end) {
+      shared.ring.wait_until_filled(turn);
+      hold_queries(shared, first_row, queries);
     }
-    const float scale = op.softmax_scale * std::numbers::log2e_v<float>;
-    SHOAL_UNROLL
-    for (int n = 0; n < kWarpKeys / 8; ++n) {
+    for (int32_t key = keys.first; key < keys.end; key += kTileKeys, turn.advance()) {
+      Stage& stage = wait_for_stage(shared, turn);
+      Scores scores;
+      multiply_keys(shared, queries, stage, scores);
+      int32_t ends[2];
       SHOAL_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int32_t key =
-            first_key + warp_column() * kWarpKeys + n * 8 + place_in_sum(lane_index(), i).column;
-        scores[n][i] = key < ends[i / 2] ? scores[n][i] * scale : -kInfinity;
+      for (int half = 0; half < 2; ++half) {
+        const KeyRange range = shared.ranges[first_row + row_of(half)];
+        ends[half] = key >= range.first ? range.end - key : 0;
       }
+      scale_and_mask(scores, op.softmax_scale * std::numbers::log2e_v<float>, ends);
+      TileWeights weights;
+      weigh(scores, running.maximum, weights);
+      if constexpr (kSharesRows) hand_over(shared.handover, handover, weights);
+      add_values(stage, 0, weights, running);
+      shared.ring.release(turn);
     }
+    store(shared.task, first_row, 0, running);
   }
 
-  // Raises `maximum` to each row's largest score in this tile.
-  static SHOAL_DEVICE void raise_maxima(Shared& shared, const Scores& scores, float (&maximum)[2]) {
-    SHOAL_UNROLL
-    for (int n = 0; n < kWarpKeys / 8; ++n) {
-      SHOAL_UNROLL
-      for (int i = 0; i < 4; ++i) maximum[i / 2] = fmaxf(maximum[i / 2], scores[n][i]);
+  SHOAL_DEVICE void follow(Shared& shared) const {
+    const KeyRange keys = shared.task.keys;
+    Running running{};
+    Turn turn;
+    Ring<1>::Turn handover;
+    for (int32_t key = keys.first; key < keys.end; key += kTileKeys, turn.advance()) {
+      TileWeights weights;
+      take_over(shared.handover, handover, weights);
+      add_values(wait_for_stage(shared, turn), kOwnValues, weights, running);
+      shared.ring.release(turn);
     }
-    SHOAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      maximum[half] = warp_reduce<4>(maximum[half], Max());
-      if (kSharesRows && lane_index() % 4 == 0) {
-        shared.maxima[warp_column()][row_of(half)] = maximum[half];
-      }
-    }
-    if constexpr (kSharesRows) {
-      sync_block();
-      SHOAL_UNROLL
-      for (const auto& of_warp : shared.maxima) {
-        maximum[0] = fmaxf(maximum[0], of_warp[row_of(0)]);
-        maximum[1] = fmaxf(maximum[1], of_warp[row_of(1)]);
-      }
-    }
+    store(shared.task, 0, kOwnValues, running);
   }
 
-  // Turns scores into weights, and rescales the running sums to the new maxima.
-  static SHOAL_DEVICE void softmax_step(Shared& shared, const Scores& scores, Running& running,
-                                        Weights& weights) {
-    const float before[2] = {running.maximum[0], running.maximum[1]};
-    raise_maxima(shared, scores, running.maximum);
-    SHOAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int i = 2 * half;
-      // A row may have seen no key yet, and -infinity minus itself is NaN.
-      const float base = running.maximum[half] == -kInfinity ? 0 : running.maximum[half];
-      const float shrink = fast_exp2(before[half] - base);
-      running.total[i] *= shrink;
-      SHOAL_UNROLL
-      for (auto& values : running.values) {
-        values[i] *= shrink;
-        values[i + 1] *= shrink;
-      }
-      SHOAL_UNROLL
-      for (int n = 0; n < kWarpKeys / 8; ++n) {
-        const uint32_t pair =
-            pack_bf16(fast_exp2(scores[n][i] - base), fast_exp2(scores[n][i + 1] - base));
-        if constexpr (kSharesRows) {
-          const int chunk = warp_column() * (kWarpKeys / 8) + n;
-          shared.weights.at(row_of(half), chunk).words[lane_index() % 4] = pair;
-        } else {
-          weights[n / 2][n % 2 * 2 + half] = pair;  // Two sums side by side lie as one A operand.
-        }
-      }
-    }
-    if constexpr (kSharesRows) {
-      sync_block();
-      SHOAL_UNROLL
-      for (int step = 0; step < kKeySteps; ++step) {
-        shared.weights.load_a(weights[step], warp_row(), step);
-      }
-    }
+  static SHOAL_DEVICE Stage& wait_for_stage(Shared& shared, Turn turn) {
+    shared.ring.wait_until_filled(turn);
+    fence_async_proxy();
+    return shared.stages[turn.stage];
   }
 
-  static SHOAL_DEVICE void multiply_values(Stage& stage, const Weights& weights, Running& running) {
-    constexpr uint32_t kTwoOnes = 0x3F803F80;
+  static SHOAL_DEVICE void hand_over(Handover& to, Ring<1>::Turn& turn,
+                                     const TileWeights& weights) {
+    const int mine = thread_in_warpgroup();
+    Barrier& filled = to.ring.acquire(turn);
     SHOAL_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
-      // A column of ones sums the weights as they were rounded, in the same order in any block.
-      mma_bf16(running.total, weights[step], kTwoOnes, kTwoOnes);
+      const auto& terms = weights.terms[step];
+      to.terms[step][mine] = {{terms[0], terms[1], terms[2], terms[3]}};
+    }
+    to.shrink[0][mine] = weights.shrink[0];
+    to.shrink[1][mine] = weights.shrink[1];
+    arrive(filled);
+    turn.advance();
+  }
+
+  static SHOAL_DEVICE void take_over(Handover& from, Ring<1>::Turn& turn, TileWeights& weights) {
+    const int mine = thread_in_warpgroup();
+    from.ring.wait_until_filled(turn);
+    SHOAL_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+      const Chunk terms = from.terms[step][mine];
       SHOAL_UNROLL
-      for (int n = 0; n < kWarpValues / 8; n += 2) {
-        const int column_step = (warp_column() * kWarpValues + n * 8) / 16;
-        uint32_t b[4];
-        stage[Form::kFirstValuePanel + column_step / kPanelSteps].load_two_b_transposed(
-            b, step * 16, column_step % kPanelSteps);
-        mma_bf16(running.values[n], weights[step], b[0], b[1]);
-        mma_bf16(running.values[n + 1], weights[step], b[2], b[3]);
-      }
+      for (int i = 0; i < 4; ++i) weights.terms[step][i] = terms.words[i];
+    }
+    weights.shrink[0] = from.shrink[0][mine];
+    weights.shrink[1] = from.shrink[1][mine];
+    from.ring.release(turn);
+    turn.advance();
+  }
+
+  static SHOAL_DEVICE void hold_queries(Shared& shared, int first_row, HeldQueries& queries) {
+    const int row = first_row + thread_in_warpgroup() / kWarpSize * 16;
+    SHOAL_UNROLL
+    for (int step = 0; step < static_cast<int>(std::extent_v<HeldQueries>); ++step) {
+      shared.query[step / kPanelSteps].load_a(queries[step], row, step % kPanelSteps);
     }
   }
 
-  SHOAL_DEVICE void store(const Task& task, const Running& running) const {
+  static SHOAL_DEVICE void multiply_keys(Shared& shared, const HeldQueries& queries, Stage& stage,
+                                         Scores& scores) {
+    begin_wgmmas();
+    const Descriptor keys = stage[0].operand();
+    SHOAL_UNROLL
+    for (int step = 0; step < kQuerySteps; ++step) {
+      const int offset =
+          step / kPanelSteps * int{sizeof(stage[0])} + step % kPanelSteps * kStepBytes;
+      if constexpr (kSharesRows) {
+        static_assert(kRows == kTileKeys);
+        wgmma_bf16(scores, shared.query[0].operand() + offset, keys + offset, step > 0);
+      } else {
+        wgmma_bf16(scores, queries[step], keys + offset, step > 0);
+      }
+    }
+    commit_wgmmas();
+    wait_for_wgmmas<0>();
+    pin(scores);
+  }
+
+  static SHOAL_DEVICE void add_values(Stage& stage, int first_value, TileWeights& weights,
+                                      Running& running) {
+    add_to_totals(weights, running.total);
+    SHOAL_UNROLL
+    for (auto& values : running.values) {
+      SHOAL_UNROLL
+      for (int i = 0; i < kPartValues / 2; ++i) values[i] *= weights.shrink[i / 2 % 2];
+    }
+    pin(weights.terms);
+    pin(running.values);
+    begin_wgmmas();
+    SHOAL_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+      SHOAL_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const int value = first_value + part * kPartValues;
+        const auto& panel = stage[Form::kFirstValuePanel + value / kPanelValues];
+        wgmma_bf16<true>(running.values[part], weights.terms[step],
+                         panel.transposed_operand(step * 16), true);
+      }
+    }
+    commit_wgmmas();
+    wait_for_wgmmas<0>();
+    pin(running.values);
+  }
+
+  SHOAL_DEVICE void store(const Task& task, int first_row, int first_value,
+                          const Running& running) const {
     SHOAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = row_of(half);
+      const float total = warp_reduce<4>(running.total[half], Sum());
+      const int row = first_row + row_of(half);
       if (row >= task.rows) continue;
-      const int i = 2 * half;
-      const float total = running.total[i];
       const float inverse = total == 0 ? 0 : 1 / total;
-      const int column = warp_column() * kWarpValues + place_in_sum(lane_index(), i).column;
+      const int column = first_value + place_in_wide_sum(lane_index(), 0).column;
       const auto write = [&](auto* to) {
+        to += column;
         SHOAL_UNROLL
-        for (int n = 0; n < kWarpValues / 8; ++n) {
-          const int offset = column + n * 8;
-          store_pair(to + offset, running.values[n][i] * inverse,
-                     running.values[n][i + 1] * inverse);
+        for (const auto& values : running.values) {
+          SHOAL_UNROLL
+          for (int i = 2 * half; i < kPartValues / 2; i += 4, to += 8) {
+            store_pair(to, values[i] * inverse, values[i + 1] * inverse);
+          }
         }
       };
       if (partials.splits == 1) {

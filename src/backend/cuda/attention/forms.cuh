@@ -2,8 +2,8 @@
 
 // Where each form of attention finds a position's key and value, in panels of 64 BF16 values.
 // The first kKeyPanels are the key; the value is the kValuePanels from kFirstValuePanel.
-// A wide block has kWideRowWarps x kWideColumnWarps warps. In an FP8 cache, a KV head has
-// kVectors vectors of kVectorWidth codes, and any panel after those is plain.
+// In an FP8 cache, a KV head has kVectors vectors of kVectorWidth codes, and any panel after those
+// is plain.
 
 #include "backend/cuda/attention/attention.h"
 #include "simt.h"
@@ -28,8 +28,6 @@ struct GqaForm {
   static constexpr int kPanels = 2 * kKeyPanels;
   static constexpr int kVectors = 2;
   static constexpr int kVectorWidth = Width;
-  static constexpr int kWideRowWarps = 8;
-  static constexpr int kWideColumnWarps = 1;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& op, const KeyPlace& key, int panel) {
     const int64_t head = key.kv_head + (panel < kKeyPanels ? 0 : op.kv_heads);
@@ -37,8 +35,7 @@ struct GqaForm {
   }
 };
 
-// The value is the latent part of the key, so it is loaded once. It is too wide for one warp's
-// registers, so warps also split it by columns.
+// The value is the latent part of the key, so it is loaded once.
 struct AbsorbedMlaForm {
   static constexpr int kKeyPanels = (kMlaLatent + kMlaRope) / kPanelValues;
   static constexpr int kValuePanels = kMlaLatent / kPanelValues;
@@ -46,8 +43,6 @@ struct AbsorbedMlaForm {
   static constexpr int kPanels = kKeyPanels;
   static constexpr int kVectors = 1;
   static constexpr int kVectorWidth = kMlaLatent;
-  static constexpr int kWideRowWarps = 4;
-  static constexpr int kWideColumnWarps = 2;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& /*op*/, const KeyPlace& key, int panel) {
     return key.values() + panel * kPanelValues;
@@ -61,8 +56,6 @@ struct ExpandedMlaForm {
   static constexpr int kValuePanels = kMlaValue / kPanelValues;
   static constexpr int kFirstValuePanel = kKeyPanels;
   static constexpr int kPanels = kKeyPanels + kValuePanels;
-  static constexpr int kWideRowWarps = 8;
-  static constexpr int kWideColumnWarps = 1;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& op, const KeyPlace& key, int panel) {
     if (panel == kRopePanel) return key.values() + kMlaLatent;

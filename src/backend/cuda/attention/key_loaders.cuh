@@ -1,8 +1,10 @@
 #pragma once
 
-// How a tile of keys reaches shared memory as BF16 panels, while the last tile is being used.
-// start() begins a tile's copies, and finish() waits for them and is a barrier. `place(row)` gives
-// a row's KeyPlace. Rows from `rows` on are not read, and become zero.
+// How a block's first warpgroup brings a tile of keys to shared memory as BF16 panels. Pages may
+// have any size and sparse keys lie anywhere, so rows are copied one by one and not by the TMA.
+//
+// `places` are those of this thread's rows. Rows from `rows` on are not read, and become zero.
+// Each thread arrives at `filled` once, after these copies and its earlier ones.
 
 #include "backend/cuda/attention/forms.cuh"
 #include "backend/cuda/attention/tiling.h"
@@ -13,107 +15,92 @@ namespace shoal::cuda {
 
 template <class Form>
 using KeyStage = Panel<kTileKeys>[Form::kPanels];
+using KeyFill = PanelFill<kTileKeys, kWarpgroupSize>;
+using KeyPlaces = KeyPlace[KeyFill::kRounds];
 
-// Copies land in two stages by turns.
-template <class Form, int Threads>
-class Bf16Keys {
- public:
+template <class Form>
+struct Bf16Keys {
   static constexpr int kValueBytes = 2;
 
-  SHOAL_DEVICE void start(const Attention& op, int turn, int rows, const auto& place) {
-    KeyPlace keys[Fill::kRounds];
+  static SHOAL_DEVICE void load(const Attention& op, const KeyPlaces& places, int rows,
+                                KeyStage<Form>& stage, Barrier& filled) {
+    const int column = KeyFill::chunk() * kVector;
     SHOAL_UNROLL
-    for (int round = 0; round < Fill::kRounds; ++round) keys[round] = place(Fill::row(round));
-    SHOAL_UNROLL
-    for (int round = 0; round < Fill::kRounds; ++round) {
-      const int row = Fill::row(round);
-      const int column = Fill::chunk() * kVector;
+    for (int round = 0; round < KeyFill::kRounds; ++round) {
+      const int row = KeyFill::row(round);
       SHOAL_UNROLL
       for (int panel = 0; panel < Form::kPanels; ++panel) {
-        copy_async<kChunkBytes>(&stages_[turn][panel].at(row, Fill::chunk()),
-                                Form::panel(op, keys[round], panel) + column, row < rows);
+        copy_async<kChunkBytes>(&stage[panel].at(row, KeyFill::chunk()),
+                                Form::panel(op, places[round], panel) + column, row < rows);
       }
     }
-    commit_copies();
+    arrive_after_copies(filled);
   }
-
-  SHOAL_DEVICE KeyStage<Form>& finish(int turn) {
-    wait_for_copies<0>();
-    sync_block();  // This stage is whole, and the other is free.
-    return stages_[turn];
-  }
-
- private:
-  using Fill = PanelFill<kTileKeys, Threads>;
-
-  KeyStage<Form> stages_[2];
 };
 
-// Copies land as they are, and are widened into the one stage.
-template <class Form, int Threads>
-class Fp8Keys {
- public:
+// A chunk of codes lands in the first of the two chunks that it widens to, and the thread that
+// copied it widens it there. So a whole tile is in flight at once, with no memory of its own.
+template <class Form>
+struct Fp8Keys {
   static constexpr int kValueBytes = 1;
-
-  SHOAL_DEVICE void start(const Attention& op, int /*turn*/, int rows, const auto& place) {
-    const Fp8Entry layout{int64_t{Form::kVectors} * op.kv_heads, Form::kVectorWidth};
-    SHOAL_UNROLL_BY(1)
-    for (int round = 0; round < Fill::kRounds; ++round) {
-      const int row = Fill::row(round);
-      const KeyPlace key = place(row);
-      const auto vector_of = [&](int panel) {
-        return key.kv_head + int64_t{panel / kVectorPanels} * op.kv_heads;
-      };
-      SHOAL_UNROLL
-      for (int pair = 0; pair < kCodePanels; pair += 2) {
-        const int panel = pair + Fill::chunk() / 4;
-        const int64_t first = Fill::chunk() % 4 * int64_t{kChunkBytes};
-        const int64_t offset =
-            vector_of(panel) * Form::kVectorWidth + panel % kVectorPanels * kPanelValues + first;
-        copy_async<kChunkBytes>(&codes_[panel][row][first], key.entry + offset, row < rows);
-      }
-      if (const int panel = Fill::chunk(); panel < kCodePanels) {
-        const int64_t run = panel % kVectorPanels * kPanelValues / kFp8Block;
-        copy_async<4>(&scales_[row][panel], key.entry + layout.scale_offset(vector_of(panel), run),
-                      row < rows);
-      }
-      if constexpr (kHasPlain) {
-        const int64_t offset = layout.plain_offset() + int64_t{Fill::chunk()} * kChunkBytes;
-        copy_async<kChunkBytes>(&plain_.at(row, Fill::chunk()), key.entry + offset, row < rows);
-      }
-    }
-    commit_copies();
-  }
-
-  SHOAL_DEVICE KeyStage<Form>& finish(int /*turn*/) {
-    wait_for_copies<0>();
-    sync_block();  // The copies are whole, and the stage is free.
-    const int chunk = Fill::chunk();
-    SHOAL_UNROLL_BY(1)
-    for (int round = 0; round < Fill::kRounds; ++round) {
-      const int row = Fill::row(round);
-      SHOAL_UNROLL_BY(2)
-      for (int panel = 0; panel < kCodePanels; ++panel) {
-        stage_[panel].at(row, chunk) =
-            widen_codes(&codes_[panel][row][int64_t{chunk} * kVector], scales_[row][panel]);
-      }
-      if constexpr (kHasPlain) stage_[kCodePanels].at(row, chunk) = plain_.at(row, chunk);
-    }
-    sync_block();  // And now the reverse.
-    return stage_;
-  }
-
- private:
-  using Fill = PanelFill<kTileKeys, Threads>;
   static constexpr int kVectorPanels = Form::kVectorWidth / kPanelValues;
   static constexpr int kCodePanels = Form::kVectors * kVectorPanels;
-  static constexpr bool kHasPlain = Form::kPanels > kCodePanels;
-  static_assert(kCodePanels % 2 == 0 && kCodePanels <= kPanelChunks);
+  static constexpr int kPairs = kCodePanels / 2;  // A row's eight threads cover two panels.
+  static_assert(kCodePanels % 2 == 0);
 
-  KeyStage<Form> stage_;
-  Panel<kHasPlain ? kTileKeys : 1> plain_;
-  Fp8 codes_[kCodePanels][kTileKeys][kPanelValues];
-  float scales_[kTileKeys][kCodePanels];
+  static SHOAL_DEVICE int panel_of(int pair) { return 2 * pair + KeyFill::chunk() / 4; }
+  static SHOAL_DEVICE int first_chunk() { return KeyFill::chunk() % 4 * 2; }
+
+  static SHOAL_DEVICE void load(const Attention& op, const KeyPlaces& places, int rows,
+                                KeyStage<Form>& stage, Barrier& filled) {
+    float scales[KeyFill::kRounds][kPairs];
+    SHOAL_UNROLL
+    for (int round = 0; round < KeyFill::kRounds; ++round) {
+      const int row = KeyFill::row(round);
+      start_row(op, places[round], row, row < rows, stage, scales[round]);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    SHOAL_UNROLL
+    for (int round = 0; round < KeyFill::kRounds; ++round) {
+      SHOAL_UNROLL
+      for (int pair = 0; pair < kPairs; ++pair) {
+        widen(stage[panel_of(pair)], KeyFill::row(round), scales[round][pair]);
+      }
+    }
+    fence_async_proxy();
+    arrive(filled);
+  }
+
+  static SHOAL_DEVICE void start_row(const Attention& op, const KeyPlace& key, int row, bool live,
+                                     KeyStage<Form>& stage, float (&scales)[kPairs]) {
+    const Fp8Entry layout{int64_t{Form::kVectors} * op.kv_heads, Form::kVectorWidth};
+    SHOAL_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const int panel = panel_of(pair);
+      const int64_t vector =
+          Form::kVectors == 1 ? 0 : key.kv_head + int64_t{panel / kVectorPanels} * op.kv_heads;
+      const int64_t column =
+          panel % kVectorPanels * kPanelValues + int64_t{first_chunk()} * kVector;
+      copy_async<kChunkBytes>(&stage[panel].at(row, first_chunk()),
+                              key.entry + vector * Form::kVectorWidth + column, live);
+      const int64_t scale = layout.scale_offset(vector, column / kFp8Block);
+      scales[pair] = live ? *reinterpret_cast<const float*>(key.entry + scale) : 0;
+    }
+    if constexpr (Form::kPanels > kCodePanels) {
+      const int64_t offset = layout.plain_offset() + int64_t{KeyFill::chunk()} * kChunkBytes;
+      copy_async<kChunkBytes>(&stage[kCodePanels].at(row, KeyFill::chunk()), key.entry + offset,
+                              live);
+    }
+  }
+
+  static SHOAL_DEVICE void widen(Panel<kTileKeys>& panel, int row, float scale) {
+    const auto* codes = reinterpret_cast<const Fp8Vector*>(&panel.at(row, first_chunk()));
+    const Chunk low = widen_codes(codes, scale);
+    const Chunk high = widen_codes(codes + 1, scale);
+    panel.at(row, first_chunk()) = low;
+    panel.at(row, first_chunk() + 1) = high;
+  }
 };
 
 }  // namespace shoal::cuda

@@ -58,9 +58,10 @@ constexpr int64_t query_tile_numbers(int64_t tokens, int64_t sequences, int64_t 
   return tokens * group / tile_rows + sequences;
 }
 
-// Splits the keys until there are about four blocks an SM, as far as the scratch allows.
+// Splits the keys until each SM has a block, which is all that it holds, as far as the scratch
+// allows.
 constexpr int64_t choose_key_splits(int64_t blocks, int64_t most, int multiprocessors) {
-  const int64_t wanted = int64_t{4} * multiprocessors / blocks;
+  const int64_t wanted = multiprocessors / blocks;
   const int64_t splits = wanted < most ? wanted : most;
   return splits > 1 ? splits : 1;
 }

@@ -1,285 +1,238 @@
 // Every matrix product: dense, per head and per expert, in BF16 and in block-scaled FP8.
 //
-// A block computes one tile of the output. It streams both operands through a ring of shared-memory
-// stages, 128 bytes of the inner dimension at a time, with all but one stage in flight. In FP8 a
-// stage is exactly one scale block, so its product is summed apart and then added with its scales.
-// An output is summed by one thread from the first column to the last, so its bits do not depend
-// on the tile, the batch or the row's place in it.
+// Blocks are persistent and take the output's tiles in turn. A block's first warpgroup loads
+// (loader.cuh) and runs ahead, into the next tile too. One or two more multiply with wgmma and
+// store (epilogue.cuh). In FP8 a stage is exactly one scale block, so its product is summed apart
+// and then added with its scales, while the tensor cores serve the SM's other multiplier.
+//
+// With few rows the operands swap places, since wgmma's A has 64 rows and its B may have 16. They
+// also swap to widen FP8 weights in registers, which only A may come from.
+//
+// An output is summed from the first column to the last, 32 bytes at a time, so its bits do not
+// depend on the tile, the batch or the row's place in it.
 
+#include <algorithm>
 #include <cmath>
+#include <limits>
 
-#include "backend/cuda/gemm/gemm.h"
-#include "backend/cuda/kernel/fp8.cuh"
-#include "backend/cuda/kernel/panel.cuh"
+#include "backend/cuda/gemm/epilogue.cuh"
+#include "backend/cuda/gemm/loader.cuh"
+#include "base/error.h"
 
 namespace shoal::cuda {
 namespace {
 
-enum class Operands { kBF16, kFp8, kWidenedWeights };
-
-template <Operands Types, int Rows, int Columns, int RowWarps, int ColumnWarps, int Stages>
+template <class Shape>
 struct GemmKernel {
-  static constexpr bool kFp8 = Types == Operands::kFp8;
-  static constexpr int kThreads = RowWarps * ColumnWarps * kWarpSize;
-  static constexpr int kBlocksPerSm = Types == Operands::kBF16 ? 2 : 1;
-  static constexpr int kWarpRows = Rows / RowWarps;
-  static constexpr int kWarpColumns = Columns / ColumnWarps;
-  static constexpr int kRowFragments = kWarpRows / 16;
-  static constexpr int kColumnFragments = kWarpColumns / 8;
-  static constexpr int kInBytes = kFp8 ? 1 : 2;
-  static constexpr int kScales = Rows + Columns / 8;  // One a row, then one a column fragment.
-  static_assert(kScales <= kThreads && kColumnFragments % 2 == 0);
+  static constexpr int kThreads = (1 + Shape::kMultipliers) * kWarpgroupSize;
+  static constexpr int kBlocksPerSm = Shape::kBlocksPerSm;
+  static constexpr bool kTradesRegisters = Shape::kRows > kWarpgroupRows;
 
-  using InFill = PanelFill<Rows, kThreads>;
-  using WeightFill = PanelFill<Columns, kThreads>;
-  using Sums = float[kRowFragments][kColumnFragments][4];
+  using Shared = Shape::Shared;
+  using Stage = Shape::Stage;
+  using Sums = Shape::Sums;
+  using Turn = Shape::Turn;
 
-  struct Stage {
-    Panel<Rows> in;
-    Panel<Columns> weights;
-    float scales[kFp8 ? kScales : 1];
-  };
-  struct Shared {
-    Stage stages[Stages];
-  };
+  GemmWork work;
 
-  // The rows that this thread copies from. Those past an edge repeat the last one.
-  struct Sources {
-    const std::byte* in[InFill::kRounds];
-    const std::byte* weights[WeightFill::kRounds];
-    const float* scales;
-  };
-
-  Gemm gemm;
-  int32_t row_tiles;
-  int32_t column_tiles;
-  bool stores_pairs;  // Whether every even column of the output is aligned for two values.
+  SHOAL_DEVICE void prefetch() const { GemmLoader<Shape>::prefetch(work); }
 
   SHOAL_DEVICE void run(Shared& shared) const {
-    const TileIndex index =
-        tile_of_block(static_cast<int32_t>(block_index().x), row_tiles, column_tiles);
-    const RowTile tile = row_tile(index.row);
-    if (tile.rows == 0) return;
-    const int32_t first_column = index.column * Columns;
-    const Sources sources = find_sources(tile, first_column);
-    const auto steps = static_cast<int>(ceil_div(inner_bytes(), kPanelBytes));
-
-    for (int step = 0; step < Stages - 1; ++step) {
-      if (step < steps) fill(shared.stages[step], sources, tile.rows, step);
-      commit_copies();
+    if (thread_index() == 0) shared.ring.init(GemmLoader<Shape>::kArrivals, Shape::kMultipliers);
+    sync_block();
+    const int multiplier = warpgroup_index() - 1;
+    if (multiplier < 0) {
+      if constexpr (kTradesRegisters) shrink_registers<40>();
+      GemmLoader<Shape>::run(work, shared);
+    } else {
+      if constexpr (kTradesRegisters) grow_registers<232>();
+      Turn turn;
+      work.for_each_tile<Shape>([&](const OutputTile& tile) {
+        Sums sums = {};
+        multiply(shared, turn, multiplier, sums);
+        if (work.gemm.gated) return GemmEpilogue<Shape, true>{work, tile, multiplier}.store(sums);
+        GemmEpilogue<Shape, false>{work, tile, multiplier}.store(sums);
+      });
     }
-    Sums sums = {};
-    for (int step = 0; step < steps; ++step) {
-      wait_for_copies<Stages - 2>();
-      sync_block();  // This step's stage is whole, and the last step's is free.
-      const int ahead = step + Stages - 1;
-      if (ahead < steps) fill(shared.stages[ahead % Stages], sources, tile.rows, ahead);
-      commit_copies();
-      accumulate(shared.stages[step % Stages], sums);
-    }
-    store(sums, tile, first_column);
   }
 
-  static SHOAL_DEVICE int warp_row() { return warp_index() / ColumnWarps * kWarpRows; }
-  static SHOAL_DEVICE int warp_column() { return warp_index() % ColumnWarps * kWarpColumns; }
-  SHOAL_DEVICE int inner_bytes() const { return static_cast<int>(gemm.in.shape[2]) * kInBytes; }
-  SHOAL_DEVICE int32_t width() const { return static_cast<int32_t>(gemm.out.shape[2]); }
-
-  SHOAL_DEVICE RowTile row_tile(int32_t index) const {
-    if (gemm.row_tiles.data != nullptr) return gemm.row_tiles[index];
-    const int32_t left = static_cast<int32_t>(gemm.out.shape[0]) - index * Rows;
-    return {static_cast<int32_t>(block_index().y), index * Rows, left < Rows ? left : Rows};
-  }
-
-  SHOAL_DEVICE int64_t in_row(const RowTile& tile, int row) const {
-    const int32_t live = tile.first_row + (row < tile.rows ? row : tile.rows - 1);
-    return gemm.in_rows != nullptr ? gemm.in_rows[live] : live;
-  }
-
-  SHOAL_DEVICE int64_t weight_row(const RowTile& tile, int32_t column) const {
-    const int32_t output = gemm.gated ? gated_output(column) : column;
-    const int32_t half = gemm.gated && is_up_column(column) ? width() : 0;
-    return gemm.first_row + tile.group * gemm.group_rows + half +
-           (output < width() ? output : width() - 1);
-  }
-
-  SHOAL_DEVICE const float* weight_scales(int64_t row) const {
-    const MatrixLayout& layout = gemm.weights.layout;
-    return gemm.weights.scales + row / layout.scale_rows * layout.column_blocks();
-  }
-
-  SHOAL_DEVICE Sources find_sources(const RowTile& tile, int32_t first_column) const {
-    const MatrixLayout& layout = gemm.weights.layout;
-    Sources sources{};
-    SHOAL_UNROLL
-    for (int round = 0; round < InFill::kRounds; ++round) {
-      const int64_t offset = in_row(tile, InFill::row(round)) * gemm.in.stride[0] +
-                             block_index().y * gemm.in.stride[1];
-      sources.in[round] = gemm.in.data + offset * kInBytes;
-    }
-    SHOAL_UNROLL
-    for (int round = 0; round < WeightFill::kRounds; ++round) {
-      const int64_t row = weight_row(tile, first_column + WeightFill::row(round));
-      sources.weights[round] = gemm.weights.values + row * layout.row_bytes();
-    }
-    if constexpr (kFp8) {
-      const int scale = thread_index();
-      sources.scales = scale < Rows
-                           ? gemm.in_scales + in_row(tile, scale) * layout.column_blocks()
-                           : weight_scales(weight_row(tile, first_column + (scale - Rows) * 8));
-    } else if constexpr (Types == Operands::kWidenedWeights) {
-      sources.scales = weight_scales(weight_row(tile, first_column));
-    }
-    return sources;
-  }
-
-  // Starts the copies of one step. What lies past the last row or the inner edge becomes zero.
-  SHOAL_DEVICE void fill(Stage& stage, const Sources& sources, int rows, int step) const {
-    const int chunk = InFill::chunk();
-    const bool inside = step * kPanelBytes + chunk * kChunkBytes < inner_bytes();
-    const int offset = inside ? step * kPanelBytes + chunk * kChunkBytes : 0;
-    SHOAL_UNROLL
-    for (int round = 0; round < InFill::kRounds; ++round) {
-      const int row = InFill::row(round);
-      copy_async<kChunkBytes>(&stage.in.at(row, chunk), sources.in[round] + offset,
-                              inside && row < rows);
-    }
-    SHOAL_UNROLL
-    for (int round = 0; round < WeightFill::kRounds; ++round) {
-      Chunk& to = stage.weights.at(WeightFill::row(round), chunk);
-      if constexpr (Types == Operands::kWidenedWeights) {
-        const int column = offset / 2;
-        to = widen_codes(sources.weights[round] + column,
-                         inside ? sources.scales[column / kFp8Block] : 0);
+  SHOAL_DEVICE void multiply(Shared& shared, Turn& turn, int multiplier, Sums& sums) const {
+    Turn last = turn;
+    SHOAL_UNROLL_BY(1)
+    for (int step = 0; step < work.steps; ++step, last = turn, turn.advance()) {
+      shared.ring.wait_until_filled(turn);
+      if (work.gemm.in_rows != nullptr) fence_async_proxy();
+      Stage& stage = shared.stages[turn.stage];
+      if constexpr (Shape::kTypes == Operands::kBF16) {
+        start_bf16(stage, multiplier, sums);
+        wait_for_wgmmas<1>();
+        if (step > 0) shared.ring.release(last);
       } else {
-        copy_async<kChunkBytes>(&to, sources.weights[round] + offset, inside);
+        add_scaled_block(stage, shared.scales[turn.stage], multiplier, sums);
+        shared.ring.release(turn);
       }
     }
-    if (kFp8 && thread_index() < kScales) {
-      copy_async<4>(&stage.scales[thread_index()], sources.scales + step, true);
+    if constexpr (Shape::kTypes == Operands::kBF16) {
+      wait_for_wgmmas<0>();
+      pin(sums);
+      shared.ring.release(last);
     }
   }
 
-  static SHOAL_DEVICE void multiply(Stage& stage, Sums& sums) {
+  static SHOAL_DEVICE Descriptor operand_a(Stage& stage, int multiplier) {
+    const int row = multiplier * kWarpgroupRows;
+    return Shape::kSwapped ? stage.weights.operand(row) : stage.in[0].operand(row);
+  }
+  static SHOAL_DEVICE Descriptor operand_b(Stage& stage, int part) {
+    return Shape::kSwapped ? stage.in[0].operand()
+                           : stage.weights.operand(part * Shape::kSumColumns);
+  }
+
+  static SHOAL_DEVICE void start_bf16(Stage& stage, int multiplier, Sums& sums) {
+    pin(sums);
+    begin_wgmmas();
     SHOAL_UNROLL
-    for (int step = 0; step < kPanelSteps; ++step) {
-      uint32_t b[kColumnFragments / 2][4];
+    for (int byte = 0; byte < kPanelBytes; byte += kStepBytes) {
       SHOAL_UNROLL
-      for (int n = 0; n < kColumnFragments / 2; ++n) {
-        stage.weights.load_two_b(b[n], warp_column() + n * 16, step);
-      }
-      SHOAL_UNROLL
-      for (int m = 0; m < kRowFragments; ++m) {
-        uint32_t a[4];
-        stage.in.load_a(a, warp_row() + m * 16, step);
-        SHOAL_UNROLL
-        for (int n = 0; n < kColumnFragments; ++n) {
-          const int first = n % 2 * 2;
-          if constexpr (kFp8) {
-            mma_fp8(sums[m][n], a, b[n / 2][first], b[n / 2][first + 1]);
-          } else {
-            mma_bf16(sums[m][n], a, b[n / 2][first], b[n / 2][first + 1]);
-          }
-        }
+      for (int part = 0; part < Shape::kParts; ++part) {
+        wgmma_bf16(sums[part], operand_a(stage, multiplier) + byte, operand_b(stage, part) + byte,
+                   true);
       }
     }
+    commit_wgmmas();
   }
 
-  static SHOAL_DEVICE void accumulate(Stage& stage, Sums& sums) {
-    if constexpr (kFp8) {
-      Sums unscaled = {};
-      multiply(stage, unscaled);
-      SHOAL_UNROLL
-      for (int m = 0; m < kRowFragments; ++m) {
-        SHOAL_UNROLL
-        for (int n = 0; n < kColumnFragments; ++n) {
-          SHOAL_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            const int row = warp_row() + m * 16 + place_in_sum(lane_index(), i).row;
-            const float scale = stage.scales[row] * stage.scales[Rows + warp_column() / 8 + n];
-            sums[m][n][i] = fmaf(scale, unscaled[m][n][i], sums[m][n][i]);
-          }
-        }
-      }
-    } else {
-      multiply(stage, sums);
-    }
-  }
-
-  static SHOAL_DEVICE float swiglu(float gate, float up) { return gate / (1 + expf(-gate)) * up; }
-
-  SHOAL_DEVICE void store(const Sums& sums, const RowTile& tile, int32_t first_column) const {
+  static SHOAL_DEVICE void add_scaled_block(Stage& stage, const Shape::Scales& scales,
+                                            int multiplier, Sums& sums)
+    requires(Shape::kTypes == Operands::kFp8)
+  {
     SHOAL_UNROLL
-    for (int m = 0; m < kRowFragments; ++m) {
+    for (int part = 0; part < Shape::kParts; ++part) {
+      typename Shape::Sum unscaled;
+      begin_wgmmas();
       SHOAL_UNROLL
-      for (int i = 0; i < 4; i += 2) {
-        const Place place = place_in_sum(lane_index(), i);
-        const int row = warp_row() + m * 16 + place.row;
-        if (row >= tile.rows) continue;
-        const int64_t out_row =
-            gemm.out_rows != nullptr ? gemm.out_rows[tile.first_row + row] : tile.first_row + row;
-        const int64_t start = out_row * gemm.out.stride[0] + block_index().y * gemm.out.stride[1];
-        SHOAL_UNROLL
-        for (int n = 0; n < kColumnFragments; n += 2) {
-          const int32_t column = first_column + warp_column() + n * 8 + place.column;
-          const float (&left)[4] = sums[m][n];
-          const float (&right)[4] = sums[m][n + 1];
-          if (gemm.gated) {
-            store_two(start, gated_output(column), swiglu(left[i], right[i]),
-                      swiglu(left[i + 1], right[i + 1]));
-          } else {
-            store_two(start, column, left[i], left[i + 1]);
-            store_two(start, column + 8, right[i], right[i + 1]);
-          }
-        }
+      for (int byte = 0; byte < kPanelBytes; byte += kStepBytes) {
+        wgmma_fp8(unscaled, operand_a(stage, multiplier) + byte, operand_b(stage, part) + byte,
+                  byte > 0);
       }
+      commit_wgmmas();
+      // Read while the tensor cores work. Few of them differ, and the compiler keeps one of each.
+      typename Shape::Sum in_scales;
+      float weight_scales[2];
+      SHOAL_UNROLL
+      for (int i = 0; i < Shape::kSumColumns / 2; ++i) {
+        in_scales[i] = scales.in[Shape::place(multiplier, part, i).row];
+      }
+      // Swapped, a thread has two columns. Otherwise they lie in one scale block, or in a gate's
+      // and an up's by turns.
+      const int eighth = Shape::place(multiplier, part, 0).column / 8;
+      weight_scales[0] = scales.weights[eighth];
+      weight_scales[1] = scales.weights[eighth + 1];
+      wait_for_wgmmas<0>();
+      pin(unscaled);
+      SHOAL_UNROLL
+      for (int i = 0; i < Shape::kSumColumns / 2; ++i) {
+        const float scale = in_scales[i] * weight_scales[i / (Shape::kSwapped ? 2 : 4) % 2];
+        sums[part][i] = fmaf(scale, unscaled[i], sums[part][i]);
+      }
+      pin(sums[part]);
     }
   }
 
-  SHOAL_DEVICE void store_two(int64_t start, int32_t column, float low, float high) const {
-    if (column >= width()) return;
-    const bool both = column + 1 < width();
-    if (gemm.bias != nullptr) {
-      low += gemm.bias[column];
-      if (both) high += gemm.bias[column + 1];
+  static SHOAL_DEVICE void add_scaled_block(Stage& stage, const Shape::Scales& scales,
+                                            int multiplier, Sums& sums)
+    requires(Shape::kTypes == Operands::kWidenedWeights)
+  {
+    const int first_row = multiplier * kWarpgroupRows + thread_in_warpgroup() / kWarpSize * 16;
+    uint32_t wide[kPanelChunks][4];  // A chunk of codes widens to one step.
+    SHOAL_UNROLL
+    for (int chunk = 0; chunk < kPanelChunks; ++chunk) {
+      SHOAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Place place = place_in_a(lane_index(), i);
+        const int row = first_row + place.row;
+        float low = 0;
+        float high = 0;
+        unpack_fp8(reinterpret_cast<const uint16_t*>(&stage.weights.at(row, chunk))[place.column],
+                   low, high);
+        wide[chunk][i] = pack_bf16(low * scales.weights[row / 8], high * scales.weights[row / 8]);
+      }
     }
-    if (gemm.out.type == DType::kF32) {
-      float* to = reinterpret_cast<float*>(gemm.out.data) + start + column;
-      if (stores_pairs) return store_pair(to, low, high);
-      to[0] = low;
-      if (both) to[1] = high;
-    } else {
-      BF16* to = reinterpret_cast<BF16*>(gemm.out.data) + start + column;
-      if (stores_pairs) return store_pair(to, low, high);
-      const uint32_t pair = pack_bf16(low, high);
-      to[0] = static_cast<BF16>(pair & 0xFFFF);
-      if (both) to[1] = static_cast<BF16>(pair >> 16);
+    pin(wide);
+    pin(sums);
+    begin_wgmmas();
+    SHOAL_UNROLL
+    for (int step = 0; step < kPanelChunks; ++step) {
+      wgmma_bf16(sums[0], wide[step],
+                 stage.in[step / kPanelSteps].operand() + step % kPanelSteps * kStepBytes, true);
     }
+    commit_wgmmas();
+    wait_for_wgmmas<0>();
+    pin(sums);
   }
 };
 
-template <Operands Types, const GemmTile& Tile>
+// A gated box takes eight rows of gate and the same eight of up by turns.
+BoxedArray weight_boxes(const Gemm& gemm, int32_t columns) {
+  const int64_t rows = gemm.weights.layout.rows;
+  const int64_t bytes = gemm.weights.layout.row_bytes();
+  if (!gemm.gated) return {gemm.weights.values, bytes, {{{rows, bytes, columns}, {}, {}}}};
+  const int64_t width = gemm.out.shape[2];
+  return {gemm.weights.values,
+          bytes,
+          {{{8, bytes, 8}, {2, width * bytes, 2}, {(rows - width) / 8, 8 * bytes, columns / 16}}}};
+}
+
+BoxedArray input_boxes(const ConstActivations<3>& in, int32_t rows) {
+  const int64_t row_bytes = in.shape[2] * size_of(in.type);
+  const auto axis = [&](int index, int32_t box) {
+    // A lone row or head may have any stride.
+    const int64_t stride = in.shape[index] > 1 ? in.stride[index] * size_of(in.type) : row_bytes;
+    return BoxedArray::Axis{in.shape[index], stride, box};
+  };
+  return {in.data, row_bytes, {axis(1, 1), axis(0, rows), {}}};
+}
+
+template <Operands Types, const GemmTile& Tile, bool Swapped>
 void launch_tiled(Queue& queue, const Gemm& gemm) {
-  // Widening loads are not asynchronous, so more blocks an SM hide them better than more stages.
-  constexpr int kStages = Types == Operands::kWidenedWeights ? 2 : Tile.stages;
-  using Kernel =
-      GemmKernel<Types, Tile.rows, Tile.columns, Tile.row_warps, Tile.column_warps, kStages>;
+  using Shape = GemmShape<Types, Tile.rows, Tile.columns, Swapped>;
   const Activations<3>& out = gemm.out;
   const int64_t row_tiles =
       gemm.row_tiles.data != nullptr ? gemm.row_tiles.shape[0] : ceil_div(out.shape[0], Tile.rows);
   const int64_t column_tiles = ceil_div(out.shape[2] * (gemm.gated ? 2 : 1), Tile.columns);
+  const int64_t tiles = row_tiles * column_tiles * out.shape[1];
+  const int64_t blocks =
+      std::min<int64_t>(tiles, int64_t{Shape::kBlocksPerSm} * queue.multiprocessors());
+  constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
+  SHOAL_CHECK(tiles + blocks <= kMost && gemm.weights.layout.rows <= kMost,
+              "a product has {} tiles and {} weight rows", tiles, gemm.weights.layout.rows);
   const int64_t first = reinterpret_cast<intptr_t>(out.data) / size_of(out.type);
-  const bool stores_pairs = (first | out.stride[0] | out.stride[1] | out.shape[2]) % 2 == 0;
-  launch(queue, {row_tiles * column_tiles, out.shape[1]},
-         Kernel{gemm, static_cast<int32_t>(row_tiles), static_cast<int32_t>(column_tiles),
-                stores_pairs});
+  const GemmWork work{
+      .weight_map = queue.map(weight_boxes(gemm, Tile.columns)),
+      .in_map = gemm.in_rows != nullptr ? TensorMap{} : queue.map(input_boxes(gemm.in, Tile.rows)),
+      .gemm = gemm,
+      .row_tiles = static_cast<int32_t>(row_tiles),
+      .column_tiles = static_cast<int32_t>(column_tiles),
+      .steps = static_cast<int32_t>(ceil_div(gemm.weights.layout.row_bytes(), kPanelBytes)),
+      .blocks = static_cast<int32_t>(blocks),
+      .stores_fours = out.type == DType::kBF16 && gemm.bias == nullptr &&
+                      (first | out.stride[0] | out.stride[1] | out.shape[2]) % 4 == 0};
+  launch(queue, {blocks}, GemmKernel<Shape>{work});
 }
 
 template <Operands Types>
 void launch_typed(Queue& queue, const Gemm& gemm) {
-  if (gemm.tile == kLargeTile) return launch_tiled<Types, kLargeTile>(queue, gemm);
-  if (gemm.tile == kMediumTile) return launch_tiled<Types, kMediumTile>(queue, gemm);
-  launch_tiled<Types, kSmallTile>(queue, gemm);
+  if (gemm.tile == kSmallTile) return launch_tiled<Types, kSmallTile, true>(queue, gemm);
+  if (gemm.tile == kMediumTile) return launch_tiled<Types, kMediumTile, true>(queue, gemm);
+  if (gemm.tile == kBroadTile) return launch_tiled<Types, kBroadTile, true>(queue, gemm);
+  if constexpr (Types != Operands::kWidenedWeights) {
+    if (Types == Operands::kBF16 || gemm.weights.layout.scale_rows == kFp8Block) {
+      if (gemm.tile == kHugeTile) return launch_tiled<Types, kHugeTile, false>(queue, gemm);
+      return launch_tiled<Types, kLargeTile, false>(queue, gemm);
+    }
+  }
+  // Only a swapped tile widens weights, or takes scales that change within 128 columns.
+  if constexpr (Types != Operands::kBF16) launch_tiled<Types, kLargeTile, true>(queue, gemm);
 }
 
 }  // namespace

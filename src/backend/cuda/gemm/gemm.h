@@ -20,19 +20,21 @@ struct Gemm {
   // widens the weights, and then `first_row` and `group_rows` must be multiples of 128.
   ConstActivations<3> in;
   const float* in_scales = nullptr;  // [rows, column blocks]
-  const int32_t* in_rows = nullptr;  // Row r reads in[in_rows[r]], or in[r] if this is null.
+  const int32_t* in_rows =
+      nullptr;  // Row r reads in[in_rows[r]], or in[r] if this is null. One head.
 
   MatrixView weights;
   int64_t first_row = 0;
   int64_t group_rows = 0;
-  bool gated = false;  // out = silu(that product) * the product with the next `width` rows
-  const float* bias = nullptr;
+  bool gated = false;           // out = silu(that product) * the product with the next `width` rows
+  const float* bias = nullptr;  // Not if gated, and then `out` is BF16.
 
-  Activations<3> out;  // [rows, heads, width], BF16 or FP32
+  Activations<3> out;  // [rows, heads, width], BF16, or with BF16 weights also FP32
   const int32_t* out_rows = nullptr;
 
   GemmTile tile;
-  View<const RowTile, 1> row_tiles;  // For experts. If null, all of out's rows are cut in order.
+  View<const RowTile, 1> row_tiles;     // For experts. If null, all of out's rows are cut in order.
+  const int32_t* live_tiles = nullptr;  // How many of those are in use.
 };
 
 // The views of a product with one head.

@@ -73,7 +73,7 @@ void run_feed_forward(Queue& queue, const FeedForward& op) {
 }
 
 // The host never learns how many rows an expert has. A kernel sorts the pairs and lists the tiles,
-// and both products are launched with enough blocks for any list. The first gathers its rows by
+// and both products' blocks work through that list. The first gathers its rows by
 // token, and the second scatters its rows by pair, so no permuted copy is made.
 void run_experts(Queue& queue, const RunExperts& op) {
   const FfnShape& shape = op.weights->shape();
@@ -93,13 +93,15 @@ void run_experts(Queue& queue, const RunExperts& op) {
                             .sorted_pairs = region<int32_t>(scratch, layout.sorted_pairs),
                             .tiles = {region<RowTile>(scratch, layout.tiles),
                                       std::array{max_grouped_tiles(pairs, shape.count, tile.rows)}},
-                            .live_pairs = region<int32_t>(scratch, layout.live_pairs)};
+                            .live_pairs = region<int32_t>(scratch, layout.live_pairs),
+                            .live_tiles = region<int32_t>(scratch, layout.live_tiles)};
     launch_group_pairs(queue, groups);
 
     const Activations<2> out(op.out.rows(first, tokens).data, DType::kBF16, {pairs, shape.hidden});
     FfnProducts ffn(packed(op.weights), scratch + layout.activated, out);
     ffn.gate_up.tile = ffn.down.tile = tile;
     ffn.gate_up.row_tiles = ffn.down.row_tiles = groups.tiles;
+    ffn.gate_up.live_tiles = ffn.down.live_tiles = groups.live_tiles;
     ffn.gate_up.in_rows = groups.sorted_tokens;
     if (quantized) ffn.gate_up.in_scales = op.in_scales[first].data;
     ffn.down.out_rows = groups.sorted_pairs;

@@ -12,17 +12,17 @@ namespace shoal::cuda {
 struct GemmTile {
   int rows = 0;
   int columns = 0;
-  int row_warps = 0;
-  int column_warps = 0;
-  int stages = 0;  // Of 128 bytes along the inner dimension, in shared memory at once.
 
   bool operator==(const GemmTile&) const = default;
 };
 
 // Few rows are bound by reading weights, which wants many blocks and many loads in flight.
-inline constexpr GemmTile kSmallTile{kSmallestTileRows, 64, 1, 4, 8};
-inline constexpr GemmTile kMediumTile{64, 64, 2, 2, 6};
-inline constexpr GemmTile kLargeTile{128, 128, 2, 4, 3};
+// Many rows are bound by reading L2, which wants the largest tile that registers hold.
+inline constexpr GemmTile kSmallTile{kSmallestTileRows, 64};
+inline constexpr GemmTile kMediumTile{64, 64};
+inline constexpr GemmTile kBroadTile{64, 128};
+inline constexpr GemmTile kLargeTile{128, 128};
+inline constexpr GemmTile kHugeTile{128, 256};
 
 // The largest tile that the rows fill and that leaves the GPU enough blocks. `groups` products,
 // of `rows` rows each, share the launch.
@@ -31,12 +31,20 @@ constexpr GemmTile choose_gemm_tile(int64_t rows, int64_t columns, int64_t group
   const auto blocks = [&](const GemmTile& tile) {
     return groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
   };
-  if (rows > kMediumTile.rows && blocks(kLargeTile) >= multiprocessors) return kLargeTile;
-  if (rows > kSmallTile.rows && 2 * blocks(kMediumTile) >= multiprocessors) return kMediumTile;
-  return kSmallTile;
+  const auto fills_gpu = [&](const GemmTile& tile) {
+    return 4 * blocks(tile) >= int64_t{3} * multiprocessors;
+  };
+  const auto waves = [&](const GemmTile& tile) { return ceil_div(blocks(tile), multiprocessors); };
+  if (rows > kBroadTile.rows && fills_gpu(kLargeTile)) {
+    // A huge tile is two large ones, with three quarters of their loads.
+    return 7 * waves(kHugeTile) <= 4 * waves(kLargeTile) ? kHugeTile : kLargeTile;
+  }
+  if (rows <= kSmallTile.rows) return kSmallTile;
+  if (fills_gpu(kBroadTile)) return kBroadTile;
+  return 3 * blocks(kMediumTile) >= multiprocessors ? kMediumTile : kSmallTile;
 }
 
-// Consecutive rows that share one group's weights. With no rows it is unused.
+// Consecutive rows that share one group's weights.
 struct RowTile {
   int32_t group = 0;
   int32_t first_row = 0;

@@ -23,12 +23,6 @@ constexpr Place place_in_sum(int lane, int index) {
   return {lane / 4 + index / 2 * 8, lane % 4 * 2 + index % 2};
 }
 
-// The low or high half of the register that `lane` gets from an 8 x 8 matrix in load_matrices().
-constexpr Place place_in_matrix(int lane, int half, bool transposed) {
-  const Place place = place_in_sum(lane, half);
-  return transposed ? Place{place.column, place.row} : place;
-}
-
 // A panel is a tile of shared memory whose rows are 128 bytes: eight chunks of 16.
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kPanelChunks = 8;
@@ -39,8 +33,7 @@ inline constexpr int kPanelSteps = kPanelChunks / 2;  // mma instructions along 
 constexpr int chunk_index(int row, int chunk) { return row * kPanelChunks + (chunk ^ (row & 7)); }
 
 // The row and the chunk that a lane gives to load_matrices(), within 16 rows of two chunks, to get
-// one A operand, or two B operands.
+// one A operand.
 constexpr Place source_of_a(int lane) { return {lane % 16, lane / 16}; }
-constexpr Place source_of_two_b(int lane) { return {lane % 8 + lane / 16 * 8, lane / 8 % 2}; }
 
 }  // namespace shoal::cuda

@@ -3,6 +3,7 @@
 // A kernel is a struct that holds its arguments and has
 //   kThreads               the threads of a block;
 //   run() or run(Shared&)  what each thread does, with `Shared` as the block's shared memory;
+//   prefetch()             optionally, hints to L2, given while the kernel before may still run;
 //   kBlocksPerSm           optionally, the blocks that must fit an SM, which caps its registers.
 
 #include <span>
@@ -31,6 +32,10 @@ struct KernelCall {
   Breadcrumb breadcrumb;
 
   SHOAL_DEVICE void run([[maybe_unused]] void* shared) const {
+    // The next kernel's blocks take their places while this one runs, and wait here in turn.
+    if constexpr (requires { kernel.prefetch(); }) kernel.prefetch();
+    wait_for_earlier_kernels();
+    let_next_kernel_launch();
     const Grid block = block_index();
     if (breadcrumb.last_started != nullptr && (thread_index() | block.x | block.y | block.z) == 0) {
       *breadcrumb.last_started = breadcrumb.label;

@@ -41,10 +41,10 @@ struct GroupPairsKernel {
       op.tiles[tile_scan.before + tile] = {mine, row_scan.before + done,
                                            rows - done < op.tile_rows ? rows - done : op.tile_rows};
     }
-    for (int32_t spare = tile_scan.total + mine; spare < op.tiles.shape[0]; spare += kThreads) {
-      op.tiles[spare] = {};
+    if (mine == 0) {
+      *op.live_pairs = row_scan.total;
+      *op.live_tiles = tile_scan.total;
     }
-    if (mine == 0) *op.live_pairs = row_scan.total;
 
     shared.counters[mine] = row_scan.before;
     sync_block();

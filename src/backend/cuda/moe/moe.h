@@ -15,8 +15,9 @@ struct GroupPairs {
   int32_t tile_rows = 0;
   int32_t* sorted_tokens = nullptr;
   int32_t* sorted_pairs = nullptr;
-  View<RowTile, 1> tiles;  // All are written, the spare ones as unused.
+  View<RowTile, 1> tiles;  // With room for any routing.
   int32_t* live_pairs = nullptr;
+  int32_t* live_tiles = nullptr;
 };
 
 void launch_route(Queue& queue, const Route& op);

@@ -1,7 +1,10 @@
 // The Runtime on a real GPU, and the module's one export.
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <fmt/ranges.h>
 
+#include <bit>
 #include <cstring>
 #include <string_view>
 #include <unordered_set>
@@ -9,6 +12,7 @@
 #include "backend/cuda/cuda_device.h"
 #include "backend/cuda/cuda_module.h"
 #include "backend/cuda/runtime.h"
+#include "backend/cuda/sm90/kernel_list.h"
 #include "backend/cuda/sm90/nccl_fabric.h"
 #include "backend/cuda/sm90/requirements.h"
 #include "base/error.h"
@@ -58,6 +62,17 @@ CudaMemory current_memory() {
   return {static_cast<int64_t>(total), static_cast<int64_t>(free)};
 }
 
+// Through the runtime, so that the module loads where there is no driver.
+auto find_map_encoder() {
+  constexpr unsigned kSinceVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kSinceVersion,
+                                         cudaEnableDefault, nullptr),
+        "looking for the driver's tensor maps");
+  if (function == nullptr) throw failure("the driver has no tensor maps", "update the driver");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
 class EventFence final : public Fence {
  public:
   EventFence(int ordinal, cudaStream_t stream) : ordinal_(ordinal), stream_(stream) {
@@ -86,6 +101,11 @@ class CudartRuntime final : public Runtime {
  public:
   explicit CudartRuntime(int ordinal) : ordinal_(ordinal), gpu_(find_gpu(ordinal)) {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+    // CUDA would otherwise take device memory for each kernel's code at its first launch.
+    for (const void* entry : kernel_list()) {
+      cudaFuncAttributes unused{};
+      check(cudaFuncGetAttributes(&unused, entry), "loading a kernel");
+    }
   }
   ~CudartRuntime() override { cudaStreamDestroy(stream_); }
 
@@ -125,18 +145,49 @@ class CudartRuntime final : public Runtime {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "queueing a copy");
   }
 
+  TensorMap map(const BoxedArray& array) const override {
+    select(ordinal_);
+    cuuint64_t sizes[BoxedArray::kRank] = {static_cast<cuuint64_t>(array.row_bytes)};
+    cuuint64_t strides[BoxedArray::kRank - 1];
+    cuuint32_t box[BoxedArray::kRank] = {128};
+    const cuuint32_t every_element[BoxedArray::kRank] = {1, 1, 1, 1};
+    for (size_t axis = 0; axis < array.outer.size(); ++axis) {
+      sizes[axis + 1] = array.outer[axis].size;
+      strides[axis] = array.outer[axis].stride_bytes;
+      box[axis + 1] = array.outer[axis].box;
+    }
+    CUtensorMap map{};
+    const CUresult status =
+        encode_map_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, BoxedArray::kRank,
+                    const_cast<std::byte*>(array.data), sizes, strides, box, every_element,
+                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS) {
+      throw failure(fmt::format("CUDA error {} for a tensor map of sizes {}, strides {} and box {}",
+                                static_cast<int>(status), sizes, strides, box),
+                    "report this message");
+    }
+    return std::bit_cast<TensorMap>(map);
+  }
+
   void launch(const Launch& launch) override {
     select(ordinal_);
     if (prepared_.insert(launch.entry).second) {
       check(cudaFuncSetAttribute(launch.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  launch.shared_bytes),
-            "loading a kernel");
+            "giving a kernel its shared memory");
     }
     void* argument = const_cast<std::byte*>(launch.argument.data());
-    const dim3 grid(launch.grid.x, launch.grid.y, launch.grid.z);
-    check(cudaLaunchKernel(launch.entry, grid, dim3(launch.threads), &argument, launch.shared_bytes,
-                           stream_),
-          "launching a kernel");
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{.gridDim = dim3(launch.grid.x, launch.grid.y, launch.grid.z),
+                                    .blockDim = dim3(launch.threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(launch.shared_bytes),
+                                    .stream = stream_,
+                                    .attrs = &early,
+                                    .numAttrs = 1};
+    check(cudaLaunchKernelExC(&config, launch.entry, &argument), "launching a kernel");
   }
 
   std::unique_ptr<Fence> make_fence() override {
@@ -185,6 +236,7 @@ class CudartRuntime final : public Runtime {
 
   int ordinal_;
   cudaDeviceProp gpu_;
+  decltype(&cuTensorMapEncodeTiled) encode_map_ = find_map_encoder();
   cudaStream_t stream_ = nullptr;
   std::unordered_set<const void*> prepared_;
 };

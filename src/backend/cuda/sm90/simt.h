@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "backend/cuda/runtime.h"
+#include "backend/cuda/sm90/kernel_list.h"
 
 #define SHOAL_DEVICE __device__ __forceinline__
 #define SHOAL_PRAGMA(text) _Pragma(#text)
@@ -20,18 +21,27 @@ namespace shoal::cuda {
 template <class Call>
 __global__ void __launch_bounds__(Call::kThreads, Call::kBlocksPerSm)
     kernel_entry(const __grid_constant__ Call call) {
-  extern __shared__ __align__(128) unsigned char shared_memory[];
+  extern __shared__ __align__(1024) unsigned char shared_memory[];
   call.run(shared_memory);
 }
 
 template <class Call>
+inline const void* const kListedEntry =
+    kernel_list().emplace_back(reinterpret_cast<const void*>(&kernel_entry<Call>));
+
+template <class Call>
 const void* entry_point() {
-  return reinterpret_cast<const void*>(&kernel_entry<Call>);
+  return kListedEntry<Call>;
 }
 
 SHOAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 SHOAL_DEVICE Grid block_index() { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
 SHOAL_DEVICE void sync_block() { __syncthreads(); }
+SHOAL_DEVICE void sync_warp() { __syncwarp(); }
+
+// Until this returns, a kernel must not read or write global memory.
+SHOAL_DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+SHOAL_DEVICE void let_next_kernel_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Collective: returns the `value` of lane `source`.
 SHOAL_DEVICE uint32_t shuffle_word(uint32_t value, int source) {
@@ -81,23 +91,8 @@ SHOAL_DEVICE void load_matrices(uint32_t (&out)[4], const void* row) {
                : "memory");
 }
 
-SHOAL_DEVICE void load_matrices_transposed(uint32_t (&out)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(row))
-               : "memory");
-}
-
 // Collective: sum[16, 8] += a[16, 32 bytes] * transpose(b[8, 32 bytes]), laid out over the lanes as
 // kernel/fragments.h says.
-SHOAL_DEVICE void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 SHOAL_DEVICE void mma_fp8(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
@@ -133,7 +128,17 @@ SHOAL_DEVICE float fast_exp2(float x) {
   return power;
 }
 
+// To about 23 bits.
+SHOAL_DEVICE float fast_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
 SHOAL_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 SHOAL_DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
 
 }  // namespace shoal::cuda
+
+#include "backend/cuda/sm90/async_copy.h"
+#include "backend/cuda/sm90/wgmma.h"

@@ -1,0 +1,118 @@
+#include <cmath>
+
+#include "backend/cuda/cuda_module.h"
+#include "bench/gpu/sections.h"
+#include "bench/gpu/short_r1.h"
+#include "bench/timing.h"
+#include "runner/runner.h"
+
+namespace shoal::bench {
+namespace {
+
+constexpr int64_t kPageSize = 64;
+
+// Feeds the runner random tokens, so that the experts vary. Each seat has pages of its own.
+class Steps {
+ public:
+  Steps(const Plan& plan, Device& device)
+      : plan_(plan), runner_(plan, device, nullptr, *dummy_source()) {}
+
+  void prefill(int32_t seat, int64_t tokens) {
+    const int64_t most = plan_.limits.prefill_tokens;
+    for (int64_t first = 0; first < tokens; first += most) {
+      collect(runner_.launch({.rows = {row(seat, first, std::min(most, tokens - first))}}));
+    }
+  }
+
+  // The mean time of `steps` steps at one position. As in the server, one is always queued ahead.
+  double decode(int64_t batch, int64_t position, int64_t steps) {
+    const auto launch = [&] {
+      StepPlan step;
+      for (int32_t seat = 0; seat < batch; ++seat) step.rows.push_back(row(seat, position, 1));
+      return runner_.launch(std::move(step));
+    };
+    PendingStep pending = launch();
+    const auto advance = [&] { collect(std::exchange(pending, launch())); };
+    advance();
+    const double seconds = seconds_of([&] {
+      for (int64_t i = 0; i < steps; ++i) advance();
+    });
+    collect(pending);
+    return seconds / static_cast<double>(steps);
+  }
+
+ private:
+  StepRow row(int32_t seat, int64_t first, int64_t tokens) {
+    StepRow row{.request = request_, .seat = seat, .first_position = first, .samples = true};
+    for (int64_t i = 0; i < tokens; ++i) {
+      row.tokens.push_back(
+          TokenRef::known(static_cast<TokenId>(mix_bits(draws_++) % plan_.model.vocab)));
+    }
+    const int64_t first_page = 1 + seat * plan_.limits.context_length / kPageSize;
+    for (int64_t i = 0; i < ceil_div(row.length(), kPageSize); ++i) {
+      row.pages.push_back(static_cast<PageId>(first_page + i));
+    }
+    return row;
+  }
+
+  static void collect(const PendingStep& step) {
+    if (std::ranges::any_of(step().rows, &RowResult::non_finite)) {
+      throw failure("the model gave non-finite logits, so its speed means nothing",
+                    "run tools/test-gpu");
+    }
+  }
+
+  const Plan& plan_;
+  Runner runner_;
+  std::shared_ptr<const Request> request_ =
+      std::make_shared<Request>(Request{.sampling = {.temperature = 0}});
+  uint64_t draws_ = 0;
+};
+
+// All weights but the embedding and the experts that no token picks, and the cache. The number of
+// picked experts is what even routing would give.
+int64_t bytes_of_step(const Plan& plan, const Sizing& sizing, int64_t batch, int64_t keys) {
+  const MoeWorkload& moe = *plan.workload.moe;
+  const double unpicked =
+      std::pow(1 - static_cast<double>(moe.top_k) / static_cast<double>(moe.routed_experts), batch);
+  int64_t experts = 0;
+  for (int64_t layer = 0; layer < plan.model.layers; ++layer) {
+    if (plan.model.has_experts(layer)) experts += sizing.packed_bytes(moe.experts);
+  }
+  return plan.bytes.weights - 2 * plan.model.vocab * plan.workload.hidden -
+         std::llround(unpicked * static_cast<double>(experts)) +
+         batch * keys * plan.kv_bytes_per_token;
+}
+
+}  // namespace
+
+void time_decode_step(const Stopwatch& watch) {
+  const GpuOptions& options = watch.options();
+  const int64_t keys = options.size(4096, kPageSize);
+  const int64_t seats = options.size(128, 2);
+  const auto device = open_cuda_device(options.module, 0);
+  const Plan plan = make_plan(
+      short_r1(options.rehearse ? kRehearsalR1 : "{}"),
+      {.context_length = keys,
+       .max_total_tokens = seats * keys,
+       .max_running_requests = seats,
+       .page_size = kPageSize,
+       .graph_batches = {1, seats}},
+      {.gpu = true, .memory_bytes = cuda_memory(options.module, 0).free_bytes}, device->sizing());
+  std::optional<Steps> steps;
+  const double start = seconds_of([&] {
+    steps.emplace(plan, *device);
+    steps->prefill(0, 1);
+  });
+  for (int32_t seat = 0; seat < seats; ++seat) steps->prefill(seat, keys - 1);
+  for (const int64_t batch : {int64_t{1}, seats}) {
+    std::vector<double> seconds(options.size(5, 1));
+    for (double& sample : seconds) sample = steps->decode(batch, keys - 1, options.size(20, 1));
+    watch.print(fmt::format("R1 cut to {} layers, decode {} x {}", plan.model.layers, batch, keys),
+                {bytes_of_step(plan, device->sizing(), batch, keys)}, seconds);
+  }
+  if (!options.rehearse)
+    fmt::print("dummy weights, graphs and the first token took {:.1f} s\n", start);
+}
+
+}  // namespace shoal::bench

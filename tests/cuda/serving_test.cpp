@@ -1,0 +1,99 @@
+// A whole model behind the scheduler, at sizes and with readings that need a real GPU.
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "bench/gpu/short_r1.h"
+#include "runner/bench.h"
+
+namespace shoal {
+namespace {
+
+class GpuServing : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (const auto reason = why_unavailable(GetParam())) GTEST_SKIP() << *reason;
+    device_ = open_device(GetParam());
+  }
+
+  bool is_emulated() const { return device_->description().find("emulated") != std::string::npos; }
+
+  static int64_t free_bytes() {
+    const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+    return cuda_memory(folder / "../lib/libshoal_cuda.so", 0).free_bytes;
+  }
+
+  // The last of four prompts that share one step is scored as it is alone, bit for bit.
+  void expect_last_prompt_as_alone(const ModelConfig& model, int64_t length, int64_t step_tokens) {
+    const Plan plan = make_plan(model,
+                                {.context_length = length + 64,
+                                 .max_total_tokens = 6 * (length + 64),
+                                 .max_running_requests = 4,
+                                 .chunked_prefill_size = step_tokens,
+                                 .max_prefill_tokens = step_tokens,
+                                 .deterministic = true},
+                                {.gpu = true, .memory_bytes = free_bytes()}, device_->sizing());
+    Runner runner(plan, *device_, nullptr, *dummy_source());
+    const auto scores_of_last = [&](uint64_t first_seed) {
+      Scheduler scheduler = scheduler_for(plan);
+      Effects effects;
+      int64_t requests = 0;
+      for (uint64_t seed = first_seed; seed < 4; ++seed) {
+        Request request = scored_request(length, 2, 100 * seed);
+        request.logprobs->prompt_start = length - 16;
+        scheduler.apply(Submit{RequestId{requests++}, std::make_shared<Request>(request)}, effects);
+      }
+      int64_t largest_step = 0;
+      while (auto step = scheduler.plan()) {
+        largest_step = std::max(largest_step, step->size().tokens);
+        scheduler.apply(runner.launch(std::move(*step))(), effects);
+      }
+      EXPECT_EQ(largest_step, requests * length);
+      return logprobs_in(effects, 0, requests).back();
+    };
+    const std::vector<float> alone = scores_of_last(3);
+    ASSERT_GE(alone.size(), 16U);
+    EXPECT_TRUE(std::isfinite(alone.back()) && alone.back() < 0);
+    EXPECT_EQ(scores_of_last(0), alone);
+  }
+
+ private:
+  std::unique_ptr<Device> device_;
+};
+
+INSTANTIATE_TEST_SUITE_P(, GpuServing, testing::Values("cuda"),
+                         [](const auto& device) { return device.param; });
+
+TEST_P(GpuServing, FourShortPromptsShareAStep) {
+  expect_last_prompt_as_alone(bench::short_r1(bench::kRehearsalR1), 20, 128);
+}
+
+TEST_P(GpuServing, FourPromptsOf14000TokensShareAStepOfTheShortR1) {
+  if (is_emulated()) GTEST_SKIP() << "this size needs a real GPU";
+  expect_last_prompt_as_alone(bench::short_r1(), 14'000, 65'536);
+}
+
+// Nothing else may use the GPU meanwhile.
+TEST_P(GpuServing, FreeMemoryDoesNotMoveAfterStartUp) {
+  if (is_emulated()) GTEST_SKIP() << "only a real GPU reports its free memory";
+  for (const char* model : {kFp8, kGrouped, kSparse}) {
+    const auto gpu = open_device(GetParam());
+    Bench bench(*gpu, model, {.max_total_tokens = 20'000, .max_running_requests = 40});
+    wait_for(*gpu);
+    const int64_t after_start_up = free_bytes();
+    for (const int64_t count : {1, 7, 60}) {
+      std::vector<Request> requests;
+      for (int64_t i = 0; i < count; ++i) {
+        Request& request =
+            requests.emplace_back(scored_request(1 + 37 * i % 400, 1 + i % 9, count + i));
+        request.sampling.temperature = static_cast<float>(i % 2);
+      }
+      bench.run(requests);
+      EXPECT_EQ(free_bytes(), after_start_up) << model << ", " << count << " requests";
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shoal
