@@ -62,7 +62,7 @@ std::optional<Pattern> response_pattern(const Field& format) {
 }
 
 std::optional<Pattern> pattern_in(const Field& field, std::string_view key) {
-  if (!field || field.json() == std::string_view()) return std::nullopt;
+  if (!field || (field.json().is_string() && field.text().empty())) return std::nullopt;
   if (key == "response_format") return response_pattern(field);
   if (key == "json_schema") return read_schema(field);
   if (key == "regex") return regex_pattern(field.text());

@@ -74,13 +74,13 @@ class UccFabric final : public Fabric {
           "opening its transports");
     ucc_context_config_release(context_config);
 
-    // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): UCC reads only what `mask`
-    // names.
+    // NOLINTBEGIN(bugprone-invalid-enum-default-initialization): UCC reads only what `mask` names.
     const ucc_team_params_t team_params{
         .mask = UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE | UCC_TEAM_PARAM_FIELD_OOB,
         .ep = static_cast<uint64_t>(bootstrap.rank()),
         .ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG,
         .oob = out_of_band(bootstrap)};
+    // NOLINTEND(bugprone-invalid-enum-default-initialization)
     check(ucc_team_create_post(&context_, 1, &team_params, &team_), "connecting the ranks");
     check(poll([&] {
             ucc_context_progress(context_);
