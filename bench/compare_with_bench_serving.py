@@ -1,6 +1,7 @@
 """Loads one server with `shoal bench` and sglang.bench_serving in turn, and compares their figures.
 
-Run it with the Python of `make test-clients`. Both send the same number of prompts of equal length.
+Run it with the Python of `make test-clients`. Both draw as many prompts of equal length, though
+bench_serving sends its own as text.
 """
 
 import argparse
@@ -32,7 +33,7 @@ def run_shoal(program: str, flags: list[str]) -> dict[str, float]:
 def run_sglang(flags: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "result.jsonl"
-        command = [sys.executable, "-m", "sglang.bench_serving", *flags, "--tokenize-prompt"]
+        command = [sys.executable, "-m", "sglang.bench_serving", *flags]
         command += ["--output-file", str(file), "--disable-tqdm"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         result = json.loads(file.read_text())

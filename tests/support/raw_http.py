@@ -11,9 +11,8 @@ def send(server, body, path="/generate"):
     """Opens a connection and sends a request, without reading the reply."""
     data = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", server.port))
-    connection.sendall(
-        b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(data))
-    )
+    head = b"POST %b HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    connection.sendall(head % (path.encode(), len(data)))
     connection.sendall(data)
     return connection
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 from narrow_models import MODELS
@@ -47,7 +48,9 @@ def answers(server):
         sampling = {"temperature": 1, "sampling_seed": seed, "max_new_tokens": 12}
         fields = {"return_logprob": True, "logprob_start_len": 0}
         meta = server.generate(prompt, sampling | {"ignore_eos": True}, **fields)["meta_info"]
-        return meta["input_token_logprobs"], meta["output_token_logprobs"]
+        scores = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+        # They are FP32. SGLang's router rewrites them as doubles, and may change the 16th digit.
+        return [(score and struct.pack("f", score), token) for score, token, _ in scores]
 
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(ask, range(len(prompts)), prompts))
