@@ -8,8 +8,8 @@ target_compile_definitions(shoal_highway INTERFACE
 
 shoal_library(cpu
   SOURCES attention_tile.cpp cache_reader.cpp cache_stores.cpp cpu_device.cpp index_select.cpp
-    kernels/kernels.cpp mla_prefill.cpp packing.cpp paged_attention.cpp products.cpp routing.cpp
-    row_ops.cpp sampling.cpp thread_pool.cpp
+    kernels/amx.cpp kernels/kernels.cpp mla_prefill.cpp packing.cpp paged_attention.cpp products.cpp
+    routing.cpp row_ops.cpp sampling.cpp thread_pool.cpp
   PUBLIC shoal_ops
   PRIVATE shoal_highway)
 # Only the source decides which products are fused, so every tile shape rounds alike.

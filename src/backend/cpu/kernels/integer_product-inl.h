@@ -220,8 +220,9 @@ void multiply_codes(Operands in, const Panel& panel, float* out, int64_t out_str
   const Tiles<kCodedTileRows> tiles(in.rows);
   const int64_t passes = tiles.count * kPanelRows / (coded_vectors(tiles.low) * kLanes);
   const int64_t bytes = panel_bytes(panel.columns, Format);
-  Fetch fetch{static_cast<const uint8_t*>(panel.data) + (passes == 1 ? kFetchAheadBytes : bytes),
-              ceil_div(kStepBytes, passes)};
+  Fetch fetch{
+      static_cast<const uint8_t*>(panel.data) + (passes == 1 ? kLoneStreamAheadBytes : bytes),
+      ceil_div(kStepBytes, passes)};
   tiles.for_each([&](auto height, int64_t row) HWY_ATTR {
     for (int64_t first = 0; first < kPanelRows / 2; first += coded_vectors(height) / 2 * kLanes) {
       multiply_coded_tile<Format, height>(static_cast<const CodedRow*>(in.data) + row, in.rows,

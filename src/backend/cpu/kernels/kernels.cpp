@@ -4,6 +4,7 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels/kernels.cpp"
 #include <hwy/foreach_target.h>  // Compiles this file again for each target.
 
+#include "backend/cpu/kernels/amx_product-inl.h"
 #include "backend/cpu/kernels/elementwise-inl.h"
 #include "backend/cpu/kernels/panels-inl.h"
 #include "backend/cpu/kernels/product-inl.h"
@@ -45,6 +46,11 @@ std::vector<Kernels> runnable_kernels() {
   [[maybe_unused]] const int64_t targets = hwy::SupportedTargets();
   std::vector<Kernels> sets;
 #if HWY_TARGETS & HWY_AVX3_ZEN4
+  if ((targets & HWY_AVX3_DL) != 0 && amx::enable()) {
+    Kernels& set = sets.emplace_back(N_AVX3_ZEN4::kernels<BF16>("amx_bf16"));
+    set.store_operands = N_AVX3_ZEN4::on_amx::store_operands;
+    set.multiply = N_AVX3_ZEN4::on_amx::multiply;
+  }
   if ((targets & HWY_AVX3_ZEN4) != 0) sets.push_back(N_AVX3_ZEN4::kernels<BF16>("avx512_bf16"));
 #endif
 #if HWY_TARGETS & HWY_AVX3_DL

@@ -66,11 +66,11 @@ struct Kernels {
   std::string_view instruction_set;
   int64_t strip_rows;
 
-  // Writes a row from `column`, a multiple of kPanelRows, and zeros to the end of its pair or
-  // group.
+  // Writes a row from `column`, a multiple of kPanelRows, and zeros to the end of the
+  // product's last step.
   void (*store_operands)(const float* in, int64_t count, Operands out, int64_t row, int64_t column);
-  // out[row, 0..63] = in[row] * transpose(panel). Each value sums its blocks in order, and each
-  // block its columns in order, whatever the number of rows.
+  // out[row, 0..63] = in[row] * transpose(panel). A value's terms are summed in an order that no
+  // other row affects. FP8 takes at most kBatchRows rows.
   void (*multiply)(Operands in, const Panel& panel, float* out, int64_t out_stride);
 
   // Makes a panel of up to kPanelRows rows. Its other rows keep what they held.

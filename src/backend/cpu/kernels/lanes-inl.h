@@ -28,6 +28,7 @@ static_assert(!HWY_HAVE_SCALABLE && kPanelRows % kStripRows == 0);
 // A whole vector of an array.
 struct Whole {
   int64_t first;
+  static constexpr size_t lanes = kLanes;
 
   template <class Tag>
   HWY_INLINE auto load(Tag tag, const hn::TFromD<Tag>* array) const {

@@ -300,15 +300,20 @@ void multiply(Operands in, const Panel& panel, float* out, int64_t out_stride) {
 }
 
 template <class Operand>
+HWY_INLINE Operand* operand_at(Operands in, int64_t row, int64_t column) {
+  const int64_t offset = column % kBlockColumns;
+  return static_cast<Operand*>(in.data) + (column - offset) * in.rows + row * kBlockColumns +
+         offset;
+}
+
+template <class Operand>
 void store_operands(const float* in, int64_t count, Operands out, int64_t row, int64_t column) {
   using enum WeightFormat;
   if (out.weights == kInt8) return store_codes<kInt8>(in, count, out, row, column);
   if (out.weights == kInt4) return store_codes<kInt4>(in, count, out, row, column);
   while (count > 0) {
-    const int64_t offset = column % kBlockColumns;
-    const int64_t run = std::min(count, kBlockColumns - offset);
-    Operand* first = static_cast<Operand*>(out.data) + (column - offset) * out.rows +
-                     row * kBlockColumns + offset;
+    const int64_t run = std::min(count, kBlockColumns - column % kBlockColumns);
+    Operand* first = operand_at<Operand>(out, row, column);
     if constexpr (std::is_same_v<Operand, BF16>) {
       narrow(in, run, first);
     } else {

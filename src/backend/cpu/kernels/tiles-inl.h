@@ -15,7 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kLineBytes = 64;
-inline constexpr int64_t kFetchAheadBytes = 1536;
+inline constexpr int64_t kFetchAheadBytes = 1536;  // In each strip.
+inline constexpr int64_t kLoneStreamAheadBytes = 4096;
 
 // A core has more misses in flight to L2 than to L1, so this reads memory faster.
 HWY_INLINE void fetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
