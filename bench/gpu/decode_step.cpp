@@ -1,15 +1,51 @@
 #include <cmath>
+#include <deque>
 
 #include "backend/cuda/cuda_module.h"
 #include "bench/gpu/sections.h"
 #include "bench/gpu/short_r1.h"
 #include "bench/timing.h"
+#include "ops/forwarding_device.h"
 #include "runner/runner.h"
 
 namespace shoal::bench {
 namespace {
 
 constexpr int64_t kPageSize = 64;
+
+// Notes the graphs that are replayed, so that they can be timed with nothing between them.
+class GraphWatcher final : public ForwardingDevice<GraphWatcher> {
+ public:
+  explicit GraphWatcher(std::unique_ptr<Device> inner) : ForwardingDevice(std::move(inner)) {}
+
+  std::function<void()> capture(std::function<void()> calls) override {
+    const std::function<void()>& graph = graphs_.emplace_back(inner_->capture(std::move(calls)));
+    return [this, &graph] {
+      replayed_.push_back(&graph);
+      graph();
+    };
+  }
+
+  // The mean time of the graphs that `step` replays, queued `repeats` times over.
+  double time_graphs_of(const std::function<void()>& step, int64_t repeats) {
+    replayed_.clear();
+    step();
+    SHOAL_CHECK(!replayed_.empty(), "the step replayed no graph");
+    return seconds_of([&] {
+             for (int64_t i = 0; i < repeats; ++i) {
+               for (const auto* graph : replayed_) (*graph)();
+             }
+             wait_for(*this);
+           }) /
+           static_cast<double>(repeats);
+  }
+
+  void watch(const auto& op) { forward(op); }
+
+ private:
+  std::deque<std::function<void()>> graphs_;
+  std::vector<const std::function<void()>*> replayed_;
+};
 
 // Feeds the runner random tokens, so that the experts vary. Each seat has pages of its own.
 class Steps {
@@ -26,13 +62,8 @@ class Steps {
 
   // The mean time of `steps` steps at one position. As in the server, one is always queued ahead.
   double decode(int64_t batch, int64_t position, int64_t steps) {
-    const auto launch = [&] {
-      StepPlan step;
-      for (int32_t seat = 0; seat < batch; ++seat) step.rows.push_back(row(seat, position, 1));
-      return runner_.launch(std::move(step));
-    };
-    PendingStep pending = launch();
-    const auto advance = [&] { collect(std::exchange(pending, launch())); };
+    PendingStep pending = launch(batch, position);
+    const auto advance = [&] { collect(std::exchange(pending, launch(batch, position))); };
     advance();
     const double seconds = seconds_of([&] {
       for (int64_t i = 0; i < steps; ++i) advance();
@@ -41,7 +72,15 @@ class Steps {
     return seconds / static_cast<double>(steps);
   }
 
+  void decode_once(int64_t batch, int64_t position) { collect(launch(batch, position)); }
+
  private:
+  PendingStep launch(int64_t batch, int64_t position) {
+    StepPlan step;
+    for (int32_t seat = 0; seat < batch; ++seat) step.rows.push_back(row(seat, position, 1));
+    return runner_.launch(std::move(step));
+  }
+
   StepRow row(int32_t seat, int64_t first, int64_t tokens) {
     StepRow row{.request = request_, .seat = seat, .first_position = first, .samples = true};
     for (int64_t i = 0; i < tokens; ++i) {
@@ -90,7 +129,7 @@ void time_decode_step(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   const int64_t keys = options.size(4096, kPageSize);
   const int64_t seats = options.size(128, 2);
-  const auto device = open_cuda_device(options.module, 0);
+  GraphWatcher device(open_cuda_device(options.module, 0));
   const Plan plan = make_plan(
       short_r1(options.rehearse ? kRehearsalR1 : "{}"),
       {.context_length = keys,
@@ -98,18 +137,26 @@ void time_decode_step(const Stopwatch& watch) {
        .max_running_requests = seats,
        .page_size = kPageSize,
        .graph_batches = {1, seats}},
-      {.gpu = true, .memory_bytes = cuda_memory(options.module, 0).free_bytes}, device->sizing());
+      {.gpu = true, .memory_bytes = cuda_memory(options.module, 0).free_bytes}, device.sizing());
   std::optional<Steps> steps;
   const double start = seconds_of([&] {
-    steps.emplace(plan, *device);
+    steps.emplace(plan, device);
     steps->prefill(0, 1);
   });
   for (int32_t seat = 0; seat < seats; ++seat) steps->prefill(seat, keys - 1);
   for (const int64_t batch : {int64_t{1}, seats}) {
-    std::vector<double> seconds(options.size(5, 1));
-    for (double& sample : seconds) sample = steps->decode(batch, keys - 1, options.size(20, 1));
+    const int64_t repeats = options.size(50, 1);
+    std::vector<double> seconds;
+    std::vector<double> idle;
+    for (int64_t sample = 0; sample < options.size(5, 1); ++sample) {
+      seconds.push_back(steps->decode(batch, keys - 1, repeats));
+      const auto step = [&] { steps->decode_once(batch, keys - 1); };
+      idle.push_back(1 - device.time_graphs_of(step, repeats) / seconds.back());
+    }
     watch.print(fmt::format("R1 cut to {} layers, decode {} x {}", plan.model.layers, batch, keys),
-                {bytes_of_step(plan, device->sizing(), batch, keys)}, seconds);
+                {bytes_of_step(plan, device.sizing(), batch, keys)}, seconds);
+    if (!options.rehearse)
+      fmt::print("  between its graphs: {:.1f}% of a step\n", 100 * median(idle));
   }
   if (!options.rehearse)
     fmt::print("dummy weights, graphs and the first token took {:.1f} s\n", start);

@@ -155,7 +155,7 @@ void Comm::leave_ffn(Spread spread, const FfnRows& group) {
 void Comm::start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
                           const Activations<3>& rows) {
   if (!dispatches()) {
-    work_ = {.in = tile.in, .slots = slots, .out = rows};
+    work_ = {.in = tile.in, .rounded = tile.rounded, .slots = slots, .out = rows};
     return;
   }
   const RoundBuffers& buffers = wiring_.round;
@@ -176,12 +176,16 @@ void Comm::start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
 
   const MessageFormat& format = buffers.format;
   const int64_t messages = ranks * capacity;
-  work_ = {
-      .in = {buffers.inbox.data, format.type,
-             Extents<2>{{messages, format.hidden}, {format.bytes() / size_of(format.type), 1}}},
-      .in_scales = buffers.inbox_scales.rows(0, messages),
-      .slots = {buffers.inbox_slots.data, {messages, 1}},
-      .out = buffers.results.rows(0, messages)};
+  const Activations<2> values(
+      buffers.inbox.data, format.type,
+      Extents<2>{{messages, format.hidden}, {format.bytes() / size_of(format.type), 1}});
+  work_ = {.slots = {buffers.inbox_slots.data, {messages, 1}},
+           .out = buffers.results.rows(0, messages)};
+  if (format.type == DType::kFp8) {
+    work_.rounded = {values.as<Fp8>(), buffers.inbox_scales.rows(0, messages)};
+  } else {
+    work_.in = values;
+  }
 }
 
 ExpertWork Comm::wait_dispatch(View<int32_t, 1> slot_tokens) {

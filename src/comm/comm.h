@@ -10,11 +10,12 @@ struct FfnRows {
   View<const StepToken, 1> tokens;
   Activations<2> in;
   Activations<2> out;
+  RoundedRows rounded;  // Of `in`.
 
   int64_t count() const { return tokens.shape[0]; }
   FfnRows rows(Range range) const {
     return {tokens.rows(range.first, range.count), in.rows(range.first, range.count),
-            out.rows(range.first, range.count)};
+            out.rows(range.first, range.count), rounded.rows(range.first, range.count)};
   }
 };
 
@@ -33,7 +34,7 @@ struct FfnTile : FfnRows {
 // What RunExperts works on.
 struct ExpertWork {
   ConstActivations<2> in;
-  View<const float, 2> in_scales;
+  RoundedRows rounded;
   View<const int32_t, 2> slots;
   Activations<3> out;
 };

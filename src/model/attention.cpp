@@ -16,8 +16,13 @@ void select_keys(const IndexerConfig& config, const IndexerWeights& weights,
                  const Pass& pass) {
   const IndexSpace& space = pass.space.index;
   const auto normed = pass.live(pass.space.normed);
-  pass.ops.run(Linear{compressed_query, weights.query.get(), {}, pass.live(space.query)});
-  pass.ops.run(Linear{normed, weights.key.get(), {}, pass.live(space.key)});
+  pass.ops.run(Linear{compressed_query,
+                      weights.query.get(),
+                      {},
+                      pass.live(space.query),
+                      pass.live(pass.space.rounded.compressed_query)});
+  pass.ops.run(Linear{
+      normed, weights.key.get(), {}, pass.live(space.key), pass.live(pass.space.rounded.normed)});
   pass.ops.run(Linear{normed, weights.head_weights.get(), {}, pass.live(space.head_weights)});
   pass.ops.run(IndexStore{pass.tokens, pass.live(space.query).split_heads(config.heads),
                           pass.live(space.key), weights.key_gain, weights.key_bias,
@@ -41,8 +46,9 @@ void attend_latent(const ModelConfig& model, const AttentionWeights& weights,
 
   auto flat_query = projected.slice(1, 0, widths[0]);
   if (weights.query_up) {
-    ops.run(RmsNorm{flat_query.split_heads(1), weights.query_gain, kLatentNormEpsilon});
-    ops.run(Linear{flat_query, weights.query_up.get(), {}, pass.live(pass.space.query)});
+    const auto rounded = pass.live(pass.space.rounded.compressed_query);
+    ops.run(RmsNorm{flat_query.split_heads(1), weights.query_gain, kLatentNormEpsilon, rounded});
+    ops.run(Linear{flat_query, weights.query_up.get(), {}, pass.live(pass.space.query), rounded});
     if (weights.indexer.query)
       select_keys(*model.indexer, weights.indexer, caches.index, flat_query, pass);
     flat_query = pass.live(pass.space.query);
@@ -97,7 +103,7 @@ void attend_grouped(const ModelConfig& model, const AttentionWeights& weights,
 void attend_heads(const ModelConfig& model, const AttentionWeights& weights,
                   const LayerCache& cache, const Pass& pass) {
   pass.ops.run(Linear{pass.live(pass.space.normed), weights.in.get(), weights.in_bias,
-                      pass.live(pass.space.projected)});
+                      pass.live(pass.space.projected), pass.live(pass.space.rounded.normed)});
   (model.mla ? attend_latent : attend_grouped)(model, weights, cache, pass);
 }
 

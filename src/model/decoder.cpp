@@ -48,9 +48,10 @@ void Decoder::forward(const Pass& first, const Pass& second) const {
 Stages Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pass) const {
   const auto residual = pass.live(pass.space.residual);
   const auto normed = pass.live(pass.space.normed);
+  const auto rounded = pass.live(pass.space.rounded.normed);
   const auto delta = pass.live(pass.space.delta);
   const auto add_and_norm = [&](const ConstActivations<2>& added, const Vector& gain) {
-    pass.ops.run(AddNorm{residual, added, gain, model_.norm_epsilon, normed});
+    pass.ops.run(AddNorm{residual, added, gain, model_.norm_epsilon, normed, rounded});
   };
 
   pass.comm.begin(pass.tokens);
@@ -67,20 +68,21 @@ Stages Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& p
 Stages Decoder::feed_forward(int64_t index, const Pass& pass) const {
   const LayerWeights& layer = weights_.layers[index];
   const Layout& layout = pass.comm.layout();
-  const FfnRows group{pass.tokens, pass.live(pass.space.normed), pass.live(pass.space.delta)};
+  const FfnRows group{pass.tokens, pass.live(pass.space.normed), pass.live(pass.space.delta),
+                      pass.live(pass.space.rounded.normed)};
   const Spread spread = layer.dense ? (layout.dense_tp > 1 ? Spread::kEveryRow : Spread::kShare)
                         : layout.exchange == ExpertExchange::kGather ? Spread::kEveryRow
                                                                      : Spread::kDispatch;
   const Ffns* shared = layer.moe.shared.get();
   if (shared != nullptr && spread == Spread::kEveryRow && layout.shared_expert_tp < layout.ranks) {
     // It is whole on every rank, so it stays out of their sum. This norm's output is not read.
-    pass.ops.run(FeedForward{group.in, std::exchange(shared, nullptr), group.out});
+    pass.ops.run(FeedForward{group.in, std::exchange(shared, nullptr), group.out, group.rounded});
     pass.ops.run(AddNorm{pass.live(pass.space.residual), group.out, layer.ffn_gain,
                          model_.norm_epsilon, group.out});
   }
   for (const FfnTile& tile : pass.comm.enter_ffn(spread, group)) {
     if (layer.dense) {
-      pass.ops.run(FeedForward{tile.in, layer.dense.get(), tile.out});
+      pass.ops.run(FeedForward{tile.in, layer.dense.get(), tile.out, tile.rounded});
     } else {
       route(index, shared, tile, pass);
       co_await Stages::Pause{};
@@ -106,14 +108,16 @@ void Decoder::route(int64_t layer, const Ffns* shared, const FfnTile& tile,
                        space.expert_weights.rows(0, rows)});
   }
   pass.comm.start_dispatch(tile, slots, space.expert_rows.rows(0, rows));
-  if (shared != nullptr && rows > 0) pass.ops.run(FeedForward{tile.in, shared, tile.out});
+  if (shared != nullptr && rows > 0) {
+    pass.ops.run(FeedForward{tile.in, shared, tile.out, tile.rounded});
+  }
 }
 
 void Decoder::run_experts(int64_t layer, const Pass& pass) const {
   const ExpertWork work = pass.comm.wait_dispatch(pass.tables.slot_tokens[layer]);
   const auto first_slot = static_cast<int32_t>(pass.comm.layout().slots().first);
   pass.ops.run(
-      RunExperts{work.in, work.slots, experts_of(layer), first_slot, work.out, work.in_scales});
+      RunExperts{work.in, work.slots, experts_of(layer), first_slot, work.out, work.rounded});
   pass.comm.start_return();
 }
 

@@ -30,7 +30,8 @@ void Decoder::store_mtp_entries(const Pass& pass, const DraftSpace& draft) const
                        {},
                        layer.attention_gain,
                        model_.norm_epsilon,
-                       pass.live(space.normed)});
+                       pass.live(space.normed),
+                       pass.live(space.rounded.normed)});
   store_entries(model_, layer.attention, pass.kv.layers[model_.layers],
                 {pass.ops, pass.comm, space, pass.tables, pass.kv, pass.tokens});
 }

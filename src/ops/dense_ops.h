@@ -6,6 +6,19 @@
 
 namespace shoal {
 
+// Rows in FP8, with a scale for each run of 128 values: what a back end that quantises activations
+// makes of the input to FP8 weights. A norm can write them beside its output, and products then
+// read them in place of `in`, with the same result. Null on other back ends.
+struct RoundedRows {
+  View<Fp8, 2> codes;     // [tokens, columns]
+  View<float, 2> scales;  // [tokens, runs], dense
+
+  constexpr bool exist() const { return codes.data != nullptr; }
+  constexpr RoundedRows rows(int64_t first, int64_t count) const {
+    return exist() ? RoundedRows{codes.rows(first, count), scales.rows(first, count)} : *this;
+  }
+};
+
 // Starts the residual stream, and records each token beside its cache entry for the penalties.
 struct Embed {
   View<const StepToken, 1> tokens;
@@ -22,6 +35,7 @@ struct AddNorm {
   View<const float, 1> gain;
   float epsilon = 0;
   Activations<2> out;  // [tokens, hidden]
+  RoundedRows rounded;
 };
 
 // The same norm, in place, over the last axis.
@@ -29,6 +43,7 @@ struct RmsNorm {
   Activations<3> values;  // [tokens, groups, width]
   View<const float, 1> gain;
   float epsilon = 0;
+  RoundedRows rounded;  // Only with one group.
 };
 
 // out = in * transpose(weight) + bias.
@@ -37,6 +52,7 @@ struct Linear {
   const Matrix* weight = nullptr;
   View<const float, 1> bias;  // [rows]; null data adds nothing
   Activations<2> out;         // [tokens, rows]; may be FP32 on any back end if weight is BF16
+  RoundedRows rounded;
 };
 
 // One gated FFN over every row.
@@ -44,6 +60,7 @@ struct FeedForward {
   ConstActivations<2> in;         // [tokens, hidden]
   const Ffns* weights = nullptr;  // count is 1
   Activations<2> out;             // [tokens, hidden]
+  RoundedRows rounded;
 };
 
 // out[i] = in[indices[i]].

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/batch.h"
+#include "ops/dense_ops.h"
 #include "ops/view.h"
 #include "ops/weights.h"
 
@@ -49,10 +50,8 @@ struct RunExperts {
   View<const int32_t, 2> slots;  // [tokens, top_k], dense
   const Ffns* weights = nullptr;
   int32_t first_slot = 0;
-  Activations<3> out;  // [tokens, top_k, hidden], dense
-  // [tokens, blocks of 128], dense. Only for an FP8 `in`, which a back end that quantises
-  // activations takes for FP8 weights.
-  View<const float, 2> in_scales;
+  Activations<3> out;   // [tokens, top_k, hidden], dense
+  RoundedRows rounded;  // Rows that were dispatched in FP8 come as these alone, and `in` is null.
 };
 
 // Sums each token's weighted rows in top-k order, in FP32, then adds the shared expert's.

@@ -1,5 +1,7 @@
 #include "plan/buffers.h"
 
+#include <algorithm>
+
 #include "base/arithmetic.h"
 #include "plan/place.h"
 #include "request/request.h"
@@ -53,13 +55,30 @@ Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
   return space;
 }
 
+RoundedSpace declare_rounded_space(const ModelConfig& model, const Workload& workload,
+                                   int64_t tokens, const Sizing& sizing, const Allocate& allocate) {
+  RoundedSpace space;
+  const bool fp8 =
+      std::ranges::count(workload.matrices, WeightFormat::kBlockFp8, &MatrixShape::format) > 0;
+  if (!fp8 || !sizing.quantizes_activations()) return space;
+  const auto place_rows = [&](RoundedRows& rows, int64_t columns) {
+    place(rows.codes, allocate, {tokens, columns});
+    place(rows.scales, allocate, {tokens, ceil_div(columns, kFp8Block)});
+  };
+  place_rows(space.normed, model.hidden);
+  if (model.mla && model.mla->query_rank > 0) {
+    place_rows(space.compressed_query, model.mla->query_rank);
+  }
+  return space;
+}
+
 Workspace Workspace::from_row(int64_t first) const {
   Workspace rest = *this;
   const auto skip = [first](auto&... views) {
     ((views = views.data != nullptr ? views.rows(first, views.shape[0] - first) : views), ...);
   };
-  skip(rest.residual, rest.normed, rest.delta, rest.index.selected, rest.expert_slots,
-       rest.expert_weights);
+  skip(rest.residual, rest.normed, rest.delta, rest.rounded.normed.codes,
+       rest.rounded.normed.scales, rest.index.selected, rest.expert_slots, rest.expert_weights);
   return rest;
 }
 

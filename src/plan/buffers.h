@@ -20,6 +20,12 @@ struct IndexSpace {
   View<int32_t, 2> selected;  // It stays for any layers that have no indexer of their own.
 };
 
+// What the norms leave for FP8 weights.
+struct RoundedSpace {
+  RoundedRows normed;
+  RoundedRows compressed_query;
+};
+
 // The model's working memory, with a row for each token of the largest step.
 struct Workspace {
   View<float, 2> residual;
@@ -31,6 +37,7 @@ struct Workspace {
   Activations<3> absorbed_out;    // [absorbed_tokens, heads, latent]
   Activations<2> attended;        // [tokens, heads * value]
   IndexSpace index;
+  RoundedSpace rounded;
   View<float, 2> router_logits;
   View<int32_t, 2> expert_slots;
   View<float, 2> expert_weights;
@@ -80,6 +87,8 @@ struct KvPools {
 
 Workspace declare_workspace(const ModelConfig& model, const Layout& layout,
                             const StepLimits& limits, DType type, const Allocate& allocate);
+RoundedSpace declare_rounded_space(const ModelConfig& model, const Workload& workload,
+                                   int64_t tokens, const Sizing& sizing, const Allocate& allocate);
 Tables declare_tables(const ModelConfig& model, const Layout& layout, const StepLimits& limits,
                       const Allocate& allocate);
 StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limits,

@@ -121,6 +121,7 @@ int64_t fixed_workspace_bytes(const Plan& plan, const Sizing& sizing) {
   };
   declare_workspace(plan.model, plan.layout, plan.limits, sizing.activation_type(), count);
   declare_index_space(plan, sizing, count);
+  declare_rounded_space(plan.model, plan.workload, plan.limits.tokens, sizing, count);
   declare_tables(plan.model, plan.layout, plan.limits, count);
   declare_step_arrays(plan.model, plan.limits, count);
   declare_draft_space(plan.model, plan.limits, sizing.activation_type(), count);

@@ -42,6 +42,8 @@ void Runner::allocate() {
   space_ = declare_workspace(plan_.model, plan_.layout, plan_.limits, sizing.activation_type(),
                              on_device);
   space_.index = declare_index_space(plan_, sizing, on_device);
+  space_.rounded =
+      declare_rounded_space(plan_.model, plan_.workload, plan_.limits.tokens, sizing, on_device);
   tables_ = declare_tables(plan_.model, plan_.layout, plan_.limits, on_device);
   arrays_ = declare_step_arrays(plan_.model, plan_.limits, on_device);
   for (HostSlot& slot : slots_) {

@@ -68,12 +68,18 @@ TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
   }
 }
 
+// With a width of whole scale blocks, the widest tile rounds its own output.
 TEST_P(GpuKernels, FfnsGiveTheSameBitsInEveryTileAndPass) {
   const std::vector<Shape<2>> parts{{5, 1}, {100, 70}, {kTwoPasses - 2100, 2100}};
-  for (const WeightFormat format : kFormats) {
-    const FfnShape dense{1, 48, 144, format};
-    const FfnShape experts{3, 48, 80, format};
+  for (const auto& [format, dense_width, expert_width, power_of_two] :
+       {std::tuple{WeightFormat::kBF16, 144, 80, false},
+        std::tuple{WeightFormat::kBlockFp8, 144, 80, false},
+        std::tuple{WeightFormat::kBlockFp8, 256, 128, false},
+        std::tuple{WeightFormat::kBlockFp8, 256, 128, true}}) {
+    const FfnShape dense{1, 48, dense_width, format};
+    const FfnShape experts{3, 48, expert_width, format};
     Workload workload = workload_of(kTwoPasses);
+    workload.power_of_two_scales = power_of_two;
     workload.dense_ffns = {dense};
     workload.moe = MoeWorkload{experts, 3, 2, kTwoPasses};
     Rig rig = *open(workload);
@@ -95,6 +101,50 @@ TEST_P(GpuKernels, FfnsGiveTheSameBitsInEveryTileAndPass) {
         [&](int64_t first, int64_t count, const Activations<3>& out) {
           rig.run(RunExperts{in.rows(first, count), slots.rows(first, count), weights, 0, out});
         });
+  }
+}
+
+// The wider rows end inside a run, after more than one turn of a block's threads.
+TEST_P(GpuKernels, ProductsReadANormsRoundedRowsInPlaceOfTheirInputWithTheSameBits) {
+  constexpr int64_t kTokens = 5;
+  for (const auto& [hidden, power_of_two] : {std::pair<int64_t, bool>{4240, false}, {256, true}}) {
+    const MatrixShape matrix{{16}, hidden, WeightFormat::kBlockFp8};
+    const FfnShape ffn{1, hidden, 16, WeightFormat::kBlockFp8};
+    Workload workload = workload_of(kTokens);
+    workload.matrices = {matrix};
+    workload.moe = MoeWorkload{ffn, 1, 1, kTokens};
+    workload.power_of_two_scales = power_of_two;
+    Rig rig = *open(workload);
+    Random random(9);
+    const Matrix* weight = rig.random_weights(matrix, random);
+    const Ffns* ffns = rig.random_weights(ffn, random);
+    const View<int32_t, 2> slots(rig.list(std::vector<int32_t>(kTokens)).data, {kTokens, 1});
+    const auto products_of = [&](const Activations<2>& in, const RoundedRows& rounded) {
+      const Linear linear{in, weight, {}, rig.activations<2>({kTokens, 16}), rounded};
+      const FeedForward dense{in, ffns, rig.activations<2>(in.shape), rounded};
+      const auto rows = rig.activations<3>({kTokens, 1, in.shape[1]}, {}, Strides::kDense);
+      rig.run(linear);
+      rig.run(dense);
+      rig.run(RunExperts{in, slots, ffns, 0, rows, rounded});
+      return std::array{rig.read("linear", linear.out).values, rig.read("dense", dense.out).values,
+                        rig.read("experts", rows).values};
+    };
+
+    const Shape<2> shape{kTokens, hidden};
+    const auto gain = rig.floats<1>({hidden}, random.normals(hidden));
+    for (const bool in_place : {false, true}) {
+      const RoundedRows rounded{
+          rig.typed<2>(DType::kFp8, shape).as<Fp8>(),
+          rig.floats<2>({kTokens, ceil_div(hidden, kFp8Block)}, {}, Strides::kDense)};
+      const auto normed = rig.activations<2>(shape, random.normals(kTokens * hidden));
+      if (in_place) {
+        rig.run(RmsNorm{normed.split_heads(1), gain, 1e-6F, rounded});
+      } else {
+        const auto residual = rig.floats<2>(shape, random.normals(kTokens * hidden));
+        rig.run(AddNorm{residual, {}, gain, 1e-6F, normed, rounded});
+      }
+      EXPECT_EQ(products_of(rig.activations<2>(shape), rounded), products_of(normed, {}));
+    }
   }
 }
 

@@ -102,6 +102,7 @@ void CudaOps::run(const RmsNorm& op) {
   const auto [tokens, groups, width] = op.values.shape;
   queue_.begin_op("RmsNorm ({} tokens, {} groups of {})", tokens, groups, width);
   require_vectors(queue_, op.values, op.gain);
+  require(queue_, groups == 1 || !op.rounded.exist(), "only whole rows are rounded to FP8");
   launch_rms_norm(queue_, op);
 }
 
@@ -227,9 +228,9 @@ void CudaOps::run(const Route& op) {
 }
 
 void CudaOps::run(const RunExperts& op) {
-  queue_.begin_op("RunExperts ({} tokens, {} each of {} experts)", op.in.shape[0],
+  queue_.begin_op("RunExperts ({} tokens, {} each of {} experts)", op.slots.shape[0],
                   op.slots.shape[1], op.weights->shape().count);
-  if (op.in.type != DType::kFp8) require_vectors(queue_, op.in);
+  require_vectors(queue_, op.in);
   run_experts(queue_, op);
 }
 

@@ -50,7 +50,7 @@ struct EntryWriter {
       if (live) store_vector(reinterpret_cast<BF16*>(entry) + index, values);
       return;
     }
-    const float scale = power_of_two_scale_of<Lanes>(values);
+    const float scale = power_of_two_scale_of<Lanes>(values.at);
     if (!live) return;
     store_codes(entry + index, values, scale);
     if (first % kFp8Block != 0) return;
@@ -183,7 +183,7 @@ struct IndexStoreKernel {
     if (first < kMlaRope) values = rotated;
     hadamard(values);
 
-    const float scale = power_of_two_scale_of<Place::kLanes>(values);
+    const float scale = power_of_two_scale_of<Place::kLanes>(values.at);
     if (!live) return;
     const int64_t slot = op.tokens[row].slot;
     std::byte* codes = is_key ? op.cache.keys.data + slot * kIndexWidth

@@ -88,7 +88,7 @@ struct FillMessagesKernel {
     const int64_t column = (block_index().y * kThreads + thread_index()) * kVector;
     const bool live = column < in.shape[1];
     const Vector wide = live ? load_vector(&in[token][column]) : Vector{};
-    const float scale = run_scale_of(wide, power_of_two_scales);
+    const float scale = run_scale_of(wide.at, power_of_two_scales);
     if (!live) return;
     for (int k = 0; k < op.slots.shape[1]; ++k) {
       const int32_t slot = op.slots[token][k];

@@ -1,11 +1,11 @@
 #pragma once
 
-// Writes a multiplier's sums, through SwiGLU or with a bias.
+// Writes a multiplier's sums, through SwiGLU or with a bias, and perhaps rounded to FP8.
 
 #include <numbers>
 
 #include "backend/cuda/gemm/work.cuh"
-#include "backend/cuda/kernel/reduce.cuh"
+#include "backend/cuda/kernel/fp8.cuh"
 
 namespace shoal::cuda {
 
@@ -19,6 +19,9 @@ struct GemmEpilogue {
   int multiplier;
 
   SHOAL_DEVICE void store(const Shape::Sums& sums) const {
+    if constexpr (Gated && Shape::kTypes == Operands::kFp8 && Shape::kColumns == 2 * kFp8Block) {
+      if (work.gemm.out_scales != nullptr) return store_codes(sums);
+    }
     if constexpr (!Shape::kSwapped) {
       if (work.stores_fours) return store_fours(sums);
     }
@@ -106,6 +109,59 @@ struct GemmEpilogue {
         }
       }
     }
+  }
+
+  // The tile's outputs are one run of each row. They go through BF16, and so have the bits that a
+  // smaller tile and launch_quantize() give. Rows are not scattered.
+  SHOAL_DEVICE void store_codes(const Shape::Sums& sums) const {
+    constexpr int kCount = kFp8Block / 4;  // A lane has two of every eight outputs.
+    SHOAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float values[kCount];
+      SHOAL_UNROLL
+      for (int i = 0; i < kCount; i += 2) {
+        const auto& sum = sums[i / (kCount / 2)];
+        const int index = i % (kCount / 2) * 4 + 2 * half;
+        unpack_bf16(pack_bf16(value(sum, index), value(sum, index + 1)), values[i], values[i + 1]);
+      }
+      const float scale = run_scale_of(values, work.power_of_two_scales);
+      const int row = Shape::place(multiplier, 0, 2 * half).row;
+      const bool live = row < tile.rows;
+      const int64_t start = start_of(live ? row : 0) + tile.first_column / 2;
+      if (live && lane_index() % 4 == 0) work.gemm.out_scales[start / kFp8Block] = scale;
+      auto* out = reinterpret_cast<Fp8Vector*>(work.gemm.out.data + start) + lane_index() % 4;
+      SHOAL_UNROLL
+      for (int i = 0; i < kCount; i += kVector) {
+        Fp8Vector codes;
+        SHOAL_UNROLL
+        for (int pair = 0; pair < 4; ++pair) {
+          codes.pairs[pair] = codes_of(values[i + 2 * pair], values[i + 2 * pair + 1], scale);
+        }
+        codes = transpose_among_four_lanes(codes);
+        if (live) out[i / 2] = codes;
+      }
+    }
+  }
+
+  // Collective: pair p of lane l becomes pair l of lane p.
+  static SHOAL_DEVICE Fp8Vector transpose_among_four_lanes(Fp8Vector codes) {
+    SHOAL_UNROLL
+    for (int distance = 1; distance <= 2; ++distance) {
+      // Lanes `distance` apart trade the two pairs whose index differs from theirs in that bit.
+      const bool upper = (lane_index() & distance) != 0;
+      uint16_t (&pairs)[4] = codes.pairs;
+      const int other = 3 - distance;
+      const uint32_t low = pairs[0] | uint32_t{pairs[other]} << 16;
+      const uint32_t high = pairs[distance] | uint32_t{pairs[3]} << 16;
+      const uint32_t got = shuffle_word(upper ? low : high, lane_index() ^ distance);
+      const uint32_t new_low = upper ? got : low;
+      const uint32_t new_high = upper ? high : got;
+      pairs[0] = new_low & 0xFFFF;
+      pairs[other] = new_low >> 16;
+      pairs[distance] = new_high & 0xFFFF;
+      pairs[3] = new_high >> 16;
+    }
+    return codes;
   }
 };
 

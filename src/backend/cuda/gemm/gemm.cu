@@ -216,7 +216,8 @@ void launch_tiled(Queue& queue, const Gemm& gemm) {
       .steps = static_cast<int32_t>(ceil_div(gemm.weights.layout.row_bytes(), kPanelBytes)),
       .blocks = static_cast<int32_t>(blocks),
       .stores_fours = out.type == DType::kBF16 && gemm.bias == nullptr &&
-                      (first | out.stride[0] | out.stride[1] | out.shape[2]) % 4 == 0};
+                      (first | out.stride[0] | out.stride[1] | out.shape[2]) % 4 == 0,
+      .power_of_two_scales = queue.power_of_two_scales};
   launch(queue, {blocks}, GemmKernel<Shape>{work});
 }
 

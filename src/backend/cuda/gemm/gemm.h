@@ -2,7 +2,7 @@
 
 #include "backend/cuda/gemm/tiling.h"
 #include "backend/cuda/queue.h"
-#include "ops/view.h"
+#include "ops/dense_ops.h"
 
 namespace shoal::cuda {
 
@@ -31,6 +31,7 @@ struct Gemm {
 
   Activations<3> out;  // [rows, heads, width], BF16, or with BF16 weights also FP32
   const int32_t* out_rows = nullptr;
+  float* out_scales = nullptr;  // If can_round_output(), `out` may be FP8, with these scales.
 
   GemmTile tile;
   View<const RowTile, 1> row_tiles;     // For experts. If null, all of out's rows are cut in order.
@@ -43,11 +44,16 @@ UntypedView<Byte, 3> one_head(const UntypedView<Byte, 2>& rows) {
   return rows.split_heads(1);
 }
 
+// Whether four lanes hold each run of 128 outputs, which is so in the widest gated tile alone.
+inline bool can_round_output(const Gemm& gemm) {
+  const MatrixLayout& layout = gemm.weights.layout;
+  return gemm.gated && gemm.tile == kHugeTile && layout.is_fp8() && layout.scale_rows == kFp8Block;
+}
+
 void launch_gemm(Queue& queue, const Gemm& gemm);
 
-// Rounds each run of 128 values to FP8 with its own scale: `values` is dense and `scales` is
-// [rows, column blocks]. If `live_rows` is given, only that many rows are touched.
-void launch_quantize(Queue& queue, View<const BF16, 2> in, const int32_t* live_rows, Fp8* values,
-                     float* scales);
+// If `live_rows` is given, only that many rows are touched.
+void launch_quantize(Queue& queue, View<const BF16, 2> in, const int32_t* live_rows,
+                     const RoundedRows& out);
 
 }  // namespace shoal::cuda

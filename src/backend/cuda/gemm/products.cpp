@@ -14,17 +14,30 @@ void in_passes(int64_t rows, const Pass& pass, int64_t most = kRowsPerPass) {
   for (int64_t first = 0; first < rows; first += most) pass(first, std::min(most, rows - first));
 }
 
-// Runs `gemm` on `in`, which goes through a QuantizedScratch at `scratch` if only the weights are
-// FP8.
-void multiply(Queue& queue, Gemm gemm, const ConstActivations<2>& in, std::byte* scratch,
-              const int32_t* live_rows = nullptr) {
-  gemm.in = one_head(in);
-  if (gemm.weights.layout.is_fp8() && in.type != DType::kFp8) {
-    const QuantizedScratch layout(in.shape[0], in.shape[1], WeightFormat::kBlockFp8);
-    auto* scales = region<float>(scratch, layout.scales);
-    launch_quantize(queue, in.as<BF16>(), live_rows, region<Fp8>(scratch, layout.values), scales);
-    gemm.in = one_head(ConstActivations<2>(scratch + layout.values, DType::kFp8, in.shape));
-    gemm.in_scales = scales;
+RoundedRows quantized_scratch(std::byte* scratch, const ConstActivations<2>& like) {
+  const auto [rows, columns] = like.shape;
+  const QuantizedScratch layout(rows, columns, WeightFormat::kBlockFp8);
+  return {{region<Fp8>(scratch, layout.values), like.shape},
+          {region<float>(scratch, layout.scales), {rows, ceil_div(columns, kFp8Block)}}};
+}
+
+Activations<3> codes_of(const RoundedRows& rounded) {
+  return one_head(
+      Activations<2>(reinterpret_cast<std::byte*>(rounded.codes.data), DType::kFp8, rounded.codes));
+}
+
+// Runs `gemm` on `in`. FP8 weights take `rounded`, which is made at `scratch` if it is null.
+void multiply(Queue& queue, Gemm gemm, const ConstActivations<2>& in, RoundedRows rounded,
+              std::byte* scratch, const int32_t* live_rows = nullptr) {
+  if (gemm.weights.layout.is_fp8()) {
+    if (!rounded.exist()) {
+      rounded = quantized_scratch(scratch, in);
+      launch_quantize(queue, in.as<BF16>(), live_rows, rounded);
+    }
+    gemm.in = codes_of(rounded);
+    gemm.in_scales = rounded.scales.data;
+  } else {
+    gemm.in = one_head(in);
   }
   launch_gemm(queue, gemm);
 }
@@ -38,6 +51,18 @@ struct FfnProducts {
                 .gated = true,
                 .out = one_head(activated)},
         down{.weights = ffns.down.view, .group_rows = ffns.shape().hidden, .out = one_head(out)} {}
+
+  void run(Queue& queue, const ConstActivations<2>& in, const RoundedRows& rounded,
+           std::byte* scratch, const int32_t* live_rows = nullptr) {
+    RoundedRows between;
+    if (can_round_output(gate_up)) {
+      between = quantized_scratch(activated.data, activated);  // About half as large.
+      gate_up.out = codes_of(between);
+      gate_up.out_scales = between.scales.data;
+    }
+    multiply(queue, gate_up, in, rounded, scratch);
+    multiply(queue, down, activated, between, scratch, live_rows);
+  }
 
   Activations<2> activated;
   Gemm gate_up;
@@ -54,7 +79,7 @@ void run_linear(Queue& queue, const Linear& op) {
         .bias = op.bias.data,
         .out = one_head(op.out.rows(first, rows)),
         .tile = choose_gemm_tile(rows, weights.layout.rows, 1, queue.multiprocessors())};
-    multiply(queue, gemm, op.in.rows(first, rows),
+    multiply(queue, gemm, op.in.rows(first, rows), op.rounded.rows(first, rows),
              queue.scratch(QuantizedScratch(rows, weights.layout.columns, weights.layout.format)));
   });
 }
@@ -67,8 +92,8 @@ void run_feed_forward(Queue& queue, const FeedForward& op) {
     FfnProducts ffn(packed(op.weights), scratch + layout.activated, op.out.rows(first, rows));
     ffn.gate_up.tile = choose_gemm_tile(rows, 2 * shape.width, 1, queue.multiprocessors());
     ffn.down.tile = choose_gemm_tile(rows, shape.hidden, 1, queue.multiprocessors());
-    multiply(queue, ffn.gate_up, op.in.rows(first, rows), scratch + layout.quantized);
-    multiply(queue, ffn.down, ffn.activated, scratch + layout.quantized);
+    ffn.run(queue, op.in.rows(first, rows), op.rounded.rows(first, rows),
+            scratch + layout.quantized);
   });
 }
 
@@ -78,10 +103,10 @@ void run_feed_forward(Queue& queue, const FeedForward& op) {
 void run_experts(Queue& queue, const RunExperts& op) {
   const FfnShape& shape = op.weights->shape();
   const int64_t top_k = op.slots.shape[1];
-  const bool quantized = op.in.type == DType::kFp8;
+  const bool dispatched_fp8 = op.in.data == nullptr;
   const auto pass = [&](int64_t first, int64_t tokens) {
     const int64_t pairs = tokens * top_k;
-    const FfnScratch layout(shape, tokens, top_k, quantized);
+    const FfnScratch layout(shape, tokens, top_k, dispatched_fp8);
     std::byte* scratch = queue.scratch(layout);
     const GemmTile tile = choose_gemm_tile(ceil_div(pairs, shape.count), 2 * shape.width,
                                            shape.count, queue.multiprocessors());
@@ -103,12 +128,11 @@ void run_experts(Queue& queue, const RunExperts& op) {
     ffn.gate_up.row_tiles = ffn.down.row_tiles = groups.tiles;
     ffn.gate_up.live_tiles = ffn.down.live_tiles = groups.live_tiles;
     ffn.gate_up.in_rows = groups.sorted_tokens;
-    if (quantized) ffn.gate_up.in_scales = op.in_scales[first].data;
     ffn.down.out_rows = groups.sorted_pairs;
-    multiply(queue, ffn.gate_up, op.in.rows(first, tokens), scratch + layout.quantized);
-    multiply(queue, ffn.down, ffn.activated, scratch + layout.quantized, groups.live_pairs);
+    ffn.run(queue, op.in.rows(first, tokens), op.rounded.rows(first, tokens),
+            scratch + layout.quantized, groups.live_pairs);
   };
-  in_passes(op.in.shape[0], pass, quantized ? kQuantizedRowsPerPass : kRowsPerPass);
+  in_passes(op.slots.shape[0], pass, dispatched_fp8 ? kQuantizedRowsPerPass : kRowsPerPass);
 }
 
 }  // namespace shoal::cuda

@@ -9,8 +9,7 @@ struct QuantizeKernel {
 
   View<const BF16, 2> in;
   const int32_t* live_rows;
-  Fp8* values;
-  float* scales;
+  RoundedRows out;
   bool power_of_two;
 
   SHOAL_DEVICE void run() const {
@@ -21,21 +20,17 @@ struct QuantizeKernel {
     const int64_t column =
         block % blocks * kFp8Block + int64_t{thread_index() % kRunLanes} * kVector;
     const bool live = row < (live_rows != nullptr ? *live_rows : in.shape[0]) && column < columns;
-
-    const Vector wide = live ? load_vector(&in[row][column]) : Vector{};
-    const float scale = run_scale_of(wide, power_of_two);
-    if (!live) return;
-    store_codes(values + row * columns + column, wide, scale);
-    if (thread_index() % kRunLanes == 0) scales[block] = scale;
+    store_rounded(out, row, column, live ? load_vector(&in[row][column]) : Vector{}, live,
+                  power_of_two);
   }
 };
 
 }  // namespace
 
-void launch_quantize(Queue& queue, View<const BF16, 2> in, const int32_t* live_rows, Fp8* values,
-                     float* scales) {
+void launch_quantize(Queue& queue, View<const BF16, 2> in, const int32_t* live_rows,
+                     const RoundedRows& out) {
   launch_threads(queue, in.shape[0] * ceil_div(in.shape[1], kFp8Block) * kRunLanes,
-                 QuantizeKernel{in, live_rows, values, scales, queue.power_of_two_scales});
+                 QuantizeKernel{in, live_rows, out, queue.power_of_two_scales});
 }
 
 }  // namespace shoal::cuda

@@ -70,6 +70,7 @@ struct GemmWork {
   int32_t steps;
   int32_t blocks;
   bool stores_fours;  // Whether the output is BF16 with no bias, in aligned runs of four values.
+  bool power_of_two_scales;
 
   SHOAL_DEVICE int32_t width() const { return static_cast<int32_t>(gemm.out.shape[2]); }
 

@@ -4,16 +4,17 @@
 
 #include "backend/cuda/kernel/reduce.cuh"
 #include "backend/cuda/kernel/vectors.cuh"
+#include "ops/dense_ops.h"
 #include "ops/fp8_cache.h"
 
 namespace shoal::cuda {
 
-// Collective: the power of two that serves each run of `Lanes` lanes.
-template <int Lanes>
-SHOAL_DEVICE float power_of_two_scale_of(const Vector& values) {
+// Collective: the power of two that serves the values of each `Lanes` lanes.
+template <int Lanes, int Count>
+SHOAL_DEVICE float power_of_two_scale_of(const float (&values)[Count]) {
   int32_t largest = 0;  // As integers, magnitudes keep their order and NaN is above them all.
   SHOAL_UNROLL
-  for (const float value : values.at) {
+  for (const float value : values) {
     largest = Max()(largest, static_cast<int32_t>(bits_of(value) & 0x7FFFFFFF));
   }
   return float_of(power_of_two_scale(warp_reduce<Lanes>(largest, Max())));
@@ -22,23 +23,38 @@ SHOAL_DEVICE float power_of_two_scale_of(const Vector& values) {
 // This many neighbouring lanes share a run of 128 activations, and its scale.
 inline constexpr int kRunLanes = kFp8Block / kVector;
 
-// Collective: the scale of this lane's run.
-SHOAL_DEVICE float run_scale_of(const Vector& values, bool power_of_two) {
-  if (power_of_two) return power_of_two_scale_of<kRunLanes>(values);
+// Collective: the scale of a run, of which neighbouring lanes hold `Count` values each.
+template <int Count>
+SHOAL_DEVICE float run_scale_of(const float (&values)[Count], bool power_of_two) {
+  constexpr int kLanes = kFp8Block / Count;
+  if (power_of_two) return power_of_two_scale_of<kLanes>(values);
   constexpr float kSmallestRange = 1e-4F;
   float range = kSmallestRange;
   SHOAL_UNROLL
-  for (const float value : values.at) range = fmaxf(range, fabsf(value));
-  return warp_reduce<kRunLanes>(range, Max()) / kFp8Max;
+  for (const float value : values) range = fmaxf(range, fabsf(value));
+  return warp_reduce<kLanes>(range, Max()) / kFp8Max;
+}
+
+SHOAL_DEVICE uint16_t codes_of(float low, float high, float scale) {
+  return pack_fp8(low / scale, high / scale);
 }
 
 SHOAL_DEVICE void store_codes(void* to, const Vector& values, float scale) {
   Fp8Vector codes;
   SHOAL_UNROLL
   for (int i = 0; i < kVector; i += 2) {
-    codes.pairs[i / 2] = pack_fp8(values.at[i] / scale, values.at[i + 1] / scale);
+    codes.pairs[i / 2] = codes_of(values.at[i], values.at[i + 1], scale);
   }
   *static_cast<Fp8Vector*>(to) = codes;
+}
+
+// Collective. Lanes hold neighbouring columns, and those that are not `live` hold zeros.
+SHOAL_DEVICE void store_rounded(const RoundedRows& to, int64_t row, int64_t column,
+                                const Vector& values, bool live, bool power_of_two) {
+  const float scale = run_scale_of(values.at, power_of_two);
+  if (!live) return;
+  store_codes(&to.codes[row][column], values, scale);
+  if (column % kFp8Block == 0) to.scales[row][column / kFp8Block] = scale;
 }
 
 // As BF16.

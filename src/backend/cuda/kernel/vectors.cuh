@@ -29,15 +29,22 @@ SHOAL_DEVICE Chunk to_chunk(const Vector& values) {
   return chunk;
 }
 
-SHOAL_DEVICE Vector load_vector(const BF16* from) {
-  const Chunk chunk = *reinterpret_cast<const Chunk*>(from);
+SHOAL_DEVICE void unpack_bf16(uint32_t pair, float& low, float& high) {
+  low = float_of(pair << 16);
+  high = float_of(pair & 0xFFFF0000);
+}
+
+SHOAL_DEVICE Vector to_vector(const Chunk& chunk) {
   Vector values;
   SHOAL_UNROLL
-  for (int i = 0; i < kVector; i += 2) {
-    values.at[i] = float_of(chunk.words[i / 2] << 16);
-    values.at[i + 1] = float_of(chunk.words[i / 2] & 0xFFFF0000);
-  }
+  for (int i = 0; i < kVector; i += 2)
+    unpack_bf16(chunk.words[i / 2], values.at[i], values.at[i + 1]);
   return values;
+}
+
+SHOAL_DEVICE Vector load_vector(const BF16* from) {
+  const Chunk chunk = *reinterpret_cast<const Chunk*>(from);  // A copy, so that it is one load.
+  return to_vector(chunk);
 }
 
 SHOAL_DEVICE Vector load_vector(const float* from) {

@@ -1,3 +1,4 @@
+#include "backend/cuda/kernel/fp8.cuh"
 #include "backend/cuda/kernel/norm.cuh"
 #include "backend/cuda/kernel/reduce.cuh"
 #include "backend/cuda/rows/rows.h"
@@ -25,6 +26,30 @@ struct EmbedKernel {
   }
 };
 
+// The second half of both norms.
+struct NormOutput {
+  const float* gain;
+  RoundedRows rounded;
+  bool power_of_two_scales;
+
+  // Collective over `Threads` neighbouring threads, which take turns over a row.
+  template <int Threads, class In>
+  SHOAL_DEVICE void store(int64_t row, const In* in, float scale, View<BF16, 1> out) const {
+    for (int first = 0; first < out.shape[0]; first += Threads * kVector) {
+      const int i = first + thread_index() % Threads * kVector;
+      const bool live = i < out.shape[0];
+      Chunk normed{};
+      if (live) {
+        normed = to_chunk(normalized(load_vector(in + i), scale, gain + i));
+        *reinterpret_cast<Chunk*>(&out[i]) = normed;
+      }
+      if (rounded.exist()) {
+        store_rounded(rounded, row, i, to_vector(normed), live, power_of_two_scales);
+      }
+    }
+  }
+};
+
 // A block a token. Each thread reads back only what it wrote itself.
 struct AddNormKernel {
   static constexpr int kThreads = 512;
@@ -32,9 +57,9 @@ struct AddNormKernel {
 
   View<float, 2> residual;
   View<const BF16, 2> delta;
-  const float* gain;
   float epsilon;
   View<BF16, 2> out;
+  NormOutput output;
 
   SHOAL_DEVICE void run(Shared& block) const {
     const int64_t row = block_index().x;
@@ -49,9 +74,7 @@ struct AddNormKernel {
       squares += sum_of_squares(values);
     }
     const float scale = inverse_rms(block.reduce(squares, Sum()), hidden, epsilon);
-    for (int i = thread_index() * kVector; i < hidden; i += kThreads * kVector) {
-      store_vector(&out[row][i], normalized(load_vector(&residual[row][i]), scale, gain + i));
-    }
+    output.store<kThreads>(row, residual[row].data, scale, out[row]);
   }
 };
 
@@ -60,23 +83,21 @@ struct RmsNormKernel {
   static constexpr int kThreads = 128;
 
   View<BF16, 3> values;
-  const float* gain;
   float epsilon;
+  NormOutput output;
 
   SHOAL_DEVICE void run() const {
     const int64_t item = item_index<kThreads>() / kWarpSize;
     const int64_t groups = values.shape[1];
     const int64_t width = values.shape[2];
     if (item >= values.shape[0] * groups) return;
-    BF16* row = values[item / groups][item % groups].data;
+    const View<BF16, 1> row = values[item / groups][item % groups];
     float squares = 0;
     for (int i = lane_index() * kVector; i < width; i += kWarpSize * kVector) {
-      squares += sum_of_squares(load_vector(row + i));
+      squares += sum_of_squares(load_vector(&row[i]));
     }
     const float scale = inverse_rms(warp_reduce(squares, Sum()), width, epsilon);
-    for (int i = lane_index() * kVector; i < width; i += kWarpSize * kVector) {
-      store_vector(row + i, normalized(load_vector(row + i), scale, gain + i));
-    }
+    output.store<kWarpSize>(item, row.data, scale, row);
   }
 };
 
@@ -105,14 +126,19 @@ void launch_embed(Queue& queue, const Embed& op, const BF16* table) {
 }
 
 void launch_add_norm(Queue& queue, const AddNorm& op) {
-  launch(
-      queue, {op.residual.shape[0]},
-      AddNormKernel{op.residual, op.delta.as<BF16>(), op.gain.data, op.epsilon, op.out.as<BF16>()});
+  launch(queue, {op.residual.shape[0]},
+         AddNormKernel{op.residual,
+                       op.delta.as<BF16>(),
+                       op.epsilon,
+                       op.out.as<BF16>(),
+                       {op.gain.data, op.rounded, queue.power_of_two_scales}});
 }
 
 void launch_rms_norm(Queue& queue, const RmsNorm& op) {
-  launch_threads(queue, op.values.shape[0] * op.values.shape[1] * kWarpSize,
-                 RmsNormKernel{op.values.as<BF16>(), op.gain.data, op.epsilon});
+  launch_threads(
+      queue, op.values.shape[0] * op.values.shape[1] * kWarpSize,
+      RmsNormKernel{
+          op.values.as<BF16>(), op.epsilon, {op.gain.data, op.rounded, queue.power_of_two_scales}});
 }
 
 void launch_copy_rows(Queue& queue, View<const BF16, 3> in, const int32_t* indices,
