@@ -70,13 +70,21 @@ Listing list_repository(const std::string& repo_id, const std::string& revision,
     return json::parse(body);
   };
 
+  const auto get_commit = [&]() -> std::string {
+    return get_json(api + "/revision/" + url_segment(revision)).at("sha");
+  };
+
   try {
-    Listing listing{repo_id, get_json(api + "/revision/" + url_segment(revision)).at("sha")};
+    Listing listing{repo_id, get_commit()};
     if (!is_hash(listing.commit)) throw bad_reply(subject, "its commit is not a hash");
-    std::string url = fmt::format("{}/tree/{}?recursive=true", api, listing.commit);
+    // Some mirrors list a branch only by its name, so the commit is checked again afterwards.
+    std::string url = fmt::format("{}/tree/{}?recursive=true", api, url_segment(revision));
     for (int pages = 0; !url.empty(); url = next_page(client.header("Link"))) {
       if (++pages > kMaxPages) throw bad_reply(subject, "it has too many pages");
       add_files(get_json(url), subject, listing);
+    }
+    if (get_commit() != listing.commit) {
+      throw failure(subject + " changed while its files were being listed", "try again");
     }
     return listing;
   } catch (const json::exception& error) {

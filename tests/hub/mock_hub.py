@@ -29,6 +29,8 @@ class MockHub(ThreadingHTTPServer):
         self.listed = {}  # By file name, fields that replace the listing's.
         self.storage_url = None  # Where downloads of weights are redirected.
         self.pages_url = self.url  # Where the listing's later pages are.
+        self.unlisted = set()  # Revisions whose files are not listed.
+        self.next_commit = None  # What the branch moves to while it is being listed.
 
     def downloads(self, name=""):
         """The headers of each download of a file whose name ends so."""
@@ -75,9 +77,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_listing(self, path, first):
         hub, end = self.server, first + PAGE_SIZE
+        if path.rsplit("/", 1)[1] in hub.unlisted:
+            return self.reply(404)
+        hub.commit = hub.next_commit or hub.commit
         page = [hub.entry(name) for name in list(hub.files)[first:end]]
         link = {"Link": f'<{hub.pages_url}{path}?cursor={end}>; rel="next"'}
-        self.reply(200, json.dumps(page).encode(), link if end < len(hub.files) else None)
+        return self.reply(200, json.dumps(page).encode(), link if end < len(hub.files) else None)
 
     def send_file(self, name):
         hub = self.server

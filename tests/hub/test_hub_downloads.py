@@ -94,6 +94,19 @@ def test_a_model_may_have_one_weight_file_and_a_tiktoken_vocabulary(hub, client)
     assert "has no model.safetensors" in client.failure("no-tokenizer")
 
 
+def test_a_mirror_may_list_a_branch_only_by_its_name(hub, client):
+    hub.unlisted = {hub.commit}
+    assert contents(client.fetch()) == NEEDED
+
+
+def test_a_branch_that_moves_while_it_is_listed_is_not_mixed_up(hub, client):
+    hub.next_commit = "d" * 40
+    client.run(1)
+    assert "changed while its files were being listed" in client.log
+    assert hub.downloads() == []
+    assert client.fetch().name == hub.next_commit
+
+
 def test_huggingface_hub_reads_our_downloads(hub, client):
     snapshot = client.fetch(revision="refs/pr/1")
     options = {"revision": "refs/pr/1", "cache_dir": client.cache}

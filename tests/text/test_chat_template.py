@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from huggingface_hub import snapshot_download
+from default_model import download_tokenizer
 from text_probe import ShoalError
 from tokenizer_families import ADDED_TEXTS, make_family
 from transformers import AutoTokenizer
@@ -67,7 +67,7 @@ def test_tools_variables_and_special_tokens_reach_the_template(probe, tmp_path):
 
 
 def test_the_published_smollm2_template_agrees(probe):
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="*.json")
+    folder = download_tokenizer()
     assert_applies_alike(probe, folder, [CHAT[0], CHAT[3]])
     assert_applies_alike(probe, folder, [CHAT[3]])
 

@@ -3,11 +3,10 @@
 import json
 import random
 import unicodedata
-from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
+from default_model import download_tokenizer
 from sample_texts import PROSE, fuzzed_texts
 from text_probe import ShoalError
 from tokenizer_families import (
@@ -83,7 +82,7 @@ def test_nfc_composes_as_python_does(probe, tmp_path):
 
 
 def test_the_published_smollm2_tokenizer_agrees(probe):
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="*.json"))
+    folder = download_tokenizer()
     oracle = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = [*PROSE, *fuzzed_texts(400, ["<|im_start|>", "<|im_end|>", "\x04\x06"])]
     assert_encodes_alike(probe, folder, oracle, texts)

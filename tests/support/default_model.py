@@ -1,0 +1,13 @@
+"""The model that `make serve` starts with."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from shoal_process import DEFAULT_MODEL
+
+
+def download_tokenizer():
+    """Its folder. Files are asked for by name, since not every mirror lists a commit's files."""
+    names = ["config.json", "special_tokens_map.json", "tokenizer_config.json", "tokenizer.json"]
+    [folder] = {Path(hf_hub_download(DEFAULT_MODEL, name)).parent for name in names}
+    return folder
