@@ -8,6 +8,8 @@
 #include <thread>
 
 #include "base/channel.h"
+#include "base/files.h"
+#include "transfer/cursor.h"
 
 namespace shoal::transfer {
 namespace {
@@ -15,8 +17,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr int64_t kGetsInFlight = 64;     // Of one pull.
-constexpr int64_t kLongestGet = 4 << 20;  // So that a slow link still shows progress.
+constexpr int64_t kGetsInFlight = 64;  // Of one pull.
 constexpr auto kSpinTime = 200us;
 
 void check(ucs_status_t status, const char* doing) {
@@ -25,6 +26,20 @@ void check(ucs_status_t status, const char* doing) {
       fmt::format("UCX failed while {} for KV transfer: {}", doing, ucs_status_string(status)),
       "check --disaggregation-ib-device, UCX_TLS and `ulimit -l`");
 }
+
+// A UCX worker. Processes on its machine all write to one queue in shared memory, and one that is
+// killed in mid-write blocks it for good.
+struct Inbox {
+  explicit Inbox(ucp_context_h context) {
+    const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                     .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    check(ucp_worker_create(context, &params, &worker), "opening its ports");
+    check(ucp_worker_get_efd(worker, &events), "asking for events");
+  }
+
+  ucp_worker_h worker = nullptr;
+  int events = -1;
+};
 
 // A rank of another server.
 struct Source {
@@ -38,63 +53,12 @@ struct Source {
     if (status != UCS_OK && problem.empty()) problem = ucs_status_string(status);
   }
 
+  std::shared_ptr<Inbox> inbox;
   ucp_ep_h endpoint = nullptr;
   std::map<std::string, ucp_rkey_h> keys;
   int64_t gets = 0;
   Clock::time_point heard;
   std::string problem;
-};
-
-struct Get {
-  const Read* read = nullptr;
-  uint64_t from = 0;
-  uint64_t into = 0;
-  int64_t bytes = 0;
-};
-
-// Walks a pull's bytes by read, layer and page, and then by token where it takes parts of entries.
-class Cursor {
- public:
-  bool done(const Pull& pull) const { return read_ == std::ssize(pull.reads); }
-
-  Get next(const Pull& pull, const std::vector<Pool>& own) {
-    const Read& read = pull.reads[read_];
-    const Pool& into = own[read.into];
-    const auto place = [&](const Pool& pool, const std::vector<PageId>& pages, int64_t offset) {
-      return pool.address_of(layer_, pages[page_]) + token_ * pool.entry_bytes + offset;
-    };
-    const auto here = [&] {
-      return Get{&read, place(read.from, pull.from_pages, read.from_offset),
-                 place(into, pull.into_pages, read.into_offset), read.bytes};
-    };
-    Get get = here();
-    if (read.bytes == into.entry_bytes && read.bytes == read.from.entry_bytes) {
-      const int64_t page_bytes = read.bytes * into.page_size;
-      get.bytes = page_bytes;
-      while (++page_ < std::ssize(pull.from_pages) && get.bytes < kLongestGet &&
-             here().from == get.from + get.bytes && here().into == get.into + get.bytes) {
-        get.bytes += page_bytes;
-      }
-    } else {
-      ++token_;
-    }
-    carry(token_, into.page_size, page_);
-    carry(page_, std::ssize(pull.from_pages), layer_);
-    carry(layer_, into.layers, read_);
-    return get;
-  }
-
- private:
-  static void carry(int64_t& digit, int64_t base, int64_t& next) {
-    if (digit < base) return;
-    digit = 0;
-    ++next;
-  }
-
-  int64_t read_ = 0;
-  int64_t layer_ = 0;
-  int64_t page_ = 0;
-  int64_t token_ = 0;
 };
 
 struct Job;
@@ -131,7 +95,8 @@ void get_ended(void* request, ucs_status_t status, void* user_data) {
 
 }  // namespace
 
-// UCX's objects last until the process ends, since taking them down can hang once a peer has gone.
+// UCX's context and first worker last until the process ends, since taking them down can hang once
+// a peer has gone. A source on this machine has an inbox to itself, which goes when it does.
 class KvPort::Worker {
  public:
   Worker(const PortOptions& options, std::vector<Pool> pools)
@@ -145,14 +110,12 @@ class KvPort::Worker {
                               .features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP};
     check(ucp_init(&params, config, &context_), "opening its transports");
     ucp_config_release(config);
-    const ucp_worker_params_t worker_params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                            .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    check(ucp_worker_create(context_, &worker_params, &worker_), "opening its ports");
-    check(ucp_worker_get_efd(worker_, &events_), "asking for events");
+    worker_ = inboxes_.emplace_back(std::make_shared<Inbox>(context_))->worker;
 
     ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
     check(ucp_worker_query(worker_, &attributes), "giving its address");
-    exposure.worker.assign(reinterpret_cast<const char*>(attributes.address),
+    exposure.worker = machine_;
+    exposure.worker.append(reinterpret_cast<const char*>(attributes.address),
                            attributes.address_length);
     ucp_worker_release_address(worker_, attributes.address);
     exposure.pools = std::move(pools);
@@ -188,7 +151,8 @@ class KvPort::Worker {
 
   void run(const std::stop_token& stop) {
     for (Clock::time_point busy_at = Clock::now(); !stop.stop_requested();) {
-      bool busy = ucp_worker_progress(worker_) > 0;
+      bool busy = false;
+      for (const auto& inbox : inboxes_) busy |= ucp_worker_progress(inbox->worker) > 0;
       while (std::optional<Job> job = arrivals_.try_pop())
         begin(jobs_.emplace_back(std::move(*job)));
       for (Job& job : jobs_) busy |= issue(job);
@@ -198,15 +162,28 @@ class KvPort::Worker {
         if (ended) job.done(job.problem());
         return ended;
       });
+      inboxes_.remove_if([&](const std::shared_ptr<Inbox>& inbox) {
+        const bool unused = inbox.use_count() == 1 && inbox->worker != worker_;
+        if (unused) ucp_worker_destroy(inbox->worker);
+        return unused;
+      });
 
       if (busy) busy_at = Clock::now();
       if (Clock::now() - busy_at < kSpinTime) {
         if (!busy) std::this_thread::yield();
-      } else if (ucp_worker_arm(worker_) == UCS_OK) {
-        pollfd watched{.fd = events_, .events = POLLIN};
-        poll(&watched, 1, jobs_.empty() ? 100 : 1);
+      } else {
+        await_events();
       }
     }
+  }
+
+  void await_events() {
+    std::vector<pollfd> watched;
+    for (const auto& inbox : inboxes_) {
+      if (ucp_worker_arm(inbox->worker) != UCS_OK) return;
+      watched.push_back({.fd = inbox->events, .events = POLLIN});
+    }
+    poll(watched.data(), watched.size(), jobs_.empty() ? 100 : 1);
   }
 
   void begin(Job& job) {
@@ -224,19 +201,28 @@ class KvPort::Worker {
     }
   }
 
-  std::shared_ptr<Source> connect(const std::string& address) {
+  std::shared_ptr<Source> connect(const std::string& name) {
     auto source = std::make_shared<Source>();
+    try {
+      source->inbox = name.starts_with(machine_)
+                          ? inboxes_.emplace_back(std::make_shared<Inbox>(context_))
+                          : inboxes_.front();
+    } catch (const Error& error) {
+      source->problem = error.what();
+      return source;
+    }
+    const char* address = name.data() + std::min(name.size(), machine_.size());
     const ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                                UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                                UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                                 .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+                                 .address = reinterpret_cast<const ucp_address_t*>(address),
                                  .err_mode = UCP_ERR_HANDLING_MODE_PEER,
                                  .err_handler = {[](void* failed, ucp_ep_h, ucs_status_t status) {
                                                    static_cast<Source*>(failed)->note(status);
                                                  },
                                                  source.get()}};
     ucp_ep_h endpoint = nullptr;
-    source->note(ucp_ep_create(worker_, &params, &endpoint));
+    source->note(ucp_ep_create(source->inbox->worker, &params, &endpoint));
     if (source->problem.empty()) source->endpoint = endpoint;
     return source;
   }
@@ -287,9 +273,10 @@ class KvPort::Worker {
   }
 
   const cluster::Seconds longest_silence_;
+  const std::string machine_ = read_file("/proc/sys/kernel/random/boot_id");
   ucp_context_h context_ = nullptr;
-  ucp_worker_h worker_ = nullptr;
-  int events_ = -1;
+  std::list<std::shared_ptr<Inbox>> inboxes_;
+  ucp_worker_h worker_ = nullptr;  // The first inbox's, through which others read.
   std::vector<ucp_mem_h> memory_;  // One for each pool.
   Channel<Job> arrivals_;
   std::list<Job> jobs_;

@@ -39,7 +39,7 @@ struct Pool {
 };
 
 struct Exposure {
-  std::string worker;  // UCX's address.
+  std::string worker;  // Its machine's boot id, then UCX's address.
   std::vector<Pool> pools;
 };
 

@@ -1,4 +1,4 @@
-shoal_test(cluster SOURCES messages_test.cpp LINK shoal_cluster)
+shoal_test(cluster SOURCES kv_port_test.cpp messages_test.cpp LINK shoal_transfer)
 
 add_library(failing_mmap MODULE failing_mmap.cpp)
 set_target_properties(failing_mmap PROPERTIES

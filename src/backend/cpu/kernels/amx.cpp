@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <utility>
 
 namespace shoal::cpu::amx {
 namespace {
@@ -29,7 +30,7 @@ bool enable() {
 void shape_registers(int64_t rows) {
   // Reshaping takes about as long as a small product, and nothing else in the process does it.
   thread_local Shapes shapes;
-  if (shapes.rows[kInputs] == rows) return;
+  if (std::cmp_equal(shapes.rows[kInputs], rows)) return;
   for (int i = 0; i < kWeights + 2; ++i) {
     shapes.rows[i] = i < kWeights ? rows : kRows;
     shapes.bytes[i] = kRowBytes;

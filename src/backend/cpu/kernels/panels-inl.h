@@ -22,7 +22,7 @@ namespace shoal::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kLineColumns = kLineBytes / sizeof(BF16);
 
 // Block b of the result has four pairs of rows[4 * b].
-template <int Blocks = kLanes / 4>
+template <int64_t Blocks = kLanes / 4>
 HWY_INLINE hn::Vec<decltype(kWords)> load_blocks(const BF16* const* rows, int64_t column) {
   const auto* first = reinterpret_cast<const uint32_t*>(rows[4 * (Blocks - 1)] + column);
   if constexpr (Blocks == 1) {

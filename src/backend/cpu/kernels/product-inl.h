@@ -313,7 +313,7 @@ void store_operands(const float* in, int64_t count, Operands out, int64_t row, i
   if (out.weights == kInt4) return store_codes<kInt4>(in, count, out, row, column);
   while (count > 0) {
     const int64_t run = std::min(count, kBlockColumns - column % kBlockColumns);
-    Operand* first = operand_at<Operand>(out, row, column);
+    auto* first = operand_at<Operand>(out, row, column);
     if constexpr (std::is_same_v<Operand, BF16>) {
       narrow(in, run, first);
     } else {
