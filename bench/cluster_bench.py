@@ -12,18 +12,20 @@ from pathlib import Path
 from serving import DEFAULT_MODEL, PROGRAMS, serve
 
 PAGE_BYTES = 64 * 1152  # One layer of one page, as in transfer_bench.cpp.
+PROMPT_BYTES = 61 * 64 * PAGE_BYTES  # All that it reads, which is more than a cache holds.
 IDLE_SECONDS = 5
 
 
-def perftest(environment: dict[str, str]) -> float:
-    """Bytes a second, in reads of one page's size."""
+def perftest(environment: dict[str, str], size: int) -> float:
+    """Bytes a second, in reading the same `size` bytes over and over."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         command = ["ucx_perftest", "-p", str(probe.getsockname()[1])]
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
         time.sleep(0.5)
-        test = ["127.0.0.1", "-t", "ucp_get", "-s", str(PAGE_BYTES), "-n", "10000", "-O", "64"]
+        test = ["127.0.0.1", "-t", "ucp_get", "-s", str(size), "-O", "64", "-f"]
+        test += ["-n", str(3 * PROMPT_BYTES // size), "-w", str(PROMPT_BYTES // size)]
         try:
-            report = subprocess.check_output([*command, *test, "-w", "100", "-f"], env=environment)
+            report = subprocess.check_output([*command, *test], env=environment)
         finally:
             server.kill()
     return float(report.split()[-3]) * 2**20
@@ -31,15 +33,16 @@ def perftest(environment: dict[str, str]) -> float:
 
 def transfer(transports: str) -> None:
     environment = os.environ | {"UCX_TLS": transports, "UCX_NET_DEVICES": "lo"}
-    pairs = [
+    rounds = [
         (
             float(subprocess.check_output(PROGRAMS / "transfer_bench", env=environment)),
-            perftest(environment),
+            perftest(environment, PAGE_BYTES),
+            perftest(environment, PROMPT_BYTES),
         )
         for _ in range(3)
     ]
-    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
-    print(f"{transports}: {ours / 1e9:.2f} GB/s, {ours / theirs:.0%} of {theirs / 1e9:.2f}")
+    ours, page, prompt = (statistics.median(side) / 1e9 for side in zip(*rounds, strict=True))
+    print(f"{transports}: {ours:.2f} GB/s; ucx_perftest {page:.2f} on a page, {prompt:.2f} on all")
 
 
 def cpu_seconds(pid: int) -> float:

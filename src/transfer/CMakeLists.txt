@@ -1,6 +1,7 @@
+find_package(OpenSSL REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(ucx REQUIRED)
 shoal_library(transfer
-  SOURCES decode_desk.cpp desk.cpp kv_port.cpp notes.cpp pools.cpp prefill_desk.cpp
+  SOURCES decode_desk.cpp desk.cpp kv_port.cpp notes.cpp page_reader.cpp pools.cpp prefill_desk.cpp
   PUBLIC shoal_cluster shoal_plan
-  PRIVATE spdlog::spdlog ucx::ucp ucx::ucs)
+  PRIVATE OpenSSL::Crypto spdlog::spdlog ucx::ucp ucx::ucs)

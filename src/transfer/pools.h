@@ -30,7 +30,7 @@ struct Pool {
   std::vector<EntryPart> parts;
   // Whether a step's entries are sure to be in it once the group's first rank has done the step.
   bool settled = true;
-  std::string key;  // UCX's, with which to read it.
+  std::string key;  // Random bytes, without which it cannot be read.
 
   int64_t bytes() const { return layers * pages * page_size * entry_bytes; }
   uint64_t address_of(int64_t layer, PageId page) const {

@@ -21,9 +21,10 @@ constexpr int kPages = 16;
 
 // A cache with the same byte throughout, and its port.
 struct Rank {
-  explicit Rank(char value) : memory(pool.bytes(), value) {
+  explicit Rank(char value, cluster::Seconds longest_silence = 5s) : memory(pool.bytes(), value) {
     pool.address = std::bit_cast<uint64_t>(memory.data());
-    port.emplace(PortOptions{.devices = "lo", .longest_silence = 5s}, std::vector{pool});
+    port.emplace(PortOptions{.devices = "lo", .longest_silence = longest_silence},
+                 std::vector{pool});
   }
 
   std::future<std::string> pull(const Exposure& source) {
@@ -94,6 +95,23 @@ TEST(KvPort, ReadsNewSourcesAfterOthersWereKilledWhileSending) {
   EXPECT_GT(std::ranges::count_if(interrupted, [](auto& pull) { return !pull.get().empty(); }), 0);
   ASSERT_EQ(reader.pull(sources.front().start()).get(), "");
   EXPECT_EQ(std::ranges::count(reader.memory, 24), reader.pool.bytes() / (kPages + 1) * kPages);
+}
+
+TEST(KvPort, GivesNothingWithoutThePoolsKeyOrOutsideThePool) {
+  const Rank source(7);
+  Rank reader(0, 1s);
+  Exposure wrong_key = source.port->exposure();
+  wrong_key.pools[0].key[15] ^= 1;
+  Exposure above = source.port->exposure();
+  above.pools[0].address += source.pool.bytes();
+  Exposure below = source.port->exposure();
+  below.pools[0].address -= source.pool.bytes() + 1;
+  for (const Exposure& exposure : {wrong_key, above, below}) {
+    EXPECT_EQ(reader.pull(exposure).get(), "nothing came for 1 s");
+  }
+  EXPECT_EQ(std::ranges::count(reader.memory, 0), reader.pool.bytes());
+  Rank invited(0);
+  EXPECT_EQ(invited.pull(source.port->exposure()).get(), "");
 }
 
 }  // namespace

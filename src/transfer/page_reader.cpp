@@ -1,0 +1,167 @@
+#include "transfer/page_reader.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+namespace shoal::transfer {
+namespace {
+
+constexpr int64_t kGetsInFlight = 64;  // Of one pull.
+
+uint64_t random_number() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>()(entropy);
+}
+
+}  // namespace
+
+std::string PageReader::Job::problem() const {
+  for (const Source* source : sources) {
+    if (!source->problem.empty()) return source->problem;
+  }
+  return {};
+}
+
+PageReader::PageReader(Options options)
+    : options_(std::move(options)), next_ticket_(random_number()) {}
+
+void PageReader::begin(Pull pull, KvPort::Done done) {
+  Job& job = jobs_.emplace_back(Job{std::move(pull), std::move(done)});
+  for (const std::string& name : job.pull.workers)
+    ++job.sources.emplace_back(&source_named(name))->jobs;
+}
+
+bool PageReader::advance() {
+  close_tickets();
+  bool asked = false;
+  for (Job& job : jobs_) asked |= ask(job);
+  for (Source& source : sources_) hang_up_if_failed(source);
+  jobs_.remove_if([](const Job& job) {
+    if (job.gets > 0 || (!job.cursor.done(job.pull) && job.problem().empty())) return false;
+    for (Source* source : job.sources) --source->jobs;
+    job.done(job.problem());
+    return true;
+  });
+  sources_.remove_if([](const Source& source) {
+    if (source.problem.empty() || source.jobs > 0) return false;
+    if (source.own_inbox) ucp_worker_destroy(source.worker);
+    return true;
+  });
+  return asked;
+}
+
+std::vector<Inbox> PageReader::inboxes() const {
+  std::vector<Inbox> inboxes{options_.shared_inbox};
+  for (const Source& source : sources_) {
+    if (source.own_inbox) inboxes.push_back(*source.own_inbox);
+  }
+  return inboxes;
+}
+
+PageReader::Source& PageReader::source_named(const std::string& name) {
+  for (Source& source : sources_) {
+    if (source.name == name && source.problem.empty()) return source;
+  }
+  Source& source = sources_.emplace_back(Source{name});
+  try {
+    connect(source);
+  } catch (const Error& error) {
+    source.problem = error.what();
+  }
+  return source;
+}
+
+void PageReader::connect(Source& source) {
+  if (source.name.starts_with(options_.machine)) source.own_inbox.emplace(options_.context);
+  const Inbox inbox = source.own_inbox.value_or(options_.shared_inbox);
+  source.worker = inbox.worker;
+  inbox.listen<uint64_t, &PageReader::take_answer>(kAnswer, *this);
+
+  const char* address = source.name.data() + std::min(source.name.size(), options_.machine.size());
+  const ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                             UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                             UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                               .address = reinterpret_cast<const ucp_address_t*>(address),
+                               .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                               .err_handler = {[](void* failed, ucp_ep_h, ucs_status_t status) {
+                                                 static_cast<Source*>(failed)->note(status);
+                                               },
+                                               &source}};
+  ucp_ep_h endpoint = nullptr;
+  source.note(ucp_ep_create(source.worker, &params, &endpoint));
+  if (source.problem.empty()) source.endpoint = endpoint;
+}
+
+bool PageReader::ask(Job& job) {
+  const int64_t before = job.gets;
+  while (job.gets < kGetsInFlight && !job.cursor.done(job.pull) && job.problem().empty()) {
+    const Get get = job.cursor.next(job.pull, options_.pools);
+    Source& source = *job.sources[get.read->source];
+    Ask ask{
+        .ticket = next_ticket_++, .address = get.from, .bytes = static_cast<uint64_t>(get.bytes)};
+    get.read->from.key.copy(ask.key.data(), ask.key.size());
+    tickets_.emplace(ask.ticket, Ticket{get, &job, &source});
+    ++job.gets;
+    if (source.gets++ == 0) source.heard = Clock::now();
+    const ucp_request_param_t params{
+        .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+        .flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_COPY_HEADER};
+    source.note(
+        let_go(ucp_am_send_nbx(source.endpoint, kAsk, &ask, sizeof ask, nullptr, 0, &params)));
+  }
+  return job.gets > before;
+}
+
+// UCX drops an answer that is not fetched.
+void PageReader::take_answer(uint64_t number, void* data, size_t bytes,
+                             const ucp_am_recv_param_t& message) {
+  const auto found = tickets_.find(number);
+  if (found == tickets_.end()) return;
+  Ticket& ticket = found->second;
+  if (!ticket.source->problem.empty() || std::exchange(ticket.answered, true)) return;
+  if ((message.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0 ||
+      std::cmp_not_equal(bytes, ticket.get.bytes)) {
+    ticket.ending = UCS_ERR_MESSAGE_TRUNCATED;
+    return;
+  }
+  ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                             UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMH,
+                             .user_data = &ticket,
+                             .memh = options_.memory[ticket.get.read->into]};
+  params.cb.recv_am = [](void* request, ucs_status_t status, size_t, void* ended) {
+    static_cast<Ticket*>(ended)->ending = status;
+    ucp_request_free(request);
+  };
+  ucs_status_ptr_t request = ucp_am_recv_data_nbx(
+      ticket.source->worker, data, std::bit_cast<void*>(ticket.get.into), bytes, &params);
+  if (!UCS_PTR_IS_PTR(request)) ticket.ending = UCS_PTR_STATUS(request);
+}
+
+// Closing by force ends the answers that are being fetched, each through its callback.
+void PageReader::hang_up_if_failed(Source& source) const {
+  if (source.problem.empty() && source.gets > 0 &&
+      Clock::now() - source.heard > options_.longest_silence) {
+    source.problem = fmt::format("nothing came for {:g} s", options_.longest_silence.count());
+  }
+  if (source.problem.empty() || source.endpoint == nullptr) return;
+  const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                  .flags = UCP_EP_CLOSE_FLAG_FORCE};
+  let_go(ucp_ep_close_nbx(std::exchange(source.endpoint, nullptr), &force));
+}
+
+void PageReader::close_tickets() {
+  const Clock::time_point now = Clock::now();
+  std::erase_if(tickets_, [&](const auto& entry) {
+    const Ticket& ticket = entry.second;
+    Source& source = *ticket.source;
+    if (!ticket.ending && (ticket.answered || source.problem.empty())) return false;
+    source.note(ticket.ending.value_or(UCS_OK));
+    source.heard = now;
+    --source.gets;
+    --ticket.job->gets;
+    return true;
+  });
+}
+
+}  // namespace shoal::transfer
