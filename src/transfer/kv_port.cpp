@@ -17,6 +17,7 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr auto kSpinTime = 200us;
+constexpr auto kStuckTime = 20ms;
 
 constexpr std::pair<const char*, const char*> kSettings[] = {
     // Without this, shared memory is passed over by endpoints that must notice a dead peer.
@@ -123,17 +124,21 @@ class KvPort::Worker {
 
       if (busy) busy_at = Clock::now();
       if (Clock::now() - busy_at >= kSpinTime) {
-        await_events();
+        await_events(Clock::now() - busy_at);
       } else if (!busy) {
         std::this_thread::yield();
       }
     }
   }
 
-  void await_events() {
+  // UCX will not wait while it has something to send, even if that is for a dead peer.
+  void await_events(Clock::duration quiet) {
     std::vector<pollfd> watched;
     for (const Inbox& inbox : reader_->inboxes()) {
-      if (ucp_worker_arm(inbox.worker) != UCS_OK) return;
+      if (ucp_worker_arm(inbox.worker) != UCS_OK) {
+        if (quiet > kStuckTime) std::this_thread::sleep_for(1ms);
+        return;
+      }
       watched.push_back({.fd = inbox.events, .events = POLLIN});
     }
     poll(watched.data(), watched.size(), reader_->idle() ? 100 : 1);

@@ -8,6 +8,7 @@ namespace shoal::transfer {
 namespace {
 
 constexpr int64_t kGetsInFlight = 64;  // Of one pull.
+constexpr std::chrono::milliseconds kLongestClose{200};
 
 uint64_t random_number() {
   std::random_device entropy;
@@ -43,11 +44,8 @@ bool PageReader::advance() {
     job.done(job.problem());
     return true;
   });
-  sources_.remove_if([](const Source& source) {
-    if (source.problem.empty() || source.jobs > 0) return false;
-    if (source.own_inbox) ucp_worker_destroy(source.worker);
-    return true;
-  });
+  sources_.remove_if(
+      [](const Source& source) { return !source.problem.empty() && source.jobs == 0; });
   return asked;
 }
 
@@ -138,16 +136,26 @@ void PageReader::take_answer(uint64_t number, void* data, size_t bytes,
   if (!UCS_PTR_IS_PTR(request)) ticket.ending = UCS_PTR_STATUS(request);
 }
 
-// Closing by force ends the answers that are being fetched, each through its callback.
-void PageReader::hang_up_if_failed(Source& source) const {
+// Closing by force ends the answers that are being fetched, each through its callback. But it never
+// ends while a silent peer's shared-memory queue is full, so then the whole inbox goes.
+void PageReader::hang_up_if_failed(Source& source) {
   if (source.problem.empty() && source.gets > 0 &&
       Clock::now() - source.heard > options_.longest_silence) {
     source.problem = fmt::format("nothing came for {:g} s", options_.longest_silence.count());
   }
-  if (source.problem.empty() || source.endpoint == nullptr) return;
-  const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                  .flags = UCP_EP_CLOSE_FLAG_FORCE};
-  let_go(ucp_ep_close_nbx(std::exchange(source.endpoint, nullptr), &force));
+  if (source.problem.empty()) return;
+  if (source.endpoint != nullptr) {
+    const ucp_request_param_t force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                    .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    let_go(ucp_ep_close_nbx(std::exchange(source.endpoint, nullptr), &force));
+    source.heard = Clock::now();
+  }
+  if (source.own_inbox && (source.gets == 0 || Clock::now() - source.heard > kLongestClose)) {
+    ucp_worker_destroy(std::exchange(source.own_inbox, {})->worker);
+    for (auto& [number, ticket] : tickets_) {
+      if (ticket.source == &source) ticket.ending = UCS_ERR_CANCELED;
+    }
+  }
 }
 
 void PageReader::close_tickets() {

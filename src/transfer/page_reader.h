@@ -72,7 +72,7 @@ class PageReader {
   void connect(Source& source);
   bool ask(Job& job);
   void take_answer(uint64_t number, void* data, size_t bytes, const ucp_am_recv_param_t& message);
-  void hang_up_if_failed(Source& source) const;
+  void hang_up_if_failed(Source& source);
   void close_tickets();
 
   const Options options_;

@@ -12,6 +12,10 @@
 
 #include "cluster/wire.h"
 
+// A port leaves UCX's objects to the end of the process.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" const char* __lsan_default_suppressions() { return "leak:libuc"; }
+
 namespace shoal::transfer {
 namespace {
 

@@ -1,5 +1,7 @@
 #include "cuda/emulator/thread_block.h"
 
+#include <sanitizer/asan_interface.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -26,7 +28,11 @@ namespace shoal::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kStackBytes = 128 * kKiB + 320;  // Every variable has guards.
+#else
 constexpr int64_t kStackBytes = 32 * kKiB + 320;  // Uneven, to spread the stacks over cache sets.
+#endif
 constexpr int kSavedRegisters = 6;
 constexpr int64_t kSharedAlignment = kSwizzleBytes;
 
@@ -51,6 +57,8 @@ void ThreadBlock::run(const Grid& index, int threads, int shared_bytes,
   reversed_ = !reversed_;
   problem_ = nullptr;
   std::fill_n(shared_, shared_bytes, std::byte{0xFF});
+  // The last block's threads ended inside their frames, whose guards would still stand.
+  ASAN_UNPOISON_MEMORY_REGION(stacks_.data(), threads * kStackBytes);
   for (int i = 0; i < threads; ++i) {
     // The first switch pops the registers and returns into start_thread, aligned as after a call.
     void** top = reinterpret_cast<void**>(stacks_.data() + (i + 1) * kStackBytes);
