@@ -8,6 +8,7 @@
 
 #include "base/channel.h"
 #include "base/files.h"
+#include "cluster/wire.h"
 #include "transfer/page_reader.h"
 
 namespace shoal::transfer {
@@ -45,8 +46,10 @@ ucp_context_h open_ucx(const std::string& devices) {
   return context;
 }
 
-std::string address_of(const Inbox& inbox) {
-  ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+std::string address_of(const Inbox& inbox, uint32_t flags) {
+  ucp_worker_attr_t attributes{
+      .field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+      .address_flags = flags};
   check_ucx(ucp_worker_query(inbox.worker, &attributes), "giving its address");
   std::string address(reinterpret_cast<const char*>(attributes.address), attributes.address_length);
   ucp_worker_release_address(inbox.worker, attributes.address);
@@ -62,7 +65,9 @@ class KvPort::Worker {
   Worker(const PortOptions& options, std::vector<Pool> pools)
       : context_(open_ucx(options.devices)), inbox_(context_) {
     const std::string machine = read_file("/proc/sys/kernel/random/boot_id");
-    exposure = {machine + address_of(inbox_), std::move(pools)};
+    const WorkerName name{machine, address_of(inbox_, 0),
+                          address_of(inbox_, UCP_WORKER_ADDRESS_FLAG_NET_ONLY)};
+    exposure = {wire::encode(name), std::move(pools)};
     for (Pool& pool : exposure.pools) expose(pool);
     inbox_.listen<Ask, &Worker::answer>(kAsk, *this);
     reader_.emplace(PageReader::Options{context_, inbox_, machine, exposure.pools, memory_,

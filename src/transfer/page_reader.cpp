@@ -4,6 +4,8 @@
 #include <random>
 #include <utility>
 
+#include "cluster/wire.h"
+
 namespace shoal::transfer {
 namespace {
 
@@ -37,7 +39,10 @@ bool PageReader::advance() {
   close_tickets();
   bool asked = false;
   for (Job& job : jobs_) asked |= ask(job);
-  for (Source& source : sources_) hang_up_if_failed(source);
+  for (Source& source : sources_) {
+    detour_if_blocked(source);
+    hang_up_if_failed(source);
+  }
   jobs_.remove_if([](const Job& job) {
     if (job.gets > 0 || (!job.cursor.done(job.pull) && job.problem().empty())) return false;
     for (Source* source : job.sources) --source->jobs;
@@ -62,21 +67,19 @@ PageReader::Source& PageReader::source_named(const std::string& name) {
     if (source.name == name && source.problem.empty()) return source;
   }
   Source& source = sources_.emplace_back(Source{name});
-  try {
-    connect(source);
-  } catch (const Error& error) {
-    source.problem = error.what();
-  }
+  connect(source, /*may_share_memory=*/true);
   return source;
 }
 
-void PageReader::connect(Source& source) {
-  if (source.name.starts_with(options_.machine)) source.own_inbox.emplace(options_.context);
+void PageReader::connect(Source& source, bool may_share_memory) try {
+  const auto name = wire::decode<WorkerName>(source.name);
+  if (may_share_memory && name.machine == options_.machine)
+    source.own_inbox.emplace(options_.context);
   const Inbox inbox = source.own_inbox.value_or(options_.shared_inbox);
   source.worker = inbox.worker;
   inbox.listen<uint64_t, &PageReader::take_answer>(kAnswer, *this);
 
-  const char* address = source.name.data() + std::min(source.name.size(), options_.machine.size());
+  const char* address = (may_share_memory ? name.address : name.network_address).data();
   const ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                              UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                              UCP_EP_PARAM_FIELD_ERR_HANDLER,
@@ -89,6 +92,23 @@ void PageReader::connect(Source& source) {
   ucp_ep_h endpoint = nullptr;
   source.note(ucp_ep_create(source.worker, &params, &endpoint));
   if (source.problem.empty()) source.endpoint = endpoint;
+} catch (const Error& error) {
+  source.problem = error.what();
+}
+
+// A killed reader may have blocked the source's own queue. The network still reaches it.
+void PageReader::detour_if_blocked(Source& source) {
+  if (!source.own_inbox || source.has_answered || !source.problem.empty() || source.gets == 0 ||
+      Clock::now() - source.heard < options_.longest_silence / 4) {
+    return;
+  }
+  ucp_worker_destroy(std::exchange(source.own_inbox, {})->worker);
+  source.endpoint = nullptr;
+  source.problem.clear();  // Of the endpoint that went with it.
+  connect(source, /*may_share_memory=*/false);
+  for (const auto& [number, ticket] : tickets_) {
+    if (ticket.source == &source && source.problem.empty()) send_ask(number, ticket);
+  }
 }
 
 bool PageReader::ask(Job& job) {
@@ -96,19 +116,23 @@ bool PageReader::ask(Job& job) {
   while (job.gets < kGetsInFlight && !job.cursor.done(job.pull) && job.problem().empty()) {
     const Get get = job.cursor.next(job.pull, options_.pools);
     Source& source = *job.sources[get.read->source];
-    Ask ask{
-        .ticket = next_ticket_++, .address = get.from, .bytes = static_cast<uint64_t>(get.bytes)};
-    get.read->from.key.copy(ask.key.data(), ask.key.size());
-    tickets_.emplace(ask.ticket, Ticket{get, &job, &source});
     ++job.gets;
     if (source.gets++ == 0) source.heard = Clock::now();
-    const ucp_request_param_t params{
-        .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-        .flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_COPY_HEADER};
-    source.note(
-        let_go(ucp_am_send_nbx(source.endpoint, kAsk, &ask, sizeof ask, nullptr, 0, &params)));
+    const uint64_t number = next_ticket_++;
+    send_ask(number, tickets_.emplace(number, Ticket{get, &job, &source}).first->second);
   }
   return job.gets > before;
+}
+
+void PageReader::send_ask(uint64_t number, const Ticket& ticket) {
+  const Get& get = ticket.get;
+  Ask ask{.ticket = number, .address = get.from, .bytes = static_cast<uint64_t>(get.bytes)};
+  get.read->from.key.copy(ask.key.data(), ask.key.size());
+  const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                   .flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_COPY_HEADER};
+  Source& source = *ticket.source;
+  source.note(
+      let_go(ucp_am_send_nbx(source.endpoint, kAsk, &ask, sizeof ask, nullptr, 0, &params)));
 }
 
 // UCX drops an answer that is not fetched.
@@ -118,6 +142,7 @@ void PageReader::take_answer(uint64_t number, void* data, size_t bytes,
   if (found == tickets_.end()) return;
   Ticket& ticket = found->second;
   if (!ticket.source->problem.empty() || std::exchange(ticket.answered, true)) return;
+  ticket.source->has_answered = true;
   if ((message.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0 ||
       std::cmp_not_equal(bytes, ticket.get.bytes)) {
     ticket.ending = UCS_ERR_MESSAGE_TRUNCATED;

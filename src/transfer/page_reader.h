@@ -15,7 +15,7 @@ class PageReader {
   struct Options {
     ucp_context_h context;
     Inbox shared_inbox;
-    std::string machine;  // With which the names of this machine's workers start.
+    std::string machine;
     std::vector<Pool> pools;
     std::vector<ucp_mem_h> memory;  // One for each pool.
     cluster::Seconds longest_silence;
@@ -43,6 +43,7 @@ class PageReader {
     std::optional<Inbox> own_inbox;
     ucp_worker_h worker = nullptr;
     ucp_ep_h endpoint = nullptr;
+    bool has_answered = false;
     int64_t jobs = 0;
     int64_t gets = 0;
     Clock::time_point heard;
@@ -69,8 +70,10 @@ class PageReader {
   };
 
   Source& source_named(const std::string& name);
-  void connect(Source& source);
+  void connect(Source& source, bool may_share_memory);
+  void detour_if_blocked(Source& source);
   bool ask(Job& job);
+  static void send_ask(uint64_t number, const Ticket& ticket);
   void take_answer(uint64_t number, void* data, size_t bytes, const ucp_am_recv_param_t& message);
   void hang_up_if_failed(Source& source);
   void close_tickets();

@@ -38,8 +38,14 @@ struct Pool {
   }
 };
 
+struct WorkerName {
+  std::string machine;          // Its boot id.
+  std::string address;          // UCX's.
+  std::string network_address;  // The same without shared memory.
+};
+
 struct Exposure {
-  std::string worker;  // Its machine's boot id, then UCX's address.
+  std::string worker;  // An encoded WorkerName.
   std::vector<Pool> pools;
 };
 

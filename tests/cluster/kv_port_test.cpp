@@ -101,6 +101,18 @@ TEST(KvPort, ReadsNewSourcesAfterOthersWereKilledWhileSending) {
   EXPECT_EQ(std::ranges::count(reader.memory, 24), reader.pool.bytes() / (kPages + 1) * kPages);
 }
 
+TEST(KvPort, TakesTheNetworkToASourceThatIsDeafOverSharedMemory) {
+  const Rank source(7);
+  const Rank deaf(8);  // To the source's key.
+  Exposure exposure = source.port->exposure();
+  auto name = wire::decode<WorkerName>(exposure.worker);
+  name.address = wire::decode<WorkerName>(deaf.port->exposure().worker).address;
+  exposure.worker = wire::encode(name);
+  Rank reader(0);
+  EXPECT_EQ(reader.pull(exposure).get(), "");
+  EXPECT_EQ(reader.memory.back(), 7);
+}
+
 TEST(KvPort, GivesNothingWithoutThePoolsKeyOrOutsideThePool) {
   const Rank source(7);
   Rank reader(0, 1s);
