@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from nodes import Cluster, TwoHosts, free_port
-from shoal_process import BUILD, TINY_CONFIG, write_config
+from shoal_process import BUILD, SANITIZED, TINY_CONFIG, write_config
 from small_checkpoints import save
 
 HOST = socket.gethostname()
@@ -181,6 +181,7 @@ def test_another_checkpoint_on_one_node_is_named(checkpoint, tmp_path, change):
         expect_all_fail(nodes, "rank 1 (host", cause)
 
 
+@pytest.mark.skipif(SANITIZED, reason="ASan cannot start in a limited address space")
 def test_a_failed_allocation_on_one_rank_is_named(tmp_path):
     model = write_config(tmp_path, TINY_CONFIG)
     flags = ["--model-path", model, "--load-format", "dummy", "--max-total-tokens", 24_000_000]

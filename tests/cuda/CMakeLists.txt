@@ -48,10 +48,15 @@ function(shoal_emulated_build sms)
   add_custom_target(emulated_${sms} ALL DEPENDS ${copies} emulated_${sms}_module)
   # The distribution test's thousands of draws take minutes here, and other cases compare each
   # draw with the reference's. So does the matrix of layouts, of which a few run.
+  set(cases *cuda*:-*ExactDistribution*:*WholeMatrix*)
+  if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
+    set(cases Conformance.*cuda*:-*ExactDistribution*)  # The others take minutes each.
+  endif()
   add_test(NAME GpuChecksPassOnAnEmulatorWith${sms}Sms
-    COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} *cuda*:-*ExactDistribution*:*WholeMatrix*)
+    COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} ${cases})
+  # ASan's own stack frames would fill up with those of ended threads.
   set_tests_properties(GpuChecksPassOnAnEmulatorWith${sms}Sms PROPERTIES
-    ENVIRONMENT MEMCHECK=0 TIMEOUT 1200 COST 100)
+    ENVIRONMENT "MEMCHECK=0;ASAN_OPTIONS=detect_stack_use_after_return=0" TIMEOUT 1200 COST 100)
   add_test(NAME GpuBenchRehearsesOnAnEmulatorWith${sms}Sms
     COMMAND ${folder}/test-bin/gpu_bench --rehearse)
 endfunction()

@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 from raw_http import IDLE, read_json, send
-from shoal_process import DEFAULT_MODEL, TINY_CONFIG, Server, tiny_server, write_config
+from shoal_process import DEFAULT_MODEL, SANITIZED, TINY_CONFIG, Server, tiny_server, write_config
 
 VOCAB = 49_152
 CHAT = "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "Hi"}]
-SANITIZED = "-asan" in os.environ.get("SHOAL_BUILD_DIR", "")  # It holds on to freed memory.
 
 
 def text_server(folder, *flags):
@@ -134,7 +133,7 @@ def test_a_stalled_reader_costs_its_tokens_and_not_its_events(tmp_path):
         with send(server, body):
             server.wait_for_load(num_reqs=16)
             server.wait_for_load(**IDLE)
-            assert SANITIZED or resident_mib(server) - before < 32
+            assert SANITIZED or resident_mib(server) - before < 32  # ASan keeps freed memory.
 
 
 def soak_once(server, seed):

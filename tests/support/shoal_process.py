@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHOAL_BUILD_DIR", ROOT / "build"))
+SANITIZED = BUILD.name.endswith("-asan")
 PROGRAM = BUILD / "bin" / "shoal"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

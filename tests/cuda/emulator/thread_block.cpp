@@ -57,11 +57,13 @@ void ThreadBlock::run(const Grid& index, int threads, int shared_bytes,
   reversed_ = !reversed_;
   problem_ = nullptr;
   std::fill_n(shared_, shared_bytes, std::byte{0xFF});
-  // The last block's threads ended inside their frames, whose guards would still stand.
-  ASAN_UNPOISON_MEMORY_REGION(stacks_.data(), threads * kStackBytes);
   for (int i = 0; i < threads; ++i) {
-    // The first switch pops the registers and returns into start_thread, aligned as after a call.
     void** top = reinterpret_cast<void**>(stacks_.data() + (i + 1) * kStackBytes);
+    // Its last thread ended inside some frames, whose guards would still stand.
+    if (auto* left = static_cast<void**>(threads_[i].stack_pointer); left != nullptr) {
+      ASAN_UNPOISON_MEMORY_REGION(static_cast<void*>(left), (top - left) * sizeof(void*));
+    }
+    // The first switch pops the registers and returns into start_thread, aligned as after a call.
     top[-1] = nullptr;
     top[-2] = reinterpret_cast<void*>(&start_thread);
     threads_[i].stack_pointer = static_cast<void*>(top - 2 - kSavedRegisters);
