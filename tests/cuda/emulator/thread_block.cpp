@@ -60,8 +60,8 @@ void ThreadBlock::run(const Grid& index, int threads, int shared_bytes,
   for (int i = 0; i < threads; ++i) {
     void** top = reinterpret_cast<void**>(stacks_.data() + (i + 1) * kStackBytes);
     // Its last thread ended inside some frames, whose guards would still stand.
-    if (auto* left = static_cast<void**>(threads_[i].stack_pointer); left != nullptr) {
-      ASAN_UNPOISON_MEMORY_REGION(static_cast<void*>(left), (top - left) * sizeof(void*));
+    if (void* left = threads_[i].stack_pointer; left != nullptr) {
+      ASAN_UNPOISON_MEMORY_REGION(left, (top - static_cast<void**>(left)) * sizeof(void*));
     }
     // The first switch pops the registers and returns into start_thread, aligned as after a call.
     top[-1] = nullptr;
