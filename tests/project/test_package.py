@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from shoal_process import BUILD, ROOT, tiny_server
+from shoal_process import BUILD, ROOT, SANITIZED, tiny_server
 
 # glibc's, and those that the package leaves to the machine's InfiniBand drivers.
 DRIVERS = "ibverbs|mlx5|efa|rdmacm|cuda|nvidia-ml"
@@ -15,6 +15,8 @@ THE_MACHINES = rf"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|{DRIVERS}))\.so"
 
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
+    if SANITIZED:
+        pytest.skip("a build with sanitizers is not packaged")
     folder = tmp_path_factory.mktemp("package")
     subprocess.run([sys.executable, ROOT / "tools/package.py", BUILD, folder / "a"], check=True)
     return (folder / "a").rename(folder / "moved elsewhere")

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 from raw_http import read_json, send
 from router_process import eventually
-from shoal_process import run
+from shoal_process import SANITIZED, run
 
 ASK = {"text": "Hello"}
 IN_TURN = ["--policy", "round_robin"]
@@ -180,7 +180,7 @@ def test_a_slow_reader_holds_back_the_worker_and_not_memory(mock, route):
         numbers = [json.loads(line[6:])[0] for line in response if len(line) > 100]
     assert numbers == list(range(events))
     status = Path(f"/proc/{router.process.pid}/status").read_text()
-    assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 50_000
+    assert SANITIZED or int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 50_000
 
 
 def test_past_the_limit_requests_are_refused(mock, route):
