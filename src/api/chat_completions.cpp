@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "api/chat_format.h"
+#include "api/grammar_wait.h"
 #include "api/rendezvous.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
@@ -35,8 +36,10 @@ Json read_messages(const Field& messages) {
       throw message["role"].must_be("system, developer, user, assistant or tool");
     }
     if (role == "user" && !message["content"]) throw message["content"].error("is required");
-    for (const Field& call : message["tool_calls"].items(kMaxCalls))
-      call["function"]["name"].text();
+    for (const Field& call : message["tool_calls"].items(kMaxCalls)) {
+      call["function"]["name"]
+          .text();  // Throws unless the call has the shape that later steps read.
+    }
     // Templates test for keys such as tool_calls by presence, and clients send them as null.
     Json& entry = clean.emplace_back(Json::object());
     for (const std::string& key : message.keys()) {

@@ -1,19 +1,17 @@
 #include <algorithm>
 
 #include "api/constraints.h"
+#include "api/grammar_wait.h"
 #include "api/openai.h"
 #include "api/rendezvous.h"
 #include "api/request_fields.h"
 #include "api/routes.h"
+#include "text/unicode.h"
 
 namespace shoal::api {
 namespace {
 
 constexpr int64_t kUsualMaxTokens = 16;
-
-int64_t characters(std::string_view utf8) {
-  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
-}
 
 class CompletionFormat final : public OpenAiFormat {
  public:
@@ -26,16 +24,32 @@ class CompletionFormat final : public OpenAiFormat {
   void add_choice(const Field& prompt, std::span<const TokenId> tokens) {
     Progress& progress = progress_.emplace_back();
     if (!echo_) return;
-    progress.echo = prompt.json().is_string() ? prompt.text()
-                    : service().tokenizer     ? service().tokenizer->decode(tokens, false)
-                                              : "";
+    const std::optional<Tokenizer>& tokenizer = service().tokenizer;
+    if (!prompt.json().is_string()) {
+      if (tokenizer) progress.echo = tokenizer->decode(tokens, false);
+      return;
+    }
+    progress.echo = prompt.text();
+    // What the tokenizer puts first, such as BOS, is listed but takes no room in the text.
+    const std::vector<TokenId> added = tokenizer->encode("", true);
+    const auto text_begin = std::ranges::mismatch(tokens, added).in1;
+    for (const TokenId token : std::span(tokens.begin(), text_begin)) {
+      progress.offset -= characters_in(token);
+    }
   }
 
  private:
   struct Progress {
     std::string echo;
-    int64_t offset = 0;  // Characters in the tokens reported so far.
+    int64_t offset = 0;  // Of the next token in the choice's text. Negative before the text.
   };
+
+  // A character that spans tokens counts in the first.
+  int64_t characters_in(TokenId token) const {
+    const std::optional<Tokenizer>& tokenizer = service().tokenizer;
+    return static_cast<int64_t>(tokenizer ? count_characters(tokenizer->token_bytes(token))
+                                          : token_text(token).size());
+  }
 
   Json whole_choice(const Choice& choice) override { return part(choice, {}); }
 
@@ -56,13 +70,12 @@ class CompletionFormat final : public OpenAiFormat {
                {"top_logprobs", Json::array()},
                {"text_offset", Json::array()}};
     const auto add = [&](TokenId token, Json logprob, Json top) {
-      const std::string text = token_text(token);
       int64_t& offset = progress_[choice.index].offset;
-      lists["tokens"].push_back(text);
+      lists["tokens"].push_back(token_text(token));
       lists["token_logprobs"].push_back(std::move(logprob));
       lists["top_logprobs"].push_back(std::move(top));
-      lists["text_offset"].push_back(offset);
-      offset += characters(service().tokenizer ? service().tokenizer->token_bytes(token) : text);
+      lists["text_offset"].push_back(std::max<int64_t>(offset, 0));
+      offset += characters_in(token);
     };
     const auto add_scored = [&](std::span<const PositionScores> positions) {
       for (const PositionScores& scores : positions) {

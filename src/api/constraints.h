@@ -23,9 +23,4 @@ void constrain(const Service& service, Constraint constraint, ReasoningStart rea
 void constrain_completion(const Service& service, const Field& params, bool require_reasoning,
                           Task& task);
 
-// start_generation, for tasks that may have grammars. No thread waits while those compile.
-std::unique_ptr<http::Reply> generate_when_compiled(const Service& service, std::vector<Task> tasks,
-                                                    std::unique_ptr<Format> format, bool stream,
-                                                    http::Wake wake);
-
 }  // namespace shoal::api

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/constraints.h"
+#include "api/grammar_wait.h"
 #include "api/rendezvous.h"
 #include "api/request_fields.h"
 #include "api/routes.h"

@@ -211,8 +211,10 @@ void add_tasks(const Service& service, const Field& params, const Dialect& diale
   charge(list.prompt_tokens, count * length, kMaxPromptTokens, prompt, "prompt tokens");
   if (const auto& logprobs = common.request.logprobs; logprobs && logprobs->prompt_start) {
     const int64_t each = 1 + logprobs->top + std::ssize(logprobs->tokens);
-    charge(list.prompt_scores, count * (length - *logprobs->prompt_start) * each, kMaxPromptScores,
-           prompt, "prompt log-probabilities");
+    // A truncated prompt may end before the start.
+    const int64_t positions = std::max<int64_t>(length - *logprobs->prompt_start, 0);
+    charge(list.prompt_scores, count * positions * each, kMaxPromptScores, prompt,
+           "prompt log-probabilities");
   }
   for (const auto& [key, stops] :
        {std::pair{"stop", &common.text.stop}, {"stop_regex", &common.text.stop_regex}}) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/json_schema.h"
+#include "base/trim.h"
 
 namespace shoal::api {
 namespace {
@@ -24,7 +25,7 @@ void check_name(const Field& field) {
   const auto is_odd = [](unsigned char c) {
     return c < ' ' || std::string_view("\"\\<>{}`").find(static_cast<char>(c)) != std::string::npos;
   };
-  if (name.empty() || name.size() > kMaxNameBytes || trim_blanks(name) != name ||
+  if (name.empty() || name.size() > kMaxNameBytes || trimmed(name) != name ||
       std::ranges::any_of(name, is_odd)) {
     throw field.must_be(
         fmt::format("1 to {} bytes, without quotes, brackets or line breaks", kMaxNameBytes));

@@ -206,6 +206,13 @@ def test_auto_truncate_cuts_instead_of_refusing(tmp_path):
     assert (meta["prompt_tokens"], meta["completion_tokens"]) == (63, 1)
 
 
+def test_scores_that_truncation_drops_do_not_raise_the_limit_on_others(tmp_path):
+    body = {"input_ids": [[1] * 50_000] + [[1] * 60] * 800, "return_logprob": True}
+    body |= {"logprob_start_len": [50_000] + [0] * 800, "top_logprobs_num": 97}
+    with tiny_server(tmp_path, "--context-length", 64, "--allow-auto-truncate") as server:
+        assert "prompt log-probabilities" in server.call("/generate", body, 400)["message"]
+
+
 @pytest.mark.parametrize(
     ("flags", "user_statuses", "admin_statuses"),
     [

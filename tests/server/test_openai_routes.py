@@ -1,5 +1,6 @@
 import openai
 import pytest
+from scripted_model import BOS
 from shoal_process import DEFAULT_MODEL, Server
 
 STORY = [{"role": "user", "content": "Tell me a story."}]
@@ -131,6 +132,19 @@ def test_echo_scores_the_prompt(client, max_tokens):
     assert scores.text_offset == list(range(len(choice.text)))
     assert scores.token_logprobs[0] is None
     assert max(scores.top_logprobs[-1].values()) == scores.token_logprobs[-1] < 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "offsets"),
+    [("ab", [0, 0, 1]), (BOS + "a", [0, 0, len(BOS)])],
+    ids=["plain", "typed"],
+)
+def test_an_added_bos_takes_no_room_in_the_echoed_text(scripted, prompt, offsets):
+    client = scripted("qwen25").client
+    [choice] = complete(client, prompt, echo=True, logprobs=0, max_tokens=1).choices
+    assert choice.text.startswith(prompt)
+    assert choice.logprobs.tokens[0] == BOS
+    assert choice.logprobs.text_offset == [*offsets, len(prompt)]
 
 
 @pytest.mark.parametrize("stream", [False, True])
