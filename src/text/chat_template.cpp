@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "base/error.h"
-#include "base/files.h"
+#include "base/text_file.h"
 #include "text/deepseek_v32_prompt.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
@@ -21,8 +21,6 @@ using jinja::Value;
 constexpr std::string_view kContinueTag = "CONTINUE_FINAL_MESSAGE_TAG";
 
 jinja::Block parse_template(std::string_view source, const fs::path& origin) {
-  constexpr std::string_view kByteOrderMark = "\uFEFF";
-  if (source.starts_with(kByteOrderMark)) source.remove_prefix(kByteOrderMark.size());
   try {
     return jinja::parse(source);
   } catch (const Error& error) {
@@ -96,7 +94,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
   Program program{.special_tokens = {config.named_tokens.begin(), config.named_tokens.end()},
                   .sort_tool_keys = config.is_kimi()};
   const auto parse_file = [](const fs::path& file) {
-    return parse_template(read_file(file), file);
+    return parse_template(read_text_file(file), file);
   };
   if (override_file) {
     program.plain = parse_file(*override_file);

@@ -98,6 +98,9 @@ def test_an_override_saved_on_windows_wins_and_renders_cleanly(probe, tmp_path):
     file.write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
     assert probe("render", tmp_path, file=str(file), messages=CHAT) == expected
     file.write_text(TEMPLATE, "utf-16")
+    with pytest.raises(ShoalError, match="mine.jinja.* is in UTF-16; save it as UTF-8"):
+        probe("render", tmp_path, file=str(file), messages=CHAT)
+    file.write_text("é", "cp1252")
     with pytest.raises(ShoalError, match="mine.jinja.* not valid UTF-8"):
         probe("render", tmp_path, file=str(file), messages=CHAT)
 

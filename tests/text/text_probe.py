@@ -1,10 +1,10 @@
 """Calls the text module through text_probe.cpp."""
 
 import json
-import os
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
+
+from shoal_process import BUILD
 
 
 class ShoalError(Exception):
@@ -14,7 +14,7 @@ class ShoalError(Exception):
 @contextmanager
 def running_probe():
     """Yields probe(action, folder, **fields), which gives the result or raises ShoalError."""
-    program = Path(os.environ.get("SHOAL_BUILD_DIR", "build")) / "test-bin" / "text_probe"
+    program = BUILD / "test-bin" / "text_probe"
     with subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def probe(action, folder, **fields):

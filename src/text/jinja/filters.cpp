@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "text/jinja/builtin.h"
+#include "text/jinja/formatting.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/predicates.h"

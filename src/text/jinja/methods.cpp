@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "text/jinja/builtin.h"
+#include "text/jinja/formatting.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "text/jinja/formatting.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"

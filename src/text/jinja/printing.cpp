@@ -1,9 +1,6 @@
 #include "text/jinja/printing.h"
 
-#include <fmt/printf.h>
-
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 
 #include "base/error.h"
@@ -127,82 +124,6 @@ class JsonWriter {
   std::string out_;
 };
 
-// Hands one field to fmt, whose specifications follow Python's and C's.
-template <typename Format>
-std::string format_field(const std::string& field, const Format& format) {
-  size_t digits = 0;
-  for (const char c : field) {
-    digits = c >= '0' && c <= '9' ? digits + 1 : 0;
-    if (digits > 6) throw invalid(fmt::format("the format field {} is too wide", field));
-  }
-  try {
-    return format();
-  } catch (const fmt::format_error& error) {
-    throw invalid(fmt::format("the format field {} is not supported: {}", field, error.what()));
-  }
-}
-
-// Cuts and pads by `size`, "width.precision". Python counts characters, where fmt counts columns.
-std::string fit(std::string_view text, std::string_view size, char alignment, char fill = ' ') {
-  size_t width = 0;
-  size_t precision = text.size();
-  const char* end = size.data() + size.size();
-  const char* next = std::from_chars(size.data(), size.data() + size.size(), width).ptr;
-  if (next != end && *next == '.') next = std::from_chars(next + 1, end, precision).ptr;
-  if (next != end || (fill & 0x80) != 0) throw fmt::format_error("it does not apply to a string");
-  const std::u32string kept = decode(text).substr(0, precision);
-  const size_t padding = width - std::min(width, kept.size());
-  const size_t before = alignment == '>' ? padding : alignment == '^' ? padding / 2 : 0;
-  return std::string(before, fill) + encode(kept) + std::string(padding - before, fill);
-}
-
-// `specification` is an optional fill and alignment, then the size.
-std::string fit_by_specification(std::string_view text, std::string_view specification) {
-  if (specification.ends_with('s')) specification.remove_suffix(1);
-  const size_t align = specification.substr(0, 2).find_last_of("<>^");
-  if (align == std::string::npos) return fit(text, specification, '<');
-  return fit(text, specification.substr(align + 1), specification[align],
-             align == 1 ? specification[0] : ' ');
-}
-
-std::string percent_field(const std::string& field, const Value& value) {
-  return format_field(field, [&] {
-    const char conversion = field.back();
-    if (conversion == 's' || conversion == 'r') {
-      const std::string text = conversion == 's' ? to_text(value) : to_repr(value);
-      const size_t first = field[1] == '-' ? 2 : 1;
-      return fit(text, field.substr(first, field.size() - first - 1), first == 2 ? '<' : '>');
-    }
-    if (std::string_view("dioxX").find(conversion) == std::string::npos) {
-      return fmt::sprintf(field, value.number());
-    }
-    return fmt::sprintf(
-        field, value.is(kFloat) ? std::llround(std::trunc(value.number())) : value.index());
-  });
-}
-
-// `field` is "name!conversion:specification", each part optional.
-std::string brace_field(std::string_view field, const Arguments& arguments, size_t& next_index) {
-  const size_t colon = std::min(field.find(':'), field.size());
-  const std::string_view name = field.substr(0, std::min(field.find('!'), colon));
-  size_t index = name.empty() ? next_index++ : arguments.positional.size();
-  if (name.find_first_not_of("0123456789") == std::string::npos) {
-    std::from_chars(name.data(), name.data() + name.size(), index);
-  }
-  Value value = arguments.required(index, name);
-  if (name.size() < colon)
-    value = field.substr(name.size(), 2) == "!r" ? to_repr(value) : to_text(value);
-  if (colon == field.size()) return to_text(value);
-  const std::string format = fmt::format("{{{}}}", field.substr(colon));
-  return format_field(format, [&] {
-    if (value.is_string()) return fit_by_specification(value.string(), field.substr(colon + 1));
-    if (field.ends_with('c')) throw fmt::format_error("it makes a character from a number");
-    const bool as_float = value.is(kFloat) || field.find_last_of("efg") == field.size() - 1;
-    return as_float ? fmt::format(fmt::runtime(format), value.number())
-                    : fmt::format(fmt::runtime(format), value.integer());
-  });
-}
-
 }  // namespace
 
 std::string to_text(const Value& value) {
@@ -240,42 +161,6 @@ std::string to_json(const Value& value, const JsonStyle& style) {
   JsonWriter writer(style);
   writer.write(value, 0);
   return writer.finish();
-}
-
-std::string percent_format(std::string_view format, const Value& values) {
-  const Arguments arguments{values.is(kTuple) ? values.items() : Items{values}};
-  std::string out;
-  size_t used = 0;
-  for (size_t begin = 0; (begin = format.find('%')) != std::string::npos;) {
-    const size_t last = format.find_first_not_of("0123456789.+- #", begin + 1);
-    if (last == std::string::npos || format.find_first_of("%srdioxXefg", last) != last) {
-      throw invalid("a % format field is not supported");
-    }
-    const std::string field(format.substr(begin, last + 1 - begin));
-    out += format.substr(0, begin);
-    out += field == "%%" ? "%" : percent_field(field, arguments.required(used++, field));
-    check_value_bytes(std::ssize(out));
-    format.remove_prefix(last + 1);
-  }
-  if (used < arguments.positional.size()) throw invalid("a % format has too many arguments");
-  return out.append(format);
-}
-
-std::string brace_format(std::string_view format, const Arguments& arguments) {
-  std::string out;
-  size_t next_index = 0;
-  for (size_t begin = 0; (begin = format.find_first_of("{}")) != std::string::npos;) {
-    out += format.substr(0, begin);
-    format.remove_prefix(begin);
-    const bool doubled = format.size() > 1 && format[1] == format[0];
-    const size_t last = doubled ? 1 : format.find('}');
-    if (last == 0 || last == std::string::npos) throw invalid("a format has an unmatched brace");
-    out += doubled ? std::string(1, format[0])
-                   : brace_field(format.substr(1, last - 1), arguments, next_index);
-    check_value_bytes(std::ssize(out));
-    format.remove_prefix(last + 1);
-  }
-  return out.append(format);
 }
 
 }  // namespace shoal::jinja

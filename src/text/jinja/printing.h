@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "text/jinja/value.h"
 
@@ -22,8 +21,5 @@ struct JsonStyle {
   bool sort_keys = false;
 };
 std::string to_json(const Value& value, const JsonStyle& style);
-
-std::string percent_format(std::string_view format, const Value& values);       // format % values
-std::string brace_format(std::string_view format, const Arguments& arguments);  // str.format
 
 }  // namespace shoal::jinja
