@@ -1,46 +1,12 @@
 #pragma once
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <stdexcept>
 
-#include "base/error.h"
-#include "base/json_error.h"
 #include "client/answer.h"
+#include "client/read_json.h"
 
-// What a server's reply and a record have in common.
+// Reads an Answer's parts, which a server's reply and a record write alike.
 namespace shoal::client {
-
-// JSON that parses, but holds the wrong thing.
-struct Malformed : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-// Gives `read()`. If that meets bad JSON, throws the Error that `explain` makes of the reason.
-template <class Read, class Explain>
-auto read_json(const Read& read, const Explain& explain) {
-  try {
-    return read();
-  } catch (const nlohmann::json::exception& error) {
-    throw explain(json_error_reason(error.what()));
-  } catch (const Malformed& error) {
-    throw explain(error.what());
-  }
-}
-
-inline TokenId read_token(const nlohmann::json& id) {
-  if (!id.is_number_unsigned() || id.get<uint64_t>() > INT32_MAX) {
-    throw Malformed("a token id is not a whole number from 0 up");
-  }
-  return id.get<TokenId>();
-}
-
-inline std::vector<TokenId> read_tokens(const nlohmann::json& ids) {
-  if (!ids.is_array() || ids.empty()) throw Malformed("a list of tokens is missing or empty");
-  std::vector<TokenId> tokens;
-  for (const nlohmann::json& id : ids) tokens.push_back(read_token(id));
-  return tokens;
-}
 
 // `entry` is [logprob, id, ...]. Servers write NaN and infinity as null.
 inline ScoredToken read_scored_token(const nlohmann::json& entry) {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/text_file.h"
-#include "client/answer_json.h"
+#include "client/read_json.h"
 
 namespace shoal::client {
 namespace {

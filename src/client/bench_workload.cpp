@@ -8,7 +8,7 @@
 
 #include "base/text_file.h"
 #include "base/trim.h"
-#include "client/answer_json.h"
+#include "client/read_json.h"
 
 namespace shoal::client {
 namespace {

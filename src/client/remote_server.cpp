@@ -1,5 +1,6 @@
 #include "client/remote_server.h"
 
+#include "client/answer_json.h"
 #include "client/server_reply.h"
 
 namespace shoal::client {

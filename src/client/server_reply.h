@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/answer_json.h"
+#include "client/read_json.h"
 #include "http/client.h"
 
 // Reading what a server answered.
