@@ -5,6 +5,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/trim.h"
 #include "hub/hub.h"
 
 namespace shoal {
@@ -19,10 +20,8 @@ bool is_true(std::string_view text) {
 
 std::string without_padding(std::string_view token) {
   constexpr std::string_view kByteOrderMark = "\uFEFF";
-  constexpr std::string_view kSpaces = " \t\r\n";
   if (token.starts_with(kByteOrderMark)) token.remove_prefix(kByteOrderMark.size());
-  token = token.substr(0, token.find_last_not_of(kSpaces) + 1);
-  return std::string(token.substr(std::min(token.find_first_not_of(kSpaces), token.size())));
+  return std::string(trimmed(token));
 }
 
 std::chrono::seconds parse_timeout(const std::string& text) {

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/trim.h"
 #include "reply/call_parser.h"
 #include "reply/json_arguments.h"
 
@@ -119,7 +120,7 @@ class DsmlCallParser final : public CallParser {
       if (!end.empty()) arguments += '"';
     } else {
       held_ += value;
-      if (!end.empty()) arguments += as_json(trim_blanks(held_));
+      if (!end.empty()) arguments += as_json(trimmed(held_));
     }
     if (!end.empty()) state_ = State::kBetweenTags;
     return !end.empty();

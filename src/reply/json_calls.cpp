@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/trim.h"
 #include "reply/call_parser.h"
 #include "reply/json_arguments.h"
 
@@ -23,8 +24,8 @@ std::string delimited_name(const ToolFormat& format, std::string_view head) {
   if (const size_t lead = head.find(format.before_name); lead != std::string_view::npos) {
     head.remove_prefix(lead + format.before_name.size());
   }
-  head = trim_blanks(head);
-  head = trim_blanks(head.substr(0, head.find_first_of("<`\n")));
+  head = trimmed(head);
+  head = trimmed(head.substr(0, head.find_first_of("<`\n")));
   if (format.syntax != Syntax::kNumbered) return std::string(head);
   const size_t digits = head.find_last_not_of("0123456789") + 1;
   if (digits == 0) return "";  // Some of Kimi's models write only the number.
@@ -155,7 +156,7 @@ class JsonCallParser final : public CallParser {
       answer.calls.back().complete = true;
     } else {  // It is no call, but the model's words are not lost.
       answer.content.append(
-          trim_blanks(enveloped() ? call_.head + call_.arguments + call_.tail : call_.arguments));
+          trimmed(enveloped() ? call_.head + call_.arguments + call_.tail : call_.arguments));
       answer.content.mark();
     }
     state_ = State::kContent;

@@ -2,10 +2,12 @@
 
 #include <utility>
 
+#include "base/trim.h"
+
 namespace shoal {
 
 std::optional<ReasoningStart> reasoning_start_after(std::string_view prompt_tail) {
-  prompt_tail = trim_blanks(prompt_tail);
+  prompt_tail = trimmed(prompt_tail);
   if (prompt_tail.ends_with(kThinkOpen)) return ReasoningStart::kInside;
   if (prompt_tail.ends_with(kThinkClose)) return ReasoningStart::kNever;
   return std::nullopt;
