@@ -164,8 +164,6 @@ SchedulerLoad Engine::total_load() const {
     total.waiting += load.waiting;
     total.running += load.running;
     total.steps_in_flight += load.steps_in_flight;
-    total.held_pages += load.held_pages;
-    total.cached_pages += load.cached_pages;
   }
   return total;
 }
@@ -237,9 +235,7 @@ void Engine::collect_steps(Replica& replica, const std::stop_token& stop) {
       Group& group = replica.groups[i];
       group.halved_steps += results[i].was_halved ? 1 : 0;
       group.meter.record((*steps)[i].counts, now - replica.step_started, group.scheduler.load());
-      for (const auto& [id, error] : group.masks->take_failures()) {
-        if (listeners_.contains(id)) end(id, failed(error));
-      }
+      for (const auto& [id, error] : group.masks->take_failures()) end_with_error(id, error);
       group.masks->cut_at_dead_ends(results[i]);
       apply(group, std::move(results[i]));
     }
@@ -316,6 +312,10 @@ void Engine::end(RequestId id, const Finish& finish) {
                .preemptions = listener.preemptions,
                .drafts = listener.drafts,
                .finish = finish});
+}
+
+void Engine::end_with_error(RequestId id, const Error& error) {
+  if (listeners_.contains(id)) end(id, failed(error));
 }
 
 void Engine::deliver(RequestId id, Output output) {

@@ -57,7 +57,7 @@ struct GroupStatus {
 
 struct EngineStatus {
   std::vector<GroupStatus> groups;
-  SchedulerLoad load;          // Summed over the groups.
+  SchedulerLoad load;          // Only its requests and steps, summed over the groups.
   Clock::duration step_age{};  // How long the oldest running step has taken so far.
   int64_t oldest_step_replica = 0;
   std::vector<BalanceStatus> balance;  // For each replica, if the load is counted.
@@ -161,6 +161,7 @@ class Engine final : private CourierHost {
   void apply(Group& group, Event event);
   void deliver(RequestId id, Output output);
   void end(RequestId id, const Finish& finish);
+  void end_with_error(RequestId id, const Error& error);  // Unless it has ended already.
   void forget(RequestId id, const std::string& reason);
   static void add_text(Listener& listener, Output& output);
   void end_requests(const std::optional<std::string>& name, const Finish& finish);

@@ -10,7 +10,7 @@ void Engine::enter(RequestId id, Listener& listener, Request request) {
   Group& group = groups_[*listener.submission.group];
   const std::optional<Rendezvous>& rendezvous = listener.submission.rendezvous;
   if (rendezvous) courier_->open(id, *rendezvous, request);
-  if (options_.handover == Handover::kSends) {
+  if (options_.handover == Handover::kSends) {  // The decode server draws the rest.
     SamplingParams& sampling = request.sampling;
     sampling.max_new_tokens = std::min<int64_t>(sampling.max_new_tokens, 1);
     sampling.min_new_tokens = std::min<int64_t>(sampling.min_new_tokens, 1);
@@ -57,8 +57,7 @@ void Engine::hand_over(RequestId id, Output first) {
 
 void Engine::fail(RequestId id, const Error& error) {
   const std::scoped_lock lock(mutex_);
-  if (!listeners_.contains(id)) return;
-  end(id, {.reason = Finish::Reason::kFailed, .text = error.one_line(), .field = error.field()});
+  end_with_error(id, error);
   plan_ahead();
 }
 
