@@ -284,10 +284,4 @@ double balancedness(Counts counts, const Placement& placement, int64_t ranks) {
   return std::reduce(loads.begin(), loads.end()) / static_cast<double>(ranks) / largest;
 }
 
-int64_t changed_slots(const Placement& next, const Placement& old) {
-  SHOAL_CHECK(next.size() == old.size(), "{} and {} slots", next.size(), old.size());
-  return std::inner_product(next.begin(), next.end(), old.begin(), int64_t{0}, std::plus(),
-                            std::not_equal_to());
-}
-
 }  // namespace shoal::balance

@@ -49,6 +49,5 @@ Placement renumbered(const Placement& next, const Placement& old, const Topology
 std::vector<double> rank_loads(Counts counts, const Placement& placement, int64_t ranks);
 // The mean of those over the largest. It is 1 when there are no tokens.
 double balancedness(Counts counts, const Placement& placement, int64_t ranks);
-int64_t changed_slots(const Placement& next, const Placement& old);
 
 }  // namespace shoal::balance

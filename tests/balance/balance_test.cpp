@@ -41,6 +41,12 @@ std::vector<std::set<int32_t>> contents(const Placement& placement, int64_t part
   return held;
 }
 
+int64_t changed_slots(const Placement& next, const Placement& old) {
+  int64_t changed = 0;
+  for (size_t slot = 0; slot < old.size(); ++slot) changed += next.at(slot) != old[slot] ? 1 : 0;
+  return changed;
+}
+
 // Whether any placement could reach `target`: every expert needs enough copies for one of them to
 // fit on a rank, with the idlest expert in each of that rank's other slots.
 bool slots_allow(const Load& load, const Topology& topology, double target) {
