@@ -55,7 +55,8 @@ int64_t parse_integer(const std::string& subject, const std::string& text, int64
     if (!text.ends_with(suffix)) continue;
     double count = 0;
     const char* end = text.data() + text.size() - suffix.size();
-    if (std::from_chars(text.data(), end, count).ptr != end) break;
+    const auto [stop, error] = std::from_chars(text.data(), end, count);
+    if (error != std::errc{} || stop != end) break;
     return parse_number(subject, fmt::format("{:.0f}", count * scale), least, most);
   }
   return parse_number(subject, text, least, most);
@@ -74,8 +75,9 @@ std::string shell_quoted(const std::string& word) {
 
 }  // namespace
 
-Arguments::Arguments(Command command, std::span<const std::string> words, Environment environment)
-    : flags_(flags_of(command)), environment_(std::move(environment)) {
+Arguments::Arguments(const std::vector<FlagSection>& table, std::span<const std::string> words,
+                     Environment environment)
+    : flags_(flags_of(table)), environment_(std::move(environment)) {
   parse(words);
   if (const std::optional<std::string> file = text("config")) {
     for (auto& [name, values] : read_config_file(*file, flags_)) {

@@ -15,7 +15,8 @@ using Environment = std::function<std::optional<std::string>(const char* name)>;
 class Arguments {
  public:
   // Throws an Error for a flag that is unknown, malformed or refused.
-  Arguments(Command command, std::span<const std::string> words, Environment environment);
+  Arguments(const std::vector<FlagSection>& table, std::span<const std::string> words,
+            Environment environment);
 
   bool has(std::string_view name) const { return find(name) != nullptr; }
   std::optional<std::string> text(std::string_view name) const;
@@ -26,6 +27,7 @@ class Arguments {
   std::vector<int64_t> integers(std::string_view name, int64_t least, int64_t most) const;
   std::optional<double> number(std::string_view name, double least, double most) const;
   std::vector<double> numbers(std::string_view name, double least, double most) const;
+  const Environment& environment() const { return environment_; }
   // SGL_ may stand for SGLANG_.
   bool variable_is_on(const std::string& name) const;
   std::optional<std::string> text_variable(const std::string& name) const;

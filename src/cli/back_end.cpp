@@ -27,13 +27,7 @@ BackEnd local_gpu(int ordinal) {
   return gpu;
 }
 
-}  // namespace
-
-BackEnd imagined_gpu(int64_t memory_bytes) {
-  return {"cuda", {.gpu = true, .memory_bytes = memory_bytes}, std::make_shared<CudaSizing>()};
-}
-
-BackEnd local_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog::logger& log) {
+BackEnd choose_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog::logger& log) {
   if (options.name == "cuda") return local_gpu(options.first_gpu);
   if (!options.name && nvidia_gpu_present()) {
     try {
@@ -51,10 +45,30 @@ BackEnd local_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog:
   if (options.name == "reference") {
     return {"reference", host, std::make_shared<ReferenceSizing>(), make_reference_device, connect};
   }
-  const int share = std::max(1, available_cores() / static_cast<int>(node_ranks));
+  const int share = cores_per_rank(node_ranks, options.numa_nodes);
   const CpuOptions cpu{options.cpu_threads.value_or(share), options.cpu_instruction_set};
   return {"cpu", host, std::make_shared<CpuSizing>(cpu.threads),
           [cpu] { return make_cpu_device(cpu); }, connect};
+}
+
+}  // namespace
+
+BackEnd imagined_gpu(int64_t memory_bytes) {
+  return {"cuda", {.gpu = true, .memory_bytes = memory_bytes}, std::make_shared<CudaSizing>()};
+}
+
+BackEnd local_back_end(const Options& options, int64_t node_rank, spdlog::logger& log) {
+  const int64_t node_ranks = options.plan.layout.node_ranks();
+  DeviceOptions device = options.device;
+  if (!options.cluster.in_process) {
+    device.first_gpu += static_cast<int>(node_rank) * device.gpu_step;
+    return choose_back_end(device, node_ranks, log);
+  }
+  device.numa_nodes.clear();  // Ranks that are threads share one device, and are not pinned.
+  BackEnd back_end = choose_back_end(device, node_ranks, log);
+  if (back_end.hardware.gpu) back_end.hardware.memory_bytes /= node_ranks;
+  back_end.hardware.process_ranks = node_ranks;
+  return back_end;
 }
 
 }  // namespace shoal

@@ -17,8 +17,8 @@ struct BackEnd {
   std::function<std::unique_ptr<Fabric>(Device&, Bootstrap&, int64_t group_ranks)> connect;
 };
 
-// What --device asks for on this machine, whose cores `node_ranks` ranks share.
-BackEnd local_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog::logger& log);
+// What --device asks for on this machine: the share of the rank that is `node_rank` among its own.
+BackEnd local_back_end(const Options& options, int64_t node_rank, spdlog::logger& log);
 
 BackEnd imagined_gpu(int64_t memory_bytes);
 

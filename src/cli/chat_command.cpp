@@ -6,7 +6,8 @@
 #include <csignal>
 #include <iostream>
 
-#include "cli/commands.h"
+#include "cli/invocation.h"
+#include "cli/tool_commands.h"
 #include "client/chat_session.h"
 #include "client/remote_server.h"
 #include "reply/scanner.h"
@@ -142,7 +143,8 @@ std::vector<FlagSection> chat_flag_table() {
             {kHonoured, "thinking=MODE", "on or off, for models that do both (the model's own)"}}}};
 }
 
-void run_chat(const Arguments& arguments, const Environment& environment) {
+void run_chat(const Arguments& arguments) {
+  const Environment& environment = arguments.environment();
   client::ChatSession session = open_session(arguments);
   Screen screen(environment("NO_COLOR").value_or("").empty() && environment("TERM") != "dumb");
   const bool interactive = isatty(STDIN_FILENO) != 0;

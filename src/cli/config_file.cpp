@@ -29,6 +29,7 @@ nlohmann::json to_json(const YAML::Node& node, int depth, int& values) {
     const bool quoted = node.Tag() == "!";
     if (bool truth = false; !quoted && YAML::convert<bool>::decode(node, truth)) json = truth;
     if (double number = 0; !quoted && YAML::convert<double>::decode(node, number)) json = number;
+    if (int64_t whole = 0; !quoted && YAML::convert<int64_t>::decode(node, whole)) json = whole;
   }
   return json;
 }

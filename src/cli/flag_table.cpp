@@ -1,4 +1,4 @@
-// The one list of flags. --help and docs/flags.md are made from it.
+// The flags of `shoal serve` and `shoal plan`. Their --help and docs/flags.md are made from it.
 
 #include "cli/flags.h"
 
@@ -21,7 +21,8 @@ std::vector<FlagRule> model_flags() {
       {kHonoured, "chat-template=FILE", "a Jinja file to use instead of the model's own"},
       {kHonoured, "tool-call-parser=NAME",
        "deepseekv3, deepseekv31, deepseekv32, kimi_k2 or qwen25"},
-      {kHonoured, "reasoning-parser=NAME", "deepseek-r1, deepseek-v3, kimi_k2 or qwen3"},
+      {kHonoured, "reasoning-parser=NAME",
+       "deepseek-r1, deepseek-v3, kimi_k2, qwen3 or qwen3-thinking"},
       {kHonoured, "constrained-json-disable-any-whitespace", "write JSON for a schema on one line"},
       {kHonoured, "config=FILE", "more flags, from YAML; the command line wins"},
   };
@@ -32,7 +33,8 @@ std::vector<FlagRule> server_flags() {
       {kHonoured, "host=ADDRESS", "where to listen (127.0.0.1)"},
       {kHonoured, "port=N", "(30000); 0 takes any free port"},
       {kHonoured, "api-key=KEY", "the bearer token that all but /health and /metrics need"},
-      {kHonoured, "admin-api-key=KEY", "the one for /flush_cache and /abort_request (--api-key)"},
+      {kHonoured, "admin-api-key=KEY",
+       "the one to flush, abort and record expert load (--api-key)"},
       {kHonoured, "served-model-name=NAME", "the model's name in the API (--model-path)"},
       {kHonoured, "weight-version=NAME", "a label for replies and /model_info (default)"},
       {kHonoured, "sampling-defaults=SOURCE", "for chat: model (generation_config.json) or openai"},
@@ -84,9 +86,11 @@ std::vector<FlagRule> scheduling_flags() {
       {kHonoured, "mem-fraction-static=SHARE", "caps weights plus KV (KV takes what is left)"},
       {kHonoured, "max-total-tokens=N", "caps a rank's KV pool (CPU: four contexts)"},
       {kHonoured, "page-size=N", "tokens in a KV page (GPU 64, CPU 16)"},
-      {kHonoured, "max-running-requests=N", "divided by dp (a group: GPU 2048, CPU 256)"},
+      {kHonoured, "max-running-requests=N",
+       "shared among attention groups (each: GPU 2048, CPU 256)"},
       {kHonoured, "max-queued-requests=N", "past this many waiting, answer 503 (65536)"},
-      {kHonoured, "chunked-prefill-size=N", "divided by dp (GPU 8192, CPU 2048); -1 for none"},
+      {kHonoured, "chunked-prefill-size=N",
+       "shared among attention groups (GPU 8192, CPU 2048); -1 for none"},
       {kHonoured, "max-prefill-tokens=N", "prompt tokens in one step (16384)"},
       {kHonoured, "schedule-conservativeness=X", "higher admits fewer and preempts less (1)"},
       {kHonoured, "schedule-policy=NAME", "fcfs, lpm (longest cached prefix) or priority (fcfs)"},
@@ -120,7 +124,8 @@ std::vector<FlagRule> layout_flags() {
       {kHonoured, "moe-dense-tp-size=1", "replicate the dense layers"},
       {kHonoured, "ep-size|ep|expert-parallel-size=N", "expert groups; experts split tp/ep ways"},
       {kHonoured, "enable-ep-moe", "the older way to say ep = tp"},
-      {kHonoured, "moe-a2a-backend=NAME", "none, or deepep for all-to-all with ep = tp"},
+      {kHonoured, "moe-a2a-backend=NAME",
+       "none, or an all-to-all with ep = tp: deepep, mooncake or nixl"},
       {kHonoured, "enable-deepep-moe", "the older way to say deepep"},
       {kHonoured, "deepep-mode=MODE", "normal, low_latency or auto (auto)"},
       {kHonoured, "ep-num-redundant-experts=N", "further slots, for copies of experts"},
@@ -216,7 +221,7 @@ std::vector<FlagRule> no_effect_flags() {
        "dynamic-batch-tokenizer-batch-size= dynamic-batch-tokenizer-batch-timeout= "
        "batch-notify-size= gc-warning-threshold-secs= gc-threshold+ custom-sigquit-handler= "
        "model-impl|impl= model-config-parser= use-ray",
-       "the server is one native process, with one tokenizer and one decoder"},
+       "the server is native code, with one tokenizer and one decoder"},
       {kNoEffect,
        "enable-mixed-chunk num-continuous-decode-steps= scheduler-recv-interval= "
        "sleep-on-idle prefill-max-requests= min-free-slots-delay= retraction-policy= "
@@ -365,13 +370,13 @@ std::vector<FlagRule> refused_flags() {
       {kRefused,
        "moe-dp-size|moe-data-parallel-size=1 dwdp-size=1 elastic-ep-backend=none elastic-ep-rejoin "
        "elastic-ep-join-mode= elastic-ep-initial-size= max-ep-size= enable-elastic-expert-backup",
-       "experts have one fixed layout"},
+       "the ranks that hold experts are fixed at start-up"},
       {kRefused, "dtype=auto,bfloat16,bf16", "each device picks its own number formats"},
       {kRefused,
        "quantization-param-path= torchao-config= modelopt-quant= modelopt-checkpoint-restore-path= "
        "modelopt-checkpoint-save-path= modelopt-export-path= quantize-and-serve rl-quant-profile= "
        "enable-quant-communications",
-       "weights are served as the checkpoint holds them"},
+       "only --quantization converts weights, and only as they load"},
       {kRefused,
        "cpu-offload-gb=0 offload-group-size=-1 kt-weight-path|kt-amx-weight-path= enable-hisparse",
        "weights and KV stay on one kind of device"},
@@ -416,7 +421,7 @@ std::vector<FlagRule> refused_flags() {
 
 }  // namespace
 
-std::vector<FlagSection> flag_table() {
+std::vector<FlagSection> plan_flag_table() {
   return {{"Model", model_flags(), true},
           {"Server", server_flags()},
           {"Logs and metrics", monitoring_flags()},
@@ -429,6 +434,14 @@ std::vector<FlagSection> flag_table() {
           {"Planning", plan_flags()},
           {"No effect", no_effect_flags()},
           {"Refused", refused_flags()}};
+}
+
+std::vector<FlagSection> serve_flag_table() {
+  std::vector<FlagSection> table = plan_flag_table();
+  std::erase_if(table, [](const FlagSection& section) {
+    return section.rules.front().treatment == kPlanOnly;
+  });
+  return table;
 }
 
 std::vector<FlagRule> variable_table() {

@@ -5,7 +5,6 @@
 #include <ranges>
 
 #include "base/error.h"
-#include "cli/tool_commands.h"
 #include "plan/nearest.h"
 
 namespace shoal {
@@ -82,19 +81,10 @@ std::vector<Flag> flags_of(const FlagRule& rule) {
   return flags;
 }
 
-std::vector<FlagSection> flag_table(Command command) {
-  if (command == Command::kBench) return bench_flag_table();
-  if (command == Command::kExperts) return experts_flag_table();
-  if (command == Command::kRouter) return router_flag_table();
-  if (command == Command::kChat) return chat_flag_table();
-  return command == Command::kVerify ? verify_flag_table() : flag_table();
-}
-
-std::vector<Flag> flags_of(Command command) {
+std::vector<Flag> flags_of(const std::vector<FlagSection>& table) {
   std::vector<Flag> all;
-  for (const FlagSection& section : flag_table(command)) {
+  for (const FlagSection& section : table) {
     for (const FlagRule& rule : section.rules) {
-      if (rule.treatment == Treatment::kPlanOnly && command != Command::kPlan) continue;
       for (const Flag& flag : flags_of(rule)) all.emplace_back(flag).for_ranks = section.for_ranks;
     }
   }

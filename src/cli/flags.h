@@ -1,16 +1,11 @@
 #pragma once
 
-#include <array>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace shoal {
-
-enum class Command { kServe, kPlan, kVerify, kChat, kBench, kExperts, kRouter };
-inline constexpr std::array<std::string_view, 7> kCommandNames{"serve", "plan",    "verify", "chat",
-                                                               "bench", "experts", "router"};
 
 enum class Treatment {
   kHonoured,
@@ -38,12 +33,8 @@ struct FlagSection {
 };
 
 // Shoal's flags, and every flag of SGLang from v0.4.4 to v0.5.18.
-std::vector<FlagSection> flag_table();
-// The flags of `shoal verify` and `shoal chat`, which share none with the others.
-std::vector<FlagSection> verify_flag_table();
-std::vector<FlagSection> chat_flag_table();
-// The table that a command reads. Its first flag may be given as a bare first word.
-std::vector<FlagSection> flag_table(Command command);
+std::vector<FlagSection> plan_flag_table();
+std::vector<FlagSection> serve_flag_table();  // The same, less those for planning alone.
 // Environment variables, in the same form.
 std::vector<FlagRule> variable_table();
 
@@ -60,7 +51,7 @@ struct Flag {
 };
 
 std::vector<Flag> flags_of(const FlagRule& rule);
-std::vector<Flag> flags_of(Command command);
+std::vector<Flag> flags_of(const std::vector<FlagSection>& table);
 std::vector<std::string_view> split(std::string_view text, char separator);
 
 // Finds a flag by its name or a unique prefix. Throws an Error that suggests one, otherwise.

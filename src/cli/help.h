@@ -2,12 +2,12 @@
 
 #include <string>
 
-#include "cli/flags.h"
+#include "cli/command.h"
 
 namespace shoal {
 
-std::string general_help();
-std::string command_help(Command command);
+std::string general_help(std::span<const Command> commands);
+std::string command_help(const Command& command);
 // The whole table as Markdown: docs/flags.md.
 std::string flags_page();
 

@@ -59,6 +59,15 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
+int64_t physical_cores(const std::vector<int>& cpus, const fs::path& root) {
+  std::set<int64_t> first_siblings;
+  for (const int cpu : cpus) {
+    const auto siblings = fmt::format("sys/devices/system/cpu/cpu{}/topology/core_cpus_list", cpu);
+    first_siblings.insert(read_number(root / siblings).value_or(cpu));
+  }
+  return std::ssize(first_siblings);
+}
+
 }  // namespace
 
 int64_t available_memory_bytes(const fs::path& root) {
@@ -76,13 +85,7 @@ int64_t available_memory_bytes(const fs::path& root) {
 }
 
 int available_cores(const fs::path& root) {
-  std::set<int64_t> first_siblings;
-  for (const int cpu : allowed_cpus()) {
-    const auto siblings = fmt::format("sys/devices/system/cpu/cpu{}/topology/core_cpus_list", cpu);
-    first_siblings.insert(read_number(root / siblings).value_or(cpu));
-  }
-
-  int64_t cores = std::ssize(first_siblings);
+  int64_t cores = physical_cores(allowed_cpus(), root);
   for (const fs::path& folder : cgroup_folders(root, "cpu")) {
     int64_t quota = read_number(folder / "cpu.cfs_quota_us").value_or(0);
     int64_t period = read_number(folder / "cpu.cfs_period_us").value_or(0);
@@ -103,6 +106,15 @@ NumaNodes numa_nodes(const fs::path& root) {
     }
   }
   return nodes;
+}
+
+int cores_per_rank(int64_t ranks, std::span<const int64_t> pinned, const fs::path& root) {
+  int64_t share = available_cores(root) / ranks;
+  for (const auto& [node, cpus] : numa_nodes(root)) {
+    const int64_t tenants = std::ranges::count(pinned | std::views::take(ranks), node);
+    if (tenants > 0) share = std::min(share, physical_cores(cpus, root) / tenants);
+  }
+  return static_cast<int>(std::max<int64_t>(share, 1));
 }
 
 std::optional<int64_t> numa_node_of(int64_t rank, int64_t ranks, const NumaNodes& nodes) {

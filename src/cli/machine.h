@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <span>
+#include <string>
 #include <vector>
 
 namespace shoal {
@@ -19,6 +21,11 @@ int available_cores(const std::filesystem::path& root = "/");
 // The CPUs that this process may use, by NUMA node. Nodes with none are left out.
 using NumaNodes = std::map<int64_t, std::vector<int>>;
 NumaNodes numa_nodes(const std::filesystem::path& root = "/");
+
+// Each of `ranks` ranks' share of the available cores. If `pinned` gives their NUMA nodes, it is no
+// more than a share of the most crowded one. At least 1.
+int cores_per_rank(int64_t ranks, std::span<const int64_t> pinned,
+                   const std::filesystem::path& root = "/");
 
 // Gives neighbouring ranks one node, if that gives every node as many.
 std::optional<int64_t> numa_node_of(int64_t rank, int64_t ranks, const NumaNodes& nodes);

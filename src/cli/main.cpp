@@ -1,5 +1,5 @@
-#include "cli/commands.h"
 #include "cli/help.h"
+#include "cli/invocation.h"
 #include "cli/log.h"
 #include "cli/node.h"
 #include "cli/tool_commands.h"
@@ -14,59 +14,85 @@ std::optional<std::string> read_variable(const char* name) {
 
 bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }
 
-// With a seat, this process is one of the ranks that `shoal serve` has started.
-void run_command(Command command, std::span<const std::string> words,
-                 std::optional<RankSeat> seat = {}) {
+void invoke(const Arguments& arguments, bool with_times,
+            const std::function<void(const Invocation&)>& run) {
+  const Options options = read_options(arguments);
+  spdlog::logger log = stderr_log(options.log_level, with_times);
+  run({arguments, options, arguments.environment(), log});
+}
+
+void log_notes(const Invocation& call) {
+  for (const std::string& note : call.arguments.notes()) call.log.info("{}", note);
+  for (const std::string& note : call.options.notes) call.log.info("{}", note);
+}
+
+void serve(const Arguments& arguments) {
+  invoke(arguments, /*with_times=*/true, [](const Invocation& call) {
+    log_notes(call);
+    (call.options.cluster.node == 0 ? run_serve : run_follower)(call);
+  });
+}
+
+void plan(const Arguments& arguments) {
+  invoke(arguments, /*with_times=*/false, [](const Invocation& call) {
+    log_notes(call);
+    run_plan(call);
+  });
+}
+
+// This process is one of the ranks that `shoal serve` has started.
+void be_rank(std::span<const std::string> words) {
+  RankSeat seat = take_rank_seat(words);
+  const Arguments arguments(serve_flag_table(), words, read_variable);
+  invoke(arguments, /*with_times=*/true, [&](const Invocation& call) {
+    seat.rules = link_rules(call);
+    run_member_rank(call, seat);
+  });
+}
+
+constexpr std::string_view kOtherFlags = "`shoal flags` says what SGLang's other flags do here.";
+constexpr Command kCommands[] = {
+    {"serve", "--model-path PATH [flags]", "start a server", "--model-path PATH", kOtherFlags,
+     serve_flag_table, serve},
+    {"plan", "--model-path PATH [flags]", "say whether those flags fit", "--model-path PATH",
+     kOtherFlags, plan_flag_table, plan},
+    {"router", "--worker-urls URL...", "spread requests over servers",
+     "(--worker-urls URL... | --prefill URL [PORT] --decode URL)",
+     "Each flag for workers may be repeated.", router_flag_table, run_router},
+    {"chat", "[--url URL] [flags]", "talk to a running server", "[--url URL]",
+     "Each line of input is a message, and only answers go to stdout.", chat_flag_table, run_chat},
+    {"verify", "--url URL [flags]", "check a server's answers",
+     "--url URL (--against URL | --record FILE | --save FILE)",
+     "Exit codes: 0 agrees, 1 differs or fails, 2 bad usage or file.", verify_flag_table,
+     run_verify},
+    {"bench", "--url URL [flags]", "measure a server's speed", "--url URL",
+     "Exit codes: 0 all succeeded, 1 some failed, 2 bad usage or file.", bench_flag_table,
+     run_bench},
+    {"experts", "FILE [flags]", "draw the recorded load on experts", "FILE [--output FILE.svg]",
+     "Balancedness is the ranks' mean load over their largest.", experts_flag_table, run_experts}};
+
+void run_command(const Command& command, std::span<const std::string> words) {
   if (std::ranges::any_of(words, asks_for_help)) {
     fmt::print("{}", command_help(command));
-    return;
+  } else {
+    command.run(Arguments(command.flag_table(), words, read_variable));
   }
-  const Environment environment = read_variable;
-  const Arguments arguments(command, words, environment);
-  for (const auto& [tool, run_tool] : {std::pair(Command::kVerify, &run_verify),
-                                       {Command::kBench, run_bench},
-                                       {Command::kExperts, run_experts},
-                                       {Command::kRouter, run_router}}) {
-    if (command != tool) continue;
-    run_tool(arguments);
-    return;
-  }
-  if (command == Command::kChat) {
-    run_chat(arguments, environment);
-    return;
-  }
-  const Options options = read_options(arguments);
-
-  spdlog::logger log = stderr_log(options.log_level, command == Command::kServe);
-  const Invocation call{arguments, options, environment, log};
-  if (seat) {
-    seat->rules = link_rules(call);
-    run_member_rank(call, *seat);
-    return;
-  }
-  for (const std::string& note : arguments.notes()) log.info("{}", note);
-  for (const std::string& note : options.notes) log.info("{}", note);
-  (command == Command::kPlan   ? run_plan
-   : options.cluster.node == 0 ? run_serve
-                               : run_follower)(call);
 }
 
 void run(std::span<const std::string> words) {
   if (words.empty()) throw invalid("no command was given", "see `shoal --help`");
   const std::string& first = words.front();
-  const auto* named = std::ranges::find(kCommandNames, first);
-  if (named != kCommandNames.end()) {
-    run_command(static_cast<Command>(named - kCommandNames.begin()), words.subspan(1));
+  const Command* named = std::ranges::find(kCommands, first, &Command::name);
+  if (named != std::end(kCommands)) {
+    run_command(*named, words.subspan(1));
   } else if (first == "rank") {
-    std::span<const std::string> flags = words.subspan(1);
-    const RankSeat seat = take_rank_seat(flags);
-    run_command(Command::kServe, flags, seat);
+    be_rank(words.subspan(1));
   } else if (first == "flags") {
     fmt::print("{}", flags_page());
   } else if (first == "--version") {
     fmt::print("shoal {}\n", SHOAL_VERSION);
   } else if (asks_for_help(first) || first == "help") {
-    fmt::print("{}", general_help());
+    fmt::print("{}", general_help(kCommands));
   } else {
     throw invalid(fmt::format("unknown command \"{}\"", first),
                   "start with `shoal serve` or `shoal plan`, or see `shoal --help`");

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "cli/commands.h"
+#include "cli/invocation.h"
 #include "cluster/switchboard.h"
 
 namespace shoal {

@@ -70,7 +70,7 @@ std::optional<cluster::Welcome> Node::await_welcome() {
 
 void Node::start_ranks(const std::string& own_address) {
   const LayoutOptions& layout = call_.options.plan.layout;
-  const int64_t count = layout.world_size() / layout.nodes;
+  const int64_t count = layout.node_ranks();
   const int64_t first = call_.options.cluster.node * count;
   const std::scoped_lock lock(mutex_);
   for (int64_t number = first; number < first + count; ++number) {

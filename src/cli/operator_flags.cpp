@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/trim.h"
 #include "checkpoint/json_file.h"
 
 namespace shoal {
@@ -13,9 +14,7 @@ namespace {
 // A header cannot carry white space around a key, and a secret's file often ends in a line break.
 std::string read_key(const Arguments& arguments, const char* flag) {
   if (!arguments.has(flag)) return {};
-  constexpr const char* kSpace = " \t\r\n";
-  std::string key = *arguments.text(flag);
-  key.erase(key.find_last_not_of(kSpace) + 1).erase(0, key.find_first_not_of(kSpace));
+  std::string key(trimmed(*arguments.text(flag)));
   if (key.empty()) {
     throw invalid(fmt::format("--{} is empty", flag),
                   "give a key, or drop the flag to serve without one");

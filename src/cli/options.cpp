@@ -119,12 +119,10 @@ LayoutOptions read_layout(const Arguments& arguments) {
       .replicate_dense = arguments.choice("moe-dense-tp-size", {"1"}).has_value(),
       .redundant_experts = arguments.integer("ep-num-redundant-experts", 0, kMaxRanks).value_or(0)};
 
-  const auto mode = arguments.choice("deepep-mode", {"normal", "low_latency", "auto"});
+  const ExpertExchange all_to_all = read_all_to_all(arguments);
   const auto backend = arguments.choice("moe-a2a-backend", {"none", "deepep", "mooncake", "nixl"});
   if (backend.value_or("none") != "none" || arguments.has("enable-deepep-moe")) {
-    layout.exchange = mode == "normal"        ? ExpertExchange::kNormal
-                      : mode == "low_latency" ? ExpertExchange::kLowLatency
-                                              : ExpertExchange::kAuto;
+    layout.exchange = all_to_all;
   }
   if (layout.exchange != ExpertExchange::kGather || arguments.has("enable-ep-moe")) {
     layout.ep = layout.tp;
@@ -202,13 +200,21 @@ Options read_options(const Arguments& arguments) {
   options.cluster = read_cluster(arguments, options.plan);
   options.balancing = read_balancing(arguments);
   options.transfer = read_transfer(arguments, options.notes);
-  // Its pages come from elsewhere. And on the other side, a preempted request would hold two sets.
+  // A decode server's pages come from elsewhere, whole.
   if (options.plan.role == Role::kDecode) options.server.prefix_cache = false;
+  // A preempted request would hold two sets of pages: those that it has lent, and new ones.
   if (options.plan.role == Role::kPrefill) options.server.queue.preemption_margin.reset();
   options.log_level =
       arguments.choice("log-level", {"debug", "info", "warning", "warn", "error", "critical"})
           .value_or("info");
   return options;
+}
+
+ExpertExchange read_all_to_all(const Arguments& arguments) {
+  const auto mode = arguments.choice("deepep-mode", {"normal", "low_latency", "auto"});
+  return mode == "normal"        ? ExpertExchange::kNormal
+         : mode == "low_latency" ? ExpertExchange::kLowLatency
+                                 : ExpertExchange::kAuto;
 }
 
 std::string layout_flags(const LayoutOptions& layout) {

@@ -78,6 +78,9 @@ struct Options {
 
 Options read_options(const Arguments& arguments);
 
+// What --deepep-mode asks for, whether or not there is an all-to-all exchange.
+ExpertExchange read_all_to_all(const Arguments& arguments);
+
 // The flags that ask for a layout, as in a launch command.
 std::string layout_flags(const LayoutOptions& layout);
 

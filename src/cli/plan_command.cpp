@@ -1,3 +1,5 @@
+// `shoal plan`: do these flags fit, or which layouts would?
+
 #include <fmt/ranges.h>
 
 #include <charconv>
@@ -7,7 +9,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "cli/back_end.h"
-#include "cli/commands.h"
+#include "cli/invocation.h"
 #include "cli/model_files.h"
 #include "cli/plan_report.h"
 #include "cli/rank.h"
@@ -45,12 +47,10 @@ BackEnd planned_back_end(const Invocation& call) {
   const Arguments& arguments = call.arguments;
   const auto card = arguments.choice("gpu", {"h100", "h200", "h800", "h20"});
   const auto memory = arguments.text("gpu-memory");
-  const LayoutOptions& layout = call.options.plan.layout;
   if (!card && !memory) {
     if (arguments.has("gpus"))
       throw invalid("--gpus does not say which card", "add --gpu or --gpu-memory");
-    const int64_t world = layout.tp * (layout.dp_attention ? 1 : layout.dp);
-    return local_back_end(call.options.device, ceil_div(world, layout.nodes), call.log);
+    return local_back_end(call.options, 0, call.log);
   }
   if (call.options.device.name.value_or("cuda") != "cuda") {
     throw invalid(
@@ -79,6 +79,16 @@ int64_t request_length(const Invocation& call, const Plan& plan) {
       .value_or(std::min(plan.longest_request(), +kUsualRequestLength));
 }
 
+// Why `shoal serve` would not run a plan that fits.
+std::vector<std::string> refusals_of(const BackEnd& back_end, const Plan& plan) {
+  try {
+    back_end.sizing->check_supported(plan.workload);
+  } catch (const Error& error) {
+    return {error.what()};
+  }
+  return {};
+}
+
 // Names the smallest deployment that holds the model, if there is one.
 std::string fewest_gpus(const ModelConfig& model, const PlanOptions& options, const BackEnd& gpu,
                         int64_t tried) {
@@ -98,13 +108,14 @@ void list_layouts(const Invocation& call, const ModelConfig& model, const BackEn
                   int64_t count) {
   const Arguments& arguments = call.arguments;
   const int64_t nodes = arguments.has("nnodes") ? call.options.plan.layout.nodes : nodes_for(count);
-  const auto found =
-      find_layouts(model, call.options.plan, gpu.hardware, *gpu.sizing, count, nodes);
+  PlanOptions wanted = call.options.plan;
+  wanted.layout.exchange = read_all_to_all(arguments);
+  const auto found = find_layouts(model, wanted, gpu.hardware, *gpu.sizing, count, nodes);
   if (found.empty()) {
     throw invalid(
         fmt::format("no layout fits this model on {} GPUs of {}, over {} node{}", count,
                     format_bytes(gpu.hardware.memory_bytes), nodes, nodes == 1 ? "" : "s"),
-        fewest_gpus(model, call.options.plan, gpu, count));
+        fewest_gpus(model, wanted, gpu, count));
   }
   const std::string other_flags = arguments.command_line([](const Flag& flag) {
     constexpr std::array kLeftOut{"config",         "nnodes",  "node-rank",
@@ -119,10 +130,16 @@ void list_layouts(const Invocation& call, const ModelConfig& model, const BackEn
   for (const auto& [options, plan] : found) {
     const std::string command =
         fmt::format("shoal serve {} {}", other_flags, layout_flags(options));
-    listed.emplace_back(plan_json(plan, request_length(call, plan)))["command"] = command;
+    const std::vector<std::string> refusals = refusals_of(gpu, plan);
+    auto& entry = listed.emplace_back(plan_json(plan, request_length(call, plan)));
+    entry["serve_refuses"] = refusals;
+    entry["command"] = command;
     text += fmt::format("\n{} KV tokens in all, {} a rank; weights {} a rank\n  {}\n",
                         grouped(plan.total_kv_tokens()), grouped(plan.kv_tokens()),
                         format_bytes(plan.bytes.weights), command);
+    for (const std::string& refusal : refusals) {
+      text += fmt::format("  `shoal serve` cannot run it: {}\n", refusal);
+    }
   }
 
   if (arguments.has("json")) {
@@ -134,7 +151,7 @@ void list_layouts(const Invocation& call, const ModelConfig& model, const BackEn
 
 Plan plan_or_explain(const ModelConfig& model, const PlanOptions& options,
                      const BackEnd& back_end) {
-  const int64_t world = make_layout(model, options.layout).world_size();
+  const int64_t world = options.layout.world_size();
   try {
     return make_plan(model, options, back_end.hardware, *back_end.sizing);
   } catch (const DoesNotFit& error) {
@@ -166,12 +183,7 @@ void run_plan(const Invocation& call) {
         fmt::format("the layout uses {} GPUs, and --gpus says {}", plan.layout.world_size(), *gpus),
         "drop --gpus, or drop the layout's flags to list those that fit");
   }
-  std::vector<std::string> refusals;
-  try {
-    back_end.sizing->check_supported(plan.workload);
-  } catch (const Error& error) {
-    refusals.emplace_back(error.what());
-  }
+  const std::vector<std::string> refusals = refusals_of(back_end, plan);
 
   if (arguments.has("json")) {
     nlohmann::ordered_json json = plan_json(plan, request_length(call, plan));

@@ -41,6 +41,12 @@ const char* exchange_name(ExpertExchange exchange) {
   return kNames.at(static_cast<size_t>(exchange));
 }
 
+// Requests of `length` tokens that one attention group can hold at once.
+int64_t requests_that_fit(const Plan& plan, int64_t length) {
+  if (length > plan.longest_request()) return 0;
+  return std::min(plan.limits.requests, plan.kv_pages / ceil_div(length, plan.limits.page_size));
+}
+
 }  // namespace
 
 std::string grouped(int64_t number) { return fmt::format("{}", fmt::group_digits(number)); }
@@ -97,11 +103,6 @@ std::string memory_summary(const Plan& plan) {
     if (part.bytes > 0) parts.push_back(fmt::format("{} {}", part.name, format_bytes(part.bytes)));
   }
   return fmt::format("{}", fmt::join(parts, ", "));
-}
-
-int64_t requests_that_fit(const Plan& plan, int64_t length) {
-  if (length > plan.longest_request()) return 0;
-  return std::min(plan.limits.requests, plan.kv_pages / ceil_div(length, plan.limits.page_size));
 }
 
 std::string plan_text(const Plan& plan, int64_t request_length) {

@@ -10,9 +10,6 @@ namespace shoal {
 std::vector<std::pair<std::string, std::string>> describe_layout(const Plan& plan);
 std::string memory_summary(const Plan& plan);  // One line.
 
-// Requests of `length` tokens that one attention group can hold at once.
-int64_t requests_that_fit(const Plan& plan, int64_t length);
-
 std::string plan_text(const Plan& plan, int64_t request_length);
 nlohmann::ordered_json plan_json(const Plan& plan, int64_t request_length);
 

@@ -32,16 +32,9 @@ void choose_numa_node(const Invocation& call, int64_t rank, int64_t node_ranks, 
 }
 
 BackEnd back_end_of(const Invocation& call, int64_t number) {
-  const LayoutOptions& layout = call.options.plan.layout;
-  const int64_t node_ranks = layout.world_size() / layout.nodes;
-  const bool one_device = call.options.cluster.in_process;
-  DeviceOptions device = call.options.device;
-  if (!one_device) device.first_gpu += static_cast<int>(number % node_ranks) * device.gpu_step;
-  BackEnd back_end = local_back_end(device, node_ranks, call.log);
-  if (one_device && back_end.hardware.gpu) back_end.hardware.memory_bytes /= node_ranks;
-  if (one_device) {
-    back_end.hardware.process_ranks = node_ranks;
-  } else {
+  const int64_t node_ranks = call.options.plan.layout.node_ranks();
+  BackEnd back_end = local_back_end(call.options, number % node_ranks, call.log);
+  if (!call.options.cluster.in_process) {
     choose_numa_node(call, number % node_ranks, node_ranks, back_end.hardware.gpu);
   }
   return back_end;
@@ -77,7 +70,7 @@ Rank::Rank(const Invocation& call, const ModelConfig& model, int64_t number,
   place_experts(call.options.balancing, plan_);
   if (call.options.plan.role != Role::kWhole) {
     const TransferOptions& transfer = call.options.transfer;
-    const int64_t node_ranks = plan_.layout.world_size() / plan_.layout.nodes;
+    const int64_t node_ranks = call.options.plan.layout.node_ranks();
     port_options_ = {kv_devices(kv_interfaces, transfer.cards, number % node_ranks, node_ranks),
                      cluster::Seconds(transfer.silence_seconds)};
     if (number == 0)

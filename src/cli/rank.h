@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/back_end.h"
-#include "cli/commands.h"
+#include "cli/invocation.h"
 #include "cli/model_files.h"
 #include "cluster/messages.h"
 #include "runner/runner.h"

@@ -1,3 +1,5 @@
+// `shoal serve` on node 0.
+
 #include <spdlog/logger.h>
 
 #include "api/api.h"
@@ -5,6 +7,7 @@
 #include "cli/machine.h"
 #include "cli/stop_signals.h"
 #include "http/server.h"
+#include "http/url.h"
 
 namespace shoal {
 namespace {
@@ -78,8 +81,8 @@ void run_serve(const Invocation& call) {
   const StopSignals signals;
   raise_descriptor_limit();
 
-  // The port opens first, so that probes learn the phase, and closes first, as replies use the
-  // rest.
+  // The port opens before anything loads, so that probes learn the phase. It is declared last of
+  // these, and so closes first, because its replies use the others.
   std::unique_ptr<LeadNode> lead;
   std::optional<Deployment> deployment;
   api::Api routes(options.keys);
@@ -101,9 +104,8 @@ void run_serve(const Invocation& call) {
   }
   if (lead) lead->leader().announce(cluster::kServing);
   routes.open(deployment->service());
-  const bool is_ipv6 = options.host.find(':') != std::string::npos;
-  call.log.info("The server is fired up and ready to roll at http://{}:{} after {:.1f} s",
-                is_ipv6 ? "[" + options.host + "]" : options.host, server.port(),
+  call.log.info("The server is fired up and ready to roll at {} after {:.1f} s",
+                http::Url{options.host, server.port()}.text(),
                 std::chrono::duration<double>(Clock::now() - started).count());
 
   watch(call, *deployment, lead.get(), routes, server, signals);

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "cli/commands.h"
+#include "base/error.h"
+#include "cli/tool_commands.h"
 #include "client/verify_distance.h"
 #include "client/verify_prompts.h"
 #include "client/verify_record.h"

@@ -4,6 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "base/arithmetic.h"
+
 namespace shoal {
 
 // How tokens reach experts on other ranks.
@@ -27,6 +29,8 @@ struct LayoutOptions {
   int64_t redundant_experts = 0;
 
   int64_t world_size() const { return dp_attention ? tp : tp * dp; }
+  // Rounded up, for nodes that make_layout() has yet to refuse.
+  int64_t node_ranks() const { return ceil_div(world_size(), nodes); }
 };
 
 // What is done to experts while serving.

@@ -251,8 +251,7 @@ Plan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardw
   const ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
   plan.workload = workload_of(plan, options, weights);
 
-  const int64_t node_ranks = plan.layout.world_size() / plan.layout.nodes;
-  plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : node_ranks);
+  plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : wanted.node_ranks());
   plan.bytes.weights = counter.bytes();
   plan.bytes.workspace = fixed_workspace_bytes(plan, sizing);
   plan.bytes.exchange = exchange_bytes(plan, sizing);

@@ -60,6 +60,16 @@ TEST_F(Machine, FindsTheNumaNodeOfACpuThatItMayUse) {
   }).join();
 }
 
+TEST_F(Machine, ARankThatIsPinnedCountsOnlyItsNumaNodesCores) {
+  const int cores = available_cores(root);
+  if (cores < 2) GTEST_SKIP() << "needs two CPUs";
+  write("sys/devices/system/cpu/cpu" + std::to_string(sched_getcpu()) + "/node1/cpulist", "");
+  EXPECT_EQ(cores_per_rank(1, {}, root), cores);
+  EXPECT_EQ(cores_per_rank(2, {}, root), cores / 2);
+  EXPECT_EQ(cores_per_rank(1, std::vector<int64_t>{1}, root), 1);
+  EXPECT_EQ(cores_per_rank(2, std::vector<int64_t>{1, 1}, root), 1);
+}
+
 TEST(Numa, RanksAreSpreadOnlyIfEveryNodeGetsAsMany) {
   const NumaNodes two{{0, {0, 1}}, {2, {2, 3}}};
   EXPECT_EQ(numa_node_of(1, 4, two), 0);

@@ -3,7 +3,7 @@ import re
 import shlex
 
 import pytest
-from shoal_process import ROOT, TINY_CONFIG, run, write_config
+from shoal_process import ROOT, TINY_CONFIG, run, tiny_server, write_config
 
 
 @pytest.fixture
@@ -63,6 +63,15 @@ def test_a_config_file_gives_flags(shoal, tmp_path, saved):
     assert settings(shoal(f"--context-length 64 --config {tmp_path}/flags.yaml")) == (2, 64, 2)
 
 
+def test_a_whole_number_in_a_config_files_mapping_stays_whole(tmp_path):
+    config = tmp_path / "flags.yaml"
+    config.write_text("enable-metrics: true\nextra-metric-labels: {shard: 3, share: 0.5}\n")
+    with tiny_server(tmp_path, "--config", config) as server, server.open("/metrics") as page:
+        text = page.read().decode()
+    assert 'shard="3"' in text
+    assert 'share="0.5"' in text
+
+
 @pytest.mark.parametrize(
     ("saved", "words"),
     [
@@ -89,6 +98,7 @@ def test_a_config_file_that_cannot_be_read_says_where(shoal, tmp_path, saved, wo
         ("--tp", "--tp-size needs a value"),
         ("--host --tp 2", "--host needs a value"),
         ("--tp two", '--tp-size is "two"'),
+        ("--port k", '--port is "k"'),
         ("--mem-fraction-static 0,8", "a number from 0 to 1"),
         ("--disable-radix-cache=true", "takes no value"),
         ("\u2013tp 2", "typographic dash"),

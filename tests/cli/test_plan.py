@@ -115,6 +115,8 @@ def test_the_text_shows_the_layout_the_memory_and_the_capacity(plan):
         ),
         ("r1", "--gpu h200 --tp 2", "does not fit", "it fits on 8"),
         ("r1", "--gpu h100 --gpus 8", "no layout fits", "it fits on 16"),
+        ("r1", "--gpu h200 --gpus 8 --context-length 200000", "163840", "LONGER_CONTEXT_LEN=1"),
+        ("k2", "--gpu h200 --gpus 16 --speculative-algorithm NEXTN", "has none", "NGRAM"),
         ("r1", "--gpu h200 --tp 8 --ep 3", "3 expert groups", "--ep-size 1, 2 or 4"),
         (
             "r1",
@@ -143,16 +145,25 @@ def test_a_decode_worker_may_have_a_chunk_that_is_no_multiple_of_the_page(figure
     assert figures("k2", K2_DECODE + " --page-size 64")["prefill_tokens_per_dp"] == 85
 
 
-@pytest.mark.parametrize(("model", "gpus"), [("r1", 8), ("r1", 32), ("k2", 96)])
-def test_each_listed_layout_plans_as_its_command_says(figures, model, gpus):
-    layouts = figures(model, f"--gpu h200 --gpus {gpus} --context-length 32768")["layouts"]
+@pytest.mark.parametrize(
+    ("model", "gpus", "more"),
+    [("r1", 8, ""), ("r1", 32, ""), ("k2", 96, ""), ("r1", 16, "--deepep-mode normal")],
+)
+def test_each_listed_layout_plans_as_its_command_says(figures, model, gpus, more):
+    layouts = figures(model, f"--gpu h200 --gpus {gpus} --context-length 32768 {more}")["layouts"]
     assert len(layouts) > 2
     totals = [layout["kv_tokens_total"] for layout in layouts]
     assert totals == sorted(totals, reverse=True)
     for layout in layouts:
         flags = layout.pop("command").removeprefix("shoal serve").replace("$NODE_RANK", "0")
-        assert layout.items() <= figures(model, flags + " --gpu h200").items()
+        assert layout == figures(model, flags + " --gpu h200")
         assert layout["world_size"] == gpus
+
+
+def test_a_listed_layout_that_serve_would_refuse_says_so(plan):
+    narrow_rope = """--json-model-override-args '{"qk_rope_head_dim": 32}'"""
+    listed = plan("r1", f"--gpu h200 --gpus 8 {narrow_rope}").stdout
+    assert listed.count("`shoal serve` cannot run it") == listed.count("  shoal serve ") > 0
 
 
 CLEAN = json.dumps(R1, indent=2)

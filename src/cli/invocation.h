@@ -8,6 +8,7 @@
 
 namespace shoal {
 
+// What a command that reads a model starts from.
 struct Invocation {
   const Arguments& arguments;
   const Options& options;
@@ -27,7 +28,5 @@ inline int report(const Error& error) {
 void run_plan(const Invocation& call);
 void run_serve(const Invocation& call);
 void run_follower(const Invocation& call);  // `shoal serve` on a node other than node 0.
-void run_verify(const Arguments& arguments);
-void run_chat(const Arguments& arguments, const Environment& environment);
 
 }  // namespace shoal
