@@ -47,8 +47,10 @@ struct Workload {
   int64_t page_size = 0;
   int64_t hidden = 0;
   int64_t vocab = 0;
-  std::vector<MatrixShape> matrices;  // Each shape given to Linear with up to max_tokens rows.
-  std::vector<FfnShape> dense_ffns;   // The output head, [vocab, hidden] in BF16, is in neither.
+  // Each shape given to Linear with up to max_tokens rows. The output head is not among them, and
+  // may get more: it can serve every attention group's logit rows at once.
+  std::vector<MatrixShape> matrices;
+  std::vector<FfnShape> dense_ffns;
   std::optional<MlaWorkload> mla;
   std::optional<GqaWorkload> gqa;
   std::optional<MoeWorkload> moe;

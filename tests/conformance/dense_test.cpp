@@ -187,6 +187,13 @@ TEST_P(Conformance, LinearWritesFp32LogitsOfAnyVocabulary) {
   }
 }
 
+// As it does when it serves several attention groups.
+TEST_P(Conformance, TheOutputHeadTakesMoreRowsThanAStepHas) {
+  const Workload workload = workload_of(5);
+  const MatrixShape head{{workload.vocab}, workload.hidden};
+  expect_like_reference(workload, [&](Rig& rig) { return linear(rig, head, {6, 40}); });
+}
+
 TEST_P(Conformance, PackingRoundsWiderSourcesToBf16) {
   const MatrixShape shape{{72, 136, 8}, 136, kBf16};
   expect_like_reference(workload_with(3, shape), [&](Rig& rig) -> Results {

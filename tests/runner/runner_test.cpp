@@ -6,6 +6,7 @@
 
 #include "runner/bench.h"
 #include "runner/recording_device.h"
+#include "runner/replica.h"
 
 namespace shoal {
 namespace {
@@ -118,6 +119,21 @@ TEST(Runner, AnyLimitsAndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory)
       ASSERT_EQ(together[i].size(), alone.size());
       for (size_t j = 0; j < alone.size(); ++j) ASSERT_NEAR(together[i][j], alone[j], 1e-4);
     }
+  }
+}
+
+// The output head then gets more rows than a rank's step has tokens, or choices of experts.
+TEST(Runner, EveryAttentionGroupMayScoreAPromptAtOnce) {
+  Load load(8);
+  for (size_t group = 0; group < load.size(); ++group) {
+    load[group].push_back(scored_request(130, 1, group));
+  }
+  const Setting setting{.device = "cpu"};
+  const Logprobs2d expected = Replica(setting, {}).run(load);
+  const Logprobs2d actual = Replica(setting, {.tp = 8, .dp = 8, .dp_attention = true}).run(load);
+  for (size_t i = 0; i < load.size(); ++i) {
+    ASSERT_EQ(actual[i].size(), 130);
+    for (size_t j = 0; j < actual[i].size(); ++j) ASSERT_NEAR(actual[i][j], expected[i][j], 0.05);
   }
 }
 

@@ -30,17 +30,19 @@ struct Batch {
 // The batches that are staged together.
 using Wave = std::span<const Batch>;
 
-// Cuts each expert's rows, which end at `ends`, into batches, and runs them a wave at a time.
+// Cuts each expert's rows, which end at `ends`, into batches, and runs them in waves of up to
+// `wave_rows`.
 template <class Run>
-void for_each_wave(std::span<const int64_t> ends, const Run& run) {
+void for_each_wave(std::span<const int64_t> ends, int64_t wave_rows, const Run& run) {
+  const int64_t batch_rows = std::min(kBatchRows, wave_rows);
   std::array<Batch, 256> batches;
   size_t count = 0;
   int64_t offset = 0;
   int64_t first = 0;
   for (int64_t expert = 0; expert < std::ssize(ends); ++expert) {
     while (const int64_t left = ends[expert] - first) {
-      const int64_t rows = ceil_div(left, ceil_div(left, kBatchRows));
-      if (count == batches.size() || offset + rows > kWaveRows) {
+      const int64_t rows = ceil_div(left, ceil_div(left, batch_rows));
+      if (count == batches.size() || offset + rows > wave_rows) {
         run(Wave(batches.data(), count));
         count = 0;
         offset = 0;
@@ -110,7 +112,7 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
                   ffns[batch.expert].down, panel, sums,
                   [&](int64_t row) { return output(batch.first + row); });
   };
-  for_each_wave(ends, [&](Wave wave) {
+  for_each_wave(ends, kWaveRows, [&](Wave wave) {
     stage_inputs(context, wave, hidden, format, input);
     for_each_panel(context, wave, ceil_div(width, kPanelRows), gate);
     for_each_panel(context, wave, ceil_div(hidden, kPanelRows), project);
@@ -159,7 +161,9 @@ void CpuOps::run(const Linear& op) {
     multiply_into(kernels, batch.operands(context_.scratch.inputs, columns, format), *part, panel,
                   sums, [&](int64_t row) { return out[batch.first + row].data + first; });
   };
-  for_each_wave({&tokens, 1}, [&](Wave wave) {
+  // The output head may get more rows than the scratch was sized for.
+  const int64_t room = std::ssize(context_.scratch.inputs) / round_up(columns, kBlockColumns);
+  for_each_wave({&tokens, 1}, std::clamp<int64_t>(room, 1, kWaveRows), [&](Wave wave) {
     stage_inputs(context_, wave, columns, format,
                  [&](int64_t t) { return op.in.as<float>()[t].data; });
     for_each_panel(context_, wave, panels, project);
