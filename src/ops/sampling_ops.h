@@ -14,9 +14,10 @@ inline constexpr int64_t kMaxTopLogprobs = 128;
 
 struct LogitBias {
   TokenId token = 0;
-  float bias = 0;  // -infinity forbids the token.
+  float bias = 0;  // -infinity forbids the token, even if a penalty took its logit to infinity.
 };
 
+// One draw as kernels read it, in device memory.
 struct SamplingRow {
   int32_t seat = kNoSeat;  // kNoSeat marks padding: its logits are not read, and its token is 0.
   float temperature = 0;   // 0 takes the largest logit.
@@ -33,6 +34,10 @@ struct SamplingRow {
   int32_t biases = 0;
   int32_t mask = kNoMask;  // Its row of the masks.
   uint64_t seed = 0;
+
+  constexpr bool has_penalties() const {
+    return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
+  }
 };
 
 // A uniform draw strictly between 0 and 1, the same on every back end and in every batch.
@@ -49,7 +54,8 @@ constexpr float sampling_uniform(uint64_t seed, int32_t position, TokenId token)
 //     stays if it is among the first top_k, those before it sum to at most top_p (or top_p is 1),
 //     and p >= min_p * max(p).
 //  3. The winner has the largest logit / temperature - log(-log(sampling_uniform)), so rounding
-//     changes the draw only at a near-tie. Ties go to the lowest id.
+//     changes the draw only at a near-tie. Ties go to the lowest id. If step 1 left the largest
+//     logit infinite, that token wins.
 // A row with a non-finite input logit gives kNonFiniteLogits, and 0 for its seat.
 struct Sample {
   View<const float, 2> logits;  // [rows, vocab]

@@ -179,6 +179,21 @@ TEST_P(Contract, SampleAppliesPenaltiesAndBiasesAndGivesTiesToTheLowestId) {
   EXPECT_THAT(draws.run(*rig)[0].values, ElementsAre(1, 2, 0, 1, 0, 1, 2));
 }
 
+// The penalty takes token 2's logit to infinity.
+TEST_P(Contract, SampleTakesALogitThatAPenaltyOverflowsUnlessItIsForbidden) {
+  const std::vector<float> logits{1, 90, 3e38F, 2};
+  Draws draws(4);
+  for (const float temperature : {0.0F, 1.0F}) {
+    const SamplingRow row{
+        .temperature = temperature, .repetition_penalty = 0.5F, .prompt_length = 1};
+    draws.add(row, logits, {2});
+    draws.add(row, logits, {2}, {{2, -kInfinity}});
+  }
+  std::optional<Rig> rig = open(draws.workload());
+  if (!rig) return;
+  EXPECT_THAT(draws.run(*rig)[0].values, ElementsAre(2, 1, 2, 1));
+}
+
 TEST_P(Contract, SampleDrawsOnlyWhatTheMaskAllows) {
   std::vector<float> logits(70);
   for (int token = 0; token < 70; ++token) logits[token] = -100 * static_cast<float>(token);

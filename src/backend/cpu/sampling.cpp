@@ -11,10 +11,6 @@
 namespace shoal::cpu {
 namespace {
 
-bool has_penalties(const SamplingRow& row) {
-  return row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0;
-}
-
 void apply_penalties(const Sample& op, const SamplingRow& row, const SamplerScratch& scratch) {
   const auto token_at = [&](int64_t position) {
     const PageId* pages = op.pages.data + row.first_page;
@@ -57,12 +53,11 @@ void apply_mask(const MaskWord* mask, TokenId vocab, float* logits) {
 // The row's logits after penalties, biases and its mask: in scratch if there are any.
 const float* adjust_logits(const Sample& op, int64_t index, const SamplerScratch& scratch) {
   const SamplingRow& row = op.rows[index];
-  if (!has_penalties(row) && row.biases == 0 && row.mask == kNoMask) return op.logits[index].data;
+  if (!row.has_penalties() && row.biases == 0 && row.mask == kNoMask) return op.logits[index].data;
   std::copy_n(op.logits[index].data, op.logits.shape[1], scratch.logits.data());
-  if (has_penalties(row)) apply_penalties(op, row, scratch);
+  if (row.has_penalties()) apply_penalties(op, row, scratch);
   for (int64_t i = row.first_bias; i < row.first_bias + row.biases; ++i) {
     const auto [token, bias] = op.biases[i];
-    // A ban holds even where a penalty overflowed to infinity.
     scratch.logits[token] = std::isinf(bias) ? bias : scratch.logits[token] + bias;
   }
   if (row.mask != kNoMask) {

@@ -9,9 +9,7 @@ namespace shoal::reference {
 namespace {
 
 void apply_penalties(const Sample& op, const SamplingRow& row, std::span<float> logits) {
-  if (row.repetition_penalty == 1 && row.frequency_penalty == 0 && row.presence_penalty == 0) {
-    return;
-  }
+  if (!row.has_penalties()) return;
   std::map<TokenId, float> times_generated;
   for (int64_t position = 0; position < row.length; ++position) {
     const int64_t slot = slot_of(op.pages.data + row.first_page, op.token_pool.shape[1], position);
@@ -26,7 +24,7 @@ void apply_penalties(const Sample& op, const SamplingRow& row, std::span<float> 
 
 TokenId draw(const SamplingRow& row, std::span<const float> logits) {
   const std::vector<int32_t> order = rank_descending(logits);
-  if (row.temperature == 0) return order[0];
+  if (row.temperature == 0 || !std::isfinite(logits[order[0]])) return order[0];
 
   std::vector<float> scaled(logits.begin(), logits.end());
   for (float& value : scaled) value = (value - logits[order[0]]) / row.temperature;
@@ -58,7 +56,8 @@ TokenId sample_row(const Sample& op, int64_t r) {
   std::vector<float> logits(op.logits[r].data, op.logits[r].data + op.logits.shape[1]);
   apply_penalties(op, row, logits);
   for (int64_t i = row.first_bias; i < row.first_bias + row.biases; ++i) {
-    logits[op.biases[i].token] += op.biases[i].bias;
+    const auto [token, bias] = op.biases[i];
+    logits[token] = std::isinf(bias) ? bias : logits[token] + bias;
   }
   for (TokenId token = 0; row.mask != kNoMask && token < std::ssize(logits); ++token) {
     if (mask_allows(op.masks[row.mask].data, token)) continue;

@@ -38,8 +38,7 @@ struct SampleKernel {
     if (block.reduce(count_non_finite<kThreads>(logits, vocab()), Sum()) > 0) {
       return kNonFiniteLogits;
     }
-    const bool penalized =
-        row.repetition_penalty != 1 || row.frequency_penalty != 0 || row.presence_penalty != 0;
+    const bool penalized = row.has_penalties();
     if (penalized || row.biases > 0 || row.mask != kNoMask) {
       float* copy = adjusted + r * vocab();
       adjust(row, penalized ? row.length : 0, logits, copy);
@@ -81,8 +80,8 @@ struct SampleKernel {
     }
     sync_block();
     for (int32_t i = thread_index(); i < row.biases; i += kThreads) {
-      const LogitBias& bias = op.biases[row.first_bias + i];
-      out[bias.token] += bias.bias;
+      const auto [token, bias] = op.biases[row.first_bias + i];
+      out[token] = is_finite(bias) ? out[token] + bias : bias;
     }
     sync_block();
   }
