@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "backend/cuda/cuda_module.h"
 #include "base/error.h"
 #include "bench/gpu/sections.h"
 
@@ -20,8 +21,7 @@ constexpr Section kSections[] = {
     {"step", time_decode_step}};
 
 void benchmark(const std::vector<std::string_view>& words) {
-  const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  GpuOptions options{.module = folder / "../lib/libshoal_cuda.so"};
+  GpuOptions options{.module = cuda_module_path()};
   std::vector<Section> chosen;
   for (const std::string_view word : words) {
     const auto* section = std::ranges::find(kSections, word, &Section::name);

@@ -49,8 +49,7 @@ class Packer final : public WeightSupplier {
         device_(device),
         progress_(progress),
         vectors_(vectors),
-        start_bytes_(device.allocated_bytes()),
-        uploaded_(device.make_fence()) {}
+        start_bytes_(device.allocated_bytes()) {}
 
   Vector vector(const std::vector<TensorName>& parts, int64_t size) override {
     std::vector<float> values;
@@ -62,8 +61,7 @@ class Packer final : public WeightSupplier {
     const int64_t bytes = size * int64_t{sizeof(float)};
     std::byte* memory = vectors_.emplace_back(device_.allocate(bytes)).get();
     device_.upload(memory, values.data(), bytes);
-    uploaded_->record();
-    uploaded_->wait();
+    wait_for(device_);
     return {reinterpret_cast<const float*>(memory), {size}};
   }
 
@@ -97,7 +95,6 @@ class Packer final : public WeightSupplier {
   const LoadProgress& progress_;
   std::vector<Buffer>& vectors_;
   int64_t start_bytes_;
-  std::unique_ptr<Fence> uploaded_;
 };
 
 }  // namespace

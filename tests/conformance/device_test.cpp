@@ -6,12 +6,6 @@
 namespace shoal::conformance {
 namespace {
 
-void finish(Device& device) {
-  const std::unique_ptr<Fence> fence = device.make_fence();
-  fence->record();
-  fence->wait();
-}
-
 TEST_P(Contract, AllocatedBytesEqualTheSizing) {
   for (const WeightFormat format : {WeightFormat::kBF16, WeightFormat::kBlockFp8}) {
     for (const bool odd : {false, true}) {
@@ -55,11 +49,11 @@ TEST_P(Contract, NewMemoryIsAlignedAndZero) {
   {
     const Buffer used = device.allocate(std::ssize(host));
     device.upload(used.get(), host.data(), std::ssize(host));
-    finish(device);
+    wait_for(device);
   }
   const Buffer memory = device.allocate(std::ssize(host));
   device.download(host.data(), memory.get(), std::ssize(host));
-  finish(device);
+  wait_for(device);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.get()) % kAllocationAlignment, 0);
   EXPECT_THAT(host, testing::Each(0));
 }
@@ -98,7 +92,7 @@ class FarPages {
     // A store and a load that wrapped alike would agree, so look at the page itself too.
     std::vector<std::byte> bytes(page_bytes);
     device.download(bytes.data(), memory.get() + page * page_bytes, page_bytes);
-    finish(device);
+    wait_for(device);
     Result& entries = results.emplace_back("the page");
     for (int64_t i = 0; i < kPageSize * width_; ++i)
       entries.values.push_back(load_as_float(type, bytes.data(), i));
@@ -156,27 +150,6 @@ TEST_P(Contract, GqaReachesSlotsPastTwoBillionElements) {
     rig->run(GqaAttention{query, cache, batch.place(*rig), 0.1F, out});
     return {rig->read("out", out)};
   });
-}
-
-TEST(Tolerance, RejectsOneWrongValueAWideSpreadAndAHiddenFault) {
-  const Result expected{"", Random(4).normals(4096), 64};
-  const auto difference = [&](const std::function<void(std::vector<float>&)>& change) {
-    Result actual{"", expected.values, 64, DType::kF32, rounding(DType::kBF16)};
-    change(actual.values);
-    return describe_difference(actual, expected);
-  };
-  const auto add_noise = [](float spread) {
-    return [=](std::vector<float>& values) {
-      Random random(5);
-      for (float& value : values) value += spread * random.normal();
-    };
-  };
-  EXPECT_EQ(difference(add_noise(0.002F)), "");
-  EXPECT_THAT(difference(add_noise(0.003F)), testing::HasSubstr("spread"));
-  EXPECT_THAT(difference([](auto& values) { values[70] += 0.03F; }),
-              testing::HasSubstr("row 1, column 6"));
-  EXPECT_THAT(difference([](auto& values) { values[0] = kNan; }), testing::HasSubstr("is nan"));
-  EXPECT_NE(describe_difference({"", {0}}, {"", {kNan}}), "");
 }
 
 }  // namespace

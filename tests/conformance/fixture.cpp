@@ -1,7 +1,5 @@
 #include "conformance/fixture.h"
 
-#include <filesystem>
-
 #include "backend/cpu/cpu_device.h"
 #include "backend/cuda/cuda_module.h"
 #include "backend/reference/reference_device.h"
@@ -15,9 +13,7 @@ constexpr std::string_view kCpuPrefix = "cpu_";
 std::unique_ptr<Device> open_device(const std::string& backend, int threads) {
   if (backend == "reference") return make_reference_device();
   if (backend != "cuda") return make_cpu_device({threads, backend.substr(kCpuPrefix.size())});
-  const std::filesystem::path folder =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  return open_cuda_device(folder / "../lib/libshoal_cuda.so", 0);
+  return open_cuda_device(cuda_module_path(), 0);
 }
 
 void expect_close(const Results& actual, const Results& expected) {

@@ -76,7 +76,7 @@ std::byte* Rig::upload(const std::vector<std::byte>& bytes) {
   }
   std::byte* memory = allocations_.back().memory.get();
   device_->upload(memory, image.data(), std::ssize(image));
-  finish();
+  wait_for(*device_);
   return memory + kMarginBytes;
 }
 
@@ -102,7 +102,7 @@ std::vector<float> Rig::gather(const std::byte* array, DType type, const Rows& r
   SHOAL_CHECK(allocation != allocations_.end());
   std::vector<std::byte> image(allocation->bytes);
   device_->download(image.data(), allocation->memory.get(), allocation->bytes);
-  finish();
+  wait_for(*device_);
 
   const std::vector<std::byte> untouched = poison(allocation->bytes);
   std::vector<float> values;
@@ -119,7 +119,7 @@ std::vector<float> Rig::gather(const std::byte* array, DType type, const Rows& r
 void Rig::launch(const std::function<void()>& call) {
   if (mode_ == Mode::kReplay) {
     graphs_.front()();
-    finish();
+    wait_for(*device_);
     graphs_.pop_front();
     return;
   }
@@ -127,12 +127,6 @@ void Rig::launch(const std::function<void()>& call) {
   call();
   EXPECT_EQ(device_->allocated_bytes(), allocated) << "an op allocated";
   if (mode_ == Mode::kCapture) graphs_.push_back(device_->capture(call));
-}
-
-void Rig::finish() {
-  const std::unique_ptr<Fence> fence = device_->make_fence();
-  fence->record();
-  fence->wait();
 }
 
 }  // namespace shoal::conformance

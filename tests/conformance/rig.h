@@ -55,7 +55,7 @@ class Rig {
   std::vector<T> fetch(const View<T, 1>& array) {
     std::vector<T> values(array.shape[0]);
     device_->download(values.data(), array.data, std::ssize(values) * int64_t{sizeof(T)});
-    finish();
+    wait_for(*device_);
     return values;
   }
 
@@ -151,7 +151,6 @@ class Rig {
   std::byte* scatter(std::span<const float> values, DType type, DType rounded_to, const Rows& rows);
   std::vector<float> gather(const std::byte* array, DType type, const Rows& rows);
   void launch(const std::function<void()>& call);
-  void finish();
 
   std::unique_ptr<Device> device_;
   Precision precision_;

@@ -28,8 +28,7 @@ TEST(GpuModule, WhatIsNoModuleFails) {
 }
 
 TEST(GpuModule, LoadsWithOrWithoutADriverAndReportsAnAbsentGpu) {
-  const std::filesystem::path module =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../lib/libshoal_cuda.so";
+  const std::filesystem::path module = cuda_module_path();
   if (!std::filesystem::exists(module)) GTEST_SKIP() << "built without CUDA=1";
   EXPECT_THAT([&] { open_cuda_device(module, 999); },
               throws(ErrorKind::kUnavailable, "--device cpu"));

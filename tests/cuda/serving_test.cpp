@@ -19,10 +19,7 @@ class GpuServing : public testing::TestWithParam<std::string> {
 
   bool is_emulated() const { return device_->description().find("emulated") != std::string::npos; }
 
-  static int64_t free_bytes() {
-    const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-    return cuda_memory(folder / "../lib/libshoal_cuda.so", 0).free_bytes;
-  }
+  static int64_t free_bytes() { return cuda_memory(cuda_module_path(), 0).free_bytes; }
 
   // The last of four prompts that share one step is scored as it is alone, bit for bit.
   void expect_last_prompt_as_alone(const ModelConfig& model, int64_t length, int64_t step_tokens) {

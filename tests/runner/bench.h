@@ -3,7 +3,6 @@
 // What the tests that run a whole dummy model share.
 
 #include <deque>
-#include <filesystem>
 
 #include "backend/cpu/cpu_device.h"
 #include "backend/cuda/cuda_module.h"
@@ -32,8 +31,7 @@ inline constexpr const char* kSparse =
 inline std::unique_ptr<Device> open_device(const std::string& name, int threads = 1) {
   if (name == "reference") return make_reference_device();
   if (name == "cpu") return make_cpu_device({.threads = threads});
-  const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  return open_cuda_device(folder / "../lib/libshoal_cuda.so", 0);
+  return open_cuda_device(cuda_module_path(), 0);
 }
 
 inline std::optional<std::string> why_unavailable(const std::string& device) {

@@ -29,9 +29,7 @@ class PoisonedDevice final : public ForwardingDevice<PoisonedDevice> {
     Buffer memory = ForwardingDevice::allocate(bytes);
     const std::vector<std::byte> poison(bytes, std::byte{0xFF});
     upload(memory.get(), poison.data(), bytes);
-    const std::unique_ptr<Fence> filled = make_fence();
-    filled->record();
-    filled->wait();
+    wait_for(*this);
     return memory;
   }
   void watch(const auto& op) { forward(op); }

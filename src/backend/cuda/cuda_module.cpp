@@ -44,6 +44,11 @@ bool nvidia_gpu_present() {
   return std::ranges::any_of(std::filesystem::directory_iterator("/dev", ignored), is_gpu_node);
 }
 
+std::filesystem::path cuda_module_path() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() /
+         "lib/libshoal_cuda.so";
+}
+
 std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, int ordinal) {
   return load(module).open(ordinal);
 }

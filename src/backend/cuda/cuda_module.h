@@ -18,6 +18,9 @@ struct CudaMemory {
 // Whether the machine shows an NVIDIA GPU, usable or not. It does not start the driver.
 bool nvidia_gpu_present();
 
+// Where this program's module would be: in lib/, beside the program's own folder.
+std::filesystem::path cuda_module_path();
+
 // Both throw kUnavailable if the module, the driver or that GPU is absent, and kFailed if the
 // module is broken, the driver is too old or the card is not sm_90.
 std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, int ordinal);
