@@ -92,7 +92,7 @@ struct ModelConfig {
   Quantization quantization;
   std::vector<TokenId> eos_tokens;
 
-  // MTP layers follow the last layer and always have experts, and an indexer if any layer does.
+  // MTP layers follow the last layer. They have experts, or an indexer, if any layer does.
   bool has_experts(int64_t layer) const { return moe && (layer >= layers || moe->in_layer[layer]); }
   bool has_indexer(int64_t layer) const {
     return indexer && (layer >= layers || indexer->in_layer[layer]);

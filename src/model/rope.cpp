@@ -48,8 +48,7 @@ double slowed_share(const RopeConfig& rope, double pair, double width, double fr
   return std::clamp((pair - low) / (high - low), 0.0, 1.0);
 }
 
-}  // namespace
-
+// Radians a position for each of width / 2 pairs.
 std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t width) {
   std::vector<float> frequencies;
   for (int64_t i = 0; i < width / 2; ++i) {
@@ -60,6 +59,8 @@ std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t width) {
   }
   return frequencies;
 }
+
+}  // namespace
 
 std::vector<float> rope_table(const RopeConfig& rope, int64_t positions, int64_t width) {
   const std::vector<float> frequencies = rope_frequencies(rope, width);

@@ -6,9 +6,6 @@
 
 namespace shoal {
 
-// Radians a position for each of width / 2 pairs.
-std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t width);
-
 // A RopeTable's values.
 std::vector<float> rope_table(const RopeConfig& rope, int64_t positions, int64_t width);
 

@@ -10,10 +10,10 @@ namespace shoal {
 namespace cuda {
 namespace {
 
-constexpr int64_t kMaxPartialRows = 32 * kKiB;    // 64 MiB at MLA's width: four waves of blocks.
-constexpr int64_t kMaxExpandedRows = 512 * kKiB;  // 256 MiB.
+constexpr int64_t kMaxPartialRows = 64 * kMiB / 4 / kMlaLatent;  // Four waves of blocks.
+constexpr int64_t kMaxExpandedRows = 256 * kMiB / 2 / (kMlaNope + kMlaValue);
 constexpr int64_t kMaxFixedPartialBytes = 256 * kMiB;
-constexpr int64_t kMaxIndexScores = 64 * kMiB;  // 256 MiB.
+constexpr int64_t kMaxIndexScores = 256 * kMiB / 4;
 
 void require(bool holds, std::string_view subject, int64_t value, std::string_view rule) {
   if (holds) return;

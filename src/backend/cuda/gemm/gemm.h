@@ -20,8 +20,8 @@ struct Gemm {
   // widens the weights, and then `first_row` and `group_rows` must be multiples of 128.
   ConstActivations<3> in;
   const float* in_scales = nullptr;  // [rows, column blocks]
-  const int32_t* in_rows =
-      nullptr;  // Row r reads in[in_rows[r]], or in[r] if this is null. One head.
+  // Row r reads in[in_rows[r]], which needs one head, or in[r] if this is null.
+  const int32_t* in_rows = nullptr;
 
   MatrixView weights;
   int64_t first_row = 0;
