@@ -56,7 +56,8 @@ bool has_long_repetition(std::string_view regex) {
 // seconds. An automaton is faster, except on long repetitions.
 void use_automata(Pattern& pattern) {
   if (!pattern.is_structured() || pattern.contains("json_schema")) return;
-  if (pattern.contains("pattern") && pattern.value("type", Pattern()) == "regex") {
+  if (pattern.contains("pattern") && pattern["pattern"].is_string() &&
+      pattern.value("type", Pattern()) == "regex") {
     const std::string regex = pattern["pattern"];
     if (has_long_repetition(regex)) return;
     xgrammar::Grammar::FromRegex(regex);  // Refuses what an automaton would ignore.

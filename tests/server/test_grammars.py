@@ -183,6 +183,11 @@ SCHEMA = "response_format.json_schema.schema"
         ("ebnf", {"regex": "a", "ebnf": 'root ::= "a"'}, "give one"),
         ("json_schema", {"json_schema": "{'type': 'object'}"}, "not valid JSON"),
         ("structural_tag", {"structural_tag": {"format": {"type": "odd"}}}, "odd"),
+        (
+            "structural_tag",
+            {"structural_tag": {"format": {"type": "regex", "pattern": 5}}},
+            "pattern field",
+        ),
         ("response_format.type", {"response_format": {"type": "json"}}, "json_object"),
         (SCHEMA, {"response_format": {"type": "json_schema"}}, "is required"),
         ("response_format", strictly(INTEGER | {"minimum": 2, "maximum": 1}), "range"),
