@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 from mock_worker import MockWorker
-from prometheus_client.parser import text_string_to_metric_families
+from scrape import Scrape
 from shoal_process import PROGRAM, run, tiny_server
 
 SMALL = ["--input-len", 20, "--output-len", 5, "--vocab-size", 97]
@@ -39,10 +39,8 @@ def two_tokens(call):
 
 
 def counted_tokens(server):
-    with server.open("/metrics") as response:
-        families = list(text_string_to_metric_families(response.read().decode()))
-    names = ["sglang:prompt_tokens_total", "sglang:generation_tokens_total"]
-    return [sum(s.value for f in families for s in f.samples if s.name == name) for name in names]
+    scrape = Scrape(server)
+    return [scrape("prompt_tokens_total"), scrape("generation_tokens_total")]
 
 
 def test_its_counts_are_the_servers(server):

@@ -1,7 +1,6 @@
 """Downloads survive a faulty hub, and share their cache with huggingface_hub."""
 
 import json
-import os
 import random
 import resource
 import signal
@@ -12,8 +11,9 @@ import pytest
 from filelock import FileLock
 from huggingface_hub import scan_cache_dir, snapshot_download
 from mock_hub import REPO, blob_of, running_hub
+from shoal_process import BUILD
 
-PROBE = Path(os.environ.get("SHOAL_BUILD_DIR", "build")) / "test-bin" / "hub_probe"
+PROBE = BUILD / "test-bin" / "hub_probe"
 SHARD, OTHER_SHARD = "model-1.safetensors", "more/model #2.safetensors"
 INDEX = "model.safetensors.index.json"
 NEEDED = {

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
+from default_model import download_tokenizer
 from raw_http import IDLE, read_json, send
-from shoal_process import DEFAULT_MODEL, SANITIZED, TINY_CONFIG, Server, tiny_server, write_config
+from shoal_process import SANITIZED, TINY_CONFIG, Server, tiny_server, write_config
 
 VOCAB = 49_152
 CHAT = "/v1/chat/completions"
@@ -19,9 +19,8 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 
 def text_server(folder, *flags):
     """The default model's tokenizer and template, on small random weights."""
-    tokenizer = Path(hf_hub_download(DEFAULT_MODEL, "tokenizer_config.json")).parent
-    hf_hub_download(DEFAULT_MODEL, "tokenizer.json")
     model = write_config(folder, TINY_CONFIG | {"vocab_size": VOCAB})
+    tokenizer = download_tokenizer()
     flags = ["--load-format", "dummy", "--tokenizer-path", tokenizer, "--cpu-threads", 1, *flags]
     return Server(model, *flags)
 

@@ -4,7 +4,7 @@ import collections
 import random
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from scrape import Scrape
 from shoal_process import DEFAULT_MODEL, TINY_CONFIG, Server, run, write_config
 from small_checkpoints import load_oracle, oracle_logprobs, with_mtp, write_checkpoint
 
@@ -180,10 +180,8 @@ def test_acceptance_is_reported_as_sglang_reports_it(drafting_server):
     info = drafting_server.call("/server_info")
     assert (info["speculative_algorithm"], info["speculative_num_draft_tokens"]) == ("NGRAM", 12)
     assert 1 < info["internal_states"][0]["avg_spec_accept_length"] <= 12
-    with drafting_server.open("/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    gauges = {family.name: family.samples[0].value for family in families if family.samples}
-    assert (gauges["sglang:spec_accept_length"], gauges["sglang:spec_accept_rate"]) == (12, 1)
+    scrape = Scrape(drafting_server)
+    assert (scrape("spec_accept_length"), scrape("spec_accept_rate")) == (12, 1)
 
 
 @pytest.mark.parametrize(
