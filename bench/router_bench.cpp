@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.h"
+#include "bench/timing.h"
 #include "http/events.h"
 #include "http/server.h"
 #include "router/router.h"
@@ -11,7 +13,6 @@ namespace shoal {
 namespace {
 
 using router::Role;
-using Clock = std::chrono::steady_clock;
 
 constexpr int kSamples = 500;
 
@@ -109,11 +110,9 @@ void compare(
   std::array<std::vector<double>, 2> milliseconds;
   for (int i = 0; i < 2 * kSamples; ++i) {
     prepare();
-    const Clock::time_point start = Clock::now();
-    step(i % 2 == 1);
-    milliseconds[i % 2].push_back(1000 * http::Seconds(Clock::now() - start).count());
+    milliseconds[i % 2].push_back(1000 * bench::seconds_of([&] { step(i % 2 == 1); }));
   }
-  fmt::print("{:<38}", name);
+  fmt::print("{:<42}", name);
   for (std::vector<double>& side : milliseconds) std::ranges::sort(side);
   for (const int percentile : {50, 99}) {
     const auto& [direct, routed] = milliseconds;
@@ -123,28 +122,48 @@ void compare(
   fmt::print("\n");
 }
 
+// A prompt's JSON: `item` over and over. Each starts anew, the prefix memory's slowest case.
+struct PromptKind {
+  const char* name;
+  const char* opening;
+  const char* item;
+  const char* closing;
+
+  std::string body(int64_t number, int64_t bytes) const {
+    std::string text = fmt::format("{}{}", opening, number);
+    while (std::ssize(text) < bytes) text += item;
+    return text + closing;
+  }
+};
+
+constexpr PromptKind kPromptKinds[] = {
+    {"code", R"({"text": ")",
+     R"(\n    totals[order.customer] += prices[\"unit\"] * order.quantity)", R"("})"},
+    {"token ids", R"({"input_ids": [)", ", 128803, 671, 14, 4987", "]}"},
+};
+
 void run() {
   std::array<Worker, 2> workers;
   const RunningRouter regular({{workers[0].url()}, {workers[1].url()}});
   const RunningRouter apart(
       {{workers[0].url(), Role::kPrefill}, {workers[1].url(), Role::kDecode}});
   Caller caller;
-  fmt::print("{:<38}  {:>8} {:>8}  {:>8} {:>8}\n", "milliseconds", "p50", "added", "p99", "added");
+  fmt::print("{:<42}  {:>8} {:>8}  {:>8} {:>8}\n", "milliseconds", "p50", "added", "p99", "added");
   int64_t prompts = 0;
   for (const auto& [name, router] :
        {std::pair("two workers", &regular), {"prefill and decode", &apart}}) {
-    for (const int kib : {4, 32, 512}) {
-      std::shared_ptr<const std::string> body;
-      compare(
-          fmt::format("{}, a {} KiB prompt", name, kib),
-          [&](bool routed) {
-            http::Exchange exchange = caller.start(routed ? router->url() : workers[1].url(), body);
-            caller.await_event(exchange);
-          },
-          [&] {  // A new prompt is the prefix memory's slowest case.
-            body = std::make_shared<std::string>(
-                fmt::format(R"({{"text": "{:<{}}"}})", ++prompts, kib << 10));
-          });
+    for (const PromptKind& kind : kPromptKinds) {
+      for (const int kib : {4, 32, 512}) {
+        std::shared_ptr<const std::string> body;
+        compare(
+            fmt::format("{}, {} KiB of {}", name, kib, kind.name),
+            [&](bool routed) {
+              http::Exchange exchange =
+                  caller.start(routed ? router->url() : workers[1].url(), body);
+              caller.await_event(exchange);
+            },
+            [&] { body = std::make_shared<std::string>(kind.body(++prompts, kib * kKiB)); });
+      }
     }
   }
 

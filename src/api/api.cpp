@@ -95,13 +95,13 @@ class CountedReply final : public http::Reply {
 ReplyPtr ready(http::Piece piece) { return std::make_unique<http::ReadyReply>(std::move(piece)); }
 
 Json body_of(const http::Request& request) {
-  if (request.body.empty()) return Json::object();
+  if (request.body->empty()) return Json::object();
   if (request.path.starts_with("/v1/") && !request.content_type.empty() &&
       lower_case(request.content_type).find("json") == std::string::npos) {
     throw invalid(fmt::format("Content-Type is {:.80}", request.content_type),
                   "send Content-Type: application/json");
   }
-  return parse_body(request.body);
+  return parse_body(*request.body);
 }
 
 http::Piece one_model(const Service& service, std::string_view name) {

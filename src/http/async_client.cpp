@@ -57,6 +57,9 @@ bool is_ready(const std::shared_future<Addresses>& addresses) {
   return addresses.wait_for(0s) == std::future_status::ready;
 }
 
+// Asio's default writes 64 KiB at a time.
+size_t all_at_once(error_code error, size_t /*written*/) { return error ? 0 : SIZE_MAX; }
+
 std::string head_of(const Call& call) {
   std::string head = fmt::format("{} {}{} HTTP/1.1\r\nHost: {}\r\n", call.method, call.server.path,
                                  call.target, call.server.authority());
@@ -258,7 +261,7 @@ class Exchange::State : public std::enable_shared_from_this<State> {
     const std::array<asio::const_buffer, 2> request{
         asio::buffer(head_), call_.body ? asio::buffer(*call_.body) : asio::const_buffer()};
     // A server that refuses a request may close before it is all sent, so the reply is read anyway.
-    asio::async_write(socket_, request, then([this](error_code, size_t) { read(); }));
+    asio::async_write(socket_, request, all_at_once, then([this](error_code, size_t) { read(); }));
   }
 
   void resume() {

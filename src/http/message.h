@@ -14,7 +14,7 @@ struct Request {
   std::string path;    // Percent-decoded, without the query.
   std::string content_type;
   std::string authorization;
-  std::string body;
+  std::shared_ptr<const std::string> body;  // Never null. Shared, so that a relay need not copy it.
 };
 
 // A whole response, or a piece of a streamed one. Only the first piece's status and type count.

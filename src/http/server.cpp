@@ -29,7 +29,7 @@ using namespace std::chrono_literals;
 constexpr int kNetworkThreads = 4;
 constexpr int kBacklog = 65535;  // The kernel lowers it to net.core.somaxconn.
 constexpr uint32_t kMaxHeaderBytes = 64 << 10;
-constexpr size_t kBodyReadBytes = size_t{64} << 10;
+constexpr size_t kBodyReadBytes = size_t{256} << 10;
 constexpr auto kIdleLimit = 120s;   // Between requests.
 constexpr auto kStallLimit = 300s;  // To send one request, or to read one piece of the reply.
 constexpr auto kLinger = 2s;
@@ -99,12 +99,31 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (beast::iequals(parser.get()[wire::field::expect], "100-continue")) {
       co_await write("HTTP/1.1 100 Continue\r\n\r\n");
     }
+    if (const auto length = parser.content_length()) {
+      co_return co_await read_body(parser.get().body(), *length);
+    }
     // Beast reads no more at a time than the buffer has room for, which starts at 512 bytes.
     buffer_.reserve(kBodyReadBytes);
     const auto [body_error, body_bytes] =
         co_await wire::async_read(stream_, buffer_, parser, kNoThrow);
     buffer_.shrink_to_fit();
     co_return body_error;
+  }
+
+  // Straight into the string, where Beast would copy it through a buffer 64 KiB at a time. Memory
+  // is touched only a little ahead of what has arrived.
+  awaitable<error_code> read_body(std::string& body, size_t length) {
+    body.reserve(length);
+    body.assign(static_cast<const char*>(buffer_.data().data()), std::min(length, buffer_.size()));
+    buffer_.consume(body.size());
+    for (size_t filled = body.size(); filled < length;) {
+      body.resize(std::min(length, filled + kBodyReadBytes));
+      const auto [error, bytes] =
+          co_await stream_.async_read_some(asio::buffer(body) + filled, kNoThrow);
+      if (error) co_return error == asio::error::eof ? wire::error::partial_message : error;
+      filled += bytes;
+    }
+    co_return error_code();
   }
 
   // Returns whether the connection can take another request.
@@ -129,13 +148,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
                     .path = path_of(message.target()),
                     .content_type = message[wire::field::content_type],
                     .authorization = message[wire::field::authorization],
-                    .body = std::move(message.body())};
+                    .body = std::make_shared<std::string>(std::move(message.body()))};
 
     ++shared_.open_replies;
     const std::unique_ptr<Shared, void (*)(Shared*)> counted(
         &shared_, [](Shared* shared) { --shared->open_replies; });
     const asio::any_io_executor place =
-        request.body.empty() ? stream_.get_executor() : workers_.get_executor();
+        request.body->empty() ? stream_.get_executor() : workers_.get_executor();
     const std::unique_ptr<Reply> reply =
         co_await asio::co_spawn(place, handle(std::move(request)), asio::use_awaitable);
     watch_for_hang_up();

@@ -6,4 +6,3 @@ shoal_library(router
     worker_routes.cpp
   PUBLIC shoal_http
   PRIVATE prometheus-cpp::core)
-target_compile_options(shoal_router PRIVATE -O1)  # It waits on the network, and compiles sooner.

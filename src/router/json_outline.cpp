@@ -1,6 +1,7 @@
 #include "router/json_outline.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <ranges>
 
 #include "base/trim.h"
@@ -10,6 +11,7 @@ namespace {
 
 constexpr size_t kNone = std::string_view::npos;
 constexpr size_t kMostMembers = 4096;
+constexpr size_t kRunBytes = 64;
 
 // The place of the quote that closes the string which opens at `open`.
 size_t closing_quote(std::string_view text, size_t open) {
@@ -20,12 +22,26 @@ size_t closing_quote(std::string_view text, size_t open) {
   return kNone;
 }
 
+// Whether `text` starts with a whole run that has no quote or bracket, as most of a list of token
+// ids does. With no early exit, the loop compiles to vector code.
+bool starts_with_flat_run(std::string_view text) {
+  if (text.size() < kRunBytes) return false;
+  uint8_t marks = 0;
+  for (size_t i = 0; i < kRunBytes; ++i) {
+    const auto is = [&](char mark) { return static_cast<uint8_t>(text[i] == mark); };
+    marks |= is('"') | is('[') | is(']') | is('{') | is('}');
+  }
+  return marks == 0;
+}
+
 // The place of the comma or bracket that follows the first value in `text`.
 size_t end_of_value(std::string_view text) {
   size_t depth = 0;
   for (size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
-    if (c == '"') {
+    if (depth > 0 && at % kRunBytes == 0 && starts_with_flat_run(text.substr(at))) {
+      at += kRunBytes - 1;
+    } else if (c == '"') {
       at = closing_quote(text, at);
       if (at == kNone) break;
     } else if (c == '[' || c == '{') {
@@ -46,6 +62,7 @@ std::optional<JsonOutline> JsonOutline::of(std::string_view text) {
   text = trimmed(text);
   if (!text.starts_with('{')) return std::nullopt;
   JsonOutline outline;
+  outline.text_ = text;
   if (trimmed(text.substr(1)) == "}") return outline;
   do {
     text = trimmed(text.substr(1));

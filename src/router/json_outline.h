@@ -18,11 +18,13 @@ class JsonOutline {
   // Nothing, unless `text` looks like one object. The outline points into it.
   static std::optional<JsonOutline> of(std::string_view text);
 
+  std::string_view text() const { return text_; }
   const std::vector<Member>& members() const { return members_; }
   // The text of the key's last value. Empty if it is absent or null.
   std::string_view operator[](std::string_view key) const;
 
  private:
+  std::string_view text_;
   std::vector<Member> members_;
 };
 

@@ -95,7 +95,7 @@ http::Call call_like(const http::Request& request, const Options& options) {
   call.target = request.target;
   call.content_type = request.content_type;
   call.authorization = request.authorization;
-  call.body = std::make_shared<std::string>(request.body);
+  call.body = request.body;
   return call;
 }
 

@@ -23,7 +23,7 @@ class Relay final : public http::Reply {
         wake_(std::move(wake)),
         call_(call_like(request, fleet.options)),
         outline_(JsonOutline::of(*call_.body)) {
-    if (outline_) prefixes_ = prefix_hashes(prompt_of(*outline_));
+    if (outline_) prompt_ = blocks_of(prompt_of(*outline_));
     if (++fleet_.relays > fleet_.options.most_requests) {
       const Error full = failure(
           fmt::format("the router has {} requests open, its limit", fleet_.options.most_requests),
@@ -79,7 +79,7 @@ class Relay final : public http::Reply {
     for (const Role role : roles_) fleet_.pool.require(role);
     for (const Role role : roles_) {
       workers.push_back(
-          leases.emplace_back(fleet_.pool.lease(role, prefixes_, grudges_, wake_)).id());
+          leases.emplace_back(fleet_.pool.lease(role, prompt_, grudges_, wake_)).id());
     }
     if (std::ranges::count(tried_, workers) > 0) return false;
     tried_.push_back(workers);
@@ -183,7 +183,7 @@ class Relay final : public http::Reply {
   // Kept for another attempt, until the reply has begun.
   http::Call call_;
   std::optional<JsonOutline> outline_;  // Points into the call's body.
-  std::vector<uint64_t> prefixes_;
+  std::vector<PromptBlock> prompt_;
   std::vector<std::vector<WorkerId>> tried_;
   Grudges grudges_;
 

@@ -52,17 +52,19 @@ std::string with_bootstrap(const JsonOutline& body, const WorkerSpec& prefill) {
     return batch ? fmt::format("[{}]", fmt::join(values, ",")) : values[0];
   };
 
+  const std::optional<uint16_t> port = prefill.bootstrap_port;
+  const std::string added =
+      fmt::format(R"("bootstrap_host":{},"bootstrap_port":{},"bootstrap_room":{}}})",
+                  for_each_prompt([&] { return fmt::format("{:?}", prefill.url.host); }),
+                  for_each_prompt([&] { return port ? std::to_string(*port) : "null"; }),
+                  for_each_prompt([] { return std::to_string(new_room()); }));
   std::string text = "{";
+  text.reserve(body.text().size() + added.size());  // A long prompt is copied once.
   for (const auto& [key, value] : body.members()) {
     if (key == "bootstrap_host" || key == "bootstrap_port" || key == "bootstrap_room") continue;
     text.append("\"").append(key).append("\":").append(value).append(",");
   }
-  const std::optional<uint16_t> port = prefill.bootstrap_port;
-  return std::move(text) +
-         fmt::format(R"("bootstrap_host":{},"bootstrap_port":{},"bootstrap_room":{}}})",
-                     for_each_prompt([&] { return fmt::format("{:?}", prefill.url.host); }),
-                     for_each_prompt([&] { return port ? std::to_string(*port) : "null"; }),
-                     for_each_prompt([] { return std::to_string(new_room()); }));
+  return std::move(text) + added;
 }
 
 }  // namespace shoal::router

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "router/policy.h"
-#include "router/prefix_memory.h"
 
 namespace shoal::router {
 namespace {
@@ -143,14 +142,14 @@ void WorkerPool::require(Role role) const {
   healthy(role);
 }
 
-WorkerPool::Lease WorkerPool::lease(Role role, std::span<const uint64_t> prefixes,
+WorkerPool::Lease WorkerPool::lease(Role role, std::span<const PromptBlock> prompt,
                                     const Grudges& grudges, http::Wake wake) {
   const auto grudge = [&](const std::shared_ptr<Worker>& worker) {
     const auto found = grudges.find(worker->status.id);
     return found == grudges.end() ? 0 : found->second;
   };
   const Policy policy = options_.policy.of_role[static_cast<size_t>(role)];
-  if (policy != Policy::kCacheAware) prefixes = {};
+  if (policy != Policy::kCacheAware) prompt = {};
 
   const std::scoped_lock lock(mutex_);
   std::vector<std::shared_ptr<Worker>> workers = healthy(role);
@@ -158,14 +157,12 @@ WorkerPool::Lease WorkerPool::lease(Role role, std::span<const uint64_t> prefixe
   std::erase_if(workers, [&](const auto& worker) { return grudge(worker) > least_grudge; });
   std::vector<Candidate> candidates(workers.size());
   std::ranges::transform(workers, candidates.begin(), [&](const std::shared_ptr<Worker>& worker) {
-    return Candidate{worker->status.load, worker->last_chosen,
-                     static_cast<double>(worker->prefixes.match(prefixes)) /
-                         std::max(1.0, static_cast<double>(prefixes.size()))};
+    return Candidate{worker->status.load, worker->last_chosen, worker->prefixes.match(prompt)};
   });
   const std::shared_ptr<Worker>& chosen =
       workers[choose(policy, options_.policy, candidates, random_)];
   chosen->last_chosen = ++choices_;
-  chosen->prefixes.remember(prefixes);
+  chosen->prefixes.remember(prompt);
   return {*this, chosen, std::move(wake)};
 }
 

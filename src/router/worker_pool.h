@@ -6,6 +6,7 @@
 #include <span>
 
 #include "router/options.h"
+#include "router/prefix_memory.h"
 
 namespace shoal::router {
 
@@ -68,7 +69,7 @@ class WorkerPool {
   void require(Role role) const;
 
   // Applies the role's policy to the healthy workers with the least grudge. Throws as require().
-  Lease lease(Role role, std::span<const uint64_t> prefixes, const Grudges& grudges,
+  Lease lease(Role role, std::span<const PromptBlock> prompt, const Grudges& grudges,
               http::Wake wake);
   std::vector<Lease> lease_all(const http::Wake& wake);
   void note_check(WorkerId id, Check result, const std::string& reason);

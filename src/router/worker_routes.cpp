@@ -109,7 +109,7 @@ http::Piece list_workers(WorkerPool& pool, const http::Request& /*request*/) {
 }
 
 http::Piece add_worker(WorkerPool& pool, const http::Request& request) {
-  const WorkerSpec spec = read_spec(request.body);
+  const WorkerSpec spec = read_spec(*request.body);
   return accepted(pool.add(spec), spec.url);
 }
 

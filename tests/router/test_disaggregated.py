@@ -4,15 +4,12 @@ import json
 import threading
 
 import pytest
+from mock_worker import hold
 from raw_http import send
 from router_process import eventually
 
 ASK = {"text": "Hello"}
 FIELDS = ["bootstrap_host", "bootstrap_port", "bootstrap_room"]
-
-
-def hold(call):
-    call.await_hang_up()
 
 
 def test_both_sides_get_one_body_at_once_and_decode_answers(mock, route):
@@ -41,6 +38,8 @@ def test_both_sides_get_one_body_at_once_and_decode_answers(mock, route):
         ({"text": "[not a list]"}, None),
         ({"input_ids": [1, 2, 3]}, None),
         ({"text": None, "input_ids": [[1, 2], [3]]}, 2),
+        ({"input_ids": [list(range(n)) for n in range(90)], "stream": False}, 90),
+        ({"input_ids": list(range(100_000)), "text": None}, None),
         ({"text": ["a,", "b]", "c"]}, 3),
         ({"prompt": ["a"]}, 1),
         ({"messages": [{"content": "a"}, {"content": "b"}]}, None),

@@ -7,8 +7,8 @@ import resource
 import signal
 from pathlib import Path
 
-import openai
 import pytest
+from openai_chat import client_of
 from raw_http import ENDLESS, IDLE, read_json, send
 from router_process import eventually
 from shoal_process import run, tiny_server
@@ -41,7 +41,7 @@ def test_answers_are_those_of_a_worker(worker, route):
 
 def test_the_openai_client_chats_through_it(chat_server, client, route):
     router = route("--worker-urls", f"localhost:{chat_server.port}/v1/")
-    routed = openai.OpenAI(base_url=router.url + "/v1", api_key="unused", max_retries=0)
+    routed = client_of(router)
     ask = {"model": "any", "messages": [{"role": "user", "content": "Hi!"}]}
     ask |= {"temperature": 0, "max_tokens": 4}
     chunks = routed.chat.completions.create(**ask, stream=True)

@@ -2,21 +2,19 @@
 
 import json
 import re
+import socket
 import threading
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
-from raw_http import read_json, send
+from mock_worker import hold
+from raw_http import read_json, request_for, send
 from router_process import eventually
 from shoal_process import SANITIZED, run
 
 ASK = {"text": "Hello"}
 IN_TURN = ["--policy", "round_robin"]
-
-
-def hold(call):
-    call.await_hang_up()
 
 
 def events_then(*events, rest=b""):
@@ -38,6 +36,19 @@ def test_a_request_reaches_the_worker_as_it_was_sent(mock, route):
     seen = router.call("/generate/?a=%20", body.encode(), headers={"Authorization": "Bearer k"})
     assert seen == ["/behind/generate/?a=%20", body, "Bearer k"]
     assert "/v1" in router.call("/chat/completions", ASK, 404)["message"]
+
+
+def test_pipelined_bodies_stay_apart_and_a_cut_one_goes_nowhere(mock, route):
+    worker = mock()
+    bodies = [{"text": "a"}, {"text": "b" * 700_000}, {"text": "c"}, {"text": "d" * 700_000}]
+    with socket.create_connection(("127.0.0.1", route("--worker-urls", worker).port)) as connection:
+        connection.sendall(b"".join(map(request_for, bodies))[:-1])
+        replies = b""
+        while replies.count(worker.url.encode()) < 3:
+            replies += connection.recv(1 << 16) or pytest.fail(f"closed after {replies}")
+        connection.shutdown(socket.SHUT_WR)
+        assert b"200 OK" not in connection.makefile("rb").read()
+    assert [body for _, body in worker.calls] == bodies[:3]
 
 
 def test_connections_are_reused(mock, route):
@@ -79,6 +90,15 @@ def test_a_prefix_is_followed_until_the_load_is_lopsided(mock, route, stack):
         stack.enter_context(send(router, {"n": sent, "messages": messages}, "/v1/chat/completions"))
         eventually(lambda sent=sent: len(first.calls + second.calls) == sent)
     assert (len(first.calls), len(second.calls)) == (4, 1)
+
+
+@pytest.mark.parametrize(("shared", "followed"), [(0.48, False), (0.52, True)])
+def test_the_threshold_is_a_share_of_a_long_prompts_bytes(mock, route, shared, followed):
+    router = route("--worker-urls", mock(), mock(), "--cache-threshold", 0.5)
+    text = "a" * 600_000
+    other = text[: int(shared * len(text))].ljust(len(text), "b")
+    homes = [router.call("/generate", {"text": prompt}) for prompt in [text, other]]
+    assert (homes[0] == homes[1]) == followed
 
 
 @pytest.mark.parametrize(("remembered", "followed"), [("1k", False), ("4k", True)])

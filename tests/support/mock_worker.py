@@ -65,6 +65,11 @@ class Call(BaseHTTPRequestHandler):
         pass
 
 
+def hold(call):
+    """An answer that never comes."""
+    call.await_hang_up()
+
+
 class MockWorker(ThreadingHTTPServer):
     """By default it is healthy, and answers each POST with its own URL."""
 

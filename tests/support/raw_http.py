@@ -7,13 +7,16 @@ ENDLESS = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 90_000}
 IDLE = {"num_reqs": 0, "num_tokens": 0}
 
 
+def request_for(body, path="/generate"):
+    data = json.dumps(body).encode()
+    head = b"POST %b HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    return head % (path.encode(), len(data)) + data
+
+
 def send(server, body, path="/generate"):
     """Opens a connection and sends a request, without reading the reply."""
-    data = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", server.port))
-    head = b"POST %b HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-    connection.sendall(head % (path.encode(), len(data)))
-    connection.sendall(data)
+    connection.sendall(request_for(body, path))
     return connection
 
 
