@@ -21,9 +21,11 @@ class CompletionFormat final : public OpenAiFormat {
 
   bool echoes() const { return echo_; }
   // Called for each choice, in order.
-  void add_choice(const Field& prompt, std::span<const TokenId> tokens) {
+  void add_choice(const Field& prompt, const Task& task) {
     Progress& progress = progress_.emplace_back();
+    progress.text = task.text;
     if (!echo_) return;
+    const std::span tokens = task.request.prompt;
     const std::optional<Tokenizer>& tokenizer = service().tokenizer;
     if (!prompt.json().is_string()) {
       if (tokenizer) progress.echo = tokenizer->decode(tokens, false);
@@ -40,6 +42,7 @@ class CompletionFormat final : public OpenAiFormat {
 
  private:
   struct Progress {
+    TextOptions text;
     std::string echo;
     int64_t offset = 0;  // Of the next token in the choice's text. Negative before the text.
   };
@@ -69,26 +72,28 @@ class CompletionFormat final : public OpenAiFormat {
                {"token_logprobs", Json::array()},
                {"top_logprobs", Json::array()},
                {"text_offset", Json::array()}};
-    const auto add = [&](TokenId token, Json logprob, Json top) {
-      int64_t& offset = progress_[choice.index].offset;
+    Progress& progress = progress_[choice.index];
+    const std::optional<Tokenizer>& tokenizer = service().tokenizer;
+    const auto add = [&](TokenId token, Json logprob, Json top, bool generated) {
       lists["tokens"].push_back(token_text(token));
       lists["token_logprobs"].push_back(std::move(logprob));
       lists["top_logprobs"].push_back(std::move(top));
-      lists["text_offset"].push_back(std::max<int64_t>(offset, 0));
-      offset += characters_in(token);
+      lists["text_offset"].push_back(std::max<int64_t>(progress.offset, 0));
+      if (generated && tokenizer && progress.text.skips(token, *tokenizer)) return;
+      progress.offset += characters_in(token);
     };
-    const auto add_scored = [&](std::span<const PositionScores> positions) {
+    const auto add_scored = [&](std::span<const PositionScores> positions, bool generated) {
       for (const PositionScores& scores : positions) {
         Json top = Json::object();
         for (const auto& [token, logprob] : scores.top) top.emplace(token_text(token), logprob);
-        add(scores.chosen.token, scores.chosen.logprob, std::move(top));
+        add(scores.chosen.token, scores.chosen.logprob, std::move(top), generated);
       }
     };
     if (with_prompt) {
-      add(choice.prompt[0], nullptr, nullptr);
-      add_scored(choice.total.prompt_scores);
+      add(choice.prompt[0], nullptr, nullptr, false);
+      add_scored(choice.total.prompt_scores, false);
     }
-    add_scored(std::span(choice.total.scores).subspan(sent.tokens));
+    add_scored(std::span(choice.total.scores).subspan(sent.tokens), true);
     return lists;
   }
 
@@ -121,7 +126,7 @@ ReplyPtr completions(const Service& service, const Field& body, http::Wake wake)
     const size_t first = list.tasks.size();
     add_tasks(service, body, dialect, prompt, common, list);
     for (size_t i = first; i < list.tasks.size(); ++i) {
-      format->add_choice(prompt, list.tasks[i].request.prompt);
+      format->add_choice(prompt, list.tasks[i]);
     }
   }
   read_rendezvous(service, body, list.tasks);

@@ -6,18 +6,14 @@ namespace shoal {
 
 OutputText::OutputText(Tokenizer tokenizer, const TextOptions& options)
     : tokenizer_(std::move(tokenizer)),
-      skip_special_tokens_(options.skip_special_tokens),
-      shown_special_tokens_(options.shown_special_tokens),
-      trim_stop_(!options.no_stop_trim),
+      options_(options),
       strings_(options.stop),
       patterns_(options.stop_regex) {
   for (const std::string& stop : options.stop) require_utf8(stop, "stop");
 }
 
 std::string OutputText::push(TokenId token, bool may_stop) {
-  const bool skipped = skip_special_tokens_ && tokenizer_.is_special(token) &&
-                       !shown_special_tokens_.contains(token);
-  if (matched_stop_ || skipped) return {};
+  if (matched_stop_ || options_.skips(token, tokenizer_)) return {};
   const std::string text = repair_.push(tokenizer_.token_bytes(token));
   for (size_t offset = 0; offset < text.size();) {
     const size_t begin = offset;
@@ -29,7 +25,7 @@ std::string OutputText::push(TokenId token, bool may_stop) {
     if (may_stop && strings_.matched_bytes() > 0) {
       const size_t stop_begin = held_.size() - strings_.matched_bytes();
       matched_stop_ = held_.substr(stop_begin);
-      if (trim_stop_) held_.resize(stop_begin);
+      if (!options_.no_stop_trim) held_.resize(stop_begin);
     } else {
       matched_stop_ = patterns_.push(character, may_stop);
     }

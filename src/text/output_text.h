@@ -20,6 +20,11 @@ struct TextOptions {
   std::vector<std::string> stop;
   std::vector<std::string> stop_regex;  // The text ends after a match, which is never trimmed.
   bool no_stop_trim = false;            // Keeps the stop string in the text.
+
+  bool skips(TokenId token, const Tokenizer& tokenizer) const {
+    return skip_special_tokens && tokenizer.is_special(token) &&
+           !shown_special_tokens.contains(token);
+  }
 };
 
 // Turns one request's tokens into text as they arrive, and ends it at the first character that
@@ -45,9 +50,7 @@ class OutputText {
   std::string release(size_t bytes);
 
   Tokenizer tokenizer_;
-  bool skip_special_tokens_;
-  std::set<TokenId> shown_special_tokens_;
-  bool trim_stop_;
+  TextOptions options_;
   Utf8Repair repair_;
   StopStrings strings_;
   StopPatterns patterns_;

@@ -1,6 +1,6 @@
 import openai
 import pytest
-from scripted_model import BOS
+from scripted_model import BOS, DELAY
 from shoal_process import DEFAULT_MODEL, Server
 
 STORY = [{"role": "user", "content": "Tell me a story."}]
@@ -145,6 +145,15 @@ def test_an_added_bos_takes_no_room_in_the_echoed_text(scripted, prompt, offsets
     assert choice.text.startswith(prompt)
     assert choice.logprobs.tokens[0] == BOS
     assert choice.logprobs.text_offset == [*offsets, len(prompt)]
+
+
+@pytest.mark.parametrize(("skipped", "text"), [(True, "ab"), (False, f"a{BOS}b")])
+def test_a_generated_special_token_takes_room_only_if_it_is_shown(scripted, skipped, text):
+    prompt = f"a{BOS}b" + "." * (DELAY - 3)
+    options = {"logprobs": 0, "max_tokens": 3, "extra_body": {"skip_special_tokens": skipped}}
+    [choice] = complete(scripted("qwen25").client, prompt, **options).choices
+    assert choice.text == text
+    assert choice.logprobs.text_offset == [0, 1, len(text) - 1]
 
 
 @pytest.mark.parametrize("stream", [False, True])
