@@ -11,6 +11,6 @@ def chat_server():
 
 @pytest.fixture(scope="session")
 def client(chat_server):
-    import openai
+    from openai_chat import client_of
 
-    return openai.OpenAI(base_url=chat_server.url + "/v1", api_key="unused", max_retries=0)
+    return client_of(chat_server)

@@ -1,20 +1,7 @@
 #include "conformance/fixture.h"
 
-#include "backend/cpu/cpu_device.h"
-#include "backend/cuda/cuda_module.h"
-#include "backend/reference/reference_device.h"
-#include "base/error.h"
-
 namespace shoal::conformance {
 namespace {
-
-constexpr std::string_view kCpuPrefix = "cpu_";
-
-std::unique_ptr<Device> open_device(const std::string& backend, int threads) {
-  if (backend == "reference") return make_reference_device();
-  if (backend != "cuda") return make_cpu_device({threads, backend.substr(kCpuPrefix.size())});
-  return open_cuda_device(cuda_module_path(), 0);
-}
 
 void expect_close(const Results& actual, const Results& expected) {
   ASSERT_FALSE(expected.empty());
@@ -26,31 +13,14 @@ void expect_close(const Results& actual, const Results& expected) {
 
 }  // namespace
 
-std::vector<std::string> cpu_backends_and(std::vector<std::string> others) {
-  for (const std::string& set : cpu_instruction_sets())
-    others.push_back(std::string(kCpuPrefix) + set);
-  return others;
-}
-
 std::string backend_name(const testing::TestParamInfo<std::string>& info) { return info.param; }
 
 Workload workload_of(int64_t tokens) {
-  return {.max_tokens = tokens,
-          .max_sequences = tokens,
-          .max_length = 64,
-          .max_logit_rows = 1,
-          .page_size = 16,
-          .hidden = 128,
-          .vocab = 128};
+  return {.max_tokens = tokens, .max_length = 64, .max_logit_rows = 1, .hidden = 128, .vocab = 128};
 }
 
 void BackendTest::SetUp() {
-  try {
-    open_device(GetParam(), 1);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kUnavailable) throw;
-    GTEST_SKIP() << error.what();
-  }
+  if (const auto reason = why_unavailable(GetParam())) GTEST_SKIP() << *reason;
 }
 
 void BackendTest::TearDown() {

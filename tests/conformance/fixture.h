@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "conformance/rig.h"
+#include "support/devices.h"
 
 namespace shoal::conformance {
 
@@ -14,8 +15,6 @@ Workload workload_of(int64_t tokens);
 // Fills a rig, runs ops on it and reads their results. It makes the same inputs on every call.
 using Scenario = std::function<Results(Rig&)>;
 
-// A back end is "reference", "cuda", or "cpu_" and an instruction set that this machine has.
-std::vector<std::string> cpu_backends_and(std::vector<std::string> others);
 std::string backend_name(const testing::TestParamInfo<std::string>& info);
 
 class BackendTest : public testing::TestWithParam<std::string> {

@@ -2,9 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 import transformers
-from shoal_process import DEFAULT_MODEL
+from instruction_sets import EVERY_CPU
+from openai_chat import client_of
+from shoal_process import DEFAULT_MODEL, Server
 
 NEW_TOKENS = 32
 NEAR_TIE = 0.05  # In log-probability: the fast back ends' bound on the median error.
@@ -39,6 +42,12 @@ CONVERSATIONS = [[{"role": "user", "content": text}] for text in QUESTIONS] + [
         {"role": "user", "content": "What is my name?"},
     ],
 ]
+
+
+@pytest.fixture(params=EVERY_CPU)
+def client(request):
+    with Server(DEFAULT_MODEL, device=request.param) as server:
+        yield client_of(server)
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from compressed_tensors.utils.match import match_name
+from instruction_sets import EVERY_CPU
 from shoal_process import Server, run, write_config
 from small_checkpoints import (
     FAMILIES,
@@ -70,15 +71,22 @@ def compress(folder, scheme, described=True):
     return weights
 
 
-def errors(folder, weights, *flags, device="reference"):
+def errors(folder, weights, *flags, devices=("reference",)):
+    """[devices, tokens]"""
     flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 200, *flags]
-    with Server(folder, *flags, device=device) as server:
-        reply = server.generate(
-            PROMPT, {"max_new_tokens": 0}, return_logprob=True, logprob_start_len=0
-        )
-    actual = torch.tensor([value for value, *_ in reply["meta_info"]["input_token_logprobs"][1:]])
+    actual = []
+    for device in devices:
+        with Server(folder, *flags, device=device) as server:
+            reply = server.generate(
+                PROMPT, {"max_new_tokens": 0}, return_logprob=True, logprob_start_len=0
+            )
+        actual.append([value for value, *_ in reply["meta_info"]["input_token_logprobs"][1:]])
     expected = oracle_logprobs(load_oracle(folder / "oracle", weights), PROMPT)
-    return (actual - expected[range(len(actual)), PROMPT[1:]]).abs()
+    return (torch.tensor(actual) - expected[range(len(PROMPT) - 1), PROMPT[1:]]).abs()
+
+
+def worst_cpu_median(folder, weights, *flags):
+    return errors(folder, weights, *flags, devices=EVERY_CPU).median(-1).values.max()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -87,7 +95,7 @@ def test_a_compressed_checkpoint_agrees_with_transformers(tmp_path, scheme):
     if scheme == "8 bits":  # Its exception shares a matrix with q_proj, and so has 8 bits too.
         round_weights(weights, 8, only="kv_a_proj")
     assert errors(tmp_path, weights, *SPLIT.split()).max() < 0.001
-    assert errors(tmp_path, weights, device="cpu").median() < 0.05
+    assert worst_cpu_median(tmp_path, weights) < 0.05
 
 
 def round_weights(weights, bits, only=""):
@@ -106,7 +114,7 @@ def test_rounding_at_load_covers_every_projection_and_the_head(tmp_path, family,
     weights = write_checkpoint(tmp_path, family)
     round_weights(weights, bits)
     assert errors(tmp_path, weights, "--quantization", flag).max() < 0.001
-    assert errors(tmp_path, weights, "--quantization", flag, device="cpu").median() < 0.05
+    assert worst_cpu_median(tmp_path, weights, "--quantization", flag) < 0.05
 
 
 def test_the_flag_rounds_only_what_is_not_yet_integers(tmp_path):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from instruction_sets import EVERY_CPU
 from shoal_process import BUILD
 from small_checkpoints import load_oracle, with_mtp, write_checkpoint
 from transformers.modeling_layers import MtpModel
@@ -72,7 +73,7 @@ def errors(model, mtp, steps):
     return (torch.tensor([step["logits"] for step in steps]) - torch.stack(expected)).abs().amax(-1)
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
+@pytest.mark.parametrize("device", ["reference", *EVERY_CPU, "cuda"])
 @pytest.mark.parametrize("family", ["v3", "v3_fp8", "v32"])
 def test_three_drafts_logits_agree_with_transformers(checkpoint, drafted, family, device):
     steps = drafted(family, device)

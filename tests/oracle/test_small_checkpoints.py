@@ -2,19 +2,18 @@
 
 import copy
 import functools
-import itertools
 import random
 from types import SimpleNamespace
 
 import pytest
 import torch
+from instruction_sets import EVERY_CPU, FASTEST_CPU, FP32_CPU, rounds_inputs
 from oracle_rounding import indexers, reindex, round_cache, round_inputs, through_bf16, through_fp8
 from shoal_process import Server, run
 from small_checkpoints import FAMILIES, load_oracle, oracle_logprobs, write_checkpoint
 
 WINDOW = 64
 PROMPT_LENGTHS = [600, 3, 150, 41]  # Chunks of 256 give both of MLA's forms, over a cached prefix.
-FP32_CPU = "cpu baseline"  # Plain "cpu" takes the fastest instruction set, which may round to BF16.
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +49,6 @@ def served(checkpoint):
             "sampling_seed": 5,
         }
         flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 256, "--max-total-tokens", 4096]
-        if device == FP32_CPU:
-            device, instruction_set = device.split()
-            flags += ["--cpu-instruction-set", instruction_set]
         with Server(folder, *flags, "--kv-cache-dtype", cache, device=device) as server:
             # The later, shorter prompts are computed while the first is decoding.
             replies = server.generate(prompts, sampling, return_logprob=True, logprob_start_len=0)
@@ -113,7 +109,7 @@ def violations(oracle, results, family, device):
             checks = {"largest": (error.max(), 0.001)}
         else:
             bounds = {"decoded median": median, "worst window": 2 * median, "prompt median": median}
-            if device != FP32_CPU and indexers(oracle):
+            if rounds_inputs(device) and indexers(oracle):
                 moved = movement_under_bf16(oracle, tokens)
                 bounds = {name: max(bounds[name], 2 * x) for name, x in moved.items()}
             checks = {name: (x, bounds[name]) for name, x in medians(error).items()}
@@ -124,19 +120,14 @@ def violations(oracle, results, family, device):
     return found
 
 
-@pytest.mark.parametrize(
-    ("family", "device"),
-    [
-        *itertools.product(FAMILIES, ["reference", "cpu", "cuda"]),
-        *itertools.product(["v32", "glm5_fp8"], [FP32_CPU]),
-    ],
-)
+@pytest.mark.parametrize("device", ["reference", *EVERY_CPU, "cuda"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_log_probabilities_agree_with_transformers(checkpoint, served, family, device):
     oracle = oracle_for(checkpoint, family, device)
     assert violations(oracle, served(family, device), family, device) == []
 
 
-@pytest.mark.parametrize("device", ["reference", FP32_CPU, "cpu", "cuda"])
+@pytest.mark.parametrize("device", ["reference", *EVERY_CPU, "cuda"])
 @pytest.mark.parametrize("family", ["v3", "v32", "llama", "qwen3", "odd_sizes_fp8"])
 def test_an_fp8_cache_agrees_with_transformers_given_its_rounding(
     checkpoint, served, family, device
@@ -145,7 +136,7 @@ def test_an_fp8_cache_agrees_with_transformers_given_its_rounding(
     results = served(family, device, "fp8_e4m3")
     oracle = oracle_for(checkpoint, family, device, "fp8_e4m3")
     assert violations(oracle, results, family, device.replace("reference", FP32_CPU)) == []
-    if device in ["reference", FP32_CPU]:  # BF16 inputs move many values to other codes.
+    if not rounds_inputs(device):  # BF16 inputs move many values to other codes.
         unrounded = errors(checkpoint(family).oracle, *results[0])
         assert errors(oracle, *results[0]).median() < unrounded.median() / 2
 
@@ -215,7 +206,7 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("device", ["reference", FASTEST_CPU])
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_known_mistake_fails_the_comparison(checkpoint, served, mistake, device):
     """A distance is the same from either side, so each mistake is planted in the oracle."""

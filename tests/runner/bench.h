@@ -4,12 +4,10 @@
 
 #include <deque>
 
-#include "backend/cpu/cpu_device.h"
-#include "backend/cuda/cuda_module.h"
-#include "backend/reference/reference_device.h"
 #include "runner/echoing_weights.h"
 #include "runner/runner.h"
 #include "scheduler/scheduler.h"
+#include "support/devices.h"
 
 namespace shoal {
 
@@ -27,22 +25,6 @@ inline constexpr const char* kGrouped =
     R"({"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64})";
 inline constexpr const char* kSparse =
     R"({"model_type": "deepseek_v32", "index_n_heads": 8, "index_head_dim": 128, "index_topk": 32})";
-
-inline std::unique_ptr<Device> open_device(const std::string& name, int threads = 1) {
-  if (name == "reference") return make_reference_device();
-  if (name == "cpu") return make_cpu_device({.threads = threads});
-  return open_cuda_device(cuda_module_path(), 0);
-}
-
-inline std::optional<std::string> why_unavailable(const std::string& device) {
-  try {
-    open_device(device);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kUnavailable) throw;
-    return error.what();
-  }
-  return std::nullopt;
-}
 
 inline Scheduler scheduler_for(const Plan& plan) {
   return Scheduler({.pages = plan.kv_pages,

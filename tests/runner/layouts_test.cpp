@@ -97,30 +97,33 @@ INSTANTIATE_TEST_SUITE_P(Ranks, EveryLayout,
                                std::get<2>(info.param) ? "_HalvedAndMoving" : "");
                          });
 
-TEST(Deterministic, LayoutsThatSplitNoSumGiveOneRanksBits) {
+class Deterministic : public testing::TestWithParam<std::string> {};
+
+TEST_P(Deterministic, LayoutsThatSplitNoSumGiveOneRanksBits) {
   const Load load = uneven_load(kUneven, 170);
-  for (const char* device : {"reference", "cpu"}) {
-    const Setting setting{.device = device, .deterministic = true};
-    const Logprobs2d expected = Replica(setting, {}).run(load);
-    for (const LayoutOptions& layout : every_layout(8)) {
-      if (!splits_no_sum(layout)) continue;
-      Setting varied = setting;
-      varied.restless = layout.redundant_experts > 0;
-      EXPECT_TRUE(Replica(varied, layout).run(load) == expected) << device << name_of(layout);
-    }
+  const Setting setting{.device = GetParam(), .deterministic = true};
+  const Logprobs2d expected = Replica(setting, {}).run(load);
+  for (const LayoutOptions& layout : every_layout(8)) {
+    if (!splits_no_sum(layout)) continue;
+    Setting varied = setting;
+    varied.restless = layout.redundant_experts > 0;
+    EXPECT_TRUE(Replica(varied, layout).run(load) == expected) << name_of(layout);
   }
 }
 
-TEST(Deterministic, EveryLayoutGivesARequestTheSameBitsInAnyBatchAndGroup) {
+TEST_P(Deterministic, EveryLayoutGivesARequestTheSameBitsInAnyBatchAndGroup) {
   const Load crowd = uneven_load({0, 0, 7, 0, 3, 0, 0, 9}, 20);
   Load alone(8);
   alone.back() = crowd[1];
   for (const LayoutOptions& layout : every_layout(4)) {
     if (layout.redundant_experts > 0) continue;
-    Replica replica({.device = "cpu", .deterministic = true}, layout);
+    Replica replica({.device = GetParam(), .deterministic = true}, layout);
     EXPECT_TRUE(replica.run(crowd)[0] == replica.run(alone)[0]) << name_of(layout);
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(, Deterministic, testing::ValuesIn(cpu_backends_and({"reference"})),
+                         [](const auto& info) { return info.param; });
 
 TEST(Layouts, EveryOneDraftsWhatOneRankDraftsAndGivesTheSameOutput) {
   Load load = uneven_load({0, 1, 2, 0, 0, 0, 0, 9}, 150);

@@ -54,7 +54,8 @@ TEST_P(Speculation, ChangesNoBitInOrOutOfGraphs) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Devices, Speculation,
-                         testing::Combine(testing::Values("reference", "cpu", "cuda"),
+                         testing::Combine(testing::ValuesIn(cpu_backends_and({"reference",
+                                                                              "cuda"})),
                                           testing::Values("ngram", "mtp", "sparse_mtp")),
                          [](const testing::TestParamInfo<Case>& info) {
                            return std::get<0>(info.param) + "_" + std::get<1>(info.param);

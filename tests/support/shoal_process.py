@@ -124,10 +124,14 @@ class Listener(Client):
 
 
 class Server(Listener):
-    """`shoal serve` on a free loopback port, ready when the constructor returns."""
+    """`shoal serve` on a free loopback port, ready when the constructor returns. A device such as
+    "cpu_avx2" also names an instruction set."""
 
     def __init__(self, model, *flags, device="cpu", program=PROGRAM, wrapper=(), **options):
         command = [*wrapper, program, "serve", "--model-path", model, "--port", 0]
+        device, _, instruction_set = device.partition("_")
+        if instruction_set:
+            command += ["--cpu-instruction-set", instruction_set]
         super().__init__([*command, "--device", device, *flags], **options)
 
 

@@ -1,0 +1,43 @@
+#pragma once
+
+// Back ends by name: "reference", "cuda", "cpu", or "cpu_" and an instruction set.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/cpu/cpu_device.h"
+#include "backend/cuda/cuda_module.h"
+#include "backend/reference/reference_device.h"
+#include "base/error.h"
+
+namespace shoal {
+
+inline constexpr std::string_view kCpuPrefix = "cpu_";
+
+inline std::unique_ptr<Device> open_device(const std::string& name, int threads = 1) {
+  if (name == "reference") return make_reference_device();
+  if (name == "cuda") return open_cuda_device(cuda_module_path(), 0);
+  if (name == "cpu") return make_cpu_device({.threads = threads});
+  return make_cpu_device({threads, name.substr(kCpuPrefix.size())});
+}
+
+inline std::optional<std::string> why_unavailable(const std::string& name) {
+  try {
+    open_device(name);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnavailable) throw;
+    return error.what();
+  }
+  return std::nullopt;
+}
+
+// `others`, then the CPU back end on each instruction set that this machine has.
+inline std::vector<std::string> cpu_backends_and(std::vector<std::string> others) {
+  for (const std::string& set : cpu_instruction_sets()) {
+    others.push_back(std::string(kCpuPrefix) + set);
+  }
+  return others;
+}
+
+}  // namespace shoal
