@@ -1,9 +1,9 @@
 #include "bench/metered_device.h"
 
 #include <algorithm>
-#include <chrono>
 #include <span>
 
+#include "bench/timing.h"
 #include "ops/cpu_layout.h"
 #include "ops/forwarding_device.h"
 
@@ -115,9 +115,7 @@ class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
  private:
   template <class Op>
   void record(std::string_view name, const Op& op, Usage usage = {}) {
-    const auto start = std::chrono::steady_clock::now();
-    forward(op);
-    usage.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    usage.seconds = seconds_of([&] { forward(op); });
     meter_.by_op[name] += usage;
   }
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <random>
 
 #include "bench/timing.h"
@@ -45,17 +44,16 @@ class SteadyLoad {
     std::vector<Submit> arrivals;
     for (int64_t i = scheduler_.load().waiting; i < queued_; ++i) arrivals.push_back(arrival());
 
-    const auto start = std::chrono::steady_clock::now();
-    Effects effects;
-    for (Submit& submit : arrivals) scheduler_.apply(std::move(submit), effects);
-    const StepPlan plan = scheduler_.plan().value();
-    StepResult result{.id = plan.id};
-    for (const StepRow& row : plan.rows) {
-      result.rows.push_back({.tokens = std::vector<TokenId>(row.samples ? 1 : 0)});
-    }
-    scheduler_.apply(std::move(result), effects);
-    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-        .count();
+    return 1e6 * bench::seconds_of([&] {
+             Effects effects;
+             for (Submit& submit : arrivals) scheduler_.apply(std::move(submit), effects);
+             const StepPlan plan = scheduler_.plan().value();
+             StepResult result{.id = plan.id};
+             for (const StepRow& row : plan.rows) {
+               result.rows.push_back({.tokens = std::vector<TokenId>(row.samples ? 1 : 0)});
+             }
+             scheduler_.apply(std::move(result), effects);
+           });
   }
 
  private:

@@ -28,9 +28,7 @@ struct EvenBatch {
 
   Workload workload(int64_t heads) const {
     return {.max_tokens = rows(),
-            .max_sequences = sequences,
             .max_length = keys,
-            .page_size = kPageSize,
             .mla = MlaWorkload{
                 {heads, kLatent, kHeadWidth, kHeadWidth, WeightFormat::kBlockFp8}, kRope, rows()}};
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -92,6 +93,7 @@ struct ModelConfig {
   Quantization quantization;
   std::vector<TokenId> eos_tokens;
 
+  bool has_dense_layers() const { return !moe || std::ranges::count(moe->in_layer, false) > 0; }
   // MTP layers follow the last layer. They have experts, or an indexer, if any layer does.
   bool has_experts(int64_t layer) const { return moe && (layer >= layers || moe->in_layer[layer]); }
   bool has_indexer(int64_t layer) const {

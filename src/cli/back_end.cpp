@@ -16,9 +16,7 @@ namespace shoal {
 namespace {
 
 BackEnd local_gpu(int ordinal) {
-  const std::filesystem::path module =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() /
-      "lib/libshoal_cuda.so";
+  const std::filesystem::path module = cuda_module_path();
   BackEnd gpu = imagined_gpu(cuda_memory(module, ordinal).free_bytes);
   gpu.open = [module, ordinal] { return open_cuda_device(module, ordinal); };
   gpu.connect = [module](Device& device, Bootstrap& bootstrap, int64_t group_ranks) {

@@ -6,11 +6,11 @@
 #include <csignal>
 #include <iostream>
 
+#include "base/trim.h"
 #include "cli/invocation.h"
 #include "cli/tool_commands.h"
 #include "client/chat_session.h"
 #include "client/remote_server.h"
-#include "reply/scanner.h"
 #include "text/unicode.h"
 
 namespace shoal {
@@ -103,7 +103,7 @@ std::optional<std::string> read_message(bool interactive) {
        interactive && poll(&input, 1, kPasteMilliseconds) > 0 && std::getline(std::cin, line);) {
     message += "\n" + line;
   }
-  return std::string(trim_blanks(message));
+  return std::string(trimmed(message));
 }
 
 client::ChatSession open_session(const Arguments& arguments) {

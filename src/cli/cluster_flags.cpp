@@ -51,7 +51,7 @@ ExpertOptions read_experts(const Arguments& arguments) {
           arguments.has("enable-two-batch-overlap") ? std::optional(least) : std::nullopt};
 }
 
-BalancingOptions read_balancing(const Arguments& arguments) {
+balance::Algorithm read_balancing_algorithm(const Arguments& arguments) {
   using enum balance::Algorithm;
   // The _vec ones are SGLang's faster forms of the same.
   const std::string name =
@@ -59,10 +59,13 @@ BalancingOptions read_balancing(const Arguments& arguments) {
           .choice("eplb-algorithm", {"auto", "deepseek", "deepseek_hierarchical", "deepseek_vec",
                                      "deepseek_vec_hierarchical"})
           .value_or("auto");
+  if (name == "auto") return kAuto;
+  return name.ends_with("hierarchical") ? kHierarchical : kGlobal;
+}
+
+BalancingOptions read_balancing(const Arguments& arguments) {
   BalancingOptions options;
-  options.algorithm = name == "auto"                   ? kAuto
-                      : name.ends_with("hierarchical") ? kHierarchical
-                                                       : kGlobal;
+  options.algorithm = read_balancing_algorithm(arguments);
   options.period = arguments.integer("eplb-rebalance-num-iterations", 1, INT64_MAX).value_or(1000);
   options.layers_per_step =
       arguments.integer("eplb-rebalance-layers-per-chunk", 1, INT32_MAX).value_or(4);

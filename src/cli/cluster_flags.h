@@ -34,6 +34,7 @@ struct TransferOptions {
 
 ClusterOptions read_cluster(const Arguments& arguments, const PlanOptions& plan);
 ExpertOptions read_experts(const Arguments& arguments);
+balance::Algorithm read_balancing_algorithm(const Arguments& arguments);
 BalancingOptions read_balancing(const Arguments& arguments);
 TransferOptions read_transfer(const Arguments& arguments, std::vector<std::string>& notes);
 

@@ -6,6 +6,7 @@
 #include "balance/record.h"
 #include "base/error.h"
 #include "base/output_file.h"
+#include "cli/cluster_flags.h"
 #include "cli/tool_commands.h"
 
 namespace shoal {
@@ -36,14 +37,6 @@ Topology asked_topology(const Arguments& arguments, const Record& record) {
                           size("nnodes", record.nodes), size("groups", record.groups)};
   balance::check_topology(topology, experts);
   return topology;
-}
-
-Algorithm asked_algorithm(const Arguments& arguments) {
-  const std::string name =
-      arguments.choice("eplb-algorithm", {"auto", "deepseek", "deepseek_hierarchical"})
-          .value_or("auto");
-  if (name == "auto") return Algorithm::kAuto;
-  return name == "deepseek" ? Algorithm::kGlobal : Algorithm::kHierarchical;
 }
 
 std::vector<LayerLoad> compare(const Record& record, const Topology& topology,
@@ -100,7 +93,8 @@ void run_experts(const Arguments& arguments) {
                   "send requests between /start_expert_distribution_record and the dump");
   }
   const Topology topology = asked_topology(arguments, record);
-  const std::vector<LayerLoad> layers = compare(record, topology, asked_algorithm(arguments));
+  const std::vector<LayerLoad> layers =
+      compare(record, topology, read_balancing_algorithm(arguments));
 
   const std::string title =
       fmt::format("{} layers of {} experts, balanced for {} slots on {} ranks", layers.size(),

@@ -57,7 +57,6 @@ Peers::Peers(const Plan& plan, Device& device, Fabric* fabric)
 void Peers::probe(std::byte* memory, int64_t room) {
   const int64_t ranks = plan_.layout.ranks;
   const int64_t rank = plan_.layout.rank;
-  const std::unique_ptr<Fence> done = device_.make_fence();
   for (const int64_t wanted : {int64_t{1}, kLargeProbeBytes}) {
     const int64_t bytes = std::min(wanted, room / (2 * ranks));
     std::vector<Parcel> parcels;
@@ -70,8 +69,7 @@ void Peers::probe(std::byte* memory, int64_t room) {
     device_.upload(memory, sent.data(), std::ssize(sent));
     fabric_->all_to_all(memory, parcels, memory + sent.size(), parcels);
     device_.download(received.data(), memory + sent.size(), std::ssize(sent));
-    done->record();
-    done->wait();
+    wait_for(device_);
     for (int64_t peer = 0; peer < ranks; ++peer) {
       const auto parcel = std::span(received).subspan(peer * bytes, bytes);
       if (std::ranges::count(parcel, probe_mark(peer, rank)) == bytes) continue;

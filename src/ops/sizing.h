@@ -41,10 +41,8 @@ struct MoeWorkload {
 // The largest calls that a back end will get.
 struct Workload {
   int64_t max_tokens = 0;
-  int64_t max_sequences = 0;
   int64_t max_length = 0;
   int64_t max_logit_rows = 0;
-  int64_t page_size = 0;
   int64_t hidden = 0;
   int64_t vocab = 0;
   // Each shape given to Linear with up to max_tokens rows. The output head is not among them, and

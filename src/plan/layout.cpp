@@ -137,8 +137,7 @@ std::vector<Flaw> find_flaws(const ModelConfig& model, const LayoutOptions& opti
   check_attention(model, options, layout, flaws);
   check_experts(model, options, layout, flaws);
 
-  const bool has_dense = !model.moe || std::ranges::count(model.moe->in_layer, false) > 0;
-  if (has_dense && !splits(model, model.dense_width, layout.dense_tp)) {
+  if (model.has_dense_layers() && !splits(model, model.dense_width, layout.dense_tp)) {
     flaws.push_back(
         {.cause = uneven(model, "the dense layers' width", model.dense_width, layout.dense_tp),
          .other_remedy = "add --moe-dense-tp-size 1"});

@@ -58,10 +58,8 @@ Workload workload_of(const Plan& plan, const PlanOptions& options, const ModelWe
   const ModelConfig& model = plan.model;
   const StepLimits& limits = plan.limits;
   Workload work{.max_tokens = limits.tokens,
-                .max_sequences = limits.sequences,
                 .max_length = limits.context_length,
                 .max_logit_rows = limits.logit_rows,
-                .page_size = limits.page_size,
                 .hidden = model.hidden,
                 .vocab = model.vocab,
                 .fp8_cache = options.fp8_kv,

@@ -5,11 +5,6 @@
 
 namespace shoal {
 
-std::string_view trim_blanks(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
-
 void Scanner::push(std::string_view text) {
   buffer_.erase(0, std::exchange(offset_, 0));
   buffer_ += text;

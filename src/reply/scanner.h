@@ -8,8 +8,6 @@ namespace shoal {
 
 inline constexpr std::string_view kBlanks = " \t\r\n";
 
-std::string_view trim_blanks(std::string_view text);
-
 // Finds markers in text that arrives in pieces. It never decides before it could be sure, so its
 // readers see the same text and markers wherever the cuts fall.
 class Scanner {

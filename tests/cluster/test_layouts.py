@@ -23,9 +23,10 @@ OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens 1"
 REBALANCE = "--enable-eplb --eplb-rebalance-num-iterations 2"
 WHOLE_SUMS = "--tp 4 --dp 4 --enable-dp-attention --moe-dense-tp-size 1"
 
-REPORT_1 = "--tp 8 --ep-size 8 --moe-dense-tp-size 1 --enable-dp-attention --dp-size 8 "
-REPORT_1 += "--trust-remote-code --enable-torch-compile --disable-cuda-graph "
-REPORT_2 = (
+# The flags of two public SGLang bug reports: one of wrong answers, and one of a crash.
+WRONG_ANSWERS = "--tp 8 --ep-size 8 --moe-dense-tp-size 1 --enable-dp-attention --dp-size 8 "
+WRONG_ANSWERS += "--trust-remote-code --enable-torch-compile --disable-cuda-graph "
+LONG_PROMPT_CRASH = (
     "--trust-remote-code --tp 8 --dp 2 --enable-dp-attention --mem-fraction-static 0.7 "
     "--chunked-prefill-size 65536 --max-prefill-tokens 32768 --dist-init-addr 127.0.0.1:5000 "
     "--nnodes 1 --node-rank 0 --attention-backend flashinfer --disable-radix-cache "
@@ -113,10 +114,10 @@ def test_two_hosts_agree_with_transformers_over_tcp(checkpoint, two_hosts, flags
 
 @pytest.mark.parametrize(
     "flags",
-    [REPORT_1 + "--enable-ep-moe", REPORT_1 + "--enable-deepep-moe --deepep-mode normal"],
+    [WRONG_ANSWERS + "--enable-ep-moe", WRONG_ANSWERS + "--enable-deepep-moe --deepep-mode normal"],
     ids=["ep-moe", "deepep"],
 )
-def test_with_report_1s_flags_1400_requests_at_once_get_one_ranks_solo_bits(checkpoint, flags):
+def test_with_reported_flags_1400_requests_at_once_get_one_ranks_solo_bits(checkpoint, flags):
     common = [checkpoint("v3").folder, "--skip-tokenizer-init", "--enable-deterministic-inference"]
     draw = random.Random(1)
     prompts = [[draw.randrange(509) for _ in range(draw.randint(1, 24))] for _ in range(1400)]
@@ -132,7 +133,7 @@ def test_with_report_1s_flags_1400_requests_at_once_get_one_ranks_solo_bits(chec
         assert answers(eight_ranks, prompts) == alone
 
 
-def test_with_report_2s_flags_four_long_prompts_agree_with_one_rank(checkpoint):
+def test_with_reported_flags_four_long_prompts_agree_with_one_rank(checkpoint):
     draw = random.Random(2)
     prompts = [[draw.randrange(509) for _ in range(3000)] for _ in range(4)]
 
@@ -142,7 +143,7 @@ def test_with_report_2s_flags_four_long_prompts_agree_with_one_rank(checkpoint):
             replies = server.generate(prompts, {"max_new_tokens": 0}, **fields)
         return [logprobs for _, logprobs in scores(replies)]
 
-    for many, one in zip(last_logprobs(*REPORT_2.split()), last_logprobs(), strict=True):
+    for many, one in zip(last_logprobs(*LONG_PROMPT_CRASH.split()), last_logprobs(), strict=True):
         errors = sorted(abs(a - b) for a, b in zip(many, one, strict=True))
         assert errors[len(errors) // 2] < 0.05
 

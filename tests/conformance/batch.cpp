@@ -38,7 +38,6 @@ int64_t Batch::slot(int64_t sequence, int64_t position) const {
 Workload Batch::workload() const {
   Workload workload = workload_of(rows());
   workload.max_length = std::ranges::max(sequences, {}, &Sequence::length).length;
-  workload.page_size = page_size;
   return workload;
 }
 

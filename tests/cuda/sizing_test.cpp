@@ -14,10 +14,8 @@ constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
 
 Workload deepseek_r1() {
   return {.max_tokens = 16384,
-          .max_sequences = 512,
           .max_length = 163840,
           .max_logit_rows = 512,
-          .page_size = 64,
           .hidden = 7168,
           .vocab = 129280,
           .matrices = {{{1536, 576}, 7168, kFp8}, {{24576}, 1536, kFp8}, {{7168}, 16384, kFp8}},
