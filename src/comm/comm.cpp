@@ -160,27 +160,30 @@ void Comm::start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
   }
   const RoundBuffers& buffers = wiring_.round;
   const int64_t ranks = layout().ranks;
-  const int64_t capacity = tile.most_on_any_rank * choices_per_rank(layout(), slots.shape[1]);
+  const MessageFormat& format = buffers.format;
+  const int64_t capacity = tile.most_on_any_rank;
   const int64_t row_bytes = row_bytes_of(tile.out);
   round_ = {.outgoing = buffers.outgoing,
             .sent = buffers.sent,
-            .inbox = {buffers.inbox.data, {ranks, capacity, buffers.format.bytes()}},
+            .inbox = {buffers.inbox.data, {ranks, capacity, format.bytes()}},
             .received = buffers.received,
-            .results = {buffers.results.data, {ranks, capacity, row_bytes}},
-            .returned = {buffers.returned.data, {buffers.outgoing.shape[0], row_bytes}},
+            .results = {buffers.results.data, {ranks, capacity * format.choices, row_bytes}},
+            .returned = {buffers.returned.data, {buffers.places.elements(), row_bytes}},
             .overlaps = wiring_.overlaps};
   wiring_.ops.run(PackMessages{tile.in, slots, static_cast<int32_t>(layout().experts_per_rank),
-                               buffers.format, round_.outgoing, round_.sent,
+                               format, round_.outgoing, round_.sent,
+                               buffers.message_places.rows(0, tile.count()),
                                buffers.places.rows(0, tile.count())});
   wiring_.link->start_dispatch(round_);
 
-  const MessageFormat& format = buffers.format;
   const int64_t messages = ranks * capacity;
+  const int64_t choices = messages * format.choices;
   const Activations<2> values(
       buffers.inbox.data, format.type,
       Extents<2>{{messages, format.hidden}, {format.bytes() / size_of(format.type), 1}});
-  work_ = {.slots = {buffers.inbox_slots.data, {messages, 1}},
-           .out = buffers.results.rows(0, messages)};
+  work_ = {.slots = {buffers.inbox_slots.data, {choices, 1}},
+           .out = buffers.results.rows(0, choices),
+           .in_rows = buffers.inbox_rows.rows(0, choices)};
   if (format.type == DType::kFp8) {
     work_.rounded = {values.as<Fp8>(), buffers.inbox_scales.rows(0, messages)};
   } else {
@@ -191,11 +194,12 @@ void Comm::start_dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
 ExpertWork Comm::wait_dispatch(View<int32_t, 1> slot_tokens) {
   if (dispatches()) {
     const RoundBuffers& buffers = wiring_.round;
-    const int64_t messages = work_.slots.shape[0];
+    const int64_t choices = work_.slots.shape[0];
     wiring_.link->wait_dispatch();
     wiring_.ops.run(OpenMessages{round_.inbox, round_.received, buffers.format,
-                                 buffers.inbox_slots.rows(0, messages),
-                                 buffers.inbox_scales.rows(0, messages)});
+                                 buffers.inbox_slots.rows(0, choices),
+                                 buffers.inbox_rows.rows(0, choices),
+                                 buffers.inbox_scales.rows(0, choices / buffers.format.choices)});
   }
   if (slot_tokens.data != nullptr) {
     wiring_.ops.run(

@@ -37,6 +37,7 @@ struct ExpertWork {
   RoundedRows rounded;
   View<const int32_t, 2> slots;
   Activations<3> out;
+  View<const int32_t, 1> in_rows;
 };
 
 // What Combine reads.

@@ -3,7 +3,7 @@
 namespace shoal {
 namespace {
 
-constexpr int64_t kCountBytes = sizeof(int32_t);
+constexpr int64_t kCountBytes = sizeof(RoundCount);
 
 }  // namespace
 
@@ -12,7 +12,7 @@ CountedLink::CountedLink(Fabric& fabric, Device& device, int64_t ranks)
       device_(device),
       counted_(device.make_fence()),
       staging_(device.allocate_staging(2 * ranks * kCountBytes)),
-      sent_(reinterpret_cast<int32_t*>(staging_.get()), ranks),
+      sent_(reinterpret_cast<RoundCount*>(staging_.get()), ranks),
       received_(sent_.data() + ranks, ranks) {
   for (int64_t rank = 0; rank < ranks; ++rank) {
     one_count_each_.push_back({rank * kCountBytes, kCountBytes});
@@ -42,31 +42,33 @@ void CountedLink::start_dispatch(const ExpertRound& round) {
   if (!device_.is_host()) trade_counts(round);
   start(round, [this, round] {
     if (device_.is_host()) trade_counts(round);
-    fabric_.all_to_all(round.outgoing.data, at_home(round.outgoing), round.inbox.data,
-                       at_experts(round.inbox));
+    fabric_.all_to_all(round.outgoing.data, at_home(round.outgoing, &RoundCount::messages),
+                       round.inbox.data, at_experts(round.inbox, &RoundCount::messages));
   });
 }
 
 void CountedLink::start_return(const ExpertRound& round) {
   start(round, [this, round] {
-    fabric_.all_to_all(round.results.data, at_experts(round.results), round.returned.data,
-                       at_home(round.returned));
+    fabric_.all_to_all(round.results.data, at_experts(round.results, &RoundCount::choices),
+                       round.returned.data, at_home(round.returned, &RoundCount::choices));
   });
 }
 
-std::vector<Parcel> CountedLink::at_home(const View<std::byte, 2>& rows) const {
+std::vector<Parcel> CountedLink::at_home(const View<std::byte, 2>& rows, Kind kind) const {
   std::vector<Parcel> parcels;
   int64_t first = 0;
-  for (const int64_t count : sent_) {
+  for (const RoundCount& counts : sent_) {
+    const int64_t count = counts.*kind;
     parcels.push_back({first * rows.stride[0], count * rows.stride[0]});
     first += count;
   }
   return parcels;
 }
 
-std::vector<Parcel> CountedLink::at_experts(const View<std::byte, 3>& rows) const {
+std::vector<Parcel> CountedLink::at_experts(const View<std::byte, 3>& rows, Kind kind) const {
   std::vector<Parcel> parcels;
-  for (const int64_t count : received_) {
+  for (const RoundCount& counts : received_) {
+    const int64_t count = counts.*kind;
     SHOAL_CHECK(count >= 0 && count <= rows.shape[1], "rank {} sends {} rows, and {} fit",
                 parcels.size(), count, rows.shape[1]);
     parcels.push_back({std::ssize(parcels) * rows.stride[0], count * rows.stride[1]});

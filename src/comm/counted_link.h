@@ -15,18 +15,20 @@ class CountedLink final : public ExpertLink {
   void wait_return() override { wait_(); }
 
  private:
+  using Kind = int32_t RoundCount::*;
+
   void trade_counts(const ExpertRound& round);
   void start(const ExpertRound& round, const std::function<void()>& calls);
-  std::vector<Parcel> at_home(const View<std::byte, 2>& rows) const;
-  std::vector<Parcel> at_experts(const View<std::byte, 3>& rows) const;
+  std::vector<Parcel> at_home(const View<std::byte, 2>& rows, Kind kind) const;
+  std::vector<Parcel> at_experts(const View<std::byte, 3>& rows, Kind kind) const;
 
   Fabric& fabric_;
   Device& device_;
   std::unique_ptr<Fence> counted_;
   std::vector<Parcel> one_count_each_;
   Buffer staging_;
-  std::span<int32_t> sent_;
-  std::span<int32_t> received_;
+  std::span<RoundCount> sent_;
+  std::span<RoundCount> received_;
   std::function<void()> wait_;
 };
 

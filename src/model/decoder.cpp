@@ -116,8 +116,8 @@ void Decoder::route(int64_t layer, const Ffns* shared, const FfnTile& tile,
 void Decoder::run_experts(int64_t layer, const Pass& pass) const {
   const ExpertWork work = pass.comm.wait_dispatch(pass.tables.slot_tokens[layer]);
   const auto first_slot = static_cast<int32_t>(pass.comm.layout().slots().first);
-  pass.ops.run(
-      RunExperts{work.in, work.slots, experts_of(layer), first_slot, work.out, work.rounded});
+  pass.ops.run(RunExperts{work.in, work.slots, experts_of(layer), first_slot, work.out,
+                          work.rounded, work.in_rows});
   pass.comm.start_return();
 }
 

@@ -37,13 +37,13 @@ struct Parcel {
 
 // One trip of tokens to their experts and back. Only the device knows the counts.
 struct ExpertRound {
-  View<std::byte, 2> outgoing;  // [choices, message]: grouped by destination, with no gaps
-  View<int32_t, 1> sent;        // [ranks]
-  View<std::byte, 3> inbox;     // [ranks, capacity, message]
-  View<int32_t, 1> received;    // [ranks]
-  View<std::byte, 3> results;   // [ranks, capacity, row]: one for each message in the inbox
-  View<std::byte, 2> returned;  // [choices, row]: one for each outgoing message
-  bool overlaps = false;        // Another half-batch has work to do meanwhile.
+  View<std::byte, 2> outgoing;   // [messages, message]: grouped by destination, with no gaps
+  View<RoundCount, 1> sent;      // [ranks]
+  View<std::byte, 3> inbox;      // [ranks, messages, message]
+  View<RoundCount, 1> received;  // [ranks]
+  View<std::byte, 3> results;    // [ranks, choices, row]: one for each choice in the inbox
+  View<std::byte, 2> returned;   // [choices, row]: one for each outgoing choice
+  bool overlaps = false;         // Another half-batch has work to do meanwhile.
 };
 
 // Moves a round's live rows alone. Work between a start and its wait overlaps the transfer.

@@ -5,8 +5,8 @@
 #include <functional>
 #include <numeric>
 #include <span>
-
-#include "ops/moe_ops.h"
+#include <utility>
+#include <vector>
 
 namespace shoal {
 
@@ -32,32 +32,41 @@ void HostExchangeOps::run(const JoinColumns& op) {
   }
 }
 
-// A counting sort, in which `counts` holds each rank's next free place for a while.
 void HostExchangeOps::run(const PackMessages& op) {
-  const std::span slots(op.slots.data, op.slots.elements());
   const std::span counts(op.counts.data, op.counts.shape[0]);
-  std::ranges::fill(counts, 0);
-  for (const int32_t slot : slots) {
-    if (slot != kNoSlot) ++counts[slot / op.slots_per_rank];
+  std::ranges::fill(counts, RoundCount{});
+  for (int64_t choice = 0; choice < op.slots.elements(); ++choice) {
+    op.message_places.data[choice] = kNoMessage;
+    if (const int32_t led = op.choices_led_by(choice); led > 0) {
+      RoundCount& count = counts[op.rank_of(choice)];
+      op.message_places.data[choice] = count.messages++;
+      op.places.data[choice] = std::exchange(count.choices, count.choices + led);
+    }
   }
-  std::exclusive_scan(counts.begin(), counts.end(), counts.begin(), 0);
-  for (int64_t choice = 0; choice < std::ssize(slots); ++choice) {
-    if (slots[choice] == kNoSlot) continue;
-    op.places.data[choice] = counts[slots[choice] / op.slots_per_rank]++;
-    std::byte* message = op.messages[op.places.data[choice]].data;
+
+  std::vector<RoundCount> before(counts.size());
+  std::exclusive_scan(counts.begin(), counts.end(), before.begin(), RoundCount{},
+                      [](RoundCount a, RoundCount b) {
+                        return RoundCount{a.messages + b.messages, a.choices + b.choices};
+                      });
+  for (int64_t choice = 0; choice < op.slots.elements(); ++choice) {
+    int32_t& place = op.message_places.data[choice];
+    if (place == kNoMessage) continue;
+    const RoundCount lower = before[op.rank_of(choice)];
+    place += lower.messages;
+    std::byte* message = op.messages[place].data;
     std::memcpy(message, op.in.as<float>()[choice / op.slots.shape[1]].data,
                 op.format.hidden * sizeof(float));
-    std::memcpy(message + op.format.slot_offset(), &slots[choice], sizeof(int32_t));
+    op.write_address(choice, lower.choices, op.places.data[choice],
+                     reinterpret_cast<int32_t*>(message + op.format.address_offset()));
   }
-  std::adjacent_difference(counts.begin(), counts.end(), counts.begin());
 }
 
 void HostExchangeOps::run(const OpenMessages& op) {
-  std::fill_n(op.slots.data, op.slots.shape[0], kNoSlot);
-  for (int64_t rank = 0; rank < op.counts.shape[0]; ++rank) {
-    for (int64_t i = 0; i < op.counts[rank]; ++i) {
-      std::memcpy(&op.slots[rank * op.inbox.shape[1] + i],
-                  op.inbox[rank][i].data + op.format.slot_offset(), sizeof(int32_t));
+  for (int64_t row = 0; row < op.inbox.shape[0] * op.inbox.shape[1]; ++row) {
+    const std::byte* address = op.inbox.data + row * op.format.bytes() + op.format.address_offset();
+    for (int64_t i = 0; i < op.format.choices; ++i) {
+      op.open(row, i, reinterpret_cast<const int32_t*>(address));
     }
   }
 }

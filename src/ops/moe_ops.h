@@ -43,8 +43,8 @@ struct Route {
   }
 };
 
-// out[t, k] = FFN[slots[t, k] - first_slot](in[t]), unweighted. Where this rank does not hold
-// that slot, or it is kNoSlot, the row is left as it was.
+// out[t, k] = FFN[slots[t, k] - first_slot](in[row_of(t)]), unweighted. Where this rank does not
+// hold that slot, or it is kNoSlot, the row is left as it was.
 struct RunExperts {
   ConstActivations<2> in;        // [tokens, hidden]
   View<const int32_t, 2> slots;  // [tokens, top_k], dense
@@ -52,6 +52,11 @@ struct RunExperts {
   int32_t first_slot = 0;
   Activations<3> out;   // [tokens, top_k, hidden], dense
   RoundedRows rounded;  // Rows that were dispatched in FP8 come as these alone, and `in` is null.
+  View<const int32_t, 1> in_rows;  // [tokens] or null: each one's row of `in`, if they share rows
+
+  constexpr int64_t row_of(int64_t token) const {
+    return in_rows.data != nullptr ? in_rows[token] : token;
+  }
 };
 
 // Sums each token's weighted rows in top-k order, in FP32, then adds the shared expert's.

@@ -9,10 +9,9 @@ void declare_sums(const Plan& plan, DType type, const Allocate& allocate,
                   ExchangeBuffers& buffers) {
   const Layout& layout = plan.layout;
   const auto& moe = plan.model.moe;
-  const bool has_dense = !moe || std::ranges::count(moe->in_layer, false) > 0;
   const bool gathers =
-      layout.attention_groups > 1 &&
-      ((has_dense && layout.dense_tp > 1) || (moe && layout.exchange == ExpertExchange::kGather));
+      layout.attention_groups > 1 && ((plan.model.has_dense_layers() && layout.dense_tp > 1) ||
+                                      (moe && layout.exchange == ExpertExchange::kGather));
   if (!gathers && layout.attention_tp == 1) return;
   const int64_t share = ceil_div(plan.limits.tokens, layout.attention_tp);
   const int64_t rows =
@@ -69,14 +68,19 @@ RoundBuffers declare_round(const Plan& plan, const Sizing& sizing, const Allocat
   const int64_t tokens = plan.limits.round_tokens();
   const DType type = sizing.activation_type();
   const bool fp8 = moe.experts.format == WeightFormat::kBlockFp8 && sizing.quantizes_activations();
-  const MessageFormat& format = buffers.format = {hidden, fp8 ? DType::kFp8 : type};
+  const MessageFormat& format =
+      buffers.format = {hidden, fp8 ? DType::kFp8 : type, choices_per_rank(plan.layout, moe.top_k)};
+  const int64_t arriving = plan.layout.ranks * tokens;
   place(buffers.sent, allocate, {plan.layout.ranks});
   place(buffers.received, allocate, {plan.layout.ranks});
-  place(buffers.outgoing, allocate, {tokens * moe.top_k, format.bytes()});
+  place(buffers.outgoing, allocate,
+        {tokens * std::min(moe.top_k, plan.layout.ranks), format.bytes()});
+  place(buffers.message_places, allocate, {tokens, moe.top_k});
   place(buffers.places, allocate, {tokens, moe.top_k});
-  place(buffers.inbox, allocate, {moe.dispatched_rows, format.bytes()});
+  place(buffers.inbox, allocate, {arriving, format.bytes()});
   place(buffers.inbox_slots, allocate, {moe.dispatched_rows});
-  place(buffers.inbox_scales, allocate, {moe.dispatched_rows, format.scales()});
+  place(buffers.inbox_rows, allocate, {moe.dispatched_rows});
+  place(buffers.inbox_scales, allocate, {arriving, format.scales()});
   place(buffers.results, type, allocate, {moe.dispatched_rows, 1, hidden});
   place(buffers.returned, type, allocate, {tokens, moe.top_k, hidden});
   return buffers;

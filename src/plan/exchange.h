@@ -12,12 +12,14 @@ inline constexpr int64_t kRowsSummedEverywhere = 4;
 // One lane's. See ExpertRound.
 struct RoundBuffers {
   MessageFormat format;
-  View<int32_t, 1> sent;
-  View<int32_t, 1> received;
+  View<RoundCount, 1> sent;
+  View<RoundCount, 1> received;
   View<std::byte, 2> outgoing;
+  View<int32_t, 2> message_places;
   View<int32_t, 2> places;
   View<std::byte, 2> inbox;
   View<int32_t, 1> inbox_slots;
+  View<int32_t, 1> inbox_rows;
   View<float, 2> inbox_scales;
   Activations<3> results;
   Activations<3> returned;

@@ -208,6 +208,30 @@ TEST_P(Conformance, ExpertsReplayOnAnotherRouting) {
   }
 }
 
+TEST_P(Conformance, ExpertsReadRowsThatSeveralChoicesShare) {
+  constexpr int64_t kRows = 11;
+  constexpr int64_t kChoices = 40;
+  const FfnShape shape{5, 128, 128, kBf16};
+  expect_like_reference(workload_with(kChoices, shape, 9, 1), [&](Rig& rig) {
+    Random random(9);
+    std::vector<int32_t> slots(kChoices, kNoSlot);
+    std::vector<int32_t> rows(kChoices, std::numeric_limits<int32_t>::max());
+    for (int64_t i = 0; i < kChoices; i += 1 + i % 2) {
+      slots[i] = static_cast<int32_t>(random.below(9));
+      rows[i] = static_cast<int32_t>(random.below(kRows));
+    }
+    const RunExperts op{
+        .in = rig.activations<2>({kRows, shape.hidden}, random.normals(kRows * shape.hidden)),
+        .slots = {rig.list(slots).data, Shape<2>{kChoices, 1}},
+        .weights = rig.random_weights(shape, random),
+        .first_slot = 2,
+        .out = rig.activations<3>({kChoices, 1, shape.hidden}, {}, Strides::kDense),
+        .in_rows = rig.list(rows)};
+    rig.run(op);
+    return Results{rig.read("out", op.out, rig.precision().ffn(shape))};
+  });
+}
+
 enum class Shared { kNone, kApart, kInPlace };
 
 Results combine(Rig& rig, const Shape<3>& shape, Shared shared, uint64_t seed) {

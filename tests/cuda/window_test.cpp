@@ -12,16 +12,17 @@ namespace {
 
 constexpr int kRanks = 3;
 constexpr int64_t kCapacity = 30;
+constexpr int32_t kChoices = 2;  // Of each message.
 constexpr int64_t kRowBytes = 16;
 
 // One rank's memory. Each row holds one number, four times.
 struct Rows {
   int32_t outgoing[kRanks * kCapacity][4];
   int32_t inbox[kRanks][kCapacity][4];
-  int32_t results[kRanks][kCapacity][4];
-  int32_t returned[kRanks * kCapacity][4];
-  int32_t sent[4];
-  int32_t received[4];
+  int32_t results[kRanks][kCapacity * kChoices][4];
+  int32_t returned[kRanks * kCapacity * kChoices][4];
+  RoundCount sent[4];
+  RoundCount received[4];
 };
 
 // Streams take turns here, so a wait that would spin on a GPU fails instead.
@@ -58,8 +59,8 @@ struct Rank {
                             {rows.sent, {kRanks}},
                             {bytes(rows.inbox), {kRanks, kCapacity, kRowBytes}},
                             {rows.received, {kRanks}},
-                            {bytes(rows.results), {kRanks, kCapacity, kRowBytes}},
-                            {bytes(rows.returned), {kRanks * kCapacity, kRowBytes}}};
+                            {bytes(rows.results), {kRanks, kCapacity * kChoices, kRowBytes}},
+                            {bytes(rows.returned), {kRanks * kCapacity * kChoices, kRowBytes}}};
     PutAndSignalWindow window(queue, port, port.rank, kRanks, memory.get(), sizeof(Rows));
     graphs = {runtime->capture([&] { window.start_dispatch(round); }),
               runtime->capture([&] { window.wait_dispatch(); }),
@@ -89,19 +90,21 @@ TEST(LowLatencyExchange, OneGraphMovesExactlyTheLiveRowsOfEachRound) {
                                Counts{{{30, 30, 30}, {0, 1, 0}, {7, 0, 0}}}}) {
     for (int from = 0; from < kRanks; ++from) {
       Rows& rows = ranks[from].rows = {};
-      std::ranges::copy(counts[from], rows.sent);
+      for (int to = 0; to < kRanks; ++to)
+        rows.sent[to] = {counts[from][to], kChoices * counts[from][to]};
       for (int i = 0; i < kRanks * kCapacity; ++i)
         std::ranges::fill(rows.outgoing[i], 100 * from + i + 1);
     }
     replay_everywhere(0);
-    // Rank r's expert multiplies by r + 2, and spoils every row that is not live.
+    // Rank r's experts multiply by r + 2, and spoil every row that is not live.
     for (int to = 0; to < kRanks; ++to) {
       Rows& rows = ranks[to].rows;
       for (int from = 0; from < kRanks; ++from) {
-        EXPECT_EQ(rows.received[from], counts[from][to]);
-        for (int i = 0; i < kCapacity; ++i) {
-          const int32_t value = rows.inbox[from][i][3];
-          EXPECT_EQ(value != 0, i < counts[from][to]);
+        EXPECT_EQ(rows.received[from].messages, counts[from][to]);
+        EXPECT_EQ(rows.received[from].choices, kChoices * counts[from][to]);
+        for (int i = 0; i < kCapacity * kChoices; ++i) {
+          const int32_t value = rows.inbox[from][i / kChoices][3];
+          EXPECT_EQ(value != 0, i / kChoices < counts[from][to]);
           std::ranges::fill(rows.results[from][i], value != 0 ? value * (to + 2) : -1);
         }
       }
@@ -112,8 +115,9 @@ TEST(LowLatencyExchange, OneGraphMovesExactlyTheLiveRowsOfEachRound) {
       for (int to = 0; to < kRanks; ++to) factors.insert(factors.end(), counts[from][to], to + 2);
       factors.resize(kRanks * kCapacity);
       const Rows& rows = ranks[from].rows;
-      for (size_t i = 0; i < factors.size(); ++i) {
-        EXPECT_EQ(rows.returned[i][3], rows.outgoing[i][3] * factors[i]) << from << ", " << i;
+      for (size_t i = 0; i < factors.size() * kChoices; ++i) {
+        EXPECT_EQ(rows.returned[i][3], rows.outgoing[i / kChoices][3] * factors[i / kChoices])
+            << from << ", " << i;
       }
     }
   }

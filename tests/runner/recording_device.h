@@ -59,7 +59,7 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
     routed_slots.insert(op.slots.data, op.slots.data + op.slots.elements());
   }
   void watch(const RunExperts& op) {
-    record(op, op.in, op.slots, op.weights, op.first_slot, op.out);
+    record(op, op.in, op.slots, op.weights, op.first_slot, op.out, op.in_rows);
   }
   void watch(const Combine& op) { record(op, op.rows, op.slots, op.weights, op.shared, op.out); }
   void watch(const Sample& op) {

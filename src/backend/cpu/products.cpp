@@ -205,7 +205,7 @@ void CpuOps::run(const RunExperts& op) {
 
   run_ffns(
       context_, *op.weights, ends,
-      [&](int64_t row) { return op.in.as<float>()[choices[row] / top_k].data; },
+      [&](int64_t row) { return op.in.as<float>()[op.row_of(choices[row] / top_k)].data; },
       [&](int64_t row) { return op.out.as<float>().data + choices[row] * hidden; });
 }
 

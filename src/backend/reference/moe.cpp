@@ -88,7 +88,7 @@ void ReferenceOps::run(const RunExperts& op) {
     for (int64_t pick = 0; pick < op.slots.elements(); ++pick) {
       if (op.slots.data[pick] != op.first_slot + expert) continue;
       picks.push_back(pick);
-      const float* row = op.in.as<float>()[pick / top_k].data;
+      const float* row = op.in.as<float>()[op.row_of(pick / top_k)].data;
       rows.insert(rows.end(), row, row + hidden);
     }
     if (picks.empty()) continue;

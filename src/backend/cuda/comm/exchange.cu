@@ -1,7 +1,6 @@
 #include "backend/cuda/comm/exchange.h"
 #include "backend/cuda/kernel/fp8.cuh"
 #include "base/error.h"
-#include "ops/moe_ops.h"
 
 namespace shoal::cuda {
 namespace {
@@ -48,30 +47,40 @@ struct PlaceMessagesKernel {
 
   struct Shared {
     BlockReducer<kThreads> block;
-    int32_t counters[kThreads];
+    RoundCount counts[kThreads];  // Each rank's; and then, the sum over lower ranks.
   };
 
   PackMessages op;
 
-  SHOAL_DEVICE void count_choices(Shared& shared) const {
-    for (int64_t i = thread_index(); i < op.slots.shape[0] * op.slots.shape[1]; i += kThreads) {
-      const int32_t slot = op.slots.data[i];
-      if (slot == kNoSlot) continue;
-      op.places.data[i] = atomic_add(&shared.counters[slot / op.slots_per_rank], 1);
-    }
-  }
-
   SHOAL_DEVICE void run(Shared& shared) const {
     const int rank = thread_index();
-    shared.counters[rank] = 0;
+    const int64_t choices = op.slots.shape[0] * op.slots.shape[1];
+    shared.counts[rank] = {0, 0};
     sync_block();
-    count_choices(shared);
+    for (int64_t choice = thread_index(); choice < choices; choice += kThreads) {
+      op.message_places.data[choice] = kNoMessage;
+      if (const int32_t led = op.choices_led_by(choice); led > 0) {
+        RoundCount& count = shared.counts[op.rank_of(choice)];
+        op.message_places.data[choice] = atomic_add(&count.messages, 1);
+        op.places.data[choice] = atomic_add(&count.choices, led);
+      }
+    }
     sync_block();
-    const int32_t count = shared.counters[rank];
+
+    const RoundCount count = shared.counts[rank];
     if (rank < op.counts.shape[0]) op.counts[rank] = count;
-    shared.counters[rank] = shared.block.scan(count).before;
+    shared.counts[rank].messages = shared.block.scan(count.messages).before;
+    shared.counts[rank].choices = shared.block.scan(count.choices).before;
     sync_block();
-    count_choices(shared);
+    for (int64_t choice = thread_index(); choice < choices; choice += kThreads) {
+      int32_t& place = op.message_places.data[choice];
+      if (place == kNoMessage) continue;
+      const RoundCount lower = shared.counts[op.rank_of(choice)];
+      place += lower.messages;
+      op.write_address(
+          choice, lower.choices, op.places.data[choice],
+          reinterpret_cast<int32_t*>(op.messages[place].data + op.format.address_offset()));
+    }
   }
 };
 
@@ -91,10 +100,9 @@ struct FillMessagesKernel {
     const float scale = run_scale_of(wide.at, power_of_two_scales);
     if (!live) return;
     for (int k = 0; k < op.slots.shape[1]; ++k) {
-      const int32_t slot = op.slots[token][k];
-      if (slot == kNoSlot) continue;
-      std::byte* message = op.messages[op.places[token][k]].data;
-      if (column == 0) *reinterpret_cast<int32_t*>(message + op.format.slot_offset()) = slot;
+      const int32_t place = op.message_places[token][k];
+      if (place == kNoMessage) continue;
+      std::byte* message = op.messages[place].data;
       if (op.format.type != DType::kFp8) {
         store_vector(reinterpret_cast<BF16*>(message) + column, wide);
         continue;
@@ -114,13 +122,12 @@ struct OpenMessagesKernel {
 
   SHOAL_DEVICE void run() const {
     const int64_t index = item_index<kThreads>() / kWarpSize;
-    if (index >= op.slots.shape[0]) return;
     const int64_t capacity = op.inbox.shape[1];
-    const bool live = index % capacity < op.counts[index / capacity];
+    if (index >= op.inbox.shape[0] * capacity) return;
+    const bool live = index % capacity < op.counts[index / capacity].messages;
     const std::byte* message = op.inbox[index / capacity][index % capacity].data;
-    if (lane_index() == 0) {
-      op.slots[index] =
-          live ? *reinterpret_cast<const int32_t*>(message + op.format.slot_offset()) : kNoSlot;
+    for (int i = lane_index(); i < op.format.choices; i += kWarpSize) {
+      op.open(index, i, reinterpret_cast<const int32_t*>(message + op.format.address_offset()));
     }
     const auto* scales = reinterpret_cast<const float*>(message + op.format.scales_offset());
     for (int i = lane_index(); live && i < op.format.scales(); i += kWarpSize) {
@@ -176,7 +183,7 @@ void CudaExchangeOps::run(const PackMessages& op) {
 void CudaExchangeOps::run(const OpenMessages& op) {
   queue_.begin_op("OpenMessages (up to {} from each of {} ranks)", op.inbox.shape[1],
                   op.inbox.shape[0]);
-  launch_threads(queue_, op.slots.shape[0] * kWarpSize, OpenMessagesKernel{op});
+  launch_threads(queue_, op.inbox.shape[0] * op.inbox.shape[1] * kWarpSize, OpenMessagesKernel{op});
 }
 
 void CudaExchangeOps::run(const CountSlots& op) {

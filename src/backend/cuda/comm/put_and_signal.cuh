@@ -21,7 +21,7 @@ namespace shoal::cuda {
 enum Signal : int { kDispatched, kReturned, kSignals };
 
 // Follows the caller's memory in a window, and starts as zeros. An int32 for each rank comes after
-// it: the first outgoing row of that rank's that is in this one's inbox.
+// it: the number of that rank's first choice that is in this one's inbox.
 struct WindowControl {
   uint64_t rounds[kSignals];
   uint64_t direct_signals[kSignals];  // For the Port.
@@ -63,16 +63,20 @@ struct SendRowsKernel {
     const auto peer = static_cast<int>(block_index().x);
     if (signal == kReturned) {
       put_rows(round.returned[home_starts[peer]].data, round.results[peer].data,
-               round.received[peer], round.returned.stride[0]);
+               round.received[peer].choices, round.returned.stride[0]);
       return;
     }
-    int32_t start = 0;
-    for (int lower = 0; lower < peer; ++lower) start += round.sent[lower];
-    if (block_index().y == 0 && thread_index() == 0) {
-      port.put_value(peer, offset(&round.received[rank]), round.sent[peer]);
-      port.put_value(peer, offset(home_starts + rank), start);
+    RoundCount start{};
+    for (int lower = 0; lower < peer; ++lower) {
+      start.messages += round.sent[lower].messages;
+      start.choices += round.sent[lower].choices;
     }
-    put_rows(round.inbox[rank].data, round.outgoing[start].data, round.sent[peer],
+    if (block_index().y == 0 && thread_index() == 0) {
+      port.put_value(peer, offset(&round.received[rank].messages), round.sent[peer].messages);
+      port.put_value(peer, offset(&round.received[rank].choices), round.sent[peer].choices);
+      port.put_value(peer, offset(home_starts + rank), start.choices);
+    }
+    put_rows(round.inbox[rank].data, round.outgoing[start.messages].data, round.sent[peer].messages,
              round.outgoing.stride[0]);
   }
 };
@@ -119,7 +123,7 @@ class PutAndSignalWindow final : public Window {
   void send(Signal signal, const ExpertRound& round) {
     queue_.begin_op(signal == kDispatched ? "Dispatch (up to {} rows for each of {} ranks)"
                                           : "Return (up to {} rows for each of {} ranks)",
-                    round.inbox.shape[1], ranks_);
+                    (signal == kDispatched ? round.inbox : round.results).shape[1], ranks_);
     launch(queue_, {ranks_, slices_per_peer(ranks_)},
            SendRowsKernel<Port>{port_, round, signal, static_cast<int32_t>(rank_), memory_,
                                 reinterpret_cast<int32_t*>(control_ + 1)});

@@ -104,6 +104,9 @@ void run_experts(Queue& queue, const RunExperts& op) {
   const FfnShape& shape = op.weights->shape();
   const int64_t top_k = op.slots.shape[1];
   const bool dispatched_fp8 = op.in.data == nullptr;
+  const bool shares_rows = op.in_rows.data != nullptr;
+  SHOAL_CHECK(!shares_rows || shape.format != WeightFormat::kBlockFp8 || op.rounded.exist(),
+              "rows that tokens share must come in the experts' format");
   const auto pass = [&](int64_t first, int64_t tokens) {
     const int64_t pairs = tokens * top_k;
     const FfnScratch layout(shape, tokens, top_k, dispatched_fp8);
@@ -114,6 +117,7 @@ void run_experts(Queue& queue, const RunExperts& op) {
                             .first_slot = op.first_slot,
                             .experts = static_cast<int32_t>(shape.count),
                             .tile_rows = tile.rows,
+                            .in_rows = shares_rows ? op.in_rows.data + first : nullptr,
                             .sorted_tokens = region<int32_t>(scratch, layout.sorted_tokens),
                             .sorted_pairs = region<int32_t>(scratch, layout.sorted_pairs),
                             .tiles = {region<RowTile>(scratch, layout.tiles),
@@ -129,8 +133,9 @@ void run_experts(Queue& queue, const RunExperts& op) {
     ffn.gate_up.live_tiles = ffn.down.live_tiles = groups.live_tiles;
     ffn.gate_up.in_rows = groups.sorted_tokens;
     ffn.down.out_rows = groups.sorted_pairs;
-    ffn.run(queue, op.in.rows(first, tokens), op.rounded.rows(first, tokens),
-            scratch + layout.quantized, groups.live_pairs);
+    ffn.run(queue, shares_rows ? op.in : op.in.rows(first, tokens),
+            shares_rows ? op.rounded : op.rounded.rows(first, tokens), scratch + layout.quantized,
+            groups.live_pairs);
   };
   in_passes(op.slots.shape[0], pass, dispatched_fp8 ? kQuantizedRowsPerPass : kRowsPerPass);
 }

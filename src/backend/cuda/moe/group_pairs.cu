@@ -52,7 +52,7 @@ struct GroupPairsKernel {
     for_local_pairs([&](int32_t pair, int32_t expert) {
       const int32_t place = atomic_add(&shared.counters[expert], 1);
       op.sorted_pairs[place] = pair;
-      op.sorted_tokens[place] = pair / top_k;
+      op.sorted_tokens[place] = op.in_rows != nullptr ? op.in_rows[pair / top_k] : pair / top_k;
     });
   }
 };

@@ -13,7 +13,8 @@ struct GroupPairs {
   int32_t first_slot = 0;
   int32_t experts = 0;
   int32_t tile_rows = 0;
-  int32_t* sorted_tokens = nullptr;
+  const int32_t* in_rows = nullptr;  // As in RunExperts.
+  int32_t* sorted_tokens = nullptr;  // Their rows, if `in_rows` is given.
   int32_t* sorted_pairs = nullptr;
   View<RowTile, 1> tiles;  // With room for any routing.
   int32_t* live_pairs = nullptr;
