@@ -1,10 +1,12 @@
 #include "bench/process_pair.h"
 
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <cstdio>
 
 namespace shoal::bench {
@@ -40,6 +42,7 @@ int run_in_two_processes(const std::function<void(Bootstrap&)>& rank) {
   SHOAL_CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) == 0);
   const pid_t child = fork();
   SHOAL_CHECK(child >= 0);
+  if (child == 0) prctl(PR_SET_PDEATHSIG, SIGKILL);  // A collective would wait for ever.
   const int number = child == 0 ? 1 : 0;
   close(ends[1 - number]);
   try {
