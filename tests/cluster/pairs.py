@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from nodes import Node, free_port
 from scrape import Scrape
@@ -50,6 +50,8 @@ class Pair(contextlib.ExitStack):
         """Gives both replies."""
         body = self.addressed(body)
         sent = [self.send(server, body, status) for server in [self.prefill, self.decode]]
+        for reply in as_completed(sent):
+            reply.result()  # The first failure is the cause of the other.
         return [reply.result() for reply in sent]
 
     def await_gauge(self, server, name, value):

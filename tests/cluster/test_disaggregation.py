@@ -152,6 +152,8 @@ def test_a_partition_in_mid_transfer_fails_both_halves_and_costs_no_page(tiny, t
         for reply, other in zip(replies, ["decode", "prefill"], strict=True):
             assert f"the {other} server at 192.0.2." in reply.result()["message"]
         poll(lambda: all(map(is_empty, servers)))
+        for server in servers:  # A failed read can end the request before the link is given up.
+            server.await_line("was lost")
         two_hosts.mend_cable()
         assert pair.call(SHORT)[1]["output_ids"] == expected
 
