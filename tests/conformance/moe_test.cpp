@@ -217,8 +217,8 @@ TEST_P(Conformance, ExpertsReadRowsThatSeveralChoicesShare) {
     std::vector<int32_t> slots(kChoices, kNoSlot);
     std::vector<int32_t> rows(kChoices, std::numeric_limits<int32_t>::max());
     for (int64_t i = 0; i < kChoices; i += 1 + i % 2) {
-      slots[i] = static_cast<int32_t>(random.below(9));
-      rows[i] = static_cast<int32_t>(random.below(kRows));
+      slots[i] = random.below(9);
+      rows[i] = random.below(kRows);
     }
     const RunExperts op{
         .in = rig.activations<2>({kRows, shape.hidden}, random.normals(kRows * shape.hidden)),
