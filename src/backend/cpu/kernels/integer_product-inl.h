@@ -144,7 +144,7 @@ struct Fetch {
 // A row's sums and totals both stay in registers, so a taller tile is narrower.
 constexpr int64_t coded_vectors(int64_t rows) {
   if (kLanes >= 16) return rows <= 3 ? 4 : 2;
-  return rows == 1 ? 8 : 2;
+  return rows <= 2 ? 8 / rows : 2;
 }
 
 // One pass along a panel: out = in * transpose(some of its rows). `in` has `in_stride` rows.
