@@ -39,8 +39,10 @@ HWY_INLINE void transpose_pairs(const BF16* const* rows, int64_t count, int64_t 
   constexpr hn::Repartition<uint64_t, FloatTag> kQuads;
   const auto load = [&](int row) HWY_ATTR { return load_blocks(rows + row, column); };
   const auto store = [&](int64_t pair, auto values) HWY_ATTR {
-    hn::StoreN(hn::BitCast(kWords, values), kWords,
-               reinterpret_cast<uint32_t*>(out) + pair * kStripRows, count);
+    auto* words = reinterpret_cast<uint32_t*>(out) + pair * kStripRows;
+    // Before Zen 4, AMD's masked stores are slow even with a full mask.
+    if (count == kLanes) return hn::StoreU(hn::BitCast(kWords, values), kWords, words);
+    hn::StoreN(hn::BitCast(kWords, values), kWords, words, count);
   };
   const auto low01 = hn::BitCast(kQuads, hn::InterleaveLower(kWords, load(0), load(1)));
   const auto low23 = hn::BitCast(kQuads, hn::InterleaveLower(kWords, load(2), load(3)));
