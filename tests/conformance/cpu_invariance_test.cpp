@@ -52,8 +52,13 @@ TEST_P(CpuInvariance, LinearGivesTheSameBitsInAnyBatch) {
     expect_invariant(workload, kRows, [&](Rig& rig, const Chunking& in_chunks) {
       Random random(1);
       const Matrix* weight = rig.random_weights(shape, random);
-      const auto in =
-          rig.activations<2>({kRows, shape.columns}, random.normals(kRows * shape.columns));
+      // Rows range from subnormal to huge, since a kernel may rescale its inputs.
+      std::vector<float> values = random.normals(kRows * shape.columns);
+      for (int64_t i = 0; i < std::ssize(values); ++i) {
+        constexpr float kSizes[] = {1, 0x1p15F, 1, 0x1p-130F, 1, 1, 0x1p-100F, 1, 0x1p90F};
+        values[i] *= kSizes[i / shape.columns % std::size(kSizes)];
+      }
+      const auto in = rig.activations<2>({kRows, shape.columns}, values);
       const auto out = rig.activations<2>({kRows, shape.rows()});
       in_chunks([&](int64_t first, int64_t count) {
         rig.run(Linear{in.rows(first, count), weight, {}, out.rows(first, count)});

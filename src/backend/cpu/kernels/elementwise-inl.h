@@ -106,6 +106,14 @@ inline void swiglu(const float* gate, const float* up, int64_t count, float* out
   });
 }
 
+inline bool all_finite(const float* in, int64_t count) {
+  Floats faults = hn::Zero(kFloats);  // x * 0 is NaN unless x is finite.
+  for_each_vector(0, count, [&](auto at) HWY_ATTR {
+    faults = hn::Or(faults, at.load(kFloats, in) * hn::Zero(kFloats));
+  });
+  return hn::AllFalse(kFloats, hn::IsNaN(faults));
+}
+
 }  // namespace shoal::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

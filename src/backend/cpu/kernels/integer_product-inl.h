@@ -21,9 +21,7 @@ namespace shoal::cpu::HWY_NAMESPACE {
 inline constexpr hn::RebindToSigned<FloatTag> kInts;
 inline constexpr hn::Repartition<int16_t, FloatTag> kShorts;
 inline constexpr hn::Repartition<int8_t, FloatTag> kSignedBytes;
-inline constexpr hn::Repartition<uint8_t, FloatTag> kBytes;
 using Ints = hn::Vec<decltype(kInts)>;
-using Bytes = hn::Vec<decltype(kBytes)>;
 
 inline constexpr bool kHasVnni = HWY_TARGET <= HWY_AVX3_DL;
 inline constexpr int kCodedTileRows = kHasVnni ? 6 : 4;

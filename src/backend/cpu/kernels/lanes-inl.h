@@ -18,9 +18,11 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using FloatTag = hn::ScalableTag<float>;
 using Floats = hn::Vec<FloatTag>;
+using Bytes = hn::Vec<hn::Repartition<uint8_t, FloatTag>>;
 
 inline constexpr FloatTag kFloats;
 inline constexpr hn::RebindToUnsigned<FloatTag> kWords;
+inline constexpr hn::Repartition<uint8_t, FloatTag> kBytes;
 inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 inline constexpr int64_t kStripRows = 2 * kLanes;
 static_assert(!HWY_HAVE_SCALABLE && kPanelRows % kStripRows == 0);

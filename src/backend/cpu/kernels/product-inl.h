@@ -11,17 +11,15 @@
 #include <hwy/cache_control.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstring>
 #include <type_traits>
 
+#include "backend/cpu/kernels/float_weights-inl.h"
 #include "backend/cpu/kernels/integer_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::cpu::HWY_NAMESPACE {
-
-using Words = hn::Vec<decltype(kWords)>;
 
 inline constexpr int64_t kStrips = kPanelRows / kStripRows;
 inline constexpr int64_t kPairElements = 2 * kStripRows;  // One pair of columns of a strip.
@@ -37,72 +35,6 @@ constexpr int tile_strips(int rows) {
   const int vectors = rows == 1 ? 8 : (kRegisters - 2) / (rows + 1);
   return std::min<int>(kStrips, std::bit_floor<unsigned>(vectors / 2));
 }
-
-// Reads the even (0) or odd (1) column of a strip's pair.
-template <int Column>
-HWY_INLINE void load_column(const BF16* weights, Floats* out) {
-  const auto widen = [](const BF16* first) HWY_ATTR {
-    const Words pairs = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(first));
-    return hn::BitCast(
-        kFloats, Column == 0 ? hn::ShiftLeft<16>(pairs) : pairs & hn::Set(kWords, 0xFFFF0000));
-  };
-  out[0] = widen(weights);
-  out[1] = widen(weights + 2 * kLanes);
-}
-
-template <int Column>
-HWY_INLINE void load_column(const Fp8* weights, Floats* out) {
-  constexpr hn::Repartition<int16_t, FloatTag> kPairs;
-  constexpr hn::Repartition<hwy::float16_t, FloatTag> kHalves;
-  const auto pairs = hn::LoadU(kPairs, reinterpret_cast<const int16_t*>(weights));
-  const auto codes = Column == 0 ? hn::ShiftLeft<8>(pairs) : pairs;
-  // s eeee mmm becomes s 0eeee mmm0000000, which is exact for subnormals too.
-  const auto bits = hn::ShiftRight<1>(codes) & hn::Set(kPairs, static_cast<int16_t>(0xBF80));
-  out[0] = hn::PromoteLowerTo(kFloats, hn::BitCast(kHalves, bits));
-  out[1] = hn::PromoteUpperTo(kFloats, hn::BitCast(kHalves, bits));
-}
-
-// Reads both columns of a strip's pair as BF16.
-HWY_INLINE void load_pairs(const BF16* weights, Words* out) {
-  out[0] = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(weights));
-  out[1] = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(weights + 2 * kLanes));
-}
-
-#if HWY_TARGET <= HWY_AVX3_DL
-// The low and the high bytes of what load_column() makes of each magnitude, as BF16.
-alignas(kLineBytes) inline constexpr auto kFp8Bytes = [] {
-  std::array<std::array<uint8_t, 128>, 2> bytes{};
-  for (int code = 0; code < 127; ++code) {  // The last is NaN, which a scale carries.
-    const auto bits =
-        static_cast<uint16_t>(to_bf16(to_float(static_cast<Fp8>(code)) / kFp8DecodedScale));
-    bytes[0][code] = bits & 0xFF;
-    bytes[1][code] = bits >> 8;
-  }
-  return bytes;
-}();
-
-HWY_INLINE void load_pairs(const Fp8* weights, Words* out) {
-  const Bytes codes = hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(weights));
-  const auto look_up = [&](const uint8_t* table) HWY_ATTR {
-    // The instruction ignores an index's top bit.
-    return hn::TwoTablesLookupLanes(kBytes, hn::Load(kBytes, table), hn::Load(kBytes, table + 64),
-                                    {codes.raw});
-  };
-  const Bytes low = look_up(kFp8Bytes[0].data());
-  const Bytes high = hn::OrAnd(look_up(kFp8Bytes[1].data()), codes, hn::Set(kBytes, 0x80));
-  out[0] = hn::BitCast(kWords, hn::InterleaveWholeLower(kBytes, low, high));
-  out[1] = hn::BitCast(kWords, hn::InterleaveWholeUpper(kBytes, low, high));
-}
-#else
-HWY_INLINE void load_pairs(const Fp8* weights, Words* out) {
-  Floats even[2];
-  Floats odd[2];
-  load_column<0>(weights, even);
-  load_column<1>(weights, odd);
-  out[0] = hn::ShiftRight<16>(hn::BitCast(kWords, even[0])) | hn::BitCast(kWords, odd[0]);
-  out[1] = hn::ShiftRight<16>(hn::BitCast(kWords, even[1])) | hn::BitCast(kWords, odd[1]);
-}
-#endif
 
 // The sums of a tile, which stay in registers: every loop over them is unrolled.
 template <int Rows, int Strips>
@@ -212,6 +144,15 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
       pair += 2;
     } while (pair != end);
 
+    if constexpr (std::is_same_v<Weight, ShiftedFp8>) {
+#pragma GCC unroll 16
+      for (int i = 0; i < Rows * kVectors; i += 2) {
+        Floats* halves = &sums[i / kVectors][i % kVectors];
+        const Floats even = halves[0];
+        halves[0] = hn::InterleaveWholeLower(kFloats, even, halves[1]);
+        halves[1] = hn::InterleaveWholeUpper(kFloats, even, halves[1]);
+      }
+    }
     const Floats scale = hn::Set(kFloats, block.scale);
     const bool is_first = block.is_first;
 #pragma GCC unroll 32
@@ -237,10 +178,32 @@ void multiply_block(const Operand* in, int64_t rows, const Block<BF16>& block, L
   });
 }
 
+// Takes up to kFewRows rows. The inputs grow as the weights shrink, so every product is the same.
+// If one would overflow, it does nothing and returns false.
+inline bool multiply_shifted(const float* in, int64_t rows, const Block<Fp8>& block,
+                             const Lookahead& ahead, float* out, int64_t out_stride) {
+  alignas(kLineBytes) float grown[kFewRows * kBlockColumns];
+  for (int64_t first = 0; first < rows * kBlockColumns; first += kBlockColumns) {
+    scale(in + first, kShiftedFp8Factor, 2 * block.pairs, grown + first);
+    if (!all_finite(grown + first, 2 * block.pairs)) return false;
+  }
+  const Block<ShiftedFp8> shifted{reinterpret_cast<const ShiftedFp8*>(block.weights),
+                                  block.strip_stride, block.pairs, block.scale, block.is_first};
+  with_rows<kFewRows>(rows, [&](auto height) HWY_ATTR {
+    multiply_tile<height>(grown, shifted, ahead, out, out_stride);
+  });
+  return true;
+}
+
 template <class Operand>
 void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lookahead ahead,
                     float* out, int64_t out_stride) {
   if (rows <= kFewRows) {
+    // Narrow vectors decode more slowly than memory delivers. Intel stalls on subnormal factors.
+    if constexpr (kLanes < 16 && std::is_same_v<Operand, float>) {
+      if (__builtin_cpu_is("amd") && multiply_shifted(in, rows, block, ahead, out, out_stride))
+        return;
+    }
     return with_rows<kFewRows>(rows, [&](auto height) HWY_ATTR {
       multiply_tile<height>(in, block, ahead, out, out_stride);
     });

@@ -34,14 +34,6 @@ HWY_INLINE double sum_vectors(int64_t count, const Term& term) {
   return total;
 }
 
-inline bool all_finite(const float* in, int64_t count) {
-  Floats faults = hn::Zero(kFloats);  // x * 0 is NaN unless x is finite.
-  for_each_vector(0, count, [&](auto at) HWY_ATTR {
-    faults = hn::Or(faults, at.load(kFloats, in) * hn::Zero(kFloats));
-  });
-  return hn::AllFalse(kFloats, hn::IsNaN(faults));
-}
-
 inline float max(const float* in, int64_t count) {
   Floats largest = hn::Set(kFloats, kMinusInfinity);
   for_each_vector(0, count, [&](auto at) HWY_ATTR {
