@@ -29,40 +29,41 @@ void Decoder::embed(const Pass& pass) const {
                      pass.kv.tokens, pass.live(pass.space.residual)});
 }
 
-void Decoder::forward(const Pass& pass) const {
+void Decoder::forward(const Pass& pass, const Pass& wanted) const {
   embed(pass);
-  run_layers({0, model_.layers}, weights_.final_gain, pass).finish();
+  run_layers({0, model_.layers}, weights_.final_gain, pass, wanted).finish();
 }
 
 // Equal halves pause equally often. So the first always reaches a layer first, and has written the
 // cache entries that the second reads.
-void Decoder::forward(const Pass& first, const Pass& second) const {
+void Decoder::forward_halves(const Pass& first, const Pass& second) const {
   embed(first);
   embed(second);
-  Stages ahead = run_layers({0, model_.layers}, weights_.final_gain, first);
-  Stages behind = run_layers({0, model_.layers}, weights_.final_gain, second);
+  Stages ahead = run_layers({0, model_.layers}, weights_.final_gain, first, first);
+  Stages behind = run_layers({0, model_.layers}, weights_.final_gain, second, second);
   while (ahead.advance()) SHOAL_CHECK(behind.advance());
   behind.finish();
 }
 
-Stages Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pass) const {
-  const auto residual = pass.live(pass.space.residual);
-  const auto normed = pass.live(pass.space.normed);
-  const auto rounded = pass.live(pass.space.rounded.normed);
-  const auto delta = pass.live(pass.space.delta);
-  const auto add_and_norm = [&](const ConstActivations<2>& added, const Vector& gain) {
-    pass.ops.run(AddNorm{residual, added, gain, model_.norm_epsilon, normed, rounded});
+Stages Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pass,
+                           const Pass& wanted) const {
+  const auto add_and_norm = [&](const Pass& rows, const Vector& gain, bool adds = true) {
+    const Workspace& space = rows.space;
+    rows.ops.run(
+        AddNorm{rows.live(space.residual), adds ? rows.live(space.delta) : Activations<2>{}, gain,
+                model_.norm_epsilon, rows.live(space.normed), rows.live(space.rounded.normed)});
   };
 
   pass.comm.begin(pass.tokens);
   for (int64_t i = layers.first; layers.holds(i); ++i) {
     const LayerWeights& layer = weights_.layers[i];
-    add_and_norm(i == layers.first ? Activations<2>{} : delta, layer.attention_gain);
+    add_and_norm(pass, layer.attention_gain, i > layers.first);
     attend(model_, layer.attention, pass.kv.layers[i], pass);
-    add_and_norm(delta, layer.ffn_gain);
-    for (Stages ffn = feed_forward(i, pass); ffn.advance();) co_await Stages::Pause{};
+    const Pass& rows = layers.holds(i + 1) ? pass : wanted;
+    add_and_norm(rows, layer.ffn_gain);
+    for (Stages ffn = feed_forward(i, rows); ffn.advance();) co_await Stages::Pause{};
   }
-  add_and_norm(delta, final_gain);
+  add_and_norm(wanted, final_gain);
 }
 
 Stages Decoder::feed_forward(int64_t index, const Pass& pass) const {

@@ -12,10 +12,11 @@ class Decoder {
  public:
   Decoder(ModelConfig model, ModelWeights weights);
 
-  // Runs every layer, and leaves the final hidden states in space.normed.
-  void forward(const Pass& pass) const;
-  // The same for a step's two halves, of equal size. One computes while the other exchanges.
-  void forward(const Pass& first, const Pass& second) const;
+  // Runs every layer, and leaves the final hidden states in space.normed. Only `wanted`, which is
+  // the pass or its last rows, gets them: the others stop after the last layer's attention.
+  void forward(const Pass& pass, const Pass& wanted) const;
+  // All of a step's two halves, of equal size. One computes while the other exchanges.
+  void forward_halves(const Pass& first, const Pass& second) const;
   // Puts the logits of the given token rows, if any, in the first rows of space.logits. Attention
   // group g is asking for group_rows[g].
   void logits(Ops& ops, Comm& comm, const Workspace& space, View<const int32_t, 1> token_rows,
@@ -32,7 +33,8 @@ class Decoder {
  private:
   void embed(const Pass& pass) const;
   // From space.residual to space.normed.
-  Stages run_layers(Range layers, const Vector& final_gain, const Pass& pass) const;
+  Stages run_layers(Range layers, const Vector& final_gain, const Pass& pass,
+                    const Pass& wanted) const;
   void join_mtp_input(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
 
   // From space.normed to space.delta.

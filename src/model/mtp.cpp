@@ -39,7 +39,7 @@ void Decoder::store_mtp_entries(const Pass& pass, const DraftSpace& draft) const
 void Decoder::forward_mtp(const Pass& pass, const DraftSpace& draft,
                           View<const int32_t, 1> rows) const {
   join_mtp_input(pass, draft, rows);
-  run_layers({model_.layers, 1}, weights_.mtp.final_gain, pass).finish();
+  run_layers({model_.layers, 1}, weights_.mtp.final_gain, pass, pass).finish();
 }
 
 }  // namespace shoal

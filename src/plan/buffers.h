@@ -45,7 +45,7 @@ struct Workspace {
   Activations<2> head_input;   // [logit_rows, hidden]
   View<float, 2> logits;       // [logit_rows, vocab]
 
-  // For the half of a step that starts at this row. What never outlasts a stage stays shared.
+  // For the part of a step that starts at this row. What never outlasts a stage stays shared.
   Workspace from_row(int64_t first) const;
 };
 

@@ -171,18 +171,33 @@ void Runner::run_uncaptured(const StagedStep& step, const GroupRows& groups) {
   }
 }
 
+// Drafting reads every hidden state, and the experts' load counts every token. A graph has fixed
+// rows, and one attention group does not know which rows another wants.
+int64_t Runner::first_wanted_row(const StagedStep& step, const GroupRows& groups) const {
+  const bool wants_all = plan_.limits.mtp || plan_.layout.counts_load || groups.bucket.rows > 0 ||
+                         plan_.layout.attention_groups > 1;
+  return wants_all ? 0 : step.first_row_with_logits();
+}
+
 void Runner::forward(const StagedStep& step, const GroupRows& groups) {
-  if (!groups.halved) {
-    Comm comm = peers_.comm(groups.tokens, groups.decodes);
-    decoder_.forward({device_.ops(), comm, space_, tables_, kv_, step.tokens(), step.runs(0)});
-    return;
-  }
+  if (groups.halved) return forward_halves(step, groups);
+  const int64_t first = first_wanted_row(step, groups);
+  std::vector<int64_t> wanted_tokens = groups.tokens;
+  const int64_t wanted = wanted_tokens[plan_.layout.attention_group()] -= first;
+  Comm comm = peers_.comm(groups.tokens, groups.decodes);
+  Comm wanted_comm = peers_.comm(wanted_tokens, groups.decodes);
+  decoder_.forward({device_.ops(), comm, space_, tables_, kv_, step.tokens(), step.runs(0)},
+                   {device_.ops(), wanted_comm, space_.from_row(first), tables_, kv_,
+                    step.tokens().rows(first, wanted)});
+}
+
+void Runner::forward_halves(const StagedStep& step, const GroupRows& groups) {
   std::vector<int64_t> halves = groups.tokens;
   for (int64_t& tokens : halves) tokens /= 2;
   const int64_t half = halves[plan_.layout.attention_group()];
   Comm first = peers_.comm(halves, groups.decodes, 0);
   Comm second = peers_.comm(halves, groups.decodes, 1);
-  decoder_.forward(
+  decoder_.forward_halves(
       {device_.ops(), first, space_, tables_, kv_, step.tokens().rows(0, half), step.runs(0)},
       {device_.ops(), second, space_.from_row(half), tables_, kv_, step.tokens().rows(half, half),
        step.runs(1)});

@@ -59,7 +59,9 @@ class Runner final : public Executor {
   void capture(Bucket bucket);
   void check_plan_held() const;
 
+  int64_t first_wanted_row(const StagedStep& step, const GroupRows& groups) const;
   void forward(const StagedStep& step, const GroupRows& groups);
+  void forward_halves(const StagedStep& step, const GroupRows& groups);
   int64_t compute_logits(const GroupRows& groups, int64_t first);
   void sample(int64_t first, int64_t rows);
   void score(const StagedStep& step, int64_t first, int64_t rows);

@@ -162,6 +162,11 @@ void StagedStep::add_logit_row(int64_t token_row, const LogprobParams* params, T
   first_query_.push_back(queries);
 }
 
+int64_t StagedStep::first_row_with_logits() const {
+  const std::span<const int32_t> rows(host_.logit_rows.data, logit_rows());
+  return rows.empty() ? tokens_ - 1 : std::ranges::min(rows);
+}
+
 void StagedStep::upload(Device& device) const {
   const auto copy = [&]<class T>(View<T, 1> StepArrays::* array, int64_t count) {
     if (count == 0) return;

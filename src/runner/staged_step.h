@@ -35,6 +35,7 @@ class StagedStep {
   std::span<const AttentionRun> runs(int half) const { return runs_[half]; }
   int64_t sampling_rows() const { return sampling_rows_; }
   int64_t logit_rows() const { return std::ssize(first_query_) - 1; }
+  int64_t first_row_with_logits() const;  // Among the token rows. The last, if none has any.
   // The log-probability queries of logit rows from `row` on start here.
   int64_t first_query(int64_t row) const { return first_query_[row]; }
   int64_t top_logprobs() const { return top_logprobs_; }

@@ -97,6 +97,17 @@ INSTANTIATE_TEST_SUITE_P(Ranks, EveryLayout,
                                std::get<2>(info.param) ? "_HalvedAndMoving" : "");
                          });
 
+TEST(Layouts, EveryOneMaySkipTheLastFfnForRowsWithNoLogits) {
+  Load load = uneven_load({0, 1, 2, 0, 0, 0, 0, 0}, 170);
+  load[1].back().logprobs->prompt_start = 163;
+  load[2].front().logprobs->prompt_start.reset();
+  const Logprobs2d expected = Replica({}, {}).run(load);  // Counting the load skips nothing.
+  for (const LayoutOptions& layout : every_layout(4)) {
+    Replica replica({.counts_load = false}, layout);
+    EXPECT_LT(errors_between(replica.run(load), expected).back(), 2e-5) << name_of(layout);
+  }
+}
+
 class Deterministic : public testing::TestWithParam<std::string> {};
 
 TEST_P(Deterministic, LayoutsThatSplitNoSumGiveOneRanksBits) {

@@ -16,6 +16,7 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
 
   std::vector<std::string> calls;
   std::set<int32_t> routed_slots;
+  std::vector<int64_t> routed_rows;  // In each call.
   int64_t replays = 0;
 
   std::function<void()> capture(std::function<void()> queue) override {
@@ -56,6 +57,7 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
   }
   void watch(const Route& op) {
     record(op, op.tokens, op.logits, op.bias, op.slot_of_expert, op.slots, op.weights);
+    routed_rows.push_back(op.slots.shape[0]);
     routed_slots.insert(op.slots.data, op.slots.data + op.slots.elements());
   }
   void watch(const RunExperts& op) {

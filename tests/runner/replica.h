@@ -62,6 +62,7 @@ struct Setting {
   bool mtp = false;
   bool restless = false;  // Where the layout allows, steps are halved and experts move after each.
   bool poisoned = true;
+  bool counts_load = true;
   int64_t dispatch_tokens = 12;
   int64_t prefill_tokens = 140;
 };
@@ -91,7 +92,7 @@ class Replica {
         .dispatch_tokens = setting.dispatch_tokens,
         .mtp = setting.mtp,
         .draft_tokens = setting.mtp ? 4 : 1,
-        .experts = {.count_load = true,
+        .experts = {.count_load = setting.counts_load,
                     .rebalance = setting.restless && layout.ep > 1,
                     .spread_tokens = setting.restless,
                     .overlap_tokens = setting.restless ? std::optional<int64_t>(1) : std::nullopt},
@@ -158,7 +159,8 @@ class Replica {
     on_every_rank(std::ssize(ranks_), [&](int64_t number) {
       results[number] = ranks_[number].runner->launch(steps[number / ways])();
     });
-    take_counts(results[0], orders);
+    halved_steps += results[0].was_halved ? 1 : 0;
+    if (orders.report_load) take_counts(results[0], orders);
     // The server listens to a group's first rank. Its last must have come to the same answer.
     for (size_t group = 0; group < steps.size(); ++group) {
       if (steps[group].rows.empty()) continue;
@@ -171,7 +173,7 @@ class Replica {
   }
 
   ExpertOrders next_orders() {
-    ExpertOrders orders{.report_load = true};
+    ExpertOrders orders{.report_load = plan_.layout.counts_load};
     for (int64_t layer = 1; plan_.layout.moves_experts && layer < plan_.model.layers; ++layer) {
       balance::Placement experts = plan_.layout.placement_of(layer, plan_.model.moe->experts);
       for (int64_t slot = plan_.model.moe->experts; slot < std::ssize(experts); ++slot) {
@@ -184,7 +186,6 @@ class Replica {
   }
 
   void take_counts(const StepResult& result, const ExpertOrders& orders) {
-    halved_steps += result.was_halved ? 1 : 0;
     if (placement_.empty()) placement_ = plan_.layout.placement_of(0, plan_.model.moe->experts);
     load_of_last_layer.resize(plan_.model.moe->experts);
     const auto counts = std::span(result.slot_tokens).last(placement_.size());

@@ -84,6 +84,24 @@ TEST(Runner, DummyWeightsRouteToEveryExpert) {
   EXPECT_EQ(device.routed_slots.size(), 16);
 }
 
+TEST(Runner, TheLastFfnSkipsTheRowsBeforeTheFirstWithLogits) {
+  RecordingDevice device;
+  Bench bench(device, R"({"num_hidden_layers": 3})", {});
+  const auto run_from = [&](std::optional<int64_t> prompt_start) {
+    Request request = scored_request(40, 1, 0);
+    request.logprobs->prompt_start = prompt_start;
+    request.cache_salt = std::to_string(prompt_start.value_or(-1));
+    device.routed_rows.clear();
+    return bench.run({request})[0];
+  };
+  const std::vector<float> all = run_from(0);
+  EXPECT_EQ(device.routed_rows, (std::vector<int64_t>{40, 40}));
+  EXPECT_EQ(run_from(30), std::vector(all.end() - 10, all.end()));
+  EXPECT_EQ(device.routed_rows, (std::vector<int64_t>{40, 10}));
+  EXPECT_EQ(run_from(std::nullopt), std::vector{all.back()});
+  EXPECT_EQ(device.routed_rows, (std::vector<int64_t>{40, 1}));
+}
+
 // The runner aborts if a step has more tokens, rows or pages than the plan gave it room for.
 TEST(Runner, AnyLimitsAndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory) {
   const auto solo_device = make_reference_device();
