@@ -116,7 +116,8 @@ WorkerScratch take_worker(const Workload& workload, Carver& carver) {
           .row = carver.take<float>(std::max(sizes.entry, 3 * experts)),
           .expanded = carver.take<BF16>(kTileKeys * sizes.expanded),
           .widened = carver.take<BF16>(widens ? kTileKeys * (sizes.key + sizes.value) : 0),
-          .tile = take_tile(carver, sizes.key, sizes.value),
+          .tile = {carver.take<BF16>(panel_elements(sizes.key)),
+                   carver.take<BF16>(panel_elements(kTileKeys))},
           .result = take_result(carver, sizes.value)};
 }
 

@@ -75,7 +75,7 @@ struct WorkerScratch {
   std::span<float> row;            // One cache entry, or one token's routing scores.
   std::span<BF16> expanded;        // [kTileKeys, nope + rope + value]
   std::span<BF16> widened;         // Up to kTileKeys FP8 entries of one head, or index keys.
-  TilePanels tile;
+  TilePanels tile;                 // Only one panel of each.
   TileResult result;
 };
 

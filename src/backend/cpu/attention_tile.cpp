@@ -18,14 +18,25 @@ TileAttention::TileAttention(const Context& context, const ConstActivations<3>& 
               "{} tokens of {} heads exceed the reserved workload", query.shape[0], query.shape[1]);
 }
 
-void TileAttention::pack(TileRows rows, int64_t keys, int64_t value_offset,
-                         const TilePanels& panels) const {
-  for (int64_t first = 0; first < keys; first += kPanelRows) {
-    kernels_.pack_rows(std::span(rows).subspan(first, std::min(kPanelRows, keys - first)),
-                       key_width(), &panels.keys[matrix_elements(first, key_width())]);
+const BF16* TileAttention::pack_keys(const KeyRows& rows, int64_t first, BF16* out) const {
+  const int64_t count = std::min(kPanelRows, std::ssize(rows.starts) - first);
+  kernels_.pack_rows(rows.starts.subspan(first, count), key_width(), out);
+  return out;
+}
+
+const BF16* TileAttention::pack_values(const KeyRows& rows, int64_t first, BF16* out) const {
+  kernels_.pack_transposed(rows.starts, rows.value_offset + first,
+                           std::min(kPanelRows, value_width() - first), out);
+  return out;
+}
+
+void TileAttention::pack(const KeyRows& rows, const TilePanels& panels) const {
+  for (int64_t first = 0; first < std::ssize(rows.starts); first += kPanelRows) {
+    pack_keys(rows, first, &panels.keys[matrix_elements(first, key_width())]);
   }
-  for (int64_t key = 0; key < keys; ++key) rows[key] += value_offset;
-  kernels_.pack_transposed(std::span(rows).first(keys), value_width(), panels.values.data());
+  for (int64_t first = 0; first < value_width(); first += kPanelRows) {
+    pack_values(rows, first, &panels.values[matrix_elements(first, kTileKeys)]);
+  }
 }
 
 void TileAttention::stage_queries(const QueryBlock& block, int worker) const {
@@ -36,16 +47,19 @@ void TileAttention::stage_queries(const QueryBlock& block, int worker) const {
   }
 }
 
-void TileAttention::attend(const QueryBlock& block, int64_t tile, const TilePanels& panels,
+void TileAttention::attend(const QueryBlock& block, int64_t tile, const TileSource& source,
                            int worker, const TileResult& result) const {
+  const auto& [panels, rows, next] = source;
+  const bool is_packed = rows.starts.empty();
   const WorkerScratch& scratch = scratch_.workers[worker];
   const Operands queries{scratch.operands.data(), block.rows};
   const Operands probabilities{scratch.probabilities.data(), block.rows};
   const int64_t keys = block.keys_in(tile);
 
   for (int64_t first = 0; first < keys; first += kPanelRows) {
-    const Panel panel{&panels.keys[matrix_elements(first, key_width())], key_width()};
-    kernels_.multiply(queries, panel, &scratch.sums[first], kTileKeys);
+    const BF16* data = is_packed ? &panels.keys[matrix_elements(first, key_width())]
+                                 : pack_keys(rows, first, panels.keys.data());
+    kernels_.multiply(queries, {data, key_width()}, &scratch.sums[first], kTileKeys);
   }
   for (int64_t row = 0; row < block.rows; ++row) {
     float* scores = &scratch.sums[row * kTileKeys];
@@ -56,8 +70,14 @@ void TileAttention::attend(const QueryBlock& block, int64_t tile, const TilePane
     std::fill(scores + visible, scores + keys, 0.0F);
     kernels_.store_operands(scores, keys, probabilities, row, 0);
   }
+  const int64_t share = ceil_div(next.count, ceil_div(value_width(), kPanelRows));
   for (int64_t first = 0; first < value_width(); first += kPanelRows) {
-    const Panel panel{&panels.values[matrix_elements(first, kTileKeys)], keys, nullptr, kTileKeys};
+    const BF16* data = is_packed ? &panels.values[matrix_elements(first, kTileKeys)]
+                                 : pack_values(rows, first, panels.values.data());
+    const Panel panel{.data = data,
+                      .columns = keys,
+                      .stored_columns = kTileKeys,
+                      .upcoming = next.adjacent(first / kPanelRows * share, share)};
     kernels_.multiply(probabilities, panel, &result.values[first], result_stride());
   }
 }
@@ -86,10 +106,10 @@ void TileAttention::fold(const QueryBlock& block, int64_t row, int64_t tile,
   if (keys_left <= kTileKeys) kernels_.scale(out, 1 / total.sum, value_width(), out);
 }
 
-void TileAttention::attend_and_fold(const QueryBlock& block, int64_t tile, const TilePanels& panels,
+void TileAttention::attend_and_fold(const QueryBlock& block, int64_t tile, const TileSource& source,
                                     int worker) const {
   const TileResult& result = scratch_.workers[worker].result;
-  attend(block, tile, panels, worker, result);
+  attend(block, tile, source, worker, result);
   for (int64_t row = 0; row < block.rows; ++row) fold(block, row, tile, result);
 }
 

@@ -27,24 +27,41 @@ struct QueryBlock {
   }
 };
 
+// A tile's keys. Each one's value starts `value_offset` after it.
+struct KeyRows {
+  std::span<const BF16* const> starts;
+  int64_t value_offset = 0;
+};
+
+// What attend() multiplies by. With no rows, `panels` holds the tile. With rows, each panel is
+// packed into the start of `panels` when it is needed, and so stays in the processor's cache.
+struct TileSource {
+  const TilePanels& panels;
+  KeyRows rows;
+  TileEntries next;  // Fetched meanwhile.
+};
+
 // The steps that the attention ops share. `out` holds the running sums until the last tile.
 class TileAttention {
  public:
   TileAttention(const Context& context, const ConstActivations<3>& query, float softmax_scale,
                 const Activations<3>& out);
 
-  // Each key's value starts `value_offset` after it.
-  void pack(TileRows rows, int64_t keys, int64_t value_offset, const TilePanels& panels) const;
+  void pack(const KeyRows& rows, const TilePanels& panels) const;
 
   // Must precede attend() on the same worker.
   void stage_queries(const QueryBlock& block, int worker) const;
-  void attend(const QueryBlock& block, int64_t tile, const TilePanels& panels, int worker,
+  void attend(const QueryBlock& block, int64_t tile, const TileSource& source, int worker,
               const TileResult& result) const;
   void fold(const QueryBlock& block, int64_t row, int64_t tile, const TileResult& result) const;
-  void attend_and_fold(const QueryBlock& block, int64_t tile, const TilePanels& panels,
+  void attend_and_fold(const QueryBlock& block, int64_t tile, const TileSource& source,
                        int worker) const;
 
  private:
+  // The panel that starts at key or column `first`. Both return `out`.
+  const BF16* pack_keys(const KeyRows& rows, int64_t first, BF16* out) const;
+  const BF16* pack_values(const KeyRows& rows, int64_t first, BF16* out) const;
+
   int64_t key_width() const { return query_.shape[2]; }
   int64_t value_width() const { return out_.shape[2]; }
   int64_t result_stride() const { return round_up(value_width(), kPanelRows); }

@@ -6,24 +6,35 @@
 namespace shoal::cpu {
 namespace {
 
-using TileEntries = std::array<const std::byte*, kTileKeys>;
-
 TileEntries find_entries(const KvLayer& cache, const KeyList& keys, int64_t first, int64_t count) {
   const int64_t page_size = cache.shape[1];
   const int64_t bytes = cache.shape[2] * size_of(cache.type);
-  TileEntries entries{};
+  TileEntries entries{.count = count, .bytes = bytes};
   for (int64_t key = 0; key < count;) {
     const int64_t position = keys.selected != nullptr ? keys.selected[first + key] : first + key;
     const int64_t adjacent = keys.selected != nullptr ? 1 : page_size - position % page_size;
     const std::byte* entry = cache.data + slot_of(keys.pages, page_size, position) * bytes;
     for (const int64_t end = std::min(count, key + adjacent); key < end; ++key, entry += bytes) {
-      entries[key] = entry;
+      entries.starts[key] = entry;
     }
   }
   return entries;
 }
 
 }  // namespace
+
+std::span<const std::byte> TileEntries::adjacent(int64_t first, int64_t most) const {
+  most = std::min(most, count - first);
+  if (most <= 0) return {};
+  int64_t run = 1;
+  while (run < most && starts[first + run] == starts[first + run - 1] + bytes) ++run;
+  return {starts[first], static_cast<size_t>(run * bytes)};
+}
+
+TileEntries CacheReader::upcoming(const KeyList& keys, int64_t tile, int64_t count) const {
+  if (heads() > 1 || keys.selected != nullptr) return {};
+  return find_entries(cache_, keys, tile * kTileKeys, count);
+}
 
 int64_t CacheReader::value_offset() const {
   if (is_latent()) return 0;
@@ -32,7 +43,7 @@ int64_t CacheReader::value_offset() const {
 
 TileRows CacheReader::find(const KeyList& keys, int64_t tile, int64_t count, int64_t head,
                            int worker) const {
-  const TileEntries entries = find_entries(cache_, keys, tile * kTileKeys, count);
+  const auto entries = find_entries(cache_, keys, tile * kTileKeys, count).starts;
   TileRows rows{};
   if (cache_.type != DType::kFp8) {
     for (int64_t key = 0; key < count; ++key) {

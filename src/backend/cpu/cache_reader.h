@@ -10,6 +10,16 @@ namespace shoal::cpu {
 // Where each key of a tile starts.
 using TileRows = std::array<const BF16*, kTileKeys>;
 
+// Where a tile's entries are in the cache.
+struct TileEntries {
+  std::array<const std::byte*, kTileKeys> starts;
+  int64_t count = 0;
+  int64_t bytes = 0;  // Of each.
+
+  // Up to `most` entries from `first`, as far as they follow each other in memory.
+  std::span<const std::byte> adjacent(int64_t first, int64_t most) const;
+};
+
 // The keys of a query: a sequence's positions in order, or those in `selected` if it is not null.
 struct KeyList {
   const PageId* pages = nullptr;
@@ -28,6 +38,8 @@ class CacheReader {
   int64_t value_offset() const;
   // The first `count` keys of a tile. They stay valid until the worker's next call.
   TileRows find(const KeyList& keys, int64_t tile, int64_t count, int64_t head, int worker) const;
+  // Those keys' entries, to fetch early. It has none for one head of several, or for chosen keys.
+  TileEntries upcoming(const KeyList& keys, int64_t tile, int64_t count) const;
 
  private:
   bool is_latent() const { return entry_.vectors == 1; }

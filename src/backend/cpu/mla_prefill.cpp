@@ -67,7 +67,7 @@ void attend_window(const Context& context, const MlaPrefill& op, const Window& w
     const int64_t tile = window.first_tile + index % window.tiles;
     const int64_t keys = std::min(kTileKeys, op.length - tile * kTileKeys);
     const TileRows rows = expand(context, op, head, tile, keys, worker);
-    attention.pack(rows, keys, op.query.shape[2], panels(head, tile));
+    attention.pack({std::span(rows).first(keys), op.query.shape[2]}, panels(head, tile));
   });
 
   const int64_t tokens = op.query.shape[0];
@@ -84,7 +84,7 @@ void attend_window(const Context& context, const MlaPrefill& op, const Window& w
     const int64_t end_tile = std::min(block.tiles(), window.first_tile + window.tiles);
     if (end_tile > window.first_tile) attention.stage_queries(block, worker);
     for (int64_t tile = window.first_tile; tile < end_tile; ++tile) {
-      attention.attend_and_fold(block, tile, panels(block.first_head, tile), worker);
+      attention.attend_and_fold(block, tile, {panels(block.first_head, tile)}, worker);
     }
   });
 }

@@ -2,6 +2,7 @@
 // start of its key. When it is sparse, each token is a sequence of its own, of the chosen keys.
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/cpu/attention_tile.h"
 
@@ -10,20 +11,26 @@ namespace {
 
 // Fewer queries than this do not repay the packing of a tile.
 constexpr int64_t kFewestQueryRows = 16;
+// A task fetches each tile but its first while it computes. More would share the work less evenly.
+constexpr int64_t kPartTiles = 4;
 
 // Collects tasks and runs them in parallel. A task takes a query block through all of its tiles,
-// or through one tile, whose result is folded in afterwards.
+// or through a few, whose results are folded in afterwards.
 class TaskQueue {
  public:
   TaskQueue(const Context& context, const TileAttention& attention, const CacheReader& cache)
       : context_(context), attention_(attention), cache_(cache) {}
 
-  void add_whole(const QueryBlock& block, const KeyList& keys) { add({block, keys, 0, nullptr}); }
+  void add_whole(const QueryBlock& block, const KeyList& keys) {
+    add({block, keys, 0, block.tiles(), nullptr});
+  }
 
-  void add_by_tile(const QueryBlock& block, const KeyList& keys) {
-    for (int64_t tile = 0; tile < block.tiles(); ++tile) {
+  void add_in_parts(const QueryBlock& block, const KeyList& keys, int64_t most_tiles) {
+    const std::vector<TileResult>& results = context_.scratch.results;
+    for (int64_t first = 0, tiles = 0; first < block.tiles(); first += tiles) {
+      tiles = std::min({most_tiles, block.tiles() - first, std::ssize(results) - results_});
       result_rows_ = std::max(result_rows_, block.rows);
-      add({block, keys, tile, &context_.scratch.results[results_++]});
+      add({block, keys, first, tiles, &results[std::exchange(results_, results_ + tiles)]});
     }
   }
 
@@ -33,8 +40,10 @@ class TaskQueue {
                                   [&](int64_t index, int worker) { run(tasks[index], worker); });
     context_.pool.for_each(result_rows_, [&](int64_t row, int /*worker*/) {
       for (const Task& task : tasks) {
-        if (task.result == nullptr || row >= task.block.rows) continue;
-        attention_.fold(task.block, row, task.tile, *task.result);
+        if (task.results == nullptr || row >= task.block.rows) continue;
+        for (int64_t i = 0; i < task.tiles; ++i) {
+          attention_.fold(task.block, row, task.first_tile + i, task.results[i]);
+        }
       }
     });
     count_ = 0;
@@ -46,31 +55,33 @@ class TaskQueue {
   struct Task {
     QueryBlock block;
     KeyList keys;
-    int64_t tile;
-    const TileResult* result;  // Null for a whole block.
+    int64_t first_tile;
+    int64_t tiles;
+    const TileResult* results;  // One for each tile, or null for a whole block.
   };
 
   void add(const Task& task) {
     tasks_[count_++] = task;
-    if (count_ == tasks_.size() || results_ == context_.scratch.results.size()) flush();
+    if (count_ == tasks_.size() || results_ == std::ssize(context_.scratch.results)) flush();
   }
 
   void run(const Task& task, int worker) const {
     const QueryBlock& block = task.block;
-    const TilePanels& panels = context_.scratch.workers[worker].tile;
-    const auto pack = [&](int64_t tile) {
-      const int64_t keys = block.keys_in(tile);
-      attention_.pack(cache_.find(task.keys, tile, keys, block.first_head / block.group, worker),
-                      keys, cache_.value_offset(), panels);
-    };
     attention_.stage_queries(block, worker);
-    if (task.result != nullptr) {
-      pack(task.tile);
-      return attention_.attend(block, task.tile, panels, worker, *task.result);
-    }
-    for (int64_t tile = 0; tile < block.tiles(); ++tile) {
-      pack(tile);
-      attention_.attend_and_fold(block, tile, panels, worker);
+    for (int64_t i = 0; i < task.tiles; ++i) {
+      const int64_t tile = task.first_tile + i;
+      const int64_t keys = block.keys_in(tile);
+      const int64_t next_keys = i + 1 < task.tiles ? block.keys_in(tile + 1) : 0;
+      const TileRows rows =
+          cache_.find(task.keys, tile, keys, block.first_head / block.group, worker);
+      const TileSource source{context_.scratch.workers[worker].tile,
+                              {std::span(rows).first(keys), cache_.value_offset()},
+                              cache_.upcoming(task.keys, tile + 1, next_keys)};
+      if (task.results != nullptr) {
+        attention_.attend(block, tile, source, worker, task.results[i]);
+      } else {
+        attention_.attend_and_fold(block, tile, source, worker);
+      }
     }
   }
 
@@ -79,7 +90,7 @@ class TaskQueue {
   const CacheReader& cache_;
   std::array<Task, 1024> tasks_;
   size_t count_ = 0;
-  size_t results_ = 0;
+  int64_t results_ = 0;
   int64_t result_rows_ = 0;
 };
 
@@ -121,7 +132,8 @@ void attend(const Context& context, const Op& op, const CacheReader& cache,
                                .first_row = first,
                                .rows = std::min(block_rows, tokens * group - first)};
         if (block.tiles() > 1 && block.rows * block.tiles() > task_limit) {
-          queue.add_by_tile(block, keys);
+          queue.add_in_parts(block, keys,
+                             std::clamp<int64_t>(task_limit / block.rows, 1, kPartTiles));
         } else {
           queue.add_whole(block, keys);
         }

@@ -18,26 +18,36 @@ namespace shoal::cpu::HWY_NAMESPACE {
 
 using Words = hn::Vec<decltype(kWords)>;
 
+// The low (0) or high (1) BF16 of each word.
+template <int Half>
+HWY_INLINE Floats widen_half(Words pairs) {
+  return hn::BitCast(kFloats,
+                     Half == 0 ? hn::ShiftLeft<16>(pairs) : pairs & hn::Set(kWords, 0xFFFF0000));
+}
+
+// One column of a strip's FP8 pair, with each code moved from the top of 16 bits by `Shift`.
+template <int Column, int Shift>
+HWY_INLINE auto spread_codes(const void* weights) {
+  constexpr hn::Repartition<int16_t, FloatTag> kPairs;
+  const auto pairs = hn::LoadU(kPairs, static_cast<const int16_t*>(weights));
+  const auto codes = Column == 0 ? hn::ShiftLeft<8>(pairs) : pairs;
+  constexpr auto kSignAndMagnitude = static_cast<int16_t>(0x8000 | 0x7F00 >> Shift);
+  return hn::ShiftRight<Shift>(codes) & hn::Set(kPairs, kSignAndMagnitude);
+}
+
 // Reads the even (0) or odd (1) column of a strip's pair.
 template <int Column>
 HWY_INLINE void load_column(const BF16* weights, Floats* out) {
-  const auto widen = [](const BF16* first) HWY_ATTR {
-    const Words pairs = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(first));
-    return hn::BitCast(
-        kFloats, Column == 0 ? hn::ShiftLeft<16>(pairs) : pairs & hn::Set(kWords, 0xFFFF0000));
-  };
-  out[0] = widen(weights);
-  out[1] = widen(weights + 2 * kLanes);
+  const auto* words = reinterpret_cast<const uint32_t*>(weights);
+  out[0] = widen_half<Column>(hn::LoadU(kWords, words));
+  out[1] = widen_half<Column>(hn::LoadU(kWords, words + kLanes));
 }
 
 template <int Column>
 HWY_INLINE void load_column(const Fp8* weights, Floats* out) {
-  constexpr hn::Repartition<int16_t, FloatTag> kPairs;
   constexpr hn::Repartition<hwy::float16_t, FloatTag> kHalves;
-  const auto pairs = hn::LoadU(kPairs, reinterpret_cast<const int16_t*>(weights));
-  const auto codes = Column == 0 ? hn::ShiftLeft<8>(pairs) : pairs;
   // s eeee mmm becomes s 0eeee mmm0000000, which is exact for subnormals too.
-  const auto bits = hn::ShiftRight<1>(codes) & hn::Set(kPairs, static_cast<int16_t>(0xBF80));
+  const auto bits = spread_codes<Column, 1>(weights);
   out[0] = hn::PromoteLowerTo(kFloats, hn::BitCast(kHalves, bits));
   out[1] = hn::PromoteUpperTo(kFloats, hn::BitCast(kHalves, bits));
 }
@@ -50,14 +60,10 @@ inline constexpr float kShiftedFp8Factor = 0x1p120F / kFp8DecodedScale;
 // out[0] has the strip's even rows, and out[1] its odd ones.
 template <int Column>
 HWY_INLINE void load_column(const ShiftedFp8* weights, Floats* out) {
-  constexpr hn::Repartition<int16_t, FloatTag> kPairs;
-  const auto pairs = hn::LoadU(kPairs, reinterpret_cast<const int16_t*>(weights));
-  const auto codes = Column == 0 ? hn::ShiftLeft<8>(pairs) : pairs;
   // s eeee mmm becomes s 0000eeee mmm0000.
-  const Words bits =
-      hn::BitCast(kWords, hn::ShiftRight<4>(codes) & hn::Set(kPairs, static_cast<int16_t>(0x87F0)));
-  out[0] = hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
-  out[1] = hn::BitCast(kFloats, bits & hn::Set(kWords, 0xFFFF0000));
+  const Words bits = hn::BitCast(kWords, spread_codes<Column, 4>(weights));
+  out[0] = widen_half<0>(bits);
+  out[1] = widen_half<1>(bits);
 }
 
 // Reads both columns of a strip's pair as BF16.

@@ -24,7 +24,7 @@ inline constexpr hn::Repartition<int8_t, FloatTag> kSignedBytes;
 using Ints = hn::Vec<decltype(kInts)>;
 
 inline constexpr bool kHasVnni = HWY_TARGET <= HWY_AVX3_DL;
-inline constexpr int kCodedTileRows = kHasVnni ? 6 : 4;
+inline constexpr int kCodedTileRows = 6;
 
 // One input row's share of a block.
 struct CodedRow {
@@ -78,6 +78,20 @@ HWY_INLINE Ints pinned(Ints sum) {
   return sum;
 }
 
+// In lanes of `Bits`. Written as a sum, GCC adds into the other register and moves the result back.
+template <int Bits>
+HWY_INLINE Ints add_in_place(Ints sum, Ints terms) {
+  if constexpr (kLanes == 4) {
+    constexpr hn::Repartition<hwy::SignedFromSize<Bits / 8>, FloatTag> kTag;
+    return hn::BitCast(kInts, hn::BitCast(kTag, sum) + hn::BitCast(kTag, terms));
+  } else if constexpr (Bits == 16) {
+    asm("vpaddw %1, %0, %0" : "+v"(sum.raw) : "v"(terms.raw));
+  } else {
+    asm("vpaddd %1, %0, %0" : "+v"(sum.raw) : "v"(terms.raw));
+  }
+  return sum;
+}
+
 // Without VNNI, 4-bit products are summed in 16 bits, which a group cannot overflow. 8-bit ones
 // would saturate, so their weights get their signs back and hand them to the inputs.
 template <WeightFormat Format>
@@ -93,13 +107,14 @@ struct GroupSum {
     if constexpr (kHasVnni) {
       return hn::SumOfMulQuadAccumulate(kInts, weights, input, sum);
     } else if constexpr (kInShorts) {
-      return hn::BitCast(
-          kInts, hn::BitCast(kShorts, sum) + hn::SatWidenMulPairwiseAdd(kShorts, weights, input));
+      return add_in_place<16>(
+          sum, hn::BitCast(kInts, hn::SatWidenMulPairwiseAdd(kShorts, weights, input)));
     } else {
       const auto codes = hn::BitCast(kSignedBytes, weights ^ hn::Set(kBytes, 0x80));
-      return sum +
-             widen(hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kBytes, hn::Abs(codes)),
-                                              hn::IfNegativeThenNegOrUndefIfZero(codes, input)));
+      const auto pairs =
+          hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kBytes, hn::Abs(codes)),
+                                     hn::IfNegativeThenNegOrUndefIfZero(codes, input));
+      return add_in_place<32>(sum, widen(pairs));
     }
   }
 
@@ -133,9 +148,10 @@ HWY_INLINE void load_codes(const uint8_t* step, int64_t first, Bytes (&out)[Vect
   }
 }
 
-// Later bytes, which a pass fetches while it computes.
+// Later bytes, which a pass fetches while it computes: in each step, some lines `stride` apart.
 struct Fetch {
   const uint8_t* next;
+  int64_t stride;
   int64_t step;
 };
 
@@ -143,6 +159,16 @@ struct Fetch {
 constexpr int64_t coded_vectors(int64_t rows) {
   if (kLanes >= 16) return rows <= 3 ? 4 : 2;
   return rows <= 2 ? 8 / rows : 2;
+}
+
+// A step's share of its group, scales included.
+constexpr int64_t whole_step_bytes(WeightFormat format) {
+  return group_bytes(format) * kQuadColumns / group_columns(format);
+}
+
+// That a tile's step uses, and so fetches.
+constexpr int64_t step_lines(WeightFormat format, int64_t rows) {
+  return ceil_div(whole_step_bytes(format) * coded_vectors(rows) * kLanes / kPanelRows, kLineBytes);
 }
 
 // One pass along a panel: out = in * transpose(some of its rows). `in` has `in_stride` rows.
@@ -153,8 +179,7 @@ HWY_NOINLINE void multiply_coded_tile(const CodedRow* in, int64_t in_stride, con
   constexpr int kVectors = coded_vectors(Rows);
   constexpr int64_t kGroup = group_columns(Format);
   constexpr int64_t kGroups = kBlockColumns / kGroup;
-  constexpr int64_t kStepLines = ceil_div(
-      group_bytes(Format) * kQuadColumns / kGroup * kVectors * kLanes / kPanelRows, kLineBytes);
+  constexpr int64_t kStepLines = step_lines(Format, Rows);
   Floats totals[Rows][kVectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * kVectors; ++i) totals[i / kVectors][i % kVectors] = hn::Zero(kFloats);
@@ -172,7 +197,8 @@ HWY_NOINLINE void multiply_coded_tile(const CodedRow* in, int64_t in_stride, con
 #pragma GCC unroll 2
     for (int64_t column = 0; column < kGroup; column += kQuadColumns, data += step_bytes(Format)) {
 #pragma GCC unroll 8
-      for (int64_t line = 0; line < kStepLines; ++line) fetch_to_l2(fetch.next + line * kLineBytes);
+      for (int64_t line = 0; line < kStepLines; ++line)
+        fetch_to_l2(fetch.next + line * fetch.stride);
       fetch.next += fetch.step;
       Bytes weights[kVectors];
       load_codes<Format>(data, first, weights);
@@ -211,16 +237,17 @@ HWY_NOINLINE void multiply_coded_tile(const CodedRow* in, int64_t in_stride, con
 }
 
 // The panel stays in L2. Its passes share the fetching of the next one, which the same thread is
-// likely to take, and a lone pass fetches just ahead of itself.
+// likely to take, in several streams. A lone pass fetches just ahead of itself.
 template <WeightFormat Format>
 void multiply_codes(Operands in, const Panel& panel, float* out, int64_t out_stride) {
-  constexpr int64_t kStepBytes = group_bytes(Format) * kQuadColumns / group_columns(Format);
+  constexpr int64_t kStepBytes = whole_step_bytes(Format);
   const Tiles<kCodedTileRows> tiles(in.rows);
   const int64_t passes = tiles.count * kPanelRows / (coded_vectors(tiles.low) * kLanes);
   const int64_t bytes = panel_bytes(panel.columns, Format);
-  Fetch fetch{
-      static_cast<const uint8_t*>(panel.data) + (passes == 1 ? kLoneStreamAheadBytes : bytes),
-      ceil_div(kStepBytes, passes)};
+  const int64_t lines = step_lines(Format, tiles.low);
+  const auto* data = static_cast<const uint8_t*>(panel.data);
+  Fetch fetch{data + bytes, bytes / (passes * lines), ceil_div(kStepBytes, passes * lines)};
+  if (passes == 1) fetch = {data + kLoneStreamAheadBytes, kLineBytes, kStepBytes};
   tiles.for_each([&](auto height, int64_t row) HWY_ATTR {
     for (int64_t first = 0; first < kPanelRows / 2; first += coded_vectors(height) / 2 * kLanes) {
       multiply_coded_tile<Format, height>(static_cast<const CodedRow*>(in.data) + row, in.rows,

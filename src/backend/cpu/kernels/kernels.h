@@ -2,6 +2,7 @@
 
 // The inner loops, compiled once for each instruction set. Everything above them is plain C++.
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -53,6 +54,8 @@ struct Panel {
   const float* scales = nullptr;     // One for each block, if the data are FP8.
   int64_t stored_columns = columns;  // A product may use only the first of them.
   WeightFormat format = WeightFormat::kBF16;
+  // What the caller reads soon. A product of one BF16 block may fetch it, not the next panel.
+  std::span<const std::byte> upcoming;
 };
 
 // The tokens that precede one in falling order of logit, with ties to the lowest id.
@@ -75,8 +78,9 @@ struct Kernels {
 
   // Makes a panel of up to kPanelRows rows. Its other rows keep what they held.
   void (*pack_rows)(std::span<const BF16* const> rows, int64_t columns, BF16* panel);
-  // Makes all the panels of transpose(rows), with kTileKeys stored columns.
-  void (*pack_transposed)(std::span<const BF16* const> rows, int64_t columns, BF16* panels);
+  // Transposes up to kPanelRows columns, from `first`, into a panel of kTileKeys stored columns.
+  void (*pack_transposed)(std::span<const BF16* const> rows, int64_t first, int64_t columns,
+                          BF16* panel);
 
   void (*widen)(const BF16* in, int64_t count, float* out);
   void (*narrow)(const float* in, int64_t count, BF16* out);

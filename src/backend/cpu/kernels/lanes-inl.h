@@ -27,7 +27,7 @@ inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 inline constexpr int64_t kStripRows = 2 * kLanes;
 static_assert(!HWY_HAVE_SCALABLE && kPanelRows % kStripRows == 0);
 
-// A whole vector of an array.
+// A whole vector of an array. Before Zen 4, AMD's masked stores are slow even with a full mask.
 struct Whole {
   int64_t first;
   static constexpr size_t lanes = kLanes;

@@ -33,16 +33,14 @@ HWY_INLINE hn::Vec<decltype(kWords)> load_blocks(const BF16* const* rows, int64_
   }
 }
 
-// Moves four pairs of each of `count` rows, from `column`, to their places in a panel. It reads a
+// Moves four pairs of each row of `at`, from `column`, to their places in a panel. It reads a
 // whole vector of rows.
-HWY_INLINE void transpose_pairs(const BF16* const* rows, int64_t count, int64_t column, BF16* out) {
+HWY_INLINE void transpose_pairs(const BF16* const* rows, auto at, int64_t column, BF16* out) {
   constexpr hn::Repartition<uint64_t, FloatTag> kQuads;
   const auto load = [&](int row) HWY_ATTR { return load_blocks(rows + row, column); };
   const auto store = [&](int64_t pair, auto values) HWY_ATTR {
-    auto* words = reinterpret_cast<uint32_t*>(out) + pair * kStripRows;
-    // Before Zen 4, AMD's masked stores are slow even with a full mask.
-    if (count == kLanes) return hn::StoreU(hn::BitCast(kWords, values), kWords, words);
-    hn::StoreN(hn::BitCast(kWords, values), kWords, words, count);
+    at.first = pair * kStripRows;
+    at.store(kWords, hn::BitCast(kWords, values), reinterpret_cast<uint32_t*>(out));
   };
   const auto low01 = hn::BitCast(kQuads, hn::InterleaveLower(kWords, load(0), load(1)));
   const auto low23 = hn::BitCast(kQuads, hn::InterleaveLower(kWords, load(2), load(3)));
@@ -67,7 +65,7 @@ inline void pack_rows(std::span<const BF16* const> rows, int64_t columns, BF16* 
       // Four steps cover one line of each of the next rows.
       for (int64_t i = 0; i < kLanes / 4; ++i)
         fetch_to_l2(these_and_next[kLanes + column / 8 % 4 * (kLanes / 4) + i] + column);
-      transpose_pairs(these_and_next.data(), at.lanes, column, out + column * kStripRows);
+      transpose_pairs(these_and_next.data(), at, column, out + column * kStripRows);
     }
   });
   for (int64_t row = 0; row < count; ++row) {
@@ -78,27 +76,37 @@ inline void pack_rows(std::span<const BF16* const> rows, int64_t columns, BF16* 
   }
 }
 
-inline void pack_transposed(std::span<const BF16* const> rows, int64_t columns, BF16* panels) {
+inline void pack_transposed(std::span<const BF16* const> rows, int64_t first, int64_t columns,
+                            BF16* panel) {
   constexpr hn::Rebind<uint16_t, FloatTag> kHalves;
-  const int64_t count = std::ssize(rows);
-  const PanelLayout layout{kStripRows, kTileKeys};  // Panels follow each other as strips do.
+  constexpr PanelLayout kLayout{kStripRows, kTileKeys};
   constexpr int64_t kRowsAhead = 16;
-  const auto prefetch = [&](int64_t first, int64_t end) {
-    for (int64_t row = first; row < std::min(end, count); ++row) {
-      for (int64_t column = 0; column < columns; column += kLineColumns)
-        hwy::Prefetch(rows[row] + column);
-    }
+  const int64_t count = std::ssize(rows);
+  const auto values_of = [&](int64_t row) {
+    return reinterpret_cast<const uint16_t*>(rows[std::min(row, count - 1)] + first);
   };
-  prefetch(0, kRowsAhead);
+  const auto prefetch = [&](int64_t row) {
+    for (int64_t column = 0; column < kPanelRows; column += kLineColumns)
+      hwy::Prefetch(values_of(row) + column);
+  };
+  for (int64_t row = 0; row < kRowsAhead; ++row) prefetch(row);
   for (int64_t row = 0; row < count; row += 2) {
-    prefetch(row + kRowsAhead, row + kRowsAhead + 2);
-    const auto* even = reinterpret_cast<const uint16_t*>(rows[row]);
-    const auto* odd = row + 1 < count ? reinterpret_cast<const uint16_t*>(rows[row + 1]) : nullptr;
-    for_each_vector(0, columns, [=](auto at) HWY_ATTR {
+    prefetch(row + kRowsAhead);
+    prefetch(row + kRowsAhead + 1);
+    const uint16_t* even = values_of(row);
+    const uint16_t* odd = row + 1 < count ? values_of(row + 1) : nullptr;
+    auto* out = reinterpret_cast<uint32_t*>(panel + kLayout.column_offset(row));
+    const auto join = [=](auto at) HWY_ATTR {
       auto pairs = hn::PromoteTo(kWords, at.load(kHalves, even));
       if (odd != nullptr) pairs |= hn::ShiftLeft<16>(hn::PromoteTo(kWords, at.load(kHalves, odd)));
-      hn::StoreU(pairs, kWords, reinterpret_cast<uint32_t*>(panels + layout.index(at.first, row)));
-    });
+      hn::StoreU(pairs, kWords, out + kLayout.row_offset(at.first) / 2);
+    };
+    if (columns < kPanelRows) {
+      for_each_vector(0, columns, join);
+      continue;
+    }
+#pragma GCC unroll 16
+    for (int64_t column = 0; column < kPanelRows; column += kLanes) join(Whole{column});
   }
 }
 

@@ -25,8 +25,8 @@ inline constexpr int64_t kStrips = kPanelRows / kStripRows;
 inline constexpr int64_t kPairElements = 2 * kStripRows;  // One pair of columns of a strip.
 inline constexpr int kTileRows = 6;
 
-// So few rows wait for memory, and fetch just ahead of themselves. With more, tiles fetch the next
-// block, and an FP8 block is decoded once into BF16.
+// So few rows wait for memory, and fetch from every strip at once. With more, a tile fetches from
+// the strips that it is on, and an FP8 block is decoded once into BF16.
 inline constexpr int kFewRows = 4;
 
 // The strips of a tile: as many as the registers hold beside their weights and one input.
@@ -118,6 +118,9 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
   constexpr int kTileStrips = tile_strips(Rows);
   constexpr int kVectors = 2 * kTileStrips;
   constexpr int64_t kPairLines = ceil_div(kPairElements * sizeof(Weight), kLineBytes);
+  // Each pass over some of the strips fetches a part of this many.
+  constexpr int64_t kFetched = Rows <= kFewRows ? kStrips : kTileStrips;
+  const int64_t fetch_step = ceil_div(next_step * kTileStrips, kFetched);
   const int64_t stride = block.strip_stride;
   const Operand* const end = in + 2 * block.pairs;
   const Operand* next_tile = in + Rows * kBlockColumns;
@@ -127,14 +130,16 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
     for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = hn::Zero(kFloats);
 
     const Weight* weights = block.weights + strip * stride;
-    const char* next_block = next_first + strip * next_stride;
+    const char* next_block =
+        next_first +
+        (Rows <= kFewRows ? strip / kTileStrips * fetch_step * block.pairs : strip * next_stride);
     const Operand* pair = in;
     do {
 #pragma GCC unroll 4
-      for (int i = 0; i < kTileStrips * kPairLines; ++i) {
+      for (int i = 0; i < kFetched * kPairLines; ++i) {
         fetch_to_l2(next_block + i / kPairLines * next_stride + i % kPairLines * kLineBytes);
       }
-      next_block += next_step;
+      next_block += fetch_step;
       if constexpr (Rows >= kTileRows - 1) {
         hwy::Prefetch(next_tile);
         next_tile += ceil_div(int64_t{2} * Rows * kTileStrips, kStrips);
@@ -230,6 +235,7 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
   constexpr int64_t kBytes = sizeof(Weight);
   const int64_t stride = PanelLayout{kStripRows, panel.stored_columns}.strip_elements();
   const auto* weights = static_cast<const Weight*>(panel.data);
+  const bool is_one_pass = in.rows <= kFewRows && tile_strips(static_cast<int>(in.rows)) == kStrips;
   for (int64_t column = 0; column < panel.columns; column += kBlockColumns) {
     const int64_t end = std::min(column + kBlockColumns, panel.columns);
     Block<Weight> block{weights + column * kStripRows, stride, ceil_div(end - column, 2), 1,
@@ -239,9 +245,12 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
     }
     // After the last block comes the next panel, which the same thread is likely to take.
     const Weight* next = weights + (end < panel.columns ? end * kStripRows : kStrips * stride);
-    if (in.rows <= kFewRows) next = block.weights + kFetchAheadBytes / kBytes;
-    const Lookahead ahead{reinterpret_cast<const char*>(next), stride * kBytes,
-                          kPairElements * kBytes};
+    if (is_one_pass) next = block.weights + kFetchAheadBytes / kBytes;
+    Lookahead ahead{reinterpret_cast<const char*>(next), stride * kBytes, kPairElements * kBytes};
+    if (const int64_t share = ceil_div(std::ssize(panel.upcoming), kStrips)) {
+      ahead = {reinterpret_cast<const char*>(panel.upcoming.data()), share,
+               ceil_div(share, block.pairs)};
+    }
     multiply_block(static_cast<const Operand*>(in.data) + column * in.rows, in.rows, block, ahead,
                    out, out_stride);
   }
