@@ -22,7 +22,7 @@ constexpr std::string_view kHelp =
   --streams N,N...                 batch sizes to decode; default 1,16
   --context N                      a stream's tokens before decoding; default 64
   --steps N                        decode steps to time; default 32
-  --by-op                          break the best trial down by op
+  --by-op                          break the median trial down by op
 )";
 
 int parse_count(const std::string& flag, const std::string& text, int least) {

@@ -14,7 +14,10 @@ namespace {
 Usage product(int64_t rows, int64_t elements, WeightFormat format, int64_t matrices = 1) {
   const int64_t scale_bytes = is_integer(format) ? 2 * elements / group_columns(format) : 0;
   const int64_t bytes = elements * bits_of(format) / 8 + scale_bytes;
-  return {.flops = static_cast<double>(2 * rows * elements),
+  const auto count = static_cast<double>(2 * rows * elements);
+  return {.operations = {.floats = is_integer(format) ? 0 : count,
+                         .int8 = format == WeightFormat::kInt8 ? count : 0,
+                         .int4 = format == WeightFormat::kInt4 ? count : 0},
           .weight_bytes = static_cast<double>(matrices * bytes)};
 }
 
@@ -45,7 +48,7 @@ int64_t pairs_of(const Sequences& sequences, int64_t most = INT64_MAX) {
 
 Usage attention(const auto& op, int64_t pairs) {
   const int64_t widths = op.query.shape[2] + op.out.shape[2];
-  return {.flops = static_cast<double>(2 * pairs * op.query.shape[1] * widths)};
+  return {.operations = {static_cast<double>(2 * pairs * op.query.shape[1] * widths)}};
 }
 
 class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
@@ -68,7 +71,7 @@ class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
   void watch(const IndexSelect& op) {
     const auto [tokens, heads, width] = op.query_codes.shape;
     record(kIndexScan, op,
-           {.flops = static_cast<double>(2 * pairs_of(op.sequences) * heads * width)});
+           {.operations = {static_cast<double>(2 * pairs_of(op.sequences) * heads * width)}});
   }
 
   void watch(const Linear& op) {
@@ -123,13 +126,6 @@ class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
 };
 
 }  // namespace
-
-Usage& Usage::operator+=(const Usage& other) {
-  seconds += other.seconds;
-  flops += other.flops;
-  weight_bytes += other.weight_bytes;
-  return *this;
-}
 
 std::unique_ptr<Device> meter_device(std::unique_ptr<Device> device, Meter& meter) {
   return std::make_unique<MeteredDevice>(std::move(device), meter);

@@ -4,19 +4,10 @@
 #include <string_view>
 #include <vector>
 
+#include "bench/usage.h"
 #include "ops/device.h"
 
 namespace shoal::bench {
-
-// The work that the model needs, from the ops' true shapes: padding and masked scores count for
-// nothing, and a weight counts once a call.
-struct Usage {
-  double seconds = 0;
-  double flops = 0;
-  double weight_bytes = 0;
-
-  Usage& operator+=(const Usage& other);
-};
 
 inline constexpr std::string_view kIndexScan = "index scan";
 

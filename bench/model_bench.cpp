@@ -32,12 +32,20 @@ constexpr std::string_view kDefaultConfig = R"({
 struct Trial {
   double seconds;
   Meter meter;
+  Ceilings ceilings;  // Just after it.
 
   Usage usage() const {
     Usage total;
     for (const auto& [name, usage] : meter.by_op) total += usage;
     total.seconds = seconds;
     return total;
+  }
+
+  // With each kind of op at whichever ceiling binds it.
+  double least_seconds() const {
+    double least = 0;
+    for (const auto& [name, usage] : meter.by_op) least += ceilings.least_seconds(usage);
+    return least;
   }
 };
 
@@ -64,8 +72,9 @@ Plan plan_for(const Flags& flags, const Sizing& sizing) {
 // Feeds the runner random tokens, so that the experts vary as they do in real text.
 class Driver {
  public:
-  explicit Driver(const Flags& flags)
-      : device_(meter_device(make_cpu_device(flags.cpu), meter_)),
+  explicit Driver(const Flags& flags, const CeilingProbe* probe = nullptr)
+      : probe_(probe),
+        device_(meter_device(make_cpu_device(flags.cpu), meter_)),
         plan_(plan_for(flags, device_->sizing())) {
     const double seconds =
         seconds_of([&] { runner_.emplace(plan_, *device_, nullptr, *dummy_source()); });
@@ -125,9 +134,10 @@ class Driver {
   Trial measure(const Work& work) {
     meter_ = {};
     const double seconds = seconds_of(work);
-    return {seconds, meter_};
+    return {seconds, meter_, probe_ != nullptr ? probe_->measure() : Ceilings{}};
   }
 
+  const CeilingProbe* probe_;
   Meter meter_;
   std::unique_ptr<Device> device_;
   Plan plan_;
@@ -136,12 +146,11 @@ class Driver {
   uint64_t draws_ = 0;
 };
 
-std::string rates(const Usage& usage, const Ceilings& ceilings) {
-  const double bytes = usage.weight_bytes / usage.seconds;
-  const double flops = usage.flops / usage.seconds;
-  return fmt::format("{:9.1f} {:6.1f} {:4.0f}% {:8.1f} {:4.0f}%", 1e3 * usage.seconds, bytes / 1e9,
-                     100 * bytes / ceilings.bytes_per_second, flops / 1e9,
-                     100 * flops / ceilings.flops);
+std::string rates(const Usage& usage, double least_seconds) {
+  return fmt::format("{:9.1f} {:12.1f} {:8.1f} {:10.0f}%", 1e3 * usage.seconds,
+                     usage.weight_bytes / usage.seconds / 1e9,
+                     usage.operations.total() / usage.seconds / 1e9,
+                     100 * least_seconds / usage.seconds);
 }
 
 double mean(const std::vector<double>& values) {
@@ -154,23 +163,27 @@ struct Phase {
   std::vector<Trial> trials;
 };
 
-void report(Phase& phase, const Ceilings& ceilings, bool by_op) {
-  std::ranges::sort(phase.trials, {}, &Trial::seconds);
-  const auto print = [&](const std::string& name, const Trial& trial) {
-    fmt::print("{:<28} {:8.1f} {}\n", name, static_cast<double>(phase.tokens) / trial.seconds,
-               rates(trial.usage(), ceilings));
-  };
-  const Trial& best = phase.trials.front();
-  print(phase.name + ", median", phase.trials[phase.trials.size() / 2]);
-  print("  best", best);
+// The trial in the middle, by its share of the ceiling.
+void report(Phase& phase, bool by_op) {
+  const auto share = [](const Trial& trial) { return trial.least_seconds() / trial.seconds; };
+  std::ranges::sort(phase.trials, {}, share);
+  const Trial& trial = phase.trials[(phase.trials.size() - 1) / 2];
+  fmt::print("{:<28} {:8.1f} {} ({:.0f}% to {:.0f}%)\n", phase.name,
+             static_cast<double>(phase.tokens) / trial.seconds,
+             rates(trial.usage(), trial.least_seconds()), 100 * share(phase.trials.front()),
+             100 * share(phase.trials.back()));
   if (by_op) {
-    for (const auto& [name, usage] : best.meter.by_op) {
-      fmt::print("    {:<33} {}\n", name, rates(usage, ceilings));
+    for (const auto& [name, usage] : trial.meter.by_op) {
+      fmt::print("    {:<33} {}\n", name, rates(usage, trial.ceilings.least_seconds(usage)));
     }
   }
-  if (!best.meter.experts_used.empty()) {
+  const auto [floats, int8, int4] = trial.ceilings.per_second;
+  fmt::print(
+      "  ceilings: {:.1f} GB/s read; GOPS {:.0f} in floats, {:.0f} in INT8, {:.0f} in INT4\n",
+      trial.ceilings.bytes_per_second / 1e9, floats / 1e9, int8 / 1e9, int4 / 1e9);
+  if (!trial.meter.experts_used.empty()) {
     fmt::print("  a layer used {:.1f} experts, and the busiest had {:.1f}% of the choices\n",
-               mean(best.meter.experts_used), 100 * mean(best.meter.busiest_share));
+               mean(trial.meter.experts_used), 100 * mean(trial.meter.busiest_share));
   }
 }
 
@@ -203,8 +216,8 @@ void cost_of_determinism(Flags flags) {
 
 void benchmark(const Flags& flags) {
   if (flags.deterministic) return cost_of_determinism(flags);
-  Driver driver(flags);
-  const Ceilings before = measure_ceilings(flags.cpu.threads);
+  const CeilingProbe probe(flags.cpu.threads);
+  Driver driver(flags, &probe);
   std::vector<Phase> phases;
   if (flags.prefills > 0) {
     Phase& phase = phases.emplace_back(fmt::format("prefill {}", flags.prompt), flags.prompt);
@@ -216,14 +229,9 @@ void benchmark(const Flags& flags) {
     phases.push_back({fmt::format("decode {} x {}", streams, flags.context), streams,
                       driver.decode(streams, flags.context, flags.steps)});
   }
-  const Ceilings after = measure_ceilings(flags.cpu.threads);
-
-  const Ceilings ceilings{std::max(before.bytes_per_second, after.bytes_per_second),
-                          std::max(before.flops, after.flops)};
-  fmt::print("ceilings: {:.1f} GB/s read, {:.1f} GFLOPS in FP32\n\n",
-             ceilings.bytes_per_second / 1e9, ceilings.flops / 1e9);
-  fmt::print("{:<28} {:>8} {:>9} {:>12} {:>14}\n", "", "tokens/s", "ms", "weight GB/s", "GFLOPS");
-  for (Phase& phase : phases) report(phase, ceilings, flags.by_op);
+  fmt::print("\n{:<28} {:>8} {:>9} {:>12} {:>8} {:>11}\n", "", "tokens/s", "ms", "weight GB/s",
+             "GOPS", "of ceiling");
+  for (Phase& phase : phases) report(phase, flags.by_op);
 }
 
 }  // namespace
