@@ -84,7 +84,7 @@ HWY_INLINE Ints add_in_place(Ints sum, Ints terms) {
   if constexpr (kLanes == 4) {
     constexpr hn::Repartition<hwy::SignedFromSize<Bits / 8>, FloatTag> kTag;
     return hn::BitCast(kInts, hn::BitCast(kTag, sum) + hn::BitCast(kTag, terms));
-  } else if constexpr (Bits == 16) {
+  } else if constexpr (Bits == 16) {  // NOLINT(bugprone-branch-clone): it cannot read assembly.
     asm("vpaddw %1, %0, %0" : "+v"(sum.raw) : "v"(terms.raw));
   } else {
     asm("vpaddd %1, %0, %0" : "+v"(sum.raw) : "v"(terms.raw));
