@@ -10,11 +10,13 @@ import socket
 import aiohttp
 import pytest
 from raw_http import ENDLESS, IDLE, read_json, send
-from shoal_process import tiny_server
+from shoal_process import SANITIZED, tiny_server
 
 
 @pytest.mark.parametrize("limit", ["-Sn", "-n"], ids=["soft limit", "hard limit"])
 def test_1400_clients_all_finish_on_a_small_pool_with_1024_descriptors(tmp_path, limit):
+    if SANITIZED and limit == "-n":
+        pytest.skip("UBSan reads a vptr through a new pipe, so it needs free descriptors")
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     draw = random.Random(0)
