@@ -98,8 +98,9 @@ INSTANTIATE_TEST_SUITE_P(Ranks, EveryLayout,
                          });
 
 TEST(Layouts, EveryOneMaySkipTheLastFfnForRowsWithNoLogits) {
-  Load load = uneven_load({0, 1, 2, 0, 0, 0, 0, 0}, 170);
-  load[1].back().logprobs->prompt_start = 163;
+  // Nothing may come before the long prompt: a step whose first row has logits skips nothing.
+  Load load = uneven_load({0, 0, 2, 0, 0, 0, 0, 0}, 170);
+  load[1].front().logprobs->prompt_start = 163;
   load[2].front().logprobs->prompt_start.reset();
   const Logprobs2d expected = Replica({}, {}).run(load);  // Counting the load skips nothing.
   for (const LayoutOptions& layout : every_layout(4)) {
