@@ -44,10 +44,12 @@ std::optional<std::string> ModelFiles::commit() const {
 }
 
 ModelConfig ModelFiles::config() const {
-  ModelConfig model = read_model_config(locate(options_.path, false, false), options_.overrides);
+  ModelConfig model = read_model_config(config_folder(), options_.overrides);
   model.quantization.apply_flag(options_.quantization);
   return model;
 }
+
+fs::path ModelFiles::config_folder() const { return locate(options_.path, false, false); }
 
 fs::path ModelFiles::model_folder() const {
   return locate(options_.path, false, options_.load_format != "dummy");

@@ -28,7 +28,8 @@ class ModelFiles {
       : options_(std::move(options)), environment_(std::move(environment)) {}
 
   ModelConfig config() const;
-  // Holds generation_config.json, and the weights unless they are dummy ones.
+  std::filesystem::path config_folder() const;  // Holds generation_config.json too.
+  // The same, with the weights unless they are dummy ones.
   std::filesystem::path model_folder() const;
   std::filesystem::path tokenizer_folder() const;
   std::optional<std::string> commit() const;  // Unset for a model in a folder.

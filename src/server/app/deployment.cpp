@@ -4,40 +4,15 @@
 #include <spdlog/logger.h>
 
 #include "cluster/launch/network.h"
-#include "model/families/families.h"
 #include "model/layers/layer.h"
 #include "server/app/engine_setup.h"
 #include "server/app/server_info.h"
+#include "server/app/text_model.h"
 
 namespace shoal {
 namespace {
 
 constexpr std::chrono::seconds kProgressPeriod{5};
-
-// Publishers split these over three files, and a chat's last token may be in any one of them.
-std::vector<TokenId> eos_tokens(const ModelConfig& model, const GenerationConfig& generation,
-                                const std::optional<Tokenizer>& tokenizer) {
-  std::vector<TokenId> tokens = model.eos_tokens;
-  tokens.insert(tokens.end(), generation.eos_tokens.begin(), generation.eos_tokens.end());
-  if (tokenizer && tokenizer->eos_token()) tokens.push_back(*tokenizer->eos_token());
-  std::erase_if(tokens, [&](TokenId token) { return token < 0 || token >= model.vocab; });
-  std::ranges::sort(tokens);
-  tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());
-  if (std::ssize(tokens) > RequestLimits::kStopTokens) {
-    throw invalid(fmt::format("the model lists {} end-of-sequence tokens, and the limit is {}",
-                              tokens.size(), RequestLimits::kStopTokens),
-                  "shorten eos_token_id in config.json and generation_config.json");
-  }
-  return tokens;
-}
-
-SamplingParams chat_defaults(const GenerationConfig& generation) {
-  return {.temperature = static_cast<float>(generation.temperature.value_or(1)),
-          .top_k = static_cast<int32_t>(generation.top_k.value_or(0)),
-          .top_p = static_cast<float>(generation.top_p.value_or(1)),
-          .min_p = static_cast<float>(generation.min_p.value_or(0)),
-          .repetition_penalty = static_cast<float>(generation.repetition_penalty.value_or(1))};
-}
 
 api::ServiceOptions service_options(const ServerOptions& server, const MemoryPlan& plan) {
   return {.model_name = server.model_name,
@@ -47,7 +22,6 @@ api::ServiceOptions service_options(const ServerOptions& server, const MemoryPla
           .kv_tokens = plan.kv_tokens(),
           .page_size = plan.limits.page_size,
           .groups = plan.layout.attention_groups * plan.layout.replicas,
-          .replies = server.replies,
           .seed = static_cast<uint64_t>(server.seed),
           .truncate_prompts = server.truncate_prompts,
           .report_cached_tokens = server.report_cached_tokens,
@@ -92,15 +66,6 @@ void set_profiling_everywhere(cluster::Leader& leader, int64_t ranks, bool on,
   }
 }
 
-Tokenizer load_tokenizer(const std::filesystem::path& folder) {
-  try {
-    return Tokenizer::load(folder);
-  } catch (const Error& error) {
-    throw Error(error.kind(), error.what(),
-                error.remedy() + "\nor add --skip-tokenizer-init to take and give token ids");
-  }
-}
-
 }  // namespace
 
 ModelConfig model_to_serve(const Invocation& call) {
@@ -118,16 +83,8 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   if (lead == nullptr)
     only_rank_.emplace(call, model, 0, kv_interfaces(call, ""), ties_of_only_rank(call, phase));
 
-  std::optional<Tokenizer> tokenizer;
-  std::optional<ChatTemplate> chat_template;
-  if (!options.model.skip_tokenizer) {
-    phase("loading the tokenizer");
-    const std::filesystem::path folder = files.tokenizer_folder();
-    tokenizer = load_tokenizer(folder);
-    chat_template = ChatTemplate::load(folder, options.model.chat_template);
-    if (!chat_template && model.prompt_encoder == "deepseek_v32")
-      chat_template = ChatTemplate::deepseek_v32();
-  }
+  if (!options.model.skip_tokenizer) phase("loading the tokenizer");
+  TextModel text = load_text_model(call, server, model);
 
   std::vector<Executor*> executors;
   if (lead != nullptr) {
@@ -153,16 +110,16 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   const EngineOptions engine = engine_options(call, server, ranks, pull_on, bootstrap_port);
   engine_.emplace(engine, executors, call.log);
 
-  const GenerationConfig generation = read_generation_config(files.model_folder());
   api::ServiceOptions settings = service_options(server, plan);
-  settings.eos_tokens = eos_tokens(model, generation, tokenizer);
-  if (server.model_sampling_defaults) settings.chat_defaults = chat_defaults(generation);
+  settings.eos_tokens = text.eos_tokens;
+  settings.chat_defaults = text.chat_defaults;
+  settings.replies = text.replies;
   settings.monitoring = server.monitoring;
   if (auto& metrics = settings.monitoring.metrics) {
     metrics->placement = {plan.layout.ranks, plan.layout.attention_tp, plan.layout.expert_tp};
   }
   settings.model_info = model_info(options, server, model);
-  settings.server_info = server_info(call, plan, device, port);
+  settings.server_info = server_info(call, plan, text.replies, device, port);
   settings.server_info["disaggregation_bootstrap_port"] = bootstrap_port;
   settings.server_info["transports"] = transports_info(options, ranks);
   settings.role = engine.role;
@@ -176,8 +133,8 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   }
   settings.expert_dumps = options.balancing.dump_folder;
 
-  service_.emplace(std::move(settings), *engine_, std::move(tokenizer), std::move(chat_template),
-                   memory, call.log);
+  service_.emplace(std::move(settings), *engine_, std::move(text.tokenizer),
+                   std::move(text.chat_template), memory, call.log);
   step_limit_ = std::chrono::duration_cast<Clock::duration>(
       std::chrono::duration<double>(step_limit_seconds(options, device)));
 }

@@ -15,6 +15,11 @@ Json quantization_name(const Quantization& weights) {
   return flag.empty() ? Json() : Json(flag);
 }
 
+template <class Format>
+Json name_of(const Format* format) {
+  return format != nullptr ? Json(format->name) : Json();
+}
+
 Json json_of(FieldType type, const std::string& value) {
   if (type == FieldType::kText) return value;
   const Json parsed = Json::parse(value);
@@ -46,8 +51,8 @@ Json model_info(const Options& options, const ServerOptions& server, const Model
           {"architectures", model.architectures}};
 }
 
-Json server_info(const Invocation& call, const MemoryPlan& plan, const std::string& device,
-                 uint16_t port) {
+Json server_info(const Invocation& call, const MemoryPlan& plan, const api::ReplyOptions& replies,
+                 const std::string& device, uint16_t port) {
   const auto gib = [](int64_t bytes) { return static_cast<double>(bytes) / kGiB; };
   const bool speculates = plan.limits.draft_tokens > 1;
   const Json state{{"effective_max_running_requests_per_dp", plan.limits.requests},
@@ -60,6 +65,8 @@ Json server_info(const Invocation& call, const MemoryPlan& plan, const std::stri
       {"quantization", quantization_name(plan.model.quantization)},
       {"device", device},
       {"port", port},
+      {"tool_call_parser", name_of(replies.tool_format)},
+      {"reasoning_parser", name_of(replies.reasoning_format)},
       {"watchdog_timeout", step_limit_seconds(call.options, device)},
       {"tp_size", plan.layout.ranks},
       {"ep_size", plan.layout.expert_groups},

@@ -13,7 +13,8 @@ nlohmann::ordered_json model_info(const Options& options, const ServerOptions& s
 // Each flag that does something, under SGLang's name for it. Where the plan settles a value, it is
 // the plan's. A secret is never shown.
 nlohmann::ordered_json server_info(const Invocation& call, const MemoryPlan& plan,
-                                   const std::string& device, uint16_t port);
+                                   const api::ReplyOptions& replies, const std::string& device,
+                                   uint16_t port);
 
 // How bytes really move, as the libraries report it.
 nlohmann::ordered_json transports_info(const Options& options,

@@ -1,0 +1,63 @@
+#include "server/app/text_model.h"
+
+#include "model/families/families.h"
+
+namespace shoal {
+namespace {
+
+// Publishers split these over three files, and a chat's last token may be in any one of them.
+std::vector<TokenId> eos_tokens(const ModelConfig& model, const GenerationConfig& generation,
+                                const std::optional<Tokenizer>& tokenizer) {
+  std::vector<TokenId> tokens = model.eos_tokens;
+  tokens.insert(tokens.end(), generation.eos_tokens.begin(), generation.eos_tokens.end());
+  if (tokenizer && tokenizer->eos_token()) tokens.push_back(*tokenizer->eos_token());
+  std::erase_if(tokens, [&](TokenId token) { return token < 0 || token >= model.vocab; });
+  std::ranges::sort(tokens);
+  tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());
+  if (std::ssize(tokens) > RequestLimits::kStopTokens) {
+    throw invalid(fmt::format("the model lists {} end-of-sequence tokens, and the limit is {}",
+                              tokens.size(), RequestLimits::kStopTokens),
+                  "shorten eos_token_id in config.json and generation_config.json");
+  }
+  return tokens;
+}
+
+SamplingParams chat_defaults(const GenerationConfig& generation) {
+  return {.temperature = static_cast<float>(generation.temperature.value_or(1)),
+          .top_k = static_cast<int32_t>(generation.top_k.value_or(0)),
+          .top_p = static_cast<float>(generation.top_p.value_or(1)),
+          .min_p = static_cast<float>(generation.min_p.value_or(0)),
+          .repetition_penalty = static_cast<float>(generation.repetition_penalty.value_or(1))};
+}
+
+Tokenizer load_tokenizer(const std::filesystem::path& folder) {
+  try {
+    return Tokenizer::load(folder);
+  } catch (const Error& error) {
+    throw Error(error.kind(), error.what(),
+                error.remedy() + "\nor add --skip-tokenizer-init to take and give token ids");
+  }
+}
+
+}  // namespace
+
+TextModel load_text_model(const Invocation& call, const ServerOptions& server,
+                          const ModelConfig& model) {
+  const ModelOptions& options = call.options.model;
+  const ModelFiles files(options, call.environment);
+  TextModel text;
+  if (!options.skip_tokenizer) {
+    const std::filesystem::path folder = files.tokenizer_folder();
+    text.tokenizer = load_tokenizer(folder);
+    text.chat_template = ChatTemplate::load(folder, options.chat_template);
+    if (!text.chat_template && model.prompt_encoder == "deepseek_v32")
+      text.chat_template = ChatTemplate::deepseek_v32();
+  }
+  const GenerationConfig generation = read_generation_config(files.config_folder());
+  text.eos_tokens = eos_tokens(model, generation, text.tokenizer);
+  if (server.model_sampling_defaults) text.chat_defaults = chat_defaults(generation);
+  text.replies = server.replies;
+  return text;
+}
+
+}  // namespace shoal
