@@ -56,6 +56,10 @@ def test_the_gauges_show_the_load_and_every_way_out_is_counted(tmp_path):
             with send(server, {"input_ids": [1] * 5000}):
                 server.wait_for_load(num_waiting_reqs=1, num_pending_tokens=5000)
                 assert server.call("/get_load")[0]["num_tokens"] > 5000
+                [load] = server.call("/v1/loads?dp_rank=0&include=core")["loads"]
+                assert (load["num_running_reqs"], load["num_waiting_reqs"]) == (1, 1)
+                assert load["num_total_tokens"] - load["num_used_tokens"] == 5000
+                assert "use 0 to 0" in server.call("/v1/loads?dp_rank=1", status=400)["message"]
                 assert server.status("/generate", ENDLESS) == 503
                 busy = Scrape(server)
             server.wait_for_load(num_reqs=1)

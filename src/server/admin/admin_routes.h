@@ -21,6 +21,7 @@ http::Piece list_models(const Service& service, const Field& body);
 http::Piece model_info(const Service& service, const Field& body);
 http::Piece server_info(const Service& service, const Field& body);
 http::Piece get_load(const Service& service, const Field& body);
+http::Piece list_loads(const Service& service, std::string_view target);
 http::Piece metrics(const Service& service, const Field& body);
 http::Piece flush_cache(const Service& service, const Field& body);
 http::Piece abort_request(const Service& service, const Field& body);

@@ -1,5 +1,6 @@
 // The routes that answer at once.
 
+#include "net/http/url.h"
 #include "server/admin/admin_routes.h"
 #include "server/service/metrics.h"
 
@@ -53,6 +54,40 @@ http::Piece get_load(const Service& service, const Field& /*body*/) {
                      {"num_pending_tokens", group.load.waiting_tokens}});
   }
   return json_piece(loads);
+}
+
+http::Piece list_loads(const Service& service, std::string_view target) {
+  if (http::query_value(target, "format").value_or("json") != "json") {
+    throw invalid("/v1/loads has no format but json", "scrape /metrics for Prometheus's");
+  }
+  const std::optional<std::string> asked = http::query_value(target, "dp_rank");
+  const ServiceOptions& options = service.options;
+  const EngineStatus status = service.engine.status();
+  Json loads = Json::array();
+  for (int64_t rank = 0; rank < std::ssize(status.groups); ++rank) {
+    if (asked && *asked != std::to_string(rank)) continue;
+    const auto& [load, recent, halved_steps] = status.groups[rank];
+    const int64_t used = load.held_pages * options.page_size;
+    loads.push_back(
+        {{"dp_rank", rank},
+         {"num_running_reqs", load.running},
+         {"num_waiting_reqs", load.waiting},
+         {"num_waiting_uncached_tokens", load.waiting_tokens},
+         {"num_used_tokens", used},
+         {"num_total_tokens", used + load.waiting_tokens},
+         {"max_total_num_tokens", options.kv_tokens},
+         {"max_running_requests", options.server_info.at("max_running_requests")},
+         {"token_usage", static_cast<double>(used) / static_cast<double>(options.kv_tokens)},
+         {"gen_throughput", load.running > 0 ? recent.generated_per_second : 0},
+         {"cache_hit_rate", recent.cache_hit_rate}});
+  }
+  if (loads.empty()) {
+    throw invalid(fmt::format("there is no dp_rank {:.20}", *asked),
+                  fmt::format("use 0 to {}", status.groups.size() - 1));
+  }
+  return json_piece({{"version", options.server_info.at("version")},
+                     {"process_start_time", service.started_at},
+                     {"loads", std::move(loads)}});
 }
 
 http::Piece metrics(const Service& service, const Field& /*body*/) {

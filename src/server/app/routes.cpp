@@ -31,6 +31,7 @@ struct Route {
   Access access = Access::kUser;
   const Dialect* dialect = nullptr;  // Of a route that generates.
   OnText on_text = nullptr;
+  http::Piece (*on_query)(const Service&, std::string_view target) = nullptr;
 
   bool takes(std::string_view method) const {
     return std::ranges::any_of(split(methods, ','),
@@ -74,6 +75,7 @@ constexpr std::array kRoutes{
     Route{"/server_info", "GET, HEAD", server_info},
     Route{"/get_server_info", "GET, HEAD", server_info},
     Route{"/get_load", "GET, HEAD", get_load},
+    Route{.path = "/v1/loads", .methods = "GET, HEAD", .on_query = list_loads},
     Route{"/flush_cache", "GET, POST", flush_cache, nullptr, Access::kAdmin},
     Route{"/abort_request", "POST", abort_request, nullptr, Access::kAdmin},
     Route{"/start_expert_distribution_record", "GET, POST", nullptr, start_expert_record,
@@ -237,6 +239,7 @@ ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
           std::move(wake));
     });
   }
+  if (route->on_query != nullptr) return ready(route->on_query(service, request.target));
   const Json body = body_of(request);
   if (route->on_text != nullptr) return route->on_text(service, Field(body), std::move(memory));
   if (route->start != nullptr) return route->start(service, Field(body), std::move(wake));
