@@ -3,6 +3,7 @@
 #include "apps/experts/experts_command.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "apps/experts/heat_map.h"
 #include "base/error.h"
@@ -20,6 +21,8 @@ using balance::Record;
 using balance::Topology;
 
 constexpr int64_t kMostSize = 4096;
+constexpr std::array kSides{std::pair("before", &LayerLoad::before),
+                            std::pair("after", &LayerLoad::after)};
 
 struct ExpertsOptions {
   std::optional<std::string> record;
@@ -29,6 +32,7 @@ struct ExpertsOptions {
   std::optional<int64_t> groups;
   std::optional<int64_t> redundant;
   Algorithm algorithm = Algorithm::kAuto;
+  bool as_json = false;
 };
 
 // The layout that the flags ask about. What they leave out is as it was recorded.
@@ -75,6 +79,37 @@ std::vector<LayerLoad> compare(const Record& record, const Topology& topology,
   return layers;
 }
 
+const LayerLoad& worst_layer(std::span<const LayerLoad> layers,
+                             balance::RankLoad LayerLoad::* side) {
+  return *std::ranges::min_element(
+      layers, {}, [&](const LayerLoad& layer) { return (layer.*side).balancedness; });
+}
+
+nlohmann::ordered_json balance_json(const Topology& topology, std::span<const LayerLoad> layers) {
+  nlohmann::ordered_json report{{"format", "shoal-experts"},
+                                {"version", 1},
+                                {"experts", layers[0].expert_tokens.size()},
+                                {"slots", topology.slots},
+                                {"ranks", topology.ranks},
+                                {"nodes", topology.nodes},
+                                {"groups", topology.groups}};
+  for (const auto& [name, side] : kSides) {
+    const LayerLoad& worst = worst_layer(layers, side);
+    report[name] = {{"mean_balancedness", balance::mean_balancedness(layers, side)},
+                    {"worst_balancedness", (worst.*side).balancedness},
+                    {"worst_layer", worst.layer}};
+  }
+  for (const LayerLoad& layer : layers) {
+    nlohmann::ordered_json row{{"layer", layer.layer}, {"expert_tokens", layer.expert_tokens}};
+    for (const auto& [name, side] : kSides) {
+      row[name] = {{"balancedness", (layer.*side).balancedness},
+                   {"rank_tokens", (layer.*side).tokens}};
+    }
+    report["layers"].push_back(std::move(row));
+  }
+  return report;
+}
+
 void run_experts(const ExpertsOptions& options) {
   const std::optional<std::string>& source = options.record;
   if (!source) throw invalid("no record was given", "write `shoal experts FILE --output FILE.svg`");
@@ -95,11 +130,13 @@ void run_experts(const ExpertsOptions& options) {
       fmt::format("{} layers of {} experts, balanced for {} slots on {} ranks", layers.size(),
                   record.logical_count[0].size(), topology.slots, topology.ranks);
   if (output) save_file(*output, balance::heat_map(title, layers));
+  if (options.as_json) {
+    fmt::print("{}\n", balance_json(topology, layers).dump(2));
+    return;
+  }
   fmt::print("{}\n\nbalancedness   mean   worst\n", title);
-  for (const auto& [name, side] :
-       {std::pair("before", &LayerLoad::before), {"after", &LayerLoad::after}}) {
-    const LayerLoad& worst = *std::ranges::min_element(
-        layers, {}, [&](const LayerLoad& layer) { return (layer.*side).balancedness; });
+  for (const auto& [name, side] : kSides) {
+    const LayerLoad& worst = worst_layer(layers, side);
     fmt::print("{:<12}  {:.3f}   {:.3f} in layer {}\n", name,
                balance::mean_balancedness(layers, side), (worst.*side).balancedness, worst.layer);
   }
@@ -116,6 +153,7 @@ CommandBody experts_command(FlagTable& flags) {
             "the expert recorder's dump, or SGLang's logical_count as JSON; required")
       .bare();
   flags.text("output=FILE", options.output, "where to write a heat map, as SVG");
+  flags.sets("json", options.as_json, "print JSON, with every layer, in place of the table");
   flags.section("The layout to balance for");
   flags
       .integer("ep-size|ep=N", options.ranks, 1, kMostSize,

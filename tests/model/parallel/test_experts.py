@@ -40,6 +40,23 @@ def test_a_dump_is_drawn_with_its_balancedness(tmp_path):
     assert green[10] < green[5] < green[1]
 
 
+def test_json_has_every_layer_and_the_tables_figures():
+    flags = ["experts", json.dumps(DUMP), "--ep-num-redundant-experts", 4]
+    report = json.loads(run(*flags, "--json").stdout)
+    head = {"format": "shoal-experts", "version": 1, "experts": 12, "slots": 16, "ranks": 4}
+    assert report.items() >= head.items()
+    assert [layer["layer"] for layer in report["layers"]] == [1, 2]
+    for layer, counts in zip(report["layers"], COUNTS[1:], strict=True):
+        assert layer["expert_tokens"] == counts
+        assert layer["before"]["rank_tokens"] == [sum(counts[i : i + 3]) for i in range(0, 12, 3)]
+        after = layer["after"]
+        assert after["balancedness"] == pytest.approx(sum(counts) / 4 / max(after["rank_tokens"]))
+    for side, mean in zip(["before", "after"], means(run(*flags)), strict=True):
+        worst = min((layer[side]["balancedness"], layer["layer"]) for layer in report["layers"])
+        assert (report[side]["worst_balancedness"], report[side]["worst_layer"]) == worst
+        assert f"{report[side]['mean_balancedness']:.3f}" == mean
+
+
 def test_sglangs_counts_need_the_layout():
     counts = json.dumps({"logical_count": [COUNTS]})
     assert "--ep-size" in run("experts", counts).stderr
