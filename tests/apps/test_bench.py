@@ -192,6 +192,9 @@ def test_a_file_of_requests_is_sent_as_it_was_saved(tmp_path):
         ('{"question": "a"}', "line 2: it has no prompt"),
         ('{"input_ids": [-1]}', "line 2: a token id"),
         ('{"prompt": "a", "max_tokens": 0}', "line 2: its output length"),
+        ('{"prompt": "a", "sampling_params": [1]}', "line 2: its sampling_params"),
+        ('{"prompt": "a", "sampling_params": {"n": 2}}', "line 2: its n"),
+        ('{"conversations": [{"from": "human"}, {}]}', "line 2: a turn has no text"),
         ('{"messages": ' + "[" * 99, "nested too deeply"),
         ('{"messages": [{"role": "user"}]}', "cannot take token ids"),
     ],
@@ -200,6 +203,162 @@ def test_a_bad_line_is_named(server, tmp_path, line, reason):
     (tmp_path / "requests").write_text('{"input_ids": [1]}\n' + line)
     result = run("bench", server.url, "--dataset-path", tmp_path / "requests")
     assert (result.returncode, reason in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize("backend", ["sglang", "openai"])
+def test_a_lines_sampling_params_are_sent(tmp_path, backend):
+    sampling = {"temperature": 0.5, "ignore_eos": False, "sampling_seed": 3, "max_new_tokens": 7}
+    (tmp_path / "requests").write_text(json.dumps({"text": "a", "sampling_params": sampling}))
+    end = token(1, {"type": "stop"}) | {"choices": [{"text": "b", "finish_reason": "stop"}]}
+    with MockWorker(lambda call: call.stream(end)) as mock:
+        bench(mock.url, "--dataset-path", tmp_path / "requests", "--backend", backend)
+    _, body = mock.calls[-1]
+    if backend == "sglang":
+        assert body["sampling_params"] == sampling
+    else:
+        del body["model"], body["stream"], body["stream_options"]
+        named = {"temperature": 0.5, "ignore_eos": False, "seed": 3, "max_tokens": 7}
+        assert body == named | {"prompt": "a"}
+
+
+def conversation(*turns):
+    return {"id": "x", "conversations": [{"from": who, "value": text} for who, text in turns]}
+
+
+CONVERSATIONS = [
+    conversation(("human", "é?"), ("gpt", "a" * 40), ("human", "later"), ("gpt", "b")),
+    conversation(("system", "s"), ("gpt", "cut off"), ("human", "second"), ("gpt", "a" * 400)),
+    conversation(("human", "unanswered")),
+    conversation(),
+]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [json.dumps(CONVERSATIONS, indent=2), "\n\n".join(map(json.dumps, CONVERSATIONS))],
+    ids=["array", "lines"],
+)
+def test_sharegpt_gives_each_conversations_first_question(tmp_path, text):
+    def sent(*flags):
+        with MockWorker(two_tokens) as mock:
+            bench(mock.url, "--dataset-path", file, *NO_WARM_UP, *flags)
+        return [(b["text"], b["sampling_params"]["max_new_tokens"]) for _, b in mock.calls]
+
+    file = tmp_path / "sharegpt.json"
+    file.write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
+    assert sorted(sent("--dataset-name", "sharegpt")) == [("second", 100), ("é?", 10)]
+    assert sorted(sent("--sharegpt-output-len", 5)) == [("second", 5), ("é?", 5)]
+    assert sent("--sharegpt-context-len", 50) == [("é?", 10)]
+    assert len({sent("--num-prompts", 1, "--seed", seed)[0] for seed in range(6)}) == 2
+
+
+def test_a_cut_sharegpt_file_is_refused(server, tmp_path):
+    (tmp_path / "cut.json").write_text(json.dumps(CONVERSATIONS)[:-30])
+    result = run("bench", server.url, "--dataset-path", tmp_path / "cut.json")
+    assert (result.returncode, "entry 4" in result.stderr) == (2, True), result.stderr
+
+
+AGENTS = ["--sessions", 3, "--turns", 4, "--prefix-len", 64, "--prefix-groups", 1]
+AGENTS += ["--first-input-len", 32, "--pause", 0, *SMALL, *NO_WARM_UP]
+
+
+def test_an_agents_turns_find_their_whole_history_in_the_cache(server):
+    page = server.call("/server_info")["page_size"]
+    [figures] = bench(server.url, *AGENTS, "--output-len", 44, "--max-concurrency", 1)
+    first, later = figures["first_turns"], figures["later_turns"]
+    assert (first["completed"], first["input_tokens"], first["cached_tokens"]) == (3, 3 * 96, 128)
+    prompts = [96 + 64 * turn for turn in (1, 2, 3)]
+    assert (later["completed"], later["input_tokens"]) == (9, 3 * sum(prompts))
+    # All but the new message and the reply's last token, which no step has read.
+    assert later["cached_tokens"] == 3 * sum((length - 21) // page * page for length in prompts)
+    assert later["cached_share"] == later["cached_tokens"] / later["input_tokens"]
+    assert figures["cached_share"] == figures["cached_tokens"] / figures["input_tokens"]
+    assert max(first["ttft_ms"]["max"], later["ttft_ms"]["max"]) == figures["ttft_ms"]["max"]
+    table = run("bench", server.url, *AGENTS, "--max-concurrency", 1).stdout.splitlines()
+    assert table[3].startswith("  first turns: 96 tokens in on average, 44.4% cached; first token")
+    assert table[4].startswith("  later turns: 146 tokens in on average")
+
+
+@pytest.mark.parametrize("backend", ["sglang", "openai", "openai-chat"])
+def test_each_turn_extends_its_own_session_with_the_real_reply(backend):
+    def answer(call):
+        number = len(mock.calls)
+        if backend == "sglang":  # Only the new tokens, as with --incremental-streaming-output.
+            last = token(2, {"type": "length"}) | {"output_ids": [number]}
+            return call.stream(token(1) | {"output_ids": [100]}, last)
+        parts = [('"é\n', None), (str(number), "length")]
+        choices = [
+            {"finish_reason": end}
+            | ({"text": text} if backend == "openai" else {"delta": {"content": text}})
+            for text, end in parts
+        ]
+        call.stream(*({"choices": [choice]} for choice in choices))
+
+    flags = [*AGENTS, "--backend", backend, "--max-concurrency", 1, "--seed", 5]
+    with MockWorker(answer) as mock:
+        [figures] = bench(mock.url, *flags)
+        calls = [body for _, body in mock.calls]
+        mock.calls.clear()
+        bench(mock.url, *flags)
+    assert calls == [body for _, body in mock.calls]
+    assert (figures["completed"], figures["later_turns"]["cached_share"]) == (12, None)
+    # Sessions take turns, so each request follows the third before it.
+    for number, (before, after) in enumerate(zip(calls, calls[3:], strict=False), 1):
+        if backend == "sglang":
+            assert after["input_ids"][:-20] == [*before["input_ids"], 100, number]
+        elif backend == "openai":
+            assert after["prompt"].rsplit(" ", 20)[0] == f'{before["prompt"]}"é\n{number}'
+        else:
+            reply = {"role": "assistant", "content": f'"é\n{number}'}
+            assert after["messages"][:-1] == [*before["messages"], reply]
+            assert len(after["messages"][-1]["content"].split()) == 20
+
+
+def test_a_session_pauses_between_turns_and_ends_with_a_failed_one():
+    def answer(call):
+        if len(mock.calls) == 101:
+            return call.reply({"message": "full"}, 503)
+        call.stream(token(1, {"type": "length"}) | {"output_ids": [1]})
+
+    with MockWorker(answer) as mock:
+        flags = ["--sessions", 1, "--turns", 103, "--pause", 0.005, "--seed", 1]
+        [figures] = bench(mock.url, *AGENTS, *flags, status=1)
+    assert (len(mock.calls), figures["failures"]["an earlier turn failed"]) == (101, 2)
+    busy = figures["e2e_latency_ms"]["mean"] * 100 / 1000
+    assert figures["seconds"] - busy > 0.35  # 100 pauses sum to 0.5 s, give or take 0.05.
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--turns 2 --num-prompts 3", "use --sessions"),
+        ("--turns 2 --dataset-name random", "--turns is for the agent"),
+        ("--sessions 1000 --turns 2000", "over the limit"),
+        ("--sessions 1000 --first-input-len 1000000 --warmup-requests 0", "over the limit"),
+        ("--dataset-name sharegpt", "nothing is downloaded"),
+        ("--port 1", "give one or the other"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_refused(server, flags, reason):
+    result = run("bench", server.url, *flags.split())
+    assert (result.returncode, reason in result.stderr) == (2, True), result.stderr
+
+
+def test_every_tool_takes_a_host_a_port_and_openais_key(tmp_path):
+    with tiny_server(tmp_path, "--api-key", "sesame") as server:
+        tools = [["bench", *SMALL], ["verify", "--save", tmp_path / "record.json"], ["chat"]]
+        for tool, host in zip(tools, ["127.0.0.1", "http://127.0.0.1/", None], strict=True):
+            words = [PROGRAM, *tool, "--port", server.port, *(["--host", host] if host else [])]
+            for flags, status in [([], 0), (["--api-key", ""], 1)]:
+                result = subprocess.run(
+                    list(map(str, words + flags)),
+                    input=b"",
+                    capture_output=True,
+                    env={"OPENAI_API_KEY": "sesame\r\n"},
+                )
+                assert result.returncode == status, result.stderr
+            assert b"OPENAI_API_KEY" in result.stderr
+        assert "--host holds a port" in run("bench", "--host", server.url).stderr
 
 
 def test_a_sweep_of_two_servers_is_drawn_and_can_be_drawn_again(tmp_path):

@@ -31,11 +31,18 @@ def test_an_expert_record_is_drawn_and_places_experts(tmp_path):
 
 def test_bench_json_joins_a_new_chart(tmp_path):
     chart = tmp_path / "chart.svg"
-    flags = ["--vocab-size", 90, "--input-len", 8, "--output-len", 400, "--chart", chart]
+    flags = ["--vocab-size", 90, "--input-len", 8, "--output-len", 400, "--chart", chart, "--json"]
     with tiny_server(tmp_path) as server:
         result = run("bench", "--url", server.url, *flags, "--compare", STORED / "bench.json")
     assert result.returncode == 0, result.stderr
     assert "released" in chart.read_text()
+    stored, today = json.loads((STORED / "bench.json").read_text()), json.loads(result.stdout)
+    assert today["version"] == stored["version"]
+    for old, new in [
+        (stored["workload"], today["workload"]),
+        (stored["runs"][0], today["runs"][0]),
+    ]:
+        assert {key: type(new[key]) for key in old} == {key: type(old[key]) for key in old}
 
 
 def test_plan_json_keeps_its_keys(tmp_path):

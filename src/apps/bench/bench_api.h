@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "apps/bench/bench_workload.h"
+#include "base/ids.h"
 
 // How `shoal bench` asks for a stream in each API, and what it reads in the events.
 namespace shoal::client {
@@ -32,7 +33,17 @@ struct BenchEvent {
   bool finishes = false;
 };
 
-// Throws an Error if the event reports a failure, or cannot be read.
-BenchEvent read_event(Api api, std::string_view data);
+// A reply, gathered for its session's next turn.
+struct BenchReply {
+  std::vector<TokenId> tokens;  // From the native route.
+  std::string text;             // From OpenAI's, without the reasoning.
+};
+
+// Throws an Error if the event reports a failure, or cannot be read. `reply` may be null.
+BenchEvent read_event(Api api, std::string_view data, BenchReply* reply);
+
+// A later turn with its whole prompt: that of `last`, the reply to that, and then its own.
+BenchRequest continued(Api api, const BenchRequest& last, const BenchReply& reply,
+                       BenchRequest turn);
 
 }  // namespace shoal::client

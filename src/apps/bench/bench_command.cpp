@@ -3,7 +3,7 @@
 #include "apps/bench/bench_command.h"
 
 #include "apps/bench/bench_chart.h"
-#include "apps/bench/bench_options.h"
+#include "apps/bench/bench_dataset.h"
 #include "apps/shared/server_reply.h"
 #include "base/json_file.h"
 #include "base/machine.h"
@@ -16,74 +16,17 @@ namespace shoal {
 namespace {
 
 using client::Api;
+using client::BenchDataset;
 using client::BenchOptions;
 using client::BenchRequest;
 using client::BenchServer;
 using client::ChartPoint;
-using client::kMostRequests;
 using client::Pace;
 using client::PromptForm;
 using http::Json;
 
-constexpr int64_t kLeastUsualRequests = 16;
-constexpr int64_t kWarmUpTokens = 8;
-
-class BenchWorkload {
- public:
-  explicit BenchWorkload(const BenchOptions& options)
-      : count_(options.prompts), seed_(options.seed), random_(options.random) {
-    if (options.dataset_file) {
-      file_ = *options.dataset_file;
-      rows_ = client::read_requests(file_, random_.output_tokens);
-    }
-  }
-
-  uint64_t seed() const { return seed_; }
-  bool has(PromptForm form) const {
-    return std::ranges::count(rows_, form, &BenchRequest::form) > 0;
-  }
-
-  int64_t count_at(const Pace& pace) const {
-    if (count_ || !rows_.empty()) return count_.value_or(std::ssize(rows_));
-    const int64_t busy = pace.rate ? std::lround(30 * *pace.rate) : 4 * *pace.concurrency;
-    return std::clamp(busy, kLeastUsualRequests, kMostRequests);
-  }
-
-  // A file's lines are repeated if there are too few.
-  std::vector<BenchRequest> requests(int64_t count, uint64_t seed, Api api) const {
-    if (rows_.empty()) return client::random_requests(random_, count, seed, api == Api::kChat);
-    std::vector<BenchRequest> requests(count);
-    for (size_t i = 0; i < requests.size(); ++i) requests[i] = rows_[i % rows_.size()];
-    return requests;
-  }
-
-  Json json() const {
-    if (!rows_.empty()) return {{"seed", seed_}, {"dataset_path", file_.string()}};
-    return {{"seed", seed_},
-            {"prefix_len", random_.prefix_tokens},
-            {"prefix_groups", random_.groups},
-            {"input_len", random_.input_tokens},
-            {"output_len", random_.output_tokens},
-            {"range_ratio", random_.range_ratio},
-            {"vocab_size", random_.vocabulary}};
-  }
-
-  std::string title() const {
-    if (!rows_.empty()) return file_.filename().string();
-    return fmt::format("{}{} tokens in, {} out", random_.range_ratio < 1 ? "Up to " : "",
-                       random_.prefix_tokens + random_.input_tokens, random_.output_tokens);
-  }
-
- private:
-  std::optional<int64_t> count_;
-  uint64_t seed_;
-  client::RandomWorkload random_;
-  std::filesystem::path file_;
-  std::vector<BenchRequest> rows_;
-};
-
 // Each has its own seed, so that no run finds an earlier one's prompts in a prefix cache.
-std::vector<Pace> read_paces(const BenchOptions& options, uint64_t seed) {
+std::vector<Pace> read_paces(const BenchOptions& options) {
   std::vector<std::optional<double>> rates;
   rates.reserve(options.rates.size());
   for (const double rate : options.rates) {
@@ -95,17 +38,21 @@ std::vector<Pace> read_paces(const BenchOptions& options, uint64_t seed) {
   for (const std::optional<double>& rate : rates) {
     for (const int64_t limit : limits) paces.push_back({limit, rate});
     if (!limits.empty()) continue;
+    if (options.has_agents()) {
+      paces.push_back({rate ? std::nullopt : std::optional(options.agents.sessions), rate});
+      continue;
+    }
     if (!rate && !options.rates.empty() && !options.prompts) {
       throw invalid("--request-rate inf needs a bound", "add --num-prompts or --max-concurrency");
     }
     const auto all_at_once = options.rates.empty() ? 1 : options.prompts;
     paces.push_back({rate ? std::nullopt : all_at_once, rate});
   }
-  for (size_t i = 0; i < paces.size(); ++i) paces[i].seed = (uint64_t{i + 1} << 32) + seed;
+  for (size_t i = 0; i < paces.size(); ++i) paces[i].seed = (uint64_t{i + 1} << 32) + options.seed;
   return paces;
 }
 
-Api choose_api(const BenchOptions& options, const BenchWorkload& workload,
+Api choose_api(const BenchOptions& options, const BenchDataset& workload,
                const http::Client& client) {
   const std::string& name = options.backend;
   if (name.ends_with("chat") || (name == "auto" && workload.has(PromptForm::kMessages)))
@@ -116,7 +63,7 @@ Api choose_api(const BenchOptions& options, const BenchWorkload& workload,
   return is_native ? Api::kNative : Api::kCompletions;
 }
 
-std::vector<BenchServer> find_servers(const BenchOptions& options, const BenchWorkload& workload) {
+std::vector<BenchServer> find_servers(const BenchOptions& options, const BenchDataset& workload) {
   const std::vector<std::string>& urls = options.urls;
   const std::vector<std::string>& labels = options.labels;
   if (!labels.empty() && labels.size() != urls.size()) {
@@ -145,11 +92,9 @@ std::vector<BenchServer> find_servers(const BenchOptions& options, const BenchWo
 }
 
 // It also finds a wrong flag in seconds, and not after a run.
-void warm_up(const BenchServer& server, const BenchWorkload& workload, int64_t count) {
+void warm_up(const BenchServer& server, const BenchDataset& workload, int64_t count) {
   if (count == 0) return;
-  std::vector<BenchRequest> requests = workload.requests(count, workload.seed(), server.asking.api);
-  for (BenchRequest& request : requests)
-    request.new_tokens = std::min(request.new_tokens, kWarmUpTokens);
+  const std::vector<BenchRequest> requests = workload.warm_ups(count, server.asking.api);
   for (const client::Timing& timing :
        client::run_load(server, requests, {}, [](int64_t, int64_t) {}).timings) {
     if (timing.failure.empty()) continue;
@@ -158,13 +103,13 @@ void warm_up(const BenchServer& server, const BenchWorkload& workload, int64_t c
   }
 }
 
-client::RunFigures measure(const BenchServer& server, const BenchWorkload& workload,
+client::RunFigures measure(const BenchServer& server, const BenchDataset& workload,
                            const Pace& pace) {
-  const int64_t count = workload.count_at(pace);
+  std::vector<BenchRequest> requests = workload.requests(pace, server.asking.api);
+  const int64_t count = std::ssize(requests);
   ProgressBar bar;
-  const client::Load load = client::run_load(
-      server, workload.requests(count, pace.seed, server.asking.api), pace,
-      [&](int64_t ended, int64_t failed) {
+  const client::Load load =
+      client::run_load(server, std::move(requests), pace, [&](int64_t ended, int64_t failed) {
         if (bar.is_due())
           bar.draw(ended, count, fmt::format("{} of {} requests, {} failed", ended, count, failed));
       });
@@ -192,7 +137,8 @@ void check_files(const BenchOptions& options) {
     throw invalid("--compare adds to a chart", "add --chart FILE.svg");
   }
   if (options.urls.empty() && options.earlier_runs.empty()) {
-    throw invalid("--url is required", "give the server to load, as in --url localhost:30000");
+    throw invalid("--url is required",
+                  "give the server to load, as in --url localhost:30000 or --port 30000");
   }
 }
 
@@ -211,8 +157,8 @@ void run_bench(const BenchOptions& options) {
   for (const std::string& file : options.earlier_runs) {
     std::ranges::copy(client::points_in_file(file), std::back_inserter(earlier));
   }
-  const BenchWorkload workload(options);
-  const std::vector<Pace> paces = read_paces(options, workload.seed());
+  const BenchDataset workload(options);
+  const std::vector<Pace> paces = read_paces(options);
   const std::vector<BenchServer> servers = find_servers(options, workload);
   raise_descriptor_limit();
   size_t width = std::string_view("server").size();

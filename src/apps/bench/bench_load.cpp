@@ -1,7 +1,9 @@
 #include "apps/bench/bench_load.h"
 
 #include <map>
+#include <queue>
 #include <random>
+#include <span>
 
 #include "apps/shared/server_reply.h"
 #include "net/http/events.h"
@@ -19,8 +21,14 @@ double seconds_since(Clock::time_point then) { return http::Seconds(Clock::now()
 // One request in flight.
 class Stream {
  public:
-  Stream(http::AsyncClient& network, http::Call call, http::Wake wake, Api api, Timing& timing)
-      : exchange_(network.start(std::move(call), std::move(wake))), api_(api), timing_(timing) {}
+  Stream(http::AsyncClient& network, http::Call call, http::Wake wake, Api api, Timing& timing,
+         bool keeps_reply)
+      : exchange_(network.start(std::move(call), std::move(wake))),
+        api_(api),
+        timing_(timing),
+        keeps_reply_(keeps_reply) {}
+
+  const BenchReply& reply() const { return reply_; }
 
   // Takes what has come. Returns whether the request is over.
   bool advance() {
@@ -45,7 +53,7 @@ class Stream {
   bool take_events(const http::Piece& piece) {
     const std::string whole = events_.add(piece.last ? piece.bytes + "\n\n" : piece.bytes);
     for (const std::string_view data : http::event_data(whole)) {
-      if (data != http::kLastEvent) take(read_event(api_, data));
+      if (data != http::kLastEvent) take(read_event(api_, data, keeps_reply_ ? &reply_ : nullptr));
     }
     if (events_.rest().size() > http::kMaxReplyBytes) throw failure("an event is too long");
     if (piece.last && !finished_) throw failure("the reply was not a stream, or ended early");
@@ -56,7 +64,7 @@ class Stream {
   void take(const BenchEvent& event) {
     finished_ |= event.finishes;
     timing_.prompt_tokens = event.prompt_tokens.value_or(timing_.prompt_tokens);
-    timing_.cached_tokens = event.cached_tokens.value_or(timing_.cached_tokens);
+    if (event.cached_tokens) timing_.cached_tokens = event.cached_tokens;
     timing_.new_tokens = event.new_tokens.value_or(timing_.new_tokens + (event.has_text ? 1 : 0));
     const int64_t tokens = timing_.new_tokens - timed_tokens_;
     if (!event.has_choice || tokens <= 0) return;
@@ -74,6 +82,8 @@ class Stream {
   http::Exchange exchange_;
   Api api_;
   Timing& timing_;
+  bool keeps_reply_;
+  BenchReply reply_;
   http::EventBuffer events_;
   std::string refusal_;
   int64_t timed_tokens_ = 0;
@@ -81,62 +91,85 @@ class Stream {
   bool finished_ = false;
 };
 
-// When each request is due, in seconds from the start.
-std::vector<double> arrivals(const Pace& pace, size_t count) {
-  std::vector<double> due(count);
+// When a request is due, in seconds from the start, and its index. The earliest is on top.
+using Due = std::pair<double, int64_t>;
+using DueRequests = std::priority_queue<Due, std::vector<Due>, std::greater<>>;
+
+// Of the requests that follow no other.
+DueRequests arrivals(const Pace& pace, std::span<const BenchRequest> requests) {
+  DueRequests due;
   std::mt19937_64 random(pace.seed);
-  for (size_t i = 1; pace.rate && i < count; ++i) {
-    due[i] = due[i - 1] + std::exponential_distribution<double>(*pace.rate)(random);
+  double seconds = 0;
+  for (int64_t i = 0; i < std::ssize(requests); ++i) {
+    if (requests[i].pause) continue;
+    due.emplace(seconds, i);
+    if (pace.rate) seconds += std::exponential_distribution<double>(*pace.rate)(random);
   }
   return due;
 }
 
-std::vector<http::Call> calls_for(const BenchServer& server,
-                                  std::span<const BenchRequest> requests) {
+http::Call call_for(const BenchServer& server, const BenchRequest& request) {
   http::Call call{.timeout = server.timeout, .timeout_restarts = true};
   call.server = server.url;
   call.method = "POST";
   call.target = route_of(server.asking.api);
   call.content_type = "application/json";
   call.authorization = server.authorization;
-  std::vector<http::Call> calls(requests.size(), call);
-  for (size_t i = 0; i < calls.size(); ++i) {
-    calls[i].body = std::make_shared<std::string>(body_of(requests[i], server.asking));
-  }
-  return calls;
+  call.body = std::make_shared<std::string>(body_of(request, server.asking));
+  return call;
 }
 
 }  // namespace
 
-Load run_load(const BenchServer& server, std::span<const BenchRequest> requests, const Pace& pace,
+Load run_load(const BenchServer& server, std::vector<BenchRequest> requests, const Pace& pace,
               const std::function<void(int64_t ended, int64_t failed)>& progress) {
-  std::vector<http::Call> calls = calls_for(server, requests);
-  const std::vector<double> due = arrivals(pace, calls.size());
-  Load load{std::vector<Timing>(calls.size())};
+  const auto is_later_turn = [&](int64_t index) {
+    return index < std::ssize(requests) && requests[index].pause;
+  };
+  const Api api = server.asking.api;
+  DueRequests due = arrivals(pace, requests);
+  Load load{std::vector<Timing>(requests.size())};
+  for (int64_t i = 0; i < std::ssize(requests); ++i)
+    load.timings[i].is_later_turn = is_later_turn(i);
   http::AsyncClient network(1);
   http::Waiter waiter;
   std::map<int64_t, Stream> open;
-  int64_t sent = 0;
+  int64_t ended = 0;
   int64_t failed = 0;
   const Clock::time_point start = Clock::now();
-  while (sent < std::ssize(calls) || !open.empty()) {
-    double pause = kLongestWaitSeconds;
-    for (; sent < std::ssize(calls) && std::ssize(open) != pace.concurrency; ++sent) {
-      if (const double early = due[sent] - seconds_since(start); early > 0) {
-        pause = std::min(pause, early);
+
+  const auto end = [&](int64_t index, const BenchReply& reply) {
+    const BenchRequest request = std::move(requests[index]);  // So that its history is freed.
+    int64_t next = index + 1;
+    if (!load.timings[index].failure.empty()) {
+      while (is_later_turn(next)) load.timings[next++].failure = "an earlier turn failed";
+      failed += next - index;
+    } else if (is_later_turn(next)) {
+      due.emplace(seconds_since(start) + *requests[next].pause, next);
+      requests[next] = continued(api, request, reply, requests[next]);
+    }
+    ended += next - index;
+  };
+
+  while (!due.empty() || !open.empty()) {
+    double wait = kLongestWaitSeconds;
+    for (; !due.empty() && std::ssize(open) != pace.concurrency; due.pop()) {
+      const auto [seconds, index] = due.top();
+      if (const double early = seconds - seconds_since(start); early > 0) {
+        wait = std::min(wait, early);
         break;
       }
-      open.try_emplace(sent, network, std::move(calls[sent]), waiter.wake_for(sent),
-                       server.asking.api, load.timings[sent]);
+      open.try_emplace(index, network, call_for(server, requests[index]), waiter.wake_for(index),
+                       api, load.timings[index], is_later_turn(index + 1));
     }
-    for (const int64_t index : waiter.wait(http::Seconds(pause))) {
+    for (const int64_t index : waiter.wait(http::Seconds(wait))) {
       const auto stream = open.find(index);
       if (stream == open.end() || !stream->second.advance()) continue;
+      end(index, stream->second.reply());
       open.erase(stream);
-      if (!load.timings[index].failure.empty()) ++failed;
     }
     load.seconds = seconds_since(start);
-    progress(sent - std::ssize(open), failed);
+    progress(ended, failed);
   }
   return load;
 }

@@ -17,6 +17,9 @@ struct BenchOptions {
   std::string dataset;
   std::optional<std::string> dataset_file;
   RandomWorkload random{.prefix_tokens = 2048, .groups = 4};  // Those two, if prefixes are shared.
+  AgentWorkload agents;
+  bool fixes_output = false;  // --output-len was given.
+  std::optional<int64_t> longest_conversation;
   int64_t seed = 0;
   bool ignore_eos = true;
   std::string extra_body = "{}";
@@ -32,6 +35,8 @@ struct BenchOptions {
   std::optional<std::string> chart;
   std::vector<std::string> earlier_runs;
   std::optional<std::string> title;
+
+  bool has_agents() const { return dataset == "agent"; }
 };
 
 void declare_bench_flags(FlagTable& flags, BenchOptions& options);

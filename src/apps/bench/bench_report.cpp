@@ -69,6 +69,47 @@ Json spread_json(const std::optional<Spread>& spread) {
           {"max", spread->max}};
 }
 
+TurnFigures turn_figures(const Load& load, bool later) {
+  TurnFigures turns;
+  Samples first_token;
+  for (const Timing& timing : load.timings) {
+    if (timing.is_later_turn != later || !timing.failure.empty()) continue;
+    ++turns.completed;
+    turns.input_tokens += timing.prompt_tokens;
+    turns.cached_tokens += timing.cached_tokens.value_or(0);
+    first_token.emplace_back(timing.first_token, 1);
+  }
+  turns.first_token = spread_of(std::move(first_token));
+  return turns;
+}
+
+// Of a whole run, or of some of its turns.
+template <class Figures>
+std::optional<double> cached_share(const RunFigures& run, const Figures& part) {
+  if (!run.counts_cached || part.input_tokens == 0) return std::nullopt;
+  return static_cast<double>(part.cached_tokens) / static_cast<double>(part.input_tokens);
+}
+
+std::string turns_line(const RunFigures& run, const TurnFigures& turns, const char* which) {
+  if (!turns.first_token) return "";
+  const std::optional<double> share = cached_share(run, turns);
+  return fmt::format(
+      "  {} turns: {} tokens in on average, {}; first token at p50 {} ms, p90 {}, p99 {}\n", which,
+      turns.input_tokens / turns.completed,
+      share ? fmt::format("{:.1f}% cached", 100 * *share) : "none reported as cached",
+      cell(turns.first_token->p50), cell(turns.first_token->p90), cell(turns.first_token->p99));
+}
+
+Json turns_json(const RunFigures& run, size_t which) {
+  if (run.turns.empty()) return nullptr;
+  const TurnFigures& turns = run.turns[which];
+  return {{"completed", turns.completed},
+          {"input_tokens", turns.input_tokens},
+          {"cached_tokens", turns.cached_tokens},
+          {"cached_share", or_null(cached_share(run, turns))},
+          {"ttft_ms", spread_json(turns.first_token)}};
+}
+
 }  // namespace
 
 std::optional<double> RunFigures::user_speed() const {
@@ -89,7 +130,8 @@ RunFigures figures_of(const std::string& label, const Pace& pace, const Load& lo
     }
     ++run.completed;
     run.input_tokens += timing.prompt_tokens;
-    run.cached_tokens += timing.cached_tokens;
+    run.cached_tokens += timing.cached_tokens.value_or(0);
+    run.counts_cached |= timing.cached_tokens.has_value();
     run.output_tokens += timing.new_tokens;
     first_token.emplace_back(timing.first_token, 1);
     end_to_end.emplace_back(timing.end, 1);
@@ -104,6 +146,9 @@ RunFigures figures_of(const std::string& label, const Pace& pace, const Load& lo
   run.between_tokens = spread_of(std::move(between_tokens));
   run.per_token = spread_of(std::move(per_token));
   run.end_to_end = spread_of(std::move(end_to_end));
+  if (std::ranges::any_of(load.timings, &Timing::is_later_turn)) {
+    run.turns = {turn_figures(load, false), turn_figures(load, true)};
+  }
   return run;
 }
 
@@ -121,6 +166,9 @@ std::string table_row(const RunFigures& run, size_t label_width) {
       pace_text(run.pace), run.completed, run.failed, cell(run.per_second(run.completed)),
       cell(run.per_second(run.input_tokens)), cell(run.per_second(run.output_tokens)),
       cell(run.user_speed()), cells(run.first_token), cells(run.between_tokens));
+  if (!run.turns.empty()) {
+    row += turns_line(run, run.turns[0], "first") + turns_line(run, run.turns[1], "later");
+  }
   std::vector<std::pair<std::string, int64_t>> failures(run.failures.begin(), run.failures.end());
   std::ranges::stable_sort(failures, std::greater(),
                            [](const auto& entry) { return entry.second; });
@@ -146,6 +194,7 @@ Json run_json(const RunFigures& run, const BenchServer& server) {
           {"failures", run.failures},
           {"input_tokens", run.input_tokens},
           {"cached_tokens", run.cached_tokens},
+          {"cached_share", or_null(cached_share(run, run))},
           {"output_tokens", run.output_tokens},
           {"request_throughput", run.per_second(run.completed)},
           {"input_throughput", run.per_second(run.input_tokens)},
@@ -154,7 +203,9 @@ Json run_json(const RunFigures& run, const BenchServer& server) {
           {"ttft_ms", spread_json(run.first_token)},
           {"itl_ms", spread_json(run.between_tokens)},
           {"tpot_ms", spread_json(run.per_token)},
-          {"e2e_latency_ms", spread_json(run.end_to_end)}};
+          {"e2e_latency_ms", spread_json(run.end_to_end)},
+          {"first_turns", turns_json(run, 0)},
+          {"later_turns", turns_json(run, 1)}};
 }
 
 Json report_json(Json workload, Json runs) {

@@ -15,6 +15,14 @@ struct Spread {
   double max = 0;
 };
 
+// Of the first turns of sessions, or of the later ones.
+struct TurnFigures {
+  int64_t completed = 0;
+  int64_t input_tokens = 0;
+  int64_t cached_tokens = 0;
+  std::optional<Spread> first_token;
+};
+
 // One server at one pace. Only requests that succeeded count toward its tokens and times.
 struct RunFigures {
   std::string label;
@@ -30,6 +38,8 @@ struct RunFigures {
   std::optional<Spread> between_tokens;  // Over all tokens.
   std::optional<Spread> per_token;       // Over requests, of each one's mean.
   std::optional<Spread> end_to_end;
+  bool counts_cached = false;      // Whether any reply said how many of its tokens were cached.
+  std::vector<TurnFigures> turns;  // The first and the later ones, if sessions have later ones.
 
   double per_second(int64_t count) const { return static_cast<double>(count) / seconds; }
   // Tokens a second for the median request, after its first.
@@ -39,7 +49,7 @@ struct RunFigures {
 RunFigures figures_of(const std::string& label, const Pace& pace, const Load& load);
 
 std::string table_heading(size_t label_width);
-// With a line under it for each of the commonest failures.
+// With lines under it for first and later turns, and for the commonest failures.
 std::string table_row(const RunFigures& run, size_t label_width);
 
 nlohmann::ordered_json run_json(const RunFigures& run, const BenchServer& server);

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <filesystem>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,10 @@ struct BenchRequest {
   PromptForm form = PromptForm::kText;
   std::string prompt;  // As JSON.
   int64_t new_tokens = 0;
+  std::string sampling;  // Empty, or a JSON object of SGLang's sampling_params.
+  // Set for a later turn of a session. It follows the request before it by this many seconds, and
+  // its prompt follows that one's prompt and reply.
+  std::optional<double> pause;
 };
 
 // Random prompts. Those of one group start with the same prefix.
@@ -25,12 +30,22 @@ struct RandomWorkload {
   int64_t vocabulary = 32000;
 };
 
+// What makes sessions of a RandomWorkload, whose input_tokens are then each later turn's.
+struct AgentWorkload {
+  int64_t sessions = 16;
+  int64_t turns = 8;
+  int64_t first_input_tokens = 0;  // After the prefix.
+  double pause_seconds = 1;        // The mean of an exponential distribution.
+};
+
+// The most tokens in the prompt of a session's last turn.
+int64_t longest_turn(const RandomWorkload& workload, const AgentWorkload& agents);
+
 // With `as_text`, each token is a short English word, which most tokenizers keep as one.
 std::vector<BenchRequest> random_requests(const RandomWorkload& workload, int64_t count,
                                           uint64_t seed, bool as_text);
-
-// One request a line. Throws an Error that names the first line that cannot be used.
-std::vector<BenchRequest> read_requests(const std::filesystem::path& file,
-                                        int64_t usual_new_tokens);
+// Each session's turns, in order, and then the next one's.
+std::vector<BenchRequest> agent_requests(const RandomWorkload& workload,
+                                         const AgentWorkload& agents, uint64_t seed, bool as_text);
 
 }  // namespace shoal::client

@@ -21,7 +21,7 @@ namespace {
 constexpr int kPasteMilliseconds = 20;
 
 struct ChatOptions {
-  std::string url = "127.0.0.1:30000";
+  std::optional<std::string> url = "127.0.0.1:30000";
   client::ClientOptions connection;
   client::ChatSettings settings;
   std::string no_color;
@@ -127,7 +127,7 @@ void take_turn(client::ChatSession& session, const std::string& message, Screen&
 }
 
 void run_chat(const ChatOptions& options) {
-  client::ChatSession session(options.connection.client_of(http::parse_server_url(options.url)),
+  client::ChatSession session(options.connection.client_of(http::parse_server_url(*options.url)),
                               options.settings);
   Screen screen(options.no_color.empty() && options.terminal != "dumb");
   const bool interactive = isatty(STDIN_FILENO) != 0;
@@ -159,7 +159,7 @@ CommandBody chat_command(FlagTable& flags) {
   client::ChatSettings& settings = options.settings;
   flags.section("Server");
   flags.text("url=URL", options.url, "the server to talk to").bare();
-  client::declare_client_flags(flags, options.connection);
+  client::declare_client_flags(flags, options.connection, options.url);
   flags.section("Replies");
   flags.text("system=TEXT", settings.system, "a system message");
   flags.real("temperature=T", settings.temperature, 0, 100, "the sampling temperature; 0 is greedy")

@@ -7,18 +7,21 @@
 
 namespace shoal::client {
 
+inline constexpr const char* kUsualHost = "127.0.0.1";
+inline constexpr int64_t kUsualPort = 30000;
+
 struct ClientOptions {
+  std::optional<std::string> host;
+  std::optional<int64_t> port;
   std::string api_key;
   std::chrono::duration<double> timeout{600};
 
   http::Client client_of(http::Url url) const { return {std::move(url), api_key, timeout}; }
 };
 
-// Adds to the section that is open.
-inline void declare_client_flags(FlagTable& flags, ClientOptions& options) {
-  flags.text("api-key=KEY", options.api_key, "the bearer token to send").secret();
-  flags.real("timeout=SECONDS", options.timeout, 0.001, 86400,
-             "the longest wait for a reply, or for the next part of a stream");
-}
+// Adds to the section that is open. `url` is the field of the command's own --url, which --host and
+// --port fill in. It is an optional string or a vector of strings.
+template <class Urls>
+void declare_client_flags(FlagTable& flags, ClientOptions& options, Urls& url);
 
 }  // namespace shoal::client

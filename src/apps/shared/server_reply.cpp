@@ -8,7 +8,8 @@ using nlohmann::json;
 constexpr size_t kMostQuotedBytes = 300;
 
 const char* remedy_for(int status, const char* if_refused) {
-  if (status == 401 || status == 403) return "give the server's key with --api-key";
+  if (status == 401 || status == 403)
+    return "give the server's key with --api-key or OPENAI_API_KEY";
   if (status == 503) return "wait until its /health gives 200, and try again";
   if (status == 400) return if_refused;
   return status >= 500 ? "read the server's log" : kCheckKind;

@@ -40,7 +40,8 @@ struct Check {
 
 void check_usage(const VerifyOptions& options) {
   if (!options.url) {
-    throw invalid("--url is required", "give the server to check, as in --url localhost:30000");
+    throw invalid("--url is required",
+                  "give the server to check, as in --url localhost:30000 or --port 30000");
   }
   if (std::ranges::count(std::array{options.against.has_value(), options.record.has_value(),
                                     options.save.has_value()},
@@ -197,8 +198,11 @@ void run_verify(const VerifyOptions& options) {
 CommandBody verify_command(FlagTable& flags) {
   auto& options = flags.keep<VerifyOptions>();
   flags.section("Servers");
-  flags.text("url=URL", options.url, "the server to check; required").bare();
-  client::declare_client_flags(flags, options.connection);
+  flags
+      .text("url=URL", options.url,
+            "the server to check; required, unless --host or --port is given")
+      .bare();
+  client::declare_client_flags(flags, options.connection, options.url);
   flags.section("What to compare it with; give one");
   flags.text("against=URL", options.against, "another server, which gets the same --api-key");
   flags.text("record=FILE", options.record, "a record that --save wrote");
