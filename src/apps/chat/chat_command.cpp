@@ -2,13 +2,13 @@
 
 #include "apps/chat/chat_command.h"
 
-#include <poll.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <iostream>
 
 #include "apps/chat/chat_session.h"
+#include "apps/chat/line_editor.h"
 #include "apps/shared/client_flags.h"
 #include "apps/shared/remote_server.h"
 #include "base/standard_streams.h"
@@ -18,10 +18,8 @@
 namespace shoal {
 namespace {
 
-constexpr int kPasteMilliseconds = 20;
-
 struct ChatOptions {
-  std::optional<std::string> url = "127.0.0.1:30000";
+  std::optional<std::string> url = fmt::format("{}:{}", client::kUsualHost, client::kUsualPort);
   client::ClientOptions connection;
   client::ChatSettings settings;
   std::string no_color;
@@ -104,17 +102,9 @@ std::string summary(const client::ChatTurn& turn) {
   return text + (turn.finish_reason == "stop" ? "" : "; ended by " + turn.finish_reason) + "]\n";
 }
 
-// A line. In a terminal, lines that were pasted together are one message.
-std::optional<std::string> read_message(bool interactive) {
-  if (interactive) fmt::print(stderr, "\n> ");
-  std::string message;
-  if (!std::getline(std::cin, message)) return std::nullopt;
-  pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
-  for (std::string line;
-       interactive && poll(&input, 1, kPasteMilliseconds) > 0 && std::getline(std::cin, line);) {
-    message += "\n" + line;
-  }
-  return std::string(trimmed(message));
+std::optional<std::string> read_piped_line() {
+  std::string line;
+  return std::getline(std::cin, line) ? std::optional(line) : std::nullopt;
 }
 
 void take_turn(client::ChatSession& session, const std::string& message, Screen& screen) {
@@ -127,22 +117,25 @@ void take_turn(client::ChatSession& session, const std::string& message, Screen&
 }
 
 void run_chat(const ChatOptions& options) {
+  const bool interactive = isatty(STDIN_FILENO) != 0;
+  std::optional<client::LineEditor> editor;
+  if (interactive) editor.emplace(options.terminal == "dumb");
   client::ChatSession session(options.connection.client_of(http::parse_server_url(*options.url)),
                               options.settings);
   Screen screen(options.no_color.empty() && options.terminal != "dumb");
-  const bool interactive = isatty(STDIN_FILENO) != 0;
   if (interactive) {
     screen.aside(
         fmt::format("{}. Ctrl-C stops a reply, /clear starts afresh, /exit or Ctrl-D leaves.\n",
                     session.model()));
   }
-  while (const std::optional<std::string> message = read_message(interactive)) {
+  while (const std::optional<std::string> input = editor ? editor->read() : read_piped_line()) {
+    const std::string message(trimmed(*input));
     if (message == "/exit" || message == "/quit") return;
     try {
       if (message == "/clear") {
         session.clear();
-      } else if (!message->empty()) {
-        take_turn(session, *message, screen);
+      } else if (!message.empty()) {
+        take_turn(session, message, screen);
       }
     } catch (const Error& error) {
       if (!interactive) throw;
