@@ -1,5 +1,6 @@
-// The first two bytes choose the formats and the cuts, and the rest is a model's reply. Bytes below
-// 9 stand for the format's fixed strings, which random changes would rarely spell.
+// The first line names the format of calls. The next two bytes choose the reasoning and the cuts,
+// and the rest is a model's reply. Bytes below 9, and from 14 to 18, stand for the format's fixed
+// strings, which random changes would rarely spell.
 
 #include <array>
 
@@ -9,18 +10,24 @@
 namespace shoal::fuzz {
 
 void try_input(std::string_view input) {
-  if (input.size() < 2) return;
+  const std::string_view name = input.substr(0, input.find('\n'));
+  if (find_tool_format(name) == nullptr || input.size() < name.size() + 3) {
+    throw invalid("names no format");
+  }
+  const ToolFormat& calls = *find_tool_format(name);
+  input.remove_prefix(name.size() + 1);
   const auto choice = static_cast<uint8_t>(input[0]);
-  const std::vector<std::string_view> names = tool_format_names();
-  const ToolFormat& calls = *find_tool_format(names[choice % names.size()]);
-  ReplyFormat format{static_cast<ReasoningStart>(choice / names.size() % 3),
-                     choice > 127 ? calls.block_begin : "", &calls};
-  format.tools = std::make_shared<std::vector<ToolSignature>>(
-      std::vector<ToolSignature>{{"f", {"a"}}, {"g", {"a", "b"}}});
+  ReplyFormat format{static_cast<ReasoningStart>(choice % 3), choice > 127 ? calls.block_begin : "",
+                     &calls};
+  format.tools = std::make_shared<std::vector<ToolSignature>>(std::vector<ToolSignature>{
+      {"f", {{"a", {grammar::kString}}}},
+      {"g", {{"a", {grammar::kString | grammar::kNull}}, {"b", {grammar::kNumber}}}}});
 
-  const std::array fixed{kThinkOpen,       kThinkClose,           calls.block_begin,
-                         calls.call_begin, calls.before_name,     calls.after_name,
-                         calls.call_end,   calls.after_arguments, calls.block_end};
+  const ArgumentTags tags = calls.tags != nullptr ? *calls.tags : ArgumentTags();
+  const auto fixed = std::to_array<std::string_view>(
+      {kThinkOpen, kThinkClose, calls.block_begin, calls.call_begin, calls.before_name,
+       calls.after_name, calls.call_end, calls.after_arguments, calls.block_end, "\t", "\n", "\v",
+       "\f", "\r", tags.begin, tags.before_key, tags.after_key, tags.value_begin, tags.end});
   std::string text;
   for (const char& c : input.substr(2)) {
     const auto byte = static_cast<uint8_t>(c);

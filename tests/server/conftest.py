@@ -9,7 +9,12 @@ REASONING_PARSERS = {
     "deepseekv3": "deepseek-r1",
     "deepseekv31": "deepseek-v3",
     "deepseekv32": "deepseek-v3",
+    "deepseekv4": "deepseek-v4",
+    "glm45": "glm45",
+    "glm47": "glm45",
     "kimi_k2": "kimi_k2",
+    "minimax-m2": "minimax",
+    "qwen3_coder": "qwen3",
     "qwen25": "qwen3",
 }
 

@@ -5,12 +5,13 @@ import json
 import openai
 import pydantic
 import pytest
+from call_formats import TAGGED, block, tagged_arguments
 from openai_chat import ask, client_of, tool
 from raw_http import IDLE
 from router_process import Router
 from scripted_model import cue, scripted_server
 from shoal_process import run
-from test_tools import PARSERS, answer, block, calling, dsml_parameters
+from test_tools import PARSERS, answer, calling
 
 SET = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
 TAGS = {"type": "object", "properties": {"tags": SET}, "required": ["tags"]}
@@ -96,8 +97,13 @@ def test_a_structural_tag_may_hold_dsml_and_may_leave_the_order_free(scripted):
         return scripted("deepseekv32").call("/generate", body, status)
 
     dsml = {"json_schema": TAGS, "style": "deepseek_xml"}
-    assert dsml_parameters(GOOD) in generate(dsml_parameters(GOOD), 200, **dsml)["text"]
-    assert generate(dsml_parameters(BAD), 400, **dsml)["param"].endswith(KEYWORD)
+    assert (
+        tagged_arguments(TAGGED["deepseekv32"][2], GOOD)
+        in generate(tagged_arguments(TAGGED["deepseekv32"][2], GOOD), 200, **dsml)["text"]
+    )
+    assert generate(tagged_arguments(TAGGED["deepseekv32"][2], BAD), 400, **dsml)["param"].endswith(
+        KEYWORD
+    )
     assert "style" in generate("", 400, json_schema=TAGS, style="glm_xml")["message"]
     text, both = '{"b": 1, "a": 2}', {"required": ["a", "b"]}
     assert text in generate(text, 200, json_schema=both, any_order=True)["text"]

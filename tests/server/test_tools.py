@@ -6,11 +6,13 @@ import subprocess
 
 import openai
 import pytest
+from call_formats import UNTYPED, block
 from openai_chat import Reply, ask, client_of, tool
 from scripted_model import BOS, TOKENIZER, VOCAB, cue, scripted_server, write_tokenizer
 from shoal_process import TINY_CONFIG, Server, write_config
 
 PARSERS = ["deepseekv3", "deepseekv31", "deepseekv32", "kimi_k2", "qwen25"]
+PARSERS += ["deepseekv4", *UNTYPED]
 THINKING = {"chat_template_kwargs": {"thinking": True}}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "北京"]}}, "required": ["city"]}
 TOOLS = [tool("get-weather", CITY), tool("now")]
@@ -21,40 +23,6 @@ OSLO, NOW = ("get-weather", '{"city": "Oslo"}'), ("now", "{}")
 def only(name, mode):
     subset = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}
     return {"tool_choice": {"type": "allowed_tools", "allowed_tools": subset}}
-
-
-def dsml_parameters(arguments):
-    return "".join(
-        f'<｜DSML｜parameter name="{key}" string="{json.dumps(isinstance(value, str))}">'
-        f"{value if isinstance(value, str) else json.dumps(value)}</｜DSML｜parameter>\n"
-        for key, value in json.loads(arguments).items()
-    )
-
-
-def block(parser, *calls):
-    """The calls as that family's model writes them."""
-    if parser == "qwen25":
-        envelopes = [f'{{"name": "{name}", "arguments": {text}}}' for name, text in calls]
-        return "\n".join(f"<tool_call>\n{envelope}\n</tool_call>" for envelope in envelopes)
-    if parser == "deepseekv32":
-        inside = "".join(
-            f'<｜DSML｜invoke name="{name}">\n{dsml_parameters(text)}</｜DSML｜invoke>\n'
-            for name, text in calls
-        )
-        return f"<｜DSML｜function_calls>\n{inside}</｜DSML｜function_calls>"
-    if parser == "kimi_k2":
-        inside = "".join(
-            f"<|tool_call_begin|>functions.{name}:{i}<|tool_call_argument_begin|>{text}"
-            "<|tool_call_end|>"
-            for i, (name, text) in enumerate(calls)
-        )
-        return f"<|tool_calls_section_begin|>{inside}<|tool_calls_section_end|>"
-    form, separator = {
-        "deepseekv3": ("function<｜tool▁sep｜>{}\n```json\n{}\n```", "\n"),
-        "deepseekv31": ("{}<｜tool▁sep｜>{}", ""),
-    }[parser]
-    parts = [f"<｜tool▁call▁begin｜>{form.format(*call)}<｜tool▁call▁end｜>" for call in calls]
-    return f"<｜tool▁calls▁begin｜>{separator.join(parts)}<｜tool▁calls▁end｜>"
 
 
 def answer(server, text, **fields):
@@ -117,12 +85,46 @@ def test_a_forced_choice_allows_the_models_own_format(scripted, parser):
     assert answer(server, block(parser, NOW), tool_choice=named) == calling(NOW)
 
 
-def test_allowed_tools_under_auto_leave_text_free_and_bar_the_others(scripted):
-    server, choice = scripted("qwen25"), only("now", "auto")
-    assert answer(server, "No.", **choice).content == "No."
-    assert answer(server, block("qwen25", NOW, NOW), **choice) == calling(NOW, NOW)
-    reply = answer(server, block("qwen25", ("other", "{}")), **choice)
+@pytest.mark.parametrize("parser", ["qwen25", *UNTYPED])
+def test_allowed_tools_under_auto_leave_text_free_and_bar_the_others(scripted, parser):
+    server, choice = scripted(parser), only("now", "auto")
+    assert answer(server, "No <functional>.", **choice).content == "No <functional>."
+    assert answer(server, block(parser, NOW, NOW), **choice) == calling(NOW, NOW)
+    reply = answer(server, block(parser, ("other", "{}")), **choice)
     assert {name for name, _ in reply.calls} == {"now"}
+
+
+@pytest.mark.parametrize("parser", UNTYPED)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_untyped_arguments_take_their_types_from_the_schema(scripted, parser, choice):
+    types = {"code": {"type": "string"}, "zip": {"$ref": "#/$defs/zip"}, "n": {"type": "int"}}
+    types["note"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    schema = {"properties": types, "$defs": {"zip": {"type": "string", "maxLength": 500}}}
+    values = {"code": '\n  f("<a>\\n")\n', "zip": "90210", "n": 7, "note": None}
+    call = ("fs.write__v2", json.dumps(values))
+    fields = {"tools": [tool(call[0], schema)], "tool_choice": choice}
+    assert answer(scripted(parser), block(parser, call), **fields) == calling(call)
+
+
+def test_a_strict_call_needs_no_opening_tag_from_qwen3_coder(scripted):
+    text = block("qwen3_coder", OSLO).removeprefix("<tool_call>\n")
+    assert answer(scripted("qwen3_coder"), text, tools=STRICT_TOOLS) == calling(OSLO)
+
+
+def test_glms_call_ends_its_reasoning(scripted):
+    prompt = cue("Hm." + block("glm47", OSLO), thinking=True)
+    assert ask(scripted("glm47").client, prompt, tools=TOOLS, **THINKING) == calling(OSLO)
+
+
+def test_append_think_keeps_the_reasoning_in_the_content_with_its_opening_tag(tmp_path):
+    flags = ["--tool-call-parser", "minimax-m2", "--reasoning-parser", "minimax-append-think"]
+    with scripted_server(tmp_path, *flags) as server:
+        server.client = client_of(server)
+        for choice in ["auto", "required"]:
+            reply = answer(server, "\n" + block("minimax-m2", OSLO), tool_choice=choice)
+            assert reply == Reply("<think>Hm.</think>", [OSLO], "", "tool_calls")
+        parts = server.call("/separate_reasoning", {"text": "a</think>b"})
+        assert parts == {"reasoning_text": "", "text": "<think>a</think>b"}
 
 
 @pytest.mark.parametrize("parser", PARSERS)
@@ -254,7 +256,7 @@ def test_v32_needs_no_template(tmp_path):
         assert logged_prompt(server) == BOS + "<｜User｜>Hi<｜Assistant｜><think>"
 
 
-@pytest.mark.parametrize("parser", PARSERS)
+@pytest.mark.parametrize("parser", [*PARSERS, "hermes"])
 def test_parse_function_call(scripted, parser):
     body = {"text": "Ok." + block(parser, NOW, OSLO), "tool_call_parser": parser, "tools": TOOLS}
     assert scripted("qwen25").call("/parse_function_call", body) == {

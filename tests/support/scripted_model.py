@@ -19,6 +19,8 @@ for edge in ["begin", "end"]:
     MARKERS += [f"<｜tool▁calls▁{edge}｜>", f"<｜tool▁call▁{edge}｜>"]
     MARKERS += [f"<|tool_calls_section_{edge}|>", f"<|tool_call_{edge}|>"]
 MARKERS += ["<|tool_call_argument_begin|>"]
+for tag in ["arg_key", "arg_value", "minimax:tool_call"]:
+    MARKERS += [f"<{tag}>", f"</{tag}>"]
 
 # As in V3.1's, the variable `thinking` opens the reasoning. Nothing else follows the last message.
 TEMPLATE = """\

@@ -1,20 +1,66 @@
 #include "server/app/reply_flags.h"
 
+#include "base/error.h"
+#include "net/http/json_body.h"
+#include "server/generation/generation_request.h"
 #include "text/grammar/json_whitespace.h"
 
 namespace shoal {
+namespace {
+
+constexpr int64_t kMostJsonBlanks = 1000;
+
+std::vector<std::string_view> parser_choices(std::vector<std::string_view> formats) {
+  formats.insert(formats.begin(), {"auto", "none"});
+  return formats;
+}
+
+http::Json read_template_defaults(const std::string& text) {
+  constexpr std::string_view kFlag = "--default-chat-template-kwargs";
+  http::Json defaults;
+  try {
+    defaults = http::parse_body(text);
+  } catch (const Error&) {
+    throw invalid(fmt::format("{} {} is not a JSON object", kFlag, text),
+                  R"(give one such as '{"enable_thinking": false}', in single quotes)");
+  }
+  if (defaults.contains("chat_template")) {
+    throw invalid(fmt::format("{} cannot set chat_template", kFlag), "use --chat-template");
+  }
+  for (const char* name :
+       {"messages", "tools", "add_generation_prompt", "continue_final_message"}) {
+    if (defaults.contains(name)) {
+      throw invalid(fmt::format("{} cannot set {}", kFlag, name), "send it with each request");
+    }
+  }
+  for (const char* name : api::kThinkingVariables) {
+    const http::Json thinking = defaults.value(name, http::Json());
+    if (!thinking.is_boolean()) continue;
+    for (const char* other : api::kThinkingVariables) defaults.emplace(other, http::Json(thinking));
+  }
+  return defaults;
+}
+
+}  // namespace
 
 void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
   struct Asked {
-    std::string tools;
-    std::string reasoning;
+    std::string tools = "auto";
+    std::string reasoning = "auto";
+    std::optional<std::string> template_defaults;
+    std::optional<std::string> whitespace;
+    std::optional<int64_t> blanks;
   };
   auto& asked = flags.keep<Asked>();
   flags.section("Chat and structured output", Sharing::kNodes);
-  flags.choice("tool-call-parser=NAME", asked.tools, tool_format_names(),
-               "the format in which the model writes tool calls");
-  flags.choice("reasoning-parser=NAME", asked.reasoning, reasoning_format_names(),
-               "the format in which the model marks its reasoning");
+  flags.choice("tool-call-parser=NAME", asked.tools, parser_choices(tool_format_names()),
+               "the format in which the model writes tool calls; auto goes by the chat template");
+  flags.choice("reasoning-parser=NAME", asked.reasoning, parser_choices(reasoning_format_names()),
+               "the format in which the model marks its reasoning; auto goes by the chat template");
+  flags
+      .text("default-chat-template-kwargs=JSON", asked.template_defaults,
+            "the chat template's variables, for requests that do not set them")
+      .shared(Sharing::kNone);
   flags
       .sets(
           "allow-special-tokens", replies.special_tokens_in_messages,
@@ -22,11 +68,31 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
       .shared(Sharing::kNone);
   flags.sets("constrained-json-disable-any-whitespace", replies.compact_json,
              "write JSON for a schema on one line");
-  flags.text("constrained-json-whitespace-pattern=REGEX", replies.json_whitespace,
+  flags
+      .integer("constrained-json-max-whitespace-cnt=N", asked.blanks, 0, kMostJsonBlanks,
+               "the most white space characters in a row that JSON for a schema may have")
+      .by_default("32");
+  flags.text("constrained-json-whitespace-pattern=REGEX", asked.whitespace,
              "the white space that JSON for a schema may have between its tokens");
   flags.then([&] {
+    replies.auto_tool_format = asked.tools == "auto";
+    replies.auto_reasoning_format = asked.reasoning == "auto";
     replies.tool_format = find_tool_format(asked.tools);
     replies.reasoning_format = find_reasoning_format(asked.reasoning);
+    if (asked.template_defaults) {
+      replies.template_defaults = read_template_defaults(*asked.template_defaults);
+    }
+  });
+  flags.then([&] {
+    if (asked.blanks && asked.whitespace) {
+      throw invalid(
+          "--constrained-json-max-whitespace-cnt cannot be used with "
+          "--constrained-json-whitespace-pattern",
+          "give one of them");
+    }
+    replies.json_whitespace = asked.whitespace;
+    if (asked.blanks && !replies.compact_json)
+      replies.json_whitespace = blanks_pattern(*asked.blanks);
     json_blanks(replies.compact_json, replies.json_whitespace);  // Refuses before weights are read.
   });
 }

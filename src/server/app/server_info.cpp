@@ -67,6 +67,7 @@ Json server_info(const Invocation& call, const MemoryPlan& plan, const api::Repl
       {"port", port},
       {"tool_call_parser", name_of(replies.tool_format)},
       {"reasoning_parser", name_of(replies.reasoning_format)},
+      {"default_chat_template_kwargs", replies.template_defaults},
       {"watchdog_timeout", step_limit_seconds(call.options, device)},
       {"tp_size", plan.layout.ranks},
       {"ep_size", plan.layout.expert_groups},

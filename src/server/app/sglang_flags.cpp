@@ -242,7 +242,7 @@ void declare_refused_flags(FlagTable& flags) {
       "enable-return-indexer-topk",
       "replies carry no tensors");
   flags.refuse(
-      "preferred-sampling-params= default-chat-template-kwargs= hf-chat-template-name= "
+      "preferred-sampling-params= hf-chat-template-name= "
       "completion-template= enable-strict-thinking stream-response-default-include-usage "
       "enable-streaming-session",
       "requests are taken as they are sent, so set this in each request");

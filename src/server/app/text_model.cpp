@@ -1,6 +1,9 @@
 #include "server/app/text_model.h"
 
+#include <spdlog/logger.h>
+
 #include "model/families/families.h"
+#include "server/app/parser_choice.h"
 
 namespace shoal {
 namespace {
@@ -39,6 +42,24 @@ Tokenizer load_tokenizer(const std::filesystem::path& folder) {
   }
 }
 
+void settle_parsers(const ChatTemplate& chat_template, const ModelConfig& model,
+                    api::ReplyOptions& replies, spdlog::logger& log) {
+  const ParserChoice choice = choose_parsers(chat_template, model.model_type);
+  if (replies.auto_tool_format) replies.tool_format = choice.tools;
+  if (replies.auto_reasoning_format) replies.reasoning_format = choice.reasoning;
+  const auto shown = [](const auto* format, bool is_auto) {
+    return fmt::format("{}{}", format != nullptr ? format->name : "none", is_auto ? " (auto)" : "");
+  };
+  log.info("tool-call parser: {}; reasoning parser: {}",
+           shown(replies.tool_format, replies.auto_tool_format),
+           shown(replies.reasoning_format, replies.auto_reasoning_format));
+  if (replies.auto_tool_format && choice.calls_are_unknown) {
+    log.warn(
+        "the chat template offers tools, but shows no known format of calls, so calls may stay in "
+        "the content; name a --tool-call-parser, or force calls with tool_choice");
+  }
+}
+
 }  // namespace
 
 TextModel load_text_model(const Invocation& call, const ServerOptions& server,
@@ -57,6 +78,7 @@ TextModel load_text_model(const Invocation& call, const ServerOptions& server,
   text.eos_tokens = eos_tokens(model, generation, text.tokenizer);
   if (server.model_sampling_defaults) text.chat_defaults = chat_defaults(generation);
   text.replies = server.replies;
+  if (text.chat_template) settle_parsers(*text.chat_template, model, text.replies, call.log);
   return text;
 }
 

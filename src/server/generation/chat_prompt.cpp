@@ -243,8 +243,25 @@ MarkedText chat_prompt(const ChatTemplate& chat_template, ChatInput input, bool 
   throw Error(refusal.value());
 }
 
-// The prompt knows best, as templates differ in whether they write the opening tag.
-ReasoningStart reasoning_start(const ReasoningFormat& format, const ChatInput& input,
+// A request's word on thinking, in either spelling, overrules all that the defaults say of it.
+void add_default_variables(const Json& defaults, Json& variables) {
+  Json thinking;
+  for (const char* name : kThinkingVariables) {
+    if (variables.contains(name) && !variables[name].is_null()) thinking = variables[name];
+  }
+  for (const auto& item : defaults.items()) {
+    const std::string& name = item.key();
+    const bool is_overruled =
+        std::ranges::count(kThinkingVariables, name) > 0
+            ? !thinking.is_null()
+            : name == "reasoning_effort" && thinking == (item.value() == "none");
+    if (!is_overruled && variables[name].is_null()) variables[name] = item.value();
+  }
+}
+
+// The prompt knows best, as templates differ in whether they write the opening tag. A format that
+// was only guessed needs that tag, lest the reply of a model that does not reason be taken for it.
+ReasoningStart reasoning_start(const ReasoningFormat& format, bool is_guess, const ChatInput& input,
                                std::string_view prompt) {
   if (const std::optional<ReasoningStart> start = reasoning_start_after(prompt)) return *start;
   if (input.continue_final_message) {
@@ -253,6 +270,7 @@ ReasoningStart reasoning_start(const ReasoningFormat& format, const ChatInput& i
     return written.has_reasoning() && !written.is_over() ? ReasoningStart::kInside
                                                          : ReasoningStart::kNever;
   }
+  if (is_guess) return ReasoningStart::kTagged;
   for (const char* name : kThinkingVariables) {
     const Json thinking = input.variables.value(name, Json());
     if (!format.switchable || !thinking.is_boolean()) continue;
@@ -280,6 +298,9 @@ RenderedChat render_chat(const Service& service, Conversation& chat, const std::
   const ReplyOptions& options = service.options.replies;
   ChatInput& input = chat.input;
   input.allow_special_tokens = options.special_tokens_in_messages;
+  add_default_variables(options.template_defaults, input.variables);
+  const ReasoningFormat* reasoning = options.reasoning_format;
+  if (reasoning != nullptr && reasoning->stays_in_content) chat.separate_reasoning = false;
   RenderedChat rendered;
   ReplySyntax& syntax = rendered.syntax;
   syntax.separate_reasoning = chat.separate_reasoning;
@@ -291,9 +312,14 @@ RenderedChat render_chat(const Service& service, Conversation& chat, const std::
   rendered.prompt = chat_prompt(*service.chat_template, input, chat.tools.required);
   syntax.format.calls = chat.tools.format;
   syntax.format.tools = signatures_of(chat.tools.tools);
-  if (const ReasoningFormat* format = options.reasoning_format) {
-    syntax.format.reasoning = reasoning_start(*format, input, rendered.prompt.str());
-    syntax.format.also_ends_reasoning = format->also_end;
+  if (reasoning != nullptr) {
+    const std::string_view prompt = rendered.prompt.str();
+    syntax.format.reasoning =
+        reasoning_start(*reasoning, options.auto_reasoning_format, input, prompt);
+    if (syntax.format.calls != nullptr) syntax.format.also_ends_reasoning = reasoning->also_end;
+    if (reasoning->stays_in_content && reasoning_start_after(prompt) == ReasoningStart::kInside) {
+      syntax.format.lead = kThinkOpen;
+    }
   }
   rendered.markers = marker_tokens(tokenizer, syntax.format);
   input = {};

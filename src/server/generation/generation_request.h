@@ -47,6 +47,7 @@ struct Constraint {
   std::string field;  // Where the request gave it.
   bool forces_a_call = false;
   bool finds_calls_in_reasoning = false;
+  std::shared_ptr<const std::vector<ToolSignature>> tools;
 };
 
 // What to make of a prompt.

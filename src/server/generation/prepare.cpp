@@ -183,7 +183,8 @@ class Preparer {
     }
     const ReasoningFormat* format = options_.replies.reasoning_format;
     const OutputParsing parsing{reasoning, format != nullptr ? format->also_end : "",
-                                constraint.forces_a_call, constraint.finds_calls_in_reasoning};
+                                constraint.forces_a_call, constraint.finds_calls_in_reasoning,
+                                constraint.tools};
     std::string text =
         http::to_text(after_reasoning(reasoning, parsing.also_ends_reasoning, constraint.pattern));
     if (std::ssize(text) > kMaxGrammarBytes) {

@@ -2,16 +2,14 @@
 
 #include <algorithm>
 
+#include "text/grammar/schema/signature.h"
+
 namespace shoal::api {
 
 std::shared_ptr<const std::vector<ToolSignature>> signatures_of(const std::vector<Tool>& tools) {
   auto signatures = std::make_shared<std::vector<ToolSignature>>();
-  for (const Tool& tool : tools) {
-    ToolSignature& signature = signatures->emplace_back(tool.name);
-    const auto listed = tool.schema.find("properties");
-    if (listed == tool.schema.end() || !listed->is_object()) continue;
-    for (const auto& item : listed->items()) signature.parameters.push_back(item.key());
-  }
+  for (const Tool& tool : tools)
+    signatures->push_back(grammar::signature_of(tool.name, tool.schema));
   return signatures;
 }
 
@@ -29,6 +27,7 @@ std::optional<Constraint> with_calls(const Conversation& chat, std::optional<Con
   Constraint constraint{.field = "tools",
                         .forces_a_call = use.required,
                         .finds_calls_in_reasoning = !chat.separate_reasoning};
+  constraint.tools = signatures_of(use.tools);
   if (use.required) {
     constraint.pattern = calls_pattern(*use.format, callable, use.parallel);
   } else if (!content) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 
@@ -12,6 +13,10 @@ namespace shoal::api {
 struct ReplyOptions {
   const ToolFormat* tool_format = nullptr;
   const ReasoningFormat* reasoning_format = nullptr;
+  // Whether the flag is `auto`, which leaves the format to be chosen once the template is read.
+  bool auto_tool_format = true;
+  bool auto_reasoning_format = true;
+  nlohmann::ordered_json template_defaults;  // For a request's chat_template_kwargs. May be null.
   bool compact_json = false;
   std::optional<std::string> json_whitespace;  // A regular expression.
   bool special_tokens_in_messages = false;

@@ -14,8 +14,10 @@ constexpr const char* kRemedy = R"(give one such as '[\n\t ]*', '[\n ]{0,8}' or 
 
 }  // namespace
 
+std::string blanks_pattern(int64_t longest) { return fmt::format("[ \t\r\n]{{0,{}}}", longest); }
+
 grammar::Automaton blanks_up_to(int64_t longest) {
-  return grammar::whole_match_automaton(fmt::format("[ \t\r\n]{{0,{}}}", longest));
+  return grammar::whole_match_automaton(blanks_pattern(longest));
 }
 
 std::optional<grammar::Automaton> json_blanks(bool compact,

@@ -10,6 +10,7 @@ std::optional<grammar::Automaton> json_blanks(bool compact,
                                               const std::optional<std::string>& pattern);
 
 // Up to `longest` of JSON's white space characters.
+std::string blanks_pattern(int64_t longest);
 grammar::Automaton blanks_up_to(int64_t longest);
 
 }  // namespace shoal

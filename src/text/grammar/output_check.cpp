@@ -9,7 +9,6 @@
 #include "text/grammar/grammar.h"
 #include "text/grammar/internals/internals.h"
 #include "text/grammar/schema/validator.h"
-#include "text/output/reply_parser.h"
 
 namespace shoal {
 namespace {
@@ -36,11 +35,13 @@ class Check {
         is_cut_(output.finish->reason == Finish::Reason::kStopText) {}
 
   std::optional<Error> run(const OutputParsing& parsing) const {
-    const ToolFormat* calls = grammar_.schemas.calls;
-    const ReplyParser reply = parse({parsing.reasoning, parsing.also_ends_reasoning, calls}, text_);
+    ReplyFormat format{parsing.reasoning, parsing.also_ends_reasoning, grammar_.schemas.calls};
+    if (parsing.tools) format.tools = parsing.tools;
+    const ReplyParser reply = parse(format, text_);
     if (parsing.needs_a_call && reply.calls().empty()) return error("", "got no call");
+    format.reasoning = ReasoningStart::kNever;
     std::optional<Error> error = check_calls(
-        parsing.finds_calls_in_reasoning ? parse({.calls = calls}, text_).calls() : reply.calls());
+        parsing.finds_calls_in_reasoning ? parse(format, text_).calls() : reply.calls());
     const auto content = std::ranges::find(schemas_, Part::kContent, &OutputSchema::part);
     if (!error && content != schemas_.end() &&
         (reply.calls().empty() || !reply.content().empty())) {

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "request/output.h"
-#include "text/output/formats.h"
+#include "text/output/reply_parser.h"
 
 namespace shoal {
 
@@ -16,6 +16,7 @@ struct OutputParsing {
   std::string_view also_ends_reasoning;
   bool needs_a_call = false;
   bool finds_calls_in_reasoning = false;
+  std::shared_ptr<const std::vector<ToolSignature>> tools;  // Null if there are none.
 };
 
 // Checks an output that a stop has ended against the grammar's schemas: for what a grammar cannot

@@ -16,15 +16,19 @@ Pattern sequence(const std::vector<Pattern>& parts) {
 // What models put around a marker, and the parsers drop.
 Pattern line_breaks() { return regex_pattern("\\n?\\n?"); }
 
-// A block, less the first `written` bytes of its opening.
+// A block, of whose opening only `opening` is still to be written.
 Pattern rest_of_block(const ToolFormat& format, std::span<const CallableTool> tools, bool several,
-                      size_t written) {
-  Pattern list{{"type", "calls"}, {"format", format.name}, {"several", several}};
+                      std::string_view opening) {
+  // Spelling the markup out lets the model write the special tokens in it.
+  Pattern list{{"type", "calls"},
+               {"format", format.name},
+               {"markup", format.markup()},
+               {"several", several}};
   for (const CallableTool& tool : tools) {
     Json& entry = list["tools"].emplace_back(Json{{"name", tool.name}, {"path", tool.path}});
     if (tool.schema) entry["json_schema"] = *tool.schema;
   }
-  return sequence({fixed_text(format.opening().substr(written)), list,
+  return sequence({fixed_text(opening), list,
                    fixed_text(fmt::format("{}{}", format.padding, format.block_end))});
 }
 
@@ -49,21 +53,24 @@ Pattern either(Pattern first, Pattern second) {
 }
 
 Pattern calls_pattern(const ToolFormat& format, std::span<const CallableTool> tools, bool several) {
-  return sequence({line_breaks(), rest_of_block(format, tools, several, 0)});
+  return sequence({line_breaks(), rest_of_block(format, tools, several, format.opening())});
 }
 
 // Whatever would make the parser start a call is either the trigger or forbidden in the text.
 Pattern text_or_calls_pattern(const ToolFormat& format, std::span<const CallableTool> tools,
                               bool several) {
   std::string_view trigger = format.call_begin;
+  std::string opening;
   Json forbidden = Json::array();
-  if (format.syntax == ToolFormat::Syntax::kDsml) {
+  if (format.tags != nullptr && !format.tags->reserved_token.empty()) {
     trigger = kDsmlOpen;
-  } else if (!format.block_begin.empty()) {
+    opening = format.opening().substr(trigger.size());
+  } else if (format.tags == nullptr && !format.block_begin.empty()) {
     trigger = format.block_begin;
+    opening = format.opening().substr(trigger.size());
     forbidden.push_back(format.call_begin);
   }
-  const Json rule = Json::array({trigger, rest_of_block(format, tools, several, trigger.size())});
+  const Json rule = Json::array({trigger, rest_of_block(format, tools, several, opening)});
   return {{"type", "dispatch"},
           {"rules", Json::array({rule})},
           {"loop", false},

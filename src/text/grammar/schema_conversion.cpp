@@ -10,7 +10,6 @@ namespace {
 
 using namespace grammar;
 using Json = nlohmann::ordered_json;
-using Notation = Converter::Notation;
 using Part = OutputSchema::Part;
 
 constexpr int64_t kMostCountedBlanks = 256;
@@ -113,7 +112,8 @@ class SchemaConversion {
     std::optional<Converter> converter;
     const Symbol root = add({part, path}, format["json_schema"], [&](const Node& schema) {
       converter.emplace(conversion_, layout_of(format));
-      return is_dsml ? converter->arguments(schema, Notation::kDsml) : converter->value({&schema});
+      return is_dsml ? converter->arguments(schema, find_tool_format("deepseekv32")->tags)
+                     : converter->value({&schema});
     });
     refuse_if_empty(converter->rules().productive(), root, result_.all.back());
     return converter->rules().to_ebnf(root, part == Part::kContent ? "" : index);
@@ -125,8 +125,6 @@ class SchemaConversion {
     const ToolFormat* format = find_tool_format(list.value("format", ""));
     if (format == nullptr) throw invalid("names no known format of calls");
     result_.calls = format;
-    const bool is_dsml = format->syntax == ToolFormat::Syntax::kDsml;
-    const Notation notation = is_dsml ? Notation::kDsml : Notation::kJson;
     Converter converter(conversion_, {blanks_});
     Rules& rules = converter.rules();
     const Symbol number = format->syntax == ToolFormat::Syntax::kNumbered
@@ -135,7 +133,7 @@ class SchemaConversion {
     const Symbol after_name = rules.add({{number, literal(format->after_name)}});
 
     const auto convert_arguments = [&](const Node& schema) {
-      return converter.arguments(schema, notation);
+      return converter.arguments(schema, format->tags);
     };
     std::optional<Symbol> any_arguments;
     std::vector<std::pair<Symbol, size_t>> checked;

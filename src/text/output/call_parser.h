@@ -6,15 +6,10 @@
 
 #include "text/output/formats.h"
 #include "text/output/scanner.h"
+#include "text/output/tool_signature.h"
 #include "text/output/trimmed_text.h"
 
 namespace shoal {
-
-// What a parser needs to know of a tool, to recognise a call that does not name it.
-struct ToolSignature {
-  std::string name;
-  std::vector<std::string> parameters;
-};
 
 struct ToolCall {
   std::string name;
@@ -37,6 +32,7 @@ class CallParser {
 
 std::unique_ptr<CallParser> make_json_call_parser(
     const ToolFormat& format, std::shared_ptr<const std::vector<ToolSignature>> tools);
-std::unique_ptr<CallParser> make_dsml_call_parser();
+std::unique_ptr<CallParser> make_tagged_call_parser(
+    const ToolFormat& format, std::shared_ptr<const std::vector<ToolSignature>> tools);
 
 }  // namespace shoal

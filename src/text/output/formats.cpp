@@ -11,32 +11,117 @@ namespace shoal {
 namespace {
 
 using enum ReasoningStart;
-using enum ToolFormat::Syntax;
+using Syntax = ToolFormat::Syntax;
 
 constexpr std::string_view kKimiCalls = "<|tool_calls_section_begin|>";
+
+constexpr std::string_view kToolCall = "<tool_call>";
+constexpr std::string_view kToolCallEnd = "</tool_call>";
 
 constexpr std::array kReasoningFormats{
     ReasoningFormat{"deepseek-r1", kInside, false},
     ReasoningFormat{"deepseek-v3", kTagged, true},
+    ReasoningFormat{"deepseek-v4", kTagged, true},
+    ReasoningFormat{"glm45", kTagged, true, kToolCall},
     ReasoningFormat{"kimi_k2", kInside, true, kKimiCalls},
+    ReasoningFormat{"minimax", kInside, false},
+    ReasoningFormat{.name = "minimax-append-think", .start = kTagged, .stays_in_content = true},
     ReasoningFormat{"qwen3", kTagged, true},
     ReasoningFormat{"qwen3-thinking", kInside, false},
+    // SGLang's other names for those.
+    ReasoningFormat{"deepseek-v41", kTagged, true},
+    ReasoningFormat{"dots", kTagged, true},
+    ReasoningFormat{"gigachat35", kInside, false},
+    ReasoningFormat{"interns1", kTagged, true},
+    ReasoningFormat{"mimo", kTagged, true},
+    ReasoningFormat{"nanbeige", kTagged, true},
+    ReasoningFormat{"step3", kInside, false},
+    ReasoningFormat{"step3p5", kInside, false},
 };
+
+constexpr ArgumentTags kDsmlTags{.begin = "<｜DSML｜parameter",
+                                 .before_key = " name=\"",
+                                 .after_key = "\"",
+                                 .value_begin = ">",
+                                 .end = "</｜DSML｜parameter>",
+                                 .string_type = R"( string="true")",
+                                 .json_type = R"( string="false")",
+                                 .reserved_token = "｜DSML｜"};
+
+constexpr ArgumentTags glm_tags(std::string_view after_key) {
+  return {.begin = "<arg_key>",
+          .after_key = after_key,
+          .value_begin = "<arg_value>",
+          .end = "</arg_value>"};
+}
+constexpr ArgumentTags kGlm45Tags = glm_tags("</arg_key>\n");
+constexpr ArgumentTags kGlm47Tags = glm_tags("</arg_key>");
+
+constexpr ArgumentTags kMinimaxTags{.begin = "<parameter name=\"",
+                                    .after_key = "\"",
+                                    .value_begin = ">",
+                                    .end = "</parameter>",
+                                    .end_is_common = true};
+
+constexpr ArgumentTags kQwenCoderTags{.begin = "<parameter=",
+                                      .value_begin = ">",
+                                      .padding = "\n",
+                                      .end = "</parameter>",
+                                      .end_is_common = true,
+                                      .python_words = true};
+
+constexpr ToolFormat dsml(std::string_view name, std::string_view begin, std::string_view end) {
+  return {.name = name,
+          .syntax = Syntax::kTagged,
+          .block_begin = begin,
+          .block_end = end,
+          .padding = "\n",
+          .between_calls = "\n",
+          .call_begin = "<｜DSML｜invoke",
+          .before_name = " name=\"",
+          .after_name = "\">\n",
+          .call_end = "</｜DSML｜invoke>",
+          .tags = &kDsmlTags};
+}
+
+constexpr ToolFormat glm(std::string_view name, std::string_view gap, const ArgumentTags& tags) {
+  return {.name = name,
+          .syntax = Syntax::kTagged,
+          .between_calls = gap,
+          .call_begin = kToolCall,
+          .after_name = gap,
+          .call_end = kToolCallEnd,
+          .tags = &tags};
+}
+
+// Each call has a block of its own, whose opening the model sometimes leaves out.
+constexpr ToolFormat qwen_coder(std::string_view name) {
+  return {.name = name,
+          .syntax = Syntax::kTagged,
+          .block_begin = kToolCall,
+          .block_end = kToolCallEnd,
+          .padding = "\n",
+          .between_calls = "\n</tool_call>\n<tool_call>\n",
+          .call_begin = "<function=",
+          .after_name = ">\n",
+          .call_end = "</function>",
+          .tags = &kQwenCoderTags};
+}
 
 constexpr ToolFormat qwen(std::string_view name) {
   return {.name = name,
-          .syntax = kEnveloped,
+          .syntax = Syntax::kEnveloped,
           .between_calls = "\n",
-          .call_begin = "<tool_call>",
+          .call_begin = kToolCall,
           .before_name = "\n{\"name\": \"",
           .after_name = R"(", "arguments": )",
           .after_arguments = "}\n",
-          .call_end = "</tool_call>"};
+          .call_end = kToolCallEnd};
 }
 
 constexpr std::array kToolFormats{
     ToolFormat{.name = "deepseekv3",
-               .syntax = kDelimited,
+               .syntax = Syntax::kDelimited,
                .block_begin = "<｜tool▁calls▁begin｜>",
                .block_end = "<｜tool▁calls▁end｜>",
                .between_calls = "\n",
@@ -46,32 +131,44 @@ constexpr std::array kToolFormats{
                .after_arguments = "\n```",
                .call_end = "<｜tool▁call▁end｜>"},
     ToolFormat{.name = "deepseekv31",
-               .syntax = kDelimited,
+               .syntax = Syntax::kDelimited,
                .block_begin = "<｜tool▁calls▁begin｜>",
                .block_end = "<｜tool▁calls▁end｜>",
                .call_begin = "<｜tool▁call▁begin｜>",
                .after_name = "<｜tool▁sep｜>",
                .call_end = "<｜tool▁call▁end｜>"},
-    ToolFormat{.name = "deepseekv32",
-               .syntax = kDsml,
-               .block_begin = "<｜DSML｜function_calls>",
-               .block_end = "</｜DSML｜function_calls>",
-               .padding = "\n",
-               .between_calls = "\n",
-               .call_begin = "<｜DSML｜invoke",
-               .before_name = " name=\"",
-               .after_name = "\">\n",
-               .call_end = "</｜DSML｜invoke>"},
+    dsml("deepseekv32", "<｜DSML｜function_calls>", "</｜DSML｜function_calls>"),
+    dsml("deepseekv4", "<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"),
+    glm("glm45", "\n", kGlm45Tags),
+    glm("glm47", "", kGlm47Tags),
+    qwen("hermes"),
     ToolFormat{.name = "kimi_k2",
-               .syntax = kNumbered,
+               .syntax = Syntax::kNumbered,
                .block_begin = kKimiCalls,
                .block_end = "<|tool_calls_section_end|>",
                .call_begin = "<|tool_call_begin|>",
                .before_name = "functions.",
                .after_name = "<|tool_call_argument_begin|>",
                .call_end = "<|tool_call_end|>"},
+    ToolFormat{.name = "minimax-m2",
+               .syntax = Syntax::kTagged,
+               .block_begin = "<minimax:tool_call>",
+               .block_end = "</minimax:tool_call>",
+               .padding = "\n",
+               .between_calls = "\n",
+               .call_begin = "<invoke name=\"",
+               .after_name = "\">\n",
+               .call_end = "</invoke>",
+               .tags = &kMinimaxTags},
     qwen("qwen25"),
+    qwen_coder("qwen3_coder"),
+    // SGLang's other names for those.
+    glm("flint", "", kGlm47Tags),
+    glm("glm", "\n", kGlm45Tags),
+    qwen_coder("nanbeige"),
     qwen("qwen"),
+    qwen_coder("step3p5"),
+    qwen_coder("step5"),
 };
 
 template <class Format, size_t Count>
@@ -94,8 +191,12 @@ std::string ToolFormat::opening() const {
 }
 
 std::string ToolFormat::markup() const {
-  return fmt::format("{}{}{}{}{}{}", opening(), before_name, after_name, after_arguments, call_end,
-                     block_end);
+  const std::string argument =
+      tags == nullptr
+          ? ""
+          : fmt::format("{}{}{}{}", tags->begin, tags->after_key, tags->value_begin, tags->end);
+  return fmt::format("{}{}{}{}{}{}{}", opening(), before_name, after_name, argument,
+                     after_arguments, call_end, block_end);
 }
 
 const ReasoningFormat* find_reasoning_format(std::string_view name) {

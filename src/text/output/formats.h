@@ -12,7 +12,6 @@ namespace shoal {
 inline constexpr std::string_view kThinkOpen = "<think>";
 inline constexpr std::string_view kThinkClose = "</think>";
 inline constexpr std::string_view kDsmlOpen = "<｜DSML｜";
-inline constexpr std::string_view kDsmlClose = "</｜DSML｜";
 
 enum class ReasoningStart {
   kNever,   // The reply has no reasoning.
@@ -22,9 +21,29 @@ enum class ReasoningStart {
 
 struct ReasoningFormat {
   std::string_view name;
-  ReasoningStart start;       // Where the prompt does not tell.
-  bool switchable;            // The template's variable `thinking` overrides that.
-  std::string_view also_end;  // Besides </think>. It stays in the answer.
+  ReasoningStart start;           // Where the prompt does not tell.
+  bool switchable;                // The template's variable `thinking` overrides that.
+  std::string_view also_end;      // Besides </think>. It stays in the answer.
+  bool stays_in_content = false;  // With the <think> that the prompt wrote for it.
+};
+
+// An argument that has a tag of its own is written as
+//   begin before_key KEY after_key TYPE value_begin padding VALUE padding end
+// A string is written as it is, with no quotes or escapes, and any other value as JSON.
+struct ArgumentTags {
+  std::string_view begin;
+  std::string_view before_key;
+  std::string_view after_key;
+  std::string_view value_begin;
+  std::string_view padding;
+  std::string_view end;
+  // What TYPE is. Without them, only the tool's schema tells 7 from "7".
+  std::string_view string_type;
+  std::string_view json_type;
+  // A token that is in every tag of the format, and never in prose.
+  std::string_view reserved_token;
+  bool end_is_common = false;  // A value may well hold it, as XML does.
+  bool python_words = false;   // The template writes True, False and None.
 };
 
 // A block of calls is written as
@@ -36,7 +55,7 @@ struct ToolFormat {
     kDelimited,  // The name stands between markers, and the arguments are JSON.
     kNumbered,   // The same, but NAME:N is the call's id, and the template shows only that.
     kEnveloped,  // One JSON object holds the name and the arguments.
-    kDsml,       // Each argument has a tag.
+    kTagged,     // Each argument has a tag.
   };
 
   std::string_view name;
@@ -50,6 +69,7 @@ struct ToolFormat {
   std::string_view after_name;
   std::string_view after_arguments;
   std::string_view call_end;
+  const ArgumentTags* tags = nullptr;  // For kTagged.
 
   std::string opening() const;  // Up to the first call's before_name.
   std::string markup() const;   // Every fixed string, joined.

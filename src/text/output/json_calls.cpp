@@ -78,7 +78,7 @@ std::string name_by_arguments(const std::vector<ToolSignature>& tools, std::stri
   const ToolSignature* best = tools.size() == 1 ? tools.data() : nullptr;
   for (const ToolSignature& tool : tools) {
     const auto given = std::ranges::count_if(
-        tool.parameters, [&](const std::string& name) { return arguments.contains(name); });
+        tool.parameters, [&](const auto& entry) { return arguments.contains(entry.first); });
     if (!arguments.is_object() || given < std::ssize(arguments)) continue;
     if (best == nullptr || tool.parameters.size() < best->parameters.size()) best = &tool;
   }

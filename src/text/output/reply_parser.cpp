@@ -6,10 +6,12 @@ namespace shoal {
 
 ReplyParser::ReplyParser(const ReplyFormat& format)
     : splitter_(format.reasoning, format.also_ends_reasoning) {
-  if (format.calls == nullptr) return;
-  call_parser_ = format.calls->syntax == ToolFormat::Syntax::kDsml
-                     ? make_dsml_call_parser()
-                     : make_json_call_parser(*format.calls, format.tools);
+  if (format.calls != nullptr) {
+    call_parser_ = format.calls->syntax == ToolFormat::Syntax::kTagged
+                       ? make_tagged_call_parser(*format.calls, format.tools)
+                       : make_json_call_parser(*format.calls, format.tools);
+  }
+  if (!format.lead.empty()) push(format.lead);
 }
 
 void ReplyParser::push(std::string_view text) { read_answer(splitter_.push(text)); }

@@ -11,6 +11,7 @@ struct ReplyFormat {
   const ToolFormat* calls = nullptr;  // Null: calls are left in the content.
   std::shared_ptr<const std::vector<ToolSignature>> tools =
       std::make_shared<std::vector<ToolSignature>>();
+  std::string_view lead;  // The end of the prompt, to be read as the start of the reply.
 };
 
 // Splits a reply into reasoning, content and tool calls, in time linear in its length.

@@ -143,6 +143,7 @@ struct ChatTemplate::Program {
   jinja::Variables special_tokens;
   bool sort_tool_keys = false;  // Kimi's tokenizer class does so before it renders.
   bool names_developer_role = false;
+  bool names_think_tags = false;
 };
 
 std::optional<ChatTemplate> ChatTemplate::read(const fs::path& folder,
@@ -159,6 +160,9 @@ std::optional<ChatTemplate> ChatTemplate::read(const fs::path& folder,
   program.sort_tool_keys = config.is_kimi();
   for (const char* quoted : {"'developer'", "\"developer\""}) {
     program.names_developer_role |= sources.named.at("default").find(quoted) != std::string::npos;
+  }
+  for (const char* tag : {"<think>", "</think>"}) {
+    program.names_think_tags |= sources.named.at("default").find(tag) != std::string::npos;
   }
   return ChatTemplate(std::make_shared<const Program>(std::move(program)));
 }
@@ -182,6 +186,8 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
 bool ChatTemplate::names_developer_role() const {
   return !program_ || program_->names_developer_role;
 }
+
+bool ChatTemplate::names_think_tags() const { return !program_ || program_->names_think_tags; }
 
 ChatPrompt ChatTemplate::render(const ChatInput& input) const {
   if (!input.messages.is_array() || input.messages.empty()) {

@@ -57,6 +57,7 @@ class ChatTemplate {
 
   // Many templates print any role that they are given, which their model has never seen.
   bool names_developer_role() const;
+  bool names_think_tags() const;
 
  private:
   struct Program;

@@ -7,6 +7,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 WORDS = ['{"', '":', '": ', '": "', '", "', '",', '"}', '"]', '""', "},", "]}", "[]", "{}", ", "]
 WORDS += ["ab", "abc", 'a"', 'b",', '"a', '"a":', "\\n", '\\"', "\\\\", "\\u00", "é", "深", "a深"]
 WORDS += ["10", "00", "1.", ".5", "0,", "1]", "e-", "true", "null", "\n  ", "a" * 5, "a" * 20]
+WORDS += ["</", ".</", ">\n", "\n</", "</arg_value>", "</parameter>"]
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,8 @@
 //   schema_probe TOKENIZER_FOLDER
 //
 // Each line of input is {"schema", "texts", "samples"}. Its answer is {"error"}, or has a verdict
-// for each text, and for that many more that are drawn at random from the masks.
+// for each text, and for that many more that are drawn at random from the masks. With a "format",
+// the texts are calls of a tool f that has the schema, and a verdict has their "arguments".
 
 #include <ctime>
 #include <iostream>
@@ -13,6 +14,7 @@
 #include "text/grammar/matcher.h"
 #include "text/grammar/output_check.h"
 #include "text/grammar/patterns.h"
+#include "text/grammar/schema/signature.h"
 
 namespace shoal {
 namespace {
@@ -36,7 +38,14 @@ class Probe {
   }
 
   Json answer(const Json& request) {
-    grammar_ = compiler_.compile(content_pattern(request["schema"], "").dump(), [] {}).get();
+    const Json& schema = request["schema"];
+    calls_ = {.calls = find_tool_format(request.value("format", ""))};
+    calls_.tools =
+        std::make_shared<std::vector<ToolSignature>>(1, grammar::signature_of("f", schema));
+    const std::vector tools{CallableTool{"f", std::optional(schema), ""}};
+    const Pattern pattern = calls_.calls != nullptr ? calls_pattern(*calls_.calls, tools, false)
+                                                    : content_pattern(schema, "");
+    grammar_ = compiler_.compile(pattern.dump(), [] {}).get();
     Json answer{{"texts", Json::array()}, {"samples", Json::array()}};
     for (const Json& text : request.value("texts", Json::array()))
       answer["texts"].push_back(follow(text));
@@ -52,9 +61,15 @@ class Probe {
 
   Json verdict(const std::string& text) const {
     const Output output{.finish = Finish{.reason = Finish::Reason::kStopToken}};
-    const std::optional<Error> error = check_output(*grammar_, {}, output, text);
-    return {{"text", text},
-            {"violation", error ? Json(error->field() + " " + error->what()) : Json()}};
+    const std::optional<Error> error =
+        check_output(*grammar_, {.tools = calls_.tools}, output, text);
+    Json result{{"text", text},
+                {"violation", error ? Json(error->field() + " " + error->what()) : Json()}};
+    ReplyParser parser(calls_);
+    parser.push(text);
+    parser.finish();
+    for (const ToolCall& call : parser.calls()) result["arguments"].push_back(call.arguments);
+    return result;
   }
 
   Json follow(const std::string& text) {
@@ -104,6 +119,7 @@ class Probe {
   std::vector<MaskWord> mask_;
   std::vector<TokenId> closers_;
   GrammarPtr grammar_;
+  ReplyFormat calls_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "base/arithmetic.h"
@@ -22,8 +23,19 @@ using enum ReasoningStart;
 
 ReplyFormat calls_in(std::string_view name, ReasoningStart reasoning = kNever) {
   ReplyFormat format{.reasoning = reasoning, .calls = find_tool_format(name)};
+  using namespace grammar;
   format.tools = std::make_shared<std::vector<ToolSignature>>(
-      std::vector<ToolSignature>{{"write", {"path", "text"}}, {"read", {"path"}}});
+      std::vector<ToolSignature>{{"write", {{"path", {kString}}, {"text", {kString}}}},
+                                 {"read", {{"path", {kString}}}},
+                                 {"set",
+                                  {{"text", {kString}},
+                                   {"count", {kInteger}},
+                                   {"on", {kBoolean}},
+                                   {"list", {kArray}},
+                                   {"note", {kString | kNull}},
+                                   {"id", {kString | kInteger}},
+                                   {"any", {}},
+                                   {"level", {kString | kNull, {"None"}}}}}});
   return format;
 }
 
@@ -259,6 +271,131 @@ TEST(Streaming, ArgumentsArriveBeforeTheirCallEnds) {
   }
 }
 
+using Arguments = std::vector<std::pair<std::string, std::string>>;
+
+// One call in each format whose tags give no type, as the models' chat templates write it.
+std::vector<std::pair<std::string, std::string>> in_untyped_formats(const std::string& name,
+                                                                    const Arguments& arguments) {
+  const auto each = [&](const char* form) {
+    std::string text;
+    for (const auto& [key, value] : arguments) text += fmt::format(fmt::runtime(form), key, value);
+    return text;
+  };
+  return {
+      {"glm45", "\n<tool_call>" + name + "\n" +
+                    each("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n") + "</tool_call>"},
+      {"glm47", "<tool_call>" + name + each("<arg_key>{}</arg_key><arg_value>{}</arg_value>") +
+                    "</tool_call>"},
+      {"minimax-m2", "\n<minimax:tool_call>\n<invoke name=\"" + name + "\">\n" +
+                         each("<parameter name=\"{}\">{}</parameter>\n") +
+                         "</invoke>\n</minimax:tool_call>"},
+      {"qwen3_coder", "\n<tool_call>\n<function=" + name + ">\n" +
+                          each("<parameter={}>\n{}\n</parameter>\n") +
+                          "</function>\n</tool_call>"}};
+}
+
+TEST(Tagged, AStringArrivesExactly) {
+  for (const std::string text :
+       {"", "\n", "007", "1.0", "true", "null", "None", R"({"a": 1})", R"("quoted")", " a\\n\t",
+        "\n\n  if (a < b && c > \"d\") {\r\n\n", "#include <functional>\n&lt; 北京", "<", "</",
+        "<parameter>x</parameter>\n<parameter>y</parameter>\n</z>", "a\n<parameter=b>\nc",
+        "f(\n</function>\n</invoke> or </tool_call> <tool_call> <arg_key> </think>"}) {
+    const std::string json =
+        fmt::format(R"({{"text": {}, "count": 1}})", nlohmann::json(text).dump());
+    for (const auto& [format, call] : in_untyped_formats("set", {{"text", text}, {"count", "1"}})) {
+      expect_parse(calls_in(format), fmt::format("Ok.{}{}", call, call),
+                   {"", "Ok.", {{"set", json}, {"set", json}}});
+    }
+  }
+}
+
+TEST(Tagged, TheSchemaGivesAValueItsType) {
+  for (const auto& [key, text, json] : std::vector<std::array<std::string, 3>>{
+           {"count", " 12345678901234567890123\n", "12345678901234567890123"},
+           {"count", "many", R"("many")"},
+           {"on", "True", "true"},
+           {"list", R"([1, {"a": "<b>"}])", R"([1, {"a": "<b>"}])"},
+           {"note", "null", "null"},
+           {"note", "nullable", R"("nullable")"},
+           {"note", "null ", R"("null ")"},
+           {"note", "7", R"("7")"},
+           {"note", "", R"("")"},
+           {"id", "-7", "-7"},
+           {"id", "007", R"("007")"},
+           {"id", "1.10", R"("1.10")"},
+           {"level", "None", R"("None")"},
+           {"any", "[1]", "[1]"},
+           {"any", "[a]", R"("[a]")"},
+           {"unlisted", "2.5", "2.5"},
+           {"unlisted", R"("a")", R"("\"a\"")"}}) {
+    for (const auto& [format, call] : in_untyped_formats("set", {{key, text}})) {
+      expect_parse(calls_in(format), call,
+                   {.calls = {{"set", fmt::format(R"({{"{}": {}}})", key, json)}}});
+    }
+  }
+  for (const auto& [format, call] : in_untyped_formats("set", {{"note", "None"}})) {
+    const char* json = format == "qwen3_coder" ? R"({"note": null})" : R"({"note": "None"})";
+    expect_parse(calls_in(format), call, {.calls = {{"set", json}}});
+  }
+}
+
+TEST(Tagged, AStringStreamsEvenIfItCouldBeNull) {
+  for (const std::string key : {"text", "note", "id", "any"}) {
+    for (const auto& [format, call] : in_untyped_formats("set", {{key, "now xyz"}})) {
+      ReplyParser parser(calls_in(format));
+      parser.push(call.substr(0, call.find("yz")));
+      ASSERT_EQ(parser.calls().size(), 1) << format;
+      EXPECT_EQ(parser.calls()[0].arguments, "{\"" + key + "\": \"now x");
+    }
+  }
+}
+
+TEST(Tagged, AnyToolMayBeCalledWithNoArguments) {
+  for (const std::string name : {"read", "mcp__fs.read/v2", "天气", "42"}) {
+    for (const auto& [format, call] : in_untyped_formats(name, {})) {
+      expect_parse(calls_in(format), call, {.calls = {{name, "{}"}}});
+    }
+  }
+}
+
+TEST(Tagged, AReplyThatIsCutOffAnywhereShowsNoMarkup) {
+  for (const auto& [format, call] : in_untyped_formats("set", {{"text", "a"}, {"count", "1"}})) {
+    for (size_t size = call.find('>') + 1; size < call.size(); ++size) {
+      const ParsedReply reply = parse_in_pieces(calls_in(format), call.substr(0, size));
+      EXPECT_TRUE(std::string_view("set").starts_with(reply.content)) << call.substr(0, size);
+    }
+  }
+}
+
+TEST(Tagged, MarkersInProseAreContent) {
+  for (const std::string_view format : {"glm47", "minimax-m2", "qwen3_coder"}) {
+    for (const std::string text :
+         {"Write <tool_call> and </tool_call>, or <tool_call>...</tool_call>.",
+          "Use <tool_call> here",
+          "<function=NAME></function> <invoke name=\"NAME\"></invoke> <minimax:tool_call> is a tag",
+          "<tool_call>\n{\"name\": \"read\"}\n</tool_call>"}) {
+      expect_parse(calls_in(format), text, {.content = text});
+    }
+  }
+}
+
+TEST(Tagged, AForgottenTagLosesNoCall) {
+  const ParsedReply::Call call{"write", R"({"path": "a", "text": "b"})"};
+  for (const std::string text :
+       {"<function=write>\n<parameter=path>\na\n</parameter>\n<parameter=text>\nb\n</parameter>\n</"
+        "function>\n</tool_call>",
+        "<tool_call>\n<function=write>\n<parameter=path>\na\n<parameter=text>\nb\n</function>\n</"
+        "tool_call>",
+        "<tool_call><function=write><parameter=path>a</parameter><parameter=text>b</parameter></"
+        "tool_call>"}) {
+    expect_parse(calls_in("qwen3_coder"), text, {.calls = {call}});
+  }
+  const std::string glm =
+      "<tool_call>write<arg_key> path "
+      "</arg_key><arg_value>a</arg_value><arg_key>text</arg_key><arg_value>b</tool_call>";
+  expect_parse(calls_in("glm47"), glm + glm, {.calls = {call, call}});
+}
+
 // No format's markup has a Z, so each stands for a byte of the model's own.
 int64_t count_own_bytes(const ParsedReply& reply) {
   std::string all = reply.reasoning + reply.content;
@@ -269,12 +406,19 @@ int64_t count_own_bytes(const ParsedReply& reply) {
 TEST(Streaming, AnyJumbleOfMarkupLosesNothingAndParsesAlikeWhereverItIsCut) {
   uint64_t draws = 0;
   const auto below = [&](size_t bound) { return mix_bits(draws++) % bound; };
+  std::set<std::string> tried;  // Several names may stand for one format.
   for (const std::string_view name : tool_format_names()) {
+    if (!tried.insert(find_tool_format(name)->markup()).second) continue;
     const ToolFormat& format = *find_tool_format(name);
     const std::string call =
-        fmt::format("{}{}f{}", format.call_begin, format.before_name, format.after_name) + "{";
+        fmt::format("{}{}read{}", format.call_begin, format.before_name, format.after_name) + "{";
     const std::string head = call.substr(0, call.size() - 1);
-    const std::string parameter = dsml_parameter("a", false, "1");
+    const ArgumentTags& tags =
+        *(format.tags != nullptr ? format : *find_tool_format("deepseekv32")).tags;
+    const std::string key = fmt::format("{}{}Z{}", tags.begin, tags.before_key, tags.after_key);
+    const std::string parameter =
+        fmt::format("{}{}{}1{}", key, tags.json_type, tags.value_begin, tags.end);
+    const std::string string_start = fmt::format("{}{}{}", key, tags.string_type, tags.value_begin);
     const std::vector<std::string_view> pieces{call,
                                                head,
                                                "Z",
@@ -292,8 +436,11 @@ TEST(Streaming, AnyJumbleOfMarkupLosesNothingAndParsesAlikeWhereverItIsCut) {
                                                format.after_name,
                                                format.after_arguments,
                                                parameter,
-                                               R"(<｜DSML｜parameter name="b" string="true">)",
-                                               "</｜DSML｜parameter>",
+                                               string_start,
+                                               tags.begin,
+                                               tags.after_key,
+                                               tags.value_begin,
+                                               tags.end,
                                                kThinkOpen,
                                                kThinkClose,
                                                "{",

@@ -127,7 +127,12 @@ std::unique_ptr<http::Reply> separate_reasoning(const Service& service, const Fi
   const ReasoningFormat* format =
       chosen_format(body["reasoning_parser"], find_reasoning_format,
                     service.options.replies.reasoning_format, reasoning_format_names());
-  const ReplyParser reply = parse(body["text"], {format->start, format->also_end});
+  ReplyFormat parts{format->start, format->also_end};
+  if (format->stays_in_content) {
+    parts.reasoning = ReasoningStart::kNever;
+    parts.lead = kThinkOpen;
+  }
+  const ReplyParser reply = parse(body["text"], parts);
   return std::make_unique<ChargedReply>(
       Json{{"reasoning_text", reply.reasoning()}, {"text", reply.content()}}, std::move(memory));
 }

@@ -4,17 +4,25 @@
 
 #include <nlohmann/json.hpp>
 
-#include "text/output/formats.h"
-
 namespace shoal::grammar {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
 Quoting json_string() { return {true, "\""}; }
-Quoting dsml_string() { return {false, fmt::format("{}parameter>", kDsmlClose)}; }
-Symbol dsml_key_lead() { return literal(fmt::format("{}parameter name=\"", kDsmlOpen)); }
-CharSet dsml_key_characters() { return ~CharSet::of(U"\">"); }
+std::string key_lead(const ArgumentTags& tags) {
+  return fmt::format("{}{}", tags.begin, tags.before_key);
+}
+std::string value_closer(const ArgumentTags& tags) {
+  return fmt::format("{}{}", tags.padding, tags.end);
+}
+CharSet tagged_key_characters() { return ~CharSet::of(U"\"<>"); }
+
+bool allows_any_string(const Shape& shape) {
+  return shape.denied.empty() && std::ranges::all_of(shape.parts, [](const Shape::Part& part) {
+           return part.node->length == Range() && !part.node->pattern && !part.node->format;
+         });
+}
 
 std::set<std::string> spellings_of(const Json& scalar) {
   std::set<std::string> texts{scalar.dump()};
@@ -36,7 +44,7 @@ Converter::Converter(Conversion& conversion, const JsonLayout& layout)
       automata_(conversion.automata),
       rules_(conversion.size),
       texts_(rules_, conversion.size),
-      scalars_(texts_, automata_),
+      scalars_(rules_, texts_, automata_),
       any_order_(layout.any_order),
       blanks_(layout.blanks ? text(*layout.blanks) : rules_.empty()),
       comma_(rules_.add({{blanks_, literal(layout.blanks ? "," : ", "), blanks_}})),
@@ -80,7 +88,7 @@ Symbol Converter::choice_of(const Alternatives& alternatives, Types types) {
     if (allows(kNumber)) choices.insert({scalars_.number(shape)});
     if (allows(kString)) choices.insert({literal("\""), scalars_.string(shape, json_string())});
     if (allows(kArray)) choices.insert({array(shape)});
-    if (allows(kObject)) choices.insert({object(shape, Notation::kJson)});
+    if (allows(kObject)) choices.insert({object(shape, kJson)});
   }
   if (!words.empty()) choices.insert({rules_.one_of(words)});
   return rules_.add({choices.begin(), choices.end()});
@@ -104,7 +112,7 @@ Converter::Brackets Converter::brackets(std::string_view open, std::string_view 
 }
 
 Converter::Brackets Converter::member_brackets(Notation notation) {
-  if (notation == Notation::kJson) return brackets("{", "}");
+  if (notation == kJson) return brackets("{", "}");
   const Symbol breaks = texts_.add(Automaton(CharSet::of(U" \t\n")), {0, 8}, {});
   return {breaks, breaks, breaks, breaks};
 }
@@ -126,55 +134,68 @@ Symbol Converter::constant(const Json& value, Notation notation) {
     const Symbol json = constant(*part);
     if (value.is_array()) {
       entries.push_back(json);
-    } else if (notation == Notation::kJson) {
+    } else if (notation == kJson) {
       entries.push_back(rules_.add({{key(part.key(), notation), colon_, json}}));
     } else {
       Choices raw;
-      if (part->is_string()) raw = {{literal(part->get<std::string>() + dsml_string().closer)}};
-      entries.push_back(
-          rules_.add({{key(part.key(), notation), tagged_value(rules_.add(raw), json)}}));
+      if (part->is_string()) raw = {{literal(part->get<std::string>() + value_closer(*notation))}};
+      entries.push_back(rules_.add(
+          {{key(part.key(), notation), tagged_value(*notation, rules_.add(raw), json)}}));
     }
   }
   return list(value.is_array() ? brackets("[", "]") : member_brackets(notation), entries);
 }
 
 Symbol Converter::key(const std::string& name, Notation notation) {
-  if (notation == Notation::kDsml) return rules_.add({{dsml_key_lead(), literal(name + '"')}});
+  if (notation != kJson) {
+    return rules_.add(
+        {{literal(key_lead(*notation)), literal(name + std::string(notation->after_key))}});
+  }
   const std::set<std::string> spellings = spellings_of(name);
   return spellings.size() == 1 ? literal(*spellings.begin()) : rules_.one_of(spellings);
 }
 
 Symbol Converter::key_in(const Shape& names, const Automaton& within, Notation notation) {
-  if (notation == Notation::kJson) {
+  if (notation == kJson) {
     return rules_.add({{literal("\""), scalars_.string(names, json_string(), within)}});
   }
-  Automaton writable(dsml_key_characters());
+  Automaton writable(tagged_key_characters());
   try {
     writable = within.intersect(writable, automata_);
   } catch (const TooLarge&) {
-    writable = Automaton(dsml_key_characters());
+    writable = Automaton(tagged_key_characters());
   }
-  return rules_.add({{dsml_key_lead(), scalars_.string(names, {false, "\""}, writable)}});
+  return rules_.add(
+      {{literal(key_lead(*notation)),
+        scalars_.string(names, {false, std::string(notation->after_key)}, writable)}});
 }
 
 Symbol Converter::after_key(const Nodes& schemas, Notation notation) {
-  if (notation == Notation::kJson) return rules_.add({{colon_, value(schemas)}});
+  if (notation == kJson) return rules_.add({{colon_, value(schemas)}});
   const Alternatives& alternatives = shaper_.expand(schemas);
-  const Quoting quoting = dsml_string();
+  const Quoting quoting{false, value_closer(*notation)};
   std::set<std::string> words;
   for (const Constant* listed : alternatives.constants) {
     if (listed->value->is_string()) words.insert(listed->value->get<std::string>());
   }
   Choices raw{{rules_.one_of(words), literal(quoting.closer)}};
   for (const Shape& shape : alternatives.shapes) {
-    if ((shape.types & kString) != 0) raw.push_back({scalars_.string(shape, quoting)});
+    if ((shape.types & kString) == 0) continue;
+    // Such a string can hold the padding, which the model is then free to leave out.
+    const Quoting unpadded{false, std::string(notation->end)};
+    raw.push_back({scalars_.string(shape, allows_any_string(shape) ? unpadded : quoting)});
   }
-  return tagged_value(rules_.add(std::move(raw)), choice_of(alternatives, kAnyType & ~kString));
+  return tagged_value(*notation, rules_.add(std::move(raw)),
+                      choice_of(alternatives, kAnyType & ~kString));
 }
 
-Symbol Converter::tagged_value(const Symbol& raw_text, const Symbol& json) {
-  return rules_.add({{literal(R"( string="true">)"), raw_text},
-                     {literal(R"( string="false">)"), json, literal(dsml_string().closer)}});
+Symbol Converter::tagged_value(const ArgumentTags& tags, const Symbol& raw_text,
+                               const Symbol& json) {
+  const auto lead = [&](std::string_view type) {
+    return literal(fmt::format("{}{}{}", type, tags.value_begin, tags.padding));
+  };
+  return rules_.add({{lead(tags.string_type), raw_text},
+                     {lead(tags.json_type), json, literal(value_closer(tags))}});
 }
 
 }  // namespace shoal::grammar

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "text/grammar/schema/scalar_rules.h"
+#include "text/output/formats.h"
 
 namespace shoal::grammar {
 
@@ -22,8 +23,9 @@ struct Conversion {
 // It recurses once for each rule, and throws TooLarge past the request's limits.
 class Converter {
  public:
-  // How the members of an object are written.
-  enum class Notation { kJson, kDsml };
+  // How the members of an object are written: with these tags, or else as JSON.
+  using Notation = const ArgumentTags*;
+  static constexpr Notation kJson = nullptr;
 
   Converter(Conversion& conversion, const JsonLayout& layout);
 
@@ -47,14 +49,14 @@ class Converter {
   Brackets brackets(std::string_view open, std::string_view close);
   Brackets member_brackets(Notation notation);
   Symbol choice_of(const Alternatives& alternatives, Types types);
-  Symbol constant(const nlohmann::ordered_json& value, Notation notation = Notation::kJson);
+  Symbol constant(const nlohmann::ordered_json& value, Notation notation = kJson);
   Symbol list(const Brackets& brackets, const Sequence& entries);
   Symbol object(const Shape& shape, Notation notation);
   Symbol array(const Shape& shape);
   Symbol key(const std::string& name, Notation notation);
   Symbol key_in(const Shape& names, const Automaton& within, Notation notation);
   Symbol after_key(const Nodes& schemas, Notation notation);
-  Symbol tagged_value(const Symbol& raw_text, const Symbol& json);
+  Symbol tagged_value(const ArgumentTags& tags, const Symbol& raw_text, const Symbol& json);
 
   Shaper& shaper_;
   Budget& automata_;

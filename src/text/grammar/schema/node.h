@@ -10,14 +10,9 @@
 
 #include "text/grammar/schema/decimal.h"
 #include "text/grammar/schema/string_pattern.h"
+#include "text/output/json_types.h"
 
 namespace shoal::grammar {
-
-// A set of these. Every value has exactly one.
-using Types = unsigned;
-inline constexpr Types kNull = 1, kBoolean = 2, kInteger = 4, kFraction = 8, kString = 16;
-inline constexpr Types kArray = 32, kObject = 64, kAnyType = 127;
-inline constexpr Types kNumber = kInteger | kFraction;
 
 // A value of "enum" or "const".
 struct Constant {

@@ -83,14 +83,11 @@ struct Keywords {
 };
 
 Types read_type(const Keyword& type) {
-  const std::map<std::string_view, Types> standard{
-      {"string", kString}, {"integer", kInteger}, {"number", kNumber}, {"boolean", kBoolean},
-      {"array", kArray},   {"object", kObject},   {"null", kNull}};
   if (type->is_null()) return kNull;  // As YAML reads [string, null].
   if (lower_case(type.text()) == "any") return kAnyType;
-  const std::optional<std::string_view> name = standard_type_name(type.text());
-  type.must_be(name.has_value(), "string, number, integer, boolean, array, object or null");
-  return standard.at(*name);
+  const std::optional<Types> types = types_named(type.text());
+  type.must_be(types.has_value(), "string, number, integer, boolean, array, object or null");
+  return types.value();
 }
 
 void read_types(const Keywords& keywords, Node& node) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
+#include "base/trim.h"
 #include "text/tokenizer/unicode.h"
 
 namespace shoal::grammar {
@@ -35,8 +36,9 @@ std::vector<const nlohmann::json*> denied_constants(const Shape& shape, Types ty
   return values;
 }
 
-// The texts that do not hold `marker`, whose first character comes in it only once.
-Automaton texts_without(std::string_view marker, Budget& budget) {
+// The texts that do not hold `marker`, whose first character comes in it only once, if its
+// first `written` characters stand before them.
+Automaton texts_without(std::string_view marker, Budget& budget, size_t written = 0) {
   std::u32string letters;
   for (size_t at = 0; at < marker.size();) letters += next_character(marker, at);
   std::vector<CharSet> sets;
@@ -47,7 +49,7 @@ Automaton texts_without(std::string_view marker, Budget& budget) {
     matched = set.contains(letters[matched]) ? matched + 1 : set.contains(letters[0]) ? 1 : 0;
     return matched < letters.size() ? std::optional(matched) : std::nullopt;
   };
-  return Automaton::explore(classes, size_t{0}, step, [](size_t) { return true; }, budget);
+  return Automaton::explore(classes, written, step, [](size_t) { return true; }, budget);
 }
 
 }  // namespace
@@ -115,25 +117,42 @@ Automaton ScalarRules::filtered(const Shape& shape, Automaton texts, bool rough)
   return texts.subtract(Automaton::of_words(words, automata_), automata_);
 }
 
-// Raw text must not hold its closer. It is kept from the closer's start, up to the first character
-// outside ASCII. Following that triples the states of a count, so a counted text goes without that
-// one character.
+// Raw text must not hold its end tag. It is kept from the tag's start, up to the first character
+// outside ASCII. Following that multiplies the states of a count, so a counted text goes without
+// that one character. A tag in ASCII has none that a text could spare.
 std::optional<Symbol> ScalarRules::try_string(const Automaton& texts, Range length,
                                               const Quoting& quoting) {
   automata_.spend(texts.steps_to_copy());
-  if (quoting.escapes) return texts_.try_add(texts, length, quoting);
-  const std::string_view closer = quoting.closer;
+  const std::string_view closer = trimmed(quoting.closer);
+  if (quoting.escapes || closer.empty()) return texts_.try_add(texts, length, quoting);
   size_t end = 0;
   char32_t rare = 0;
   while (rare < 0x80 && end < closer.size()) rare = next_character(closer, end);
   if (!texts.alphabet().contains(rare)) return texts_.try_add(texts, length, quoting);
-  if (!length.has_max() && length.min <= kShortMinimum) {
+  const bool is_counted = length.has_max() || length.min > kShortMinimum;
+  const bool is_ascii_tag = rare == '>';
+  if (is_counted && is_ascii_tag && texts == Automaton())
+    return try_counted_to_bracket(length, quoting);
+  if (!is_counted || is_ascii_tag) {
     const Automaton safe =
         texts.intersect(texts_without(closer.substr(0, end), automata_), automata_);
-    if (const auto rule = texts_.try_add(safe, length, quoting)) return rule;
+    const std::optional<Symbol> rule = texts_.try_add(safe, length, quoting);
+    if (rule || is_ascii_tag) return rule;
   }
   return texts_.try_add(texts.intersect(Automaton(~CharSet(rare, rare)), automata_), length,
                         quoting);
+}
+
+// Any text without the end tag. It is counted only until it holds a "<".
+std::optional<Symbol> ScalarRules::try_counted_to_bracket(Range length, const Quoting& quoting) {
+  const Automaton plain(~CharSet::of(U"<"));
+  const std::optional<Symbol> whole = texts_.try_add(plain, length, quoting);
+  if (!whole || length.empty() || length.max == 0) return whole;
+  const auto head = texts_.try_add(plain, {0, length.after(1).max}, {false, "<"});
+  const auto tail =
+      texts_.try_add(texts_without(trimmed(quoting.closer), automata_, 1), {}, quoting);
+  if (!head || !tail) return std::nullopt;
+  return rules_.add({{*whole}, {*head, *tail}});
 }
 
 Symbol ScalarRules::string(const Shape& shape, const Quoting& quoting, const Automaton& within) {
@@ -156,8 +175,9 @@ Symbol ScalarRules::string(const Shape& shape, const Quoting& quoting, const Aut
     if (auto rule = first_that_fits([&] { return texts; })) return *rule;
   }
   Budget enough(INT32_MAX);
-  return texts_.add(quoting.escapes ? Automaton() : texts_without(quoting.closer, enough), {},
-                    quoting);
+  if (quoting.escapes) return texts_.add(Automaton(), {}, quoting);
+  const std::string_view closer = trimmed(quoting.closer);
+  return texts_.add(texts_without(closer.empty() ? ">" : closer, enough), {}, quoting);
 }
 
 }  // namespace shoal::grammar

@@ -10,7 +10,8 @@ namespace shoal::grammar {
 class ScalarRules {
  public:
   // `automata` is what a request may spend on those.
-  ScalarRules(TextRules& texts, Budget& automata) : texts_(texts), automata_(automata) {}
+  ScalarRules(Rules& rules, TextRules& texts, Budget& automata)
+      : rules_(rules), texts_(texts), automata_(automata) {}
 
   Symbol number(const Shape& shape);
   // After what opens it. It is also one of `within`, unless that too has to be left out.
@@ -18,8 +19,10 @@ class ScalarRules {
 
  private:
   std::optional<Symbol> try_string(const Automaton& texts, Range length, const Quoting& quoting);
+  std::optional<Symbol> try_counted_to_bracket(Range length, const Quoting& quoting);
   Automaton filtered(const Shape& shape, Automaton texts, bool rough);
 
+  Rules& rules_;
   TextRules& texts_;
   Budget& automata_;
   std::map<std::string, Symbol> numbers_;  // By their conditions.

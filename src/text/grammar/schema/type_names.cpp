@@ -5,22 +5,43 @@
 #include "base/ascii.h"
 
 namespace shoal::grammar {
+namespace {
+
+struct TypeName {
+  std::string_view standard;
+  Types types;
+  std::string_view spellings;
+};
+
+constexpr std::array<TypeName, 7> kTypeNames{{
+    {"string", kString,
+     " string str text varchar char enum uuid date datetime time timestamp bytes "},
+    {"integer", kInteger, " integer int uint long short bigint smallint tinyint "},
+    {"number", kNumber, " number float double decimal real numeric "},
+    {"boolean", kBoolean, " boolean bool "},
+    {"array", kArray, " array list tuple set "},
+    {"object", kObject, " object dict map "},
+    {"null", kNull, " null "},
+}};
+
+const TypeName* find_type_name(std::string_view name) {
+  const std::string stem = lower_case(name.substr(0, name.find_first_of("0123456789[<( ")));
+  for (const TypeName& known : kTypeNames) {
+    if (known.spellings.find(" " + stem + " ") != std::string_view::npos) return &known;
+  }
+  return nullptr;
+}
+
+}  // namespace
 
 std::optional<std::string_view> standard_type_name(std::string_view name) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kNames{{
-      {"string", " string str text varchar char enum uuid date datetime time timestamp bytes "},
-      {"integer", " integer int uint long short bigint smallint tinyint "},
-      {"number", " number float double decimal real numeric "},
-      {"boolean", " boolean bool "},
-      {"array", " array list tuple set "},
-      {"object", " object dict map "},
-      {"null", " null "},
-  }};
-  const std::string stem = lower_case(name.substr(0, name.find_first_of("0123456789[<( ")));
-  for (const auto& [standard, names] : kNames) {
-    if (names.find(" " + stem + " ") != std::string_view::npos) return standard;
-  }
-  return std::nullopt;
+  const TypeName* found = find_type_name(name);
+  return found != nullptr ? std::optional(found->standard) : std::nullopt;
+}
+
+std::optional<Types> types_named(std::string_view name) {
+  const TypeName* found = find_type_name(name);
+  return found != nullptr ? std::optional(found->types) : std::nullopt;
 }
 
 }  // namespace shoal::grammar

@@ -1,0 +1,13 @@
+#pragma once
+
+// The types of JSON Schema.
+
+namespace shoal::grammar {
+
+// A set of these. Every value has exactly one.
+using Types = unsigned;
+inline constexpr Types kNull = 1, kBoolean = 2, kInteger = 4, kFraction = 8, kString = 16;
+inline constexpr Types kArray = 32, kObject = 64, kAnyType = 127;
+inline constexpr Types kNumber = kInteger | kFraction;
+
+}  // namespace shoal::grammar
