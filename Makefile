@@ -149,5 +149,5 @@ $(VENV)/.ready: | $(TOOLCHAIN)/.ready
 $(CLIENTS)/.ready: | $(TOOLCHAIN)/.ready
 	uv venv --quiet --clear --python $(TOOLCHAIN)/bin/python $(CLIENTS)
 	uv pip install --python $(CLIENTS)/bin/python --requirement tests/clients/requirements.txt
-	uv pip install --python $(CLIENTS)/bin/python --no-deps sglang==0.5.8.post1
+	uv pip install --python $(CLIENTS)/bin/python --no-deps sglang==1.0.1
 	touch $@

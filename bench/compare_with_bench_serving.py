@@ -33,7 +33,7 @@ def run_shoal(program: str, flags: list[str]) -> dict[str, float]:
 def run_sglang(flags: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "result.jsonl"
-        command = [sys.executable, "-m", "sglang.bench_serving", *flags]
+        command = [sys.executable, "-m", "sglang.benchmark.server_traffic", *flags]
         command += ["--output-file", str(file), "--disable-tqdm"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         result = json.loads(file.read_text())

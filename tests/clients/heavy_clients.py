@@ -24,9 +24,10 @@ def write_lines(path, rows):
 
 @pytest.mark.parametrize("backend", ["sglang", "sglang-oai", "sglang-oai-chat"])
 def test_bench_serving(chat_server, tmp_path, backend):
+    """SGLang 1.0 has it under another name."""
     run_module(
         tmp_path,
-        *["sglang.bench_serving", "--backend", backend, "--base-url", chat_server.url],
+        *["sglang.benchmark.server_traffic", "--backend", backend, "--base-url", chat_server.url],
         *["--dataset-name", "random-ids", "--num-prompts", 6, "--random-range-ratio", 1],
         *["--random-input-len", 24, "--random-output-len", 8, "--flush-cache"],
         *["--output-file", "result.jsonl", "--output-details"],

@@ -72,6 +72,7 @@ http::Piece list_loads(const Service& service, std::string_view target) {
         {{"dp_rank", rank},
          {"num_running_reqs", load.running},
          {"num_waiting_reqs", load.waiting},
+         {"num_total_reqs", load.running + load.waiting},
          {"num_waiting_uncached_tokens", load.waiting_tokens},
          {"num_used_tokens", used},
          {"num_total_tokens", used + load.waiting_tokens},
