@@ -24,8 +24,7 @@ spec:
               - --disaggregation-mode=prefill
               - --disaggregation-ib-device=mlx5_0,mlx5_1,mlx5_2,mlx5_3,mlx5_4,mlx5_5,mlx5_6,mlx5_7
               - --tp-size=32
-              - --dp-size=32
-              - --enable-dp-attention
+              - --attn-dp-size=32
               - --enable-dp-lm-head
               - --moe-dense-tp-size=1
               - --moe-a2a-backend=deepep
@@ -102,8 +101,7 @@ spec:
               - --disaggregation-mode=decode
               - --disaggregation-ib-device=mlx5_0,mlx5_1,mlx5_2,mlx5_3,mlx5_4,mlx5_5,mlx5_6,mlx5_7
               - --tp-size=96
-              - --dp-size=96
-              - --enable-dp-attention
+              - --attn-dp-size=96
               - --enable-dp-lm-head
               - --moe-dense-tp-size=1
               - --moe-a2a-backend=deepep

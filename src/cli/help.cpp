@@ -16,7 +16,7 @@ std::string general_help(std::span<const Command> commands) {
   for (const Command& command : commands) {
     add(fmt::format("{} {}", command.name, command.synopsis), command.purpose);
   }
-  add("flags", "list every flag, as Markdown");
+  add("flags [--json]", "list every flag as Markdown, or serve's as JSON");
   lines.emplace_back("shoal --version");
   return fmt::format(
       "Shoal serves DeepSeek- and Kimi-class models, with SGLang's flags and HTTP API.\n\n"
@@ -35,7 +35,7 @@ std::string flags_page(std::span<const Command> commands) {
 <!-- Made by `shoal flags > docs/flags.md`. To change a row, change the flag's entry. -->
 
 This page has a row for each flag and environment variable of each command. Shoal knows every flag
-of SGLang's server from v0.4.4 to v0.5.18. Each one is honoured, or has no effect and gets a log
+of SGLang's server from v0.4.4 to v1.0.1. Each one is honoured, or has no effect and gets a log
 line, or is refused with a reason. A flag that has no effect cannot change the output.
 
 A flag overrides a variable in the same row, and `SGL_` may stand for `SGLANG_`.

@@ -43,13 +43,34 @@ constexpr Command kCommands[] = {
     {"experts", "FILE [flags]", "draw the recorded load on experts", "FILE [--output FILE.svg]",
      "Balancedness is the ranks' mean load over their largest.", experts_command}};
 
+std::optional<std::string_view> owner_of_flag(std::string_view name) {
+  for (const Command& command : kCommands) {
+    FlagTable flags;
+    command.declare(flags);
+    for (const Flag& flag : flags.entries()) {
+      if (std::ranges::count(flag.names, name) > 0) return command.name;
+    }
+  }
+  return std::nullopt;
+}
+
+void list_flags(std::span<const std::string> words) {
+  bool as_json = false;
+  FlagTable own;
+  own.sets("json", as_json, "");
+  if (!asks_for_help(words)) own.parse(words);
+  FlagTable served;
+  serve_command(served);
+  fmt::print("{}", as_json ? flags_json(served) : flags_page(kCommands));
+}
+
 void run_command(const Command& command, std::span<const std::string> words) {
   FlagTable flags(read_variable);
   const CommandBody body = command.declare(flags);
   if (asks_for_help(words)) {
     fmt::print("{}", command_help(command, flags));
   } else {
-    flags.parse(words);
+    flags.parse(words, owner_of_flag);
     body();
   }
 }
@@ -65,7 +86,7 @@ void run(std::span<const std::string> words) {
   } else if (first == kCompilerCommand) {
     run_compiler_process();
   } else if (first == "flags") {
-    fmt::print("{}", flags_page(kCommands));
+    list_flags(words.subspan(1));
   } else if (first == "--version") {
     fmt::print("shoal {}\n", SHOAL_VERSION);
   } else if (asks_for_help(words.first(1)) || first == "help") {

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/nearest.h"
 #include "base/spelling.h"
+#include "base/trim.h"
 
 namespace shoal {
 namespace {
@@ -60,23 +62,64 @@ Error stray_word(const std::string& word) {
                                          : "check the flag before it, and the shell's quoting");
 }
 
+// Reads the flag at words[i] and its values, and moves `i` past what it has read.
+void read_flag(const KnownFlags& flags, std::span<const std::string> words, size_t& i,
+               GivenFlags& given) {
+  const std::string& word = words[i++];
+  if (!word.starts_with("--") || word == "--") throw stray_word(word);
+  const size_t equals = word.find('=');
+  const Flag& flag = find_flag(flags, word.substr(0, equals).substr(2));
+  const size_t most = flag.arity == Arity::kSwitch ? 0 : flag.arity == Arity::kOne ? 1 : SIZE_MAX;
+  FlagValues values;
+  if (equals != std::string::npos) {
+    values.push_back(word.substr(equals + 1));
+  } else {
+    while (i < words.size() && values.size() < most && !looks_like_flag(words[i])) {
+      values.push_back(words[i++]);
+    }
+  }
+  if (values.size() > most) {
+    throw invalid(fmt::format("--{} takes no value", flag.names[0]), "give it alone, or drop it");
+  }
+  if (values.empty() && (flag.arity == Arity::kOne || flag.arity == Arity::kOneOrMore)) {
+    throw invalid(fmt::format("--{} needs a value", flag.names[0]),
+                  "if a shell variable gives it, check that the variable is set");
+  }
+  FlagValues& kept = given[&flag];
+  if (!flag.repeats_add_up) kept.clear();
+  kept.insert(kept.end(), values.begin(), values.end());
+}
+
 }  // namespace
 
-const Flag& find_flag(std::span<const Flag> flags, std::string_view typed) {
-  std::string name(typed.substr(0, kLongestName));
+const Flag& find_flag(const KnownFlags& flags, std::string_view typed) {
+  std::string name(trimmed(typed.substr(0, kLongestName)));
   std::ranges::replace(name, '_', '-');
-  const Flag* match = nullptr;
+  std::vector<const Flag*> matches;
   std::vector<std::string> candidates;
-  for (const Flag& flag : flags) {
+  for (const Flag& flag : flags.entries) {
     if (std::ranges::count(flag.names, name) > 0) return flag;
     const auto longer = std::ranges::find_if(
         flag.names, [&](std::string_view known) { return known.starts_with(name); });
     if (longer == flag.names.end()) continue;
-    match = &flag;
+    matches.push_back(&flag);
     candidates.push_back(fmt::format("--{}", *longer));
   }
-  if (candidates.size() == 1) return *match;
-  if (candidates.empty()) throw invalid("unknown flag --" + name, suggestion_for(flags, name));
+  if (const auto owner = flags.owner ? flags.owner(name) : std::nullopt) {
+    throw invalid(fmt::format("unknown flag --{}: it belongs to `shoal {}`", name, *owner),
+                  candidates.size() == 1
+                      ? fmt::format("drop it, or write {} in full if you meant that", candidates[0])
+                      : "drop it, or see --help");
+  }
+  if (candidates.empty()) {
+    throw invalid("unknown flag --" + name, suggestion_for(flags.entries, name));
+  }
+  // --max-running is --max-running-requests, although --max-running-requests-cap extends that.
+  const auto shortest = std::ranges::min_element(candidates, {}, &std::string::size);
+  if (std::ranges::all_of(candidates,
+                          [&](const std::string& other) { return other.starts_with(*shortest); })) {
+    return *matches[shortest - candidates.begin()];
+  }
   if (const size_t count = candidates.size(); count > kMostCandidatesShown) {
     candidates.resize(kMostCandidatesShown);
     candidates.back() = fmt::format("one of {} more", count - kMostCandidatesShown + 1);
@@ -84,40 +127,33 @@ const Flag& find_flag(std::span<const Flag> flags, std::string_view typed) {
   throw invalid(fmt::format("--{} is ambiguous", name), "write " + either(candidates));
 }
 
-GivenFlags read_command_line(std::span<const Flag> flags, std::span<const std::string> words) {
+std::optional<size_t> find_value(std::span<const std::string_view> values, std::string_view typed) {
+  const auto plain = [](std::string_view value) {
+    std::string text = lower_case(trimmed(value));
+    std::ranges::replace(text, '_', '-');
+    return text;
+  };
+  auto found = std::ranges::find(values, typed);
+  if (found == values.end()) found = std::ranges::find(values, plain(typed), plain);
+  if (found == values.end()) return std::nullopt;
+  return found - values.begin();
+}
+
+GivenFlags read_command_line(const KnownFlags& flags, std::span<const std::string> words,
+                             Refusals& refusals) {
   GivenFlags given;
   size_t i = 0;
   // `shoal serve MODEL`, as newer SGLang and vLLM allow.
-  if (const auto bare = std::ranges::find_if(flags, &Flag::may_be_bare); bare != flags.end()) {
+  const auto bare = std::ranges::find_if(flags.entries, &Flag::may_be_bare);
+  if (bare != flags.entries.end()) {
     while (i < words.size() && (i == 0 || bare->takes_list()) && !words[i].starts_with('-') &&
            !has_fancy_dash(words[i])) {
       given[&*bare].push_back(words[i++]);
     }
   }
   while (i < words.size()) {
-    const std::string& word = words[i++];
-    if (!word.starts_with("--") || word == "--") throw stray_word(word);
-    const size_t equals = word.find('=');
-    const Flag& flag = find_flag(flags, word.substr(0, equals).substr(2));
-    const size_t most = flag.arity == Arity::kSwitch ? 0 : flag.arity == Arity::kOne ? 1 : SIZE_MAX;
-    FlagValues values;
-    if (equals != std::string::npos) {
-      values.push_back(word.substr(equals + 1));
-    } else {
-      while (i < words.size() && values.size() < most && !looks_like_flag(words[i])) {
-        values.push_back(words[i++]);
-      }
-    }
-    if (values.size() > most) {
-      throw invalid(fmt::format("--{} takes no value", flag.names[0]), "give it alone, or drop it");
-    }
-    if (values.empty() && (flag.arity == Arity::kOne || flag.arity == Arity::kOneOrMore)) {
-      throw invalid(fmt::format("--{} needs a value", flag.names[0]),
-                    "if a shell variable gives it, check that the variable is set");
-    }
-    FlagValues& kept = given[&flag];
-    if (!flag.repeats_add_up) kept.clear();
-    kept.insert(kept.end(), values.begin(), values.end());
+    if (refusals.attempt([&] { read_flag(flags, words, i, given); })) continue;
+    while (i < words.size() && !looks_like_flag(words[i])) ++i;  // Its values, which may be secret.
   }
   return given;
 }

@@ -3,16 +3,26 @@
 #include <map>
 #include <span>
 
-#include "flags/flag.h"
+#include "flags/flag_table.h"
 
 namespace shoal {
 
 using GivenFlags = std::map<const Flag*, FlagValues>;
 
-// Finds a flag by its name or a unique prefix. Throws an Error that suggests one, otherwise.
-const Flag& find_flag(std::span<const Flag> flags, std::string_view typed);
+struct KnownFlags {
+  std::span<const Flag> entries;
+  FlagOwner owner;  // May be empty.
+};
 
-// Sorts words into flags and their values, as Python's argparse does.
-GivenFlags read_command_line(std::span<const Flag> flags, std::span<const std::string> words);
+// Finds a flag by its name or an abbreviation. Throws an Error that suggests one, otherwise.
+const Flag& find_flag(const KnownFlags& flags, std::string_view typed);
+
+// Which of `values` was typed, in any case and with - or _.
+std::optional<size_t> find_value(std::span<const std::string_view> values, std::string_view typed);
+
+// Sorts words into flags and their values, as Python's argparse does. It skips what it cannot read,
+// and says why in `refusals`.
+GivenFlags read_command_line(const KnownFlags& flags, std::span<const std::string> words,
+                             Refusals& refusals);
 
 }  // namespace shoal

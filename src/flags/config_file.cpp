@@ -63,7 +63,8 @@ std::optional<FlagValues> values_of(const Flag& flag, const YAML::Node& node) {
 
 }  // namespace
 
-GivenFlags read_config_file(const std::filesystem::path& file, std::span<const Flag> flags) {
+GivenFlags read_config_file(const std::filesystem::path& file, const KnownFlags& flags,
+                            Refusals& refusals) {
   const std::string remedy = "write one `flag: value` on each line, indented with spaces if at all";
   std::vector<YAML::Node> documents;
   try {
@@ -93,9 +94,9 @@ GivenFlags read_config_file(const std::filesystem::path& file, std::span<const F
       if (item.second.IsNull() && flag.arity != Arity::kSwitch) continue;
       if (auto values = values_of(flag, item.second)) given[&flag] = std::move(*values);
     } catch (const Error& error) {
-      throw invalid(
+      refusals.add(invalid(
           fmt::format("{}, line {}: {}", file.string(), item.first.Mark().line + 1, error.what()),
-          error.remedy());
+          error.remedy()));
     }
   }
   return given;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <chrono>
 
-#include "base/ascii.h"
 #include "base/error.h"
 #include "base/nearest.h"
+#include "flags/command_line.h"
 #include "flags/flag_table.h"
 #include "flags/numbers.h"
 
@@ -55,10 +55,12 @@ Flag& tie_to(Flag& flag, T& field, FieldType type, Parse parse) {
 }
 
 size_t index_of_choice(const Flag& flag, const std::string& value) {
-  const auto found = std::ranges::find(flag.choices, lower_case(value), lower_case);
-  if (found != flag.choices.end()) return found - flag.choices.begin();
-  throw invalid(fmt::format("{} {} is not supported", flag.source, value),
-                "use " + either(flag.choices));
+  if (const auto index = find_value(flag.choices, value)) return *index;
+  std::string cause = fmt::format("{} {} is not supported", flag.source, value);
+  for (const RefusedValue& refused : flag.refused_values) {
+    if (find_value({&refused.value, 1}, value)) cause += fmt::format(": {}", refused.reason);
+  }
+  throw invalid(cause, "use " + either(flag.choices));
 }
 
 }  // namespace

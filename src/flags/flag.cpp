@@ -1,5 +1,7 @@
 #include "flags/flag.h"
 
+#include "base/split.h"
+
 namespace shoal {
 
 Flag& Flag::by_default(std::string_view text) {
@@ -34,6 +36,13 @@ Flag& Flag::not_repeated() {
 
 Flag& Flag::unlisted() {
   is_listed = false;
+  return *this;
+}
+
+Flag& Flag::refusing(std::string_view spaced_values, std::string_view reason) {
+  for (const std::string_view value : split(spaced_values, ' ')) {
+    refused_values.push_back({value, reason});
+  }
   return *this;
 }
 

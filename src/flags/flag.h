@@ -34,6 +34,12 @@ struct FlagSection {
   Sharing sharing = Sharing::kNone;  // Unless an entry says otherwise.
 };
 
+// A value that SGLang takes and Shoal does not.
+struct RefusedValue {
+  std::string_view value;
+  std::string_view reason;
+};
+
 // One entry of a FlagTable: a flag, an environment variable, or a flag with a variable behind it.
 // Its views are of string literals.
 struct Flag {
@@ -50,6 +56,8 @@ struct Flag {
   Flag& not_repeated();
   // The docs leave it out.
   Flag& unlisted();
+  // Says why these values, separated by spaces, are not among its choices.
+  Flag& refusing(std::string_view spaced_values, std::string_view reason);
   // Runs once the field is set from a flag or a variable, whose name it gets. It may change the
   // field, or throw an Error.
   Flag& checked(std::function<void(const std::string& source)> function);
@@ -71,6 +79,7 @@ struct Flag {
   std::string_view value_name;
   // What it takes, if that is one of a few. For a refused flag, the values that ask for nothing.
   std::vector<std::string_view> choices;
+  std::vector<RefusedValue> refused_values;
   Treatment treatment = Treatment::kHonoured;
   std::string_view help;  // What it does, or why it does not.
   std::string_view default_text;
@@ -92,6 +101,7 @@ struct Flag {
   // After parsing: "--name" or the variable as it was spelt, and what that gave.
   std::string source;
   FlagValues values;
+  bool was_refused = false;  // It then counts as not given.
 };
 
 }  // namespace shoal

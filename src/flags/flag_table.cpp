@@ -17,12 +17,13 @@ namespace {
 void refuse_unless_harmless(const Flag& flag) {
   const std::vector<std::string_view>& harmless = flag.choices;
   if (flag.values.size() == 1 &&
-      (flag.values.front().empty() || std::ranges::count(harmless, flag.values.front()) > 0)) {
+      (flag.values.front().empty() || find_value(harmless, flag.values.front()))) {
     return;
   }
   // Values are shown only where some are allowed: others may be secrets.
+  const bool shows = !harmless.empty() && !flag.values.empty();
   throw invalid(fmt::format("{}{} is refused: {}", flag.source,
-                            harmless.empty() ? "" : " " + flag.values.front(), flag.help),
+                            shows ? " " + flag.values.front() : "", flag.help),
                 harmless.empty() ? "drop the flag" : "drop the flag, or use " + either(harmless));
 }
 
@@ -98,12 +99,15 @@ void FlagTable::then(std::function<void()> step) { steps_.push_back(std::move(st
 
 void FlagTable::note(std::string line) { notes_.push_back(std::move(line)); }
 
-void FlagTable::parse(std::span<const std::string> words) {
-  GivenFlags given = read_command_line(entries_, words);
+void FlagTable::parse(std::span<const std::string> words, const FlagOwner& owner) {
+  const KnownFlags known{entries_, owner};
+  GivenFlags given = read_command_line(known, words, refusals_);
   const auto config = std::ranges::find_if(entries_, &Flag::is_config_file);
   if (config != entries_.end() && given.contains(&*config)) {
-    given.merge(read_config_file(given[&*config].front(), entries_));
+    refusals_.attempt(
+        [&] { given.merge(read_config_file(given[&*config].front(), known, refusals_)); });
   }
+  is_understood_ = refusals_.empty();
   for (Flag& flag : entries_) {
     if (given.contains(&flag)) {
       flag.source = fmt::format("--{}", flag.names[0]);
@@ -111,18 +115,32 @@ void FlagTable::parse(std::span<const std::string> words) {
     } else if (!flag.variable.empty() && environment_) {
       read_variable(flag);
     }
-    if (!flag.is_given()) continue;
+  }
+  for (Flag& flag : entries_) {
+    if (flag.is_given()) apply(flag);
+  }
+  if (!defers_refusals_) refusals_.throw_if_any();
+
+  Refusals conflicts;  // After a misread word, these may be its echoes.
+  for (const auto& step : steps_) {
+    if (!conflicts.attempt(step) && !defers_refusals_) break;
+  }
+  if (is_understood_) refusals_.add(conflicts);
+  if (!defers_refusals_) refusals_.throw_if_any();
+}
+
+void FlagTable::apply(Flag& flag) {
+  flag.was_refused = !refusals_.attempt([&] {
     if (flag.treatment == Treatment::kRefused) refuse_unless_harmless(flag);
-    if (flag.treatment == Treatment::kNoEffect) {
-      note(fmt::format("{} has no effect: {}", flag.source, flag.help));
-    }
-  }
-  for (const Flag& flag : entries_) {
-    if (!flag.is_given() || !flag.store) continue;
-    flag.store(flag);
+    if (flag.store) flag.store(flag);
     if (flag.check) flag.check(flag.source);
+  });
+  if (flag.was_refused) {
+    flag.source.clear();
+    if (flag.treatment == Treatment::kHonoured && flag.choices.empty()) is_understood_ = false;
+  } else if (flag.treatment == Treatment::kNoEffect) {
+    note(fmt::format("{} has no effect: {}", flag.source, flag.help));
   }
-  for (const auto& step : steps_) step();
 }
 
 void FlagTable::read_variable(Flag& flag) const {
@@ -142,6 +160,11 @@ bool FlagTable::given(const void* field) const {
   SHOAL_CHECK(std::ranges::count(entries_, field, &Flag::field) > 0, "no entry sets this field");
   return std::ranges::any_of(
       entries_, [&](const Flag& flag) { return flag.field == field && flag.is_given(); });
+}
+
+bool FlagTable::refused(const void* field) const {
+  return std::ranges::any_of(
+      entries_, [&](const Flag& flag) { return flag.field == field && flag.was_refused; });
 }
 
 const Flag* FlagTable::first_given(const FlagSection& section) const {

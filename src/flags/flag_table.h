@@ -4,9 +4,13 @@
 #include <memory>
 #include <span>
 
+#include "base/refusals.h"
 #include "flags/flag.h"
 
 namespace shoal {
+
+// The command that has a flag of exactly this name, if any does.
+using FlagOwner = std::function<std::optional<std::string_view>(std::string_view name)>;
 
 // A command's flags and environment variables, each tied to the field that it sets. The field's
 // first value is its default. Parsing, help, docs/flags.md, /server_info, the ranks' command lines
@@ -75,11 +79,19 @@ class FlagTable {
   void then(std::function<void()> step);
 
   // Reads a command line as Python's argparse does, with any --config file and the variables
-  // beneath it. Throws an Error that names a flag that is unknown, malformed or refused.
-  void parse(std::span<const std::string> words);
+  // beneath it. Throws an Error that names each flag that is unknown, malformed or refused. A
+  // name that has an `owner` is never taken for an abbreviation.
+  void parse(std::span<const std::string> words, const FlagOwner& owner = {});
+
+  // Makes parse() return in spite of such flags. The command's body must then throw refusals().
+  void defer_refusals() { defers_refusals_ = true; }
+  const Refusals& refusals() const { return refusals_; }
+  // False if a word could not be read, so that any field may lack the value that was meant.
+  bool is_understood() const { return is_understood_; }
 
   // Whether a flag or a variable set this field.
   bool given(const void* field) const;
+  bool refused(const void* field) const;  // Whether one tried to, with a value that was refused.
   const Flag* first_given(const FlagSection& section) const;  // Or null.
 
   // Lines for the log: what was given and does nothing, or was taken as something else.
@@ -98,6 +110,7 @@ class FlagTable {
                 std::function<void(size_t)> store, std::function<bool(size_t)> holds,
                 std::string_view help);
   void read_variable(Flag& flag) const;
+  void apply(Flag& flag);
 
   Environment environment_;
   FlagSection section_;
@@ -105,6 +118,9 @@ class FlagTable {
   std::vector<std::shared_ptr<void>> kept_;
   std::vector<std::function<void()>> steps_;
   std::vector<std::string> notes_;
+  Refusals refusals_;
+  bool defers_refusals_ = false;
+  bool is_understood_ = true;
 };
 
 // A command declares its entries, and returns this to be called once they are parsed. It throws an

@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
 
 #include "base/nearest.h"
 #include "base/split.h"
@@ -139,6 +141,23 @@ std::string flags_markdown(const FlagTable& flags, const FlagTable& shown_alread
     for (const Flag* flag : entries) page += markdown_row(*flag);
   }
   return page;
+}
+
+std::string flags_json(const FlagTable& flags) {
+  constexpr std::array kValues{"none", "one", "one or more", "any"};
+  constexpr std::array kTreatments{"honoured", "no effect", "refused"};
+  auto list = nlohmann::ordered_json::array();
+  for (const Flag& flag : flags.entries()) {
+    if (flag.names.empty()) continue;
+    auto& entry = list.emplace_back();
+    entry["names"] = flag.names;
+    entry["values"] = kValues.at(static_cast<size_t>(flag.arity));
+    entry["treatment"] = kTreatments.at(static_cast<size_t>(flag.treatment));
+    entry["choices"] = flag.choices;
+    auto& refused = entry["refused_choices"] = nlohmann::ordered_json::array();
+    for (const RefusedValue& value : flag.refused_values) refused.push_back(value.value);
+  }
+  return nlohmann::ordered_json{{"version", 1}, {"flags", list}}.dump(2) + "\n";
 }
 
 }  // namespace shoal

@@ -14,4 +14,7 @@ std::string flags_help(const FlagTable& flags);
 // Every flag and variable as a row of Markdown, less those that `shown_already` has too.
 std::string flags_markdown(const FlagTable& flags, const FlagTable& shown_already);
 
+// Each flag's spellings, how many values it takes, its treatment and its choices.
+std::string flags_json(const FlagTable& flags);
+
 }  // namespace shoal

@@ -1,22 +1,45 @@
 #include "flags/numbers.h"
 
 #include <charconv>
+#include <optional>
 
+#include "base/ascii.h"
 #include "base/error.h"
+#include "base/trim.h"
 
 namespace shoal {
 namespace {
 
+// A script saved on Windows leaves a carriage return on a line's last word, and Python takes 8_192.
+std::string plain_number(std::string_view text) {
+  std::string digits = lower_case(trimmed(text));
+  std::erase(digits, '_');
+  return digits.substr(digits.starts_with('+') ? 1 : 0);
+}
+
 template <class T>
-T parse_number(std::string_view subject, std::string digits, T least, T most) {
-  const std::string given = digits;
-  std::erase(digits, '_');  // Python takes 8_192.
+std::optional<T> whole_text_as(std::string_view digits) {
   const char* end = digits.data() + digits.size();
   T value{};
-  const auto [stop, error] =
-      std::from_chars(digits.data() + (digits.starts_with('+') ? 1 : 0), end, value);
-  if (error == std::errc{} && stop == end && value >= least && value <= most) return value;
-  throw invalid(fmt::format("{} is \"{}\"", subject, given),
+  const auto [stop, error] = std::from_chars(digits.data(), end, value);
+  return error == std::errc{} && stop == end ? std::optional(value) : std::nullopt;
+}
+
+std::optional<int64_t> count_from(std::string_view digits) {
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"k", 1e3}, {"m", 1e6}, {"g", 1e9}, {"ki", 0x1p10}, {"mi", 0x1p20}, {"gi", 0x1p30}};
+  for (const auto& [suffix, scale] : kUnits) {
+    if (!digits.ends_with(suffix)) continue;
+    const auto count = whole_text_as<double>(digits.substr(0, digits.size() - suffix.size()));
+    return count ? whole_text_as<int64_t>(fmt::format("{:.0f}", *count * scale)) : std::nullopt;
+  }
+  return whole_text_as<int64_t>(digits);
+}
+
+template <class T>
+T within(std::string_view subject, std::string_view text, std::optional<T> value, T least, T most) {
+  if (value && *value >= least && *value <= most) return *value;
+  throw invalid(fmt::format("{} is {:?}", subject, text),
                 fmt::format("give a {}number from {} to {}", std::is_integral_v<T> ? "whole " : "",
                             least, most));
 }
@@ -25,21 +48,11 @@ T parse_number(std::string_view subject, std::string digits, T least, T most) {
 
 int64_t parse_integer(const std::string& subject, const std::string& text, int64_t least,
                       int64_t most) {
-  constexpr std::pair<std::string_view, double> kUnits[] = {
-      {"k", 1e3}, {"M", 1e6}, {"G", 1e9}, {"Ki", 0x1p10}, {"Mi", 0x1p20}, {"Gi", 0x1p30}};
-  for (const auto& [suffix, scale] : kUnits) {
-    if (!text.ends_with(suffix)) continue;
-    double count = 0;
-    const char* end = text.data() + text.size() - suffix.size();
-    const auto [stop, error] = std::from_chars(text.data(), end, count);
-    if (error != std::errc{} || stop != end) break;
-    return parse_number(subject, fmt::format("{:.0f}", count * scale), least, most);
-  }
-  return parse_number(subject, text, least, most);
+  return within(subject, text, count_from(plain_number(text)), least, most);
 }
 
 double parse_real(const std::string& subject, const std::string& text, double least, double most) {
-  return parse_number(subject, text, least, most);
+  return within(subject, text, whole_text_as<double>(plain_number(text)), least, most);
 }
 
 }  // namespace shoal

@@ -30,6 +30,9 @@ def settings(result):
     "flags",
     [
         "--tp-size 2 --dp-size 2 --enable-dp-attention --context-length 512",
+        "--tp 2 --attn-dp-size 2 --context-length 512",
+        "--tp 2 --attention-data-parallel-size 2 --dp 1 --context 0.5KI --max-running 8",
+        "--tp '2\r' --attn-dp 2 --context-length 0.512K --deepep-mode Low-Latency --dtype BF16",
         "--tp=2 --dp=2 --enable-dp-attention --context-len=512",
         "--tensor-parallel-size 2 --data-parallel 2 --enable-dp-attention --context-l 0.5Ki",
         "--tp 8 --context-length 9 --cuda-graph-bs 1 2 4 --tp 2 --dp 2 --enable-dp-attention "
@@ -105,8 +108,14 @@ def test_a_config_file_that_cannot_be_read_says_where(shoal, tmp_path, saved, wo
         ("--disable-radix-cache=true", "takes no value"),
         ("\u2013tp 2", "typographic dash"),
         ("--node-rank 1", "from 0 to 0"),
-        ("--load-format gguf", "auto, safetensors or dummy"),
+        ("--load-format gguf", "use auto, safetensors, dummy"),
         ("--quantization fp8", "the checkpoint is BF16"),
+        ("--attn-dp-size 2 --dp 2 --tp 2", "--attn-dp-size 2 cannot be combined with --dp-size 2"),
+        ("--kv-cache-dtype NVFP4", "NVFP4 is not supported: that number format"),
+        ("--enable-strict-thinking", "--enable-strict-thinking is refused"),
+        ("--enable-watermark", "would change the model's output"),
+        ("--return-output-ids", "return_token_ids"),
+        ("""--model-loader-extra-config '{"presharded_path": "x"}'""", '"presharded_path"'),
         ("--lora-paths a b", "LoRA adapters are not supported"),
         ("--json-model-override-args {a:1}", "--json-model-override-args is not valid JSON"),
     ],
@@ -115,6 +124,45 @@ def test_a_wrong_flag_exits_2_and_says_why(shoal, flags, words):
     result = shoal(flags)
     assert result.returncode == 2
     assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "owner"),
+    [
+        ("serve", "--gpu", "plan"),
+        ("check", "--gpu", "plan"),
+        ("serve", "--json", "plan"),
+        ("plan", "--record", "verify"),
+    ],
+)
+def test_another_commands_flag_is_not_an_abbreviation(command, flag, owner):
+    result = run(command, flag, 2)
+    assert result.returncode == 2
+    assert f"error: unknown flag {flag}: it belongs to `shoal {owner}`" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ("--schedule-policy uniboost", "uniboost is served as fcfs"),
+        ("--load-format fastsafetensors", "fastsafetensors is served by"),
+        ("--enable-hicache", "--enable-hierarchical-cache has no effect"),
+        (
+            """--model-loader-extra-config '{"enable_multithread_load": true}'""",
+            "config has no effect",
+        ),
+    ],
+)
+def test_what_is_served_another_way_gets_a_line(shoal, flags, note):
+    result = shoal(flags)
+    assert result.returncode == 0
+    assert note in result.stderr
+
+
+@pytest.mark.parametrize(("cap", "each"), [(1, 1), (6, 3), (100, 4)])
+def test_a_cap_only_lowers_the_running_requests(shoal, cap, each):
+    flags = f"--tp 2 --attn-dp-size 2 --max-running-requests 8 --max-running-requests-cap {cap}"
+    assert json.loads(shoal(flags).stdout)["max_running_requests_per_dp"] == each
 
 
 def test_a_variable_allows_a_context_past_the_models(shoal):
@@ -179,12 +227,14 @@ def test_help_lists_each_flag_that_does_something_within_100_columns(command):
 
 def test_server_info_has_every_flag_and_no_secret(tmp_path):
     flags = ["--admin-api-key", "sesame", "--bucket-e2e-request-latency", 2, 0.5, "--tp", 2]
+    flags += ["--attn-dp-size", 2]
     with tiny_server(tmp_path, *flags, "--eplb-rebalance-num-iterations", "2k") as server:
         info = server.call("/server_info")
         ranks = [Path(f"/proc/{pid}/cmdline").read_text() for pid in server.children()]
     assert {name[2:].replace("-", "_") for name in working_flags("serve")} <= set(info)
     assert (info["api_key"], info["admin_api_key"]) == (None, "<redacted>")
     assert info["bucket_e2e_request_latency"] == [0.5, 2]
+    assert (info["dp_size"], info["attn_dp_size"], info["plan"]["attention_dp_size"]) == (1, 2, 2)
     assert info["eplb_rebalance_num_iterations"] == 2000
     assert sum("--eplb-rebalance-num-iterations=2k" in words for words in ranks) == 2
     assert "sesame" not in str(info) + str(ranks)

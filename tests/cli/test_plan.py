@@ -124,7 +124,18 @@ def test_the_text_shows_the_layout_the_memory_and_the_capacity(plan):
             "2048 does not split 32",
             "--ep-size 2, 4 or 8",
         ),
-        ("r1", "--gpu h200 --tp 8 --dp 2 --nnodes 2", "whole replicas", "--enable-dp-attention"),
+        ("r1", "--gpu h200 --tp 8 --dp 2 --nnodes 2", "whole replicas", "--attn-dp-size"),
+        (
+            "r1",
+            "--gpu h200 --tp 8 --attn-dp-size 3",
+            "3 attention groups",
+            "--attn-dp-size 1, 2 or 4",
+        ),
+        ("r1", "--gpu h200 --tp 16", "16 GPUs on one node", "--nnodes 2"),
+        ("r1", "--gpu h200 --tp 8 --dp 2", "16 GPUs on one node", "shoal router"),
+        ("r1", "--gpu h200 --tp 8 --base-gpu-id 1", "9 GPUs on one node", "--base-gpu-id"),
+        ("r1", "--gpu h200 --gpus 16 --nnodes 1", "at 8 a node", "--gpus-per-node"),
+        ("r1", "--gpu h200 --tp 8 --nnodes 2 --dist-init-addr x", "is not HOST:PORT", "node 0"),
         ("r1", "--gpu h200 --tp 8 --mem-fraction-static 0.5", "weights alone", "use 0.5"),
         ("r1", "--gpu h200 --tp 8 --context-length 200000", "163840", "LONGER_CONTEXT_LEN=1"),
         ("r1", "--gpu h200 --tp 8 --pp 2", "pipeline parallelism", "use 1"),
@@ -158,6 +169,26 @@ def test_each_listed_layout_plans_as_its_command_says(figures, model, gpus, more
         flags = layout.pop("command").removeprefix("shoal serve").replace("$NODE_RANK", "0")
         assert layout == figures(model, flags + " --gpu h200")
         assert layout["world_size"] == gpus
+
+
+def test_larger_nodes_can_be_planned_for(figures):
+    assert figures("r1", "--gpu h100 --tp 16 --gpus-per-node 16")["nodes"] == 1
+    listed = figures("r1", "--gpu h100 --gpus 16 --gpus-per-node 16")
+    assert {layout["nodes"] for layout in listed["layouts"]} == {1}
+    assert listed["replicated"] is None
+
+
+@pytest.mark.parametrize(("card", "servers"), [("h200", 4), ("h100", 2)])
+def test_replicas_are_offered_on_the_fewest_nodes_that_hold_the_model(plan, figures, card, servers):
+    each = figures("r1", f"--gpu {card} --gpus {32 // servers}")["layouts"]
+    listed = figures("r1", f"--gpu {card} --gpus 32")
+    assert listed["replicated"] == {"servers": servers, "layouts": each}
+
+    text = plan("r1", f"--gpu {card} --gpus 32").stdout
+    assert f"{servers} replicas of {32 // servers} GPUs" in text
+    for layout in listed["layouts"] + each:
+        fitting = layout["requests_that_fit_per_dp"] * layout["attention_dp_size"]
+        assert f"fit at once: {fitting:,} requests of 4,096 tokens" in text
 
 
 def test_a_listed_layout_that_serve_would_refuse_says_so(plan):

@@ -22,7 +22,7 @@ void declare_sglang_router_flags(FlagTable& flags) {
   flags.ignore("log-dir= request-id-headers* enable-trace otlp-traces-endpoint=",
                "the log goes to stderr, and there are no traces");
   flags.ignore(
-      "model-path= tokenizer-path= chat-template= reasoning-parser= tool-call-parser= "
+      "model-path|model= tokenizer-path= chat-template= reasoning-parser= tool-call-parser= "
       "tokenizer-cache-enable-l0 tokenizer-cache-l0-max-entries= tokenizer-cache-enable-l1 "
       "tokenizer-cache-l1-max-memory=",
       "the workers tokenise and parse");

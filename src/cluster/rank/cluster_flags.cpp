@@ -106,8 +106,11 @@ void declare_transfer_flags(FlagTable& flags, TransferOptions& transfer, Role& r
       .text("disaggregation-allowed-networks+CIDR", asked.networks,
             "the networks that a request's bootstrap_host may be in")
       .by_default("all but link-local ones");
-  flags.choice("disaggregation-transfer-backend=NAME", asked.library, {"ucx", "mooncake", "nixl"},
-               "the library for KV transfer; UCX serves every name");
+  flags
+      .choice("disaggregation-transfer-backend=NAME", asked.library,
+              {"ucx", "mooncake", "mooncake_tcp", "nixl", "mori", "ascend"},
+              "the library for KV transfer; UCX serves every name")
+      .refusing("fake", "a decode server needs real KV");
   flags
       .text("disaggregation-ib-device=CARDS", asked.cards,
             "RDMA cards for KV transfer, such as mlx5_0,mlx5_1, shared out among this node's ranks")

@@ -10,7 +10,7 @@ namespace shoal {
 
 namespace fs = std::filesystem;
 
-fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weights) const {
+std::optional<fs::path> ModelFiles::local_folder(const std::string& path) const {
   // No shell expands the tilde in --model-path=~/x, or in a config file.
   fs::path local = path.starts_with("~/") ? options_.home + path.substr(1) : path;
   if (fs::is_directory(local)) return local;
@@ -23,6 +23,11 @@ fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weight
     throw invalid(fmt::format("there is no folder {}", path),
                   "check the path, or give a Hugging Face id such as deepseek-ai/DeepSeek-V3");
   }
+  return std::nullopt;
+}
+
+fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weights) const {
+  if (const auto local = local_folder(path)) return *local;
   HubSettings settings = hub_settings(environment_);
   if (options_.download_dir) settings.cache = *options_.download_dir;
   const bool is_model = path == options_.path;

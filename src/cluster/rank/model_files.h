@@ -33,6 +33,8 @@ class ModelFiles {
   std::filesystem::path model_folder() const;
   std::filesystem::path tokenizer_folder() const;
   std::optional<std::string> commit() const;  // Unset for a model in a folder.
+  // Unset for a hub id. Throws an Error for a path that is neither that nor a folder.
+  std::optional<std::filesystem::path> local_folder(const std::string& path) const;
 
  private:
   std::filesystem::path locate(const std::string& path, bool tokenizer, bool weights) const;

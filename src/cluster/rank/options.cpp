@@ -37,8 +37,22 @@ void declare_model_flags(FlagTable& flags, ModelOptions& model) {
   flags.text("download-dir=PATH", model.download_dir, "where downloads are kept")
       .by_default("the Hugging Face cache")
       .shared(Sharing::kRanks);
-  flags.choice("load-format=FORMAT", model.load_format, {"auto", "safetensors", "dummy"},
-               "how to get weights; dummy makes random ones");
+  flags
+      .choice(
+          "load-format=FORMAT", model.load_format,
+          {"auto", "safetensors", "dummy", "fastsafetensors", "instanttensor", "runai_streamer",
+           "layered"},
+          "how to get weights; dummy makes random ones, and the rest all read safetensors files")
+      .refusing(
+          "pt npcache sharded_state presharded gguf expert_pack bitsandbytes mistral flash_rl "
+          "remote remote_instance private",
+          "weights are read only from a model's safetensors files")
+      .checked([&](const std::string& source) {
+        const std::string& format = model.load_format;
+        if (format == "auto" || format == "safetensors" || format == "dummy") return;
+        flags.note(
+            fmt::format("{} {} is served by Shoal's own reader of safetensors", source, format));
+      });
   flags
       .integer("weight-loader-prefetch-num-threads=N", model.parallel_reads, 1, 1024,
                "reads of weights that a node has in flight")
@@ -50,6 +64,14 @@ void declare_model_flags(FlagTable& flags, ModelOptions& model) {
               {"fp8", "compressed-tensors", "w8a8_int8", "int4"},
               "w8a8_int8 and int4 convert weights as they load, and the others must match the "
               "checkpoint")
+      .refusing(
+          "awq awq_marlin gptq gptq_marlin marlin moe_wna16 bitsandbytes gguf modelopt "
+          "modelopt_fp8 "
+          "modelopt_fp4 modelopt_mixed nvfp4_online petit_nvfp4 w8a8_fp8 w4afp8 mxfp4 mxfp8 "
+          "mxfp_w4a8 "
+          "auto-round auto-round-int8 modelslim quark quark_int4fp8_moe quark_mxfp4 mlx_q4 mlx_q8 "
+          "unquant humming",
+          "that weight format is not built")
       .by_default("the checkpoint's");
   flags
       .text("tokenizer-path=PATH", model.tokenizer_path,

@@ -33,7 +33,7 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
 
   flags.section("Memory and batches", Sharing::kRanksAndNodes);
   flags
-      .integer("context-length=N", plan.context_length, 1, kMaxCount,
+      .integer("context-length|context=N", plan.context_length, 1, kMaxCount,
                "the most tokens in a prompt and its output together")
       .by_default("the model's");
   flags
@@ -48,15 +48,20 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
       .integer("max-total-tokens=N", plan.max_total_tokens, 1, INT64_MAX,
                "the most tokens in a rank's KV cache")
       .by_default("GPU all that fit, CPU four contexts");
-  flags.mapped("kv-cache-dtype=TYPE", plan.fp8_kv,
-               {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8_e4m3", true}},
-               "the KV cache's number format");
+  flags
+      .mapped("kv-cache-dtype=TYPE", plan.fp8_kv,
+              {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8_e4m3", true}},
+              "the KV cache's number format")
+      .refusing("fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16 fp4_e4m3_block16",
+                "that number format is not built");
   flags.integer("page-size=N", plan.page_size, 1, kMaxPageSize, "tokens in a page of the KV cache")
       .by_default("GPU 64, CPU 16");
   flags
       .integer("max-running-requests=N", plan.max_running_requests, 1, kMaxCount,
                "the most requests that run at once, divided among DP attention groups")
       .by_default("GPU 2048 a group, CPU 256 a group");
+  flags.integer("max-running-requests-cap=N", plan.running_requests_cap, 1, kMaxCount,
+                "lower --max-running-requests to this, if it is higher");
   flags
       .integer("chunked-prefill-size=N", plan.chunked_prefill_size, -1, kMaxCount,
                "prompt tokens in a chunk, divided among DP attention groups; with -1, only "
@@ -75,9 +80,11 @@ void declare_speculation_flags(FlagTable& flags, PlanOptions& plan) {
   };
   auto& asked = flags.keep<Asked>();
   flags.section("Speculation", Sharing::kRanksAndNodes);
-  flags.choice("speculative-algorithm=NAME", asked.algorithm, {"NEXTN", "EAGLE", "NGRAM"},
-               "draft with the model's multi-token prediction layer, or with NGRAM from repeats in "
-               "the request");
+  flags
+      .choice("speculative-algorithm=NAME", asked.algorithm, {"NEXTN", "EAGLE", "NGRAM"},
+              "draft with the model's multi-token prediction layer, or with NGRAM from repeats in "
+              "the request")
+      .refusing("EAGLE3 STANDALONE DFLASH DSPARK DFLY UNO", "that drafter is not built");
   flags
       .integer("speculative-num-steps=N", asked.steps, 1, kMaxDraftTokens - 1,
                "the most tokens to draft for a request in a step")
@@ -108,6 +115,9 @@ void declare_speculation_flags(FlagTable& flags, PlanOptions& plan) {
 
 void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes& wishes) {
   struct Asked {
+    int64_t dp = 1;
+    int64_t attention_dp = 1;
+    bool dp_attention = false;
     bool whole_experts = false;
     bool all_to_all = false;
   };
@@ -116,10 +126,13 @@ void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes&
   const FlagSection section = flags.section("Layout", Sharing::kRanksAndNodes);
   flags.integer("tp-size|tp|tensor-parallel-size=N", layout.tp, 1, kMaxRanks,
                 "ranks that share one copy of the model");
-  flags.integer("dp-size|dp|data-parallel-size=N", layout.dp, 1, kMaxRanks,
+  flags.integer("dp-size|dp|data-parallel-size=N", asked.dp, 1, kMaxRanks,
                 "copies of the model or, with --enable-dp-attention, attention groups in one copy");
-  flags.sets("enable-dp-attention", layout.dp_attention,
-             "split the ranks into --dp-size groups, each with its own requests and KV cache");
+  flags.integer("attn-dp-size|attention-data-parallel-size=N", asked.attention_dp, 1, kMaxRanks,
+                "split the --tp-size ranks into this many attention groups, each with its own "
+                "requests and KV cache");
+  flags.sets("enable-dp-attention", asked.dp_attention,
+             "the older way to ask for attention groups, with --dp-size as their number");
   flags.sets("enable-dp-lm-head", layout.dp_lm_head,
              "split the output head only within an attention group");
   flags
@@ -131,10 +144,22 @@ void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes&
                 "groups that the experts are divided among; each expert is split over tp/ep ranks");
   flags.sets("enable-ep-moe", asked.whole_experts,
              "the older way to make --ep-size equal --tp-size");
-  flags.mapped("moe-a2a-backend=NAME", asked.all_to_all,
-               {{"none", false}, {"deepep", true}, {"mooncake", true}, {"nixl", true}},
-               "any but none sends tokens to experts by Shoal's own all-to-all, and makes "
-               "--ep-size equal --tp-size");
+  flags
+      .mapped("moe-a2a-backend=NAME", asked.all_to_all,
+              {{"none", false},
+               {"deepep", true},
+               {"mooncake", true},
+               {"nixl", true},
+               {"deepep_v2", true},
+               {"mori", true},
+               {"pplx", true},
+               {"megamoe", true},
+               {"flashinfer", true},
+               {"flashinfer_nvlink_one_sided", true},
+               {"flashinfer_megamoe", true}},
+              "any but none sends tokens to experts by Shoal's own all-to-all, and makes "
+              "--ep-size equal --tp-size")
+      .refusing("ascend_fuseep ascend_ops ascend_tp", "it is for Ascend's hardware");
   flags.sets("enable-deepep-moe", asked.all_to_all,
              "the older way to say --moe-a2a-backend deepep");
   flags.integer("ep-num-redundant-experts=N", layout.redundant_experts, 0, kMaxRanks,
@@ -150,6 +175,16 @@ void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes&
     wishes.is_given = flags.first_given(section) != nullptr;
     if (asked.all_to_all) layout.exchange = wishes.all_to_all;
     if (asked.all_to_all || asked.whole_experts) layout.ep = layout.tp;
+    const bool has_groups = asked.attention_dp > 1;
+    layout.dp = has_groups ? asked.attention_dp : asked.dp;
+    layout.dp_attention = has_groups || asked.dp_attention;
+    if (asked.dp_attention && !has_groups) layout.groups_flag = "--dp-size";
+    if (layout.dp == 1) layout.dp_lm_head = false;  // One group's head is the whole layout's.
+    if (has_groups && asked.dp > 1) {
+      throw invalid(fmt::format("--attn-dp-size {} cannot be combined with --dp-size {}",
+                                asked.attention_dp, asked.dp),
+                    "drop --dp-size; for replicas, start one server for each");
+    }
   });
 }
 
@@ -179,16 +214,20 @@ void declare_expert_flags(FlagTable& flags, PlanOptions& plan, BalancingOptions&
                 "layers whose experts move after one step");
   flags.real("eplb-min-rebalancing-utilization-threshold=SHARE", balancing.good_enough, 0, 1,
              "leave a layer alone if its ranks' mean load is at least this share of the largest");
-  flags.mapped("ep-dispatch-algorithm=NAME", experts.spread_tokens,
-               {{"static", false}, {"dynamic", true}},
-               "pick among an expert's copies once for each rank, or for each token");
+  flags
+      .mapped("ep-dispatch-algorithm=NAME", experts.spread_tokens,
+              {{"static", false}, {"dynamic", true}},
+              "pick among an expert's copies once for each rank, or for each token")
+      .refusing("lp fake", "that way to pick is not built");
   flags
       .text("init-expert-location=FILE", balancing.first_placement,
             "place experts at start-up from a recorder's dump, or from JSON")
       .by_default("trivial")
       .shared(Sharing::kRanks);
-  flags.choice("expert-distribution-recorder-mode=MODE", asked.recorder, {"stat", "stat_approx"},
-               "count each expert's tokens, for /dump_expert_distribution_record");
+  flags
+      .choice("expert-distribution-recorder-mode=MODE", asked.recorder, {"stat", "stat_approx"},
+              "count each expert's tokens, for /dump_expert_distribution_record")
+      .refusing("per_pass per_token", "loads are summed as they come");
   flags
       .text("SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR", asked.dump_folder,
             "the folder for the expert recorder's dumps")
@@ -212,8 +251,7 @@ std::string layout_flags(const LayoutOptions& layout) {
   std::string flags = fmt::format("--tp-size {}", layout.tp);
   const auto add = [&](bool wanted, const std::string& flag) { flags += wanted ? " " + flag : ""; };
   const bool gathers = layout.exchange == ExpertExchange::kGather;
-  add(layout.dp > 1, fmt::format("--dp-size {}", layout.dp));
-  add(layout.dp_attention, "--enable-dp-attention");
+  add(layout.dp > 1, fmt::format("--{}dp-size {}", layout.dp_attention ? "attn-" : "", layout.dp));
   add(layout.dp_lm_head, "--enable-dp-lm-head");
   add(layout.replicate_dense, "--moe-dense-tp-size 1");
   add(gathers && layout.ep > 1, fmt::format("--ep-size {}", layout.ep));

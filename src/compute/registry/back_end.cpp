@@ -34,6 +34,7 @@ BackEnd local_gpu(const DeviceOptions& options) {
 void declare_device_flags(FlagTable& flags, DeviceOptions& device) {
   flags.section("Device", Sharing::kRanks);
   flags.choice("device=NAME", device.name, {"cuda", "cpu", "reference"}, "what to compute on")
+      .refusing("xpu hpu npu musa", "that back end is not built")
       .by_default("cuda if there is a GPU")
       .shared(Sharing::kRanksAndNodes)
       .bare();

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "base/files.h"
+#include "base/refusals.h"
 #include "family_list.h"
 #include "model/families/overrides.h"
 
@@ -35,13 +36,20 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
   nlohmann::json object = parse_json_object(text, source, kFileRemedy);
   const std::vector<std::string> new_keys = apply_overrides(object, overrides, source);
   const ModelKeys keys(object, source);
-  const Family& family = find_family(keys);
 
-  ModelConfig model = family.read(keys);
-  model.model_type = family.model_type;
+  ModelConfig model;
+  Refusals refusals;
+  refusals.attempt([&] {
+    const Family& family = find_family(keys);
+    model = family.read(keys);
+    model.model_type = family.model_type;
+  });
+  refusals.attempt([&] {
+    model.quantization = read_quantization(keys, {model.names.head, model.names.mtp.join});
+  });
+  refusals.throw_if_any();
   model.architectures = keys.texts("architectures");
   model.eos_tokens = read_eos_tokens(keys);
-  model.quantization = read_quantization(keys, {model.names.head, model.names.mtp.join});
   refuse_unread_overrides(new_keys, keys, model.model_type);
   return model;
 }

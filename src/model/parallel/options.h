@@ -28,6 +28,7 @@ struct LayoutOptions {
   bool replicate_dense = false;
   ExpertExchange exchange = ExpertExchange::kGather;
   int64_t redundant_experts = 0;
+  const char* groups_flag = "--attn-dp-size";  // For messages: what sets `dp` under DP attention.
 
   int64_t world_size() const { return dp_attention ? tp : tp * dp; }
   // Rounded up, for nodes that make_layout() has yet to refuse.
@@ -53,6 +54,7 @@ struct PlanOptions {
   bool allow_longer_context = false;  // Than the model's.
   std::optional<int64_t> max_total_tokens;
   std::optional<int64_t> max_running_requests;  // For all attention groups together.
+  std::optional<int64_t> running_requests_cap;  // Likewise. It only ever lowers that limit.
   std::optional<int64_t> chunked_prefill_size;  // Likewise. Below 1, only the next limit applies.
   int64_t max_prefill_tokens = 16384;
   std::optional<int64_t> page_size;

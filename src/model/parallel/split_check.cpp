@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/nearest.h"
+#include "base/refusals.h"
 
 namespace shoal {
 namespace {
@@ -30,16 +31,17 @@ void check_ranks(const LayoutOptions& options, std::vector<Flaw>& flaws) {
   if (options.dp > 1 && options.nodes > 1 && !options.dp_attention) {
     flaws.push_back(
         {.cause = fmt::format("{} whole replicas cannot span {} nodes", options.dp, options.nodes),
-         .other_remedy = "add --enable-dp-attention, or start one server for each replica"});
+         .other_remedy =
+             "use --attn-dp-size in place of --dp-size, or start one server for each replica"});
   }
   if (options.dp_attention && options.tp % options.dp != 0) {
     flaws.push_back(
         {fmt::format("{} ranks do not divide into {} attention groups", options.tp, options.dp),
-         "--dp-size", &LayoutOptions::dp});
+         options.groups_flag, &LayoutOptions::dp});
   }
   if (options.dp_lm_head && !options.dp_attention) {
     flaws.push_back({.cause = "--enable-dp-lm-head needs data-parallel attention",
-                     .other_remedy = "add --enable-dp-attention, or drop the flag"});
+                     .other_remedy = "use --attn-dp-size in place of --dp-size, or drop the flag"});
   }
 }
 
@@ -73,7 +75,7 @@ void check_head(const ModelConfig& model, const LayoutOptions& options, const La
                           layout.head_tp),
               "--tp-size", &LayoutOptions::tp};
     if (options.dp_lm_head) {
-      flaw = {flaw.cause, "--dp-size", &LayoutOptions::dp};
+      flaw = {flaw.cause, options.groups_flag, &LayoutOptions::dp};
     } else if (options.dp_attention) {
       flaw = {.cause = flaw.cause, .other_remedy = "add --enable-dp-lm-head"};
     }
@@ -112,11 +114,11 @@ std::string remedy_for(const ModelConfig& model, const LayoutOptions& options,
 
 void SplitCheck::add_attention_flaw(std::string cause) {
   if (options_.dp_attention) {
-    attention_.push_back({std::move(cause), "--dp-size", &LayoutOptions::dp});
+    attention_.push_back({std::move(cause), options_.groups_flag, &LayoutOptions::dp});
     return;
   }
   attention_.push_back({std::move(cause), "--tp-size", &LayoutOptions::tp,
-                        fmt::format("add --enable-dp-attention --dp-size {}", options_.tp)});
+                        fmt::format("use --attn-dp-size {}", options_.tp)});
 }
 
 bool SplitCheck::heads(const char* kind, int64_t count, bool may_replicate) {
@@ -164,15 +166,11 @@ std::vector<LayoutFlaw> SplitCheck::flaws() const {
 void require_no_flaws(const ModelConfig& model, const LayoutOptions& options,
                       const CheckLayers& check_layers) {
   const std::vector<Flaw> flaws = find_flaws(model, options, check_layers);
-  if (flaws.empty()) return;
-
-  // Later flaws are given too, so that one edit of the command can mend them all.
-  std::string remedy = remedy_for(model, options, check_layers, flaws, flaws[0]);
-  for (size_t i = 1; i < flaws.size(); ++i) {
-    remedy += fmt::format("\nalso, {}\n{}", flaws[i].cause,
-                          remedy_for(model, options, check_layers, flaws, flaws[i]));
+  Refusals refusals;
+  for (const Flaw& flaw : flaws) {
+    refusals.add(invalid(flaw.cause, remedy_for(model, options, check_layers, flaws, flaw)));
   }
-  throw invalid(flaws[0].cause, remedy);
+  refusals.throw_if_any();
 }
 
 }  // namespace shoal

@@ -207,10 +207,9 @@ std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions&
 
 MemoryPlan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardware& hardware,
                      const Sizing& sizing) {
-  if (options.mtp && !model.mtp) {
-    throw invalid("drafting with the MTP layer was asked for, and this model has none",
-                  "drop --speculative-algorithm, or use NGRAM");
-  }
+  Refusals refusals;
+  without_refused_limits(model, options, refusals);
+  refusals.throw_if_any();
   LayoutOptions wanted = options.layout;
   // Partial sums over whole experts would differ from one rank's, and dispatch has none.
   if (options.deterministic && wanted.ep == wanted.tp &&

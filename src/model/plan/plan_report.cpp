@@ -105,15 +105,17 @@ std::string memory_summary(const MemoryPlan& plan) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
-std::string plan_text(const MemoryPlan& plan, int64_t request_length) {
-  auto lines = describe_layout(plan);
+std::string capacity_text(const MemoryPlan& plan, int64_t request_length) {
   const int64_t fitting = requests_that_fit(plan, request_length);
   const int64_t groups = plan.layout.attention_groups * plan.layout.replicas;
-  lines.emplace_back(
-      "fit at once",
-      fmt::format("{} of {} tokens{}", count_of(fitting * groups, "request"),
-                  grouped(request_length),
-                  groups > 1 ? fmt::format(" ({} in each group)", grouped(fitting)) : ""));
+  return fmt::format("{} of {} tokens{}", count_of(fitting * groups, "request"),
+                     grouped(request_length),
+                     groups > 1 ? fmt::format(" ({} in each group)", grouped(fitting)) : "");
+}
+
+std::string plan_text(const MemoryPlan& plan, int64_t request_length) {
+  auto lines = describe_layout(plan);
+  lines.emplace_back("fit at once", capacity_text(plan, request_length));
   std::string text;
   for (const auto& [label, value] : lines) text += fmt::format("{:<16} {}\n", label, value);
 

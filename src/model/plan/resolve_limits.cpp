@@ -93,6 +93,27 @@ std::vector<int64_t> resolve_verify_batches(const std::vector<int64_t>& batches,
 
 }  // namespace
 
+PlanOptions without_refused_limits(const ModelConfig& model, PlanOptions options,
+                                   Refusals& refusals) {
+  if (options.mtp && !model.mtp) {
+    refusals.add(invalid("drafting with the MTP layer was asked for, and this model has none",
+                         "drop --speculative-algorithm, or use NGRAM"));
+    options.mtp = false;
+  }
+  const int64_t groups = derive_layout(model, options.layout).attention_groups;
+  const auto drop_unless = [&](std::optional<int64_t>& option, const auto& check) {
+    if (option && !refusals.attempt(check)) option.reset();
+  };
+  std::optional<int64_t>& requests = options.max_running_requests;
+  drop_unless(options.context_length, [&] { resolve_context(model, options); });
+  drop_unless(requests, [&] { per_group("--max-running-requests", *requests, groups); });
+  if (options.chunked_prefill_size &&
+      !refusals.attempt([&] { resolve_prefill(options, groups, 0); })) {
+    options.chunked_prefill_size = groups * options.page_size.value_or(1);
+  }
+  return options;
+}
+
 StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
                           const PlanOptions& options, const Hardware& hardware) {
   const Defaults& usual = hardware.gpu ? kGpuDefaults : kCpuDefaults;
@@ -105,6 +126,9 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   limits.requests =
       per_group("--max-running-requests",
                 options.max_running_requests.value_or(usual.requests * groups), groups);
+  if (const auto cap = options.running_requests_cap) {
+    limits.requests = std::clamp<int64_t>(*cap / groups, 1, limits.requests);
+  }
   limits.prefill_tokens = resolve_prefill(options, groups, usual.chunk);
   // A normal exchange waits for its counts on the host, which a graph cannot do.
   if (layout.exchange != ExpertExchange::kNormal) {

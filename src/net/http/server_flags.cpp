@@ -7,6 +7,7 @@
 #include "base/machine.h"
 #include "base/split.h"
 #include "base/trim.h"
+#include "net/http/tls.h"
 #include "net/http/url.h"
 
 namespace shoal::http {
@@ -139,6 +140,8 @@ void declare_server_flags(FlagTable& flags, ServerOptions& options) {
       .checked([&](const std::string& source) { clean_host_names(source, options.host_names); });
   declare_tls(flags, options.tls);
 }
+
+void check_tls_files(const TlsFiles& files) { const TlsIdentity loaded(files); }
 
 void declare_request_memory(FlagTable& flags, int64_t& bytes) {
   auto& gib = flags.keep<std::optional<double>>();

@@ -14,4 +14,7 @@ void declare_server_flags(FlagTable& flags, ServerOptions& options);
 void declare_keys(FlagTable& flags, Keys& keys);
 void declare_request_memory(FlagTable& flags, int64_t& bytes);
 
+// Throws the Error that a server with these files would.
+void check_tls_files(const TlsFiles& files);
+
 }  // namespace shoal::http

@@ -4,7 +4,6 @@
 #include <spdlog/logger.h>
 
 #include "cluster/launch/network.h"
-#include "model/layers/layer.h"
 #include "server/app/engine_setup.h"
 #include "server/app/server_info.h"
 #include "server/app/text_model.h"
@@ -67,12 +66,6 @@ void set_profiling_everywhere(cluster::Leader& leader, int64_t ranks, bool on,
 }
 
 }  // namespace
-
-ModelConfig model_to_serve(const Invocation& call) {
-  ModelConfig model = ModelFiles(call.options.model, call.environment).config();
-  make_layout(model, call.options.plan.layout);
-  return model;
-}
 
 Deployment::Deployment(const Invocation& call, const ServerOptions& server,
                        const ModelConfig& model, LeadNode* lead, uint16_t port,

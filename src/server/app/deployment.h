@@ -6,9 +6,6 @@
 
 namespace shoal {
 
-// Reads config.json, and throws an Error unless these flags can serve it.
-ModelConfig model_to_serve(const Invocation& call);
-
 // A loaded model with its engine running: everything that start-up builds.
 class Deployment {
  public:

@@ -9,38 +9,48 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/units.h"
-#include "cluster/rank/model_files.h"
 #include "cluster/rank/rank.h"
 #include "compute/registry/back_end.h"
 #include "model/plan/plan_report.h"
 #include "model/plan/search.h"
 #include "server/app/commands.h"
-#include "server/app/server_options.h"
+#include "server/app/launch_check.h"
 
 namespace shoal {
 namespace {
 
-constexpr int64_t kGpusPerNode = 8;
 constexpr int64_t kUsualRequestLength = 4096;
 constexpr FlagSection kPlanning{"Planning"};
 
 // What `shoal plan` takes besides the flags of `shoal serve`.
 struct PlanQuestion {
-  std::optional<std::string> card;
+  std::optional<int64_t> card_mib;  // As nvidia-smi shows it.
   std::optional<std::string> card_memory;
   std::optional<int64_t> gpus;
+  int64_t gpus_per_node = 8;
   std::optional<int64_t> request_length;
   bool as_json = false;
 };
 
 void declare_plan_flags(FlagTable& flags, PlanQuestion& question) {
   flags.section(kPlanning.title);
-  flags.choice("gpu=NAME", question.card, {"h100", "h200", "h800", "h20"}, "the GPU to plan for")
+  flags
+      .mapped("gpu=NAME", question.card_mib,
+              {{"h100", 81559},
+               {"h200", 143771},
+               {"h800", 81559},
+               {"h20", 97871},
+               {"h20-141g", 143771}},
+              "the GPU to plan for")
+      .refusing("a100 a800 l40s b200 b300 gb200 gb300 rtx4090 rtx5090 mi300x mi325x mi355x",
+                "that card is not a Hopper GPU")
       .by_default("this machine's device");
   flags.text("gpu-memory=SIZE", question.card_memory,
              "plan for a GPU with this much memory, such as 80GiB");
   flags.integer("gpus|num-gpus|gpu-count=N", question.gpus, 1, 4096,
                 "list the layouts that fit this many GPUs, unless a layout is given");
+  flags.integer("gpus-per-node=N", question.gpus_per_node, 1, 4096,
+                "how many of the named GPUs a node has");
   flags
       .integer("request-length=N", question.request_length, 1, INT32_MAX,
                "say how many requests of this many tokens fit")
@@ -65,10 +75,17 @@ int64_t parse_memory(const std::string& text) {
                 "write it like 80GiB or 81559MiB");
 }
 
+// The fewest nodes that hold equal shares.
+int64_t nodes_for(int64_t gpus, int64_t gpus_per_node) {
+  int64_t nodes = ceil_div(gpus, std::max<int64_t>(gpus_per_node, 1));
+  while (gpus % nodes != 0) ++nodes;
+  return nodes;
+}
+
+bool names_gpu(const PlanQuestion& question) { return question.card_mib || question.card_memory; }
+
 BackEnd planned_back_end(const Invocation& call, const PlanQuestion& question) {
-  const auto& card = question.card;
-  const auto& memory = question.card_memory;
-  if (!card && !memory) {
+  if (!names_gpu(question)) {
     if (question.gpus) throw invalid("--gpus does not say which card", "add --gpu or --gpu-memory");
     return local_back_end(call.options, 0, call.log);
   }
@@ -77,21 +94,34 @@ BackEnd planned_back_end(const Invocation& call, const PlanQuestion& question) {
         fmt::format("a GPU was named together with --device {}", *call.options.device.name),
         "drop one of the two");
   }
-  if (memory) return imagined_gpu(parse_memory(*memory));
-  // What nvidia-smi shows, less 1% that the driver keeps.
-  const int64_t shown_mib = card == "h200" ? 143771 : card == "h20" ? 97871 : 81559;
-  return imagined_gpu(shown_mib * 99 / 100 * kMiB);
+  if (question.card_memory) return imagined_gpu(parse_memory(*question.card_memory));
+  return imagined_gpu(question.card_mib.value() * 99 / 100 * kMiB);  // The driver keeps 1%.
+}
+
+// Throws an Error unless a node has a GPU for each of its ranks.
+void check_node_size(const Invocation& call, const PlanQuestion& question) {
+  const Options& options = call.options;
+  const LayoutOptions& layout = options.plan.layout;
+  if (options.cluster.in_process) return;
+  const int64_t needed =
+      options.device.first_gpu + (layout.node_ranks() - 1) * options.device.gpu_step + 1;
+  const int64_t present =
+      names_gpu(question) ? question.gpus_per_node : survey_local_gpus().usable_gpus;
+  if (needed <= present) return;
+  std::string remedy = "lower --base-gpu-id or --gpu-id-step";
+  if (layout.node_ranks() > present) {
+    remedy = layout.dp > 1 && !layout.dp_attention
+                 ? "lower --dp-size, and start more servers behind `shoal router`"
+                 : fmt::format("use --nnodes {}", nodes_for(layout.tp, present));
+  }
+  throw invalid(fmt::format("the layout needs {} GPUs on one node, and {} has {}", needed,
+                            names_gpu(question) ? "a node" : "this one", present),
+                remedy + (names_gpu(question) ? "; or for larger nodes, give --gpus-per-node"
+                                              : "; or to plan for other hardware, add --gpu"));
 }
 
 void print_json(const nlohmann::ordered_json& json) {
   fmt::print("{}\n", json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
-}
-
-// The fewest nodes that hold equal shares.
-int64_t nodes_for(int64_t gpus) {
-  int64_t nodes = ceil_div(gpus, kGpusPerNode);
-  while (gpus % nodes != 0) ++nodes;
-  return nodes;
 }
 
 int64_t request_length(const PlanQuestion& question, const MemoryPlan& plan) {
@@ -108,14 +138,24 @@ std::vector<std::string> refusals_of(const BackEnd& back_end, const MemoryPlan& 
   return {};
 }
 
+// A model, the flags that are left for it, and the device to plan for.
+struct Planned {
+  const Invocation& call;
+  const PlanQuestion& question;
+  const ModelConfig& model;
+  PlanOptions options;
+  BackEnd back_end;
+
+  std::vector<WorkingLayout> layouts(int64_t gpus, int64_t nodes) const {
+    return find_layouts(model, options, back_end.hardware, *back_end.sizing, gpus, nodes);
+  }
+};
+
 // Names the smallest deployment that holds the model, if there is one.
-std::string fewest_gpus(const ModelConfig& model, const PlanOptions& options, const BackEnd& gpu,
-                        int64_t tried) {
+std::string fewest_gpus(const Planned& planned, int64_t tried) {
   for (int64_t count = 2; count <= 256; count *= 2) {
-    if (count <= tried) continue;
-    const auto found =
-        find_layouts(model, options, gpu.hardware, *gpu.sizing, count, nodes_for(count));
-    if (!found.empty()) {
+    if (count > tried &&
+        !planned.layouts(count, nodes_for(count, planned.question.gpus_per_node)).empty()) {
       return fmt::format("it fits on {0} of these GPUs: `shoal plan --gpus {0}` lists the layouts",
                          count);
     }
@@ -123,87 +163,119 @@ std::string fewest_gpus(const ModelConfig& model, const PlanOptions& options, co
   return "no layout of up to 256 of these GPUs holds it with these flags";
 }
 
-void list_layouts(const Invocation& call, const PlanQuestion& question, const ModelConfig& model,
-                  const BackEnd& gpu) {
-  const int64_t count = *question.gpus;
+// The layouts for the --gpus.
+struct Offers {
+  std::vector<WorkingLayout> whole;  // For one server.
+  int64_t servers = 1;
+  std::vector<WorkingLayout> replicated;  // For each of the most `servers` that hold the model.
+};
+
+Offers find_offers(Planned planned) {
+  const Invocation& call = planned.call;
+  const int64_t count = planned.question.gpus.value();
   const int64_t& given_nodes = call.options.plan.layout.nodes;
-  const int64_t nodes = call.flags.given(&given_nodes) ? given_nodes : nodes_for(count);
-  PlanOptions wanted = call.options.plan;
-  wanted.layout.exchange = call.options.layout_wishes.all_to_all;
-  const auto found = find_layouts(model, wanted, gpu.hardware, *gpu.sizing, count, nodes);
-  if (found.empty()) {
-    throw invalid(
-        fmt::format("no layout fits this model on {} GPUs of {}, over {} node{}", count,
-                    format_bytes(gpu.hardware.memory_bytes), nodes, nodes == 1 ? "" : "s"),
-        fewest_gpus(model, wanted, gpu, count));
+  const int64_t per_node = planned.question.gpus_per_node;
+  const int64_t nodes = call.flags.given(&given_nodes) ? given_nodes : nodes_for(count, per_node);
+  if (count > nodes * per_node) {
+    throw invalid(fmt::format("--gpus {} is more than --nnodes {} holds, at {} a node", count,
+                              nodes, per_node),
+                  "drop --nnodes; or for larger nodes, give --gpus-per-node");
   }
-  const std::string other_flags = call.flags.command_line(kPlanning);
+  planned.options.layout.exchange = call.options.layout_wishes.all_to_all;
+  Offers offers;
+  offers.whole = planned.layouts(count, nodes);
+  // Within a node, --dp-size makes the replicas.
+  for (int64_t servers = nodes; servers > 1 && offers.replicated.empty(); --servers) {
+    if (nodes % servers != 0 || count % servers != 0) continue;
+    offers.servers = servers;
+    offers.replicated = planned.layouts(count / servers, nodes / servers);
+  }
+  if (offers.whole.empty() && offers.replicated.empty()) {
+    throw invalid(fmt::format("no layout fits this model on {} GPUs of {}, over {} node{}", count,
+                              format_bytes(planned.back_end.hardware.memory_bytes), nodes,
+                              nodes == 1 ? "" : "s"),
+                  fewest_gpus(planned, count));
+  }
+  return offers;
+}
 
+nlohmann::ordered_json full_plan_json(const Planned& planned, const MemoryPlan& plan) {
+  nlohmann::ordered_json json = plan_json(plan, request_length(planned.question, plan));
+  json["request_memory_bytes"] = planned.call.options.request_memory_bytes;
+  json["serve_refuses"] = refusals_of(planned.back_end, plan);
+  return json;
+}
+
+std::string launch_command(const Planned& planned, const LayoutOptions& layout) {
+  return fmt::format("shoal serve {} {}", planned.call.flags.command_line(kPlanning),
+                     layout_flags(layout));
+}
+
+nlohmann::ordered_json layouts_json(const Planned& planned,
+                                    const std::vector<WorkingLayout>& layouts) {
   auto listed = nlohmann::ordered_json::array();
-  std::string text = fmt::format("Layouts for {} GPUs of {}, most KV first:\n", count,
-                                 format_bytes(gpu.hardware.memory_bytes));
-  for (const auto& [options, plan] : found) {
-    const std::string command =
-        fmt::format("shoal serve {} {}", other_flags, layout_flags(options));
-    const std::vector<std::string> refusals = refusals_of(gpu, plan);
-    auto& entry = listed.emplace_back(plan_json(plan, request_length(question, plan)));
-    entry["request_memory_bytes"] = call.options.request_memory_bytes;
-    entry["serve_refuses"] = refusals;
-    entry["command"] = command;
-    text += fmt::format("\n{} KV tokens in all, {} a rank; weights {} a rank\n  {}\n",
-                        grouped(plan.total_kv_tokens()), grouped(plan.kv_tokens()),
-                        format_bytes(plan.bytes.weights), command);
-    for (const std::string& refusal : refusals) {
-      text += fmt::format("  `shoal serve` cannot run it: {}\n", refusal);
-    }
+  for (const auto& [options, plan] : layouts) {
+    listed.emplace_back(full_plan_json(planned, plan))["command"] =
+        launch_command(planned, options);
   }
+  return listed;
+}
 
-  if (question.as_json) {
-    print_json({{"version", 1}, {"layouts", listed}});
-  } else {
-    fmt::print("{}", text);
+void print_layouts(const Planned& planned, const std::vector<WorkingLayout>& layouts) {
+  for (const auto& [options, plan] : layouts) {
+    fmt::print("\n{} KV tokens in all, {} a rank; weights {} a rank\n  fit at once: {}\n  {}\n",
+               grouped(plan.total_kv_tokens()), grouped(plan.kv_tokens()),
+               format_bytes(plan.bytes.weights),
+               capacity_text(plan, request_length(planned.question, plan)),
+               launch_command(planned, options));
+    for (const std::string& refusal : refusals_of(planned.back_end, plan)) {
+      fmt::print("  `shoal serve` cannot run it: {}\n", refusal);
+    }
   }
 }
 
-MemoryPlan plan_or_explain(const ModelConfig& model, const PlanOptions& options,
-                           const BackEnd& back_end) {
-  const int64_t world = options.layout.world_size();
-  try {
-    return make_plan(model, options, back_end.hardware, *back_end.sizing);
-  } catch (const DoesNotFit& error) {
-    if (!back_end.hardware.gpu) {
-      throw invalid(error.what(), error.remedy() +
-                                      "\n--request-memory-gib has been set aside already"
-                                      "\nto plan for other hardware, add --gpu");
+void print_offers(const Planned& planned, const Offers& offers) {
+  const int64_t count = planned.question.gpus.value();
+  const bool has_replicas = !offers.replicated.empty();
+  if (planned.question.as_json) {
+    nlohmann::ordered_json json{{"version", 1}, {"layouts", layouts_json(planned, offers.whole)}};
+    json["replicated"] = nullptr;
+    if (has_replicas) {
+      json["replicated"] = {{"servers", offers.servers},
+                            {"layouts", layouts_json(planned, offers.replicated)}};
     }
-    throw invalid(error.what(),
-                  error.remedy() + "\n" + fewest_gpus(model, options, back_end, world - 1));
-  }
-}
-
-void run_plan(const Invocation& call, const PlanQuestion& question) {
-  const BackEnd back_end = planned_back_end(call, question);
-  const ModelConfig model = ModelFiles(call.options.model, call.environment).config();
-  const std::optional<int64_t>& gpus = question.gpus;
-  if (gpus && !call.options.layout_wishes.is_given) {
-    list_layouts(call, question, model, back_end);
+    print_json(json);
     return;
   }
+  fmt::print("Layouts for {} GPUs of {}, most KV first:\n{}", count,
+             format_bytes(planned.back_end.hardware.memory_bytes),
+             offers.whole.empty() ? "\nNone uses them all as one server.\n" : "");
+  print_layouts(planned, offers.whole);
+  if (!has_replicas) return;
+  fmt::print(
+      "\nOr {} replicas of {} GPUs, as servers behind `shoal router`. The figures are for each:\n",
+      offers.servers, count / offers.servers);
+  print_layouts(planned, offers.replicated);
+}
 
-  MemoryPlan plan = plan_or_explain(model, call.options.plan, back_end);
-  place_experts(call.options.balancing, plan);
-  if (gpus && *gpus != plan.layout.world_size()) {
-    throw invalid(
-        fmt::format("the layout uses {} GPUs, and --gpus says {}", plan.layout.world_size(), *gpus),
-        "drop --gpus, or drop the layout's flags to list those that fit");
+MemoryPlan plan_or_explain(const Planned& planned) {
+  const BackEnd& back_end = planned.back_end;
+  try {
+    return make_plan(planned.model, planned.options, back_end.hardware, *back_end.sizing);
+  } catch (const DoesNotFit& error) {
+    const std::string more = back_end.hardware.gpu
+                                 ? fewest_gpus(planned, planned.options.layout.world_size() - 1)
+                                 : "--request-memory-gib has been set aside already\n"
+                                   "to plan for other hardware, add --gpu";
+    throw invalid(error.what(), error.remedy() + "\n" + more);
   }
-  const std::vector<std::string> refusals = refusals_of(back_end, plan);
+}
 
+void print_plan(const Planned& planned, const MemoryPlan& plan) {
+  const Invocation& call = planned.call;
+  const PlanQuestion& question = planned.question;
   if (question.as_json) {
-    nlohmann::ordered_json json = plan_json(plan, request_length(question, plan));
-    json["request_memory_bytes"] = call.options.request_memory_bytes;
-    json["serve_refuses"] = refusals;
-    print_json(json);
+    print_json(full_plan_json(planned, plan));
     return;
   }
   fmt::print("{}", plan_text(plan, request_length(question, plan)));
@@ -214,9 +286,69 @@ void run_plan(const Invocation& call, const PlanQuestion& question) {
                  : " on this machine; see --request-memory-gib");
   if (!plan.warnings.empty())
     fmt::print("\nwarning: {}\n", fmt::join(plan.warnings, "\nwarning: "));
-  if (!refusals.empty()) {
+  if (const auto refusals = refusals_of(planned.back_end, plan); !refusals.empty()) {
     fmt::print("\nThis fits, but `shoal serve` cannot run it:\n  {}\n",
                fmt::join(refusals, "\n  "));
+  }
+}
+
+// What runs last sees only the flags that were taken, and says so if there were others.
+template <class Check>
+void check_fit(const FlagTable& flags, Refusals& refusals, const Check& check) {
+  try {
+    check();
+  } catch (const Error& error) {
+    refusals.add(
+        flags.refusals().empty()
+            ? error
+            : invalid(fmt::format("without the refused flags, {}", error.what()), error.remedy()));
+  }
+}
+
+void run_plan(const Invocation& call, const ServerOptions& server, const PlanQuestion& question) {
+  const FlagTable& flags = call.flags;
+  const LayoutOptions& layout = call.options.plan.layout;
+  const bool searches = question.gpus && !call.options.layout_wishes.is_given;
+  LaunchCheck check(call);
+  Refusals& refusals = check.refusals();
+  std::optional<BackEnd> back_end;
+  if (flags.is_understood() && !flags.refused(&question.card_mib) &&
+      !flags.refused(&call.options.device.name)) {
+    refusals.attempt([&] { back_end = planned_back_end(call, question); });
+  }
+  check.check_files(server);
+  const std::optional<PlanOptions> options = check.check_layout(/*is_searched=*/searches);
+  if (back_end && back_end->hardware.gpu && !searches) {
+    refusals.attempt([&] { check_node_size(call, question); });
+    if (question.gpus && *question.gpus != layout.world_size()) {
+      refusals.add(invalid(fmt::format("the layout uses {} GPUs, and --gpus says {}",
+                                       layout.world_size(), *question.gpus),
+                           "drop --gpus, or drop the layout's flags to list those that fit"));
+    }
+  }
+  if (!options || !back_end) {
+    refusals.throw_if_any();
+  }
+
+  const Planned planned{call, question, check.model().value(), options.value(), back_end.value()};
+  Offers offers;
+  MemoryPlan plan;
+  check_fit(flags, refusals, [&] {
+    if (searches) {
+      offers = find_offers(planned);
+    } else {
+      plan = plan_or_explain(planned);
+      place_experts(call.options.balancing, plan);
+    }
+  });
+  refusals.throw_if_any();
+  if (searches) {
+    print_offers(planned, offers);
+  } else {
+    if (layout.nodes > 1 && !call.options.cluster.leader) {
+      call.log.info("`shoal serve` will also need --dist-init-addr, and each node's --node-rank");
+    }
+    print_plan(planned, plan);
   }
 }
 
@@ -225,12 +357,14 @@ void run_plan(const Invocation& call, const PlanQuestion& question) {
 CommandBody plan_command(FlagTable& flags) {
   auto& options = flags.keep<Options>();
   auto& question = flags.keep<PlanQuestion>();
-  declare_serve_flags(flags, options, flags.keep<ServerOptions>());
+  auto& server = flags.keep<ServerOptions>();
+  declare_serve_flags(flags, options, server);
   declare_plan_flags(flags, question);
+  flags.defer_refusals();
   return [&] {
     spdlog::logger log = stderr_log(options.log_level, /*with_times=*/false);
     for (const std::string& note : flags.notes()) log.info("{}", note);
-    run_plan({flags, options, flags.environment(), log}, question);
+    run_plan({flags, options, flags.environment(), log}, server, question);
   };
 }
 

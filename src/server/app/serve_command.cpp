@@ -10,6 +10,7 @@
 #include "server/app/commands.h"
 #include "server/app/deployment.h"
 #include "server/app/follower.h"
+#include "server/app/launch_check.h"
 #include "server/app/routes.h"
 
 namespace shoal {
@@ -134,11 +135,15 @@ CommandBody serve_command(FlagTable& flags) {
   auto& options = flags.keep<Options>();
   auto& server = flags.keep<ServerOptions>();
   declare_serve_flags(flags, options, server);
+  flags.defer_refusals();
   return [&] {
     spdlog::logger log = stderr_log(options.log_level, /*with_times=*/true);
     for (const std::string& note : flags.notes()) log.info("{}", note);
-    const Invocation call =
-        with_secret({flags, options, flags.environment(), log}, server.http.keys);
+    const Invocation asked{flags, options, flags.environment(), log};
+    // With a flag refused, the model's faults are told too. After a typo, nothing is fetched.
+    if (!flags.refusals().empty() && flags.is_understood()) model_to_serve(asked);
+    flags.refusals().throw_if_any();
+    const Invocation call = with_secret(asked, server.http.keys);
     (options.cluster.node == 0 ? run_leader : run_follower)(call, server);
   };
 }

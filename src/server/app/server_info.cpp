@@ -93,7 +93,7 @@ Json server_info(const Invocation& call, const MemoryPlan& plan, const api::Repl
 
   Json info{{"version", SHOAL_VERSION}};
   for (const Flag& flag : call.flags.entries()) {
-    if (flag.names.empty() || !flag.current) continue;
+    if (flag.names.empty() || flag.treatment != Treatment::kHonoured) continue;
     std::string key(flag.names[0]);
     std::ranges::replace(key, '-', '_');
     info[key] = json_of(flag);

@@ -52,7 +52,8 @@ void declare_queue_flags(FlagTable& flags, QueueOptions& queue) {
   api::PriorityRules& priorities = queue.priorities;
   flags.section("Scheduling", Sharing::kNodes);
   flags.choice("schedule-policy=NAME", queue.policy,
-               {"fcfs", "lpm", "priority", "dfs-weight", "lof", "random", "routing-key"},
+               {"fcfs", "lpm", "priority", "dfs-weight", "lof", "random", "routing-key", "hrrn",
+                "shortest-prefill-first", "uniboost"},
                "the queue's order: by arrival, by longest cached prefix, or by priority; "
                "dfs-weight is served as lpm, and the rest as fcfs");
   flags.sets("enable-priority-scheduling", priorities.enabled,
