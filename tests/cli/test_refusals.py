@@ -38,7 +38,7 @@ def check(found, expected):
             "v32",
             f"""--gpu h200 --tp 8 --attn-dp-size 8 --moe-a2a-backend deepep_v2 {DRAFTS}
             --speculative-algorithm EAGLE --mem-fraction-static 0.85 --chunked-prefill-size 32768
-            --max-running-requests 256 --context-length 128K""",
+            --max-running-requests 256 --context-length 128K --tool-call-parser auto""",
             [],
         ),
         (
@@ -62,8 +62,14 @@ def check(found, expected):
         (
             "new",
             """--gpu b200 --tp 4 --speculative-algorithm DSPARK --speculative-dspark-block-size 5
-            --enable-decoder-swa-bounded-replay""",
-            ['"newer", but that family', '"awq"', "DSPARK is not supported: that drafter", "b200"],
+            --enable-decoder-swa-bounded-replay --reasoning-parser kimi_k3""",
+            [
+                '"newer", but that family',
+                '"awq"',
+                "kimi_k3 is not supported: that family",
+                "DSPARK is not supported: that drafter",
+                "b200",
+            ],
         ),
     ],
     ids=["plans", "weight format", "parallelism", "offloading", "family, drafter and card"],

@@ -114,6 +114,13 @@ void declare_serving_rank_flags(FlagTable& flags, Options& options) {
   declare_expert_flags(flags, options.plan, options.balancing);
   declare_speculation_flags(flags, options.plan);
   declare_transfer_flags(flags, options.transfer, options.plan.role, options.cluster);
+  flags.then([&] {
+    const int64_t given = std::ssize(options.device.numa_nodes);
+    const int64_t needed = options.plan.layout.node_ranks();
+    if (given == 0 || given >= needed || options.cluster.in_process) return;
+    throw invalid(fmt::format("--numa-node has {} of the {} numbers that it needs", given, needed),
+                  "give one for each rank on this node");
+  });
 }
 
 BackEnd local_back_end(const Options& options, int64_t node_rank, spdlog::logger& log) {

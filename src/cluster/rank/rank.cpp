@@ -19,11 +19,6 @@ namespace {
 
 void choose_numa_node(const Invocation& call, int64_t rank, int64_t node_ranks, bool is_gpu) {
   const std::vector<int64_t>& given = call.options.device.numa_nodes;
-  if (!given.empty() && std::ssize(given) < node_ranks) {
-    throw invalid(
-        fmt::format("--numa-node has {} of the {} numbers that it needs", given.size(), node_ranks),
-        "give one for each rank on this node");
-  }
   const NumaNodes nodes = numa_nodes();
   const std::optional<int64_t> node = !given.empty() ? given[rank]
                                       : is_gpu       ? std::nullopt

@@ -77,7 +77,7 @@ int64_t parse_memory(const std::string& text) {
 
 // The fewest nodes that hold equal shares.
 int64_t nodes_for(int64_t gpus, int64_t gpus_per_node) {
-  int64_t nodes = ceil_div(gpus, std::max<int64_t>(gpus_per_node, 1));
+  int64_t nodes = ceil_div(gpus, gpus_per_node);
   while (gpus % nodes != 0) ++nodes;
   return nodes;
 }
@@ -103,10 +103,13 @@ void check_node_size(const Invocation& call, const PlanQuestion& question) {
   const Options& options = call.options;
   const LayoutOptions& layout = options.plan.layout;
   if (options.cluster.in_process) return;
+  if (!names_gpu(question)) {
+    local_back_end(options, layout.node_ranks() - 1, call.log);
+    return;
+  }
   const int64_t needed =
       options.device.first_gpu + (layout.node_ranks() - 1) * options.device.gpu_step + 1;
-  const int64_t present =
-      names_gpu(question) ? question.gpus_per_node : survey_local_gpus().usable_gpus;
+  const int64_t present = question.gpus_per_node;
   if (needed <= present) return;
   std::string remedy = "lower --base-gpu-id or --gpu-id-step";
   if (layout.node_ranks() > present) {
@@ -114,10 +117,9 @@ void check_node_size(const Invocation& call, const PlanQuestion& question) {
                  ? "lower --dp-size, and start more servers behind `shoal router`"
                  : fmt::format("use --nnodes {}", nodes_for(layout.tp, present));
   }
-  throw invalid(fmt::format("the layout needs {} GPUs on one node, and {} has {}", needed,
-                            names_gpu(question) ? "a node" : "this one", present),
-                remedy + (names_gpu(question) ? "; or for larger nodes, give --gpus-per-node"
-                                              : "; or to plan for other hardware, add --gpu"));
+  throw invalid(
+      fmt::format("the layout needs {} GPUs on one node, and a node has {}", needed, present),
+      remedy + "; or for larger nodes, give --gpus-per-node");
 }
 
 void print_json(const nlohmann::ordered_json& json) {

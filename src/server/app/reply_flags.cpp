@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "net/http/json_body.h"
+#include "server/app/sglang_flags.h"
 #include "server/generation/generation_request.h"
 #include "text/grammar/json_whitespace.h"
 
@@ -9,6 +10,7 @@ namespace shoal {
 namespace {
 
 constexpr int64_t kMostJsonBlanks = 1000;
+constexpr std::string_view kOtherFamily = "that family's format is not built";
 
 std::vector<std::string_view> parser_choices(std::vector<std::string_view> formats) {
   formats.insert(formats.begin(), {"auto", "none"});
@@ -53,10 +55,14 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
   };
   auto& asked = flags.keep<Asked>();
   flags.section("Chat and structured output", Sharing::kNodes);
-  flags.choice("tool-call-parser=NAME", asked.tools, parser_choices(tool_format_names()),
-               "the format in which the model writes tool calls; auto goes by the chat template");
-  flags.choice("reasoning-parser=NAME", asked.reasoning, parser_choices(reasoning_format_names()),
-               "the format in which the model marks its reasoning; auto goes by the chat template");
+  flags
+      .choice("tool-call-parser=NAME", asked.tools, parser_choices(tool_format_names()),
+              "the format in which the model writes tool calls; auto goes by the chat template")
+      .refusing(kOtherToolParsers, kOtherFamily);
+  flags
+      .choice("reasoning-parser=NAME", asked.reasoning, parser_choices(reasoning_format_names()),
+              "the format in which the model marks its reasoning; auto goes by the chat template")
+      .refusing(kOtherReasoningParsers, kOtherFamily);
   flags
       .text("default-chat-template-kwargs=JSON", asked.template_defaults,
             "the chat template's variables, for requests that do not set them")
