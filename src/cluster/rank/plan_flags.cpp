@@ -54,7 +54,9 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
               "the KV cache's number format")
       .refusing("fp8_e5m2 mxfp8 int8 nvfp4 fp4_e2m1 fp4_mx_block16 fp4_e4m3_block16",
                 "that number format is not built");
-  flags.integer("page-size=N", plan.page_size, 1, kMaxPageSize, "tokens in a page of the KV cache")
+  flags
+      .integer("page-size|page=N", plan.page_size, 1, kMaxPageSize,
+               "tokens in a page of the KV cache")
       .by_default("GPU 64, CPU 16");
   flags
       .integer("max-running-requests=N", plan.max_running_requests, 1, kMaxCount,
