@@ -22,6 +22,8 @@ ALIASES = {"libibverbs.so": VERBS, "libmlx5.so": "libmlx5.so.1"}
 MODULES = {"libucc.so.1": "ucc/*.so", "libucs.so.0": "ucx/*.so.0"}
 # UCX reads GPU memory through uct_cuda, which needs only the driver and is passed over without one.
 UNUSED_MODULES = re.compile("(?<!uct_)cuda|nccl|gda|perftest")
+# The descriptions that `shoal chat` gives to libedit.
+TERMINALS = ("dumb", "xterm")
 
 
 def output_of(*command: str | Path) -> str:
@@ -157,6 +159,11 @@ def main() -> None:
     link_providers(lib / VERBS, providers)
     for alias, name in ALIASES.items():
         (lib / alias).symlink_to(name)
+    for name in TERMINALS:
+        [description] = toolchain.lib.parent.glob(f"share/terminfo/*/{name}")
+        target = args.folder / description.relative_to(toolchain.lib.parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(description, target)
 
     components = {toolchain.owners[library] for library in [*libraries, *unchanged]}
     compiled_in = HEADER_ONLY + (IN_THE_CUDA_MODULE if has_cuda else ())

@@ -137,7 +137,9 @@ def test_a_line_can_be_edited_and_recalled_and_is_stored_nowhere(tmp_path):
         "dropped\x03one two\x17three\x1b\rfour\r": "one three\nfour",
         f"{UP}{UP}!\r": "<深xé>!",
     }
-    sent, _ = messages_from(edits, leave="\x03", env={"HOME": str(tmp_path)})
+    env = {"HOME": str(tmp_path), "TERM": "a-terminal-of-next-year"}
+    sent, shown = messages_from(edits, leave="\x03", env=env)
+    assert shown.startswith(b"\x1b[2mmock.")
     assert sent == list(edits.values())
     assert list(tmp_path.iterdir()) == []
 

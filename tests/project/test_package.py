@@ -1,6 +1,7 @@
 """The packaged program, moved elsewhere and run with an empty environment."""
 
 import os
+import pty
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from mock_worker import MockWorker
 from shoal_process import BUILD, ROOT, SANITIZED, tiny_server
 
 # glibc's, and the NVIDIA driver's.
@@ -46,6 +48,21 @@ def test_it_serves_through_a_link_on_its_own_libraries(package, tmp_path):
 def test_its_ranks_find_their_transports(package, tmp_path):
     with tiny_server(tmp_path, "--tp", 2, program=package / "bin/shoal", env={}) as server:
         assert len(server.generate([1, 2], {"max_new_tokens": 3})["output_ids"]) == 3
+
+
+def test_chat_finds_its_terminal_without_the_toolchain(package, tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode != 0:
+        pytest.skip("mount namespaces need root")
+    hide = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" "$1" && shift && exec "$@"']
+    ours, theirs = pty.openpty()
+    with MockWorker() as mock:
+        command = [*hide, tmp_path, TOOLCHAIN / "share/terminfo", package / "bin/shoal", "chat"]
+        os.write(ours, b"/exit\n")
+        subprocess.run([*command, mock.url], stdin=theirs, stderr=theirs, check=True, timeout=30)
+    shown = os.read(ours, 9999)
+    os.close(ours)
+    os.close(theirs)
+    assert (b"mock." in shown, b"termcap" in shown) == (True, False)
 
 
 def test_modules_that_load_later_find_their_libraries_too(package):

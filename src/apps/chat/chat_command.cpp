@@ -164,7 +164,7 @@ CommandBody chat_command(FlagTable& flags) {
               "whether to reason first, for a model that can do either")
       .by_default("the model's");
   flags.text("NO_COLOR", options.no_color, "any value stops the dimming of reasoning and figures");
-  flags.text("TERM", options.terminal, "dumb stops the dimming of reasoning and figures");
+  flags.text("TERM", options.terminal, "dumb stops all escape codes");
   return [&] { run_chat(options); };
 }
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <clocale>
 #include <cstdlib>
+#include <filesystem>
 
 #include "base/error.h"
 #include "base/trim.h"
@@ -83,6 +84,8 @@ void bind_keys(EditLine* editor) {
                                       {"\t", "ed-insert"},
                                       {"^R", "em-inc-search-prev"},
                                       {"^W", "ed-delete-prev-word"},
+                                      {"\x1b[1~", "ed-move-to-beg"},
+                                      {"\x1b[4~", "ed-move-to-end"},
                                       {"\x1b[3~", "ed-delete-next-char"},
                                       {"\x1b[1;5C", "em-next-word"},
                                       {"\x1b[1;5D", "ed-prev-word"}}) {
@@ -106,8 +109,11 @@ void enter_raw_mode(EditLine* editor) {
 // NOLINTBEGIN(concurrency-mt-unsafe): there is no other thread yet.
 LineEditor::LineEditor(bool is_dumb) : is_dumb_(is_dumb) {
   if (std::setlocale(LC_CTYPE, "C.UTF-8") == nullptr) std::setlocale(LC_CTYPE, "");
-  // A packaged ncurses looks for terminals' descriptions where it was built.
-  setenv("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo", 0);
+  // A package has only these two descriptions, and its ncurses cannot read the machine's. Today's
+  // terminals all know the few of xterm's codes that libedit uses.
+  const auto package = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  setenv("TERMINFO", (package / "share/terminfo").c_str(), 1);
+  setenv("TERM", is_dumb ? "dumb" : "xterm", 1);
   if (isatty(STDERR_FILENO) == 0) {
     const char* name = ttyname(STDIN_FILENO);
     if (name != nullptr) opened_.reset(std::fopen(name, "we"));
