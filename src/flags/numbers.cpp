@@ -18,14 +18,14 @@ std::string plain_number(std::string_view text) {
 }
 
 template <class T>
-std::optional<T> whole_text_as(std::string_view digits) {
+std::optional<T> whole_text_as(const std::string& digits) {
   const char* end = digits.data() + digits.size();
   T value{};
   const auto [stop, error] = std::from_chars(digits.data(), end, value);
   return error == std::errc{} && stop == end ? std::optional(value) : std::nullopt;
 }
 
-std::optional<int64_t> count_from(std::string_view digits) {
+std::optional<int64_t> count_from(const std::string& digits) {
   constexpr std::pair<std::string_view, double> kUnits[] = {
       {"k", 1e3}, {"m", 1e6}, {"g", 1e9}, {"ki", 0x1p10}, {"mi", 0x1p20}, {"gi", 0x1p30}};
   for (const auto& [suffix, scale] : kUnits) {
