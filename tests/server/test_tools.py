@@ -254,6 +254,8 @@ def test_v32_needs_no_template(tmp_path):
     with Server(tmp_path, "--load-format", "dummy", *LOGGED, stdout=subprocess.PIPE) as server:
         ask(client_of(server), "Hi", max_tokens=1, **THINKING)
         assert logged_prompt(server) == BOS + "<｜User｜>Hi<｜Assistant｜><think>"
+        server.await_line(r"parser: deepseekv32 \(auto\); reasoning parser: deepseek-v3 \(auto\)")
+        assert "no known format" not in "".join(server.log)
 
 
 @pytest.mark.parametrize("parser", [*PARSERS, "hermes"])

@@ -47,9 +47,10 @@ std::string_view before_cut_marker(std::string_view text, Scanner::Markers marke
                                                                               : text;
 }
 
+// Or like the start of one. Prose has a space after a tag, or dots between two.
 bool looks_like_a_name(std::string_view text) {
-  return text.find_first_of(kBlanks) == std::string_view::npos &&
-         text.find_first_not_of(".,;:") != std::string_view::npos;
+  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  return text.find_first_of(kBlanks) == std::string_view::npos && !text.starts_with('.');
 }
 
 class TaggedCallParser final : public CallParser {
@@ -166,35 +167,43 @@ class TaggedCallParser final : public CallParser {
     const std::string label =
         take_label(rest, format_.before_name, format_.after_name.substr(0, in_tag ? bracket : 0))
             .value_or("");
-    const std::string name(trimmed(label));
+    const std::string_view name = trimmed(label);
     tool_ = find_tool(name);
-    const bool is_bare =
-        !format_.block_begin.empty() && !in_block_ && opening_ == format_.call_begin;
-    const bool is_sure =
-        is_reserved() || tool_ != nullptr || end == tags_.begin ||
-        (!is_bare && looks_like_a_name(label.substr(0, label.find_last_not_of(kBlanks) + 1)));
+    const bool is_call = end == tags_.begin || starts_a_call(label);
     const bool is_cut =
-        end.empty() || (end == "<" && !in_tag && text.ended() &&
+        end.empty() || (!in_tag && text.ended() && end == "<" &&
                         before_cut_marker(text.rest(), {tags_.begin, format_.call_end}).empty());
-    if (is_cut && (is_sure || (label.empty() && !is_bare))) {
-      text.skip(text.rest().size());
-      if (format_.before_name.starts_with(rest)) rest.clear();
-    } else if (end == "<" || is_cut || name.empty() || !is_sure) {
-      return give_up_call(answer);
-    }
+    if (!is_call || (!is_cut && (end == "<" || name.empty()))) return give_up_call(answer);
 
     answer.content.mark();
-    if (is_cut) answer.content.append(name);
+    if (is_cut) {
+      text.skip(text.rest().size());
+      answer.content.append(name);
+      if (format_.before_name.starts_with(rest)) rest.clear();
+      state_ = State::kContent;
+    } else {
+      if (in_tag) text.skip(end.size());
+      open_call(name, answer);
+    }
     set_aside(rest, answer);
     opening_.clear();
     tag_.clear();
-    state_ = is_cut ? State::kContent : State::kBody;
-    if (is_cut) return true;
-    if (in_tag) text.skip(end.size());
-    answer.calls.push_back({.name = name});
+    return true;
+  }
+
+  // Outside a block, it takes the name of one of the tools.
+  bool starts_a_call(std::string_view label) const {
+    if (is_reserved() || tool_ != nullptr) return true;
+    const bool lacks_block =
+        !format_.block_begin.empty() && !in_block_ && opening_ == format_.call_begin;
+    return !lacks_block && looks_like_a_name(label);
+  }
+
+  void open_call(std::string_view name, Answer& answer) {
+    answer.calls.push_back({.name = std::string(name)});
     in_block_ = !format_.block_end.empty();
     body_ = Body::kEmpty;
-    return true;
+    state_ = State::kBody;
   }
 
   // What a tag holds besides the format's own words.
