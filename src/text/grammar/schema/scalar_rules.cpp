@@ -131,7 +131,7 @@ std::optional<Symbol> ScalarRules::try_string(const Automaton& texts, Range leng
   if (!texts.alphabet().contains(rare)) return texts_.try_add(texts, length, quoting);
   const bool is_counted = length.has_max() || length.min > kShortMinimum;
   const bool is_ascii_tag = rare == '>';
-  if (is_counted && is_ascii_tag && texts == Automaton())
+  if (is_counted && is_ascii_tag && texts == Automaton(CharSet::all()))
     return try_counted_to_bracket(length, quoting);
   if (!is_counted || is_ascii_tag) {
     const Automaton safe =
@@ -146,7 +146,7 @@ std::optional<Symbol> ScalarRules::try_string(const Automaton& texts, Range leng
 // Any text without the end tag. It is counted only until it holds a "<".
 std::optional<Symbol> ScalarRules::try_counted_to_bracket(Range length, const Quoting& quoting) {
   const Automaton plain(~CharSet::of(U"<"));
-  const std::optional<Symbol> whole = texts_.try_add(plain, length, quoting);
+  std::optional<Symbol> whole = texts_.try_add(plain, length, quoting);
   if (!whole || length.empty() || length.max == 0) return whole;
   const auto head = texts_.try_add(plain, {0, length.after(1).max}, {false, "<"});
   const auto tail =
