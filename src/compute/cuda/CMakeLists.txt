@@ -21,6 +21,7 @@ add_library(shoal_cuda_host OBJECT
   nccl/nccl_window.cpp
   sm90/requirements.cpp
   driver/survey.cpp
+  trail.cpp
   weight_packer.cpp)
 target_link_libraries(shoal_cuda_host PUBLIC shoal_cuda_loader ${CMAKE_DL_LIBS})
 shoal_compile_by_folder(shoal_cuda_host)

@@ -74,7 +74,7 @@ class CudaDevice final : public Device {
   }
 
   std::function<void()> capture(std::function<void()> calls) override {
-    return [this, graph = runtime_->capture(calls)] { queue_.naming_faults(graph); };
+    return queue_.capture(calls);
   }
 
   std::unique_ptr<Fabric> connect(Bootstrap& bootstrap, int64_t group_ranks) {

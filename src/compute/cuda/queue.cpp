@@ -8,30 +8,71 @@
 
 namespace shoal::cuda {
 
-std::string OpLabel::text() const {
-  return fmt::format(fmt::runtime(format), numbers[0], numbers[1], numbers[2]);
-}
-
 Queue::Queue(Runtime& runtime)
     : runtime_(runtime),
       multiprocessors_(runtime.multiprocessors()),
-      pinned_notes_(runtime.allocate_pinned(sizeof(Notes))) {}
+      pinned_notes_(runtime.allocate_pinned(sizeof(Notes))) {
+  runtime_.before_other_work([this] {
+    launch_held();
+    stretch_ended_ = true;
+  });
+}
+
+Queue::~Queue() { runtime_.before_other_work(nullptr); }
+
+int Queue::usable_multiprocessors() const {
+  return multiprocessors_ - std::min(left_free_, multiprocessors_ / 2);
+}
 
 void Queue::enter_layer(const void* cache) {
   layer_ = static_cast<int32_t>(std::ranges::find(caches_, cache) - caches_.begin());
   if (layer_ == std::ssize(caches_)) caches_.push_back(cache);
+  stretch_ended_ = true;
+}
+
+void Queue::leave_layers() {
+  layer_ = OpLabel::kNoLayer;
+  stretch_ended_ = true;
 }
 
 void Queue::begin_op(const char* format, int64_t first, int64_t second, int64_t third) {
-  next_ = {
-      &notes()->last_started,
-      {format,
-       {static_cast<int32_t>(first), static_cast<int32_t>(second), static_cast<int32_t>(third)},
-       layer_}};
+  launch_held();
+  op_ = {format,
+         {static_cast<int32_t>(first), static_cast<int32_t>(second), static_cast<int32_t>(third)},
+         layer_};
+  // An op that has launched nothing leaves its breadcrumb to this one.
+  const bool unwritten = next_.last_started != nullptr;
+  if (std::exchange(stretch_ended_, false) || (!runtime_.launches_early() && !unwritten)) {
+    next_ = {&notes()->last_started, trail_.begin(capturing_)};
+  }
+  trail_.add(op_);
 }
 
-Breadcrumb Queue::take_breadcrumb() {
-  return {std::exchange(next_.last_started, nullptr), next_.label};
+Breadcrumb Queue::take_breadcrumb() { return std::exchange(next_, {}); }
+
+void Queue::launch_held() {
+  if (held_.launch) std::exchange(held_, {}).launch();
+}
+
+std::function<void()> Queue::capture(const std::function<void()>& calls) {
+  const std::function<void()> graph = runtime_.capture([&] {
+    capturing_ = true;
+    const auto end = [&] {
+      held_ = {};
+      next_ = {};
+      capturing_ = false;
+      stretch_ended_ = true;
+    };
+    try {
+      calls();
+      launch_held();
+    } catch (...) {
+      end();
+      throw;
+    }
+    end();
+  });
+  return [this, graph] { naming_faults(graph); };
 }
 
 void Queue::launch(Launch launch) {
@@ -61,14 +102,9 @@ void Queue::naming_faults(const std::function<void()>& call) const {
   } catch (const PeerLost&) {
     throw;
   } catch (const Error& error) {
-    const OpLabel last = notes()->last_started;
-    if (last.format == nullptr) throw;
-    const std::string place = last.layer == OpLabel::kNoLayer
-                                  ? "before any layer's cache write"
-                                  : fmt::format("at or after layer {}'s cache write", last.layer);
-    throw failure(
-        fmt::format("{}; the last op to start was {}, {}", error.what(), last.text(), place),
-        error.remedy());
+    const std::string ops = trail_.describe(notes()->last_started);
+    if (ops.empty()) throw;
+    throw failure(fmt::format("{}; {}", error.what(), ops), error.remedy());
   }
 }
 

@@ -1,55 +1,61 @@
 #pragma once
 
+#include <any>
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "compute/cuda/cuda_sizing.h"
 #include "compute/cuda/runtime.h"
+#include "compute/cuda/trail.h"
 
 namespace shoal::cuda {
-
-// An op and its shape, small enough for a kernel to carry.
-struct OpLabel {
-  static constexpr int32_t kNoLayer = -1;
-
-  const char* format = nullptr;  // A literal with up to three {}.
-  int32_t numbers[3] = {};
-  int32_t layer = kNoLayer;  // The last whose cache was written in this forward pass.
-
-  std::string text() const;
-};
-
-// A GPU reports a fault late and without a place. So an op's first kernel writes its label to host
-// memory, which outlives the fault, in a captured graph too.
-struct Breadcrumb {
-  OpLabel* last_started = nullptr;  // Null in the op's other kernels.
-  OpLabel label;
-};
 
 // Where ops send their kernels and find their scratch.
 class Queue {
  public:
   explicit Queue(Runtime& runtime);
+  ~Queue();
 
   bool power_of_two_scales = false;  // As in the Workload.
 
   int multiprocessors() const { return multiprocessors_; }
+  // While an exchange runs beside the ops, kernels that stay on their SMs leave it some.
+  int usable_multiprocessors() const;
+  void leave_free(int multiprocessors) { left_free_ = multiprocessors; }
 
   // Ops do not know their layer. But each layer writes a cache of its own, and the first forward
   // pass meets those in order.
   void enter_layer(const void* cache);
-  void leave_layers() { layer_ = OpLabel::kNoLayer; }
+  void leave_layers();
 
   void begin_op(const char* format, int64_t first, int64_t second = 0, int64_t third = 0);
-  const OpLabel& current_op() const { return next_.label; }
+  const OpLabel& current_op() const { return op_; }
   Breadcrumb take_breadcrumb();
   void launch(Launch launch);
   TensorMap map(const BoxedArray& array) const;
+  std::function<void()> capture(const std::function<void()>& calls);
 
-  // Adds the last op that started to any Error from `call`. Safe on a second thread.
+  // Holds the current op back, in case the next can do its work in the same kernel. Otherwise
+  // `launch` runs before anything else reaches the stream.
+  template <class Op>
+  void hold(const Op& op, void (*launch)(Queue&, const Op&)) {
+    held_ = {op, [this, op, launch] { launch(*this, op); }};
+  }
+  // Gives the op that is held, if it is an Op that `fits`. Its work is then the caller's.
+  template <class Op>
+  std::optional<Op> take_held(const auto& fits) {
+    const Op* op = std::any_cast<Op>(&held_.op);
+    if (op == nullptr || !fits(*op)) return std::nullopt;
+    const Op taken = *op;
+    held_ = {};
+    return taken;
+  }
+
+  // Adds the ops that may have been running to any Error from `call`. Safe on a second thread.
   void naming_faults(const std::function<void()>& call) const;
   // Waits, naming faults. Throws PeerLost, once, if a kernel has written to waited_seconds().
   void await(Fence& fence) const;
@@ -65,19 +71,31 @@ class Queue {
  private:
   // What kernels tell the host.
   struct Notes {
-    OpLabel last_started;
+    int64_t last_started = 0;  // A stretch of the trail.
     float waited_seconds = 0;
   };
 
+  struct Held {
+    std::any op;
+    std::function<void()> launch;
+  };
+
+  void launch_held();
   void naming_op(const std::function<void()>& call) const;
   void report_late_rows() const;
   Notes* notes() const { return reinterpret_cast<Notes*>(pinned_notes_.get()); }
 
   Runtime& runtime_;
   int multiprocessors_;
+  int left_free_ = 0;
   Buffer pinned_notes_;
   std::atomic<bool> profiling_ = false;
+  OpLabel op_;
+  Held held_;
+  Trail trail_;
   Breadcrumb next_;
+  bool stretch_ended_ = true;
+  bool capturing_ = false;
   std::vector<const void*> caches_;
   int32_t layer_ = OpLabel::kNoLayer;
   Buffer scratch_;

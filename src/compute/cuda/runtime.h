@@ -39,6 +39,10 @@ class Runtime {
 
   virtual std::string description() const = 0;
   virtual int multiprocessors() const = 0;
+  virtual bool launches_early() const = 0;  // Whether dependent launches are on.
+  // `call` comes before all that uses the stream and is no launch(): copies, fences, graphs, NCCL's
+  // calls and the release of memory.
+  virtual void before_other_work(std::function<void()> call) = 0;
 
   // Both give zeroed memory. Pinned memory is the host's, and kernels may write to it.
   virtual Buffer allocate(int64_t bytes) = 0;

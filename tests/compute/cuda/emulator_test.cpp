@@ -13,6 +13,7 @@ namespace {
 
 using testing::AllOf;
 using testing::Each;
+using testing::EndsWith;
 using testing::HasSubstr;
 using testing::Not;
 using testing::ThrowsMessage;
@@ -93,8 +94,8 @@ class GpuEmulator : public testing::Test {
  protected:
   static constexpr int64_t kBytes = sizeof(SwapKernel::Shared);
 
-  void queue_swap(Mistake mistake) {
-    queue_.begin_op("Swap ({} words)", SwapKernel::kThreads);
+  void queue_swap(Mistake mistake, int64_t label = SwapKernel::kThreads) {
+    queue_.begin_op("Swap ({} words)", label);
     launch(queue_, {1},
            SwapKernel{mistake, region<uint32_t>(in_.get(), 0), region<uint32_t>(out_.get(), 0)});
   }
@@ -148,7 +149,7 @@ TEST_F(GpuEmulator, ABarrierThatAWarpSkipsIsAFault) {
 }
 
 TEST_F(GpuEmulator, AFaultInsideAGraphNamesItsOp) {
-  const auto graph = runtime().capture([&] { queue_swap(Mistake::kMisalignedCopy); });
+  const auto graph = queue().capture([&] { queue_swap(Mistake::kMisalignedCopy); });
   EXPECT_THAT(swap_zeros(Mistake::kNone), Each(0U));
   graph();
   EXPECT_THAT([&] { finish(); },
@@ -161,6 +162,37 @@ TEST_F(GpuEmulator, AFaultNamesTheLayerByTheOrderOfItsCache) {
   for (const int layer : {0, 1, 2, 0, 1}) queue().enter_layer(&caches[layer]);
   EXPECT_THAT([&] { swap_zeros(Mistake::kMisalignedCopy); },
               ThrowsMessage<Error>(HasSubstr("Swap (64 words), at or after layer 1's")));
+}
+
+TEST_F(GpuEmulator, AFaultNamesTheOpsOfItsLayerAndNoOthers) {
+  const int caches[3] = {};
+  queue().capture([&] {
+    for (const int layer : {0, 1, 2}) {
+      queue().enter_layer(&caches[layer]);
+      queue_swap(Mistake::kNone, 10 * layer);
+      queue_swap(layer == 1 ? Mistake::kMisalignedCopy : Mistake::kNone, 10 * layer + 1);
+    }
+  })();
+  EXPECT_THAT([&] { finish(); },
+              ThrowsMessage<Error>(AllOf(HasSubstr("layer 1's cache write, was one of these"),
+                                         EndsWith(": Swap (10 words), Swap (11 words)"))));
+}
+
+TEST(GpuBreadcrumbs, OneOpOfALayerWritesToTheHostUnlessDependentLaunchesAreOff) {
+  const int caches[3] = {};
+  for (const auto& [dependent_launch, expected] : {std::pair{true, 3}, {false, 60}}) {
+    const std::unique_ptr<Runtime> runtime = open_runtime(0, dependent_launch);
+    Queue queue(*runtime);
+    int writes = 0;
+    for (int op = 0; op < 60; ++op) {
+      if (op % 20 == 0) queue.enter_layer(&caches[op / 20]);
+      queue.begin_op("Op {}", op);
+      for (int kernel = 0; kernel < 2; ++kernel) {
+        writes += queue.take_breadcrumb().last_started != nullptr ? 1 : 0;
+      }
+    }
+    EXPECT_EQ(writes, expected);
+  }
 }
 
 TEST_F(GpuEmulator, AWgmmaThatDoesNotWaitForItsBoxReadsNan) {

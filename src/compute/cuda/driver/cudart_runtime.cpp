@@ -36,8 +36,7 @@ class EventFence final : public Fence {
 
   void record() override {
     select_gpu(stream_.ordinal);
-    stream_.follows_kernel = false;
-    check_cuda(cudaEventRecord(event_, stream_.handle), "recording an event");
+    check_cuda(cudaEventRecord(event_, stream_.for_other_work()), "recording an event");
   }
 
   // NCCL's kernels wait for ever on a broken link, and only the host can learn of it.
@@ -87,6 +86,10 @@ class CudartRuntime final : public Runtime {
   }
 
   int multiprocessors() const override { return gpu_.multiProcessorCount; }
+  bool launches_early() const override { return dependent_launch_; }
+  void before_other_work(std::function<void()> call) override {
+    stream_.before_other_work = std::move(call);
+  }
 
   Buffer allocate(int64_t bytes) override {
     select();
@@ -200,11 +203,9 @@ class CudartRuntime final : public Runtime {
  private:
   void select() const { select_gpu(stream_.ordinal); }
 
-  // The stream, to queue anything but one of our kernels.
   cudaStream_t for_other_work() {
     select();
-    stream_.follows_kernel = false;
-    return stream_.handle;
+    return stream_.for_other_work();
   }
 
   std::shared_ptr<CUgraph_st> record(const std::function<void()>& calls) {
@@ -231,6 +232,11 @@ class CudartRuntime final : public Runtime {
   Buffer::deleter_type releasing_with(cudaError_t (*release)(void*)) {
     return [this, release](std::byte* memory) {
       cudaSetDevice(stream_.ordinal);
+      try {
+        stream_.for_other_work();
+      } catch (const Error&) {
+        stream_.unreported = std::current_exception();
+      }
       cudaStreamSynchronize(stream_.handle);
       release(memory);
     };

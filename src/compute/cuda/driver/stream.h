@@ -2,7 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <exception>
 #include <functional>
+#include <utility>
 
 namespace shoal::cuda {
 
@@ -14,6 +16,16 @@ struct Stream {
   bool follows_kernel = false;
   // If set, it is called during long waits, and throws once the network has failed.
   std::function<void()> check_network;
+  std::function<void()> before_other_work;  // See Runtime.
+  std::exception_ptr unreported;            // From that call, where a destructor made it.
+
+  // The handle, to queue anything but one of our kernels.
+  cudaStream_t for_other_work() {
+    if (unreported) std::rethrow_exception(std::exchange(unreported, nullptr));
+    if (before_other_work) before_other_work();
+    follows_kernel = false;
+    return handle;
+  }
 };
 
 }  // namespace shoal::cuda

@@ -38,7 +38,7 @@ struct KernelCall {
     let_next_kernel_launch();
     const Grid block = block_index();
     if (breadcrumb.last_started != nullptr && (thread_index() | block.x | block.y | block.z) == 0) {
-      *breadcrumb.last_started = breadcrumb.label;
+      *breadcrumb.last_started = breadcrumb.stretch;
     }
     if constexpr (UsesSharedMemory<Kernel>) {
       kernel.run(*static_cast<Kernel::Shared*>(shared));

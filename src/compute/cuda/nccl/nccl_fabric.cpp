@@ -100,7 +100,7 @@ class NcclFabric final : public Fabric {
   // Comes before each use of the stream.
   void select() const {
     select_gpu(rank_.stream.ordinal);
-    rank_.stream.follows_kernel = false;
+    rank_.stream.for_other_work();
   }
 
   NcclRank rank_;

@@ -29,6 +29,7 @@ struct Machine {
   std::string failed;  // Its name.
 
   std::set<const void*> kernels;  // All that were launched.
+  int64_t launches = 0;
   int64_t dependent_launches = 0;
   int64_t nccl_bytes = 0;   // Taken by its connections so far.
   int64_t graph_bytes = 0;  // Of all that were built.

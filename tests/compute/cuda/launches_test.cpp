@@ -1,0 +1,51 @@
+// One user's speed is bound by the number of kernels in a step as much as by their bytes.
+
+#include <gtest/gtest.h>
+
+#include "bench/gpu/short_r1.h"
+#include "compute/cuda/cuda_device.h"
+#include "compute/cuda/cuda_sizing.h"
+#include "compute/cuda/driver/cudart_runtime.h"
+#include "compute/cuda/emulator/machine.h"
+#include "runtime/runner/bench.h"
+
+namespace shoal::cuda {
+namespace {
+
+// The launches of one decode step of R1, cut to these layers and with few experts.
+int64_t decode_launches(int dense_layers, int expert_layers, int32_t batch) {
+  const ModelConfig model = bench::short_r1(fmt::format(
+      R"({{"num_hidden_layers": {}, "first_k_dense_replace": {}, "vocab_size": 1024,
+           "intermediate_size": 2048, "moe_intermediate_size": 256, "n_routed_experts": 16,
+           "num_attention_heads": 16}})",
+      dense_layers + expert_layers, dense_layers));
+  PlanOptions options{.context_length = 4096, .max_total_tokens = 1 << 16};
+  options.graphs = false;
+  const MemoryPlan plan =
+      make_plan(model, options, {.gpu = true, .memory_bytes = 80 * kGiB}, CudaSizing());
+  const std::unique_ptr<Device> device = make_device(open_runtime(0));
+  Runner runner(plan, *device, nullptr, *dummy_source());
+  StepPlan step;
+  for (int32_t index = 0; index < batch; ++index) {
+    StepRow& row = step.rows.emplace_back(std::make_shared<Request>(), index);
+    row.first_position = 4000;
+    row.tokens = {TokenRef::known(0)};
+    row.pages.assign(ceil_div(row.length(), plan.limits.page_size), PageId{1});
+    row.samples = true;
+  }
+  machine().launches = 0;
+  runner.launch(std::move(step));
+  return machine().launches;
+}
+
+TEST(GpuLaunches, ADecodeStepOfR1HasThisManyForEachLayer) {
+  machine().computes = false;
+  const int64_t two_layers = decode_launches(1, 1, 1);
+  EXPECT_EQ(decode_launches(2, 1, 1) - two_layers, 16);
+  EXPECT_EQ(decode_launches(1, 2, 1) - two_layers, 23);
+  EXPECT_EQ(decode_launches(1, 2, 8) - decode_launches(1, 1, 8), 23);
+  reset_machine();
+}
+
+}  // namespace
+}  // namespace shoal::cuda
