@@ -6,12 +6,22 @@
 namespace shoal {
 
 // The routes that generate. The server has a dialect for each, and the router relays them.
-enum class Endpoint { kGenerate, kCompletions, kChat };
-inline constexpr std::array<std::string_view, 3> kEndpointPaths{"/generate", "/v1/completions",
-                                                                "/v1/chat/completions"};
+enum class Endpoint { kGenerate, kCompletions, kChat, kMessages, kResponses };
+inline constexpr std::array<std::string_view, 5> kEndpointPaths{
+    "/generate", "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"};
 
 constexpr std::string_view path_of(Endpoint endpoint) {
   return kEndpointPaths.at(static_cast<size_t>(endpoint));
 }
+
+// A stored response's id is this prefix, a tag that is the same for all of one server's, and more.
+inline constexpr std::string_view kResponseIdPrefix = "resp_";
+inline constexpr size_t kServerTagBytes = 12;
+
+// A prefill server stores no responses. So the router asks the decode server for one's
+// conversation, by adding the first of these to the response's path, and gives the answer in the
+// second.
+inline constexpr std::string_view kContextSuffix = "/context";
+inline constexpr const char* kContextField = "previous_context";
 
 }  // namespace shoal

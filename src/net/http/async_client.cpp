@@ -368,6 +368,7 @@ class Exchange::State : public std::enable_shared_from_this<State> {
       if (!arrived_) {
         arrived_.emplace().status = static_cast<int>(reply.result_int());
         arrived_->content_type = reply[wire::field::content_type];
+        arrived_->left_out = reply[kLeftOutHeader];
         wake_();
       }
       arrived_->bytes += bytes;

@@ -94,8 +94,10 @@ std::string response_head(const Piece& piece, const Request& request, const Styl
   if (!style.shared_origin.empty()) {
     head += "Access-Control-Allow-Origin: " + style.shared_origin +
             "\r\nAccess-Control-Allow-Methods: *\r\nAccess-Control-Allow-Headers: *, Authorization"
-            "\r\nAccess-Control-Expose-Headers: X-Request-Id\r\nVary: Origin\r\n";
+            "\r\nAccess-Control-Expose-Headers: X-Request-Id, " +
+            kLeftOutHeader + "\r\nVary: Origin\r\n";
   }
+  if (!piece.left_out.empty()) head += fmt::format("{}: {}\r\n", kLeftOutHeader, piece.left_out);
   if (!piece.content_type.empty()) head += "Content-Type: " + piece.content_type + "\r\n";
   if (piece.last) return head + fmt::format("Content-Length: {}\r\n\r\n", piece.bytes.size());
   return head + "Cache-Control: no-cache\r\n" +
@@ -433,6 +435,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         style.chunked &= !piece->last;
         style.keep_alive &= !server_.crowded() && (piece->last || style.chunked);
         bytes = response_head(*piece, request, style);
+        if (!piece->left_out.empty()) server_.failures.write_left_out(request, piece->left_out);
       }
       if (style.body && !piece->bytes.empty()) {
         if (style.chunked) bytes += fmt::format("{:x}\r\n", piece->bytes.size());

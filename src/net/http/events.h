@@ -26,4 +26,8 @@ inline std::string event_of(std::string_view data) {
   return std::string("data: ").append(data).append("\n\n");
 }
 
+inline std::string event_of(std::string_view name, std::string_view data) {
+  return std::string("event: ").append(name).append("\n") + event_of(data);
+}
+
 }  // namespace shoal::http

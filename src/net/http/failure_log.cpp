@@ -28,6 +28,18 @@ void FailureLog::write(const Request& head, std::string_view client, int status,
             head.trace.request_id, problem.substr(0, kLongestProblem));
 }
 
+void FailureLog::write_left_out(const Request& head, const std::string& parts) {
+  constexpr size_t kMostRemembered = 256;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (left_out_.size() == kMostRemembered) left_out_.clear();
+    if (!left_out_.insert(parts).second) return;
+  }
+  if (!admit(refusals_)) return;
+  log_.warn("request.left_out route={:?} request_id={:?} parts={:?}", head.method + " " + head.path,
+            head.trace.request_id, parts);
+}
+
 void FailureLog::report_skipped() {
   const std::scoped_lock lock(mutex_);
   if (skipped_ == 0) return;

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <mutex>
+#include <set>
 
 #include "net/http/message.h"
 
@@ -16,6 +17,8 @@ class FailureLog {
 
   // `status` is the response's, so 200 for a stream that fails later, and 0 if there is none.
   void write(const Request& head, std::string_view client, int status, std::string_view problem);
+  // An agent repeats itself in every request, so each list is written once.
+  void write_left_out(const Request& head, const std::string& parts);
   // Says how many lines were left out, if any were since the last time.
   void report_skipped();
 
@@ -36,6 +39,7 @@ class FailureLog {
   Allowance refusals_;
   Allowance failures_;
   int64_t skipped_ = 0;
+  std::set<std::string> left_out_;
 };
 
 }  // namespace shoal::http

@@ -34,13 +34,17 @@ struct Request {
 // A larger body waits for threads of its own, so it never holds up a small one.
 inline constexpr size_t kLargeBodyBytes = size_t{256} << 10;
 
-// A whole response, or a piece of a streamed one. Only the first piece's status and type count.
+// Names the parts of a request that its reply did without.
+inline constexpr const char* kLeftOutHeader = "X-Shoal-Left-Out";
+
+// A whole response, or a piece of a streamed one. Only the first piece's status and headers count.
 struct Piece {
   int status = 200;
   std::string content_type;
   std::string bytes;
   bool last = true;
-  std::string problem;  // For the log: why the request was refused, or has failed.
+  std::string problem;   // For the log: why the request was refused, or has failed.
+  std::string left_out;  // The value of kLeftOutHeader.
 };
 
 // A response that the server pulls as fast as the client reads, so a slow reader queues no bytes.

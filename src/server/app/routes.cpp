@@ -6,12 +6,15 @@
 #include "base/ascii.h"
 #include "base/split.h"
 #include "base/trim.h"
+#include "net/http/error_forms.h"
 #include "request/endpoints.h"
 #include "server/admin/admin_routes.h"
+#include "server/dialects/anthropic/messages.h"
 #include "server/dialects/native/generate.h"
 #include "server/dialects/native/text_routes.h"
 #include "server/dialects/openai_chat/chat_completions.h"
 #include "server/dialects/openai_completions/completions.h"
+#include "server/dialects/openai_responses/responses.h"
 #include "server/generation/grammar_wait.h"
 #include "server/service/metrics.h"
 
@@ -22,6 +25,7 @@ using http::Access;
 using AnswerAtOnce = http::Piece (*)(const Service&, const Field&);
 using Start = ReplyPtr (*)(const Service&, const Field&, http::Wake);
 using OnText = ReplyPtr (*)(const Service&, const Field&, MemoryClaim);
+using Count = http::Piece (*)(const Service&, const Field&, MemoryClaim&);
 
 struct Route {
   std::string_view path;
@@ -32,6 +36,7 @@ struct Route {
   const Dialect* dialect = nullptr;  // Of a route that generates.
   OnText on_text = nullptr;
   http::Piece (*on_query)(const Service&, std::string_view target) = nullptr;
+  Count count = nullptr;  // In place of generating.
 
   bool takes(std::string_view method) const {
     return std::ranges::any_of(split(methods, ','),
@@ -39,12 +44,17 @@ struct Route {
   }
 
   bool takes_new_work() const {
-    return dialect != nullptr || start != nullptr || path.starts_with("/health");
+    return dialect != nullptr || start != nullptr || path.starts_with("/health") ||
+           path == "/ready";
   }
 };
 
 constexpr Route generating(Endpoint endpoint, std::string_view methods, const Dialect& dialect) {
   return {path_of(endpoint), methods, nullptr, nullptr, Access::kUser, &dialect};
+}
+
+constexpr Route counting(std::string_view path, const Dialect& dialect, Count count) {
+  return {path, "POST", nullptr, nullptr, Access::kUser, &dialect, nullptr, nullptr, count};
 }
 
 constexpr Route on_text(std::string_view path, OnText work) {
@@ -62,10 +72,16 @@ http::Piece health(const Service& service, const Field& /*body*/) {
 constexpr int64_t kUsualBodyCopies = 4;
 constexpr std::chrono::seconds kLargeBodyPatience{10};  // For others to finish parsing.
 constexpr std::string_view kModelPrefix = "/v1/models/";
+constexpr std::string_view kResponsePrefix = "/v1/responses/";
 constexpr std::array kRoutes{
     generating(Endpoint::kGenerate, "POST, PUT", kNative),
     generating(Endpoint::kCompletions, "POST", kOpenAiCompletions),
     generating(Endpoint::kChat, "POST", kOpenAiChat),
+    generating(Endpoint::kMessages, "POST", kAnthropicMessages),
+    generating(Endpoint::kResponses, "POST", kOpenAiResponses),
+    counting("/v1/messages/count_tokens", kAnthropicMessages, count_message_tokens),
+    counting("/v1/responses/input_tokens", kOpenAiResponses, count_input_tokens),
+    Route{"/ready", "GET, HEAD", health, nullptr, Access::kAnyone},
     Route{"/v1/models", "GET, HEAD", list_models},
     Route{"/health", "GET, HEAD", health, nullptr, Access::kAnyone},
     Route{"/health_generate", "GET, HEAD", health, nullptr, Access::kAnyone},
@@ -101,8 +117,13 @@ const Route* find_route(std::string_view path) {
 }
 
 Error no_route(std::string_view path) {
+  constexpr std::string_view kVersion = "/v1";
+  const bool has_one_too_many =
+      path.starts_with("/v1/v1/") && find_route(path.substr(kVersion.size()));
   return {ErrorKind::kNotFound, fmt::format("there is no route {:.200}", path),
-          find_route(fmt::format("/v1{}", path)) ? "end the client's base URL with /v1" : ""};
+          has_one_too_many ? "take /v1 off the end of the client's base URL"
+          : find_route(fmt::format("{}{}", kVersion, path)) ? "end the client's base URL with /v1"
+                                                            : ""};
 }
 
 // Counts a response when its status is known, which may be long after its request.
@@ -126,9 +147,9 @@ class CountedReply final : public http::Reply {
 
 ReplyPtr ready(http::Piece piece) { return std::make_unique<http::ReadyReply>(std::move(piece)); }
 
-http::Piece refusal_on(const Route* route, const Error& error, std::optional<int> status = {}) {
-  return route != nullptr && route->dialect != nullptr ? route->dialect->refuse(error, status)
-                                                       : error_piece(error, status);
+http::Piece refusal_of(const http::Request& request, const Error& error,
+                       std::optional<int> status = {}) {
+  return error_piece(http::error_form_of(request.path), error, status);
 }
 
 MemoryClaim claim_for_parsing(const Service& service, const Route& route, const std::string& body) {
@@ -199,9 +220,9 @@ ReplyPtr Api::handle(const http::Request& request, http::Wake wake) {
       reply = dispatch(request, std::move(wake));
     }
   } catch (const Error& error) {
-    reply = ready(refusal_on(route, error));
+    reply = ready(refusal_of(request, error));
   } catch (const std::exception& error) {
-    reply = ready(refusal_on(route, failure(fmt::format("internal error: {}", error.what()))));
+    reply = ready(refusal_of(request, failure(fmt::format("internal error: {}", error.what()))));
   }
   Metrics* counts = current_metrics();
   if (counts == nullptr) return reply;
@@ -212,7 +233,7 @@ http::Piece Api::refuse(const http::Request& head, const Error& error, int statu
   const Route* route = find_route(head.path);
   if (Metrics* counts = current_metrics())
     counts->count_response(route ? route->path : "other", status);
-  return refusal_on(route, error, status);
+  return refusal_of(head, error, status);
 }
 
 ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
@@ -221,15 +242,20 @@ ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
     return ready(one_model(ready_service(false), path.substr(kModelPrefix.size())));
   }
   const Route* route = find_route(path);
+  if (route == nullptr && path.starts_with(kResponsePrefix)) {
+    return ready(
+        stored_response(ready_service(false), request.method, path.substr(kResponsePrefix.size())));
+  }
   if (route == nullptr) throw no_route(path);
   if (!route->takes(request.method)) {
-    return ready(refusal_on(route,
+    return ready(refusal_of(request,
                             invalid(fmt::format("{} does not take {}", path, request.method),
                                     fmt::format("use {}", route->methods)),
                             405));
   }
   const Service& service = ready_service(route->takes_new_work());
   MemoryClaim memory = claim_for_parsing(service, *route, *request.body);
+  if (route->count != nullptr) return ready(route->count(service, Field(body_of(request)), memory));
   if (route->dialect != nullptr) {
     ParsedRequest parsed = route->dialect->parse(service, Field(body_of(request)));
     parsed.generation.request_id = request.trace.request_id;

@@ -100,13 +100,14 @@ class Respeller {
            (any(kResultId, always) && sort_results());
   }
 
-  Error refusal(const ChatPart& part) const {
+  Error refusal(const ChatPart& part, const std::vector<std::string>& fields) const {
     std::string field = part.kind == kDocument ? "documents" : "tools";
     std::string what = field;
     if (part.message) {
       field = fmt::format("messages[{}]", sent_at_[*part.message]);
       const bool is_call = part.kind == kCall || part.kind == kArguments;
       if (is_call) field += fmt::format(".tool_calls[{}]", part.index);
+      if (!fields.empty()) field = fields[sent_at_[*part.message]];
       what = part.kind == kCall ? "tool calls"
              : part.kind == kArguments
                  ? "these arguments"
@@ -216,7 +217,9 @@ class Respeller {
   std::vector<size_t> sent_at_;  // Each message's place in the request.
 };
 
-MarkedText chat_prompt(const ChatTemplate& chat_template, ChatInput input, bool tools_may_vanish) {
+MarkedText chat_prompt(const ChatTemplate& chat_template, const Conversation& chat) {
+  const bool tools_may_vanish = chat.tools.required;
+  ChatInput input = chat.input;
   for (Json& message : input.messages) {
     if (is_instruction(message) && !chat_template.names_developer_role())
       message["role"] = "system";
@@ -236,7 +239,7 @@ MarkedText chat_prompt(const ChatTemplate& chat_template, ChatInput input, bool 
       return part.kind != kResultId && (part.kind != kTool || !tools_may_vanish);
     });
     const bool is_whole = lost == prompt.dropped.end();
-    if (!is_whole) refusal = conversation.refusal(*lost);
+    if (!is_whole) refusal = conversation.refusal(*lost, chat.message_fields);
     respelled = conversation.try_to_show(prompt.dropped);
     if (is_whole && !respelled) return std::move(prompt.text);
   }
@@ -288,9 +291,14 @@ std::set<TokenId> marker_tokens(const Tokenizer& tokenizer, const ReplyFormat& r
 
 }  // namespace
 
+std::string tail_of(const Tokenizer& tokenizer, std::span<const TokenId> prompt) {
+  constexpr size_t kTailTokens = 8;
+  return tokenizer.decode(prompt.last(std::min(prompt.size(), kTailTokens)), false);
+}
+
 RenderedChat render_chat(const Service& service, Conversation& chat, const std::string& field) {
   const Tokenizer& tokenizer = service.tokenizer_for(field);
-  if (!service.chat_template) {
+  if (!service.chat_template && chat.tokens.empty()) {
     throw invalid_field(field,
                         "needs a chat template, and this model has none; use /v1/completions, or "
                         "start the server with --chat-template");
@@ -309,7 +317,8 @@ RenderedChat render_chat(const Service& service, Conversation& chat, const std::
       options.tool_format->syntax == ToolFormat::Syntax::kNumbered) {
     syntax.earlier_calls = renumber_calls(*options.tool_format, input.messages);
   }
-  rendered.prompt = chat_prompt(*service.chat_template, input, chat.tools.required);
+  rendered.prompt = chat.tokens.empty() ? chat_prompt(*service.chat_template, chat)
+                                        : MarkedText(tail_of(tokenizer, chat.tokens));
   syntax.format.calls = chat.tools.format;
   syntax.format.tools = signatures_of(chat.tools.tools);
   if (reasoning != nullptr) {

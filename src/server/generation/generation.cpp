@@ -37,6 +37,7 @@ class Generation final : public http::Reply {
         watch_(service, request.stream, request.request_id),
         writer_(std::move(writer)),
         stream_(request.stream),
+        left_out_(std::move(request.left_out)),
         wake_(std::move(wake)),
         sent_(request.sequences.size()),
         unfinished_(request.sequences.size()),
@@ -72,7 +73,11 @@ class Generation final : public http::Reply {
 
   ~Generation() override { engine_.cancel(ids_); }
 
-  std::optional<http::Piece> next() override { return stream_ ? next_events() : next_whole(); }
+  std::optional<http::Piece> next() override {
+    std::optional<http::Piece> piece = stream_ ? next_events() : next_whole();
+    if (piece) piece->left_out = std::exchange(left_out_, {});
+    return piece;
+  }
 
  private:
   struct Arrival {
@@ -176,6 +181,7 @@ class Generation final : public http::Reply {
   RequestWatch watch_;
   std::shared_ptr<ReplyWriter> writer_;
   bool stream_;
+  std::string left_out_;
   http::Wake wake_;
   Clock::time_point started_ = Clock::now();
   std::vector<RequestId> ids_;

@@ -37,6 +37,8 @@ inline constexpr std::array kThinkingVariables{"thinking", "enable_thinking"};
 
 struct Conversation {
   ChatInput input;  // In the form that chat templates define, which keeps keys that Shoal ignores.
+  std::vector<std::string> message_fields;  // Where each came from, if not from `messages`.
+  std::vector<TokenId> tokens;  // If there are any, they are the prompt, and no template is used.
   ToolUse tools;
   bool separate_reasoning = true;  // Otherwise it stays in the content.
   bool stream_reasoning = true;    // Otherwise it comes at once, when it is over.
@@ -86,7 +88,8 @@ struct GenerationRequest {
   int64_t priority = 0;
   std::optional<int64_t> group;
   std::vector<std::optional<BootstrapInfo>> bootstrap;  // For each choice, or empty.
-  std::string request_id;                               // The header.
+  std::string left_out;    // What the reply will do without, for a header.
+  std::string request_id;  // The header.
 };
 
 }  // namespace shoal::api

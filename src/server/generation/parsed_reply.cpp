@@ -40,9 +40,11 @@ std::vector<ReplyEvent> ParsedReply::take_events() {
   if (shows_reasoning && parser_.reasoning().size() > sent_reasoning_) {
     events.emplace_back(ReasoningDelta{unsent(parser_.reasoning(), sent_reasoning_)});
   }
-  if (parser_.content().size() > sent_text_) {
-    events.emplace_back(TextDelta{unsent(parser_.content(), sent_text_)});
-  }
+  const auto add_text = [&](size_t end) {
+    if (end == sent_text_) return;
+    events.emplace_back(TextDelta{parser_.content().substr(sent_text_, end - sent_text_)});
+    sent_text_ = end;
+  };
   const std::vector<ToolCall>& calls = parser_.calls();
   const auto add_arguments = [&](size_t index) {
     std::string more = unsent(calls[index].arguments, sent_arguments_);
@@ -50,10 +52,12 @@ std::vector<ReplyEvent> ParsedReply::take_events() {
   };
   if (sent_calls_ > 0) add_arguments(sent_calls_ - 1);
   for (; sent_calls_ < calls.size(); ++sent_calls_) {
+    add_text(parser_.content_before(sent_calls_));
     events.emplace_back(CallStart{sent_calls_, new_call_id(sent_calls_), calls[sent_calls_].name});
     sent_arguments_ = 0;
     add_arguments(sent_calls_);
   }
+  add_text(parser_.content().size());
   return events;
 }
 

@@ -40,7 +40,7 @@ class ParsedReply {
   ParsedReply(const Service& service, const ReplySyntax& syntax);
 
   void catch_up(const Output& total);
-  // What is new since the last time.
+  // What is new since the last time, in the order in which the model wrote it.
   std::vector<ReplyEvent> take_events();
 
   const ReplyParser& parts() const { return parser_; }

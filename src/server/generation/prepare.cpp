@@ -14,7 +14,6 @@ constexpr int64_t kMaxPromptTokens = 1 << 24;
 constexpr int64_t kMaxPromptScores = 1 << 22;
 constexpr int64_t kMaxStopBytes = 1 << 20;
 constexpr int64_t kMaxBatchGrammarBytes = 64 * kMaxGrammarBytes;
-constexpr size_t kPromptTailTokens = 8;
 constexpr int64_t kCountedExcess = 1 << 16;  // Of a prompt that is too long, for the message.
 
 // What a sequence holds, here and in the engine and its scheduler.
@@ -60,7 +59,7 @@ class Preparer {
         options_(service.options),
         request_(request),
         request_bytes_(memory.bytes()),
-        result_{{}, request.stream, request.request_id, std::move(memory)} {}
+        result_{{}, request.stream, request.request_id, request.left_out, std::move(memory)} {}
 
   void add(Prompt& prompt) {
     const OutputSettings& output = *prompt.output;
@@ -120,7 +119,8 @@ class Preparer {
     const std::optional<Constraint>& constraint = prompt.output->constraint;
     if (auto* chat = std::get_if<Conversation>(&content)) {
       RenderedChat rendered = render_chat(service_, *chat, field);
-      prepared.tokens = encode(rendered.prompt, false, field);
+      prepared.tokens =
+          chat->tokens.empty() ? encode(rendered.prompt, false, field) : std::move(chat->tokens);
       prepared.text_options.shown_special_tokens = std::move(rendered.markers);
       prepared.syntax = std::move(rendered.syntax);
       const std::optional<Constraint> whole = with_calls(*chat, constraint);
@@ -169,10 +169,8 @@ class Preparer {
     if (options_.replies.reasoning_format == nullptr || !service_.tokenizer) {
       return ReasoningStart::kNever;
     }
-    const std::string tail =
-        service_.tokenizer->decode(prompt.last(std::min(prompt.size(), kPromptTailTokens)), false);
-    return reasoning_start_after(tail).value_or(required ? ReasoningStart::kInside
-                                                         : ReasoningStart::kNever);
+    return reasoning_start_after(tail_of(*service_.tokenizer, prompt))
+        .value_or(required ? ReasoningStart::kInside : ReasoningStart::kNever);
   }
 
   // Makes the answer, which follows any reasoning, keep to the constraint.
@@ -301,6 +299,17 @@ PreparedRequest prepare(const Service& service, GenerationRequest request, Memor
   Preparer preparer(service, request, std::move(memory));
   for (Prompt& prompt : request.prompts) preparer.add(prompt);
   return preparer.take();
+}
+
+int64_t count_prompt_tokens(const Service& service, Named<Prompt::Content> chat,
+                            MemoryClaim& memory) {
+  const RenderedChat rendered =
+      render_chat(service, std::get<Conversation>(chat.value), chat.field);
+  EncodeLimits limits;
+  limits.will_use = [&, held = memory.bytes()](int64_t bytes) {
+    memory.resize(held + bytes, "tokenising the prompt");
+  };
+  return std::ssize(service.tokenizer->encode(rendered.prompt, false, limits));
 }
 
 int64_t held_bytes(const Output& output) {

@@ -31,6 +31,7 @@ struct PreparedRequest {
   std::vector<SequenceRequest> sequences;
   bool stream = false;
   std::string request_id;
+  std::string left_out;
   MemoryClaim memory;       // Covers the first log-probabilities,
   int64_t fixed_bytes = 0;  // and this much that is there from the start.
 };
@@ -39,6 +40,10 @@ struct PreparedRequest {
 // price before it copies anything for a choice. Throws an Error that names the field. `memory`
 // covers `request` at first.
 PreparedRequest prepare(const Service& service, GenerationRequest request, MemoryClaim memory);
+
+// The tokens of a conversation's prompt, even if that is longer than the context.
+int64_t count_prompt_tokens(const Service& service, Named<Prompt::Content> chat,
+                            MemoryClaim& memory);
 
 // What holding an Output's tokens, text and scores takes.
 int64_t held_bytes(const Output& output);

@@ -6,6 +6,7 @@
 #include "server/service/expert_recorder.h"
 #include "server/service/metrics.h"
 #include "server/service/request_log.h"
+#include "server/service/response_store.h"
 
 namespace shoal::api {
 namespace {
@@ -16,6 +17,21 @@ int64_t longest_token(const std::optional<Tokenizer>& tokenizer) {
     longest = std::max(longest, std::ssize(tokenizer->token_bytes(id)));
   }
   return longest;
+}
+
+// Some templates gather all system messages at the head, some drop later ones, and some refuse.
+bool keeps_system_in_place(const ChatTemplate& chat_template) {
+  ChatInput input;
+  for (const char* role : {"system", "user", "assistant", "user", "system"}) {
+    input.messages.push_back(
+        {{"role", role}, {"content", fmt::format("@{}@", input.messages.size())}});
+  }
+  try {
+    const ChatPrompt prompt = chat_template.render(input);
+    return prompt.dropped.empty() && prompt.text.str().find("@4@") > prompt.text.str().find("@3@");
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 std::optional<GrammarCompiler> grammar_compiler(const ServiceOptions& options,
@@ -41,9 +57,11 @@ Service::Service(ServiceOptions settings, Engine& running, std::optional<Tokeniz
       memory(budget),
       tokenizer(std::move(text_model)),
       chat_template(std::move(chat)),
+      shows_late_instructions(chat_template && keeps_system_in_place(*chat_template)),
       grammars(grammar_compiler(options, tokenizer, budget)),
       longest_token_bytes(longest_token(tokenizer)),
       started_at(unix_seconds()),
+      responses(std::make_unique<ResponseStore>(budget)),
       metrics(options.monitoring.metrics ? std::make_unique<Metrics>(options) : nullptr),
       request_log(
           options.monitoring.request_log

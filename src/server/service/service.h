@@ -18,6 +18,7 @@ using http::Json;
 class ExpertRecorder;
 class Metrics;
 class RequestLog;
+class ResponseStore;
 
 enum class StreamStyle {
   kCumulative,      // Each /generate event repeats all that came before.
@@ -69,9 +70,11 @@ class Service {
   MemoryBudget& memory;
   const std::optional<Tokenizer> tokenizer;
   const std::optional<ChatTemplate> chat_template;
+  const bool shows_late_instructions;  // The template leaves a later system message in its place.
   const std::optional<GrammarCompiler> grammars;  // With a tokenizer.
   const int64_t longest_token_bytes;
   const int64_t started_at;  // Unix seconds.
+  const std::unique_ptr<ResponseStore> responses;
   // Each is null unless it was asked for.
   const std::unique_ptr<Metrics> metrics;
   const std::unique_ptr<const RequestLog> request_log;

@@ -31,7 +31,9 @@ void ReplyParser::read_answer(std::string_view text) {
     return;
   }
   scanner_.push(text);
-  while (call_parser_->step(scanner_, answer_)) {
+  for (bool more = true; more;) {
+    more = call_parser_->step(scanner_, answer_);
+    content_before_.resize(calls().size(), content().size());
   }
 }
 

@@ -29,6 +29,7 @@ class ReplyParser {
   bool reasoning_is_over() const { return splitter_.is_over(); }
   const std::string& content() const { return answer_.content.text(); }
   const std::vector<ToolCall>& calls() const { return answer_.calls; }
+  size_t content_before(size_t call) const { return content_before_[call]; }  // In bytes.
 
  private:
   void read_answer(std::string_view text);
@@ -38,6 +39,7 @@ class ReplyParser {
   Scanner scanner_;
   std::unique_ptr<CallParser> call_parser_;
   Answer answer_;
+  std::vector<size_t> content_before_;
 };
 
 }  // namespace shoal

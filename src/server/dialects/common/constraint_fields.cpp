@@ -90,19 +90,28 @@ std::optional<Pattern> pattern_in(const Field& field, std::string_view key) {
   return structural_pattern(Field(tag, field.name()));
 }
 
+void add_constraint(const Field& field, std::string_view key,
+                    std::optional<Constraint>& constraint) {
+  std::optional<Pattern> pattern = pattern_in(field, key);
+  if (!pattern) return;
+  if (constraint) {
+    throw field.error(fmt::format("cannot be used with {}; give one", constraint->field));
+  }
+  constraint = {std::move(*pattern), field.name()};
+}
+
 }  // namespace
 
 std::optional<Constraint> read_constraint(const Field& params) {
   std::optional<Constraint> constraint;
   for (const char* key : {"response_format", "json_schema", "regex", "ebnf", "structural_tag"}) {
-    std::optional<Pattern> pattern = pattern_in(params[key], key);
-    if (!pattern) continue;
-    if (constraint) {
-      throw params[key].error(fmt::format("cannot be used with {}; give one", constraint->field));
-    }
-    constraint = {std::move(*pattern), params[key].name()};
+    add_constraint(params[key], key, constraint);
   }
   return constraint;
+}
+
+void add_response_format(const Field& format, std::optional<Constraint>& constraint) {
+  add_constraint(format, "response_format", constraint);
 }
 
 }  // namespace shoal::api

@@ -22,13 +22,6 @@ class DataStreamWriter : public ReplyWriter {
     out.append_json(event);
     out.append("\n\n");
   }
-
-  // A stop's token id or text. Null for any other finish.
-  static Json matched_stop(const Finish& finish) {
-    if (finish.reason == Finish::Reason::kStopToken) return finish.token;
-    if (finish.reason == Finish::Reason::kStopText) return finish.text;
-    return nullptr;
-  }
 };
 
 }  // namespace shoal::api

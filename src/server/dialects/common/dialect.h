@@ -11,12 +11,12 @@ struct ParsedRequest {
   GenerationRequest generation;
   std::shared_ptr<ReplyWriter> writer;
   std::vector<http::LiveIds::Id> ids;  // Those that the client chose.
+  std::optional<MemoryClaim> memory;   // For what `generation` holds from elsewhere than the body.
 };
 
 // One API's way of asking for a generation.
 struct Dialect {
   ParsedRequest (*parse)(const Service& service, const Field& body);  // Throws an Error.
-  http::Piece (*refuse)(const Error& error, std::optional<int> status);
   int64_t body_copies;  // How many parsed copies of its body a request may hold at once.
 };
 

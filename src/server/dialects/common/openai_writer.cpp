@@ -1,5 +1,6 @@
 #include "server/dialects/common/openai_writer.h"
 
+#include "server/dialects/common/meta_info.h"
 #include "server/dialects/common/request_fields.h"
 
 namespace shoal::api {

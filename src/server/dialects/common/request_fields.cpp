@@ -166,8 +166,8 @@ std::vector<Field> split_prompts(const Field& prompts) {
   return is_batch(prompts) ? prompts.items(kMaxSequences) : std::vector{prompts};
 }
 
-std::shared_ptr<const OutputSettings> read_output(const Service& service, const Field& params,
-                                                  const SamplingFieldNames& names) {
+std::shared_ptr<OutputSettings> read_output(const Service& service, const Field& params,
+                                            const SamplingFieldNames& names) {
   if (const Field custom = params["custom_params"];
       custom && custom.json().contains("thinking_budget")) {
     throw custom["thinking_budget"].error("is not supported; only the whole output can be limited");
@@ -188,13 +188,23 @@ std::shared_ptr<const OutputSettings> read_output(const Service& service, const 
   output->choices = {params["n"].integer(1, kMaxChoices, 1), params["n"].name()};
 
   output->text.skip_special_tokens = params["skip_special_tokens"].flag(true);
-  output->text.stop = read_stops(service, params["stop"]);
+  output->text.stop = read_stops(service, params[names.stop]);
   output->text.stop_regex = read_stops(service, params["stop_regex"]);
   output->text.no_stop_trim = params["no_stop_trim"].flag(false);
-  output->stop_field = params["stop"].name();
+  output->stop_field = params[names.stop].name();
   output->stop_regex_field = params["stop_regex"].name();
   output->stream_interval =
       params["stream_interval"].integer(1, INT32_MAX, service.options.stream_interval);
+  return output;
+}
+
+std::shared_ptr<OutputSettings> read_agent_output(const Service& service, const Field& body,
+                                                  const char* max_tokens, const char* stop,
+                                                  std::initializer_list<Field> formats) {
+  std::shared_ptr<OutputSettings> output = read_output(
+      service, body, {max_tokens, "min_tokens", "seed", {}, service.options.chat_defaults, stop});
+  output->usual_max_tokens = std::exchange(output->max_tokens.value, {}).value_or(INT32_MAX);
+  for (const Field& format : formats) add_response_format(format, output->constraint);
   return output;
 }
 

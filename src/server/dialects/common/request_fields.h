@@ -15,6 +15,7 @@ struct SamplingFieldNames {
   const char* seed;
   std::optional<int64_t> usual_max_tokens;  // Unset: as many as fit.
   SamplingParams defaults;
+  const char* stop = "stop";
 };
 
 // Refuses the fields that the endpoint would not honour, and reads those of the whole request.
@@ -29,8 +30,14 @@ std::vector<TokenId> read_token_ids(const Service& service, const Field& list, i
 std::vector<Field> split_prompts(const Field& prompts);
 bool is_batch(const Field& prompts);
 
-std::shared_ptr<const OutputSettings> read_output(const Service& service, const Field& params,
-                                                  const SamplingFieldNames& names);
+std::shared_ptr<OutputSettings> read_output(const Service& service, const Field& params,
+                                            const SamplingFieldNames& names);
+
+// The same for an agent's API, where the output also ends at the end of the context. `formats` are
+// its places for a response_format.
+std::shared_ptr<OutputSettings> read_agent_output(const Service& service, const Field& body,
+                                                  const char* max_tokens, const char* stop,
+                                                  std::initializer_list<Field> formats);
 
 // A short string, such as an id.
 std::string read_label(const Field& field, const std::string& fallback);

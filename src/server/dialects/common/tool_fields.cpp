@@ -8,7 +8,6 @@
 namespace shoal::api {
 namespace {
 
-constexpr int64_t kMaxTools = 1024;
 constexpr size_t kMaxNameBytes = 256;
 
 // A tool that lists no parameters takes none.
@@ -47,26 +46,10 @@ void standardise_types(Json& schema) {
   }
 }
 
-// A format can write only names that hold none of its punctuation.
-void check_name(const Field& field) {
-  const std::string name = field.text();
-  const auto is_odd = [](unsigned char c) {
-    return c < ' ' || std::string_view("\"\\<>{}`").find(static_cast<char>(c)) != std::string::npos;
-  };
-  if (name.empty() || name.size() > kMaxNameBytes || trimmed(name) != name ||
-      std::ranges::any_of(name, is_odd)) {
-    throw field.must_be(
-        fmt::format("1 to {} bytes, without quotes, brackets or line breaks", kMaxNameBytes));
-  }
-}
-
 void allow(const Field& tool, ToolUse& use) {
   const Field name = tool["function"] ? tool["function"]["name"] : tool["name"];
   if (!name) throw tool.error("must give function.name");
-  if (std::ranges::count(use.tools, name.text(), &Tool::name) == 0) {
-    throw name.must_be("the name of one of the tools");
-  }
-  use.allowed.insert(name.text());
+  allow_tool(name, name.text(), use);
 }
 
 // Returns whether the model may call tools at all.
@@ -99,7 +82,7 @@ std::pair<std::vector<Tool>, Json> read_tools(const Field& tools) {
   Json declarations = Json::array();
   for (const Field& tool : tools.items(kMaxTools)) {
     const Field function = tool["function"];
-    check_name(function["name"]);
+    check_tool_name(function["name"]);
     Json& declared = declarations.emplace_back(tool.json())["function"];
     const Field parameters = function["parameters"];
     for (const char* other : {"input_schema", "inputSchema"}) {
@@ -119,7 +102,53 @@ ToolUse read_tool_use(const Service& service, const Field& body) {
   ToolUse use;
   std::tie(use.tools, use.declarations) = read_tools(body["tools"]);
   use.parallel = body["parallel_tool_calls"].flag(true);
-  if (!read_choice(body["tool_choice"], use) || use.tools.empty()) return {};
+  const bool may_call = read_choice(body["tool_choice"], use);
+  return settled(service, std::move(use), may_call);
+}
+
+// A format can write only names that hold none of its punctuation.
+void check_tool_name(const Field& field) {
+  const std::string name = field.text();
+  const auto is_odd = [](unsigned char c) {
+    return c < ' ' || std::string_view("\"\\<>{}`").find(static_cast<char>(c)) != std::string::npos;
+  };
+  if (name.empty() || name.size() > kMaxNameBytes || trimmed(name) != name ||
+      std::ranges::any_of(name, is_odd)) {
+    throw field.must_be(
+        fmt::format("1 to {} bytes, without quotes, brackets or line breaks", kMaxNameBytes));
+  }
+}
+
+Json add_tool(const ToolFields& tool, ToolUse& use) {
+  check_tool_name(tool.name);
+  if (std::ssize(use.tools) == kMaxTools) {
+    throw tool.name.error(fmt::format("is past the limit of {} tools", kMaxTools));
+  }
+  const std::string name = tool.name_prefix + tool.name.text();
+  if (has_tool(use, name)) throw tool.name.error("is the name of another tool too");
+  Json function{{"name", name}};
+  if (!tool.description.empty()) function["description"] = tool.description;
+  // Templates expect some.
+  function["parameters"] = tool.parameters
+                               ? tool.parameters.json()
+                               : Json{{"type", "object"}, {"properties", Json::object()}};
+  standardise_types(function["parameters"]);
+  use.tools.push_back(
+      {name, arguments_schema(tool.parameters), tool.parameters.name(), tool.strict});
+  return {{"type", "function"}, {"function", std::move(function)}};
+}
+
+bool has_tool(const ToolUse& use, const std::string& name) {
+  return std::ranges::count(use.tools, name, &Tool::name) > 0;
+}
+
+void allow_tool(const Field& from, const std::string& name, ToolUse& use) {
+  if (!has_tool(use, name)) throw from.must_be("the name of one of the tools");
+  use.allowed.insert(name);
+}
+
+ToolUse settled(const Service& service, ToolUse use, bool may_call) {
+  if (!may_call || use.tools.empty()) return {};
   use.format = service.options.replies.tool_format;
   // A grammar can force any model into a format, and this one needs no special tokens.
   if (use.format == nullptr && use.required) use.format = find_tool_format("qwen25");

@@ -7,10 +7,39 @@
 
 namespace shoal::api {
 
+inline constexpr int64_t kMaxTools = 1024;
+
 // Checks `tools`, and gives them with their types' usual nicknames, such as "str", corrected.
 std::pair<std::vector<Tool>, Json> read_tools(const Field& tools);
 
 // Reads tools, tool_choice and parallel_tool_calls.
 ToolUse read_tool_use(const Service& service, const Field& body);
+
+// The parts of those two, for an API that spells tools otherwise.
+
+struct ToolFields {
+  Field name;
+  std::string description;
+  Field parameters;
+  bool strict = false;
+  std::string name_prefix;
+};
+
+void check_tool_name(const Field& field);
+// Lets the model call it, and gives its declaration in the form that templates take.
+Json add_tool(const ToolFields& tool, ToolUse& use);
+bool has_tool(const ToolUse& use, const std::string& name);
+void allow_tool(const Field& from, const std::string& name, ToolUse& use);
+// What the model reads where a conversation gains a tool.
+inline std::string loaded_tool_text(const Json& declaration) {
+  return "This tool is now available: " + to_text(declaration["function"]);
+}
+inline Error hosted_tool_forced(const Field& choice) {
+  return choice.error(
+      "forces a hosted tool, and this server runs none; offer it as a function, or let the model "
+      "choose");
+}
+// Once its tools and its choice are known.
+ToolUse settled(const Service& service, ToolUse use, bool may_call);
 
 }  // namespace shoal::api

@@ -1,5 +1,5 @@
-// Every field of OpenAI's and SGLang 1.0's requests is read by its route, is refused here, or
-// cannot change a reply. docs/api.md lists those of the third kind.
+// Every field of OpenAI's, Anthropic's and SGLang 1.0's requests is read by its route, is refused
+// here, or cannot change a reply. docs/api.md lists those of the third kind.
 
 #include "server/dialects/common/unread_fields.h"
 
@@ -15,8 +15,12 @@ constexpr unsigned bit(Endpoint endpoint) { return 1U << static_cast<unsigned>(e
 constexpr unsigned kGenerate = bit(Endpoint::kGenerate);
 constexpr unsigned kCompletions = bit(Endpoint::kCompletions);
 constexpr unsigned kChat = bit(Endpoint::kChat);
+constexpr unsigned kMessages = bit(Endpoint::kMessages);
+constexpr unsigned kResponses = bit(Endpoint::kResponses);
 constexpr unsigned kOpenAi = kCompletions | kChat;
-constexpr unsigned kAll = kGenerate | kOpenAi;
+constexpr unsigned kAgents = kMessages | kResponses;
+constexpr unsigned kFlat = kOpenAi | kAgents;  // Their sampling fields are at the top level.
+constexpr unsigned kAll = kGenerate | kFlat;
 
 // Stands for `harmless` where even false, 0 or {} asks for something.
 constexpr std::string_view kOnlyNull = "null";
@@ -45,7 +49,7 @@ constexpr Refusal kRefusals[] = {
      kNotBuilt},
     {kAll, "image_data video_data audio_data audio encoder_handoff doc_split_options",
      "is not supported; only text is served"},
-    {kOpenAi, "modalities", "is not supported; only text is served", R"(["text"])"},
+    {kFlat, "modalities", "is not supported; only text is served", R"(["text"])"},
     {kAll,
      "return_hidden_states return_routed_experts return_indexer_topk return_entropy return_bytes "
      "return_sampling_mask return_flat_raw_sampling_mask return_flat_raw_top_logprobs "
@@ -53,15 +57,25 @@ constexpr Refusal kRefusals[] = {
      kNotBuilt},
     {kAll, "watermark", kNotBuilt, R"({"enabled":false})"},
     {kAll, "bidir_prefix_len", kNotBuilt, "-1"},
-    {kOpenAi, "web_search_options", kNotBuilt, kOnlyNull},
-    {kOpenAi, "verbosity", "is not supported; ask for it in a message", R"("medium")"},
-    {kOpenAi, "function_call", "is not supported; use tools and tool_choice", R"("none")"},
+    {kFlat, "web_search_options", kNotBuilt, kOnlyNull},
+    {kFlat, "verbosity", "is not supported; ask for it in a message", R"("medium")"},
+    {kFlat, "function_call", "is not supported; use tools and tool_choice", R"("none")"},
     {kAll, "max_thinking_tokens thinking_budget thinking_token_budget",
      "is not supported; only the whole output can be limited"},
-    {kChat, "thinking.budget_tokens reasoning.max_tokens",
+    {kChat | kResponses, "thinking.budget_tokens reasoning.max_tokens",
      "is not supported; only the whole output can be limited"},
     {kChat, "reasoning.exclude", "is not supported; pass over reasoning_content"},
-    {kOpenAi, "return_meta_info return_cached_tokens_details return_spec_tokens_details",
+    {kCompletions | kAgents, "return_meta_info",
+     "is not supported here; use /generate or /v1/chat/completions"},
+    {kAgents,
+     "logprobs top_logprobs return_logprob return_token_ids return_prompt_token_ids input_ids "
+     "functions continue_final_message",
+     "is not supported here; use /v1/chat/completions"},
+    {kAgents, "n", "is not supported here; use /v1/chat/completions", "1"},
+    {kMessages, "container compaction resumption thread", kNotBuilt},
+    {kResponses, "conversation", "is not supported; use previous_response_id"},
+    {kResponses, "prompt", "is not supported; send instructions and input"},
+    {kFlat, "return_cached_tokens_details return_spec_tokens_details",
      "is not supported; /generate gives meta_info"},
     {kOpenAi, "return_input_ids_in_sglext return_output_ids_in_sglext",
      "is not supported; use return_token_ids"},
@@ -78,17 +92,28 @@ constexpr Refusal kRefusals[] = {
     {kGenerate, "logprobs top_logprobs", "has no effect here; use return_logprob"},
     {kGenerate | kCompletions, "messages tools reasoning_effort chat_template_kwargs",
      "has no effect here; use /v1/chat/completions"},
-    {kOpenAi, "sampling_params", "has no effect here; put its fields at the top level"},
+    {kFlat, "sampling_params", "has no effect here; put its fields at the top level"},
     {kOpenAi, "max_new_tokens", "has no effect here; use max_tokens", kOnlyNull},
-    {kOpenAi, "min_new_tokens", "has no effect here; use min_tokens"},
-    {kOpenAi, "sampling_seed", "has no effect here; use seed", kOnlyNull},
+    {kFlat, "min_new_tokens", "has no effect here; use min_tokens"},
+    {kFlat, "sampling_seed", "has no effect here; use seed", kOnlyNull},
     {kOpenAi, "return_logprob top_logprobs_num", "has no effect here; use logprobs"},
-    {kOpenAi, "token_ids_logprob", "has no effect here; use /generate"},
+    {kFlat, "token_ids_logprob", "has no effect here; use /generate"},
     {kCompletions, "max_completion_tokens", "has no effect here; use max_tokens"},
     {kCompletions, "top_logprobs", "has no effect here; give the number as logprobs"},
-    {kOpenAi, "input_ids", "has no effect here; send ids as the prompt of /v1/completions"},
-    {kGenerate | kChat, "echo", "has no effect here; use /v1/completions"},
-    {kGenerate | kChat, "best_of", "is not supported; use n, and choose among the results", "1"},
+    {kCompletions, "input_ids", "has no effect here; send ids as the prompt"},
+    {kMessages, "max_completion_tokens max_output_tokens max_new_tokens",
+     "has no effect here; use max_tokens"},
+    {kMessages, "stop", "has no effect here; use stop_sequences"},
+    {kMessages, "parallel_tool_calls",
+     "has no effect here; use tool_choice.disable_parallel_tool_use", kOnlyTrue},
+    {kResponses, "max_tokens max_completion_tokens max_new_tokens",
+     "has no effect here; use max_output_tokens"},
+    {kResponses, "messages", "has no effect here; use input"},
+    {kResponses, "system", "has no effect here; use instructions"},
+    {kMessages, "instructions", "has no effect here; use system"},
+    {kAll & ~kResponses, "previous_response_id", "has no effect here; use /v1/responses"},
+    {kAll & ~kCompletions, "echo", "has no effect here; use /v1/completions"},
+    {kAll & ~kCompletions, "best_of", "is not supported; use n, and choose among the results", "1"},
 
     // vLLM's fields.
     {kAll, "guided_json guided_regex guided_choice guided_grammar structured_outputs",
@@ -97,7 +122,7 @@ constexpr Refusal kRefusals[] = {
     {kAll, "include_stop_str_in_output", "is not supported; use no_stop_trim"},
     {kAll, "use_beam_search truncate_prompt_tokens prompt_logprobs prompt_embeds logits_processors",
      kNotBuilt},
-    {kChat, "chat_template", "is not supported; start the server with --chat-template"},
+    {kChat | kAgents, "chat_template", "is not supported; start the server with --chat-template"},
     {kChat, "include_reasoning", "is not supported; pass over reasoning_content", kOnlyTrue},
 
     // Other APIs' names for what is served.
@@ -108,9 +133,9 @@ constexpr Refusal kRefusals[] = {
     {kAll, "repeat_penalty", "is not a field; did you mean repetition_penalty?", "1"},
     {kAll, "typical_p", kNotBuilt, "1"},
     {kAll, "do_sample", "is not a field; use a temperature of 0", kOnlyTrue},
-    {kAll, "stop_sequences", "is not a field; did you mean stop?"},
+    {kAll & ~kMessages, "stop_sequences", "is not a field; did you mean stop?"},
     {kAll, "grammar", "is not a field; did you mean ebnf?"},
-    {kOpenAi, "random_seed", "is not a field; did you mean seed?", kOnlyNull},
+    {kFlat, "random_seed", "is not a field; did you mean seed?", kOnlyNull},
     {kOpenAi, "max_output_tokens num_predict n_predict", "is not a field; use max_tokens", "-1"},
     {kOpenAi, "format", "is not a field; use response_format"},
     {kChat, "system instructions", "is not a field; send a message with the role system"}};
@@ -122,7 +147,8 @@ constexpr std::string_view kOftenMisspelt =
     "skip_special_tokens stream stream_options response_format json_schema structural_tag tools "
     "tool_choice parallel_tool_calls logprobs top_logprobs reasoning_effort chat_template_kwargs "
     "continue_final_message add_generation_prompt separate_reasoning stream_reasoning "
-    "sampling_params return_logprob top_logprobs_num logprob_start_len cache_salt";
+    "sampling_params return_logprob top_logprobs_num logprob_start_len cache_salt "
+    "stop_sequences max_output_tokens previous_response_id instructions output_config";
 
 auto words(std::string_view text, char separator) {
   return std::views::split(text, separator) | std::views::transform([](auto word) {

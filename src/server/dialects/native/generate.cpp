@@ -118,6 +118,6 @@ ParsedRequest parse_generate(const Service& service, const Field& body) {
 
 }  // namespace
 
-const Dialect kNative{parse_generate, error_piece, 4};
+const Dialect kNative{parse_generate, 4};
 
 }  // namespace shoal::api

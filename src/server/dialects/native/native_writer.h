@@ -1,6 +1,7 @@
 #pragma once
 
 #include "server/dialects/common/data_stream_writer.h"
+#include "server/dialects/common/meta_info.h"
 
 namespace shoal::api {
 
@@ -13,16 +14,10 @@ class NativeWriter final : public DataStreamWriter {
 
  private:
   Json result(const Choice& choice, const Sent& skipped, size_t skipped_ids, LazyJson& out) const;
-  Json finish_reason(const Output& output) const;
-  // `unscored` is a first token that has no position before it in the range asked for.
-  void add_scores(Json& meta, const std::string& side, std::span<const PositionScores> scores,
-                  const LogprobParams& params, std::optional<TokenId> unscored,
-                  LazyJson& out) const;
-  Json entry(TokenId token, Json logprob) const;
 
   const ServiceOptions& options_;
+  MetaInfo meta_info_;
   bool as_list_;
-  const Tokenizer* names_;  // Gives the text of tokens in log-probabilities, if that was asked for.
   bool with_prompt_ids_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "server/dialects/common/request_fields.h"
+#include "server/dialects/common/template_variables.h"
 #include "server/dialects/common/tool_fields.h"
 #include "server/dialects/openai_chat/chat_writer.h"
 #include "server/dialects/openai_chat/conversation_fields.h"
@@ -40,7 +41,16 @@ ParsedRequest parse_chat(const Service& service, const Field& body) {
   Prompt& prompt = parsed.generation.prompts.emplace_back();
   prompt.content.field = "messages";
   Conversation& chat = prompt.content.value.emplace<Conversation>();
-  chat.input = read_conversation(body);
+  if (const Field ids = body["input_ids"]) {
+    prompt.content.field = ids.name();
+    chat.tokens = read_token_ids(service, ids, INT64_MAX);
+    if (chat.tokens.empty()) throw ids.must_be("a list of one or more token ids");
+  }
+  if (chat.tokens.empty() || body["messages"].is_set()) {
+    chat.input = read_conversation(body);
+  } else {
+    chat.input.variables = read_template_variables(body);
+  }
   chat.tools = read_all_tools(service, body, chat.input);
   chat.separate_reasoning = body["separate_reasoning"].flag(true);
   chat.stream_reasoning = body["stream_reasoning"].flag(true);
@@ -63,6 +73,6 @@ ParsedRequest parse_chat(const Service& service, const Field& body) {
 
 }  // namespace
 
-const Dialect kOpenAiChat{parse_chat, error_piece, 8};
+const Dialect kOpenAiChat{parse_chat, 8};
 
 }  // namespace shoal::api

@@ -22,6 +22,16 @@ Json delta_of(const ArgumentsDelta& event) {
 
 }  // namespace
 
+ChatWriter::ChatWriter(const Service& service, const Field& body)
+    : OpenAiWriter(
+          service, body,
+          {"chat.completion", "chat.completion.chunk", "chatcmpl-", "response_token_ids"}) {
+  const Field wanted = body["return_meta_info"];
+  if (!wanted.flag(false)) return;
+  if (body["stream"].flag(false)) throw wanted.error("needs a whole reply; leave out stream");
+  meta_info_.emplace(service, body);
+}
+
 Json ChatWriter::whole_choice(const Choice& choice, LazyJson& out) {
   const ReplyParser& reply = choice.parsed->parts();
   Json calls;
@@ -31,12 +41,14 @@ Json ChatWriter::whole_choice(const Choice& choice, LazyJson& out) {
         call_entry({index, choice.parsed->new_call_id(index), call.name}, call.arguments));
   }
   const bool only_calls = reply.content().empty() && !calls.empty();
-  return {{"message",
-           {{"role", "assistant"},
-            {"content", only_calls ? Json() : Json(reply.content())},
-            {"reasoning_content", reply.reasoning().empty() ? Json() : Json(reply.reasoning())},
-            {"tool_calls", std::move(calls)}}},
-          {"logprobs", logprobs(choice, {}, out)}};
+  Json keys{{"message",
+             {{"role", "assistant"},
+              {"content", only_calls ? Json() : Json(reply.content())},
+              {"reasoning_content", reply.reasoning().empty() ? Json() : Json(reply.reasoning())},
+              {"tool_calls", std::move(calls)}}},
+            {"logprobs", logprobs(choice, {}, out)}};
+  if (meta_info_) keys["meta_info"] = meta_info_->of(choice, {}, out);
+  return keys;
 }
 
 std::vector<Json> ChatWriter::chunk_choices(Choice& choice, const Sent& sent, LazyJson& out) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "server/dialects/common/meta_info.h"
 #include "server/dialects/common/openai_writer.h"
 
 namespace shoal::api {
@@ -7,10 +8,7 @@ namespace shoal::api {
 // Writes a chat's reply as messages or as deltas.
 class ChatWriter final : public OpenAiWriter {
  public:
-  ChatWriter(const Service& service, const Field& body)
-      : OpenAiWriter(
-            service, body,
-            {"chat.completion", "chat.completion.chunk", "chatcmpl-", "response_token_ids"}) {}
+  ChatWriter(const Service& service, const Field& body);
 
  private:
   Json whole_choice(const Choice& choice, LazyJson& out) override;
@@ -18,6 +16,8 @@ class ChatWriter final : public OpenAiWriter {
 
   Json logprob_entry(const TokenLogprob& scored) const;
   Json logprobs(const Choice& choice, const Sent& sent, LazyJson& out) const;
+
+  std::optional<MetaInfo> meta_info_;
 };
 
 }  // namespace shoal::api

@@ -4,21 +4,15 @@
 
 #include "base/ascii.h"
 #include "base/trim.h"
+#include "server/dialects/common/template_variables.h"
+#include "server/dialects/common/transcript.h"
 
 namespace shoal::api {
 namespace {
 
-constexpr int64_t kMaxMessages = 65536;
-constexpr int64_t kMaxParts = 4096;
-constexpr int64_t kMaxCalls = 4096;
-
 // Templates test for keys such as tool_calls by presence, and clients send them empty.
 bool is_nothing(const Json& value) {
   return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
-}
-
-void append_part(std::string& text, const char* separator, const std::string& part) {
-  if (!part.empty()) text += (text.empty() ? "" : separator) + part;
 }
 
 // Templates of text models expect a string. `reasoning` is null where none may be.
@@ -59,7 +53,7 @@ Json read_function(const Field& function) {
 Json read_calls(const Field& message) {
   Json calls = Json::array();
   if (const Field list = message["tool_calls"]; list && !is_nothing(list.json())) {
-    for (const Field& call : list.items(kMaxCalls)) {
+    for (const Field& call : list.items(kMaxParts)) {
       Json function = read_function(call["function"]);
       Json& clean = calls.emplace_back(call.json());
       clean["function"] = std::move(function);
@@ -114,67 +108,6 @@ Json read_message(const Field& message) {
   return clean;
 }
 
-// Null if the request names none.
-Json read_effort(const Field& body, const Field& thinking) {
-  constexpr std::array kEfforts{"none", "minimal", "low",   "medium",
-                                "high", "xhigh",   "ultra", "max"};
-  for (const Field& effort : {thinking["effort"], body["reasoning"]["effort"],
-                              body["reasoning"]["reasoning_effort"], body["reasoning_effort"]}) {
-    if (!effort || is_nothing(effort.json())) continue;
-    if (effort.json().is_number()) return effort.number(0, 1);
-    std::string name = lower_case(effort.text());
-    if (name == "off") return "none";
-    if (std::ranges::count(kEfforts, name) > 0) return name;
-    throw effort.must_be("none, minimal, low, medium, high, xhigh, ultra, max or a number");
-  }
-  return nullptr;
-}
-
-// What the request's own fields say, in SGLang's order of precedence.
-std::optional<bool> read_thinking(const Field& body, const Field& thinking, const Json& effort) {
-  if (const Field type = thinking["type"]) {
-    if (type.text() == "enabled" || type.text() == "adaptive") return true;
-    if (type.text() == "disabled") return false;
-    throw type.must_be("enabled, adaptive or disabled");
-  }
-  if (!effort.is_null()) return effort != "none";
-  for (const Field& enabled : {body["reasoning"]["enabled"], body["reasoning"]["enable"]}) {
-    if (enabled) return enabled.flag(false);
-  }
-  if (thinking) return true;
-  for (const char* name : kThinkingVariables) {
-    if (body[name]) return body[name].flag(false);
-  }
-  return std::nullopt;
-}
-
-Json read_variables(const Field& body) {
-  const Field given = body["chat_template_kwargs"];
-  for (const char* name : {"messages", "tools", "continue_final_message"}) {
-    if (given[name].is_set())
-      throw given[name].error("has no effect here; put it at the top level");
-  }
-  if (const Field source = given["chat_template"]) {
-    throw source.error("is not supported; start the server with --chat-template");
-  }
-  Json variables = given.keys().empty() ? Json::object() : given.json();
-  if (body["documents"].is_set()) variables.emplace("documents", Json(body["documents"].json()));
-
-  const Json absent;
-  const bool is_switch = body["thinking"] && body["thinking"].json().is_boolean();
-  const Field settings = is_switch ? Field(absent) : body["thinking"];
-  const Json effort = read_effort(body, settings);
-  if (!effort.is_null()) variables.emplace("reasoning_effort", Json(effort));
-  std::optional<bool> thinking = read_thinking(body, settings, effort);
-  for (const char* name : kThinkingVariables) {
-    if (given[name] && given[name].json().is_boolean()) thinking = given[name].flag(false);
-  }
-  for (const char* name : kThinkingVariables) {
-    if (thinking && !given[name]) variables[name] = *thinking;
-  }
-  return variables;
-}
-
 }  // namespace
 
 ChatInput read_conversation(const Field& body) {
@@ -183,7 +116,7 @@ ChatInput read_conversation(const Field& body) {
   const std::vector<Field> messages = list.items(kMaxMessages);
   ChatInput input;
   for (const Field& message : messages) input.messages.push_back(read_message(message));
-  input.variables = read_variables(body);
+  input.variables = read_template_variables(body);
   input.add_generation_prompt = body["add_generation_prompt"].flag(true);
   // DeepSeek's API and Moonshot's ask for this in the message.
   const bool continues = body["continue_final_message"].flag(false) ||

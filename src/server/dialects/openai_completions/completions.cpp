@@ -130,6 +130,6 @@ ParsedRequest parse_completions(const Service& service, const Field& body) {
 
 }  // namespace
 
-const Dialect kOpenAiCompletions{parse_completions, error_piece, 4};
+const Dialect kOpenAiCompletions{parse_completions, 4};
 
 }  // namespace shoal::api

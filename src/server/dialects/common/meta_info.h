@@ -1,0 +1,33 @@
+#pragma once
+
+#include "server/dialects/common/dialect.h"
+
+namespace shoal::api {
+
+// A stop's token id or text. Null for any other finish.
+inline Json matched_stop(const Finish& finish) {
+  if (finish.reason == Finish::Reason::kStopToken) return finish.token;
+  if (finish.reason == Finish::Reason::kStopText) return finish.text;
+  return nullptr;
+}
+
+// Writes SGLang's `meta_info`: a choice's counts, finish and log-probabilities.
+class MetaInfo {
+ public:
+  MetaInfo(const Service& service, const Field& body);
+
+  Json of(const Choice& choice, const Sent& skipped, LazyJson& out) const;
+
+ private:
+  Json finish_reason(const Output& output) const;
+  // `unscored` is a first token that has no position before it in the range asked for.
+  void add_scores(Json& meta, const std::string& side, std::span<const PositionScores> scores,
+                  const LogprobParams& params, std::optional<TokenId> unscored,
+                  LazyJson& out) const;
+  Json entry(TokenId token, Json logprob) const;
+
+  const ServiceOptions& options_;
+  const Tokenizer* names_;  // Gives the text of tokens in log-probabilities, if that was asked for.
+};
+
+}  // namespace shoal::api
