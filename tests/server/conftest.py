@@ -32,3 +32,11 @@ def scripted(tmp_path_factory):
             return server
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    from agent_apis import agent_server
+
+    with agent_server(tmp_path_factory.mktemp("agent")) as server:
+        yield server

@@ -78,12 +78,12 @@ def write_tokenizer(folder, **settings):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def scripted_server(folder, *flags, **options):
-    config = {"model_type": "llama", "vocab_size": VOCAB, "max_position_embeddings": 4096}
+def scripted_server(folder, *flags, template=TEMPLATE, positions=4096, **options):
+    config = {"model_type": "llama", "vocab_size": VOCAB, "max_position_embeddings": positions}
     config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1}
     config |= {"num_attention_heads": 1, "rope_theta": THETA, "tie_word_embeddings": False}
     write_config(folder, config | {"eos_token_id": TOKENIZER.token_to_id(EOS)})
-    write_tokenizer(folder, chat_template=TEMPLATE)
+    write_tokenizer(folder, chat_template=template)
     save_file(weights(), folder / "model.safetensors")
     flags = ["--cpu-threads", 1, "--allow-special-tokens", *flags]  # Cues hold them.
     return Server(folder, *flags, **options)

@@ -16,7 +16,7 @@ class Broadcast final : public http::Reply {
       call.server = lease.spec().url;
       answers_.push_back({{"url", call.server.text()}});
       calls_.emplace_back(std::in_place, std::move(lease), context.network.start(call, wake),
-                          context.memory, true);
+                          context.memory, http::ErrorForm::kOpenAi, true);
     }
   }
 

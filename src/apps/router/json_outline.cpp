@@ -106,4 +106,16 @@ size_t count_items(std::string_view list) {
   return items;
 }
 
+std::string long_strings(std::string_view json, size_t shortest, size_t most) {
+  std::string joined;
+  for (size_t open = json.find('"'); open != kNone && joined.size() < most;) {
+    const size_t close = closing_quote(json, open);
+    if (close == kNone) break;
+    if (close - open > shortest)
+      joined += json.substr(open + 1, std::min(close - open - 1, most - joined.size()));
+    open = json.find('"', close + 1);
+  }
+  return joined;
+}
+
 }  // namespace shoal::router

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -32,5 +33,7 @@ class JsonOutline {
 std::vector<std::string_view> items_of(std::string_view list);
 // How many items the text of a list has.
 size_t count_items(std::string_view list);
+// The text of each string that has at least `shortest` bytes, joined, up to `most` bytes.
+std::string long_strings(std::string_view json, size_t shortest, size_t most);
 
 }  // namespace shoal::router

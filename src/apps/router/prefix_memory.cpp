@@ -25,7 +25,7 @@ std::vector<PromptBlock> blocks_of(std::string_view prompt) {
   uint64_t chain = 0;
   for (int64_t first = 0;; first += blocks.back().bytes) {
     const int64_t bytes = std::max(kSmallestBlockBytes, first / kPrefixToBlockRatio);
-    if (first + bytes > std::min(std::ssize(prompt), kMiB)) return blocks;
+    if (first + bytes > std::min(std::ssize(prompt), kMostComparedBytes)) return blocks;
     chain = mix_bits(chain ^ boost::hash_value(prompt.substr(first, bytes)));
     blocks.push_back({chain, bytes});
   }

@@ -14,6 +14,8 @@ struct PromptBlock {
   int64_t bytes = 0;
 };
 
+inline constexpr int64_t kMostComparedBytes = 1 << 20;
+
 // The whole blocks of the prompt's first MiB. Each is a 64th of what precedes it, and at least 128
 // bytes, so a long prompt has a few hundred and a match falls short by under 2%.
 std::vector<PromptBlock> blocks_of(std::string_view prompt);

@@ -16,27 +16,31 @@ using Clock = std::chrono::steady_clock;
 
 class Relay final : public http::Reply {
  public:
-  Relay(RouterContext& context, const http::Request& request, std::optional<JsonOutline> outline,
-        std::string_view route, std::vector<Role> roles, http::Wake wake)
+  Relay(RouterContext& context, const http::Request& request, Journey journey, http::Wake wake)
       : context_(context),
-        route_(route),
-        roles_(std::move(roles)),
+        route_(journey.route),
+        roles_(std::move(journey.roles)),
+        answerer_(journey.answerer),
+        form_(http::error_form_of(request.path)),
         wake_(std::move(wake)),
         call_(call_like(request, context.options)),
-        outline_(std::move(outline)),
+        outline_(std::move(journey.outline)),
+        conversation_(std::move(journey.context)),
         memory_(context.memory) {
-    if (outline_) prompt_ = blocks_of(prompt_of(*outline_));
+    if (outline_)
+      prompt_ =
+          conversation_.empty() ? prompt_blocks(request.path, *outline_) : blocks_of(conversation_);
     if (++context_.relays > context_.options.most_requests) {
       const Error full = failure(
           fmt::format("the router has {} requests open, its limit", context_.options.most_requests),
           "try again later, or raise --max-concurrent-requests");
-      verdict_ = http::error_piece(full, 429);
+      verdict_ = error_piece(form_, full, 429);
       return;
     }
     try {
       attempt();
     } catch (const Error& error) {
-      verdict_ = http::error_piece(error);
+      verdict_ = error_piece(form_, error);
     }
   }
 
@@ -52,7 +56,7 @@ class Relay final : public http::Reply {
         piece = advance();
       } catch (const Error& error) {  // There is no room for the prompt's scores.
         hang_up();
-        verdict_ = http::error_piece(error);
+        verdict_ = error_piece(form_, error);
         break;
       }
       const UpstreamCall* failed = failed_call();
@@ -65,10 +69,13 @@ class Relay final : public http::Reply {
       context_.metrics.count_response(route_, piece->status, Clock::now() - arrived_);
       is_stream_ = is_stream(*piece);
       outline_.reset();
+      std::string().swap(conversation_);
       memory_.try_resize(0);
       call_.body.reset();
     }
     if (is_stream_) note_any_error(piece->bytes);
+    if (is_stream_ && form_ == http::ErrorForm::kResponses)
+      events_ += std::ssize(http::event_data(piece->bytes));
     if (piece->last) {
       has_ended_ = true;
       if (generates_) judge_workers(*piece);
@@ -96,8 +103,10 @@ class Relay final : public http::Reply {
     workers.reserve(roles_.size());
     for (const Role role : roles_) context_.pool.require(role);
     for (const Role role : roles_) {
-      workers.push_back(
-          leases.emplace_back(context_.pool.lease(role, prompt_, grudges_, wake_)).id());
+      leases.push_back(answerer_ && role == roles_.back()
+                           ? context_.pool.lease(*answerer_, wake_)
+                           : context_.pool.lease(role, prompt_, grudges_, wake_));
+      workers.push_back(leases.back().id());
     }
     if (std::ranges::count(tried_, workers) > 0) return false;
     tried_.push_back(workers);
@@ -107,13 +116,20 @@ class Relay final : public http::Reply {
       lease.note_request();
       call.server = lease.spec().url;
       upstream.emplace(std::move(lease), context_.network.start(call, wake_), context_.memory,
-                       scores_.has_value());
+                       form_, scores_.has_value());
     };
     if (disaggregated) {
-      memory_.resize(std::ssize(*call_.body), "a copy of the request body");
-      call.body = std::make_shared<std::string>(with_bootstrap(*outline_, leases.front().spec()));
+      const int64_t copies = conversation_.empty() ? 1 : 2;
+      memory_.resize(copies * (std::ssize(*call_.body) + std::ssize(conversation_)),
+                     "a copy of the request body");
+      const auto body =
+          std::make_shared<std::string>(with_bootstrap(*outline_, leases.front().spec()));
+      call.body = conversation_.empty()
+                      ? body
+                      : std::make_shared<std::string>(with_context(*body, conversation_));
       if (wants_logprobs(*outline_)) scores_.emplace(context_.memory);
       start(prefill_, leases.front());
+      call.body = body;
     }
     start(answer_, leases.back());
     return true;
@@ -177,8 +193,7 @@ class Relay final : public http::Reply {
     if (has_begun_) {
       context_.metrics.count_broken_stream();
       if (!is_stream_) throw failure(upstream_error.reply.problem);
-      upstream_error.reply.bytes =
-          http::event_of(upstream_error.reply.bytes) + http::event_of(http::kLastEvent);
+      upstream_error.reply.bytes = error_events(form_, upstream_error.reply.bytes, events_);
     } else if (upstream_error.worth_retrying && retry()) {
       return;
     }
@@ -233,12 +248,15 @@ class Relay final : public http::Reply {
   RouterContext& context_;
   std::string_view route_;
   std::vector<Role> roles_;
+  std::optional<WorkerId> answerer_;
+  http::ErrorForm form_;
   http::Wake wake_;
   Clock::time_point arrived_ = Clock::now();
 
   // Kept for another attempt, until the reply has begun.
   http::Call call_;
   std::optional<JsonOutline> outline_;  // Points into the call's body.
+  std::string conversation_;
   MemoryClaim memory_;
   std::vector<PromptBlock> prompt_;
   std::vector<std::vector<WorkerId>> tried_;
@@ -252,6 +270,7 @@ class Relay final : public http::Reply {
   std::optional<http::Piece> held_;
   std::optional<http::Piece> verdict_;  // The last piece, when it is not the answering worker's.
   bool generates_ = std::ranges::count(kEndpointPaths, route_) > 0;
+  int64_t events_ = 0;  // Relayed so far, in a stream that numbers them.
   bool is_stream_ = false;
   bool has_begun_ = false;
   bool has_ended_ = false;
@@ -259,11 +278,9 @@ class Relay final : public http::Reply {
 
 }  // namespace
 
-ReplyPtr relay(RouterContext& context, const http::Request& request,
-               std::optional<JsonOutline> outline, std::string_view route, std::vector<Role> roles,
+ReplyPtr relay(RouterContext& context, const http::Request& request, Journey journey,
                http::Wake wake) {
-  return std::make_unique<Relay>(context, request, std::move(outline), route, std::move(roles),
-                                 std::move(wake));
+  return std::make_unique<Relay>(context, request, std::move(journey), std::move(wake));
 }
 
 }  // namespace shoal::router

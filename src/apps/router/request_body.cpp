@@ -6,11 +6,13 @@
 
 #include "base/trim.h"
 #include "net/http/json_reply.h"
+#include "request/endpoints.h"
 
 namespace shoal::router {
 namespace {
 
 constexpr size_t kMostPrompts = 1 << 16;
+constexpr size_t kShortestProse = 24;  // Longer than any key or type.
 
 // Nothing for one prompt, which may itself be a list of token ids.
 std::optional<size_t> batch_size(const JsonOutline& body) {
@@ -30,9 +32,13 @@ uint64_t new_room() {
 
 }  // namespace
 
-std::string_view prompt_of(const JsonOutline& body) {
-  for (const char* key : {"text", "input_ids", "messages", "prompt"}) {
-    if (!body[key].empty()) return body[key].substr(1);
+std::vector<PromptBlock> prompt_blocks(std::string_view path, const JsonOutline& body) {
+  // Its agents move cache_control and respell blocks from turn to turn, so only the prose counts.
+  if (path.starts_with(path_of(Endpoint::kMessages))) {
+    return blocks_of(long_strings(body["messages"], kShortestProse, kMostComparedBytes));
+  }
+  for (const char* key : {"input", "text", "input_ids", "messages", "prompt"}) {
+    if (!body[key].empty()) return blocks_of(body[key].substr(1));
   }
   return {};
 }
@@ -77,10 +83,16 @@ std::string with_bootstrap(const JsonOutline& body, const WorkerSpec& prefill) {
   std::string text = "{";
   text.reserve(body.text().size() + added.size());  // A long prompt is copied once.
   for (const auto& [key, value] : body.members()) {
-    if (key == "bootstrap_host" || key == "bootstrap_port" || key == "bootstrap_room") continue;
+    if (key == "bootstrap_host" || key == "bootstrap_port" || key == "bootstrap_room" ||
+        key == kContextField)
+      continue;
     text.append("\"").append(key).append("\":").append(value).append(",");
   }
   return std::move(text) + added;
+}
+
+std::string with_context(std::string_view body, std::string_view context) {
+  return fmt::format(R"({{"{}":{},{})", kContextField, context, body.substr(1));
 }
 
 }  // namespace shoal::router

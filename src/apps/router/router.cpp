@@ -5,8 +5,9 @@
 #include "apps/router/broadcast.h"
 #include "apps/router/relay.h"
 #include "apps/router/request_body.h"
+#include "apps/router/stored_responses.h"
 #include "apps/router/worker_routes.h"
-#include "net/http/json_reply.h"
+#include "net/http/error_forms.h"
 #include "request/endpoints.h"
 
 namespace shoal::router {
@@ -50,6 +51,7 @@ constexpr Route kRoutes[] = {
     {"/abort_request", Way::kEveryWorker, Access::kAdmin},
     {"/health", Way::kReadiness, Access::kAnyone},
     {"/health_generate", Way::kReadiness, Access::kAnyone},
+    {"/ready", Way::kReadiness, Access::kAnyone},
     {"/readiness", Way::kReadiness, Access::kAnyone},
     {"/liveness", Way::kLiveness, Access::kAnyone},
     {"/metrics", Way::kMetrics, Access::kAnyone},
@@ -100,7 +102,7 @@ ReplyPtr Router::handle(const http::Request& request, http::Wake wake) {
   try {
     return dispatch(request, std::move(wake));
   } catch (const Error& error) {
-    return ready(http::error_piece(error));
+    return ready(error_piece(http::error_form_of(request.path), error));
   }
 }
 
@@ -109,8 +111,8 @@ Access Router::access(const http::Request& head) const {
   return route != nullptr ? route->access : Access::kUser;
 }
 
-http::Piece Router::refuse(const http::Request& /*head*/, const Error& error, int status) {
-  return http::error_piece(error, status);
+http::Piece Router::refuse(const http::Request& head, const Error& error, int status) {
+  return error_piece(http::error_form_of(head.path), error, status);
 }
 
 void Router::require_open() const {
@@ -130,18 +132,21 @@ ReplyPtr Router::dispatch(const http::Request& request, http::Wake wake) {
   }
   const std::vector<Role> roles = context_.options.roles();
   switch (route->way) {
-    case Way::kGenerate: {
+    case Way::kGenerate:
+    case Way::kAnyWorker: {
       require_open();
-      std::optional<JsonOutline> outline = JsonOutline::of(*request.body);
-      const auto ids = outline ? ids_of(*outline) : std::vector<http::LiveIds::Id>();
+      const bool generates = route->way == Way::kGenerate;
+      Journey journey{route->path, generates ? roles : std::vector{roles.back()},
+                      JsonOutline::of(*request.body)};
+      const auto ids = generates && journey.outline ? ids_of(*journey.outline)
+                                                    : std::vector<http::LiveIds::Id>();
+      const std::optional<std::string> stored = stored_response_of(request, journey.outline);
       return live_ids_.hold_while(ids, [&] {
-        return relay(context_, request, std::move(outline), route->path, roles, std::move(wake));
+        return stored
+                   ? relay_to_store(context_, request, *stored, std::move(journey), std::move(wake))
+                   : relay(context_, request, std::move(journey), std::move(wake));
       });
     }
-    case Way::kAnyWorker:
-      require_open();
-      return relay(context_, request, JsonOutline::of(*request.body), route->path, {roles.back()},
-                   std::move(wake));
     case Way::kEveryWorker:
       if (route->path == "/flush_cache") context_.pool.forget_prefixes();
       return broadcast(context_, request, wake);

@@ -19,7 +19,10 @@ std::optional<int> error_status(std::string_view data) {
   if (!event || (*event)["error"].empty()) return std::nullopt;
   const std::optional<JsonOutline> error = JsonOutline::of((*event)["error"]);
   const std::string_view code = error ? (*error)["code"] : "";
-  int status = 0;
+  const std::string_view type = error ? (*error)["type"] : "";
+  int status = type.size() > 2
+                   ? http::status_of_anthropic_error(type.substr(1, type.size() - 2)).value_or(0)
+                   : 0;
   std::from_chars(code.begin(), code.end(), status);
   return status >= 400 && status < 600 ? status : 400;  // SGLang gives a bad request no code.
 }
@@ -83,7 +86,7 @@ std::optional<http::Piece> UpstreamCall::next_unit() {
       broke(error, 502, error.stage() == Stage::kConnecting);
     }
   } catch (const Error& error) {
-    error_ = UpstreamError{http::error_piece(error)};
+    error_ = UpstreamError{error_piece(form_, error)};
   }
   return std::nullopt;
 }
@@ -100,7 +103,7 @@ void UpstreamCall::refused(http::Piece reply) {
 
 void UpstreamCall::broke(const Error& error, int status, bool unreachable) {
   lease_.note_failure(error.what(), unreachable);
-  error_ = UpstreamError{http::error_piece(error, status), true, !unreachable};
+  error_ = UpstreamError{error_piece(form_, error, status), true, !unreachable};
 }
 
 http::Call call_like(const http::Request& request, const Options& options) {

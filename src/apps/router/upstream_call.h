@@ -2,6 +2,7 @@
 
 #include "apps/router/worker_pool.h"
 #include "base/memory_budget.h"
+#include "net/http/error_forms.h"
 #include "net/http/events.h"
 
 namespace shoal::router {
@@ -18,10 +19,11 @@ struct UpstreamError {
 class UpstreamCall {
  public:
   UpstreamCall(WorkerPool::Lease lease, http::Exchange exchange, MemoryBudget& memory,
-               bool needed_whole)
+               http::ErrorForm form, bool needed_whole)
       : lease_(std::move(lease)),
         exchange_(std::move(exchange)),
         memory_(memory),
+        form_(form),
         needed_whole_(needed_whole) {}
 
   WorkerId worker() const { return lease_.id(); }
@@ -40,6 +42,7 @@ class UpstreamCall {
   WorkerPool::Lease lease_;
   http::Exchange exchange_;
   MemoryClaim memory_;
+  http::ErrorForm form_;  // Of the errors that the router itself finds.
   bool needed_whole_;
   std::string whole_;
   http::EventBuffer events_;

@@ -33,7 +33,8 @@ struct WorkerPool::Worker {
   PrefixMemory prefixes;
   std::list<http::Wake> leases;
   int64_t last_chosen = 0;
-  std::string trouble;  // Why its last check failed.
+  std::string store_tag;  // The latest seen.
+  std::string trouble;    // Why its last check failed.
   bool has_served = false;
   int64_t passed_checks = 0;  // These three count a current run.
   int64_t failed_checks = 0;
@@ -184,6 +185,29 @@ WorkerPool::Lease WorkerPool::lease(Role role, std::span<const PromptBlock> prom
   chosen->last_chosen = ++choices_;
   chosen->prefixes.remember(prompt);
   return {*this, chosen, std::move(wake)};
+}
+
+WorkerPool::Lease WorkerPool::lease(WorkerId id, http::Wake wake) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = workers_.find(id);
+  if (found == workers_.end() || !found->second->status.healthy) {
+    throw Error(ErrorKind::kUnavailable, "the worker that stores that response is not healthy",
+                "try again soon, or send the whole conversation as input");
+  }
+  return {*this, found->second, std::move(wake)};
+}
+
+void WorkerPool::note_store(const std::string& tag, WorkerId id) {
+  const std::scoped_lock lock(mutex_);
+  if (workers_.contains(id)) workers_[id]->store_tag = tag;
+}
+
+std::optional<WorkerId> WorkerPool::store_of(const std::string& tag) const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, worker] : workers_) {
+    if (worker->store_tag == tag) return id;
+  }
+  return std::nullopt;
 }
 
 std::vector<WorkerPool::Lease> WorkerPool::lease_all(const http::Wake& wake) {

@@ -76,6 +76,8 @@ class WorkerPool {
   // Applies the role's policy to the healthy workers with the least grudge. Throws as require().
   Lease lease(Role role, std::span<const PromptBlock> prompt, const Grudges& grudges,
               http::Wake wake);
+  // The one worker that stores a response. Throws an Error if it cannot serve.
+  Lease lease(WorkerId id, http::Wake wake);
   std::vector<Lease> lease_all(const http::Wake& wake);
   void note_check(WorkerId id, Check result, const std::string& reason);
   void note_success(WorkerId id);
@@ -84,6 +86,9 @@ class WorkerPool {
   // How a suspect fared with a request of the router's own. `reason` is empty if it passed.
   void note_trial(WorkerId id, const std::string& reason);
   void forget_prefixes();
+  // Which worker stores the responses whose ids start with `tag`.
+  void note_store(const std::string& tag, WorkerId id);
+  std::optional<WorkerId> store_of(const std::string& tag) const;
 
  private:
   std::vector<std::shared_ptr<Worker>> healthy(Role role) const;

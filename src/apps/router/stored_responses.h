@@ -1,0 +1,16 @@
+#pragma once
+
+#include "apps/router/relay.h"
+
+namespace shoal::router {
+
+// The id of the stored response that a request continues, reads or deletes, if there is one.
+std::optional<std::string> stored_response_of(const http::Request& request,
+                                              const std::optional<JsonOutline>& outline);
+
+// Relays the request to the worker that stores that response. If the router does not know which
+// that is, it asks them all, so it can restart, or be one of several.
+ReplyPtr relay_to_store(RouterContext& context, const http::Request& request, const std::string& id,
+                        Journey journey, http::Wake wake);
+
+}  // namespace shoal::router
