@@ -399,12 +399,12 @@ BODIES = {CHAT: {"messages": [HI]}, "/v1/completions": {"prompt": "a"}, "/genera
 @pytest.mark.parametrize(
     ("route", "field", "value"),
     [
-        (CHAT, "input_ids", [1]),
+        ("/v1/completions", "input_ids", [1]),
         (CHAT, "modalities", ["text", "audio"]),
         (CHAT, "web_search_options", {}),
         (CHAT, "verbosity", "low"),
         (CHAT, "function_call", {"name": "f"}),
-        (CHAT, "return_meta_info", True),
+        ("/v1/completions", "return_meta_info", True),
         (CHAT, "watermark", {"key": "a"}),
         (CHAT, "task", "title"),
         (CHAT, "best_of", 2),

@@ -238,6 +238,22 @@ def test_a_bad_request_gets_anthropics_error(agent, fields, words):
     assert words in error["error"]["message"]
 
 
+def test_the_sdks_tool_runner_goes_on_without_a_thread(agent):
+    @anthropic.beta_tool
+    def now() -> str:
+        """Gives the time."""
+        return "noon"
+
+    ask = HI | {"max_tokens": 99, "tools": [now], "extra_body": dictate(call("now"), "Noon.")}
+    last = anthropic_client(agent).beta.messages.tool_runner(**ask).until_done()
+    assert last.content[0].text == "Noon."
+
+
+def test_a_call_ends_reasoning_that_the_model_left_open(agent):
+    reply = message(agent, "<think>R" + call("weather"), tools=[WEATHER])
+    assert blocks(reply) == [{"type": "thinking", "thinking": "R"}, use("weather")]
+
+
 def test_keys_and_late_system_messages_on_another_template(tmp_path):
     template = TEMPLATE.replace("if message.role == 'system'", "if false")
     template = template.replace("if message.role != 'system'", "")

@@ -23,7 +23,8 @@ TEMPLATE = """\
 {%- endfor %}
 {%- if cues is defined %}
     {%- set turn = messages | selectattr('role', 'eq', 'assistant') | list | length %}
-    {{- '[' ~ thinking ~ reasoning_effort ~ ']' }}{{ cues[turn] if turn < cues | length else cues[-1] }}
+    {{- '[' ~ thinking ~ reasoning_effort ~ ']' }}
+    {{- cues[turn] if turn < cues | length else cues[-1] }}
 {%- endif %}"""
 FLAGS = ["--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3", "--page-size", 1]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "北京"]}}, "required": ["city"]}

@@ -26,7 +26,11 @@ Json anthropic_body(const Error& error, int status) {
   // Agents search for these words, and then shorten their conversation.
   const bool overflows = dynamic_cast<const ContextOverflow*>(&error) != nullptr;
   const std::string message = (overflows ? "prompt is too long: " : "") + error.one_line();
-  return {{"type", "error"}, {"error", {{"type", kind->type}, {"message", message}}}};
+  Json body{{"type", "error"}, {"error", {{"type", kind->type}, {"message", message}}}};
+  // On this code, the SDK's tool runner sends whole conversations instead.
+  if (error.field() == "thread")
+    body["error"]["details"]["error_code"] = "thread_unsupported_request";
+  return body;
 }
 
 // The types of OpenAI's client have the fields at the top level, and its code looks under `error`.
