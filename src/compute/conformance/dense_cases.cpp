@@ -119,6 +119,13 @@ void linear_takes_more_rows_than_any_tile(Trial& trial) {
   }
 }
 
+void linear_takes_a_narrow_matrix_with_long_rows(Trial& trial) {
+  for (const MatrixShape& shape : {MatrixShape{{72}, 1096, kBf16}, {{72}, 2192, kFp8}}) {
+    trial.expect_like_reference(workload_with(130, shape),
+                                [&](Rig& rig) { return linear(rig, shape, {1, 19, 130}); });
+  }
+}
+
 void linear_writes_fp32_logits_of_any_vocabulary(Trial& trial) {
   for (const auto [tokens, vocab] : {Shape<2>{1, 1003}, {19, 1003}, {19, 2048}}) {
     Workload workload = workload_of(tokens);
@@ -302,6 +309,7 @@ std::vector<Case> dense_cases() {
           SHOAL_CASE(gather_rows_copies_in_any_order),
           SHOAL_CASE(linear_takes_any_shape_and_number_of_rows),
           SHOAL_CASE(linear_takes_more_rows_than_any_tile),
+          SHOAL_CASE(linear_takes_a_narrow_matrix_with_long_rows),
           SHOAL_CASE(linear_writes_fp32_logits_of_any_vocabulary),
           SHOAL_CASE(the_output_head_takes_more_rows_than_a_step_has),
           SHOAL_CASE(packing_rounds_wider_sources_to_bf16),

@@ -177,6 +177,13 @@ void combine_sums_chosen_rows_and_the_shared_expert(Trial& trial) {
   }
 }
 
+void a_norm_adds_what_combine_has_just_summed(Trial& trial) {
+  for (const Shape<3> shape : {Shape<3>{1, 8, 7168}, {5, 3, 136}}) {
+    trial.expect_like_reference(workload_with(shape[0], {8, shape[2], 128}, 8, shape[1]),
+                                [&](Rig& rig) { return combine_and_norm(rig, shape); });
+  }
+}
+
 void combine_replays_on_another_routing(Trial& trial) {
   trial.expect_replay_like_reference(
       workload_with(6, {8, 128, 128}, 8, 4),
@@ -235,6 +242,32 @@ Results combine(Rig& rig, const Shape<3>& shape, Shared shared, uint64_t seed) {
   return {rig.read("out", op.out, summing(top_k + 1))};
 }
 
+// Small whole numbers make the weighted sum exact in any type.
+Results combine_and_norm(Rig& rig, const Shape<3>& shape, const std::function<void()>& between) {
+  Random random(12);
+  const auto [tokens, top_k, hidden] = shape;
+  const auto whole_numbers = [&](int64_t count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = static_cast<float>(random.below(5) - 2);
+    return values;
+  };
+  const auto delta = rig.activations<2>({tokens, hidden}, whole_numbers(tokens * hidden));
+  const Combine sum{
+      .rows = rig.activations<3>(shape, whole_numbers(tokens * top_k * hidden), Strides::kDense),
+      .slots = {rig.list(std::vector<int32_t>(tokens * top_k)).data, Shape<2>{tokens, top_k}},
+      .weights = rig.floats<2>({tokens, top_k}, whole_numbers(tokens * top_k), Strides::kDense),
+      .shared = delta,
+      .out = delta};
+  const AddNorm norm{rig.floats<2>({tokens, hidden}, random.normals(tokens * hidden)), delta,
+                     rig.list(random.normals(hidden, 0.2F, 1)), 0.25F,
+                     rig.activations<2>({tokens, hidden})};
+  rig.run(sum);
+  between();
+  rig.run(norm);
+  return {rig.read("sum", delta), rig.read("residual", norm.residual),
+          rig.read("out", norm.out, summing(hidden))};
+}
+
 std::vector<Case> moe_cases() {
   return {SHOAL_CASE(route_follows_each_models_rule),
           SHOAL_CASE(route_breaks_many_ties_alike),
@@ -246,6 +279,7 @@ std::vector<Case> moe_cases() {
           SHOAL_CASE(experts_replay_on_another_routing),
           SHOAL_CASE(experts_read_rows_that_several_choices_share),
           SHOAL_CASE(combine_sums_chosen_rows_and_the_shared_expert),
+          SHOAL_CASE(a_norm_adds_what_combine_has_just_summed),
           SHOAL_CASE(combine_replays_on_another_routing)};
 }
 

@@ -80,6 +80,9 @@ struct Router {
 
 enum class Shared { kNone, kApart, kInPlace };
 Results combine(Rig& rig, const Shape<3>& shape, Shared shared, uint64_t seed);
+// As a layer ends. A back end may make one kernel of the two, unless `between` waits.
+Results combine_and_norm(
+    Rig& rig, const Shape<3>& shape, const std::function<void()>& between = [] {});
 
 // One Sample call, built a row at a time. Row i has request index i + 1.
 class Draws {

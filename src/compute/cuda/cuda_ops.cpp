@@ -75,11 +75,21 @@ void require_index_codes(const Queue& queue, const ConstActivations<3>& query,
           "the index must be FP8, with up to 64 heads of 128");
 }
 
+// Whether the heads of `values` are the runs of an input that `next` would have to round.
+bool can_round_for(const MlaValues& values, const Linear& next) {
+  const auto [rows, heads, width] = values.out.shape;
+  const Extents<2> joined{{rows, heads * width}, {values.out.stride[0], 1}};
+  return has_fp8_codes(next.weight->shape().format) && !next.rounded.exist() &&
+         rows <= kRowsPerPass && width % kFp8Block == 0 && values.out.stride[1] == width &&
+         holds_vectors(next.in) && same_rows(next.in, {values.out.data, values.out.type, joined});
+}
+
 }  // namespace
 
 void CudaOps::set_workload(const Workload& workload) {
   attention_ = AttentionScratch(workload);
   index_ = IndexScratch(workload);
+  if (!workload.moe.empty()) routing_ = workload.moe[0];  // Layers agree on their choices.
   queue_.power_of_two_scales = workload.power_of_two_scales;
 }
 
@@ -93,8 +103,13 @@ void CudaOps::run(const Embed& op) {
 }
 
 void CudaOps::run(const AddNorm& op) {
+  const bool can_run =
+      holds_vectors(op.residual) && holds_vectors(op.gain) && holds_vectors(op.out);
+  const auto feeds = [&](const auto& held) { return can_run && same_rows(op.delta, held.out); };
+  const auto combine = queue_.take_held<Combine>(feeds);
   queue_.begin_op("AddNorm ({} tokens, hidden {})", op.residual.shape[0], op.residual.shape[1]);
   require_vectors(queue_, op.residual, op.delta, op.gain, op.out);
+  if (combine) return launch_combine_and_norm(queue_, *combine, op);
   launch_add_norm(queue_, op);
 }
 
@@ -106,7 +121,13 @@ void CudaOps::run(const RmsNorm& op) {
   launch_rms_norm(queue_, op);
 }
 
-void CudaOps::run(const Linear& op) {
+void CudaOps::run(const Linear& linear) {
+  Linear op = linear;
+  const auto feeds = [&](const MlaValues& held) { return can_round_for(held, op); };
+  if (const auto values = queue_.take_held<MlaValues>(feeds)) {
+    op.rounded = rounded_input_of(queue_, op);
+    run_mla_values(queue_, *values, op.rounded);
+  }
   queue_.begin_op("Linear ({} tokens, {} in, {} out)", op.in.shape[0], op.in.shape[1],
                   op.out.shape[1]);
   require_vectors(queue_, op.in);
@@ -164,7 +185,8 @@ void CudaOps::run(const MlaDecode& op) {
 void CudaOps::run(const MlaValues& op) {
   queue_.begin_op("MlaValues ({} tokens, {} heads)", op.in.shape[0], op.in.shape[1]);
   require_vectors(queue_, op.in);
-  run_mla_values(queue_, op);
+  queue_.hold<MlaValues>(
+      op, [](Queue& queue, const MlaValues& held) { run_mla_values(queue, held, {}); });
 }
 
 void CudaOps::run(const MlaPrefill& op) {
@@ -231,7 +253,7 @@ void CudaOps::run(const RunExperts& op) {
   queue_.begin_op("RunExperts ({} tokens, {} each of {} experts)", op.slots.shape[0],
                   op.slots.shape[1], op.weights->shape().count);
   require_vectors(queue_, op.in);
-  run_experts(queue_, op);
+  run_experts(queue_, op, routing_);
 }
 
 void CudaOps::run(const Combine& op) {
@@ -239,7 +261,7 @@ void CudaOps::run(const Combine& op) {
   queue_.begin_op("Combine ({} tokens, {} experts each, hidden {})", tokens, op.slots.shape[1],
                   hidden);
   require_vectors(queue_, op.rows, op.shared, op.out);
-  launch_combine(queue_, op);
+  queue_.hold(op, launch_combine);
 }
 
 void CudaOps::run(const Sample& op) {

@@ -5,7 +5,8 @@
 
 namespace shoal::cuda {
 
-// Labels each op, checks what its kernels assume, and hands it to them.
+// Labels each op, checks what its kernels assume, and hands it to them. An op whose output the
+// next often reads is held back, so that one kernel can do both, with the same bits.
 class CudaOps final : public Ops {
  public:
   explicit CudaOps(Queue& queue) : queue_(queue) {}
@@ -15,7 +16,7 @@ class CudaOps final : public Ops {
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
   void run(const RmsNorm& op) override;
-  void run(const Linear& op) override;
+  void run(const Linear& linear) override;
   void run(const FeedForward& op) override;
   void run(const GatherRows& op) override;
 
@@ -39,6 +40,7 @@ class CudaOps final : public Ops {
 
  private:
   Queue& queue_;
+  MoeWorkload routing_{.routed_experts = 1, .top_k = 1};
   AttentionScratch attention_{Workload{}};
   IndexScratch index_{Workload{}};
 };

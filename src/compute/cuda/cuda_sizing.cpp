@@ -115,6 +115,12 @@ int64_t ScratchLayout::add_region(int64_t bytes) {
   return offset;
 }
 
+GemmScratch::GemmScratch() {
+  partials = add_region(4 * kPartialTiles * kSmallestTileRows * 64);
+  span_counters = add_region(4 * kPartialTiles * 4);
+  run_counters = add_region(4 * kRuns);
+}
+
 QuantizedScratch::QuantizedScratch(int64_t rows, int64_t columns, WeightFormat format) {
   if (!has_fp8_codes(format)) return;
   values = add_region(rows * columns);
@@ -124,9 +130,9 @@ QuantizedScratch::QuantizedScratch(int64_t rows, int64_t columns, WeightFormat f
 FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8) {
   const int64_t pairs = tokens * top_k;
   const QuantizedScratch input(input_is_fp8 ? 0 : tokens, shape.hidden, shape.format);
-  quantized = add_region(
-      std::max(input.bytes(), QuantizedScratch(pairs, shape.width, shape.format).bytes()));
+  quantized = add_region(input.bytes());
   activated = add_region(2 * pairs * shape.width);
+  rounded = add_region(QuantizedScratch(pairs, shape.width, shape.format).bytes());
   sorted_tokens = add_region(4 * pairs);
   sorted_pairs = add_region(4 * pairs);
   tiles = add_region(kTileBytes * max_grouped_tiles(pairs, shape.count, kSmallestTileRows));
@@ -244,7 +250,7 @@ int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
   fit(cuda::AttentionScratch(workload));
   fit(cuda::IndexScratch(workload));
   fit(cuda::SamplingScratch(workload.max_logit_rows, workload.vocab));
-  return bytes;
+  return cuda::GemmScratch().bytes() + bytes;
 }
 
 }  // namespace shoal

@@ -86,6 +86,18 @@ class ScratchLayout {
   int64_t bytes_ = 0;
 };
 
+// Where a GEMM's blocks meet. It lies before the ops' scratch, so its counters are 0 between
+// kernels.
+struct GemmScratch : ScratchLayout {
+  static constexpr int64_t kPartialTiles = 1024;  // Each has 16 x 64 sums, and a counter a warp.
+  static constexpr int64_t kRuns = 32768;         // Of 128 outputs in a tile of rows.
+
+  GemmScratch();
+  int64_t partials = 0;       // float
+  int64_t span_counters = 0;  // uint32
+  int64_t run_counters = 0;   // uint32
+};
+
 // The FP8 copy of a GEMM's input. Empty for BF16 weights.
 struct QuantizedScratch : ScratchLayout {
   QuantizedScratch(int64_t rows, int64_t columns, WeightFormat format);
@@ -104,8 +116,9 @@ struct FfnScratch : ScratchLayout {
   static constexpr int64_t kTileBytes = 12;
 
   FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8 = false);
-  int64_t quantized = 0;      // A QuantizedScratch, for each of the two GEMMs in turn
+  int64_t quantized = 0;      // A QuantizedScratch of the input
   int64_t activated = 0;      // BF16 [pairs, width]
+  int64_t rounded = 0;        // A QuantizedScratch of that
   int64_t sorted_tokens = 0;  // int32 [pairs]
   int64_t sorted_pairs = 0;   // int32 [pairs]
   int64_t tiles = 0;

@@ -133,7 +133,7 @@ void Queue::set_profiling(bool on) {
 
 void Queue::set_scratch(Buffer memory, int64_t bytes) {
   scratch_ = std::move(memory);
-  scratch_bytes_ = bytes;
+  scratch_bytes_ = bytes - GemmScratch().bytes();
 }
 
 std::byte* Queue::scratch(const ScratchLayout& layout) const {
@@ -143,7 +143,8 @@ std::byte* Queue::scratch(const ScratchLayout& layout) const {
                     format_bytes(layout.bytes()), format_bytes(scratch_bytes_)),
         "include this call's shape in the workload");
   }
-  return scratch_.get();
+  SHOAL_CHECK(scratch_ != nullptr, "no workload is reserved");
+  return scratch_.get() + GemmScratch().bytes();
 }
 
 }  // namespace shoal::cuda

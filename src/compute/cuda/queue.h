@@ -67,6 +67,7 @@ class Queue {
   void set_scratch(Buffer memory, int64_t bytes);
   // The start of the scratch buffer. Throws if `layout` does not fit.
   std::byte* scratch(const ScratchLayout& layout) const;
+  std::byte* gemm_scratch() const { return scratch(ScratchLayout()) - GemmScratch().bytes(); }
 
  private:
   // What kernels tell the host.
@@ -101,6 +102,12 @@ class Queue {
   Buffer scratch_;
   int64_t scratch_bytes_ = 0;
 };
+
+// Whether one op reads exactly the rows that another writes.
+inline bool same_rows(const ConstActivations<2>& read, const ConstActivations<2>& written) {
+  return read.data == written.data && read.type == written.type && read.shape == written.shape &&
+         read.stride == written.stride;
+}
 
 template <class T>
 T* region(std::byte* scratch, int64_t offset) {

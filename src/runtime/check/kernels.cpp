@@ -159,6 +159,8 @@ class KernelChecks {
     compare("Combine " + sizes, [&](Rig& rig) {
       return combine(rig, {kRows, router.top_k, work_.hidden}, conformance::Shared::kInPlace, 1);
     });
+    compare("Combine and AddNorm " + sizes,
+            [&](Rig& rig) { return combine_and_norm(rig, {kRows, router.top_k, work_.hidden}); });
   }
 
   // `reference` sorts the whole vocabulary, so a CPU's is cut short.

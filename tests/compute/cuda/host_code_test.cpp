@@ -30,6 +30,7 @@ struct Gemm {
 
   explicit Gemm(int ordinal = 0, bool dependent_launch = true)
       : device(make_device(open_runtime(ordinal, dependent_launch))) {
+    device->reserve({});
     const std::vector<BF16> ones(kWidth, to_bf16(1));
     weight = device->pack(MatrixShape{{kWidth}, kWidth}, [&](int64_t) {
       return MatrixSource{reinterpret_cast<const std::byte*>(ones.data()), WeightFormat::kBF16,
@@ -173,6 +174,33 @@ TEST_F(HostCode, WhatACaptureForbidsEndsItAndLeavesTheStreamUsable) {
         [&] { fabric->all_to_all(gemm.row(0).data, parcels, gemm.row(1).data, parcels); });
   });
   EXPECT_EQ(gemm.first_value(), 1);
+}
+
+TEST_F(HostCode, AGemmLeavesSmsFreeUntilTheLastExchangeBesideItIsAwaited) {
+  machine().computes = false;
+  const Gemm gemm;
+  LoneBootstrap one(1);
+  const std::unique_ptr<Fabric> fabric = connect_devices(*gemm.device, one, 1);
+  constexpr int64_t kRows = 8192;
+  const std::vector<BF16> zeros(Gemm::kWidth);
+  const auto weight = gemm.device->pack(MatrixShape{{4096}, Gemm::kWidth}, [&](int64_t) {
+    return MatrixSource{reinterpret_cast<const std::byte*>(zeros.data()), WeightFormat::kBF16, 4096,
+                        Gemm::kWidth, 0};
+  });
+  const Buffer memory = gemm.device->allocate(2 * kRows * (4096 + Gemm::kWidth));
+  const Activations<2> rows(memory.get(), DType::kBF16, {kRows, 4096 + Gemm::kWidth});
+  const auto blocks = [&] {
+    gemm.device->ops().run(
+        Linear{rows.slice(1, 4096, Gemm::kWidth), weight.get(), {}, rows.slice(1, 0, 4096)});
+    return machine().last_blocks;
+  };
+  EXPECT_EQ(blocks(), 132);
+  const std::array waits{fabric->aside([] {}), fabric->aside([] {})};
+  EXPECT_EQ(blocks(), 100);
+  waits[0]();
+  EXPECT_EQ(blocks(), 100);
+  waits[1]();
+  EXPECT_EQ(blocks(), 132);
 }
 
 TEST_F(HostCode, ABrokenLinkEndsAWaitThatNcclsKernelsWouldKeepForEver) {

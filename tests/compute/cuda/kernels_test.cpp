@@ -8,7 +8,8 @@
 #include "base/error.h"
 #include "compute/conformance/batch.h"
 #include "compute/conformance/fixture.h"
-#include "compute/cuda/cuda_sizing.h"
+#include "compute/conformance/scenarios.h"
+#include "compute/cuda/sm90/gemm/tiling.h"
 
 namespace shoal::conformance {
 namespace {
@@ -66,6 +67,65 @@ TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
                                   rig.run(Linear{in.rows(first, count), weight, {}, out});
                                 });
   }
+}
+
+// The parts have a block for each span, and then one that takes them in turn. The last span is
+// short.
+TEST_P(GpuKernels, ANarrowMatrixGivesTheSameBitsWhoeverSumsItsSpans) {
+  constexpr int64_t kTokens = 140;
+  const std::vector<Shape<2>> parts{{7, 1}, {100, 20}};
+  for (const auto& [format, hidden] : {std::pair<WeightFormat, int64_t>{WeightFormat::kBF16, 1096},
+                                       {WeightFormat::kBlockFp8, 2176}}) {
+    const MatrixShape shape{{72}, hidden, format};
+    const FfnShape ffn{1, hidden, 128, format};
+    ASSERT_GT(cuda::choose_span_steps(cuda::layout_of(shape)), 0);
+    ASSERT_GT(cuda::choose_span_steps(cuda::gate_up_layout(ffn)), 0);
+    Workload workload = workload_of(kTokens);
+    workload.matrices = {shape};
+    workload.dense_ffns = {ffn};
+    Rig rig = *open(workload);
+    Random random(10);
+    const Matrix* weight = rig.random_weights(shape, random);
+    const Ffns* ffns = rig.random_weights(ffn, random);
+    const auto in = rig.activations<2>({kTokens, hidden}, random.normals(kTokens * hidden));
+    expect_parts_equal_whole<2>(rig, {kTokens, 72}, parts,
+                                [&](int64_t first, int64_t count, const Activations<2>& out) {
+                                  rig.run(Linear{in.rows(first, count), weight, {}, out});
+                                });
+    expect_parts_equal_whole<2>(rig, in.shape, parts,
+                                [&](int64_t first, int64_t count, const Activations<2>& out) {
+                                  rig.run(FeedForward{in.rows(first, count), ffns, out});
+                                });
+  }
+}
+
+// A wait between two ops keeps them in kernels of their own.
+TEST_P(GpuKernels, OpsThatShareAKernelGiveTheBitsThatTheyGiveApart) {
+  const MlaUpShape up{3, 512, 128, 128, WeightFormat::kBlockFp8};
+  const MatrixShape projection{{64}, 384, WeightFormat::kBlockFp8};
+  const auto results = [&](int64_t tokens, bool apart) {
+    Workload workload = workload_of(tokens);
+    workload.matrices = {projection};
+    Rig rig = *open(workload);
+    const auto between = [&] {
+      if (apart) wait_for(rig.device());
+    };
+    Random random(11);
+    const auto attended = rig.activations<2>({tokens, 384});
+    const MlaValues values{rig.activations<3>({tokens, 3, 512}, random.normals(tokens * 1536)),
+                           rig.random_weights(up, random), attended.split_heads(3)};
+    const Linear linear{
+        attended, rig.random_weights(projection, random), {}, rig.activations<2>({tokens, 64})};
+    rig.run(values);
+    between();
+    rig.run(linear);
+    std::vector all{rig.read("attended", attended).values, rig.read("out", linear.out).values};
+    for (const Result& result : combine_and_norm(rig, {tokens, 3, 4240}, between)) {
+      all.push_back(result.values);
+    }
+    return all;
+  };
+  for (const int64_t tokens : {1, 21}) EXPECT_EQ(results(tokens, false), results(tokens, true));
 }
 
 // With a width of whole scale blocks, the widest tile rounds its own output.

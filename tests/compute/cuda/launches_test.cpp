@@ -41,9 +41,9 @@ int64_t decode_launches(int dense_layers, int expert_layers, int32_t batch) {
 TEST(GpuLaunches, ADecodeStepOfR1HasThisManyForEachLayer) {
   machine().computes = false;
   const int64_t two_layers = decode_launches(1, 1, 1);
-  EXPECT_EQ(decode_launches(2, 1, 1) - two_layers, 16);
-  EXPECT_EQ(decode_launches(1, 2, 1) - two_layers, 23);
-  EXPECT_EQ(decode_launches(1, 2, 8) - decode_launches(1, 1, 8), 23);
+  EXPECT_EQ(decode_launches(2, 1, 1) - two_layers, 13);
+  EXPECT_EQ(decode_launches(1, 2, 1) - two_layers, 17);
+  EXPECT_EQ(decode_launches(1, 2, 8) - decode_launches(1, 1, 8), 18);
   reset_machine();
 }
 

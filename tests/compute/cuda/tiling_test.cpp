@@ -48,6 +48,31 @@ TEST_F(GpuTiling, DecodeGetsTheSmallTileAndPrefillTheLarge) {
   EXPECT_EQ(choose_gemm_tile(128, 7168, 1, 60), kLargeTile);  // Fewer SMs need fewer blocks.
 }
 
+TEST_F(GpuTiling, OnlyNarrowMatricesAreSplitAndTheirPartialSumsAlwaysFit) {
+  EXPECT_EQ(choose_span_steps({256, 7168}), 8);        // R1's router: 14 spans, so 56 blocks.
+  EXPECT_EQ(choose_span_steps({512, 7168, true}), 8);  // An eighth of its shared expert.
+  EXPECT_EQ(choose_span_steps({2112, 7168, true}), 0);
+  EXPECT_EQ(choose_span_steps({256, 512}), 0);
+  for (int trial = 0; trial < 5000; ++trial) {
+    const MatrixLayout weights{draw(1, 1100), int64_t{16} * draw(1, 4096), trial % 2 == 0};
+    const int64_t span_steps = choose_span_steps(weights);
+    if (span_steps == 0) continue;
+    const int64_t spans = ceil_div(ceil_div(weights.row_bytes(), kPanelBytes), span_steps);
+    ASSERT_GT(spans, 1);
+    ASSERT_LE(spans * ceil_div(weights.rows, kSmallTile.columns) * kMostSplitRows / kSmallTile.rows,
+              GemmScratch::kPartialTiles);
+  }
+}
+
+TEST_F(GpuTiling, ExpertsGetTheTileOfTheRowsThatTheyExpect) {
+  const auto tile = [](int64_t held, int64_t tokens, int64_t routed) {
+    return choose_expert_tile({held, 7168, 2048}, tokens, 8, routed, kH100Multiprocessors);
+  };
+  EXPECT_EQ(tile(5, 3072, 384), kBroadTile);  // Kimi-K2's decode on 96 ranks: 64 rows each.
+  EXPECT_EQ(tile(32, 128, 256), kSmallTile);  // R1's on 8: 4 rows each.
+  EXPECT_EQ(tile(32, 16384, 256), kHugeTile);
+}
+
 // A kernel numbers tiles, and the TMA rows, in 32 bits. Only offsets in bytes exceed them.
 TEST_F(GpuTiling, TheLargestExpertCallsHaveTilesThatAreEachVisitedOnce) {
   const FfnShape experts{384, 7168, 2048, WeightFormat::kBlockFp8};

@@ -6,7 +6,6 @@
 #include "compute/cuda/attention/attention.h"
 #include "compute/cuda/gemm/gemm.h"
 #include "compute/cuda/packed_weights.h"
-#include "compute/cuda/rows/rows.h"
 
 namespace shoal::cuda {
 namespace {
@@ -26,18 +25,19 @@ void run_mla_absorb(Queue& queue, const MlaAbsorb& op) {
   multiply(queue, {.in = op.query.slice(2, 0, nope),
                    .weights = packed(op.weights).absorb.view,
                    .group_rows = kMlaLatent,
-                   .out = op.out.slice(2, 0, kMlaLatent)});
-  launch_copy_rows(queue, op.query.slice(2, nope, kMlaRope).as<BF16>(), nullptr,
-                   op.out.slice(2, kMlaLatent, kMlaRope).as<BF16>());
+                   .out = op.out.slice(2, 0, kMlaLatent),
+                   .copied_from = op.query.slice(2, nope, kMlaRope).as<BF16>(),
+                   .copied_to = op.out.slice(2, kMlaLatent, kMlaRope).as<BF16>()});
 }
 
-void run_mla_values(Queue& queue, const MlaValues& op) {
+void run_mla_values(Queue& queue, const MlaValues& op, const RoundedRows& rounded) {
   const MlaUpShape& shape = op.weights->shape();
   multiply(queue, {.in = op.in,
                    .weights = packed(op.weights).expand.view,
                    .first_row = shape.nope,
                    .group_rows = shape.nope + shape.value,
-                   .out = op.out});
+                   .out = op.out,
+                   .rounded = rounded});
 }
 
 // A long prefix is tiled by heads, not by keys: each pass expands every key for as many heads as

@@ -5,11 +5,12 @@
 
 #include "compute/cuda/queue.h"
 #include "compute/ops/attention_ops.h"
+#include "compute/ops/dense_ops.h"
 
 namespace shoal::cuda {
 
 void run_mla_absorb(Queue& queue, const MlaAbsorb& op);
-void run_mla_values(Queue& queue, const MlaValues& op);
+void run_mla_values(Queue& queue, const MlaValues& op, const RoundedRows& rounded);  // As in Gemm.
 void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch& layout);
 
 }  // namespace shoal::cuda

@@ -13,6 +13,14 @@ struct MatrixView {
   const float* scales = nullptr;
 };
 
+// One token's choices need no sort: row r is a tile of its own, for expert slots[r] - first_slot.
+struct LoneToken {
+  const int32_t* slots = nullptr;
+  int32_t first_slot = 0;
+  int32_t experts = 0;
+  bool shares_input = false;  // Every choice reads row 0.
+};
+
 // For each group g: out = in * transpose(the `width` weight rows from first_row + g * group_rows).
 // Groups are heads, each with its own slice of every row, or experts, each with its own rows.
 struct Gemm {
@@ -31,23 +39,26 @@ struct Gemm {
 
   Activations<3> out;  // [rows, heads, width], BF16, or with BF16 weights also FP32
   const int32_t* out_rows = nullptr;
-  float* out_scales = nullptr;  // If can_round_output(), `out` may be FP8, with these scales.
+  // If these exist, they get `out` in FP8, as [rows, heads * width], and `out` may be left
+  // unwritten if it is gated. Rows are not scattered, and several heads must be whole runs side by
+  // side.
+  RoundedRows rounded;
+  const int32_t* live_rows = nullptr;  // How many are to be rounded, if not all.
+  // Values that pass through unchanged, in multiples of 8. They spare a small GEMM a second kernel.
+  View<const BF16, 3> copied_from;
+  View<BF16, 3> copied_to;
 
   GemmTile tile;
+  int32_t span_steps = 0;               // From choose_span_steps(), with choose_split_tile().
   View<const RowTile, 1> row_tiles;     // For experts. If null, all of out's rows are cut in order.
   const int32_t* live_tiles = nullptr;  // How many of those are in use.
+  LoneToken lone;                       // Or this, with the small tile.
 };
 
 // The views of a GEMM with one head.
 template <class Byte>
 UntypedView<Byte, 3> one_head(const UntypedView<Byte, 2>& rows) {
   return rows.split_heads(1);
-}
-
-// Whether four lanes hold each run of 128 outputs, which is so in the widest gated tile alone.
-inline bool can_round_output(const Gemm& gemm) {
-  const MatrixLayout& layout = gemm.weights.layout;
-  return gemm.gated && gemm.tile == kHugeTile && layout.fp8 && layout.scale_rows == kFp8Block;
 }
 
 void launch_gemm(Queue& queue, const Gemm& gemm);

@@ -26,13 +26,23 @@ Activations<3> codes_of(const RoundedRows& rounded) {
       Activations<2>(reinterpret_cast<std::byte*>(rounded.codes.data), DType::kFp8, rounded.codes));
 }
 
+// For a dense GEMM.
+void choose_tile(const Queue& queue, Gemm& gemm) {
+  const int64_t rows = gemm.out.shape[0];
+  const int64_t columns = gemm.weights.layout.rows;
+  const int multiprocessors = queue.usable_multiprocessors();
+  gemm.span_steps = choose_span_steps(gemm.weights.layout);
+  gemm.tile = gemm.span_steps > 0 ? choose_split_tile(rows, columns, multiprocessors)
+                                  : choose_gemm_tile(rows, columns, 1, multiprocessors);
+}
+
 // Runs `gemm` on `in`. FP8 weights take `rounded`, which is made at `scratch` if it is null.
 void multiply(Queue& queue, Gemm gemm, const ConstActivations<2>& in, RoundedRows rounded,
-              std::byte* scratch, const int32_t* live_rows = nullptr) {
+              std::byte* scratch) {
   if (gemm.weights.layout.fp8) {
     if (!rounded.exist()) {
       rounded = quantized_scratch(scratch, in);
-      launch_quantize(queue, in.as<BF16>(), live_rows, rounded);
+      launch_quantize(queue, in.as<BF16>(), nullptr, rounded);
     }
     gemm.in = codes_of(rounded);
     gemm.in_scales = rounded.scales.data;
@@ -44,41 +54,93 @@ void multiply(Queue& queue, Gemm gemm, const ConstActivations<2>& in, RoundedRow
 
 // The two GEMMs of a gated FFN, with one row of `activated` for each row of `out`.
 struct FfnGemms {
-  FfnGemms(const PackedFfns& ffns, std::byte* memory, const Activations<2>& out)
-      : activated(memory, DType::kBF16, {out.shape[0], ffns.shape().width}),
+  FfnGemms(const PackedFfns& ffns, std::byte* scratch, const FfnScratch& layout,
+           const Activations<2>& out)
+      : quantized(scratch + layout.quantized),
+        activated(scratch + layout.activated, DType::kBF16, {out.shape[0], ffns.shape().width}),
         gate_up{.weights = ffns.gate_up.view,
                 .group_rows = 2 * ffns.shape().width,
                 .gated = true,
                 .out = one_head(activated)},
-        down{.weights = ffns.down.view, .group_rows = ffns.shape().hidden, .out = one_head(out)} {}
-
-  void run(Queue& queue, const ConstActivations<2>& in, const RoundedRows& rounded,
-           std::byte* scratch, const int32_t* live_rows = nullptr) {
-    RoundedRows between;
-    if (can_round_output(gate_up)) {
-      between = quantized_scratch(activated.data, activated);  // About half as large.
-      gate_up.out = codes_of(between);
-      gate_up.out_scales = between.scales.data;
+        down{.weights = ffns.down.view, .group_rows = ffns.shape().hidden, .out = one_head(out)} {
+    if (down.weights.layout.fp8) {
+      gate_up.rounded = quantized_scratch(scratch + layout.rounded, activated);
     }
-    multiply(queue, gate_up, in, rounded, scratch);
-    multiply(queue, down, activated, between, scratch, live_rows);
   }
 
+  void run(Queue& queue, const ConstActivations<2>& in, const RoundedRows& rounded) const {
+    multiply(queue, gate_up, in, rounded, quantized);
+    multiply(queue, down, activated, gate_up.rounded, nullptr);
+  }
+
+  std::byte* quantized;
   Activations<2> activated;
   Gemm gate_up;
   Gemm down;
 };
 
+// The host never learns how many rows an expert has. A kernel sorts the pairs and lists the tiles,
+// and both GEMMs' blocks work through that list. The first gathers its rows by token, and the
+// second scatters its rows by pair, so no permuted copy is made.
+void group_pairs(Queue& queue, const RunExperts& op, const FfnScratch& layout, FfnGemms& ffn) {
+  std::byte* scratch = queue.scratch(layout);
+  const int64_t experts = op.weights->shape().count;
+  const int tile_rows = ffn.gate_up.tile.rows;
+  const int64_t tiles = max_grouped_tiles(op.slots.elements(), experts, tile_rows);
+  const GroupPairs groups{.slots = op.slots,
+                          .first_slot = op.first_slot,
+                          .experts = static_cast<int32_t>(experts),
+                          .tile_rows = tile_rows,
+                          .in_rows = op.in_rows.data,
+                          .sorted_tokens = region<int32_t>(scratch, layout.sorted_tokens),
+                          .sorted_pairs = region<int32_t>(scratch, layout.sorted_pairs),
+                          .tiles = {region<RowTile>(scratch, layout.tiles), std::array{tiles}},
+                          .live_pairs = region<int32_t>(scratch, layout.live_pairs),
+                          .live_tiles = region<int32_t>(scratch, layout.live_tiles)};
+  launch_group_pairs(queue, groups);
+  ffn.gate_up.row_tiles = ffn.down.row_tiles = groups.tiles;
+  ffn.gate_up.live_tiles = ffn.down.live_tiles = groups.live_tiles;
+  ffn.gate_up.live_rows = groups.live_pairs;
+  ffn.gate_up.in_rows = groups.sorted_tokens;
+  ffn.down.out_rows = groups.sorted_pairs;
+}
+
+void run_expert_pass(Queue& queue, const RunExperts& op, const MoeWorkload& routing) {
+  const FfnShape& shape = op.weights->shape();
+  const auto [rows, top_k] = op.slots.shape;
+  const bool dispatched = op.in_rows.data != nullptr;
+  const FfnScratch layout(shape, rows, top_k, op.in.data == nullptr);
+  FfnGemms ffn(packed(op.weights), queue.scratch(layout), layout,
+               {op.out.data, DType::kBF16, {rows * top_k, shape.hidden}});
+  if (rows == 1 && !dispatched && top_k <= kMaxTopK) {
+    ffn.gate_up.tile = ffn.down.tile = kSmallTile;
+    ffn.gate_up.lone =
+        ffn.down.lone = {op.slots.data, op.first_slot, static_cast<int32_t>(shape.count)};
+    ffn.gate_up.lone.shares_input = true;
+  } else {
+    // An inbox has room for every choice that each token could have on this rank.
+    const int64_t tokens = dispatched ? ceil_div(rows, std::min(routing.top_k, shape.count)) : rows;
+    ffn.gate_up.tile = ffn.down.tile =
+        choose_expert_tile(shape, tokens, dispatched ? routing.top_k : top_k,
+                           routing.routed_experts, queue.usable_multiprocessors());
+    group_pairs(queue, op, layout, ffn);
+  }
+  ffn.run(queue, op.in, op.rounded);
+}
+
 }  // namespace
+
+RoundedRows rounded_input_of(const Queue& queue, const Linear& op) {
+  const auto [rows, columns] = op.in.shape;
+  return quantized_scratch(queue.scratch(QuantizedScratch(rows, columns, WeightFormat::kBlockFp8)),
+                           op.in);
+}
 
 void run_linear(Queue& queue, const Linear& op) {
   const MatrixView& weights = packed(op.weight).matrix.view;
   in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
-    const Gemm gemm{
-        .weights = weights,
-        .bias = op.bias.data,
-        .out = one_head(op.out.rows(first, rows)),
-        .tile = choose_gemm_tile(rows, weights.layout.rows, 1, queue.multiprocessors())};
+    Gemm gemm{.weights = weights, .bias = op.bias.data, .out = one_head(op.out.rows(first, rows))};
+    choose_tile(queue, gemm);
     multiply(
         queue, gemm, op.in.rows(first, rows), op.rounded.rows(first, rows),
         queue.scratch(QuantizedScratch(rows, weights.layout.columns, op.weight->shape().format)));
@@ -89,56 +151,30 @@ void run_feed_forward(Queue& queue, const FeedForward& op) {
   const FfnShape& shape = op.weights->shape();
   in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
     const FfnScratch layout(shape, rows, 1);
-    std::byte* scratch = queue.scratch(layout);
-    FfnGemms ffn(packed(op.weights), scratch + layout.activated, op.out.rows(first, rows));
-    ffn.gate_up.tile = choose_gemm_tile(rows, 2 * shape.width, 1, queue.multiprocessors());
-    ffn.down.tile = choose_gemm_tile(rows, shape.hidden, 1, queue.multiprocessors());
-    ffn.run(queue, op.in.rows(first, rows), op.rounded.rows(first, rows),
-            scratch + layout.quantized);
+    FfnGemms ffn(packed(op.weights), queue.scratch(layout), layout, op.out.rows(first, rows));
+    choose_tile(queue, ffn.gate_up);
+    choose_tile(queue, ffn.down);
+    ffn.run(queue, op.in.rows(first, rows), op.rounded.rows(first, rows));
   });
 }
 
-// The host never learns how many rows an expert has. A kernel sorts the pairs and lists the tiles,
-// and both GEMMs' blocks work through that list. The first gathers its rows by
-// token, and the second scatters its rows by pair, so no permuted copy is made.
-void run_experts(Queue& queue, const RunExperts& op) {
-  const FfnShape& shape = op.weights->shape();
-  const int64_t top_k = op.slots.shape[1];
-  const bool dispatched_fp8 = op.in.data == nullptr;
+void run_experts(Queue& queue, const RunExperts& op, const MoeWorkload& routing) {
   const bool shares_rows = op.in_rows.data != nullptr;
-  SHOAL_CHECK(!shares_rows || !has_fp8_codes(shape.format) || op.rounded.exist(),
+  SHOAL_CHECK(!shares_rows || !has_fp8_codes(op.weights->shape().format) || op.rounded.exist(),
               "rows that tokens share must come in the experts' format");
-  const auto pass = [&](int64_t first, int64_t tokens) {
-    const int64_t pairs = tokens * top_k;
-    const FfnScratch layout(shape, tokens, top_k, dispatched_fp8);
-    std::byte* scratch = queue.scratch(layout);
-    const GemmTile tile = choose_gemm_tile(ceil_div(pairs, shape.count), 2 * shape.width,
-                                           shape.count, queue.multiprocessors());
-    const GroupPairs groups{.slots = op.slots.rows(first, tokens),
-                            .first_slot = op.first_slot,
-                            .experts = static_cast<int32_t>(shape.count),
-                            .tile_rows = tile.rows,
-                            .in_rows = shares_rows ? op.in_rows.data + first : nullptr,
-                            .sorted_tokens = region<int32_t>(scratch, layout.sorted_tokens),
-                            .sorted_pairs = region<int32_t>(scratch, layout.sorted_pairs),
-                            .tiles = {region<RowTile>(scratch, layout.tiles),
-                                      std::array{max_grouped_tiles(pairs, shape.count, tile.rows)}},
-                            .live_pairs = region<int32_t>(scratch, layout.live_pairs),
-                            .live_tiles = region<int32_t>(scratch, layout.live_tiles)};
-    launch_group_pairs(queue, groups);
-
-    const Activations<2> out(op.out.rows(first, tokens).data, DType::kBF16, {pairs, shape.hidden});
-    FfnGemms ffn(packed(op.weights), scratch + layout.activated, out);
-    ffn.gate_up.tile = ffn.down.tile = tile;
-    ffn.gate_up.row_tiles = ffn.down.row_tiles = groups.tiles;
-    ffn.gate_up.live_tiles = ffn.down.live_tiles = groups.live_tiles;
-    ffn.gate_up.in_rows = groups.sorted_tokens;
-    ffn.down.out_rows = groups.sorted_pairs;
-    ffn.run(queue, shares_rows ? op.in : op.in.rows(first, tokens),
-            shares_rows ? op.rounded : op.rounded.rows(first, tokens), scratch + layout.quantized,
-            groups.live_pairs);
+  const auto pass = [&](int64_t first, int64_t rows) {
+    RunExperts part = op;
+    part.slots = op.slots.rows(first, rows);
+    part.out = op.out.rows(first, rows);
+    if (shares_rows) {
+      part.in_rows = op.in_rows.rows(first, rows);
+    } else {
+      if (op.in.data != nullptr) part.in = op.in.rows(first, rows);
+      part.rounded = op.rounded.rows(first, rows);
+    }
+    run_expert_pass(queue, part, routing);
   };
-  in_passes(op.slots.shape[0], pass, dispatched_fp8 ? kQuantizedRowsPerPass : kRowsPerPass);
+  in_passes(op.slots.shape[0], pass, op.in.data == nullptr ? kQuantizedRowsPerPass : kRowsPerPass);
 }
 
 }  // namespace shoal::cuda

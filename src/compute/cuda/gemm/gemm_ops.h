@@ -10,6 +10,10 @@ namespace shoal::cuda {
 
 void run_linear(Queue& queue, const Linear& op);
 void run_feed_forward(Queue& queue, const FeedForward& op);
-void run_experts(Queue& queue, const RunExperts& op);
+// `routing` tells how many rows each expert may expect.
+void run_experts(Queue& queue, const RunExperts& op, const MoeWorkload& routing);
+
+// Room in the scratch for the op before `op` to leave its input in FP8. It must be one pass.
+RoundedRows rounded_input_of(const Queue& queue, const Linear& op);
 
 }  // namespace shoal::cuda

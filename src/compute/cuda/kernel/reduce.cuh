@@ -54,6 +54,15 @@ SHOAL_DEVICE T warp_reduce(T value, Op op) {
   return value;
 }
 
+// Collective: whether this is the last of `count` warps, of any blocks, to come here. It can then
+// read what they wrote. No warp waits, so the blocks need not run at the same time.
+SHOAL_DEVICE bool warp_arrives_last(uint32_t* counter, int count) {
+  sync_warp();
+  const bool last = lane_index() == 0 && arrives_last(counter, count);
+  sync_warp();
+  return shuffle_word(last ? 1 : 0, 0) != 0;
+}
+
 // Lives in shared memory. Each call is also a barrier.
 template <int Threads>
 class BlockReducer {

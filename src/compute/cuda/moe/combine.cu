@@ -1,6 +1,6 @@
-#include "compute/cuda/kernel/launch.cuh"
-#include "compute/cuda/kernel/vectors.cuh"
+#include "compute/cuda/moe/combine.cuh"
 #include "compute/cuda/moe/moe.h"
+#include "compute/cuda/rows/add_norm.cuh"
 
 namespace shoal::cuda {
 namespace {
@@ -9,24 +9,24 @@ namespace {
 struct CombineKernel {
   static constexpr int kThreads = 128;
 
-  Combine op;
-  const BF16* rows;
-  View<const BF16, 2> shared;
-  View<BF16, 2> out;
+  CombinedRows combined;
 
   SHOAL_DEVICE void run() const {
-    const int64_t token = block_index().x;
     const int64_t column = (block_index().y * kThreads + thread_index()) * kVector;
-    if (column >= out.shape[1]) return;
-    Vector sum{};
-    SHOAL_UNROLL_BY(4)
-    for (int k = 0; k < op.slots.shape[1]; ++k) {
-      if (op.slots[token][k] == kNoSlot) continue;
-      add_scaled(sum, op.weights[token][k],
-                 load_vector(rows + op.row_of(token, k) * out.shape[1] + column));
-    }
-    if (shared.data != nullptr) add_scaled(sum, 1, load_vector(&shared[token][column]));
-    store_vector(&out[token][column], sum);
+    if (column < combined.out.shape[1]) combined.store(block_index().x, column);
+  }
+};
+
+struct CombineAndNormKernel {
+  static constexpr int kThreads = AddNormRows::kThreads;
+  using Shared = AddNormRows::Shared;
+
+  CombinedRows combined;
+  AddNormRows norm;
+
+  SHOAL_DEVICE void run(Shared& block) const {
+    norm.run(block, true,
+             [&](int column) { return to_vector(combined.store(block_index().x, column)); });
   }
 };
 
@@ -34,7 +34,12 @@ struct CombineKernel {
 
 void launch_combine(Queue& queue, const Combine& op) {
   launch(queue, {op.out.shape[0], ceil_div(op.out.shape[1] / kVector, CombineKernel::kThreads)},
-         CombineKernel{op, op.rows.as<BF16>().data, op.shared.as<BF16>(), op.out.as<BF16>()});
+         CombineKernel{CombinedRows::of(op)});
+}
+
+void launch_combine_and_norm(Queue& queue, const Combine& op, const AddNorm& norm) {
+  launch(queue, {op.out.shape[0]},
+         CombineAndNormKernel{CombinedRows::of(op), AddNormRows::of(queue, norm)});
 }
 
 }  // namespace shoal::cuda

@@ -24,5 +24,7 @@ struct GroupPairs {
 void launch_route(Queue& queue, const Route& op);
 void launch_group_pairs(Queue& queue, const GroupPairs& groups);
 void launch_combine(Queue& queue, const Combine& op);
+// Both ops, where the norm's delta is the first one's output.
+void launch_combine_and_norm(Queue& queue, const Combine& op, const AddNorm& norm);
 
 }  // namespace shoal::cuda

@@ -1,4 +1,6 @@
 #include <array>
+#include <bit>
+#include <cstdlib>
 #include <cstring>
 
 #include "compute/cuda/comm/padded_link.h"
@@ -9,6 +11,19 @@ namespace shoal::cuda {
 namespace {
 
 constexpr const char* kOrdering = "ordering an exchange";
+
+// NCCL sends and receives with a block for each channel, and such a block fills an SM. It has up to
+// 32 between Hopper GPUs, or what a variable allows, rounded up to a power of two.
+int exchange_multiprocessors() {
+  uint32_t channels = 32;
+  for (const char* name : {"NCCL_MAX_P2P_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS"}) {
+    const char* text =
+        std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets one by now.
+    const int64_t most = text != nullptr ? std::strtol(text, nullptr, 0) : 0;
+    if (most > 0 && most < channels) channels = static_cast<uint32_t>(most);
+  }
+  return static_cast<int>(std::bit_ceil(channels));
+}
 
 class NcclFabric final : public Fabric {
  public:
@@ -81,8 +96,11 @@ class NcclFabric final : public Fabric {
     calls();
     stream_ = rank_.stream.handle;
     check_cuda(cudaEventRecord(event, side_), kOrdering);
+    ++unawaited_;
+    rank_.queue.leave_free(exchange_multiprocessors_);
     return [this, event] {
       select();
+      if (--unawaited_ == 0) rank_.queue.leave_free(0);
       check_cuda(cudaStreamWaitEvent(rank_.stream.handle, event), kOrdering);
     };
   }
@@ -108,6 +126,8 @@ class NcclFabric final : public Fabric {
   cudaStream_t side_ = nullptr;
   std::array<cudaEvent_t, 2> events_{};
   size_t asides_ = 0;
+  int unawaited_ = 0;
+  int exchange_multiprocessors_ = exchange_multiprocessors();
   ncclComm_t replica_ = nullptr;
   ncclComm_t group_ = nullptr;
 };

@@ -1,6 +1,4 @@
-#include "compute/cuda/kernel/fp8.cuh"
-#include "compute/cuda/kernel/norm.cuh"
-#include "compute/cuda/kernel/reduce.cuh"
+#include "compute/cuda/rows/add_norm.cuh"
 #include "compute/cuda/rows/rows.h"
 
 namespace shoal::cuda {
@@ -26,55 +24,16 @@ struct EmbedKernel {
   }
 };
 
-// The second half of both norms.
-struct NormOutput {
-  const float* gain;
-  RoundedRows rounded;
-  bool power_of_two_scales;
-
-  // Collective over `Threads` neighbouring threads, which take turns over a row.
-  template <int Threads, class In>
-  SHOAL_DEVICE void store(int64_t row, const In* in, float scale, View<BF16, 1> out) const {
-    for (int first = 0; first < out.shape[0]; first += Threads * kVector) {
-      const int i = first + thread_index() % Threads * kVector;
-      const bool live = i < out.shape[0];
-      Chunk normed{};
-      if (live) {
-        normed = to_chunk(normalized(load_vector(in + i), scale, gain + i));
-        *reinterpret_cast<Chunk*>(&out[i]) = normed;
-      }
-      if (rounded.exist()) {
-        store_rounded(rounded, row, i, to_vector(normed), live, power_of_two_scales);
-      }
-    }
-  }
-};
-
-// A block a token. Each thread reads back only what it wrote itself.
 struct AddNormKernel {
-  static constexpr int kThreads = 512;
-  using Shared = BlockReducer<kThreads>;
+  static constexpr int kThreads = AddNormRows::kThreads;
+  using Shared = AddNormRows::Shared;
 
-  View<float, 2> residual;
   View<const BF16, 2> delta;
-  float epsilon;
-  View<BF16, 2> out;
-  NormOutput output;
+  AddNormRows norm;
 
   SHOAL_DEVICE void run(Shared& block) const {
-    const int64_t row = block_index().x;
-    const int64_t hidden = residual.shape[1];
-    float squares = 0;
-    for (int i = thread_index() * kVector; i < hidden; i += kThreads * kVector) {
-      Vector values = load_vector(&residual[row][i]);
-      if (delta.data != nullptr) {
-        add_scaled(values, 1, load_vector(&delta[row][i]));
-        store_vector(&residual[row][i], values);
-      }
-      squares += sum_of_squares(values);
-    }
-    const float scale = inverse_rms(block.reduce(squares, Sum()), hidden, epsilon);
-    output.store<kThreads>(row, residual[row].data, scale, out[row]);
+    norm.run(block, delta.data != nullptr,
+             [&](int column) { return load_vector(&delta[block_index().x][column]); });
   }
 };
 
@@ -127,11 +86,7 @@ void launch_embed(Queue& queue, const Embed& op, const BF16* table) {
 
 void launch_add_norm(Queue& queue, const AddNorm& op) {
   launch(queue, {op.residual.shape[0]},
-         AddNormKernel{op.residual,
-                       op.delta.as<BF16>(),
-                       op.epsilon,
-                       op.out.as<BF16>(),
-                       {op.gain.data, op.rounded, queue.power_of_two_scales}});
+         AddNormKernel{op.delta.as<BF16>(), AddNormRows::of(queue, op)});
 }
 
 void launch_rms_norm(Queue& queue, const RmsNorm& op) {

@@ -52,6 +52,27 @@ SHOAL_DEVICE uint32_t shuffle_word(uint32_t value, int source) {
 SHOAL_DEVICE int32_t atomic_add(int32_t* target, int32_t value) { return atomicAdd(target, value); }
 SHOAL_DEVICE int32_t atomic_or(int32_t* target, int32_t value) { return atomicOr(target, value); }
 
+SHOAL_DEVICE int count_ones(uint32_t bits) { return __popc(bits); }
+
+// Whether this is the last of `count` arrivals at a counter in global memory, which it leaves at 0.
+// The last sees all that the others wrote, or had seen, before they arrived.
+SHOAL_DEVICE bool arrives_last(uint32_t* counter, uint32_t count) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(__cvta_generic_to_global(counter)), "r"(count - 1)
+               : "memory");
+  return before == count - 1;
+}
+
+// Collective: transposes an 8 x 8 matrix of 16-bit values, of which lane l has values 2 (l % 4) and
+// 2 (l % 4) + 1 of row l / 4.
+SHOAL_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  uint32_t transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
+}
+
 SHOAL_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -314,6 +314,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   if (const cudaError_t status = check_launch(*config, func); status != cudaSuccess) return status;
   machine().kernels.insert(func);
   ++machine().launches;
+  machine().last_blocks = int64_t{config->gridDim.x} * config->gridDim.y * config->gridDim.z;
   const auto& entry = *static_cast<const EntryPoint*>(func);
   // Aligned as its most demanding member may be.
   std::vector<TensorMap> argument(ceil_div(entry.argument_bytes, int64_t{sizeof(TensorMap)}));

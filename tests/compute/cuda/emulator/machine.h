@@ -30,6 +30,7 @@ struct Machine {
 
   std::set<const void*> kernels;  // All that were launched.
   int64_t launches = 0;
+  int64_t last_blocks = 0;  // Of the last launch.
   int64_t dependent_launches = 0;
   int64_t nccl_bytes = 0;   // Taken by its connections so far.
   int64_t graph_bytes = 0;  // Of all that were built.

@@ -24,6 +24,23 @@ struct Shuffle {
   }
 };
 
+struct Transpose {
+  uint32_t pair;
+  uint32_t result;
+
+  static bool run(const Lanes& lanes) {
+    const auto value = [&](int row, int column) {
+      return of_lane<Transpose>(lanes, 4 * row + column / 2).pair >> 16 * (column % 2) & 0xFFFF;
+    };
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      const Place place = place_in_sum(lane, 0);
+      of_lane<Transpose>(lanes, lane).result =
+          value(place.column, place.row) | value(place.column + 1, place.row) << 16;
+    }
+    return true;
+  }
+};
+
 struct SyncWarp {
   static bool run(const Lanes& /*lanes*/) { return true; }
 };
@@ -56,6 +73,8 @@ void sync_warp() { with_warp(SyncWarp{}); }
 uint32_t shuffle_word(uint32_t value, int source) {
   return with_warp(Shuffle{value, source, 0}).result;
 }
+
+uint32_t transpose_matrix(uint32_t pair) { return with_warp(Transpose{pair, 0}).result; }
 
 void start_copy(void* shared, const void* global, int bytes, bool valid) {
   ThreadBlock& block = ThreadBlock::current();

@@ -51,6 +51,14 @@ inline int32_t atomic_or(int32_t* target, int32_t value) {
   return std::exchange(*target, *target | value);
 }
 
+inline int count_ones(uint32_t bits) { return std::popcount(bits); }
+inline bool arrives_last(uint32_t* counter, uint32_t count) {
+  const uint32_t before = *counter;
+  *counter = before >= count - 1 ? 0 : before + 1;
+  return before == count - 1;
+}
+uint32_t transpose_matrix(uint32_t pair);
+
 inline uint32_t shared_address(const void* pointer) {
   return static_cast<const std::byte*>(pointer) - ThreadBlock::current().shared().data();
 }

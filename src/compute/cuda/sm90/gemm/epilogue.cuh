@@ -20,11 +20,16 @@ struct GemmEpilogue {
 
   SHOAL_DEVICE void store(const Shape::Sums& sums) const {
     if constexpr (Gated && Shape::kTypes == Operands::kFp8 && Shape::kColumns == 2 * kFp8Block) {
-      if (work.gemm.out_scales != nullptr) return store_codes(sums);
+      if (work.gemm.rounded.exist()) return store_codes(sums);
     }
-    if constexpr (!Shape::kSwapped) {
-      if (work.stores_fours) return store_fours(sums);
+    store_values(sums);
+    if constexpr (Shape::kIsSmall) {
+      if (work.gemm.rounded.exist()) round_finished_run();
     }
+  }
+
+  SHOAL_DEVICE void store_values(const Shape::Sums& sums) const {
+    if (work.stores_fours) return store_fours(sums);
     if constexpr (!Gated && Shape::kTypes == Operands::kBF16) {
       if (work.gemm.out.type == DType::kF32) return store_singly<float>(sums);
     }
@@ -51,6 +56,10 @@ struct GemmEpilogue {
     const int32_t listed = tile.first_row + row;
     return (gemm.out_rows != nullptr ? gemm.out_rows[listed] : listed) * gemm.out.stride[0] +
            tile.head * gemm.out.stride[1];
+  }
+
+  SHOAL_DEVICE BF16* bf16_row(int row) const {
+    return reinterpret_cast<BF16*>(work.gemm.out.data) + start_of(row);
   }
 
   static SHOAL_DEVICE void store_one(float* to, float result) { *to = result; }
@@ -83,18 +92,53 @@ struct GemmEpilogue {
     }
   }
 
-  // Neighbouring lanes trade pairs, so that four lanes write a whole 32-byte sector of a row.
-  SHOAL_DEVICE void store_fours(const Shape::Sums& sums) const {
-    struct alignas(8) Four {
-      uint32_t low, high;
+  // Collective. `left` and `right` are two pieces of eight outputs, of which four lanes hold a pair
+  // each. Neighbours trade, so that an even lane has four outputs of the left and an odd one four
+  // of the right. Side by side, they are a whole 32-byte sector.
+  struct alignas(8) Four {
+    uint32_t low, high;
+  };
+  static SHOAL_DEVICE Four trade_pairs(uint32_t left, uint32_t right) {
+    const bool odd = lane_index() % 2 == 1;
+    const uint32_t got = shuffle_word(odd ? left : right, lane_index() ^ 1);
+    return {odd ? got : left, odd ? right : got};
+  }
+
+  // A lane holds two tokens of one column, so each 8 x 8 piece is transposed first. A warp has 16
+  // outputs of a token, or if gated only 8, and then takes two pieces of tokens at once.
+  SHOAL_DEVICE void store_fours(const Shape::Sums& sums) const
+    requires Shape::kSwapped
+  {
+    constexpr int kToRight = Gated ? 4 : 2;  // In registers.
+    const int right = lane_index() % 2;
+    const int32_t column =
+        output_of(multiplier * kWarpgroupRows + thread_in_warpgroup() / 32 * 16) +
+        lane_index() % 4 / 2 * 4 + (Gated ? 0 : 8 * right);
+    const auto piece = [&](int index) {
+      return transpose_matrix(pack_bf16(value(sums[0], index), value(sums[0], index + 1)));
     };
+    SHOAL_UNROLL
+    for (int i = 0; i < Shape::kSumColumns / 2; i += 2 * kToRight) {
+      if (2 * i >= tile.rows) break;
+      const uint32_t left = piece(i);
+      const Four four = trade_pairs(left, piece(i + kToRight));
+      const int row = 2 * i + lane_index() / 4 + (Gated ? 8 * right : 0);
+      if (row < tile.rows && column < work.width()) {
+        *reinterpret_cast<Four*>(bf16_row(row) + column) = four;
+      }
+    }
+  }
+
+  SHOAL_DEVICE void store_fours(const Shape::Sums& sums) const
+    requires(!Shape::kSwapped)
+  {
     constexpr int kToNext = Gated ? 8 : 4;  // Registers to the next eight outputs.
     const bool odd = lane_index() % 2 == 1;
     SHOAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Place first = Shape::place(multiplier, 0, 2 * half);
       const bool live = first.row < tile.rows;
-      BF16* out = reinterpret_cast<BF16*>(work.gemm.out.data) + start_of(live ? first.row : 0);
+      BF16* out = bf16_row(live ? first.row : 0);
       int32_t column = output_of(first.column) + (odd ? 8 - 2 : 0);
       SHOAL_UNROLL
       for (const auto& sum : sums) {
@@ -102,12 +146,39 @@ struct GemmEpilogue {
         for (int i = 2 * half; i < Shape::kSumColumns / 2; i += 2 * kToNext, column += 16) {
           const uint32_t left = pack_bf16(value(sum, i), value(sum, i + 1));
           const uint32_t right = pack_bf16(value(sum, i + kToNext), value(sum, i + kToNext + 1));
-          const uint32_t got = shuffle_word(odd ? left : right, lane_index() ^ 1);
-          if (live && column < work.width()) {
-            *reinterpret_cast<Four*>(out + column) = {odd ? got : left, odd ? right : got};
-          }
+          const Four four = trade_pairs(left, right);
+          if (live && column < work.width()) *reinterpret_cast<Four*>(out + column) = four;
         }
       }
+    }
+  }
+
+  // Several blocks share a run of 128 outputs. The last of their warps to finish rounds it.
+  SHOAL_DEVICE void round_finished_run() const {
+    constexpr int kTiles = (Gated ? 2 : 1) * kFp8Block / Shape::kColumns;
+    constexpr int kRowsAtOnce = kWarpSize / kRunLanes;
+    const int32_t run = tile.first_column / Shape::kColumns / kTiles;
+    const int32_t runs = (work.column_tiles + kTiles - 1) / kTiles;
+    const int32_t left = work.column_tiles - run * kTiles;
+    const int warps = (left < kTiles ? left : kTiles) * (kWarpgroupSize / kWarpSize);
+    if (!warp_arrives_last(work.run_counters + tile.row_tile * runs + run, warps)) return;
+
+    const int32_t column = run * int{kFp8Block} + lane_index() % kRunLanes * kVector;
+    const auto row_of = [](int turn) { return turn * kRowsAtOnce + lane_index() / kRunLanes; };
+    const auto is_live = [&](int turn) {
+      return row_of(turn) < tile.rows && column < work.width();
+    };
+    Chunk chunks[Shape::kRows / kRowsAtOnce] = {};  // All are asked for before one is needed.
+    SHOAL_UNROLL
+    for (int turn = 0; turn < Shape::kRows / kRowsAtOnce; ++turn) {
+      if (is_live(turn)) chunks[turn] = *reinterpret_cast<Chunk*>(bf16_row(row_of(turn)) + column);
+    }
+    SHOAL_UNROLL
+    for (int turn = 0; turn < Shape::kRows / kRowsAtOnce; ++turn) {
+      if (turn * kRowsAtOnce >= tile.rows) break;
+      store_rounded(work.gemm.rounded, tile.first_row + row_of(turn),
+                    tile.head * work.width() + column, to_vector(chunks[turn]), is_live(turn),
+                    work.power_of_two_scales);
     }
   }
 
@@ -128,8 +199,9 @@ struct GemmEpilogue {
       const int row = Shape::place(multiplier, 0, 2 * half).row;
       const bool live = row < tile.rows;
       const int64_t start = start_of(live ? row : 0) + tile.first_column / 2;
-      if (live && lane_index() % 4 == 0) work.gemm.out_scales[start / kFp8Block] = scale;
-      auto* out = reinterpret_cast<Fp8Vector*>(work.gemm.out.data + start) + lane_index() % 4;
+      if (live && lane_index() % 4 == 0) work.gemm.rounded.scales.data[start / kFp8Block] = scale;
+      auto* out =
+          reinterpret_cast<Fp8Vector*>(work.gemm.rounded.codes.data + start) + lane_index() % 4;
       SHOAL_UNROLL
       for (int i = 0; i < kCount; i += kVector) {
         Fp8Vector codes;

@@ -9,13 +9,15 @@
 // also swap to widen FP8 weights in registers, which only A may come from.
 //
 // An output is summed from the first column to the last, 32 bytes at a time, so its bits do not
-// depend on the tile, the batch or the row's place in it.
+// depend on the tile, the batch or the row's place in it. A narrow matrix is summed in spans
+// (tiling.h), with the same bits whether one block takes them in turn or each has its own.
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "base/error.h"
+#include "compute/cuda/rows/rows.h"
 #include "compute/cuda/sm90/gemm/epilogue.cuh"
 #include "compute/cuda/sm90/gemm/loader.cuh"
 
@@ -46,20 +48,78 @@ struct GemmKernel {
       GemmLoader<Shape>::run(work, shared);
     } else {
       if constexpr (kTradesRegisters) grow_registers<232>();
+      if constexpr (Shape::kIsSmall) copy_through();
       Turn turn;
       work.for_each_tile<Shape>([&](const OutputTile& tile) {
         Sums sums = {};
-        multiply(shared, turn, multiplier, sums);
+        if constexpr (Shape::kSpans == Spans::kInTurn) {
+          multiply_in_spans(shared, turn, multiplier, sums);
+        } else {
+          multiply(shared, turn, multiplier, tile.steps, sums);
+        }
+        if constexpr (Shape::kSpans == Spans::kApart) {
+          if (!join_spans(tile, sums[0])) return;
+        }
         if (work.gemm.gated) return GemmEpilogue<Shape, true>{work, tile, multiplier}.store(sums);
         GemmEpilogue<Shape, false>{work, tile, multiplier}.store(sums);
       });
     }
   }
 
-  SHOAL_DEVICE void multiply(Shared& shared, Turn& turn, int multiplier, Sums& sums) const {
+  // By the multipliers, while their first stage is on its way.
+  SHOAL_DEVICE void copy_through() const {
+    const View<BF16, 3>& to = work.gemm.copied_to;
+    const auto heads = static_cast<int32_t>(to.shape[1]);
+    const auto vectors = static_cast<int32_t>(to.shape[2]) / kVector;
+    const int32_t all = static_cast<int32_t>(to.shape[0]) * heads * vectors;
+    for (int32_t i = static_cast<int32_t>(block_index().x) * kWarpgroupSize + thread_in_warpgroup();
+         i < all; i += work.blocks * kWarpgroupSize) {
+      const int32_t row = i / vectors / heads;
+      const int32_t head = i / vectors % heads;
+      const int32_t column = i % vectors * kVector;
+      copy_vector(&to[row][head][column], &work.gemm.copied_from[row][head][column]);
+    }
+  }
+
+  SHOAL_DEVICE void multiply_in_spans(Shared& shared, Turn& turn, int multiplier,
+                                      Sums& total) const {
+    SHOAL_UNROLL_BY(1)
+    for (int first = 0; first < work.steps; first += work.gemm.span_steps) {
+      Sums sums = {};
+      multiply(shared, turn, multiplier, work.span_from(first), sums);
+      SHOAL_UNROLL
+      for (int i = 0; i < Shape::kSumColumns / 2; ++i) total[0][i] += sums[0][i];
+    }
+  }
+
+  // Collective. Each span's warp leaves its sums in memory, and the last to do so gets their total.
+  SHOAL_DEVICE bool join_spans(const OutputTile& tile, Shape::Sum& sum) const {
+    static_assert(sizeof(Sums) == sizeof(Vector) && Shape::kMultipliers == 1);
+    const int32_t number = tile.row_tile * work.column_tiles + tile.first_column / Shape::kColumns;
+    Vector* partials = reinterpret_cast<Vector*>(work.partials) +
+                       number * work.spans * kWarpgroupSize + thread_in_warpgroup();
+    Vector mine;
+    SHOAL_UNROLL
+    for (int i = 0; i < kVector; ++i) mine.at[i] = sum[i];
+    partials[tile.first_step / work.gemm.span_steps * kWarpgroupSize] = mine;
+    const int32_t warp = (number * kWarpgroupSize + thread_in_warpgroup()) / kWarpSize;
+    if (!warp_arrives_last(work.span_counters + warp, work.spans)) return false;
+    Vector total{};
+    SHOAL_UNROLL_BY(8)
+    for (int span = 0; span < work.spans; ++span) {
+      const Vector part = partials[span * kWarpgroupSize];
+      add_scaled(total, 1, part);
+    }
+    SHOAL_UNROLL
+    for (int i = 0; i < kVector; ++i) sum[i] = total.at[i];
+    return true;
+  }
+
+  SHOAL_DEVICE void multiply(Shared& shared, Turn& turn, int multiplier, int steps,
+                             Sums& sums) const {
     Turn last = turn;
     SHOAL_UNROLL_BY(1)
-    for (int step = 0; step < work.steps; ++step, last = turn, turn.advance()) {
+    for (int step = 0; step < steps; ++step, last = turn, turn.advance()) {
       shared.ring.wait_until_filled(turn);
       if (work.gemm.in_rows != nullptr) fence_async_proxy();
       Stage& stage = shared.stages[turn.stage];
@@ -193,36 +253,63 @@ BoxedArray input_boxes(const ConstActivations<3>& in, int32_t rows) {
   return {in.data, row_bytes, {axis(1, 1), axis(0, rows), {}}};
 }
 
-template <Operands Types, const GemmTile& Tile, bool Swapped>
+// Those that the device lists may be fewer.
+int64_t most_row_tiles(const Gemm& gemm) {
+  if (gemm.row_tiles.data != nullptr) return gemm.row_tiles.shape[0];
+  return ceil_div(gemm.out.shape[0], gemm.lone.slots != nullptr ? 1 : gemm.tile.rows);
+}
+
+template <Operands Types, const GemmTile& Tile, bool Swapped, Spans Split = Spans::kOne>
 void launch_tiled(Queue& queue, const Gemm& gemm) {
-  using Shape = GemmShape<Types, Tile.rows, Tile.columns, Swapped>;
+  using Shape = GemmShape<Types, Tile.rows, Tile.columns, Swapped, Split>;
   const Activations<3>& out = gemm.out;
-  const int64_t row_tiles =
-      gemm.row_tiles.data != nullptr ? gemm.row_tiles.shape[0] : ceil_div(out.shape[0], Tile.rows);
+  const int64_t steps = ceil_div(gemm.weights.layout.row_bytes(), kPanelBytes);
+  const int64_t spans = Split == Spans::kApart ? ceil_div(steps, gemm.span_steps) : 1;
+  const int64_t row_tiles = most_row_tiles(gemm);
   const int64_t column_tiles = ceil_div(out.shape[2] * (gemm.gated ? 2 : 1), Tile.columns);
-  const int64_t tiles = row_tiles * column_tiles * out.shape[1];
+  const int64_t tiles = row_tiles * column_tiles * out.shape[1] * spans;
+  SHOAL_CHECK(spans == 1 || tiles <= GemmScratch::kPartialTiles);
   const int64_t blocks =
-      std::min<int64_t>(tiles, int64_t{Shape::kBlocksPerSm} * queue.multiprocessors());
+      std::min<int64_t>(tiles, int64_t{Shape::kBlocksPerSm} * queue.usable_multiprocessors());
   constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
   SHOAL_CHECK(tiles + blocks <= kMost && gemm.weights.layout.rows <= kMost,
               "a GEMM has {} tiles and {} weight rows", tiles, gemm.weights.layout.rows);
   const int64_t first = reinterpret_cast<intptr_t>(out.data) / size_of(out.type);
-  const GemmWork work{
+  GemmWork work{
       .weight_map = queue.map(weight_boxes(gemm, Tile.columns)),
       .in_map = gemm.in_rows != nullptr ? TensorMap{} : queue.map(input_boxes(gemm.in, Tile.rows)),
       .gemm = gemm,
       .row_tiles = static_cast<int32_t>(row_tiles),
       .column_tiles = static_cast<int32_t>(column_tiles),
-      .steps = static_cast<int32_t>(ceil_div(gemm.weights.layout.row_bytes(), kPanelBytes)),
+      .steps = static_cast<int32_t>(steps),
+      .spans = static_cast<int32_t>(spans),
       .blocks = static_cast<int32_t>(blocks),
       .stores_fours = out.type == DType::kBF16 && gemm.bias == nullptr &&
                       (first | out.stride[0] | out.stride[1] | out.shape[2]) % 4 == 0,
       .power_of_two_scales = queue.power_of_two_scales};
+  if (spans > 1 || gemm.rounded.exist()) {
+    const GemmScratch layout;
+    work.partials = region<float>(queue.gemm_scratch(), layout.partials);
+    work.span_counters = region<uint32_t>(queue.gemm_scratch(), layout.span_counters);
+    work.run_counters = region<uint32_t>(queue.gemm_scratch(), layout.run_counters);
+  }
   launch(queue, {blocks}, GemmKernel<Shape>{work});
 }
 
 template <Operands Types>
+void launch_split(Queue& queue, const Gemm& gemm) {
+  if (gemm.tile == kSmallTile)
+    return launch_tiled<Types, kSmallTile, true, Spans::kApart>(queue, gemm);
+  if (gemm.tile == kMediumTile)
+    return launch_tiled<Types, kMediumTile, true, Spans::kInTurn>(queue, gemm);
+  launch_tiled<Types, kLargeTile, false, Spans::kInTurn>(queue, gemm);
+}
+
+template <Operands Types>
 void launch_typed(Queue& queue, const Gemm& gemm) {
+  if constexpr (Types != Operands::kWidenedWeights) {
+    if (gemm.span_steps > 0) return launch_split<Types>(queue, gemm);
+  }
   if (gemm.tile == kSmallTile) return launch_tiled<Types, kSmallTile, true>(queue, gemm);
   if (gemm.tile == kMediumTile) return launch_tiled<Types, kMediumTile, true>(queue, gemm);
   if (gemm.tile == kBroadTile) return launch_tiled<Types, kBroadTile, true>(queue, gemm);
@@ -236,12 +323,34 @@ void launch_typed(Queue& queue, const Gemm& gemm) {
   if constexpr (Types != Operands::kBF16) launch_tiled<Types, kLargeTile, true>(queue, gemm);
 }
 
-}  // namespace
+// In the widest gated tile four lanes hold a run of 128 outputs. Small ones have a counter for
+// each.
+bool rounds_own_output(const Gemm& gemm) {
+  const MatrixLayout& layout = gemm.weights.layout;
+  if (gemm.tile == kHugeTile) return gemm.gated && layout.fp8 && layout.scale_rows == kFp8Block;
+  const int64_t runs = gemm.out.shape[1] * ceil_div(gemm.out.shape[2], kFp8Block);
+  return gemm.tile == kSmallTile && most_row_tiles(gemm) * runs <= GemmScratch::kRuns;
+}
 
-void launch_gemm(Queue& queue, const Gemm& gemm) {
+void launch_kernel(Queue& queue, const Gemm& gemm) {
   if (gemm.in.type == DType::kFp8) return launch_typed<Operands::kFp8>(queue, gemm);
   if (gemm.weights.layout.fp8) return launch_typed<Operands::kWidenedWeights>(queue, gemm);
   launch_typed<Operands::kBF16>(queue, gemm);
+}
+
+}  // namespace
+
+void launch_gemm(Queue& queue, const Gemm& gemm) {
+  Gemm fused = gemm;
+  if (!rounds_own_output(gemm)) fused.rounded = {};
+  launch_kernel(queue, fused);
+  if (gemm.rounded.exist() && !fused.rounded.exist()) {
+    const Extents<2> rows{gemm.rounded.codes.shape, {gemm.out.stride[0], 1}};
+    launch_quantize(queue, {gemm.out.as<BF16>().data, rows}, gemm.live_rows, gemm.rounded);
+  }
+  if (gemm.copied_to.data != nullptr && gemm.tile != kSmallTile) {
+    launch_copy_rows(queue, gemm.copied_from, nullptr, gemm.copied_to);
+  }
 }
 
 }  // namespace shoal::cuda

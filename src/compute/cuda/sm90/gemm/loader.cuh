@@ -17,7 +17,8 @@ class GemmLoader {
     work.for_each_tile<Shape>([&](const OutputTile& tile) {
       const Sources sources = find_sources(work, tile);
       SHOAL_UNROLL_BY(1)
-      for (int step = 0; step < work.steps; ++step, turn.advance()) {
+      for (int step = tile.first_step; step < tile.first_step + tile.steps;
+           ++step, turn.advance()) {
         Barrier& filled = shared.ring.acquire(turn);
         auto& stage = shared.stages[turn.stage];
         if (thread_index() == 0) load_boxes(work, tile, step, stage, filled);
@@ -32,11 +33,13 @@ class GemmLoader {
 
   // The weights of the block's first stages, unless an earlier kernel chooses them.
   static SHOAL_DEVICE void prefetch(const GemmWork& work) {
-    if (thread_index() != 0 || work.gemm.row_tiles.data != nullptr) return;
-    const Corner corner = weight_corner(
-        work, work.tile<Shape>(static_cast<int32_t>(block_index().x), work.row_tiles));
-    for (int step = 0; step < work.steps && step < Shape::kStages; ++step) {
-      prefetch_box(work.weight_map, step * kPanelBytes, corner.first, 0, corner.third);
+    const bool chosen = work.gemm.row_tiles.data != nullptr || work.has_lone_token<Shape>();
+    if (thread_index() != 0 || chosen) return;
+    const OutputTile tile = work.tile<Shape>(static_cast<int32_t>(block_index().x), work.row_tiles);
+    const Corner corner = weight_corner(work, tile);
+    for (int step = 0; step < tile.steps && step < Shape::kStages; ++step) {
+      prefetch_box(work.weight_map, (tile.first_step + step) * kPanelBytes, corner.first, 0,
+                   corner.third);
     }
   }
 
@@ -51,8 +54,8 @@ class GemmLoader {
     const float* weight_scales;
   };
 
-  static SHOAL_DEVICE int32_t in_row(const Gemm& gemm, const RowTile& tile, int row) {
-    const int32_t live = tile.first_row + (row < tile.rows ? row : tile.rows - 1);
+  static SHOAL_DEVICE int32_t in_row(const Gemm& gemm, const OutputTile& tile, int row) {
+    const int32_t live = tile.first_in_row + (row < tile.rows ? row : tile.rows - 1);
     return gemm.in_rows != nullptr ? gemm.in_rows[live] : live;
   }
 
@@ -105,7 +108,7 @@ class GemmLoader {
     SHOAL_UNROLL
     for (int panel = 0; panel < Shape::kInPanels; ++panel) {
       load_box(&stage.in[panel], work.in_map, filled,
-               (step * Shape::kInPanels + panel) * kPanelBytes, tile.head, tile.first_row, 0);
+               (step * Shape::kInPanels + panel) * kPanelBytes, tile.head, tile.first_in_row, 0);
     }
   }
 

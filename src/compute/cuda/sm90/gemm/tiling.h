@@ -2,10 +2,12 @@
 
 // How a GEMM is cut into blocks. A "row" is a token; a "column" is a row of the weights.
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/arithmetic.h"
 #include "compute/cuda/cuda_sizing.h"
+#include "compute/cuda/kernel/fragments.h"
 
 namespace shoal::cuda {
 
@@ -42,6 +44,38 @@ constexpr GemmTile choose_gemm_tile(int64_t rows, int64_t columns, int64_t group
   if (rows <= kSmallTile.rows) return kSmallTile;
   if (fills_gpu(kBroadTile)) return kBroadTile;
   return 3 * blocks(kMediumTile) >= multiprocessors ? kMediumTile : kSmallTile;
+}
+
+// A narrow matrix gives few blocks, so its inner dimension is cut into spans of this many steps of
+// 128 bytes. 0 if it is not cut. Each span is summed from zero and the spans are added in order, so
+// this changes bits, and must depend on nothing but the weights' shape.
+inline constexpr int kMostSplitRows = 128;  // With more, one block takes a tile's spans in turn.
+constexpr int32_t choose_span_steps(const MatrixLayout& weights) {
+  constexpr int64_t kFewestSteps = 8;  // About what a block has in flight.
+  constexpr int64_t kMostSpans = 16;
+  constexpr int64_t kMostBlocks = GemmScratch::kPartialTiles / (kMostSplitRows / kSmallTile.rows);
+  const int64_t steps = ceil_div(weights.row_bytes(), kPanelBytes);
+  const int64_t spans = std::min(kMostSpans, kMostBlocks / ceil_div(weights.rows, 64));
+  if (spans < 8 || steps < 2 * kFewestSteps || (weights.fp8 && weights.scale_rows != kFp8Block)) {
+    return 0;
+  }
+  return static_cast<int32_t>(std::max(kFewestSteps, ceil_div(steps, spans)));
+}
+
+// Taking spans in turn needs a second set of sums, for which the widest tile has no registers.
+constexpr GemmTile choose_split_tile(int64_t rows, int64_t columns, int multiprocessors) {
+  if (rows <= kMostSplitRows) return kSmallTile;
+  const GemmTile whole = choose_gemm_tile(rows, columns, 1, multiprocessors);
+  return whole.rows == kLargeTile.rows ? kLargeTile : kMediumTile;
+}
+
+// For a rank's `experts`, when `tokens` tokens each choose `top_k` of `routed` experts evenly.
+// However much room there is for rows, only these are expected.
+constexpr GemmTile choose_expert_tile(const FfnShape& experts, int64_t tokens, int64_t top_k,
+                                      int64_t routed, int multiprocessors) {
+  const int64_t busy = std::min(experts.count, ceil_div(tokens * top_k * experts.count, routed));
+  return choose_gemm_tile(ceil_div(tokens * top_k, routed), 2 * experts.width, busy,
+                          multiprocessors);
 }
 
 // Consecutive rows that share one group's weights.
