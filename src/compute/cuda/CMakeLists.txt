@@ -18,6 +18,7 @@ add_library(shoal_cuda_host OBJECT
   driver/cudart_runtime.cpp
   driver/driver.cpp
   nccl/nccl_fabric.cpp
+  nccl/nccl_team.cpp
   nccl/nccl_window.cpp
   sm90/requirements.cpp
   driver/survey.cpp
@@ -34,6 +35,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   attention/cache.cu
   attention/index.cu
   comm/exchange.cu
+  comm/node_sum.cu
   comm/padded_link.cu
   sm90/gemm/gemm.cu
   gemm/quantize.cu

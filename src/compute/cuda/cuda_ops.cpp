@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "compute/cuda/attention/attention.h"
 #include "compute/cuda/attention/mla.h"
+#include "compute/cuda/comm/node_sum.h"
 #include "compute/cuda/gemm/gemm_ops.h"
 #include "compute/cuda/moe/moe.h"
 #include "compute/cuda/packed_weights.h"
@@ -107,9 +108,11 @@ void CudaOps::run(const AddNorm& op) {
       holds_vectors(op.residual) && holds_vectors(op.gain) && holds_vectors(op.out);
   const auto feeds = [&](const auto& held) { return can_run && same_rows(op.delta, held.out); };
   const auto combine = queue_.take_held<Combine>(feeds);
+  const auto sum = queue_.take_held<NodeSum>(feeds);
   queue_.begin_op("AddNorm ({} tokens, hidden {})", op.residual.shape[0], op.residual.shape[1]);
   require_vectors(queue_, op.residual, op.delta, op.gain, op.out);
   if (combine) return launch_combine_and_norm(queue_, *combine, op);
+  if (sum) return launch_node_sum(queue_, *sum, &op);
   launch_add_norm(queue_, op);
 }
 

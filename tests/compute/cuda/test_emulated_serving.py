@@ -66,6 +66,28 @@ def test_tensor_parallel_groups_pass_the_self_check_and_match_one_rank(serve, on
         assert [rank["transports"] for rank in links] == [["NET/IB/GDRDMA", "P2P/CUMEM"]] * 4
 
 
+def test_a_small_sum_shares_the_norms_kernel_unless_its_trial_fails(serve):
+    def run(fault):
+        with serve(*QUICK, "--tp", 2, "--disable-cuda-graph", env=machine(fault)) as server:
+            found = scores(server)
+            server.status("/start_profile", {"activities": ["CUDA_PROFILER"]})
+            server.generate([3], {"max_new_tokens": 1})
+            server.status("/stop_profile")
+        server.reader.join()
+        log = "".join(server.log)
+        return found, log, set(re.findall(r"profiler: range (\w+)", log))
+
+    fused, log, kernels = run("")
+    assert "small sums too" not in log
+    assert "AddNorm" in kernels
+    assert not kernels & {"Combine", "AllReduce"}
+    # NCCL's stand-in adds in rank order too.
+    apart, log, kernels = run("unmapped-peers")
+    assert "(small sums too: on rank " in log
+    assert "Combine" in kernels
+    assert fused == apart
+
+
 @pytest.mark.parametrize("flags", [[], ["--enable-two-batch-overlap", "--tbo-min-tokens", 2]])
 def test_the_low_latency_exchange_gives_one_ranks_bits(serve, one_rank, flags):
     with serve(*QUICK, *ALL_TO_ALL, *flags, env=machine("nodes=2")) as server:
@@ -130,7 +152,7 @@ def test_no_room_beside_nccl_is_refused_before_the_weights_are_read(serve):
     [
         ("wrong-stride", [], r"rank 0 \(cuda:0.*wrong result: Linear \(128 in.*\n.*shoal check"),
         (
-            "short-sum",
+            "short-sum no-peer-access",
             ["--tp", 2],
             r"rank \d .*wrong result: the sum of 1 rows by 2 ranks over NCCL",
         ),

@@ -55,9 +55,16 @@ class NcclFabric final : public Fabric {
         if (status != ncclInProgress) check_nccl(status, "moving bytes between the ranks");
       }
     };
+    if (rank.group_ranks > 1) {
+      node_team_ =
+          open_node_team(rank, group_ != nullptr ? group_ : replica_, bootstrap, why_no_team_);
+    }
   }
 
-  std::string description() const override { return "NCCL " + nccl_version_text(nccl_version()); }
+  std::string description() const override {
+    const std::string name = "NCCL " + nccl_version_text(nccl_version());
+    return why_no_team_.empty() ? name : fmt::format("{} (small sums too: {})", name, why_no_team_);
+  }
   bool can_be_captured() const override { return true; }
 
   void all_to_all(const std::byte* from, std::span<const Parcel> sent, std::byte* to,
@@ -79,6 +86,8 @@ class NcclFabric final : public Fabric {
   }
 
   bool all_reduce(Team team, const Activations<2>& values) override {
+    const bool in_group = team == Team::kAttentionGroup || group_ == nullptr;
+    if (node_team_ && in_group && sum_in_node(rank_.queue, *node_team_, values)) return true;
     select();
     check_nccl(
         SHOAL_NCCL(ncclAllReduce)(values.data, values.data, values.elements(), ncclBfloat16,
@@ -130,6 +139,8 @@ class NcclFabric final : public Fabric {
   int exchange_multiprocessors_ = exchange_multiprocessors();
   ncclComm_t replica_ = nullptr;
   ncclComm_t group_ = nullptr;
+  std::optional<NodeTeam> node_team_;  // The attention group, if it has one.
+  std::string why_no_team_;
 };
 
 }  // namespace

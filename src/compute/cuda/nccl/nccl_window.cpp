@@ -39,6 +39,23 @@ void require_support(const ncclCommProperties& found) {
 
 }  // namespace
 
+void* allocate_for_window(const NcclRank& rank, int64_t& bytes) {
+  bytes = round_up(bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
+  void* memory = nullptr;
+  check_nccl(SHOAL_NCCL(ncclMemAlloc)(&memory, bytes), "allocating a window");
+  check_cuda(cudaMemsetAsync(memory, 0, bytes, rank.stream.handle), "clearing a window");
+  check_cuda(cudaStreamSynchronize(rank.stream.handle), "clearing a window");
+  return memory;
+}
+
+ncclWindow_t register_window(ncclComm_t communicator, void* memory, int64_t bytes) {
+  ncclWindow_t window = nullptr;
+  check_nccl(SHOAL_NCCL(ncclCommWindowRegister)(communicator, memory, bytes, &window,
+                                                NCCL_WIN_COLL_SYMMETRIC),
+             "registering a window");
+  return window;
+}
+
 std::unique_ptr<Window> open_nccl_window(const NcclRank& rank, ncclComm_t communicator,
                                          int64_t bytes) {
   require_our_release();
@@ -46,16 +63,9 @@ std::unique_ptr<Window> open_nccl_window(const NcclRank& rank, ncclComm_t commun
   check_nccl(SHOAL_NCCL(ncclCommQueryProperties)(communicator, &found), "listing what it supports");
   require_support(found);
 
-  const int64_t size = round_up(window_bytes(bytes, found.nRanks), NCCL_WIN_REQUIRED_ALIGNMENT);
-  void* memory = nullptr;
-  check_nccl(SHOAL_NCCL(ncclMemAlloc)(&memory, size), "allocating a window");
-  // Registering waits for every rank, so no peer writes before this is done.
-  check_cuda(cudaMemsetAsync(memory, 0, size, rank.stream.handle), "clearing a window");
-  check_cuda(cudaStreamSynchronize(rank.stream.handle), "clearing a window");
-  ncclWindow_t window = nullptr;
-  check_nccl(SHOAL_NCCL(ncclCommWindowRegister)(communicator, memory, size, &window,
-                                                NCCL_WIN_COLL_SYMMETRIC),
-             "registering a window");
+  int64_t size = window_bytes(bytes, found.nRanks);
+  void* memory = allocate_for_window(rank, size);
+  ncclWindow_t window = register_window(communicator, memory, size);
 
   ncclDevCommRequirements needs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
   if (found.nLsaTeams > 1) {

@@ -65,6 +65,21 @@ SHOAL_DEVICE bool arrives_last(uint32_t* counter, uint32_t count) {
   return before == count - 1;
 }
 
+// A counter that GPUs share. Who sees it reach a number also sees all that those who raised it had
+// written, or seen.
+SHOAL_DEVICE void raise_signal(uint64_t* counter) {
+  asm volatile("red.release.sys.global.add.u64 [%0], 1;" ::"l"(__cvta_generic_to_global(counter))
+               : "memory");
+}
+SHOAL_DEVICE bool signal_has_reached(uint64_t* counter, uint64_t count) {
+  uint64_t now;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];"
+               : "=l"(now)
+               : "l"(__cvta_generic_to_global(counter))
+               : "memory");
+  return now >= count;
+}
+
 // Collective: transposes an 8 x 8 matrix of 16-bit values, of which lane l has values 2 (l % 4) and
 // 2 (l % 4) + 1 of row l / 4.
 SHOAL_DEVICE uint32_t transpose_matrix(uint32_t pair) {

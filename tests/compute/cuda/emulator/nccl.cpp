@@ -265,9 +265,14 @@ bool has_device_api() { return machine().nodes == 1 || !machine().has("no-gin");
 ncclResult_t query(ncclComm_t comm, ncclCommProperties* found) {
   BEGIN_NCCL_CALL(ncclCommQueryProperties);
   if (found->magic != NCCL_API_MAGIC) return refuse(ncclInvalidUsage, "it lacks its initialiser");
-  found->rank = comm->world_rank;
-  found->nRanks = comm->world_ranks;
-  found->nLsaTeams = static_cast<int>(machine().nodes);
+  if (machine().has("no-peer-access")) {
+    found->deviceApiSupport = false;
+    return ncclSuccess;
+  }
+  const std::vector<int> members = members_of(*comm);
+  found->rank = static_cast<int>(std::ranges::find(members, comm->world_rank) - members.begin());
+  found->nRanks = static_cast<int>(members.size());
+  found->nLsaTeams = static_cast<int>(ceil_div(found->nRanks * machine().nodes, comm->world_ranks));
   found->deviceApiSupport = has_device_api();
   found->ginType = has_gin() ? NCCL_GIN_TYPE_GDAKI : NCCL_GIN_TYPE_NONE;
   found->railedGinType = machine().has("no-gin") ? NCCL_GIN_TYPE_NONE : NCCL_GIN_TYPE_GDAKI;
@@ -296,10 +301,22 @@ ncclResult_t register_window(ncclComm_t comm, void* memory, size_t bytes, ncclWi
   const std::vector<std::byte> paths = gather(*comm, path.data(), path.size());
   static std::deque<SharedWindow> all;
   *window = reinterpret_cast<ncclWindow_t>(&all.emplace_back());
+  const std::vector<int> members = members_of(*comm);
+  all.back().rank = std::ranges::find(members, comm->world_rank) - members.begin();
   for (size_t first = 0; first < paths.size(); first += path.size()) {
     all.back().memory.push_back(
         map_shared_file(reinterpret_cast<const char*>(&paths[first]), static_cast<int64_t>(bytes)));
   }
+  return ncclSuccess;
+}
+
+ncclResult_t map_peer(ncclWindow_t window, size_t offset, int peer, void** mapped) {
+  BEGIN_NCCL_CALL(ncclGetLsaDevicePointer);
+  const auto* shared = reinterpret_cast<const SharedWindow*>(window);
+  if (shared == nullptr || peer < 0 || peer >= std::ssize(shared->memory)) {
+    return refuse(ncclInvalidArgument, "no such window or peer");
+  }
+  *mapped = shared->memory[machine().has("unmapped-peers") ? shared->rank : peer] + offset;
   return ncclSuccess;
 }
 
@@ -362,6 +379,7 @@ void* nccl_stand_in(std::string_view name) {
       STAND_IN(ncclCommQueryProperties, query),
       STAND_IN(ncclMemAlloc, allocate_window),
       STAND_IN(ncclCommWindowRegister, register_window),
+      STAND_IN(ncclGetLsaDevicePointer, map_peer),
       STAND_IN(ncclDevCommCreate, create_team)};
   return find_function(kTable, name);
 }

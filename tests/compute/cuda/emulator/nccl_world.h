@@ -40,6 +40,7 @@ std::byte* map_shared_file(const std::string& path, int64_t bytes);
 // What the stand-in's ncclWindow_t points to.
 struct SharedWindow {
   std::vector<std::byte*> memory;  // Each rank's, as this process maps it.
+  int64_t rank = 0;
 };
 
 }  // namespace shoal::cuda

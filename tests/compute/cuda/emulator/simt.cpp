@@ -1,7 +1,9 @@
 #include "compute/cuda/emulator/simt.h"
 
+#include <atomic>
 #include <chrono>
 #include <cstring>
+#include <thread>
 
 #include "compute/cuda/kernel/fragments.h"
 
@@ -72,6 +74,15 @@ void sync_warp() { with_warp(SyncWarp{}); }
 
 uint32_t shuffle_word(uint32_t value, int source) {
   return with_warp(Shuffle{value, source, 0}).result;
+}
+
+// Ranks are processes, which do run at the same time.
+void raise_signal(uint64_t* counter) { ++std::atomic_ref(*counter); }
+
+bool signal_has_reached(uint64_t* counter, uint64_t count) {
+  if (std::atomic_ref(*counter) >= count) return true;
+  std::this_thread::sleep_for(std::chrono::microseconds(200));
+  return false;
 }
 
 uint32_t transpose_matrix(uint32_t pair) { return with_warp(Transpose{pair, 0}).result; }

@@ -57,6 +57,8 @@ inline bool arrives_last(uint32_t* counter, uint32_t count) {
   *counter = before >= count - 1 ? 0 : before + 1;
   return before == count - 1;
 }
+void raise_signal(uint64_t* counter);
+bool signal_has_reached(uint64_t* counter, uint64_t count);
 uint32_t transpose_matrix(uint32_t pair);
 
 inline uint32_t shared_address(const void* pointer) {
