@@ -143,7 +143,7 @@ def test_kv_gets_what_nccl_has_left(serve):
 
 
 def test_no_room_beside_nccl_is_refused_before_the_weights_are_read(serve):
-    env = machine("memory_mib=4096 nccl_mib_per_peer=3650")
+    env = machine("memory_mib=4096 nccl_mib_per_peer=3770")
     assert re.search("trying its links.*does not fit", refusal(serve, *QUICK, "--tp", 2, env=env))
 
 
