@@ -77,8 +77,8 @@ class CudaDevice final : public Device {
     return queue_.capture(calls);
   }
 
-  std::unique_ptr<Fabric> connect(Bootstrap& bootstrap, int64_t group_ranks) {
-    return runtime_->connect(queue_, bootstrap, group_ranks);
+  std::unique_ptr<Fabric> connect(Bootstrap& bootstrap, int64_t group_ranks, bool small_sums) {
+    return runtime_->connect(queue_, bootstrap, group_ranks, small_sums);
   }
 
   void set_profiling(bool on) { queue_.set_profiling(on); }
@@ -103,8 +103,9 @@ std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime) {
   return std::make_unique<CudaDevice>(std::move(runtime));
 }
 
-std::unique_ptr<Fabric> connect_devices(Device& device, Bootstrap& bootstrap, int64_t group_ranks) {
-  return static_cast<CudaDevice&>(device).connect(bootstrap, group_ranks);
+std::unique_ptr<Fabric> connect_devices(Device& device, Bootstrap& bootstrap, int64_t group_ranks,
+                                        bool small_sums) {
+  return static_cast<CudaDevice&>(device).connect(bootstrap, group_ranks, small_sums);
 }
 
 void set_profiling(Device& device, bool on) { static_cast<CudaDevice&>(device).set_profiling(on); }

@@ -55,8 +55,9 @@ std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, in
 }
 
 std::unique_ptr<Fabric> connect_cuda_devices(const std::filesystem::path& module, Device& device,
-                                             Bootstrap& bootstrap, int64_t group_ranks) {
-  return load(module).connect(device, bootstrap, group_ranks);
+                                             Bootstrap& bootstrap, int64_t group_ranks,
+                                             bool small_sums) {
+  return load(module).connect(device, bootstrap, group_ranks, small_sums);
 }
 
 CudaMemory cuda_memory(const std::filesystem::path& module, int ordinal) {

@@ -32,8 +32,10 @@ CudaMemory cuda_memory(const std::filesystem::path& module, int ordinal);
 GpuSurvey survey_gpus(const std::filesystem::path& module);
 
 // Joins a replica's ranks through NCCL, which is loaded only now. `device` came from `module`.
+// With `small_sums`, a group that shares a node adds a few rows in a kernel of our own.
 std::unique_ptr<Fabric> connect_cuda_devices(const std::filesystem::path& module, Device& device,
-                                             Bootstrap& bootstrap, int64_t group_ranks);
+                                             Bootstrap& bootstrap, int64_t group_ranks,
+                                             bool small_sums = true);
 
 // Switches NVTX ranges and an attached profiler. Safe while `device` is in use.
 void set_cuda_profiling(const std::filesystem::path& module, Device& device, bool on);
@@ -42,7 +44,8 @@ void set_cuda_profiling(const std::filesystem::path& module, Device& device, boo
 struct CudaModule {
   std::unique_ptr<Device> (*open)(int ordinal, bool dependent_launch);
   CudaMemory (*memory)(int ordinal);
-  std::unique_ptr<Fabric> (*connect)(Device& device, Bootstrap& bootstrap, int64_t group_ranks);
+  std::unique_ptr<Fabric> (*connect)(Device& device, Bootstrap& bootstrap, int64_t group_ranks,
+                                     bool small_sums);
   void (*set_profiling)(Device& device, bool on);
   GpuSurvey (*survey)();
 };

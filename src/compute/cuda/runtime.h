@@ -58,8 +58,8 @@ class Runtime {
   // Starts or stops a profiler that is attached. Safe on a second thread.
   virtual void set_profiling(bool on) = 0;
   // Joins a replica's GPUs, of which each attention group has `group_ranks`.
-  virtual std::unique_ptr<Fabric> connect(Queue& queue, Bootstrap& bootstrap,
-                                          int64_t group_ranks) = 0;
+  virtual std::unique_ptr<Fabric> connect(Queue& queue, Bootstrap& bootstrap, int64_t group_ranks,
+                                          bool small_sums) = 0;
 };
 
 }  // namespace shoal::cuda

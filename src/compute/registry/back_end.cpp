@@ -21,8 +21,8 @@ BackEnd local_gpu(const DeviceOptions& options) {
   const std::filesystem::path module = cuda_module_path();
   BackEnd gpu = imagined_gpu(cuda_memory(module, ordinal).free_bytes);
   gpu.open = [=] { return open_cuda_device(module, ordinal, options.dependent_launch); };
-  gpu.connect = [module](Device& device, Bootstrap& bootstrap, int64_t group_ranks) {
-    return connect_cuda_devices(module, device, bootstrap, group_ranks);
+  gpu.connect = [=](Device& device, Bootstrap& bootstrap, int64_t group_ranks) {
+    return connect_cuda_devices(module, device, bootstrap, group_ranks, options.custom_all_reduce);
   };
   gpu.free_bytes = [=] { return cuda_memory(module, ordinal).free_bytes; };
   gpu.set_profiling = [module](Device& device, bool on) { set_cuda_profiling(module, device, on); };
@@ -44,6 +44,10 @@ void declare_device_flags(FlagTable& flags, DeviceOptions& device) {
   flags
       .clears("disable-dependent-launch", device.dependent_launch,
               "start a CUDA kernel only when the one before it has ended")
+      .shared(Sharing::kRanksAndNodes);
+  flags
+      .clears("disable-custom-all-reduce", device.custom_all_reduce,
+              "leave small sums among a node's GPUs to NCCL too")
       .shared(Sharing::kRanksAndNodes);
   flags.integer("cpu-threads=N", device.cpu_threads, 1, 1024, "threads of each CPU rank")
       .by_default("its share of the cores");

@@ -21,6 +21,7 @@ struct DeviceOptions {
   std::string cpu_instruction_set;
   std::vector<int64_t> numa_nodes;  // One for each of a node's ranks.
   bool dependent_launch = true;
+  bool custom_all_reduce = true;
   bool self_check = true;
 };
 

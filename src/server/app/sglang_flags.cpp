@@ -80,7 +80,7 @@ void declare_ignored_flags(FlagTable& flags) {
       "the prefix cache has one tier, on the device, and evicts the least recently used");
   flags.ignore(
       "nccl-port= load-watch-interval= load-snapshot-publish-interval= prefill-round-robin-balance "
-      "enable-nccl-nvls disable-custom-all-reduce enable-p2p-check enable-mscclpp enable-symm-mem "
+      "enable-nccl-nvls enable-p2p-check enable-mscclpp enable-symm-mem "
       "enable-torch-symm-mem pre-warm-nccl deepep-config= enable-flashinfer-allreduce-fusion "
       "enforce-disable-flashinfer-allreduce-fusion flashinfer-allreduce-fusion-backend= "
       "enable-aiter-allreduce-fusion|enable-rocm-allreduce-fusion enable-fused-moe-sum-all-reduce "

@@ -67,9 +67,7 @@ void make_every_call() {
   current_memory();
   set_profiling(device, false);
   LoneBootstrap four(4);
-  machine().faults = {"no-peer-access"};  // Or it would wait for its group.
-  connect_devices(device, four, 2);
-  machine().faults = {};
+  connect_devices(device, four, 2, false);  // Small sums would wait for its group.
   LoneBootstrap one(1);
   const std::unique_ptr<Fabric> fabric = connect_devices(device, one, 1);
   fabric->open_window(1024);

@@ -152,8 +152,8 @@ def test_no_room_beside_nccl_is_refused_before_the_weights_are_read(serve):
     [
         ("wrong-stride", [], r"rank 0 \(cuda:0.*wrong result: Linear \(128 in.*\n.*shoal check"),
         (
-            "short-sum no-peer-access",
-            ["--tp", 2],
+            "short-sum",
+            ["--tp", 2, "--disable-custom-all-reduce"],
             r"rank \d .*wrong result: the sum of 1 rows by 2 ranks over NCCL",
         ),
         (

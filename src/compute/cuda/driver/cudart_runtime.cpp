@@ -195,9 +195,9 @@ class CudartRuntime final : public Runtime {
     }
   }
 
-  std::unique_ptr<Fabric> connect(Queue& queue, Bootstrap& bootstrap,
-                                  int64_t group_ranks) override {
-    return connect_with_nccl({stream_, queue, group_ranks}, bootstrap);
+  std::unique_ptr<Fabric> connect(Queue& queue, Bootstrap& bootstrap, int64_t group_ranks,
+                                  bool small_sums) override {
+    return connect_with_nccl({stream_, queue, group_ranks, small_sums}, bootstrap);
   }
 
  private:

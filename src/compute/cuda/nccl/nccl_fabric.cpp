@@ -55,7 +55,7 @@ class NcclFabric final : public Fabric {
         if (status != ncclInProgress) check_nccl(status, "moving bytes between the ranks");
       }
     };
-    if (rank.group_ranks > 1) {
+    if (rank.small_sums && rank.group_ranks > 1) {
       node_team_ =
           open_node_team(rank, group_ != nullptr ? group_ : replica_, bootstrap, why_no_team_);
     }

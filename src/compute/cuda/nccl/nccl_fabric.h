@@ -10,6 +10,7 @@ struct NcclRank {
   Stream& stream;
   Queue& queue;
   int64_t group_ranks = 1;
+  bool small_sums = true;  // Whether to try comm/node_sum.h.
 };
 
 // The result lasts until the process ends: NCCL's teardown can hang once a peer has gone.

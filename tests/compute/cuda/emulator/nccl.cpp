@@ -265,10 +265,6 @@ bool has_device_api() { return machine().nodes == 1 || !machine().has("no-gin");
 ncclResult_t query(ncclComm_t comm, ncclCommProperties* found) {
   BEGIN_NCCL_CALL(ncclCommQueryProperties);
   if (found->magic != NCCL_API_MAGIC) return refuse(ncclInvalidUsage, "it lacks its initialiser");
-  if (machine().has("no-peer-access")) {
-    found->deviceApiSupport = false;
-    return ncclSuccess;
-  }
   const std::vector<int> members = members_of(*comm);
   found->rank = static_cast<int>(std::ranges::find(members, comm->world_rank) - members.begin());
   found->nRanks = static_cast<int>(members.size());
