@@ -167,7 +167,7 @@ TEST_F(GpuEmulator, AFaultNamesTheLayerByTheOrderOfItsCache) {
 TEST_F(GpuEmulator, AFaultNamesTheOpsOfItsLayerAndNoOthers) {
   const int caches[3] = {};
   queue().capture([&] {
-    for (const int layer : {0, 1, 2}) {
+    for (const int64_t layer : {0, 1, 2}) {
       queue().enter_layer(&caches[layer]);
       queue_swap(Mistake::kNone, 10 * layer);
       queue_swap(layer == 1 ? Mistake::kMisalignedCopy : Mistake::kNone, 10 * layer + 1);

@@ -15,14 +15,14 @@ constexpr const char* kOrdering = "ordering an exchange";
 // NCCL sends and receives with a block for each channel, and such a block fills an SM. It has up to
 // 32 between Hopper GPUs, or what a variable allows, rounded up to a power of two.
 int exchange_multiprocessors() {
-  uint32_t channels = 32;
+  int64_t channels = 32;
   for (const char* name : {"NCCL_MAX_P2P_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS"}) {
     const char* text =
         std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets one by now.
     const int64_t most = text != nullptr ? std::strtol(text, nullptr, 0) : 0;
-    if (most > 0 && most < channels) channels = static_cast<uint32_t>(most);
+    if (most > 0 && most < channels) channels = most;
   }
-  return static_cast<int>(std::bit_ceil(channels));
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(channels)));
 }
 
 class NcclFabric final : public Fabric {

@@ -161,7 +161,7 @@ struct GemmEpilogue {
     const int32_t runs = (work.column_tiles + kTiles - 1) / kTiles;
     const int32_t left = work.column_tiles - run * kTiles;
     const int warps = (left < kTiles ? left : kTiles) * (kWarpgroupSize / kWarpSize);
-    if (!warp_arrives_last(work.run_counters + tile.row_tile * runs + run, warps)) return;
+    if (!warp_arrives_last(&work.run_counters[tile.row_tile * runs + run], warps)) return;
 
     const int32_t column = run * int{kFp8Block} + lane_index() % kRunLanes * kVector;
     const auto row_of = [](int turn) { return turn * kRowsAtOnce + lane_index() / kRunLanes; };

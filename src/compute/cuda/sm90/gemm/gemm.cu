@@ -96,18 +96,18 @@ struct GemmKernel {
   SHOAL_DEVICE bool join_spans(const OutputTile& tile, Shape::Sum& sum) const {
     static_assert(sizeof(Sums) == sizeof(Vector) && Shape::kMultipliers == 1);
     const int32_t number = tile.row_tile * work.column_tiles + tile.first_column / Shape::kColumns;
-    Vector* partials = reinterpret_cast<Vector*>(work.partials) +
-                       number * work.spans * kWarpgroupSize + thread_in_warpgroup();
+    auto* partials = reinterpret_cast<Vector(*)[kWarpgroupSize]>(work.partials);
+    const int32_t first = number * work.spans;
     Vector mine;
     SHOAL_UNROLL
     for (int i = 0; i < kVector; ++i) mine.at[i] = sum[i];
-    partials[tile.first_step / work.gemm.span_steps * kWarpgroupSize] = mine;
+    partials[first + tile.first_step / work.gemm.span_steps][thread_in_warpgroup()] = mine;
     const int32_t warp = (number * kWarpgroupSize + thread_in_warpgroup()) / kWarpSize;
     if (!warp_arrives_last(work.span_counters + warp, work.spans)) return false;
     Vector total{};
     SHOAL_UNROLL_BY(8)
     for (int span = 0; span < work.spans; ++span) {
-      const Vector part = partials[span * kWarpgroupSize];
+      const Vector part = partials[first + span][thread_in_warpgroup()];
       add_scaled(total, 1, part);
     }
     SHOAL_UNROLL
