@@ -1,5 +1,9 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
 #include "base/arithmetic.h"
 #include "bench/gpu/arrays.h"
 #include "bench/gpu/sections.h"
@@ -17,18 +21,31 @@ constexpr float kSoftmaxScale = 0.135F;
 
 using Pair = std::array<int64_t, 2>;
 
-// Sequences of one length, whose pages alternate.
-struct EvenBatch {
-  int64_t sequences;
-  int64_t keys;
+// Sequences whose pages alternate.
+struct Batch {
+  std::string name;
+  std::vector<int64_t> lengths;
   int64_t tokens = 1;  // Of each.
 
-  int64_t rows() const { return sequences * tokens; }
-  int64_t pages() const { return sequences * ceil_div(keys, kPageSize); }
+  int64_t rows() const { return std::ssize(lengths) * tokens; }
+  int64_t longest() const { return std::ranges::max(lengths); }
+
+  // Counts at most `most` of each sequence.
+  int64_t keys(int64_t most) const {
+    int64_t sum = 0;
+    for (const int64_t length : lengths) sum += std::min(length, most);
+    return sum;
+  }
+
+  int64_t pages() const {
+    int64_t sum = 0;
+    for (const int64_t length : lengths) sum += ceil_div(length, kPageSize);
+    return sum;
+  }
 
   Workload workload(int64_t heads) const {
     return {.max_tokens = rows(),
-            .max_length = keys,
+            .max_length = longest(),
             .mla = {MlaWorkload{
                 {heads, kLatent, kHeadWidth, kHeadWidth, WeightFormat::kBlockFp8}, kRope, rows()}}};
   }
@@ -36,23 +53,56 @@ struct EvenBatch {
   Sequences place(Arrays& arrays) const {
     std::vector<Sequence> all;
     std::vector<PageId> page_list;
-    for (int64_t i = 0; i < sequences; ++i) {
-      all.push_back({static_cast<int32_t>(i * tokens), static_cast<int32_t>(tokens),
-                     static_cast<int32_t>(keys), std::ssize(page_list)});
-      for (int64_t page = i; page < pages(); page += sequences) {
-        page_list.push_back(static_cast<PageId>(page));
+    for (const int64_t length : lengths) {
+      all.push_back({static_cast<int32_t>(std::ssize(all) * tokens), static_cast<int32_t>(tokens),
+                     static_cast<int32_t>(length), std::ssize(page_list)});
+      page_list.resize(page_list.size() + ceil_div(length, kPageSize));
+    }
+    int32_t next = 0;
+    for (int64_t page = 0; page * kPageSize < longest(); ++page) {
+      for (const Sequence& sequence : all) {
+        if (page * kPageSize < sequence.length)
+          page_list[sequence.first_page + page] = PageId{next++};
       }
     }
     return {arrays.list(all), arrays.list(page_list), tokens};
   }
 };
 
+Batch equal_lengths(int64_t sequences, int64_t keys) {
+  return {fmt::format("{} x {}", sequences, keys), std::vector(sequences, keys)};
+}
+
+Batch one_long(int64_t keys, int64_t others, int64_t other_keys) {
+  Batch batch = equal_lengths(others, other_keys);
+  batch.name = fmt::format("{} among {}", keys, batch.name);
+  batch.lengths.insert(batch.lengths.begin() + others / 2, keys);
+  return batch;
+}
+
+// As many in each doubling of the length, in a fixed order that looks random.
+Batch spread_lengths(int64_t sequences, int64_t shortest, int64_t longest) {
+  Batch batch{fmt::format("{} of {} to {}", sequences, shortest, longest)};
+  const double range = static_cast<double>(longest) / static_cast<double>(shortest);
+  for (int64_t i = 0; i < sequences; ++i) {
+    const double place = std::fmod(static_cast<double>(i) * std::numbers::phi, 1);
+    batch.lengths.push_back(std::llround(static_cast<double>(shortest) * std::pow(range, place)));
+  }
+  return batch;
+}
+
+// A rehearsal has two small ones in their place.
+std::vector<Batch> batches(const GpuOptions& options, std::vector<Batch> real) {
+  if (options.rehearse) return {one_long(256, 2, 70), spread_lengths(3, 70, 256)};
+  return real;
+}
+
 // With `selected`, the cache is FP8.
-void time_absorbed(const Stopwatch& watch, Device& device, const EvenBatch& batch, int64_t heads,
-                   View<const int32_t, 2> selected = {}) {
+void time_absorbed(const Stopwatch& watch, Device& device, std::string_view kind,
+                   const Batch& batch, int64_t heads, View<const int32_t, 2> selected = {}) {
   Arrays arrays(device);
   const bool sparse = selected.data != nullptr;
-  const int64_t keys = batch.sequences * (sparse ? selected.shape[1] : batch.keys);
+  const int64_t keys = batch.keys(sparse ? selected.shape[1] : batch.longest());
   const int64_t bytes =
       keys * (sparse ? Fp8Entry::mla(kLatent, kRope).bytes() : 2 * (kLatent + kRope));
   std::vector<KvLayer> caches(watch.cold_copies(bytes));
@@ -67,8 +117,7 @@ void time_absorbed(const Stopwatch& watch, Device& device, const EvenBatch& batc
     device.ops().run(op);
   });
   arrays.require_result(op.out);
-  watch.print(fmt::format("{} decode, {} heads, {} x {}", sparse ? "sparse FP8" : "MLA", heads,
-                          batch.sequences, batch.keys),
+  watch.print(fmt::format("{} decode, {} heads, {}", kind, heads, batch.name),
               {bytes + 2 * (op.query.elements() + op.out.elements()),
                2 * keys * heads * (2 * kLatent + kRope)},
               seconds);
@@ -79,11 +128,17 @@ void time_absorbed(const Stopwatch& watch, Device& device, const EvenBatch& batc
 void time_mla_decode(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   for (const int64_t heads : options.cases<int64_t>({16, 64, 128})) {
-    for (const auto [sequences, keys] : options.cases<Pair>({{1, 4096}, {8, 32768}, {128, 4096}})) {
-      const EvenBatch batch{sequences, options.size(keys, 256)};
-      const auto device = open_cuda_device(options.module, 0);
-      device->reserve(batch.workload(heads));
-      time_absorbed(watch, *device, batch, heads);
+    for (const Batch& batch :
+         batches(options, {equal_lengths(1, 4096), equal_lengths(8, 32768), equal_lengths(67, 4096),
+                           equal_lengths(128, 4096), one_long(65536, 63, 4096),
+                           spread_lengths(128, 256, 32768)})) {
+      for (const bool deterministic : {false, true}) {
+        Workload workload = batch.workload(heads);
+        workload.deterministic = deterministic;
+        const auto device = open_cuda_device(options.module, 0);
+        device->reserve(workload);
+        time_absorbed(watch, *device, deterministic ? "deterministic" : "MLA", batch, heads);
+      }
     }
   }
 }
@@ -94,7 +149,7 @@ void time_mla_prefill(const Stopwatch& watch) {
   for (const auto [heads, length] :
        options.cases<Pair>({{16, 4096}, {16, 16384}, {128, 4096}, {128, 16384}})) {
     const int64_t tokens = options.size(length, 16);
-    const EvenBatch batch{1, tokens, tokens};
+    const Batch batch{.lengths = {tokens}, .tokens = tokens};
     const Workload workload = batch.workload(heads);
     const auto device = open_cuda_device(options.module, 0);
     device->reserve(workload);
@@ -120,9 +175,11 @@ void time_sparse_attention(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   constexpr int64_t kHeads = 128;
   const IndexWorkload index{64, 128, options.size(2048, 64), kRope};
-  for (const auto [sequences, keys] :
-       options.cases<Pair>({{1, 4096}, {1, 32768}, {1, 131072}, {32, 4096}})) {
-    const EvenBatch batch{sequences, options.size(keys, 256)};
+  for (const Batch& batch :
+       batches(options, {equal_lengths(1, 4096), equal_lengths(1, 32768), equal_lengths(1, 131072),
+                         equal_lengths(32, 4096), one_long(131072, 31, 4096),
+                         spread_lengths(64, 4096, 65536)})) {
+    const int64_t sequences = batch.rows();
     Workload workload = batch.workload(kHeads);
     workload.index.emplace_back(index).max_tokens = batch.rows();
     workload.mla[0].top_k = index.top_k;
@@ -146,9 +203,9 @@ void time_sparse_attention(const Stopwatch& watch) {
       op.cache = caches[copy];
       device->ops().run(op);
     });
-    watch.print(fmt::format("indexer, {} x {}", sequences, batch.keys),
+    watch.print(fmt::format("indexer, {}", batch.name),
                 {bytes, 2 * entries * index.heads * index.width}, seconds);
-    time_absorbed(watch, *device, batch, kHeads, op.selected);
+    time_absorbed(watch, *device, "sparse FP8", batch, kHeads, op.selected);
   }
 }
 

@@ -29,7 +29,7 @@ Stopwatch::Stopwatch(GpuOptions options) : options_(std::move(options)) {
       median(sample(*device, [&] { device->upload(to.data, from.data, bytes); }));
   copy_bytes_per_second_ = 2 * static_cast<double>(bytes) / seconds;
   if (options_.rehearse) return;
-  fmt::print("{}; a copy reads and writes {:.0f} GB/s\n{:<46}{:>10}{:>8}{:>8}{:>9}{:>8}\n",
+  fmt::print("{}; a copy reads and writes {:.0f} GB/s\n{:<56}{:>10}{:>8}{:>8}{:>9}{:>8}\n",
              device->description(), copy_bytes_per_second_ / 1e9, "", "us", "spread", "GB/s",
              "of copy", "TFLOPS");
 }
@@ -72,7 +72,7 @@ void Stopwatch::print(std::string_view name, const Cost& cost, std::vector<doubl
   const double middle = median(std::move(seconds));
   const double bytes = static_cast<double>(cost.bytes) / middle;
   const double flops = static_cast<double>(cost.flops) / middle;
-  fmt::print("{:<46}{:10.1f}{:7.1f}%{:8.0f}{:8.0f}%{:>8}\n", name, 1e6 * middle,
+  fmt::print("{:<56}{:10.1f}{:7.1f}%{:8.0f}{:8.0f}%{:>8}\n", name, 1e6 * middle,
              100 * (most - least) / middle, bytes / 1e9, 100 * bytes / copy_bytes_per_second_,
              cost.flops == 0 ? "" : fmt::format("{:.0f}", flops / 1e12));
   std::fflush(stdout);

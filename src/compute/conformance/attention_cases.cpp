@@ -121,13 +121,29 @@ void attention_reads_an_fp8_cache(Trial& trial) {
   }
 }
 
-void deterministic_attention_takes_more_tokens_than_its_scratch_holds(Trial& trial) {
+// The last long row finds no room beside the others, in a back end that copies them.
+void sparse_mla_takes_long_rows_among_short_ones(Trial& trial) {
+  const Mla mla = sparse(with_fp8_cache(real_mla(2)), 70);
+  for (const Batch& batch :
+       {Batch({{1, 300}, {33, 90}, kPadding, {32, 150}, {34, 280}, {1, 9}}, 16),
+        Batch({{130, 140}, {1, 100}, {2, 5}}, 7)}) {
+    trial.expect_like_reference(mla.workload(batch),
+                                [&](Rig& rig) { return mla.decode(rig, batch); });
+  }
+}
+
+void deterministic_attention_takes_long_and_short_sequences(Trial& trial) {
   const Batch batch({{7, 1027}, kPadding, {1, 300}, {6, 43}}, 16);
   const Mla mla = real_mla(3);
   Workload workload = mla.workload(batch);
   workload.deterministic = true;
-  if (trial.on_gpu()) workload.max_tokens = 5;
   trial.expect_like_reference(workload, [&](Rig& rig) { return mla.decode(rig, batch); });
+
+  const Gqa gqa{{2, 1, 64}};
+  const Batch far({{2, 17'000}, {1, 600}, {1, 5}}, 16);
+  workload = gqa.workload(far);
+  workload.deterministic = true;
+  trial.expect_like_reference(workload, [&](Rig& rig) { return gqa.attend(rig, far); });
 }
 
 void mla_decode_takes_one_long_sequence_or_many_heads(Trial& trial) {
@@ -226,7 +242,8 @@ std::vector<Case> attention_cases() {
           SHOAL_CASE(mla_decode_attends_over_each_sequences_own_pages),
           SHOAL_CASE(sparse_mla_decode_reads_only_the_selected_keys),
           SHOAL_CASE(attention_reads_an_fp8_cache),
-          SHOAL_CASE(deterministic_attention_takes_more_tokens_than_its_scratch_holds),
+          SHOAL_CASE(sparse_mla_takes_long_rows_among_short_ones),
+          SHOAL_CASE(deterministic_attention_takes_long_and_short_sequences),
           SHOAL_CASE(mla_decode_takes_one_long_sequence_or_many_heads),
           SHOAL_CASE(mla_prefill_attends_causally_after_a_cached_prefix),
           SHOAL_CASE(mla_prefill_takes_a_prefix_far_longer_than_its_chunk),

@@ -34,6 +34,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   attention/attention.cu
   attention/cache.cu
   attention/index.cu
+  attention/widen.cu
   comm/exchange.cu
   comm/node_sum.cu
   comm/padded_link.cu

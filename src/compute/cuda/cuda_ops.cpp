@@ -174,15 +174,7 @@ void CudaOps::run(const MlaDecode& op) {
   require_vectors(queue_, op.query, op.out);
   require_mla_cache(queue_, op.cache);
   require(queue_, op.query.shape[2] == kMlaLatent + kMlaRope, "queries must be 576 wide");
-  launch_attention(queue_,
-                   {.form = AttentionForm::kMlaAbsorbed,
-                    .query = op.query.as<BF16>(),
-                    .cache = op.cache,
-                    .sequences = op.sequences,
-                    .selected = op.selected,
-                    .softmax_scale = op.softmax_scale,
-                    .out = op.out.as<BF16>()},
-                   attention_);
+  run_mla_decode(queue_, op, attention_);
 }
 
 void CudaOps::run(const MlaValues& op) {

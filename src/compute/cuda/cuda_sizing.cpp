@@ -11,9 +11,7 @@ namespace shoal {
 namespace cuda {
 namespace {
 
-constexpr int64_t kMaxPartialRows = 64 * kMiB / 4 / kMlaLatent;  // Four waves of blocks.
 constexpr int64_t kMaxExpandedRows = 256 * kMiB / 2 / (kMlaNope + kMlaValue);
-constexpr int64_t kMaxFixedPartialBytes = 256 * kMiB;
 constexpr int64_t kMaxIndexScores = 256 * kMiB / 4;
 
 constexpr std::array kKernelFormats{WeightFormat::kBF16, WeightFormat::kBlockFp8};
@@ -141,39 +139,40 @@ FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, boo
 }
 
 AttentionScratch::AttentionScratch(const Workload& workload)
-    : max_length(workload.max_length), fixed_splits(workload.deterministic) {
+    : max_length(workload.max_length), fixed_spans(workload.deterministic) {
   int64_t heads = 0;
-  int64_t width = 0;
   int64_t most_keys = 0;
   bool expands = false;
   for (const GqaWorkload& gqa : workload.gqa) {
-    heads = std::max(heads, gqa.heads);
-    width = std::max(width, gqa.head_dim);
+    slot_values = std::max(slot_values, 128 * gqa.head_dim);
     most_keys = max_length;
   }
   for (const MlaWorkload& mla : workload.mla) {
     heads = std::max(heads, mla.up.heads);
-    width = kMlaLatent;
+    slot_values = int64_t{64} * kMlaLatent;
     most_keys = std::max(most_keys, mla.top_k > 0 ? mla.top_k : max_length);
     expands |= mla.top_k == 0;
+    if (mla.top_k > 0 && workload.fp8_cache) {
+      max_sequences = std::max(max_sequences, mla.max_absorbed_tokens);
+    }
   }
-  max_splits = fixed_splits
-                   ? kDeterministicKeySplits
-                   : std::clamp<int64_t>(ceil_div(most_keys, kMinKeysPerSplit), 1, kMaxKeySplits);
+  if (slot_values == 0) return;
+  const int64_t spans = ceil_div(most_keys, kSpanKeys);
+  block_slots =
+      fixed_spans ? std::min<int64_t>(spans, kStretchSpans) + ceil_div(spans, kStretchSpans) : 2;
+  partials = add_region(4 * kBlocks * block_slots * slot_values);
+  sums = add_region(8 * kBlocks * block_slots * kSlotSums);
+  cuts = add_region(kBlocks * kCutBytes);
   if (expands) {
     // Every head at once over a prefix of a few steps, and never less than one head.
     const int64_t keys = std::min(workload.max_length, 4 * workload.max_tokens);
     expanded_rows = std::max(workload.max_length, std::min(heads * keys, kMaxExpandedRows));
     expanded = add_region(2 * expanded_rows * (kMlaNope + kMlaValue));
-    slots = add_region(4 * workload.max_length);
-    if (workload.fp8_cache) widened = add_region(2 * max_length * (kMlaLatent + kMlaRope));
   }
-  const int64_t most_rows = fixed_splits && width > 0
-                                ? std::max(heads * max_splits, kMaxFixedPartialBytes / (4 * width))
-                                : kMaxPartialRows;
-  partial_rows = std::min(workload.max_tokens * heads * max_splits, most_rows);
-  partials = add_region(4 * partial_rows * width);
-  log_sums = add_region(4 * partial_rows);
+  if (!expands && max_sequences == 0) return;
+  slots = add_region(4 * max_length);
+  if (workload.fp8_cache) widened = add_region(2 * max_length * (kMlaLatent + kMlaRope));
+  sequences = add_region(2 * max_sequences * int64_t{sizeof(Sequence)});
 }
 
 IndexScratch::IndexScratch(const Workload& workload) {

@@ -41,9 +41,9 @@ inline constexpr int64_t kRowsPerPass = 8192;
 inline constexpr int64_t kQuantizedRowsPerPass = 8 * kRowsPerPass;
 inline constexpr int kSmallestTileRows = 16;
 
-inline constexpr int kMaxKeySplits = 128;
-inline constexpr int kDeterministicKeySplits = 8;
-inline constexpr int kMinKeysPerSplit = 128;
+// The shape of deterministic attention's sums: see attention/partials.cuh.
+inline constexpr int kSpanKeys = 512;
+inline constexpr int kStretchSpans = 16;
 
 // Each throws an Error that gives the number and the rule.
 void check_supported(const MatrixShape& shape);
@@ -127,19 +127,26 @@ struct FfnScratch : ScratchLayout {
 };
 
 // Attention's partial results, and MLA prefill's expanded keys and values. Both are sized by the
-// workload, and a call takes as many splits, or heads at once, as fit.
+// workload, and a prefill takes as many heads at once as fit.
 struct AttentionScratch : ScratchLayout {
+  static constexpr int64_t kBlocks = 132;  // No Hopper GPU has more SMs.
+  static constexpr int kSlotSums = 512;
+  static constexpr int64_t kCutBytes = 64;
+
   explicit AttentionScratch(const Workload& workload);
   int64_t max_length = 0;
-  int64_t max_splits = 1;
-  bool fixed_splits = false;  // Every call takes max_splits, and as many tokens at once as fit.
-  int64_t partial_rows = 0;   // (token, head, split) triples
+  bool fixed_spans = false;
+  int64_t block_slots = 0;  // Each holds the partial results of one tile of rows.
+  int64_t slot_values = 0;
   int64_t expanded_rows = 0;  // (key, head) pairs
-  int64_t partials = 0;       // float [partial_rows, value width]
-  int64_t log_sums = 0;       // float [partial_rows]
+  int64_t max_sequences = 0;  // Of a sparse call over an FP8 cache.
+  int64_t partials = 0;       // float [kBlocks, block_slots, slot_values]
+  int64_t sums = 0;           // float [kBlocks, block_slots, kSlotSums, 2]
+  int64_t cuts = 0;           // [kBlocks, kCutBytes]
   int64_t expanded = 0;       // BF16 [expanded_rows, nope + value]
   int64_t slots = 0;          // int32 [max_length]
   int64_t widened = 0;        // BF16 [max_length, latent + rope], if the cache is FP8
+  int64_t sequences = 0;      // Sequence [2, max_sequences]
 };
 
 // The index scores of one pass of tokens.

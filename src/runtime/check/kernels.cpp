@@ -26,7 +26,7 @@ Workload workload_for(const MemoryPlan& plan) {
   workload.max_logit_rows = std::max<int64_t>(workload.max_logit_rows, 4);
   workload.vocab = std::max<int64_t>(workload.vocab, 16);
   for (MlaWorkload& mla : workload.mla) {
-    mla.max_absorbed_tokens = std::max<int64_t>(mla.max_absorbed_tokens, 8);
+    mla.max_absorbed_tokens = std::max(mla.max_absorbed_tokens, kTokens);
     if (mla.top_k > 0) mla.top_k = std::max(mla.top_k, kChosenKeys);
   }
   for (MoeWorkload& moe : workload.moe) moe.max_tokens = std::max(moe.max_tokens, kTokens);
@@ -124,8 +124,11 @@ class KernelChecks {
     const std::string sizes = fmt::format("({} heads, {} cache)", mla.up.heads, cache_name());
     compare("MlaStore " + sizes, [&](Rig& rig) { return mla.store(rig, decode_); });
     compare("MlaDecode " + sizes, [&](Rig& rig) { return mla.decode(rig, decode_); });
+    mla.up.heads = 1;  // More would reach no other code.
+    if (call.top_k > 0) {
+      compare("MlaDecode " + sizes, [&](Rig& rig) { return mla.decode(rig, prefill_); });
+    }
     if (plan_.limits.long_row_tokens > plan_.limits.tokens) return;
-    mla.up.heads = 1;  // Each has its own blocks.
     compare("MlaPrefill " + sizes, [&](Rig& rig) { return mla.prefill(rig, prefill_); });
   }
 

@@ -15,7 +15,7 @@ target_compile_options(shoal_cuda_emulator PRIVATE -ftls-model=initial-exec)
 
 shoal_test(gpu
   SOURCES emulator_test.cpp host_code_test.cpp launches_test.cpp module_test.cpp node_sum_test.cpp
-    self_check_test.cpp sizing_test.cpp tiling_test.cpp window_test.cpp
+    schedule_test.cpp self_check_test.cpp sizing_test.cpp tiling_test.cpp window_test.cpp
   LINK shoal_check shoal_cpu shoal_cuda_emulator shoal_cuda_loader shoal_families shoal_runner shoal_scheduler)
 target_include_directories(gpu_test PRIVATE ${PROJECT_SOURCE_DIR})
 if(SHOAL_CUDA)

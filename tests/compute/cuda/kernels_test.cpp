@@ -216,15 +216,18 @@ Sequences chunk_of(Rig& rig, const Batch& batch, int64_t first, int64_t count) {
   return {rig.list<Sequence>({chunk}), rig.list(batch.page_list), count};
 }
 
-// The last token's keys are split further apart than the first's, and one block takes both.
+// The last token sees a span that the first does not, and one block takes both. All the sparse rows
+// together read a widened copy of the cache.
 TEST_P(GpuKernels, DeterministicAttentionGivesTheSameBitsInAnyBatch) {
-  constexpr int64_t kTokens = 24;
-  const Batch batch({{kTokens, cuda::kDeterministicKeySplits * cuda::kMinKeysPerSplit + 10}}, 16);
+  constexpr int64_t kTokens = 34;
+  const Batch batch({{kTokens, 2 * cuda::kSpanKeys + 10}}, 16);
   const std::vector<Shape<2>> parts{{0, 1}, {12, 4}, {kTokens - 1, 1}};
   Workload workload = batch.workload();
   workload.deterministic = true;
   workload.gqa = {GqaWorkload{6, 2, 128}};
   workload.mla = {MlaWorkload{{3, 512, 128, 128}, 64, kTokens}};
+  workload.mla.push_back({workload.mla[0].up, 64, kTokens, 140});
+  workload.fp8_cache = true;
   Rig rig = *open(workload);
   Random random(3);
   const auto expect_same = [&]<class Op>(int64_t heads, int64_t value, const Fp8Entry& entry,
@@ -248,6 +251,57 @@ TEST_P(GpuKernels, DeterministicAttentionGivesTheSameBitsInAnyBatch) {
   expect_same.operator()<MlaDecode>(3, 512, Fp8Entry::mla(512, 64), false);
   expect_same.operator()<MlaDecode>(3, 512, Fp8Entry::mla(512, 64), true,
                                     batch.random_selection(rig, random, 140));
+}
+
+// Padding moves a sequence's cuts, and enough of it makes the blocks' shares longer than a stretch.
+// Beside a long row, the sequence is not cut at all. The first head weighs all keys alike and their
+// values cancel, so its result is rounding error alone, which any other order of sums would change.
+TEST_P(GpuKernels, DeterministicAttentionGivesTheSameBitsWhereverItsKeysAreCut) {
+  constexpr int32_t kLength = (2 * cuda::kStretchSpans + 3) * cuda::kSpanKeys + 70;
+  constexpr int32_t kMuch = 11'000;
+  const Batch batch({{1, kLength}}, 16);
+  Workload workload = batch.workload();
+  workload.deterministic = true;
+  workload.gqa = {GqaWorkload{2, 1, 64}};
+  Rig rig = *open(workload);
+  Random random(10);
+  std::vector<float> entries = batch.random_cache(random, 128);
+  for (int64_t position = 0; position < kLength / 2; ++position) {
+    for (int64_t column = 64; column < 128; ++column) {
+      float& value = entries[batch.slot(0, position) * 128 + column];
+      value = std::ldexp(value, random.below(20));
+      entries[batch.slot(0, kLength - 1 - position) * 128 + column] = -value;
+    }
+  }
+  const KvLayer cache = rig.cache({batch.pages, 16, 128}, entries);
+  std::vector<float> one = random.normals(128);
+  std::fill_n(one.begin(), 64, 0);
+  std::vector<float> queries;
+  for (int32_t row = 0; row <= kMuch; ++row) queries.insert(queries.end(), one.begin(), one.end());
+  const auto query = rig.activations<3>({kMuch + 1, 2, 64}, queries);
+
+  const auto attend = [&](int32_t before, int32_t after, int32_t padding_tokens = 1) {
+    const int32_t rows = before + 1 + after;
+    std::vector<Sequence> sequences;
+    for (int32_t row = 0; row < rows; row += sequences.back().tokens) {
+      sequences.push_back(row == before ? Sequence{row, 1, kLength, batch.sequences[0].first_page}
+                                        : Sequence{row, padding_tokens});
+    }
+    const GqaAttention op{query.rows(0, rows),
+                          cache,
+                          {rig.list(sequences), rig.list(batch.page_list), padding_tokens},
+                          0.1F,
+                          rig.activations<3>({rows, 2, 64})};
+    rig.run(op);
+    const std::vector<float> all = rig.read("out", op.out).values;
+    const auto own = all.begin() + int64_t{before} * 128;
+    return std::vector(own, own + 128);
+  };
+  const std::vector<float> whole = attend(kMuch, 0, kMuch);
+  EXPECT_THAT(whole, Each(Not(IsNan())));
+  for (const auto& [before, after] : {std::pair{0, 0}, {1500, 0}, {kMuch, 0}, {0, kMuch}}) {
+    EXPECT_EQ(attend(before, after), whole) << before << " rows before and " << after << " after";
+  }
 }
 
 TEST_P(GpuKernels, PowerOfTwoScalesRoundSmallWholeNumbersExactly) {

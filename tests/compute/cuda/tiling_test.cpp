@@ -129,23 +129,6 @@ TEST_F(GpuTiling, QueryTilesOfRaggedSequencesNeverShareANumber) {
   }
 }
 
-TEST_F(GpuTiling, SplitsCoverEveryKeyInWholeTiles) {
-  for (int trial = 0; trial < 5000; ++trial) {
-    const int32_t length = draw(0, 1 << draw(1, 20));
-    const int32_t splits = draw(1, kMaxKeySplits);
-    const int32_t keys = keys_per_split(length, splits);
-    ASSERT_EQ(keys % kTileKeys, 0);
-    ASSERT_GE(int64_t{keys} * splits, length);
-  }
-}
-
-TEST_F(GpuTiling, KeysAreSplitOnlyWhenTheGpuWouldIdle) {
-  EXPECT_EQ(choose_key_splits(1, kMaxKeySplits, kH100Multiprocessors), kMaxKeySplits);
-  EXPECT_EQ(choose_key_splits(32, kMaxKeySplits, kH100Multiprocessors), 4);
-  EXPECT_EQ(choose_key_splits(4096, kMaxKeySplits, kH100Multiprocessors), 1);
-  EXPECT_EQ(choose_key_splits(1, 0, kH100Multiprocessors), 1);  // No room for partial results.
-}
-
 // Shared memory serves eight lanes' 16 bytes at once if they lie in different banks.
 TEST_F(GpuTiling, MatrixLoadsHaveNoBankConflicts) {
   for (int step = 0; step < kPanelSteps; ++step) {

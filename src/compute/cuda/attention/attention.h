@@ -18,7 +18,8 @@ struct Attention {
   View<const int32_t, 2> selected;  // As in MlaDecode.
   const BF16* expanded = nullptr;   // kMlaExpanded: [keys, heads, nope + value]
   float softmax_scale = 0;
-  View<BF16, 3> out;  // [tokens, heads, value width]
+  View<BF16, 3> out;          // [tokens, heads, value width]
+  bool mostly_empty = false;  // Few of the rows belong to a sequence.
 };
 
 void launch_attention(Queue& queue, const Attention& attention, const AttentionScratch& layout);
@@ -31,8 +32,24 @@ void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch
 // slots[position] = that position's cache entry.
 void launch_list_slots(Queue& queue, const PageId* pages, int64_t page_size,
                        View<int32_t, 1> slots);
-// Copies a sequence out of an FP8 MLA cache, and lists the copy's slots.
+
+// A BF16 copy of entries of an FP8 MLA cache, as a cache whose pages hold one each.
+struct WidenedEntries {
+  View<BF16, 2> entries;
+  int32_t* slots = nullptr;  // Its page list.
+};
+
+// A call's sequences twice over. Each is in one list, and has no tokens in the other.
+struct SortedSequences {
+  Sequence* copied = nullptr;  // Their pages are the copy's.
+  Sequence* left = nullptr;
+};
+
+// Fills `to` with one sequence.
 void launch_widen_entries(Queue& queue, const KvLayer& cache, const PageId* pages,
-                          View<BF16, 2> out, int32_t* slots);
+                          const WidenedEntries& to);
+// Copies those of a sparse call's sequences that have many tokens, as far as `to` has room.
+void launch_widen_sequences(Queue& queue, const Attention& op, const WidenedEntries& to,
+                            const SortedSequences& sorted);
 
 }  // namespace shoal::cuda

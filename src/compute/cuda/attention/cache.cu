@@ -244,34 +244,6 @@ struct ListSlotsKernel {
   }
 };
 
-// A thread for eight values.
-struct WidenEntriesKernel {
-  static constexpr int kThreads = 256;
-  static constexpr int kVectors = (kMlaLatent + kMlaRope) / kVector;
-
-  ConstActivations<3> cache;
-  const PageId* pages;
-  View<BF16, 2> out;
-  int32_t* slots;
-
-  SHOAL_DEVICE void run() const {
-    constexpr Fp8Entry kEntry = Fp8Entry::mla(kMlaLatent, kMlaRope);
-    const int64_t position = item_index<kThreads>() / kVectors;
-    const int64_t first = item_index<kThreads>() % kVectors * kVector;
-    if (position >= out.shape[0]) return;
-    if (first == 0) slots[position] = static_cast<int32_t>(position);
-    const std::byte* entry = cache.data + slot_of(pages, cache.shape[1], position) * kEntry.bytes();
-    if (first < kMlaLatent) {
-      const auto* scale = entry + kEntry.scale_offset(0, first / kFp8Block);
-      *reinterpret_cast<Chunk*>(&out[position][first]) =
-          widen_codes(entry + first, *reinterpret_cast<const float*>(scale));
-    } else {
-      const auto* plain = reinterpret_cast<const BF16*>(entry + kEntry.plain_offset());
-      copy_vector(&out[position][first], plain + (first - kMlaLatent));
-    }
-  }
-};
-
 template <class Kernel>
 void launch_vectors(Queue& queue, int64_t tokens, const Kernel& kernel) {
   launch_threads(queue, tokens * kernel.vectors() * Kernel::Place::kLanes, kernel);
@@ -305,11 +277,6 @@ void launch_index_store(Queue& queue, const IndexStore& op) {
 void launch_list_slots(Queue& queue, const PageId* pages, int64_t page_size,
                        View<int32_t, 1> slots) {
   launch_threads(queue, slots.shape[0], ListSlotsKernel{pages, page_size, slots});
-}
-
-void launch_widen_entries(Queue& queue, const KvLayer& cache, const PageId* pages,
-                          View<BF16, 2> out, int32_t* slots) {
-  launch_threads(queue, out.elements() / kVector, WidenEntriesKernel{cache, pages, out, slots});
 }
 
 }  // namespace shoal::cuda

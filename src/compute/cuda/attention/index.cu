@@ -1,17 +1,18 @@
 // The indexer's scan, in passes of as many tokens as the scratch has rows of scores.
 //
-// Scoring is an FP8 GEMM whose rows are keys and whose columns are one token's heads. A warp
-// keeps its token's queries in registers while keys stream through shared memory, so the sum over
-// heads needs only two shuffles, and its order is the same in every block. The warps of a block
-// take different keys in decode, and in prefill different tokens, which share the keys.
+// Scoring is an FP8 GEMM on wgmma, whose rows are 64 keys and whose columns are one token's heads.
+// So the sum over heads needs only two shuffles, and its order is the same in every block. A block
+// takes pieces from the schedule, each of up to four tokens, which share the keys as they stream
+// through shared memory. An SM holds four warpgroups, so some multiply while others sum.
 //
 // Choosing is a radix search for the lowest score that is kept, and one ordered pass to list them.
 
 #include <algorithm>
 
 #include "compute/cuda/attention/attention.h"
-#include "compute/cuda/attention/query_tiles.cuh"
+#include "compute/cuda/attention/schedule.cuh"
 #include "compute/cuda/kernel/panel.cuh"
+#include "compute/cuda/kernel/ring.cuh"
 
 namespace shoal::cuda {
 namespace {
@@ -19,87 +20,79 @@ namespace {
 static_assert(kIndexWidth == kPanelBytes);
 
 struct ScoreKernel {
-  static constexpr int kWarps = 8;
-  static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kKeys = 128;
-  static constexpr int kStages = 3;
-  static constexpr int kHeadGroups = kMaxIndexHeads / 8;
+  static constexpr int kThreads = 2 * kWarpgroupSize;
+  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kKeys = 2 * kWarpgroupRows;
+  static constexpr int kTokens = 4;
+  static constexpr int kStages = 4;
+  static constexpr int kOwnHeads = kMaxIndexHeads / 4;
 
-  struct Stage {
-    Panel<kKeys> keys;
-    float scales[kKeys];
-  };
   struct Shared {
-    Stage stages[kStages];
-  };
-
-  // A token's heads as B operands, and the weights of this thread's columns of the sums.
-  struct Query {
-    uint32_t codes[kHeadGroups][kPanelSteps][2];
-    float weights[kHeadGroups][2];
+    Panel<kKeys> keys[kStages];
+    Panel<kMaxIndexHeads> queries[kTokens];
+    float scales[kStages][kKeys];
+    // In the order of the sums' columns, for each of the four lanes that share a key.
+    Vector weights[kTokens][kOwnHeads / kVector][4];
   };
 
   IndexSelect op;
-  TokenPass pass;
+  Schedule<kTokens> schedule;
   View<float, 2> scores;
-  int32_t block_tokens;  // A power of two, at most kWarps.
-  int32_t splits;        // Block y takes every splits-th tile of keys.
-
-  SHOAL_DEVICE int heads() const { return static_cast<int>(op.query_codes.shape[1]); }
 
   SHOAL_DEVICE void run(Shared& shared) const {
-    const QueryTile tile = find_tile(pass, block_index().x, 1, block_tokens);
-    const Sequence& sequence = tile.sequence;
-    const int32_t keys = sequence.length - sequence.tokens + tile.first_row + tile.rows;
-    const int32_t first_key = static_cast<int32_t>(block_index().y) * kKeys;
-    if (tile.rows == 0 || keys <= op.selected.shape[1] || first_key >= keys) return;
+    const auto block = static_cast<int32_t>(block_index().x);
+    Cursor cursor = schedule.seek(block);
+    for (Piece piece; (piece = schedule.next(block, cursor)).rows > 0;) score_piece(shared, piece);
+  }
 
-    const PageId* pages = op.sequences.pages.data + sequence.first_page;
-    const int32_t stride = splits * kKeys;
-    for (int stage = 0; stage < kStages - 1; ++stage) {
-      load_keys(shared.stages[stage], pages, first_key + stage * stride, keys);
+  SHOAL_DEVICE void score_piece(Shared& shared, const Piece& piece) const {
+    const int32_t visible = piece.visible_keys(piece.rows - 1, 1);
+    const int32_t first = piece.first_tile * kTileKeys;
+    const int32_t end = visible < piece.end_tile * kTileKeys ? visible : piece.end_tile * kTileKeys;
+    if (visible <= schedule.idle_length || first >= end) return;
+
+    const PageId* pages = op.sequences.pages.data + piece.sequence.first_page;
+    const int64_t token = piece.token(0, 1);
+    sync_block();  // The last piece is done.
+    for (int row = 0; row < piece.rows; ++row) {
+      load_query(shared, row, schedule.pass.first_token + token + row);
     }
-    const int row = warp_index() % block_tokens;
-    const int64_t token = sequence.first_token + tile.first_row + (row < tile.rows ? row : 0);
-    const Query query = load_query(pass.first_token + token);
-
-    for (int32_t key = first_key, step = 0; key < keys; key += stride, ++step) {
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      load_keys(shared, stage, pages, first + stage * kKeys, end);
+    }
+    for (int32_t key = first, step = 0; key < end; key += kKeys, ++step) {
       wait_for_copies<kStages - 2>();
+      fence_async_proxy();
       sync_block();  // This step's stage is whole, and the last step's is free.
-      load_keys(shared.stages[(step + kStages - 1) % kStages], pages, key + (kStages - 1) * stride,
-                keys);
-      for (int first = warp_index() / block_tokens * 16;
-           row < tile.rows && first < kKeys && key + first < keys;
-           first += kWarps / block_tokens * 16) {
-        score(shared.stages[step % kStages], first, query, &scores[token][key]);
+      load_keys(shared, (step + kStages - 1) % kStages, pages, key + (kStages - 1) * kKeys, end);
+      for (int row = 0; row < piece.rows; ++row) {
+        score(shared, step % kStages, row, &scores[token + row][key]);
       }
     }
   }
 
-  SHOAL_DEVICE Query load_query(int64_t token) const {
-    const auto* words =
-        reinterpret_cast<const uint32_t*>(op.query_codes.data + token * heads() * kIndexWidth);
-    Query query;
+  // Heads that the indexer lacks become zero. The copies join the first keys' group.
+  SHOAL_DEVICE void load_query(Shared& shared, int row, int64_t token) const {
+    using Fill = PanelFill<kMaxIndexHeads, kThreads>;
+    const int64_t heads = op.query_codes.shape[1];
     SHOAL_UNROLL
-    for (int group = 0; group < kHeadGroups; ++group) {
-      SHOAL_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const Place place = place_in_b(lane_index(), i);
-        const int head = group * 8 + place.row;
-        SHOAL_UNROLL
-        for (int step = 0; step < kPanelSteps; ++step) {
-          const int word = head * (kIndexWidth / 4) + step * 8 + place.column;
-          query.codes[group][step][i] = head < heads() ? words[word] : 0;
-        }
-        const int summed = group * 8 + place_in_sum(lane_index(), i).column;
-        query.weights[group][i] = summed < heads() ? op.head_weights[token][summed] : 0;
-      }
+    for (int round = 0; round < Fill::kRounds; ++round) {
+      const int head = Fill::row(round);
+      const int64_t vector = token * heads + (head < heads ? head : 0);
+      const int offset = Fill::chunk() * kChunkBytes;
+      copy_async<kChunkBytes>(&shared.queries[row].at(head, Fill::chunk()),
+                              op.query_codes.data + vector * kIndexWidth + offset, head < heads);
     }
-    return query;
+    const int head = thread_index();
+    if (head >= kMaxIndexHeads) return;
+    const int own = head / 8 * 2 + head % 2;
+    copy_async<4>(&shared.weights[row][own / kVector][head % 8 / 2].at[own % kVector],
+                  &op.head_weights[token][head < heads ? head : 0], head < heads);
   }
 
   // Keys from `end` on are never read, and become zero.
-  SHOAL_DEVICE void load_keys(Stage& stage, const PageId* pages, int32_t first, int32_t end) const {
+  SHOAL_DEVICE void load_keys(Shared& shared, int stage, const PageId* pages, int32_t first,
+                              int32_t end) const {
     using Fill = PanelFill<kKeys, kThreads>;
     // Unsigned 32-bit values let the compiler narrow slot_of's division.
     const auto page_size = static_cast<uint32_t>(op.cache.keys.shape[1]);
@@ -111,38 +104,44 @@ struct ScoreKernel {
         const int64_t slot =
             slot_of(pages, page_size, static_cast<uint32_t>(live ? first + row : 0));
         const int offset = Fill::chunk() * kChunkBytes;
-        copy_async<kChunkBytes>(&stage.keys.at(row, Fill::chunk()),
+        copy_async<kChunkBytes>(&shared.keys[stage].at(row, Fill::chunk()),
                                 op.cache.keys.data + slot * kIndexWidth + offset, live);
-        if (offset == 0) copy_async<4>(&stage.scales[row], op.cache.scales.data + slot, live);
+        if (offset == 0) {
+          copy_async<4>(&shared.scales[stage][row], op.cache.scales.data + slot, live);
+        }
       }
     }
     commit_copies();
   }
 
-  // Collective: the 16 keys from `first` of a stage.
-  SHOAL_DEVICE void score(Stage& stage, int first, const Query& query, float* out) const {
-    uint32_t keys[kPanelSteps][4];
+  // Collective: this warpgroup's half of a stage, for one token.
+  static SHOAL_DEVICE void score(Shared& shared, int stage, int row, float* out) {
+    const int first = warpgroup_index() * kWarpgroupRows;
+    const Descriptor keys = shared.keys[stage].operand(first);
+    const Descriptor heads = shared.queries[row].operand();
+    float matches[kMaxIndexHeads / 2];
+    begin_wgmmas();
     SHOAL_UNROLL
-    for (int step = 0; step < kPanelSteps; ++step) stage.keys.load_a(keys[step], first, step);
+    for (int step = 0; step < kPanelSteps; ++step) {
+      wgmma_fp8(matches, keys + step * kStepBytes, heads + step * kStepBytes, step > 0);
+    }
+    commit_wgmmas();
+    const Vector weights[] = {shared.weights[row][0][lane_index() % 4],
+                              shared.weights[row][1][lane_index() % 4]};
+    wait_for_wgmmas<0>();
+    pin(matches);
     float totals[2] = {};
     SHOAL_UNROLL
-    for (int group = 0; group < kHeadGroups; ++group) {
-      if (group * 8 >= heads()) break;
-      float matches[4] = {};
-      SHOAL_UNROLL
-      for (int step = 0; step < kPanelSteps; ++step) {
-        mma_fp8(matches, keys[step], query.codes[group][step][0], query.codes[group][step][1]);
-      }
-      SHOAL_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        totals[i / 2] = fmaf(query.weights[group][i % 2], fmaxf(matches[i], 0), totals[i / 2]);
-      }
+    for (int i = 0; i < kMaxIndexHeads / 2; ++i) {
+      const int own = i / 4 * 2 + i % 2;
+      float& total = totals[i / 2 % 2];
+      total = fmaf(weights[own / kVector].at[own % kVector], fmaxf(matches[i], 0), total);
     }
     SHOAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int key = first + place_in_sum(lane_index(), 2 * half).row;
+      const int key = first + place_in_wide_sum(thread_in_warpgroup(), 2 * half).row;
       const float total = warp_reduce<4>(totals[half], Sum());
-      if (lane_index() % 4 == half) out[key] = total * stage.scales[key];
+      if (lane_index() % 4 == half) out[key] = total * shared.scales[stage][key];
     }
   }
 };
@@ -268,21 +267,17 @@ void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch
   static_assert(IndexScratch::kKeyMultiple % ScoreKernel::kKeys == 0);
   const View<float, 2> scores(region<float>(queue.scratch(layout), layout.scores),
                               {layout.rows, layout.keys});
-  const int64_t sequences = op.sequences.rows.shape[0];
-  int32_t block_tokens = 1;
-  while (block_tokens < std::min<int64_t>(op.sequences.max_tokens, ScoreKernel::kWarps)) {
-    block_tokens *= 2;
-  }
-  for_each_pass(
-      op.sequences.rows, {}, op.selected.shape[0], layout.rows, [&](const TokenPass& pass) {
-        const int64_t busy_tiles = std::max(std::min<int64_t>(sequences, pass.tokens),
-                                            ceil_div(pass.tokens, block_tokens));
-        const int64_t splits = choose_key_splits(busy_tiles, layout.keys / ScoreKernel::kKeys,
-                                                 queue.multiprocessors());
-        launch(queue, {query_tile_numbers(pass.tokens, sequences, 1, block_tokens), splits},
-               ScoreKernel{op, pass, scores, block_tokens, static_cast<int32_t>(splits)});
-        launch(queue, {pass.tokens}, ChooseKernel{pass, scores, op.selected});
-      });
+  const int64_t room = int64_t{ScoreKernel::kBlocksPerSm} * queue.multiprocessors();
+  for_each_pass(op.sequences.rows, {}, op.selected.shape[0], layout.rows,
+                [&](const TokenPass& pass) {
+                  Schedule<ScoreKernel::kTokens> schedule{
+                      .pass = pass,
+                      .idle_length = static_cast<int32_t>(op.selected.shape[1]),
+                      .grain = ScoreKernel::kKeys / kTileKeys};
+                  schedule.blocks = blocks_for_line(schedule.longest_line(layout.keys), room);
+                  launch(queue, {schedule.blocks}, ScoreKernel{op, schedule, scores});
+                  launch(queue, {pass.tokens}, ChooseKernel{pass, scores, op.selected});
+                });
 }
 
 }  // namespace shoal::cuda

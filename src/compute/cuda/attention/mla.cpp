@@ -6,6 +6,7 @@
 #include "compute/cuda/attention/attention.h"
 #include "compute/cuda/gemm/gemm.h"
 #include "compute/cuda/packed_weights.h"
+#include "compute/cuda/sm90/attention/tiling.h"
 
 namespace shoal::cuda {
 namespace {
@@ -28,6 +29,38 @@ void run_mla_absorb(Queue& queue, const MlaAbsorb& op) {
                    .out = op.out.slice(2, 0, kMlaLatent),
                    .copied_from = op.query.slice(2, nope, kMlaRope).as<BF16>(),
                    .copied_to = op.out.slice(2, kMlaLatent, kMlaRope).as<BF16>()});
+}
+
+// In a sparse prefill, each of a sequence's tokens would widen the FP8 keys that it chose. So they
+// are widened once, ahead. That is exact, and changes no bits.
+void run_mla_decode(Queue& queue, const MlaDecode& op, const AttentionScratch& layout) {
+  Attention call{.form = AttentionForm::kMlaAbsorbed,
+                 .query = op.query.as<BF16>(),
+                 .cache = op.cache,
+                 .sequences = op.sequences,
+                 .selected = op.selected,
+                 .softmax_scale = op.softmax_scale,
+                 .out = op.out.as<BF16>()};
+  const int64_t count = op.sequences.rows.shape[0];
+  if (op.selected.data != nullptr && op.cache.type == DType::kFp8 &&
+      op.sequences.max_tokens >= kWideningTokens && count <= layout.max_sequences) {
+    constexpr int64_t kWidth = kMlaLatent + kMlaRope;
+    std::byte* scratch = queue.scratch(layout);
+    auto* lists = region<Sequence>(scratch, layout.sequences);
+    const SortedSequences sorted{lists, lists + count};
+    launch_widen_sequences(queue, call,
+                           {{region<BF16>(scratch, layout.widened), {layout.max_length, kWidth}},
+                            region<int32_t>(scratch, layout.slots)},
+                           sorted);
+    Attention copied = call;
+    copied.cache = KvLayer(scratch + layout.widened, DType::kBF16, {layout.max_length, 1, kWidth});
+    copied.sequences.rows.data = sorted.copied;
+    copied.sequences.pages = {region<PageId>(scratch, layout.slots), std::array{layout.max_length}};
+    launch_attention(queue, copied, layout);
+    call.sequences.rows.data = sorted.left;
+    call.mostly_empty = true;
+  }
+  launch_attention(queue, call, layout);
 }
 
 void run_mla_values(Queue& queue, const MlaValues& op, const RoundedRows& rounded) {
@@ -57,7 +90,7 @@ void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch&
     SHOAL_CHECK(layout.widened > 0, "the workload has no FP8 cache");
     entries.data = scratch + layout.widened;
     launch_widen_entries(queue, op.cache, op.pages.data,
-                         {entries.as<BF16>().data, {op.length, entries.shape[2]}}, slots.data);
+                         {{entries.as<BF16>().data, {op.length, entries.shape[2]}}, slots.data});
   } else {
     launch_list_slots(queue, op.pages.data, op.cache.shape[1], slots);
   }

@@ -12,6 +12,11 @@ struct QueryTile {
   Sequence sequence;
   int32_t first_row = 0;  // Among the sequence's.
   int32_t rows = 0;       // 0 if there is no such tile.
+
+  // At most 0 for padding.
+  constexpr int32_t visible_keys(int row, int32_t group) const {
+    return sequence.length - sequence.tokens + (first_row + row) / group + 1;
+  }
 };
 
 // Collective: the last sequence that `owns`, or -1.
@@ -28,6 +33,7 @@ SHOAL_DEVICE QueryTile tile_of(const Sequence& sequence, int64_t tile, int32_t g
                                int32_t tile_rows) {
   const int32_t first_row = static_cast<int32_t>(tile) * tile_rows;
   const int32_t rows_left = sequence.tokens * group - first_row;
+  if (rows_left <= 0) return {};
   return {sequence, first_row, rows_left < tile_rows ? rows_left : tile_rows};
 }
 
@@ -44,15 +50,19 @@ SHOAL_DEVICE QueryTile find_tile(const TokenPass& pass, int64_t tile, int32_t gr
                  tile_rows);
 }
 
-// Collective: one token as a sequence of its own.
+// One token as a sequence of its own.
+SHOAL_DEVICE Sequence token_of(const Sequence& sequence, int32_t token) {
+  Sequence alone = clip(sequence, token, 1);
+  alone.first_token = token;
+  return alone;
+}
+
+// Collective: the same, of whichever sequence has it.
 SHOAL_DEVICE Sequence find_token(const TokenPass& pass, int32_t token) {
   const int32_t owner = find_owner(pass, [&](const Sequence& sequence, int32_t /*index*/) {
     return token >= sequence.first_token && token < sequence.first_token + sequence.tokens;
   });
-  if (owner < 0) return {};
-  Sequence alone = clip(pass.sequence(owner), token, 1);
-  alone.first_token = token;
-  return alone;
+  return owner < 0 ? Sequence{} : token_of(pass.sequence(owner), token);
 }
 
 }  // namespace shoal::cuda

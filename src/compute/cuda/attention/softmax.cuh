@@ -3,8 +3,7 @@
 // A running softmax over tiles of keys. A thread holds parts of two rows: register i of a sum
 // belongs to its row i / 2 % 2.
 
-#include "compute/cuda/kernel/reduce.cuh"
-#include "compute/cuda/sm90/attention/tiling.h"
+#include "compute/cuda/attention/partials.cuh"
 
 namespace shoal::cuda {
 
@@ -28,6 +27,13 @@ SHOAL_DEVICE void scale_and_mask(Scores& scores, float scale, const int32_t (&en
   }
 }
 
+// Gives the factor that brings earlier sums to the new maximum.
+SHOAL_DEVICE float raise_maximum(float& maximum, float largest) {
+  const float shrink = fast_exp2(maximum - base_of(largest));
+  maximum = largest;
+  return shrink;
+}
+
 // Collective. Scores and maxima are logarithms in base 2.
 SHOAL_DEVICE void weigh(const Scores& scores, float (&maximum)[2], TileWeights& weights) {
   SHOAL_UNROLL
@@ -38,10 +44,8 @@ SHOAL_DEVICE void weigh(const Scores& scores, float (&maximum)[2], TileWeights& 
       largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
     }
     largest = warp_reduce<4>(largest, Max());
-    // A row may have seen no key yet, and -infinity minus itself is NaN.
-    const float base = largest == -kInfinity ? 0 : largest;
-    weights.shrink[half] = fast_exp2(maximum[half] - base);
-    maximum[half] = largest;
+    weights.shrink[half] = raise_maximum(maximum[half], largest);
+    const float base = base_of(largest);
     SHOAL_UNROLL
     for (int n = 0; n < kTileKeys / 8; ++n) {
       const int i = 4 * n + 2 * half;

@@ -2,7 +2,7 @@
 
 // Where tensor-core operands lie in shared memory and in a warp's registers.
 //
-// One mma instruction adds A[16, 32 bytes] * transpose(B[8, 32 bytes]) to a 16 x 8 sum. Counted in
+// A warp adds A[16, 32 bytes] * transpose(B[8, 32 bytes]) to each 16 x 8 part of a sum. Counted in
 // bytes, BF16 and FP8 operands have the same layout, so one loader serves both.
 
 namespace shoal::cuda {
@@ -14,11 +14,10 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
-// Register `index` of `lane`. Columns of A and B count 4-byte words.
+// Register `index` of `lane`. Columns of A count 4-byte words.
 constexpr Place place_in_a(int lane, int index) {
   return {lane / 4 + index % 2 * 8, lane % 4 + index / 2 * 4};
 }
-constexpr Place place_in_b(int lane, int index) { return {lane / 4, lane % 4 + index * 4}; }
 constexpr Place place_in_sum(int lane, int index) {
   return {lane / 4 + index / 2 * 8, lane % 4 * 2 + index % 2};
 }
@@ -27,7 +26,7 @@ constexpr Place place_in_sum(int lane, int index) {
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kPanelChunks = 8;
 inline constexpr int kPanelBytes = kPanelChunks * kChunkBytes;
-inline constexpr int kPanelSteps = kPanelChunks / 2;  // mma instructions along a row
+inline constexpr int kPanelSteps = kPanelChunks / 2;  // wgmma instructions along a row
 
 // Chunks are permuted within each row, so that a chunk of eight rows covers all 32 banks.
 constexpr int chunk_index(int row, int chunk) { return row * kPanelChunks + (chunk ^ (row & 7)); }

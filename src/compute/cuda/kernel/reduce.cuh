@@ -63,6 +63,16 @@ SHOAL_DEVICE bool warp_arrives_last(uint32_t* counter, int count) {
   return shuffle_word(last ? 1 : 0, 0) != 0;
 }
 
+// The sum over this lane and the lower ones.
+SHOAL_DEVICE int32_t warp_scan(int32_t value) {
+  SHOAL_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int32_t lower = shuffle(value, (lane_index() + kWarpSize - distance) % kWarpSize);
+    if (lane_index() >= distance) value += lower;
+  }
+  return value;
+}
+
 // Lives in shared memory. Each call is also a barrier.
 template <int Threads>
 class BlockReducer {
@@ -78,12 +88,7 @@ class BlockReducer {
   };
 
   SHOAL_DEVICE Scan scan(int32_t value) {
-    int32_t through = value;
-    SHOAL_UNROLL
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int32_t lower = shuffle(through, (lane_index() + kWarpSize - distance) % kWarpSize);
-      if (lane_index() >= distance) through += lower;
-    }
+    const int32_t through = warp_scan(value);
     const int32_t of_warp = exchange(through);
     const int32_t of_lower_warps = warp_reduce(lane_index() < warp_index() ? of_warp : 0, Sum());
     return {of_lower_warps + through - value, warp_reduce<kWarps>(of_warp, Sum())};

@@ -17,6 +17,10 @@ struct alignas(8) Fp8Vector {
   uint16_t pairs[kVector / 2];
 };
 
+struct alignas(8) FloatPair {
+  float low, high;
+};
+
 struct alignas(16) Vector {
   float at[kVector];
 };
@@ -69,10 +73,7 @@ SHOAL_DEVICE void store_pair(BF16* to, float low, float high) {
 }
 
 SHOAL_DEVICE void store_pair(float* to, float low, float high) {
-  struct alignas(8) Pair {
-    float low, high;
-  };
-  *reinterpret_cast<Pair*>(to) = {low, high};
+  *reinterpret_cast<FloatPair*>(to) = {low, high};
 }
 
 SHOAL_DEVICE void add_scaled(Vector& sum, float weight, const Vector& values) {

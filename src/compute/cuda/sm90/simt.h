@@ -109,6 +109,11 @@ SHOAL_DEVICE void copy_async(void* shared, const void* global, bool valid) {
   }
 }
 
+// Asks L2 for the line that holds this byte. It changes no result.
+SHOAL_DEVICE void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 // Closes a group of this thread's copies, which may be empty.
 SHOAL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -125,16 +130,6 @@ SHOAL_DEVICE void load_matrices(uint32_t (&out)[4], const void* row) {
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(shared_address(row))
                : "memory");
-}
-
-// Collective: sum[16, 8] += a[16, 32 bytes] * transpose(b[8, 32 bytes]), laid out over the lanes as
-// kernel/fragments.h says.
-SHOAL_DEVICE void mma_fp8(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // These round as to_bf16() and to_fp8() do. `low` lands at the lower address.

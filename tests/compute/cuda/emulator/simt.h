@@ -73,6 +73,7 @@ template <int Bytes>
 void copy_async(void* shared, const void* global, bool valid) {
   start_copy(shared, global, Bytes, valid);
 }
+inline void prefetch_line(const void* /*global*/) {}
 inline void commit_copies() { ++ThreadBlock::current().thread().open_group; }
 template <int Pending>
 void wait_for_copies() {
@@ -80,7 +81,6 @@ void wait_for_copies() {
 }
 
 void load_matrices(uint32_t (&out)[4], const void* row);
-void mma_fp8(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
 struct Barrier {
   uint64_t state;

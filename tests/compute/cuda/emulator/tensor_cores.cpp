@@ -1,4 +1,4 @@
-// mma and wgmma. An instruction's products are summed in FP32 in rising order, and then added to
+// wgmma. An instruction's products are summed in FP32 in rising order, and then added to
 // the sum. The hardware's own order and truncation are not published.
 
 #include <algorithm>
@@ -54,36 +54,6 @@ struct WarpGemm {
       for (int row = 0; row < kWarpRows; ++row) product[row] += a[k][row] * b[k];
     }
     return product;
-  }
-};
-
-struct Mma {
-  using Gemm = WarpGemm<Fp8>;
-
-  float* sum;
-  const uint32_t* a;
-  uint32_t b[2];
-
-  static bool run(const Lanes& lanes) {
-    Gemm product;
-    float b[8][Gemm::kInner];
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      const auto& mine = of_lane<Mma>(lanes, lane);
-      product.take_a(lane, mine.a);
-      for (int i = 0; i < 2; ++i) {
-        Gemm::unpack(mine.b[i], place_in_b(lane, i),
-                     [&](int row, int k, float value) { b[row][k] = value; });
-      }
-    }
-    Gemm::Column columns[8];
-    for (int column = 0; column < 8; ++column) columns[column] = product.times(b[column]);
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      for (int i = 0; i < 4; ++i) {
-        const Place place = place_in_sum(lane, i);
-        of_lane<Mma>(lanes, lane).sum[i] += columns[place.column][place.row];
-      }
-    }
-    return true;
   }
 };
 
@@ -164,10 +134,6 @@ struct WaitForWgmmas {
 };
 
 }  // namespace
-
-void mma_fp8(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  with_warp(Mma{sum, a, {b0, b1}});
-}
 
 void start_wgmma(PendingWgmma wgmma) {
   ThreadBlock& block = ThreadBlock::current();

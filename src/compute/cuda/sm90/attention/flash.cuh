@@ -2,37 +2,30 @@
 
 // Attention with a running softmax, for every form in forms.cuh.
 //
-// A block takes a tile of one sequence's rows, one KV head and one split of the keys. Its first
-// warpgroup streams keys through a ring of stages, 64 at a time. Two more multiply with wgmma, each
-// for 64 rows of its own, so that one's softmax runs beside the other's GEMMs.
+// A block takes pieces from the schedule, one after another: each is a tile of one sequence's rows,
+// one KV head and a run of keys. Its first warpgroup finds them, and streams their keys through a
+// ring of stages, 64 at a time. Two more multiply with wgmma, each for 64 rows of its own, so that
+// one's softmax runs beside the other's GEMMs. A piece's first keys come while the last one's
+// results are stored.
 //
 // The absorbed form's 512 values a row are more than a warpgroup's registers hold. There the two
 // share 64 rows and take half the values each: the leader computes the softmax, and hands its
 // terms to the follower, thread to thread.
 //
 // Keys that no row of the block may see are never read, since they may be NaN. Key tiles start at
-// multiples of 64, a row's own position decides which of them each split has, and a tile that a row
-// cannot see changes none of its bits. So a row's result depends on its position and the number of
-// splits alone, whatever other rows the block has.
+// multiples of 64, and a tile that a row cannot see changes none of its bits. So with the fixed
+// spans of partials.cuh a row's result depends on its position alone.
 //
 // In sparse attention each token is a sequence of its own, whose keys are the selected positions.
 
 #include <cmath>
 #include <numbers>
 
-#include "compute/cuda/attention/query_tiles.cuh"
 #include "compute/cuda/attention/softmax.cuh"
 #include "compute/cuda/kernel/ring.cuh"
 #include "compute/cuda/sm90/attention/key_loaders.cuh"
 
 namespace shoal::cuda {
-
-// With more than one split, blocks write here and a second kernel merges.
-struct Partials {
-  int32_t splits = 1;
-  float* values = nullptr;    // [tokens, heads, splits, value width]; unwritten if a split is empty
-  float* log_sums = nullptr;  // [tokens, heads, splits], base 2; -infinity if a split is empty
-};
 
 template <class Form, template <class> class Loader>
 struct FlashKernel {
@@ -47,210 +40,285 @@ struct FlashKernel {
   static constexpr int kOwnValues = kSharesRows ? kValueWidth / kMultipliers : kValueWidth;
   static constexpr int kPartValues = kOwnValues < 128 ? kOwnValues : 128;
   static constexpr int kParts = kOwnValues / kPartValues;
+  // Each warpgroup starts with 168. The loader gets what is left, for a tile of FP8 keys.
+  static constexpr int kLeaderRegisters = Form::kKeyPanels > 2 ? 208 : 200;
+  static constexpr int kFollowerRegisters = kSharesRows ? 176 : kLeaderRegisters;
+  static constexpr int kLoaderRegisters = 3 * 168 - kLeaderRegisters - kFollowerRegisters;
 
   using Keys = Loader<Form>;
   using Stage = KeyStage<Form>;
-  using Turn = Ring<kStages>::Turn;
   using HeldQueries = uint32_t[kSharesRows ? 1 : kQuerySteps][4];  // Where registers allow.
 
-  struct alignas(8) KeyRange {
-    int32_t first;
-    int32_t end;
-  };
+  struct Task : Piece {
+    int32_t end_key;  // The first that is past the piece, or that no row sees.
+    int32_t visible[kRows];
 
-  // The block's part of the work.
-  struct Task : QueryTile {
-    KeyRange keys;
+    constexpr int32_t first_key() const { return first_tile * kTileKeys; }
+    constexpr bool has_keys() const { return first_key() < end_key; }
   };
 
   struct Handover {
     Chunk terms[kKeySteps][kWarpgroupSize];
-    float shrink[2][kWarpgroupSize];
+    float maximum[2][kWarpgroupSize];
     Ring<1> ring;
   };
 
   struct Shared {
     Panel<kRows> query[Form::kKeyPanels];
     Stage stages[kStages];
-    Ring<kStages> ring;
     Handover handover;
-    Task task;  // Here these two take no registers.
-    KeyRange ranges[kRows];
+    Ring<kStages> ring;
+    Ring<1> query_ring;
+    Ring<2> task_ring;
+    Task tasks[2];  // Here these three take no registers.
+    Cursor cursor;
+    int32_t round;  // Of whole units.
+  };
+
+  // A warpgroup's places in the rings, which run on from task to task.
+  struct Turns {
+    Ring<kStages>::Turn keys;
+    Ring<1>::Turn query;
+    Ring<1>::Turn handover;
   };
 
   struct Running {
-    float maximum[2];
-    float total[2];
-    float values[kParts][kPartValues / 2];
+    float maximum[2] = {-kInfinity, -kInfinity};
+    float total[2] = {};
+    float values[kParts][kPartValues / 2] = {};
   };
 
-  Attention op;  // Its rows are those of the pass.
-  TokenPass pass;
+  Attention op;
+  Schedule<kRows> schedule;
   Partials partials;
-  int32_t group;  // Heads for each KV head.
-  int32_t tile_numbers;
 
   SHOAL_DEVICE void run(Shared& shared) const {
-    if (warp_index() == 0) {
-      const Task found = find_task();
-      if (lane_index() == 0) {
-        shared.task = found;
-        shared.ring.init(kWarpgroupSize, live_multipliers(found));
-        shared.handover.ring.init(kWarpgroupSize, 1);
-      }
-      for (int row = lane_index(); row < kRows; row += kWarpSize) {
-        shared.ranges[row] = keys_of(found, row);
-      }
-    }
+    if (warp_index() == 0) start(shared);
     sync_block();
-    if (shared.task.rows == 0) return;
     const int multiplier = warpgroup_index() - 1;
+    Turns turns;
     if (multiplier < 0) {
-      shrink_registers<88>();
-      load(shared);
+      shrink_registers<kLoaderRegisters>();
+      for_each_task<true>(shared, [&](const Task& task) { load(shared, task, turns); });
+      commit_copies();
+      wait_for_copies<0>();
+    } else if (kSharesRows && multiplier == 1) {
+      grow_registers<kFollowerRegisters>();
+      for_each_task(shared, [&](const Task& task) { follow(shared, task, turns); });
     } else {
-      grow_registers<208>();
-      if (kSharesRows && multiplier == 1) return follow(shared);
-      if (multiplier < live_multipliers(shared.task)) lead(shared, multiplier * kWarpgroupRows);
+      grow_registers<kLeaderRegisters>();
+      const int first_row = kSharesRows ? 0 : multiplier * kWarpgroupRows;
+      for_each_task(shared, [&](const Task& task) {
+        if (!kSharesRows && first_row >= uniform(task.rows)) return sit_out(shared, task, turns);
+        lead(shared, task, first_row, turns);
+      });
     }
   }
 
-  static SHOAL_DEVICE int live_multipliers(const Task& task) {
-    return kSharesRows || task.rows > kWarpgroupRows ? 2 : 1;
-  }
+  static SHOAL_DEVICE int32_t block() { return static_cast<int32_t>(block_index().x); }
+  // Collective. The shuffle tells the compiler that a warp's lanes agree.
+  static SHOAL_DEVICE int32_t uniform(int32_t value) { return shuffle(value, 0); }
   static SHOAL_DEVICE int row_of(int half) {
     return place_in_wide_sum(thread_in_warpgroup(), 2 * half).row;
   }
 
-  // Those of this block's split. Both ends rise with the row.
-  SHOAL_DEVICE KeyRange keys_of(const QueryTile& tile, int row) const {
-    const Sequence& sequence = tile.sequence;
-    // At most 0 for padding.
-    const int32_t visible = sequence.length - sequence.tokens + (tile.first_row + row) / group + 1;
-    const int32_t span = keys_per_split(visible, partials.splits);
-    const int32_t first = static_cast<int32_t>(block_index().y) * span;
-    return {first, first + span < visible ? first + span : visible};
-  }
-  SHOAL_DEVICE int64_t token_of(const Task& task, int row) const {
-    return task.sequence.first_token + (task.first_row + row) / group;
-  }
-  SHOAL_DEVICE int64_t head_of(const Task& task, int row) const {
-    return block_index().z * group + (task.first_row + row) % group;
+  SHOAL_DEVICE void start(Shared& shared) const {
+    const Cursor cursor = partials.cuts != nullptr ? schedule.seek(block()) : Cursor{};
+    if (lane_index() != 0) return;
+    if (partials.cuts != nullptr) partials.cuts[block()].head.rows = 0;
+    shared.cursor = cursor;
+    shared.round = 0;
+    shared.ring.init(kWarpgroupSize, kMultipliers);
+    shared.query_ring.init(kWarpgroupSize, kSharesRows ? 1 : kMultipliers);
+    shared.task_ring.init(kWarpSize, 1 + kMultipliers);
+    shared.handover.ring.init(kWarpgroupSize, 1);
   }
 
-  SHOAL_DEVICE QueryTile find_sparse_tile(int32_t number) const {
-    const int32_t token_tiles = (group + kRows - 1) / kRows;
-    Sequence token = find_token(pass, number / token_tiles);
-    const auto top_k = static_cast<int32_t>(op.selected.shape[1]);
-    if (token.length > top_k) token.length = top_k;
-    return token.tokens == 0 ? QueryTile{} : tile_of(token, number % token_tiles, group, kRows);
-  }
-
-  SHOAL_DEVICE Task find_task() const {
-    // Late rows have the most keys, so they start first.
-    const int32_t number = tile_numbers - 1 - static_cast<int32_t>(block_index().x);
-    const QueryTile tile = op.selected.data != nullptr ? find_sparse_tile(number)
-                                                       : find_tile(pass, number, group, kRows);
-    return {tile, {keys_of(tile, 0).first, keys_of(tile, tile.rows - 1).end}};
-  }
-
-  SHOAL_DEVICE void load(Shared& shared) const {
-    const KeyRange keys = shared.task.keys;
-    if (keys.first < keys.end) load_queries(shared);  // They arrive with the first tile.
-    Turn turn;
-    for (int32_t key = keys.first; key < keys.end; key += kTileKeys, turn.advance()) {
-      KeyPlaces places;
-      find_keys(shared.task, key, places);
-      Barrier& filled = shared.ring.acquire(turn);
-      Keys::load(op, places, keys.end - key, shared.stages[turn.stage], filled);
+  // The block's first warp posts each task, and at last one with no rows.
+  template <bool Posts = false>
+  SHOAL_DEVICE void for_each_task(Shared& shared, const auto& work) const {
+    for (Ring<2>::Turn turn;; turn.advance()) {
+      Task& task = shared.tasks[turn.stage];
+      if (Posts && warp_index() == 0) {
+        Barrier& posted = shared.task_ring.acquire(turn);
+        post(partials.cuts != nullptr ? next_piece(shared) : next_unit(shared), task);
+        arrive(posted);
+      }
+      shared.task_ring.wait_until_filled(turn);
+      if (uniform(task.rows) == 0) return;
+      work(task);
+      shared.task_ring.release(turn);
     }
-    commit_copies();
-    wait_for_copies<0>();
   }
 
-  SHOAL_DEVICE void load_queries(Shared& shared) const {
+  SHOAL_DEVICE Piece next_piece(Shared& shared) const {
+    Cursor cursor = shared.cursor;
+    const Piece piece = schedule.next(block(), cursor);
+    sync_warp();
+    if (lane_index() != 0) return piece;
+    shared.cursor = cursor;
+    if (piece.first_tile == 0 && piece.end_tile < piece.unit_tiles) {
+      partials.cuts[block()] = {piece, cursor.share};
+    }
+    return piece;
+  }
+
+  // Units shrink as their numbers rise, so the blocks take turns forwards and backwards.
+  SHOAL_DEVICE Piece next_unit(Shared& shared) const {
+    Piece piece;
+    int32_t round = shared.round;
+    for (; piece.rows == 0; ++round) {
+      const int32_t number =
+          round * schedule.blocks + (round % 2 == 0 ? block() : schedule.blocks - 1 - block());
+      if (number >= schedule.numbers()) break;
+      piece = schedule.whole(number);
+    }
+    sync_warp();
+    if (lane_index() == 0) shared.round = round;
+    return piece;
+  }
+
+  SHOAL_DEVICE void post(const Piece& piece, Task& task) const {
+    for (int row = lane_index(); row < kRows; row += kWarpSize) {
+      task.visible[row] = piece.visible_keys(row, schedule.group);
+    }
+    if (lane_index() != 0) return;
+    static_cast<Piece&>(task) = piece;
+    const int32_t visible = piece.visible_keys(piece.rows - 1, schedule.group);
+    task.end_key = visible < piece.end_tile * kTileKeys ? visible : piece.end_tile * kTileKeys;
+  }
+
+  SHOAL_DEVICE void load(Shared& shared, const Task& task, Turns& turns) const {
+    if (!task.has_keys()) return;
+    Keys keys;
+    KeyPlace places[Keys::kOwnRows];
+    if constexpr (Keys::kTilesAhead > 0) {
+      find_keys(task, task.first_key(), places);
+      keys.fetch(op, places, task.end_key - task.first_key());
+    }
+    load_queries(shared, task, turns.query);
+    for (int32_t key = task.first_key(); key < task.end_key; key += kTileKeys) {
+      const int32_t wanted = key + Keys::kTilesAhead * kTileKeys;
+      find_keys(task, wanted, places);
+      Barrier& filled = shared.ring.acquire(turns.keys);
+      keys.load(op, places, task.end_key - wanted, shared.stages[turns.keys.stage], filled);
+      turns.keys.advance();
+    }
+  }
+
+  SHOAL_DEVICE void load_queries(Shared& shared, const Task& task, Ring<1>::Turn& turn) const {
     using Fill = PanelFill<kRows, kWarpgroupSize>;
-    const Task& task = shared.task;
+    Barrier& filled = shared.query_ring.acquire(turn);
     SHOAL_UNROLL_BY(1)
     for (int round = 0; round < Fill::kRounds; ++round) {
       const int row = Fill::row(round);
       const int live = row < task.rows ? row : 0;
-      const BF16* from = &op.query[token_of(task, live)][head_of(task, live)][Fill::chunk() * 8];
+      const BF16* from = &op.query[task.token(live, schedule.group)]
+                                  [task.head(live, schedule.group)][Fill::chunk() * 8];
       SHOAL_UNROLL
       for (int panel = 0; panel < Form::kKeyPanels; ++panel) {
         copy_async<kChunkBytes>(&shared.query[panel].at(row, Fill::chunk()),
                                 from + panel * kPanelValues, row < task.rows);
       }
     }
+    arrive_after_copies(filled);
+    turn.advance();
   }
 
-  SHOAL_DEVICE void find_keys(const Task& task, int32_t first_key, KeyPlaces& places) const {
+  // Rows past the task's keys get its first key's place.
+  SHOAL_DEVICE void find_keys(const Task& task, int32_t first_key,
+                              KeyPlace (&places)[Keys::kOwnRows]) const {
     const PageId* pages = op.sequences.pages.data + task.sequence.first_page;
     // Unsigned 32-bit values let the compiler narrow slot_of's division.
     const auto page_size = static_cast<uint32_t>(op.cache.shape[1]);
     SHOAL_UNROLL
-    for (int round = 0; round < KeyFill::kRounds; ++round) {
-      const int32_t wanted = first_key + KeyFill::row(round);
-      const int32_t key = wanted < task.keys.end ? wanted : first_key;
+    for (int own = 0; own < Keys::kOwnRows; ++own) {
+      const int32_t wanted = first_key + Keys::row(own);
+      const int32_t key = wanted < task.end_key ? wanted : task.first_key();
       const auto position = static_cast<uint32_t>(
           op.selected.data != nullptr ? op.selected[task.sequence.first_token][key] : key);
       const int64_t first = slot_of(pages, page_size, position) * op.cache.shape[2];
-      places[round] = {op.cache.data + first * Keys::kValueBytes, position, block_index().z};
+      places[own] = {op.cache.data + first * Keys::kValueBytes, position, task.kv_head};
     }
   }
 
-  SHOAL_DEVICE void lead(Shared& shared, int first_row) const {
-    const KeyRange keys = shared.task.keys;
-    Running running{{-kInfinity, -kInfinity}, {}, {}};
-    Turn turn;
-    Ring<1>::Turn handover;
+  // Sums the piece, or each of its spans, with add_tile(key, running).
+  SHOAL_DEVICE void sum(const Task& task, int first_row, int first_value,
+                        const auto& add_tile) const {
+    int32_t first = uniform(task.first_tile);
+    do {
+      const int32_t end = partials.fixed_spans ? first + kSpanTiles : task.end_tile;
+      const int32_t end_key =
+          uniform(end * kTileKeys < task.end_key ? end * kTileKeys : task.end_key);
+      Running running;
+      for (int32_t key = first * kTileKeys; key < end_key; key += kTileKeys) add_tile(key, running);
+      finish(
+          task,
+          partials.fixed_spans ? ending_of_span(task, first / kSpanTiles) : ending_of_piece(task),
+          first_row, first_value, running);
+      first += kSpanTiles;
+    } while (partials.fixed_spans && first < uniform(task.end_tile));
+  }
+
+  SHOAL_DEVICE void lead(Shared& shared, const Task& task, int first_row, Turns& turns) const {
     HeldQueries queries = {};
-    if (!kSharesRows && keys.first < keys.end) {
-      shared.ring.wait_until_filled(turn);
-      hold_queries(shared, first_row, queries);
+    if (task.has_keys()) {
+      shared.query_ring.wait_until_filled(turns.query);
+      if constexpr (!kSharesRows) {
+        hold_queries(shared, first_row, queries);
+        release(shared.query_ring, turns.query);
+      }
     }
-    for (int32_t key = keys.first; key < keys.end; key += kTileKeys, turn.advance()) {
-      Stage& stage = wait_for_stage(shared, turn);
+    sum(task, first_row, 0, [&](int32_t key, Running& running) {
+      Stage& stage = wait_for_stage(shared, turns);
       Scores scores;
       multiply_keys(shared, queries, stage, scores);
-      int32_t ends[2];
-      SHOAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const KeyRange range = shared.ranges[first_row + row_of(half)];
-        ends[half] = key >= range.first ? range.end - key : 0;
-      }
+      if (kSharesRows && key + kTileKeys >= task.end_key) release(shared.query_ring, turns.query);
+      const int32_t ends[2] = {task.visible[first_row + row_of(0)] - key,
+                               task.visible[first_row + row_of(1)] - key};
       scale_and_mask(scores, op.softmax_scale * std::numbers::log2e_v<float>, ends);
       TileWeights weights;
       weigh(scores, running.maximum, weights);
-      if constexpr (kSharesRows) hand_over(shared.handover, handover, weights);
+      if constexpr (kSharesRows) hand_over(shared.handover, turns.handover, weights, running);
       add_values(stage, 0, weights, running);
-      shared.ring.release(turn);
-    }
-    store(shared.task, first_row, 0, running);
+      release(shared.ring, turns.keys);
+    });
   }
 
-  SHOAL_DEVICE void follow(Shared& shared) const {
-    const KeyRange keys = shared.task.keys;
-    Running running{};
-    Turn turn;
-    Ring<1>::Turn handover;
-    for (int32_t key = keys.first; key < keys.end; key += kTileKeys, turn.advance()) {
+  SHOAL_DEVICE void follow(Shared& shared, const Task& task, Turns& turns) const {
+    sum(task, 0, kOwnValues, [&](int32_t /*key*/, Running& running) {
       TileWeights weights;
-      take_over(shared.handover, handover, weights);
-      add_values(wait_for_stage(shared, turn), kOwnValues, weights, running);
-      shared.ring.release(turn);
+      take_over(shared.handover, turns.handover, weights, running);
+      add_values(wait_for_stage(shared, turns), kOwnValues, weights, running);
+      release(shared.ring, turns.keys);
+    });
+  }
+
+  // For a multiplier that has none of the task's rows.
+  static SHOAL_DEVICE void sit_out(Shared& shared, const Task& task, Turns& turns) {
+    if (!task.has_keys()) return;
+    shared.query_ring.wait_until_filled(turns.query);
+    release(shared.query_ring, turns.query);
+    for (int32_t key = task.first_key(); key < task.end_key; key += kTileKeys) {
+      shared.ring.wait_until_filled(turns.keys);
+      release(shared.ring, turns.keys);
     }
-    store(shared.task, 0, kOwnValues, running);
   }
 
-  static SHOAL_DEVICE Stage& wait_for_stage(Shared& shared, Turn turn) {
-    shared.ring.wait_until_filled(turn);
+  static SHOAL_DEVICE void release(auto& ring, auto& turn) {
+    ring.release(turn);
+    turn.advance();
+  }
+
+  // The fence covers the queries too.
+  static SHOAL_DEVICE Stage& wait_for_stage(Shared& shared, const Turns& turns) {
+    shared.ring.wait_until_filled(turns.keys);
     fence_async_proxy();
-    return shared.stages[turn.stage];
+    return shared.stages[turns.keys.stage];
   }
 
-  static SHOAL_DEVICE void hand_over(Handover& to, Ring<1>::Turn& turn,
-                                     const TileWeights& weights) {
+  static SHOAL_DEVICE void hand_over(Handover& to, Ring<1>::Turn& turn, const TileWeights& weights,
+                                     const Running& running) {
     const int mine = thread_in_warpgroup();
     Barrier& filled = to.ring.acquire(turn);
     SHOAL_UNROLL
@@ -258,13 +326,14 @@ struct FlashKernel {
       const auto& terms = weights.terms[step];
       to.terms[step][mine] = {{terms[0], terms[1], terms[2], terms[3]}};
     }
-    to.shrink[0][mine] = weights.shrink[0];
-    to.shrink[1][mine] = weights.shrink[1];
+    to.maximum[0][mine] = running.maximum[0];
+    to.maximum[1][mine] = running.maximum[1];
     arrive(filled);
     turn.advance();
   }
 
-  static SHOAL_DEVICE void take_over(Handover& from, Ring<1>::Turn& turn, TileWeights& weights) {
+  static SHOAL_DEVICE void take_over(Handover& from, Ring<1>::Turn& turn, TileWeights& weights,
+                                     Running& running) {
     const int mine = thread_in_warpgroup();
     from.ring.wait_until_filled(turn);
     SHOAL_UNROLL
@@ -273,10 +342,9 @@ struct FlashKernel {
       SHOAL_UNROLL
       for (int i = 0; i < 4; ++i) weights.terms[step][i] = terms.words[i];
     }
-    weights.shrink[0] = from.shrink[0][mine];
-    weights.shrink[1] = from.shrink[1][mine];
-    from.ring.release(turn);
-    turn.advance();
+    weights.shrink[0] = raise_maximum(running.maximum[0], from.maximum[0][mine]);
+    weights.shrink[1] = raise_maximum(running.maximum[1], from.maximum[1][mine]);
+    release(from.ring, turn);
   }
 
   static SHOAL_DEVICE void hold_queries(Shared& shared, int first_row, HeldQueries& queries) {
@@ -333,33 +401,52 @@ struct FlashKernel {
     pin(running.values);
   }
 
-  SHOAL_DEVICE void store(const Task& task, int first_row, int first_value,
-                          const Running& running) const {
+  // Calls visit(column, low, high) for this thread's pairs of values in one of its rows.
+  static SHOAL_DEVICE void for_each_pair(Running& running, int half, const auto& visit) {
+    SHOAL_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      SHOAL_UNROLL
+      for (int i = 2 * half; i < kPartValues / 2; i += 4) {
+        visit(part * kPartValues + i / 4 * 8, running.values[part][i], running.values[part][i + 1]);
+      }
+    }
+  }
+
+  // A thread reads back only what it wrote itself, so slots need no barrier.
+  SHOAL_DEVICE void finish(const Task& task, const Ending& ending, int first_row, int first_value,
+                           Running& running) const {
+    const int column = first_value + place_in_wide_sum(lane_index(), 0).column;
+    const int copy = first_value / kOwnValues * 4 + lane_index() % 4;
     SHOAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float total = warp_reduce<4>(running.total[half], Sum());
+      RowSum sum{running.maximum[half], warp_reduce<4>(running.total[half], Sum())};
       const int row = first_row + row_of(half);
       if (row >= task.rows) continue;
-      const float inverse = total == 0 ? 0 : 1 / total;
-      const int column = first_value + place_in_wide_sum(lane_index(), 0).column;
-      const auto write = [&](auto* to) {
-        to += column;
-        SHOAL_UNROLL
-        for (const auto& values : running.values) {
-          SHOAL_UNROLL
-          for (int i = 2 * half; i < kPartValues / 2; i += 4, to += 8) {
-            store_pair(to, values[i] * inverse, values[i + 1] * inverse);
-          }
-        }
-      };
-      if (partials.splits == 1) {
-        write(op.out[token_of(task, row)][head_of(task, row)].data);
+      SHOAL_UNROLL_BY(1)
+      for (int step = 0; step < 2; ++step) {
+        const int slot = step == 0 ? ending.joined_first : ending.joined_next;
+        if (slot == kNoPartial) continue;
+        const Join join(partials.sums_of(block(), slot, row)[copy], sum);
+        sum = {join.maximum, join.total};
+        const float* from = partials.values_of(block(), slot, row) + column;
+        for_each_pair(running, half, [&](int at, float& low, float& high) {
+          const FloatPair earlier = *reinterpret_cast<const FloatPair*>(from + at);
+          low = join(earlier.low, low);
+          high = join(earlier.high, high);
+        });
+      }
+      if (ending.left_in != kNoPartial) {
+        partials.sums_of(block(), ending.left_in, row)[copy] = sum;
+        float* to = partials.values_of(block(), ending.left_in, row) + column;
+        for_each_pair(running, half,
+                      [&](int at, float low, float high) { store_pair(to + at, low, high); });
         continue;
       }
-      const int64_t out_row = token_of(task, row) * op.out.shape[1] + head_of(task, row);
-      const int64_t partial = out_row * partials.splits + block_index().y;
-      if (column == 0) partials.log_sums[partial] = running.maximum[half] + log2f(total);
-      if (total != 0) write(partials.values + partial * kValueWidth);
+      const float inverse = sum.inverse();
+      BF16* to = &op.out[task.token(row, schedule.group)][task.head(row, schedule.group)][column];
+      for_each_pair(running, half, [&](int at, float low, float high) {
+        store_pair(to + at, low * inverse, high * inverse);
+      });
     }
   }
 };

@@ -11,7 +11,30 @@
 namespace shoal::cuda {
 
 inline constexpr int kTileKeys = 64;
-static_assert(kMinKeysPerSplit % kTileKeys == 0);
+inline constexpr int kSpanTiles = kSpanKeys / kTileKeys;
+static_assert(kSpanKeys % kTileKeys == 0);
+
+// In key tiles: what it costs to load a tile of queries and store its results, and the least work
+// that is worth a block.
+inline constexpr int kUnitCost = 2;
+inline constexpr int kLeastShare = 2;
+
+inline constexpr int64_t kMaxLine = 1 << 29;  // So that the schedule counts in 32 bits.
+
+// An even number where there is a choice, since blocks may work in pairs.
+constexpr int32_t blocks_for_line(int64_t longest, int64_t most) {
+  const int64_t useful = round_up(ceil_div(longest, kLeastShare), 2);
+  return static_cast<int32_t>(useful < most ? useful : most);
+}
+
+// A call is a prefill if some sequence has this many tokens in it.
+inline constexpr int kPrefillTokens = 128;
+// From this many tokens of one sequence, sparse attention widens an FP8 cache ahead of its blocks.
+inline constexpr int kWideningTokens = 32;
+
+constexpr int32_t key_tiles_of(int32_t keys) {
+  return keys > 0 ? (keys + kTileKeys - 1) / kTileKeys : 0;
+}
 
 // The part of a sequence among `tokens` rows from `first`, which it counts from.
 constexpr Sequence clip(const Sequence& sequence, int32_t first, int32_t tokens) {
@@ -56,21 +79,6 @@ constexpr int64_t query_tiles(const Sequence& sequence, int64_t group, int64_t t
 constexpr int64_t query_tile_numbers(int64_t tokens, int64_t sequences, int64_t group,
                                      int64_t tile_rows) {
   return tokens * group / tile_rows + sequences;
-}
-
-// Splits the keys until each SM has a block, which is all that it holds, as far as the scratch
-// allows.
-constexpr int64_t choose_key_splits(int64_t blocks, int64_t most, int multiprocessors) {
-  const int64_t wanted = multiprocessors / blocks;
-  const int64_t splits = wanted < most ? wanted : most;
-  return splits > 1 ? splits : 1;
-}
-
-// For a query with `length` keys, split s takes those from s times this. Later splits may be empty.
-constexpr int32_t keys_per_split(int32_t length, int32_t splits) {
-  const int32_t tiles = (length + kTileKeys - 1) / kTileKeys;
-  const int32_t keys = (tiles + splits - 1) / splits * kTileKeys;
-  return keys > kMinKeysPerSplit ? keys : kMinKeysPerSplit;
 }
 
 }  // namespace shoal::cuda
