@@ -12,7 +12,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HEADER_ONLY = ("libboost-headers", "nlohmann_json")
 # Parts of these are compiled into the CUDA module.
-IN_THE_CUDA_MODULE = ("cuda-cccl_linux-64", "cuda-cudart-static", "cuda-nvml-dev", "cuda-nvtx-dev")
+IN_THE_CUDA_MODULE = (
+    "cuda-cccl_linux-64",
+    "cuda-cudart-static",
+    "cuda-nvml-dev",
+    "cuda-nvtx-dev",
+    "cutlass",
+)
 NCCL = "libnccl.so.2"
 VERBS = "libibverbs.so.1"
 # NCCL asks for these names first. A machine's own copies would then stand in for the package's,
@@ -171,6 +177,10 @@ def main() -> None:
     components |= xgrammar_components(
         Path(settings["XGRAMMAR_USED_SOURCE"]), settings["XGRAMMAR_USED_VERSION"]
     )
+    if has_cuda:
+        version = f"as in xformers {settings['XFORMERS_USED_VERSION']}"
+        licence = Path(settings["FLASH_ATTN_USED_SOURCE"]) / "LICENSE"
+        components.add(Component("flash-attention", version, "BSD-3-Clause", (licence,)))
     write_licences(components, args.folder / "licenses")
     for name in ("LICENSE", "NOTICE", "README.md"):
         shutil.copy(ROOT / name, args.folder)

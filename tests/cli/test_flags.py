@@ -173,10 +173,10 @@ def test_a_variable_allows_a_context_past_the_models(shoal):
 
 
 def test_a_flag_or_variable_with_no_effect_gets_one_line(shoal):
-    flags = "--enable-torch-compile --attention-backend fa3 --enable-torch-compile"
+    flags = "--enable-torch-compile --sampling-backend pytorch --enable-torch-compile"
     result = shoal(flags, env={"SGL_ENABLE_JIT_DEEPGEMM": "0"})
     assert result.returncode == 0
-    for name in ["--enable-torch-compile", "--attention-backend", "SGL_ENABLE_JIT_DEEPGEMM"]:
+    for name in ["--enable-torch-compile", "--sampling-backend", "SGL_ENABLE_JIT_DEEPGEMM"]:
         assert result.stderr.count(f"{name} has no effect") == 1
 
 

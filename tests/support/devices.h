@@ -1,6 +1,6 @@
 #pragma once
 
-// Back ends by name: "reference", "cuda", "cpu", or "cpu_" and an instruction set.
+// Back ends by name: "reference", "cuda", "cuda_fa3", "cpu", or "cpu_" and an instruction set.
 
 #include <optional>
 #include <string>
@@ -19,6 +19,7 @@ inline constexpr std::string_view kCpuPrefix = "cpu_";
 inline std::unique_ptr<Device> open_device(const std::string& name, int threads = 1) {
   if (name == "reference") return make_reference_device();
   if (name == "cuda") return open_cuda_device(cuda_module_path(), 0);
+  if (name == "cuda_fa3") return open_cuda_device(cuda_module_path(), 0, {.fa3 = true});
   if (name == "cpu") return make_cpu_device({.threads = threads});
   return make_cpu_device({threads, name.substr(kCpuPrefix.size())});
 }

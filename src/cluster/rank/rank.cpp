@@ -78,8 +78,9 @@ Rank::Rank(const Invocation& call, const ModelConfig& model, int64_t number,
   begin_bounded("checking its kernels");
   device_ = back_end_.open();
   if (number == 0) call.log.info("device: {}", device_->description());
-  // Ranks that are threads share their device.
-  if (call.options.device.self_check && (number == 0 || !call.options.cluster.in_process))
+  // Ranks that are threads share their device, but each must learn whether the library is sound.
+  if (call.options.device.self_check &&
+      (number == 0 || !call.options.cluster.in_process || uses_fa3()))
     check_kernels();
   deadline_.reset();
   if (call.options.plan.role != Role::kWhole)
@@ -104,7 +105,21 @@ void Rank::judge(const conformance::Mismatches& found, const char* remedy) const
 
 void Rank::check_kernels() {
   const auto started = std::chrono::steady_clock::now();
-  judge(check::check_kernels(plan_, back_end_.open()),
+  conformance::Mismatches found = check::check_kernels(plan_, back_end_.open());
+  if (const auto wrong = std::ranges::find(found, true, &conformance::Mismatch::gross);
+      wrong != found.end() && uses_fa3()) {
+    const std::string text = wrong->text;
+    back_end_.open = std::exchange(back_end_.open_without_fa3, nullptr);
+    found = check::check_kernels(plan_, back_end_.open());
+    device_ = back_end_.open();
+    if (std::ranges::none_of(found, &conformance::Mismatch::gross)) {
+      call_.log.warn(
+          "FlashAttention-3 failed the self-check of rank {}, so Shoal's own attention kernels "
+          "serve: {}; please report it",
+          number_, text);
+    }
+  }
+  judge(found,
         "run `shoal check` on this machine, and report this message with its output; "
         "--skip-self-check starts without the check");
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - started;
@@ -214,9 +229,10 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
 }
 
 RankReport Rank::report() const {
-  if (!port_) return {plan_, back_end_.name, links_, {}, {}, {}, {}};
+  if (!port_) return {plan_, back_end_.name, uses_fa3(), links_, {}, {}, {}, {}};
   return {plan_,
           back_end_.name,
+          uses_fa3(),
           links_,
           port_->remote_pools(),
           cache_settings_,

@@ -39,6 +39,7 @@ Error stalled(const std::string& doing, double seconds);
 struct RankReport {
   MemoryPlan plan;
   std::string device;  // As --device spells it.
+  bool uses_fa3 = false;
   RankLinks links;
   // For disaggregation:
   transfer::RemotePools remote_pools;
@@ -74,6 +75,7 @@ class Rank {
  private:
   void begin_bounded(const std::string& doing);
   void judge(const conformance::Mismatches& found, const char* remedy) const;
+  bool uses_fa3() const { return back_end_.open_without_fa3 && !plan_.workload.deterministic; }
   void check_kernels();
   void check_links(const Peers& peers);
   MemoryPlan plan_with(const PlanOptions& options, int64_t allocated_bytes) const;

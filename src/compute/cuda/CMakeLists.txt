@@ -1,18 +1,20 @@
 # What needs no toolkit, so that `shoal plan` needs no GPU.
-shoal_library(cuda_loader SOURCES cuda_module.cpp cuda_sizing.cpp
+shoal_library(cuda_loader SOURCES cuda_module.cpp cuda_sizing.cpp fa3/scratch.cpp
   PUBLIC shoal_ops PRIVATE ${CMAKE_DL_LIBS})
 
 # The toolkit's and NCCL's headers. The host code needs nothing else of them until it is linked.
 find_path(CUDA_INCLUDE_DIR cuda_runtime_api.h PATH_SUFFIXES targets/x86_64-linux/include REQUIRED
   HINTS ${CMAKE_PREFIX_PATH})
 find_path(NCCL_INCLUDE_DIR nccl_device.h REQUIRED)
+include(fa3/fa3.cmake)
 
 # The module and the tests' emulator both link these. Each adds the kernels, a CUDA runtime,
-# library_function() and make_nccl_window().
+# library_function(), make_nccl_window() and FlashAttention-3's launchers.
 add_library(shoal_cuda_host OBJECT
   attention/mla.cpp
   cuda_device.cpp
   cuda_ops.cpp
+  fa3/fa3_attention.cpp
   gemm/gemm_ops.cpp
   queue.cpp
   driver/cudart_runtime.cpp
@@ -26,7 +28,8 @@ add_library(shoal_cuda_host OBJECT
   weight_packer.cpp)
 target_link_libraries(shoal_cuda_host PUBLIC shoal_cuda_loader ${CMAKE_DL_LIBS})
 shoal_compile_by_folder(shoal_cuda_host)
-target_include_directories(shoal_cuda_host SYSTEM PUBLIC ${CUDA_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})
+target_include_directories(shoal_cuda_host SYSTEM
+  PUBLIC ${CUDA_INCLUDE_DIR} ${NCCL_INCLUDE_DIR} ${FA3_DIR})
 
 # A target that links this compiles the kernels, against the simt.h on its include path.
 add_library(shoal_cuda_kernels INTERFACE)
@@ -38,6 +41,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   comm/exchange.cu
   comm/node_sum.cu
   comm/padded_link.cu
+  fa3/lists.cu
   sm90/gemm/gemm.cu
   gemm/quantize.cu
   moe/combine.cu
@@ -58,8 +62,10 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
-add_library(shoal_cuda MODULE driver/libraries.cpp driver/module.cpp nccl/nccl_port.cu)
-target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels)
+add_fa3_kernels()
+add_library(shoal_cuda MODULE driver/libraries.cpp driver/module.cpp fa3/linkage.cpp
+  nccl/nccl_port.cu)
+target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels shoal_fa3)
 target_include_directories(shoal_cuda PRIVATE sm90)
 set(nvcc_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
 # Only NCCL's own device code may have a stack.
@@ -76,7 +82,6 @@ target_link_options(shoal_cuda PRIVATE
 add_dependencies(product shoal_cuda)
 
 if(SHOAL_TESTS)
-  find_path(CUTE_INCLUDE_DIR cute/layout.hpp REQUIRED)
   add_library(shoal_cuda_fragments_check OBJECT sm90/fragments_check.cu)
   target_include_directories(shoal_cuda_fragments_check PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(shoal_cuda_fragments_check SYSTEM PRIVATE ${CUTE_INCLUDE_DIR})

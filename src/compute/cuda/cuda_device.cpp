@@ -27,7 +27,8 @@ class FaultNamingFence final : public Fence {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+  CudaDevice(std::unique_ptr<Runtime> runtime, bool fa3)
+      : runtime_(std::move(runtime)), fa3_(fa3) {}
 
   std::string description() const override { return runtime_->description(); }
   const Sizing& sizing() const override { return sizing_; }
@@ -49,7 +50,7 @@ class CudaDevice final : public Device {
     sizing_.check_supported(workload);
     const int64_t bytes = sizing_.scratch_bytes(workload);
     queue_.set_scratch(allocate(bytes), bytes);
-    ops_.set_workload(workload);
+    ops_.set_workload(workload, fa3_);
   }
 
   int64_t allocated_bytes() const override { return allocated_bytes_; }
@@ -89,6 +90,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Runtime> runtime_;
+  bool fa3_;
   CudaSizing sizing_;
   Queue queue_{*runtime_};
   CudaOps ops_{queue_};
@@ -99,8 +101,8 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime) {
-  return std::make_unique<CudaDevice>(std::move(runtime));
+std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime, bool fa3) {
+  return std::make_unique<CudaDevice>(std::move(runtime), fa3);
 }
 
 std::unique_ptr<Fabric> connect_devices(Device& device, Bootstrap& bootstrap, int64_t group_ranks,

@@ -8,7 +8,7 @@
 namespace shoal::cuda {
 
 // The whole back end, on the GPU that `runtime` stands for.
-std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime);
+std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime, bool fa3 = false);
 // Both are for a device that make_device() gave.
 std::unique_ptr<Fabric> connect_devices(Device& device, Bootstrap& bootstrap, int64_t group_ranks,
                                         bool small_sums = true);

@@ -50,8 +50,8 @@ std::filesystem::path cuda_module_path() {
 }
 
 std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, int ordinal,
-                                         bool dependent_launch) {
-  return load(module).open(ordinal, dependent_launch);
+                                         const CudaOptions& options) {
+  return load(module).open(ordinal, options);
 }
 
 std::unique_ptr<Fabric> connect_cuda_devices(const std::filesystem::path& module, Device& device,

@@ -16,6 +16,11 @@ struct CudaMemory {
   int64_t free_bytes = 0;  // With this process's CUDA context already made.
 };
 
+struct CudaOptions {
+  bool dependent_launch = true;  // A kernel's blocks are placed while the one before it runs.
+  bool fa3 = false;              // FlashAttention-3 takes the attention that it can.
+};
+
 // Whether the machine shows an NVIDIA GPU, usable or not. It does not start the driver.
 bool nvidia_gpu_present();
 
@@ -23,10 +28,9 @@ bool nvidia_gpu_present();
 std::filesystem::path cuda_module_path();
 
 // Both throw kUnavailable if the module, the driver or that GPU is absent, and kFailed if the
-// module is broken, the driver is too old or the card is not sm_90. With `dependent_launch`, a
-// kernel's blocks are placed while the one before it runs.
+// module is broken, the driver is too old or the card is not sm_90.
 std::unique_ptr<Device> open_cuda_device(const std::filesystem::path& module, int ordinal,
-                                         bool dependent_launch = true);
+                                         const CudaOptions& options = {});
 CudaMemory cuda_memory(const std::filesystem::path& module, int ordinal);
 // Throws as they do for the module and the driver, and takes no memory on any GPU.
 GpuSurvey survey_gpus(const std::filesystem::path& module);
@@ -42,7 +46,7 @@ void set_cuda_profiling(const std::filesystem::path& module, Device& device, boo
 
 // What the module exports, under the name kCudaModuleSymbol. Errors cross as exceptions.
 struct CudaModule {
-  std::unique_ptr<Device> (*open)(int ordinal, bool dependent_launch);
+  std::unique_ptr<Device> (*open)(int ordinal, const CudaOptions& options);
   CudaMemory (*memory)(int ordinal);
   std::unique_ptr<Fabric> (*connect)(Device& device, Bootstrap& bootstrap, int64_t group_ranks,
                                      bool small_sums);

@@ -87,11 +87,16 @@ bool can_round_for(const MlaValues& values, const Linear& next) {
 
 }  // namespace
 
-void CudaOps::set_workload(const Workload& workload) {
+// An op's label. If the library faults, it is what tells the user how to avoid that.
+#define SHOAL_LABEL(in_library, text) \
+  ((in_library) ? text " in FlashAttention-3, which --attention-backend shoal avoids" : text)
+
+void CudaOps::set_workload(const Workload& workload, bool fa3) {
   attention_ = AttentionScratch(workload);
   index_ = IndexScratch(workload);
   if (!workload.moe.empty()) routing_ = workload.moe[0];  // Layers agree on their choices.
   queue_.power_of_two_scales = workload.power_of_two_scales;
+  if (fa3) fa3_.emplace(queue_, workload);
 }
 
 void CudaOps::run(const Embed& op) {
@@ -169,11 +174,13 @@ void CudaOps::run(const MlaAbsorb& op) {
 }
 
 void CudaOps::run(const MlaDecode& op) {
-  queue_.begin_op("MlaDecode ({} tokens of {} sequences, {} heads)", op.query.shape[0],
-                  op.sequences.rows.shape[0], op.query.shape[1]);
+  const bool in_library = fa3_ && fa3_->takes(op);
+  queue_.begin_op(SHOAL_LABEL(in_library, "MlaDecode ({} tokens of {} sequences, {} heads)"),
+                  op.query.shape[0], op.sequences.rows.shape[0], op.query.shape[1]);
   require_vectors(queue_, op.query, op.out);
   require_mla_cache(queue_, op.cache);
   require(queue_, op.query.shape[2] == kMlaLatent + kMlaRope, "queries must be 576 wide");
+  if (in_library) return fa3_->run(op);
   run_mla_decode(queue_, op, attention_);
 }
 
@@ -185,13 +192,14 @@ void CudaOps::run(const MlaValues& op) {
 }
 
 void CudaOps::run(const MlaPrefill& op) {
-  queue_.begin_op("MlaPrefill ({} tokens, {} keys, {} heads)", op.query.shape[0], op.length,
-                  op.query.shape[1]);
+  const bool in_library = fa3_ && fa3_->takes(op);
+  queue_.begin_op(SHOAL_LABEL(in_library, "MlaPrefill ({} tokens, {} keys, {} heads)"),
+                  op.query.shape[0], op.length, op.query.shape[1]);
   require_vectors(queue_, op.query, op.out);
   require_mla_cache(queue_, op.cache);
   require(queue_, op.query.shape[2] == kMlaNope + kMlaRope && op.out.shape[2] == kMlaValue,
           "queries must be 192 wide and values 128");
-  run_mla_prefill(queue_, op, attention_);
+  run_mla_prefill(queue_, op, attention_, in_library ? &*fa3_ : nullptr);
 }
 
 void CudaOps::run(const GqaStore& op) {
@@ -205,10 +213,12 @@ void CudaOps::run(const GqaStore& op) {
 
 void CudaOps::run(const GqaAttention& op) {
   const auto [tokens, heads, width] = op.query.shape;
-  queue_.begin_op("GqaAttention ({} tokens of {} sequences, {} heads)", tokens,
-                  op.sequences.rows.shape[0], heads);
+  const bool in_library = fa3_ && fa3_->takes(op);
+  queue_.begin_op(SHOAL_LABEL(in_library, "GqaAttention ({} tokens of {} sequences, {} heads)"),
+                  tokens, op.sequences.rows.shape[0], heads);
   require_vectors(queue_, op.query, op.out);
   require_gqa_cache(queue_, op.cache, width);
+  if (in_library) return fa3_->run(op);
   launch_attention(queue_,
                    {.form = width == 64 ? AttentionForm::kGqa64 : AttentionForm::kGqa128,
                     .query = op.query.as<BF16>(),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compute/cuda/fa3/fa3_attention.h"
 #include "compute/cuda/queue.h"
 #include "compute/ops/ops.h"
 
@@ -11,7 +12,7 @@ class CudaOps final : public Ops {
  public:
   explicit CudaOps(Queue& queue) : queue_(queue) {}
 
-  void set_workload(const Workload& workload);
+  void set_workload(const Workload& workload, bool fa3);
 
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
@@ -43,6 +44,7 @@ class CudaOps final : public Ops {
   MoeWorkload routing_{.routed_experts = 1, .top_k = 1};
   AttentionScratch attention_{Workload{}};
   IndexScratch index_{Workload{}};
+  std::optional<Fa3Attention> fa3_;
 };
 
 }  // namespace shoal::cuda

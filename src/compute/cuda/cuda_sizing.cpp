@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "compute/cuda/fa3/scratch.h"
 
 namespace shoal {
 namespace cuda {
@@ -247,6 +248,8 @@ int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
     fit(cuda::FfnScratch(moe.experts, std::min(moe.dispatched_rows, most), 1, fp8));
   }
   fit(cuda::AttentionScratch(workload));
+  fit(cuda::Fa3PagedScratch(workload));
+  fit(cuda::Fa3PrefillScratch(workload));
   fit(cuda::IndexScratch(workload));
   fit(cuda::SamplingScratch(workload.max_logit_rows, workload.vocab));
   return cuda::GemmScratch().bytes() + bytes;

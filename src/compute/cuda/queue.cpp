@@ -81,6 +81,10 @@ void Queue::launch(Launch launch) {
   naming_faults([&] { naming_op([&] { runtime_.launch(launch); }); });
 }
 
+void Queue::launch_library(const std::function<void(void*)>& call) {
+  naming_faults([&] { naming_op([&] { runtime_.launch_library(call); }); });
+}
+
 TensorMap Queue::map(const BoxedArray& array) const {
   TensorMap map{};
   naming_op([&] { map = runtime_.map(array); });

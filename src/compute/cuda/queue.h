@@ -36,6 +36,7 @@ class Queue {
   const OpLabel& current_op() const { return op_; }
   Breadcrumb take_breadcrumb();
   void launch(Launch launch);
+  void launch_library(const std::function<void(void* stream)>& call);  // As in Runtime.
   TensorMap map(const BoxedArray& array) const;
   std::function<void()> capture(const std::function<void()>& calls);
 

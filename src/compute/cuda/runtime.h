@@ -52,6 +52,8 @@ class Runtime {
   virtual TensorMap map(const BoxedArray& array) const = 0;  // Host work alone.
   // The kernel may start before the last one ends, and must wait_for_earlier_kernels().
   virtual void launch(const Launch& launch) = 0;
+  // `call` queues a library's kernels on the cudaStream_t that it is given.
+  virtual void launch_library(const std::function<void(void* stream)>& call) = 0;
   virtual std::unique_ptr<Fence> make_fence() = 0;
   // Records what `calls` queues without running it, and returns a function that queues it.
   virtual std::function<void()> capture(const std::function<void()>& calls) = 0;

@@ -2,6 +2,9 @@
 
 #include <spdlog/logger.h>
 
+#include <utility>
+
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/machine.h"
 #include "compute/cpu/cpu_device.h"
@@ -20,7 +23,12 @@ BackEnd local_gpu(const DeviceOptions& options) {
   const int ordinal = options.first_gpu;
   const std::filesystem::path module = cuda_module_path();
   BackEnd gpu = imagined_gpu(cuda_memory(module, ordinal).free_bytes);
-  gpu.open = [=] { return open_cuda_device(module, ordinal, options.dependent_launch); };
+  const auto opener = [&](bool fa3) {
+    return [=] { return open_cuda_device(module, ordinal, {options.dependent_launch, fa3}); };
+  };
+  const bool fa3 = options.attention_backend != "shoal";
+  gpu.open = opener(fa3);
+  if (fa3) gpu.open_without_fa3 = opener(false);
   gpu.connect = [=](Device& device, Bootstrap& bootstrap, int64_t group_ranks) {
     return connect_cuda_devices(module, device, bootstrap, group_ranks, options.custom_all_reduce);
   };
@@ -49,6 +57,17 @@ void declare_device_flags(FlagTable& flags, DeviceOptions& device) {
       .clears("disable-custom-all-reduce", device.custom_all_reduce,
               "leave small sums among a node's GPUs to NCCL too")
       .shared(Sharing::kRanksAndNodes);
+  flags
+      .text("attention-backend=NAME", device.attention_backend,
+            "on a GPU, fa3 for FlashAttention-3 wherever it applies, or shoal for Shoal's own "
+            "kernels alone")
+      .shared(Sharing::kRanksAndNodes);
+  flags.then([&] {
+    device.attention_backend = lower_case(device.attention_backend);
+    if (device.attention_backend == "fa3" || device.attention_backend == "shoal") return;
+    flags.note(fmt::format("--attention-backend {} is served as fa3",
+                           std::exchange(device.attention_backend, "fa3")));
+  });
   flags.integer("cpu-threads=N", device.cpu_threads, 1, 1024, "threads of each CPU rank")
       .by_default("its share of the cores");
   flags

@@ -22,6 +22,7 @@ struct DeviceOptions {
   std::vector<int64_t> numa_nodes;  // One for each of a node's ranks.
   bool dependent_launch = true;
   bool custom_all_reduce = true;
+  std::string attention_backend = "fa3";
   bool self_check = true;
 };
 
@@ -44,6 +45,8 @@ struct BackEnd {
   std::function<int64_t()> free_bytes;
   // For any GPU.
   std::function<void(Device&, bool on)> set_profiling;
+  // If `open` uses FlashAttention-3: the same device with our own attention kernels alone.
+  std::function<std::unique_ptr<Device>()> open_without_fa3;
 };
 
 // What --device asks for, for one of the `node_ranks` ranks that share this machine.

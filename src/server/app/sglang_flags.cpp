@@ -9,7 +9,7 @@ namespace {
 void declare_ignored_flags(FlagTable& flags) {
   flags.ignore("trust-remote-code", "no code from a checkpoint is ever run");
   flags.ignore(
-      "attention-backend= decode-attention-backend= prefill-attention-backend= sampling-backend= "
+      "decode-attention-backend= prefill-attention-backend= sampling-backend= "
       "enable-flashinfer-mla flashinfer-mla-disable-ragged enable-flashmla disable-mla "
       "triton-attention-reduce-in-fp32 triton-attention-num-kv-splits= "
       "triton-attention-split-tile-size= disable-chunked-prefix-cache moe-runner-backend= "

@@ -15,7 +15,7 @@ constexpr const char* kExpectedOnCuda =
 void judge(const Trial& trial, const std::string& backend) {
   for (const Mismatch& mismatch : trial.mismatches) ADD_FAILURE() << mismatch.text;
   for (const std::string& refusal : trial.refusals) {
-    EXPECT_EQ(backend, "cuda") << refusal;
+    EXPECT_THAT(backend, testing::StartsWith("cuda")) << refusal;
     EXPECT_THAT(refusal, testing::MatchesRegex(kExpectedOnCuda));
   }
   if (!trial.refusals.empty() && trial.opened == 0 && !testing::Test::HasFailure()) {
@@ -50,14 +50,17 @@ std::string camel_case(std::string_view name) {
   return words;
 }
 
+void register_case(const Case& each, const std::string& backend) {
+  const std::string name = camel_case(each.name) + "/" + backend;
+  testing::RegisterTest("Conformance", name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
+                        [=] { return new Conformance(each, backend); });
+}
+
 bool register_cases() {
   for (const Case& each : all_cases()) {
-    for (const std::string& backend : cpu_backends_and({"cuda"})) {
-      const std::string name = camel_case(each.name) + "/" + backend;
-      testing::RegisterTest("Conformance", name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
-                            [=] { return new Conformance(each, backend); });
-    }
+    for (const std::string& backend : cpu_backends_and({"cuda"})) register_case(each, backend);
   }
+  for (const Case& each : attention_cases()) register_case(each, "cuda_fa3");
   return true;
 }
 

@@ -7,6 +7,7 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
 -fsanitize-trap=all")
 shoal_library(cuda_emulator
   SOURCES ${kernels} emulator/async_copy.cpp emulator/cudart.cpp emulator/driver.cpp
+    emulator/fa3.cpp
     emulator/gpu.cpp emulator/nccl.cpp emulator/nccl_port.cpp emulator/nvml.cpp emulator/simt.cpp
     emulator/tensor_cores.cpp emulator/thread_block.cpp
   PUBLIC shoal_cuda_host)

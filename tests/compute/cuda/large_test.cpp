@@ -141,7 +141,7 @@ class LargeOffsets : public BackendTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, LargeOffsets, testing::Values("cuda"), backend_name);
+INSTANTIATE_TEST_SUITE_P(, LargeOffsets, testing::Values("cuda", "cuda_fa3"), backend_name);
 
 TEST_P(LargeOffsets, RowOpsReachFarRows) {
   expect_far_like_near(workload_of(2), [](Rig& rig, Random& random, Spreader& far) -> Results {

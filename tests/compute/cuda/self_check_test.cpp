@@ -40,6 +40,26 @@ TEST_F(GpuSelfCheck, SoundKernelsPassWithinTheirTolerances) {
   }
 }
 
+// Dense MLA and grouped-query attention of width 128 are the library's, unless bits must not vary.
+TEST_F(GpuSelfCheck, ItTriesEachOpThatFlashAttentionTakes) {
+  machine().faults = {"wrong-fa3"};
+  const auto wrong_ops = [](const std::string& overrides, const PlanOptions& options) {
+    std::set<std::string> ops;
+    const MemoryPlan plan = gpu_plan(parse_model_config(kLatentModel, overrides), options);
+    for (const auto& mismatch : check::check_kernels(plan, make_device(open_runtime(0), true))) {
+      ops.insert(mismatch.text.substr(0, mismatch.text.find(' ')));
+    }
+    return ops;
+  };
+  const PlanOptions usual{.max_running_requests = 2, .chunked_prefill_size = 128};
+  EXPECT_THAT(wrong_ops("{}", usual), testing::ElementsAre("MlaDecode", "MlaPrefill"));
+  EXPECT_THAT(wrong_ops(kGrouped, usual), testing::ElementsAre("GqaAttention"));
+  EXPECT_THAT(wrong_ops(kSparse, usual), testing::IsEmpty());
+  PlanOptions same_bits = usual;
+  same_bits.deterministic = true;
+  EXPECT_THAT(wrong_ops("{}", same_bits), testing::IsEmpty());
+}
+
 TEST_F(GpuSelfCheck, ATensorMapWithAWrongStrideIsAGrossError) {
   machine().faults = {"wrong-stride"};
   EXPECT_THAT(check_small_model(kGrouped),

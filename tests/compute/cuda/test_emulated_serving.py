@@ -53,6 +53,31 @@ def test_one_gpu_scores_as_the_reference_does(serve, one_rank):
         assert one_rank == pytest.approx(scores(server), abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("flags", "fault", "serving"),
+    [
+        ([], "", "fa3"),
+        ([], "wrong-fa3", "shoal"),
+        (["--attention-backend", "shoal"], "faulting-fa3", "shoal"),
+    ],
+)
+def test_flash_attention_serves_unless_it_is_wrong_or_unwanted(
+    serve, one_rank, flags, fault, serving
+):
+    with serve("--max-total-tokens", 1024, *flags, env=machine(fault)) as server:
+        assert scores(server) == pytest.approx(one_rank, abs=0.05)
+        assert server.call("/server_info")["attention_backend"] == serving
+        warned = "FlashAttention-3 failed the self-check" in "".join(server.log)
+        assert warned == (fault == "wrong-fa3")
+
+
+def test_a_fault_in_flash_attention_names_the_flag_that_avoids_it(serve):
+    error = refusal(serve, "--max-total-tokens", 1024, env=machine("faulting-fa3"))
+    assert re.search(
+        r"MlaDecode \(.*\) in FlashAttention-3, which --attention-backend shoal", error
+    )
+
+
 def test_tensor_parallel_groups_pass_the_self_check_and_match_one_rank(serve, one_rank):
     flags = ["--tp", 4, "--dp", 2, "--enable-dp-attention", "--max-total-tokens", 1024]
     with serve(*flags, env=machine("nodes=2 driver=12020")) as server:

@@ -96,7 +96,7 @@ TEST_P(MixedLayers, EachLayerTakesALongRow) {
       {.context_length = 160, .max_running_requests = 1, .chunked_prefill_size = 128}, 128);
 }
 
-INSTANTIATE_TEST_SUITE_P(Devices, MixedLayers, testing::Values("cpu", "cuda"),
+INSTANTIATE_TEST_SUITE_P(Devices, MixedLayers, testing::Values("cpu", "cuda", "cuda_fa3"),
                          [](const auto& device) { return device.param; });
 
 }  // namespace

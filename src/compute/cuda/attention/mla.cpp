@@ -75,7 +75,8 @@ void run_mla_values(Queue& queue, const MlaValues& op, const RoundedRows& rounde
 
 // A long prefix is tiled by heads, not by keys: each pass expands every key for as many heads as
 // fit. So nothing is carried between passes, and their number changes no sum.
-void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch& layout) {
+void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch& layout,
+                     Fa3Attention* library) {
   if (op.length > layout.max_length) {
     throw failure(fmt::format("{} is longer than the {} keys reserved for",
                               queue.current_op().text(), layout.max_length),
@@ -98,7 +99,8 @@ void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch&
 
   const int64_t tokens = op.query.shape[0];
   const int64_t all_heads = op.query.shape[1];
-  const int64_t passes = ceil_div(all_heads, layout.expanded_rows / op.length);
+  const int64_t rows = library != nullptr ? library->key_rows() : layout.expanded_rows;
+  const int64_t passes = ceil_div(all_heads, rows / op.length);
   const int64_t heads_per_pass = ceil_div(all_heads, passes);
   for (int64_t first = 0; first < all_heads; first += heads_per_pass) {
     const int64_t heads = std::min(heads_per_pass, all_heads - first);
@@ -109,6 +111,15 @@ void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch&
                      .weights = packed(op.weights).expand.view,
                      .first_row = first * kHeadRows,
                      .out = expanded});
+    if (library != nullptr) {
+      library->run({op.query.slice(1, first, heads).as<BF16>(),
+                    {expanded.as<BF16>().data, {op.length, heads, kHeadRows}},
+                    entries.as<BF16>(),
+                    slots.data,
+                    op.softmax_scale,
+                    op.out.slice(1, first, heads).as<BF16>()});
+      continue;
+    }
     launch_attention(queue,
                      {.form = AttentionForm::kMlaExpanded,
                       .query = op.query.slice(1, first, heads).as<BF16>(),

@@ -172,6 +172,8 @@ class CudartRuntime final : public Runtime {
     check_cuda(status, "launching a kernel");
   }
 
+  void launch_library(const std::function<void(void*)>& call) override { call(for_other_work()); }
+
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<EventFence>(stream_); }
 
   std::function<void()> capture(const std::function<void()>& calls) override {

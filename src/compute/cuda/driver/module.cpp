@@ -9,8 +9,8 @@
 namespace shoal::cuda {
 namespace {
 
-std::unique_ptr<Device> open(int ordinal, bool dependent_launch) {
-  return make_device(open_runtime(ordinal, dependent_launch));
+std::unique_ptr<Device> open(int ordinal, const CudaOptions& options) {
+  return make_device(open_runtime(ordinal, options.dependent_launch), options.fa3);
 }
 
 CudaMemory memory(int ordinal) {
