@@ -183,7 +183,7 @@ def test_a_second_turn_is_cached_whatever_an_agent_varies(agent):
 
 
 def test_a_deferred_tool_is_shown_where_it_is_loaded(agent):
-    tools = [WEATHER | {"defer_loading": True}]
+    tools = [WEATHER | {"defer_loading": True}, {"name": "now", "input_schema": {}}]
     addition = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
     passing = {"role": "system", "content": "Gone.", "clear_at": "next_user_message"}
     messages = [
@@ -195,7 +195,27 @@ def test_a_deferred_tool_is_shown_where_it_is_loaded(agent):
     declared = function("weather", CITY, description="Now.")["function"]
     declared = json.dumps(declared, separators=(",", ":"), ensure_ascii=False)
     chat = turns("A", "B", f"C\n\n<system>This tool is now available: {declared}</system>")
-    expect_same_prompt(agent, PATH, HI | {"tools": tools, "messages": messages}, chat)
+    expect_same_prompt(
+        agent, PATH, HI | {"tools": tools, "messages": messages}, chat, tools=[function("now", {})]
+    )
+
+
+def test_a_first_tool_is_declared_to_the_template_wherever_it_is_loaded(agent):
+    addition = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
+    messages = [*turns("A", "B", "C"), {"role": "system", "content": [addition]}]
+    body = HI | {"tools": [WEATHER | {"defer_loading": True}], "messages": messages}
+    tools = [function("weather", CITY, description="Now.")]
+    expect_same_prompt(agent, PATH, body, messages[:3], tools=tools)
+
+
+def test_texts_keep_apart_and_a_reminder_starts_no_turn(agent):
+    reminder = "<system-reminder>Hurry.</system-reminder>"
+    answer = [text("Be"), text("fore."), use("weather", "1"), text("After.")]
+    body = HI | {"messages": turns("A", answer, [result("1", "C"), text(reminder)])}
+    chat = turns("A", "Before.\n\nAfter.")
+    chat[1]["tool_calls"] = [called("1", "weather")]
+    chat += [{"role": "tool", "tool_call_id": "1", "content": "C\n\n" + reminder}]
+    expect_same_prompt(agent, PATH, body, chat)
 
 
 def test_what_is_left_out_is_named_in_a_header_and_the_log(agent):
@@ -228,6 +248,10 @@ def test_what_is_left_out_is_named_in_a_header_and_the_log(agent):
             {"tools": [WEATHER | {"strict": True, "input_schema": {"type": 5}}]},
             "tools[0].input_schema",
         ),
+        ({"tools": [WEATHER | {"type": "function"}]}, "tools[0].type must be"),
+        ({"tools": [WEATHER | {"input_schema": "zz"}]}, "input_schema must be a JSON schema"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "must be tool_use blocks"),
+        ({"output_config": {"fromat": {}}}, "did you mean format?"),
         ({"stop": ["x"]}, "use stop_sequences"),
         ({"n": 2}, "n is not supported"),
     ],
@@ -249,9 +273,11 @@ def test_the_sdks_tool_runner_goes_on_without_a_thread(agent):
     assert last.content[0].text == "Noon."
 
 
-def test_a_call_ends_reasoning_that_the_model_left_open(agent):
-    reply = message(agent, "<think>R" + call("weather"), tools=[WEATHER])
-    assert blocks(reply) == [{"type": "thinking", "thinking": "R"}, use("weather")]
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_call_ends_reasoning_that_the_model_left_open(agent, strict):
+    fields = {"tools": [WEATHER | {"strict": strict}], "thinking": {"type": "adaptive"}}
+    reply = message(agent, "R" + call("weather", city="Oslo"), **fields)
+    assert blocks(reply) == [{"type": "thinking", "thinking": "R"}, use("weather", city="Oslo")]
 
 
 def test_keys_and_late_system_messages_on_another_template(tmp_path):

@@ -161,12 +161,22 @@ def test_a_search_by_the_client_loads_tools_where_its_result_stands(agent):
     assert second["usage"]["input_tokens_details"]["cached_tokens"] > 1000
 
 
+def test_tools_that_open_the_input_are_declared_to_the_template(agent):
+    given = [{"type": "additional_tools", "role": "developer", "tools": [SPACE]}, THOUGHT[0]]
+    tools = [function("sky.weather", CITY)]
+    expect_same_prompt(agent, PATH, HI | {"input": given}, THOUGHT[:1], tools=tools)
+
+
 def test_a_stored_response_is_continued_read_and_deleted(agent):
     client = client_of(agent)
     first = response(agent, "<think>R</think>B", "A", instructions="Not carried over.")
     second = response(agent, "D", "C", previous_response_id=first["id"])
     assert client.responses.retrieve(first["id"]).output_text == "B"
     assert agent.call(f"{PATH}/{first['id']}") == first
+    with pytest.raises(openai.BadRequestError, match="stream is not supported"):
+        client.responses.retrieve(first["id"], stream=True)
+    with pytest.raises(openai.BadRequestError, match="compaction is not supported"):
+        client.responses.compact(model="any", input="A")
     client.responses.delete(first["id"])
     chat = [*THOUGHT, {"role": "assistant", "content": "D"}, {"role": "user", "content": "E"}]
     expect_same_prompt(agent, PATH, HI | {"input": "E", "previous_response_id": second["id"]}, chat)
@@ -209,6 +219,11 @@ def test_what_is_left_out_is_named_in_a_header(agent):
             "text.format.schema",
         ),
         ({"include": ["message.output_text.logprobs"]}, "include[0]"),
+        ({"tools": [WEATHER | {"type": "funtion"}]}, "tools[0].type"),
+        ({"tools": [WEATHER | {"input_schema": CITY}]}, "tools[0].input_schema"),
+        ({"input": [{"type": "tool_call"}]}, "input[0].type"),
+        ({"text": {"fromat": {}}}, "text.fromat"),
+        ({"metadata": 7}, "metadata"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"max_tokens": 5}, "max_tokens"),

@@ -72,6 +72,7 @@ std::optional<BenchRequest> read_conversation(const json& turns, const FileLengt
   if (!turns.is_array()) throw Malformed("its conversation is not a list of turns");
   const auto text_at = [&](size_t turn) {
     const json* text = first_of(turns[turn], {"value", "content"});
+    if (turns[turn].contains("value") && turns[turn]["value"].is_null()) return std::string();
     if (text == nullptr || !text->is_string()) throw Malformed("a turn has no text in value");
     return text->get<std::string>();
   };

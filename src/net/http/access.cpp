@@ -35,8 +35,9 @@ std::optional<Error> Keys::refusal(Access access, std::string_view authorization
   const bool needs_admin = access == Access::kAdmin && !admin.empty();
   const std::string& key = needs_admin ? admin : user;
   if (access == Access::kAnyone || key.empty() || carries(authorization, key)) return std::nullopt;
-  return invalid(fmt::format("the {}API key is missing or wrong", needs_admin ? "admin " : ""),
-                 "send it as Authorization: Bearer KEY");
+  return invalid(
+      fmt::format("the {}API key is missing or wrong", needs_admin ? "admin " : ""),
+      "send it as Authorization: Bearer KEY, or as x-api-key with no Authorization header");
 }
 
 }  // namespace shoal::http

@@ -1,5 +1,7 @@
 // The routes that answer at once.
 
+#include <fmt/chrono.h>
+
 #include "net/http/url.h"
 #include "server/admin/admin_routes.h"
 #include "server/service/metrics.h"
@@ -13,7 +15,12 @@ Json model_card(const Service& service) {
           {"owned_by", "sglang"},  // Clients detect the dialect by this.
           {"root", service.options.model_name},
           {"parent", nullptr},
-          {"max_model_len", service.options.context_length}};
+          {"max_model_len", service.options.context_length},
+          // For Anthropic's clients.
+          {"type", "model"},
+          {"display_name", service.options.model_name},
+          {"created_at", fmt::format("{:%FT%TZ}", std::chrono::sys_seconds(
+                                                      std::chrono::seconds(service.started_at)))}};
 }
 
 http::Piece list_models(const Service& service, const Field& /*body*/) {

@@ -94,9 +94,11 @@ ParserChoice choose_parsers(const ChatTemplate& chat_template, std::string_view 
     return std::ranges::all_of(row.signs, is_shown);
   });
 
+  const bool offers_tools = offer.find(kSampleTool) != std::string::npos;
   ParserChoice choice;
+  choice.omits_tools = known != kKnownFormats.end() && !offers_tools;
   if (known == kKnownFormats.end()) {
-    choice.calls_are_unknown = offer.find(kSampleTool) != std::string::npos;
+    choice.calls_are_unknown = offers_tools;
     known = std::ranges::find_if(kKnownFormats, [&](const KnownFormat& row) {
       return std::ranges::count(row.families, model_type) > 0;
     });

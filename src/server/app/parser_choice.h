@@ -11,6 +11,7 @@ struct ParserChoice {
   const ReasoningFormat* reasoning = nullptr;
   // The template offers tools, but shows no known format of calls. `tools` is then the family's.
   bool calls_are_unknown = false;
+  bool omits_tools = false;  // It shows calls, but not the tools that may be called.
 };
 
 // Goes by what the template writes for a sample conversation, and failing that by the family.

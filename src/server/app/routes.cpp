@@ -244,7 +244,7 @@ ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
   const Route* route = find_route(path);
   if (route == nullptr && path.starts_with(kResponsePrefix)) {
     return ready(
-        stored_response(ready_service(false), request.method, path.substr(kResponsePrefix.size())));
+        stored_response(ready_service(false), request, path.substr(kResponsePrefix.size())));
   }
   if (route == nullptr) throw no_route(path);
   if (!route->takes(request.method)) {

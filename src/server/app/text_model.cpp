@@ -53,6 +53,11 @@ void settle_parsers(const ChatTemplate& chat_template, const ModelConfig& model,
   log.info("tool-call parser: {}; reasoning parser: {}",
            shown(replies.tool_format, replies.auto_tool_format),
            shown(replies.reasoning_format, replies.auto_reasoning_format));
+  if (choice.omits_tools) {
+    log.warn(
+        "the chat template has no place for tools, so a request that offers them gets a 400 unless "
+        "it forces a call; for agents, give a --chat-template that shows them");
+  }
   if (replies.auto_tool_format && choice.calls_are_unknown) {
     log.warn(
         "the chat template offers tools, but shows no known format of calls, so calls may stay in "

@@ -49,6 +49,7 @@ struct Constraint {
   std::string field;  // Where the request gave it.
   bool forces_a_call = false;
   bool finds_calls_in_reasoning = false;
+  std::string free_until;  // If any text may come before a block of calls: how that opens.
   std::shared_ptr<const std::vector<ToolSignature>> tools;
 };
 

@@ -32,6 +32,7 @@ std::optional<Constraint> with_calls(const Conversation& chat, std::optional<Con
     constraint.pattern = calls_pattern(*use.format, callable, use.parallel);
   } else if (!content) {
     constraint.pattern = text_or_calls_pattern(*use.format, callable, use.parallel);
+    constraint.free_until = use.format->opening();
   } else {
     constraint.field = content->field;
     constraint.pattern =

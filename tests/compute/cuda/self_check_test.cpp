@@ -53,7 +53,10 @@ TEST_F(GpuSelfCheck, ItTriesEachOpThatFlashAttentionTakes) {
   };
   const PlanOptions usual{.max_running_requests = 2, .chunked_prefill_size = 128};
   EXPECT_THAT(wrong_ops("{}", usual), testing::ElementsAre("MlaDecode", "MlaPrefill"));
-  EXPECT_THAT(wrong_ops(kGrouped, usual), testing::ElementsAre("GqaAttention"));
+  std::string wide = kGrouped;
+  wide.replace(wide.find("64"), 2, "128");
+  EXPECT_THAT(wrong_ops(wide, usual), testing::ElementsAre("GqaAttention"));
+  EXPECT_THAT(wrong_ops(kGrouped, usual), testing::IsEmpty());
   EXPECT_THAT(wrong_ops(kSparse, usual), testing::IsEmpty());
   PlanOptions same_bits = usual;
   same_bits.deterministic = true;

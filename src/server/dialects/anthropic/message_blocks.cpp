@@ -17,7 +17,7 @@ class BlockReader {
       if (type == "text") {
         transcript_.instruction(content, without_billing_header(text_of(block)));
       } else if (type == "tool_addition") {
-        transcript_.instruction(content, tools_.load(block["tool"]));
+        transcript_.instruction(content, tools_.load(block["tool"], transcript_.has_answers()));
       } else if (type == "tool_removal") {
         transcript_.instruction(content, tools_.withdraw(block["tool"]));
       } else {
@@ -41,10 +41,14 @@ class BlockReader {
   }
 
   void read_assistant(const Field& message) {
+    if (message["tool_calls"].is_set())
+      throw message["tool_calls"].error("must be tool_use blocks");
+    bool follows_text = false;  // Citations cut one text into several blocks.
     for (const Field& block : blocks_of(message)) {
       const std::string type = type_of(block);
+      const bool goes_on = std::exchange(follows_text, type == "text");
       if (type == "text") {
-        transcript_.answer(message, "", text_of(block));
+        transcript_.answer(message, text_of(block), goes_on);
       } else if (type == "thinking") {
         const std::string shown = block["thinking"].text("");
         transcript_.reasoning(
@@ -87,7 +91,7 @@ class BlockReader {
   std::optional<std::string> readable(const Field& block) {
     const std::string type = type_of(block);
     if (type == "text") return text_of(block);
-    if (type == "tool_reference") return tools_.load(block);
+    if (type == "tool_reference") return tools_.load(block, transcript_.has_answers());
     if (type != "document" && type != "search_result") return std::nullopt;
     if (block["citations"]["enabled"].flag(false)) left_out_.add("citations");
     const Field source = block["source"];

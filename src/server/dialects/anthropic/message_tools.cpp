@@ -31,6 +31,7 @@ MessageTools::MessageTools(const Field& tools, LeftOut& left_out) : left_out_(le
 Json MessageTools::add(const Field& tool) {
   if (tool["function"]) throw tool.error("is in OpenAI's form; give name and input_schema");
   if (!is_clients_tool(tool)) {
+    check_hosted_tool(tool, R"({"type": "custom", "name": ..., "input_schema": ...})");
     left_out_.add(tool["type"].text());
     hosted_.insert(tool["name"].text(""));
     return nullptr;
@@ -56,15 +57,21 @@ std::string MessageTools::known_name(const Field& reference) const {
   return name.text();
 }
 
-std::string MessageTools::load(const Field& tool) {
+std::string MessageTools::load(const Field& tool, bool has_answers) {
+  const bool at_head = declares_at_head(use_, has_answers);
+  const auto declare = [&](Json declaration) -> std::string {
+    if (!at_head) return loaded_tool_text(declaration);
+    use_.declarations.push_back(std::move(declaration));
+    return "";
+  };
   const std::string type = tool["type"].text();
   if (type == "tool_definition") {
     const std::string name = tool["definition"]["name"].text("");
-    std::erase_if(use_.tools, [&](const Tool& each) { return each.name == name; });
+    remove_tool(name, at_head, use_);
     unseen_.erase(name);
     withdrawn_.erase(name);
-    const Json declaration = add(tool["definition"]);
-    return declaration.is_null() ? "" : loaded_tool_text(declaration);
+    Json declaration = add(tool["definition"]);
+    return declaration.is_null() ? "" : declare(std::move(declaration));
   }
   if (type != "tool_reference") {
     left_out_.add(type);
@@ -74,7 +81,7 @@ std::string MessageTools::load(const Field& tool) {
   if (hosted_.contains(name)) return "";
   withdrawn_.erase(name);
   const auto deferred = unseen_.extract(name);
-  return deferred ? loaded_tool_text(deferred.mapped())
+  return deferred ? declare(std::move(deferred.mapped()))
                   : fmt::format("The tool {} is available.", name);
 }
 

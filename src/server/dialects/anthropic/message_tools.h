@@ -11,8 +11,8 @@ class MessageTools {
  public:
   MessageTools(const Field& tools, LeftOut& left_out);
 
-  // Each gives the text that tells the model. `tool` names a tool, or defines it.
-  std::string load(const Field& tool);
+  // Each gives any text that must tell the model. `tool` names a tool, or defines it.
+  std::string load(const Field& tool, bool has_answers);
   std::string withdraw(const Field& tool);
 
   ToolUse use(const Service& service, const Field& choice) const;

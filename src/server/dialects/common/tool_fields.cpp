@@ -126,6 +126,8 @@ Json add_tool(const ToolFields& tool, ToolUse& use) {
   }
   const std::string name = tool.name_prefix + tool.name.text();
   if (has_tool(use, name)) throw tool.name.error("is the name of another tool too");
+  if (tool.parameters && !tool.parameters.json().is_object())
+    throw tool.parameters.must_be("a JSON schema");
   Json function{{"name", name}};
   if (!tool.description.empty()) function["description"] = tool.description;
   // Templates expect some.
@@ -140,6 +142,19 @@ Json add_tool(const ToolFields& tool, ToolUse& use) {
 
 bool has_tool(const ToolUse& use, const std::string& name) {
   return std::ranges::count(use.tools, name, &Tool::name) > 0;
+}
+
+void remove_tool(const std::string& name, bool from_head, ToolUse& use) {
+  std::erase_if(use.tools, [&](const Tool& tool) { return tool.name == name; });
+  if (!from_head || use.declarations.empty()) return;
+  std::erase_if(use.declarations.get_ref<Json::array_t&>(),
+                [&](const Json& declaration) { return declaration["function"]["name"] == name; });
+}
+
+void check_hosted_tool(const Field& tool, const char* usual) {
+  if (tool["name"] && (tool["parameters"] || tool["input_schema"])) {
+    throw tool["type"].must_be(fmt::format("that of a function, as in {}", usual));
+  }
 }
 
 void allow_tool(const Field& from, const std::string& name, ToolUse& use) {

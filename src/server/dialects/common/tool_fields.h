@@ -30,6 +30,15 @@ void check_tool_name(const Field& field);
 Json add_tool(const ToolFields& tool, ToolUse& use);
 bool has_tool(const ToolUse& use, const std::string& name);
 void allow_tool(const Field& from, const std::string& name, ToolUse& use);
+// Whether a tool that the conversation gains is declared at the prompt's head. Templates teach the
+// format of calls only there, but a change there costs the prefix cache.
+inline bool declares_at_head(const ToolUse& use, bool has_answers) {
+  return !has_answers || use.declarations.empty();
+}
+// Takes away the tool of that name, if there is one, so that another can replace it.
+void remove_tool(const std::string& name, bool from_head, ToolUse& use);
+// Throws an Error for what can only be a function, spelt wrongly. `usual` are its right fields.
+void check_hosted_tool(const Field& tool, const char* usual);
 // What the model reads where a conversation gains a tool.
 inline std::string loaded_tool_text(const Json& declaration) {
   return "This tool is now available: " + to_text(declaration["function"]);

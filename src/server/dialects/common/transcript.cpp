@@ -26,15 +26,18 @@ void Transcript::instruction(const Field& from, const std::string& text) {
 }
 
 void Transcript::user_text(const Field& from, const std::string& text) {
-  append(extend(from, "user")["content"], "\n\n", text);
+  // Claude Code's notes beside a result are no new turn either.
+  const bool is_note = ends_with("tool") && text.starts_with("<system-reminder>");
+  append(extend(from, is_note ? "tool" : "user")["content"], "\n\n", text);
 }
 
 void Transcript::reasoning(const Field& from, const std::string& text) {
   if (!text.empty()) append(extend(from, "assistant")["reasoning_content"], "\n", text);
 }
 
-void Transcript::answer(const Field& from, const char* separator, const std::string& text) {
-  append(extend(from, "assistant")["content"], separator, text);
+void Transcript::answer(const Field& from, const std::string& text, bool goes_on) {
+  append(extend(from, "assistant")["content"], goes_on || text.starts_with('\n') ? "" : "\n\n",
+         text);
 }
 
 void Transcript::call(const Field& from, const std::string& id, const std::string& name,
@@ -65,6 +68,7 @@ Json& Transcript::start(const Field& from, const char* role) {
   if (std::ssize(chat_.message_fields) == kMaxMessages) {
     throw from.error(fmt::format("is past the limit of {} messages", kMaxMessages));
   }
+  has_answers_ |= std::string_view(role) == "assistant";
   chat_.message_fields.push_back(from.name());
   return chat_.input.messages.emplace_back(Json{{"role", role}, {"content", ""}});
 }

@@ -27,12 +27,14 @@ class Transcript {
   void instruction(const Field& from, const std::string& text);
   void user_text(const Field& from, const std::string& text);
   void reasoning(const Field& from, const std::string& text);
-  void answer(const Field& from, const char* separator, const std::string& text);
+  // Unless it `goes_on` from the text before it, it starts a paragraph.
+  void answer(const Field& from, const std::string& text, bool goes_on = false);
   void call(const Field& from, const std::string& id, const std::string& name,
             std::string arguments);
   void result(const Field& from, const std::string& id, std::string text);
 
   bool ends_with(std::string_view role) const;
+  bool has_answers() const { return has_answers_; }  // If so, its start may be in the cache.
 
  private:
   Json& start(const Field& from, const char* role);
@@ -41,6 +43,7 @@ class Transcript {
 
   const Service& service_;
   Conversation& chat_;
+  bool has_answers_ = false;
 };
 
 }  // namespace shoal::api

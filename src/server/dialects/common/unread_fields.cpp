@@ -186,6 +186,13 @@ void refuse_unread_fields(const Field& body, Endpoint endpoint) {
       }
     }
   }
+  for (const char* holder : {"text", "output_config"}) {
+    if ((bit(endpoint) & kAgents) == 0) break;
+    for (const std::string& key : body[holder].keys()) {
+      if (key == "format" || closest_name(key, std::array{"format"}, 2).empty()) continue;
+      throw body[holder][key].error("is not a field; did you mean format?");
+    }
+  }
   // Any other name passes, since clients send fields that are meant for gateways.
   for (const auto& [key, value] : body.json().items()) {
     const std::string_view meant =

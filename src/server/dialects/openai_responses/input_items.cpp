@@ -1,5 +1,7 @@
 #include "server/dialects/openai_responses/input_items.h"
 
+#include <algorithm>
+
 namespace shoal::api {
 namespace {
 
@@ -32,7 +34,11 @@ std::string arguments_text(const Field& arguments) {
 
 // Of a conversation that began on OpenAI's servers.
 bool is_hosted_item(const std::string& type) {
-  return type.ends_with("_call") || type.ends_with("_call_output") || type.starts_with("mcp_");
+  constexpr std::array kStarts{"apply_patch_", "clock_",       "code_interpreter_",
+                               "computer_",    "file_search_", "image_generation_",
+                               "local_shell_", "mcp_",         "shell_",
+                               "video_",       "web_search_"};
+  return std::ranges::any_of(kStarts, [&](const char* start) { return type.starts_with(start); });
 }
 
 }  // namespace
@@ -64,11 +70,11 @@ void ItemReader::read_item(const Field& item) {
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
     transcript_.result(item, item["call_id"].text(""), output_of(item));
   } else if (type == "tool_search_output") {
-    const std::string found = tools_.load(item["tools"]);
+    const std::string found = tools_.load(item["tools"], transcript_.has_answers());
     transcript_.result(item, item["call_id"].text(""),
-                       found.empty() ? "No tool was found." : found);
+                       item["tools"].is_set() ? found : "No tool was found.");
   } else if (type == "additional_tools") {
-    transcript_.instruction(item, tools_.load(item["tools"]));
+    transcript_.instruction(item, tools_.load(item["tools"], transcript_.has_answers()));
   } else if (is_hosted_item(type)) {
     left_out_.add(type);
   } else if (type == "item_reference") {
@@ -88,7 +94,7 @@ void ItemReader::read_message(const Field& item) {
   if (role == "user") {
     transcript_.user_text(item, joined_text(item["content"], "\n\n"));
   } else if (role == "assistant") {
-    transcript_.answer(item, "", joined_text(item["content"], ""));
+    transcript_.answer(item, joined_text(item["content"], ""));
   } else if (role == "system" || role == "developer") {
     transcript_.instruction(item, joined_text(item["content"], "\n\n"));
   } else {
@@ -107,6 +113,10 @@ void ItemReader::read_reasoning(const Field& item) {
 }
 
 std::string ItemReader::output_of(const Field& item) {
+  if (const Field output = item["output"];
+      output && !output.json().is_string() && !output.is_list()) {
+    throw output.must_be("a string or a list of parts");
+  }
   std::string text;
   for (const Field& part : item["output"].one_or_more(kMaxParts)) {
     const std::optional<std::string> more = text_of_part(part);

@@ -31,21 +31,24 @@ std::string flat_name(const Field& named) {
 ResponseTools::ResponseTools(const Field& tools, LeftOut& left_out) : left_out_(left_out) {
   // Without the client's search, nothing would ever load the deferred ones.
   const bool hides_deferred = std::ranges::any_of(tools.items(kMaxTools), is_clients_search);
-  add_all(tools, false, [&](const Field& tool, Json declaration) {
+  add_all(tools, Place::kRequest, [&](const Field& tool, Json declaration) {
     if (hides_deferred && tool["defer_loading"].flag(false)) return;
     use_.declarations.push_back(std::move(declaration));
   });
 }
 
-std::string ResponseTools::load(const Field& tools) {
+std::string ResponseTools::load(const Field& tools, bool has_answers) {
+  const bool at_head = declares_at_head(use_, has_answers);
   std::string text;
-  add_all(tools, true, [&](const Field& /*tool*/, const Json& declaration) {
-    append_part(text, "\n", loaded_tool_text(declaration));
-  });
+  add_all(tools, at_head ? Place::kHead : Place::kConversation,
+          [&](const Field& /*tool*/, Json declaration) {
+            at_head ? use_.declarations.push_back(std::move(declaration))
+                    : append_part(text, "\n", loaded_tool_text(declaration));
+          });
   return text;
 }
 
-void ResponseTools::add_all(const Field& tools, bool replaces, const Declare& declare) {
+void ResponseTools::add_all(const Field& tools, Place place, const Declare& declare) {
   for (const Field& entry : tools.items(kMaxTools)) {
     const bool is_namespace = entry["type"].text() == "namespace";
     if (is_namespace) check_tool_name(entry["name"]);
@@ -54,7 +57,7 @@ void ResponseTools::add_all(const Field& tools, bool replaces, const Declare& de
     if (!introduction.empty())
       introduction = fmt::format("About the {}.* tools: {}", in_namespace, introduction);
     for (const Field& tool : is_namespace ? entry["tools"].items(kMaxTools) : std::vector{entry}) {
-      Json declaration = add(tool, in_namespace, std::exchange(introduction, {}), replaces);
+      Json declaration = add(tool, in_namespace, std::exchange(introduction, {}), place);
       if (!declaration.is_null()) declare(tool, std::move(declaration));
     }
   }
@@ -62,16 +65,18 @@ void ResponseTools::add_all(const Field& tools, bool replaces, const Declare& de
 
 // Null if it is left out.
 Json ResponseTools::add(const Field& tool, const std::string& in_namespace, std::string description,
-                        bool replaces) {
+                        Place place) {
   using enum ClientTool::Kind;
   const std::string type = tool["type"].text();
   if (type != "function" && type != "custom" && !is_clients_search(tool)) {
+    check_hosted_tool(tool, R"({"type": "function", "name": ..., "parameters": ...})");
     left_out_.add(type);
     has_hosted_ = true;
     return nullptr;
   }
   if (tool[type])
     throw tool[type].error("is for /v1/chat/completions; put its fields in the tool itself");
+  if (tool["input_schema"]) throw tool["input_schema"].error("must be named parameters");
   const ClientTool::Kind kind = type == "function" ? kFunction
                                 : type == "custom" ? kCustom
                                                    : kSearch;
@@ -88,7 +93,7 @@ Json ResponseTools::add(const Field& tool, const std::string& in_namespace, std:
                           kind == kCustom ? Field(custom, tool.name()) : tool["parameters"],
                           tool["strict"].flag(false), name_prefix(in_namespace)};
   const std::string name = fields.name_prefix + fields.name.text();
-  if (replaces) std::erase_if(use_.tools, [&](const Tool& each) { return each.name == name; });
+  if (place != Place::kRequest) remove_tool(name, place == Place::kHead, use_);
   names_[name] = {kind, fields.name.text(), in_namespace};
   return add_tool(fields, use_);
 }

@@ -28,18 +28,19 @@ class ResponseTools {
  public:
   ResponseTools(const Field& tools, LeftOut& left_out);
 
-  // Gives the text that tells the model of them.
-  std::string load(const Field& tools);
+  // Gives any text that must tell the model of them.
+  std::string load(const Field& tools, bool has_answers);
 
   ToolUse use(const Service& service, const Field& body) const;
   const ClientTools& names() const { return names_; }
 
  private:
+  enum class Place { kRequest, kHead, kConversation };  // The last two may replace a tool.
   using Declare = std::function<void(const Field& tool, Json declaration)>;
 
-  void add_all(const Field& tools, bool replaces, const Declare& declare);
+  void add_all(const Field& tools, Place place, const Declare& declare);
   Json add(const Field& tool, const std::string& in_namespace, std::string description,
-           bool replaces);
+           Place place);
   bool allow(const Field& tool, ToolUse& use) const;
 
   LeftOut& left_out_;

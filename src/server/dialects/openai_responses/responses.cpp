@@ -71,13 +71,17 @@ void check_unused_settings(const Field& body, LeftOut& left_out) {
     throw included.error("asks for log-probabilities; use /v1/chat/completions");
   }
   const auto note_unless = [&](const Field& field, const char* usual) {
-    if (field.is_set() && field.json() != usual) left_out.add(field.name());
+    if (field.text(usual) != usual) left_out.add(field.name());
   };
   note_unless(body["text"]["verbosity"], "medium");
   note_unless(body["truncation"], "disabled");
   note_unless(body["reasoning"]["mode"], "standard");
   note_unless(body["reasoning"]["context"], "auto");
-  note_unless(body["context_management"], "");
+  if (body["context_management"].is_set()) left_out.add("context_management");
+  // The response repeats these.
+  body["metadata"].keys();
+  for (const char* key : {"user", "prompt_cache_key", "safety_identifier"})
+    read_label(body[key], "");
 }
 
 ParsedRequest parse_responses(const Service& service, const Field& body) {
@@ -112,8 +116,14 @@ http::Piece count_input_tokens(const Service& service, const Field& body, Memory
   return piece;
 }
 
-http::Piece stored_response(const Service& service, std::string_view method,
+http::Piece stored_response(const Service& service, const http::Request& request,
                             std::string_view path) {
+  if (path == "compact")
+    throw invalid("compaction is not supported", "have the client summarise the conversation");
+  if (request.target.find("stream=true") != std::string::npos) {
+    throw invalid_field("stream", "is not supported for a stored response; leave it out");
+  }
+  const std::string& method = request.method;
   const std::string id(path.substr(0, path.find('/')));
   const std::string_view rest = path.substr(id.size());
   const auto stored = find_response(service, id, "");
