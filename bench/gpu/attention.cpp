@@ -123,6 +123,28 @@ void time_absorbed(const Stopwatch& watch, Device& device, std::string_view kind
               seconds);
 }
 
+// The time includes expanding the keys and values. The FLOPS are those of causal attention alone.
+void time_expanded(const Stopwatch& watch, int64_t heads, int64_t tokens, bool fa3) {
+  const Batch batch{.lengths = {tokens}, .tokens = tokens};
+  const Workload workload = batch.workload(heads);
+  const auto device = open_cuda_device(watch.options().module, 0, {.fa3 = fa3});
+  device->reserve(workload);
+  Arrays arrays(*device);
+  const MlaPrefill op{arrays.random<3>(DType::kBF16, {tokens, heads, kHeadWidth + kRope}),
+                      arrays.mla_cache(batch.pages(), kPageSize, false),
+                      batch.place(arrays).pages,
+                      tokens,
+                      arrays.weights(workload.mla[0].up),
+                      kSoftmaxScale,
+                      arrays.zeros<3>(DType::kBF16, {tokens, heads, kHeadWidth})};
+  const auto seconds = watch.time(*device, 1, [&](int64_t /*copy*/) { device->ops().run(op); });
+  arrays.require_result(op.out);
+  watch.print(fmt::format("{} prefill, {} heads, {} tokens", fa3 ? "FA3" : "MLA", heads, tokens),
+              {2 * (op.query.elements() + op.cache.elements() + op.out.elements()),
+               tokens * tokens * heads * (2 * kHeadWidth + kRope)},
+              seconds);
+}
+
 }  // namespace
 
 void time_mla_decode(const Stopwatch& watch) {
@@ -132,41 +154,22 @@ void time_mla_decode(const Stopwatch& watch) {
          batches(options, {equal_lengths(1, 4096), equal_lengths(8, 32768), equal_lengths(67, 4096),
                            equal_lengths(128, 4096), one_long(65536, 63, 4096),
                            spread_lengths(128, 256, 32768)})) {
-      for (const bool deterministic : {false, true}) {
+      for (const std::string_view kind : {"MLA", "FA3", "deterministic"}) {
         Workload workload = batch.workload(heads);
-        workload.deterministic = deterministic;
-        const auto device = open_cuda_device(options.module, 0);
+        workload.deterministic = kind == "deterministic";
+        const auto device = open_cuda_device(options.module, 0, {.fa3 = kind == "FA3"});
         device->reserve(workload);
-        time_absorbed(watch, *device, deterministic ? "deterministic" : "MLA", batch, heads);
+        time_absorbed(watch, *device, kind, batch, heads);
       }
     }
   }
 }
 
-// The time includes expanding the keys and values. The FLOPS are those of causal attention alone.
 void time_mla_prefill(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   for (const auto [heads, length] :
        options.cases<Pair>({{16, 4096}, {16, 16384}, {128, 4096}, {128, 16384}})) {
-    const int64_t tokens = options.size(length, 16);
-    const Batch batch{.lengths = {tokens}, .tokens = tokens};
-    const Workload workload = batch.workload(heads);
-    const auto device = open_cuda_device(options.module, 0);
-    device->reserve(workload);
-    Arrays arrays(*device);
-    const MlaPrefill op{arrays.random<3>(DType::kBF16, {tokens, heads, kHeadWidth + kRope}),
-                        arrays.mla_cache(batch.pages(), kPageSize, false),
-                        batch.place(arrays).pages,
-                        tokens,
-                        arrays.weights(workload.mla[0].up),
-                        kSoftmaxScale,
-                        arrays.zeros<3>(DType::kBF16, {tokens, heads, kHeadWidth})};
-    const auto seconds = watch.time(*device, 1, [&](int64_t /*copy*/) { device->ops().run(op); });
-    arrays.require_result(op.out);
-    watch.print(fmt::format("MLA prefill, {} heads, {} tokens", heads, tokens),
-                {2 * (op.query.elements() + op.cache.elements() + op.out.elements()),
-                 tokens * tokens * heads * (2 * kHeadWidth + kRope)},
-                seconds);
+    for (const bool fa3 : {false, true}) time_expanded(watch, heads, options.size(length, 16), fa3);
   }
 }
 

@@ -135,7 +135,7 @@ void time_decode_step(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   const int64_t keys = options.size(4096, kPageSize);
   const int64_t request_indices = options.size(128, 2);
-  GraphWatcher device(open_cuda_device(options.module, 0));
+  GraphWatcher device(open_cuda_device(options.module, 0, {.fa3 = true}));
   const MemoryPlan plan = make_plan(
       short_r1(options.rehearse ? kRehearsalR1 : "{}"),
       {.context_length = keys,

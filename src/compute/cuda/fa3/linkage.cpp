@@ -9,7 +9,7 @@ void shoal::cuda::fa3::check(cudaError_t status) {
   check_cuda(status, "launching FlashAttention-3");
 }
 
-// The module does not link to the driver, and does not export this.
+// The module does not link to the driver, and does not export these.
 // NOLINTBEGIN(readability-identifier-naming): the driver's names.
 extern "C" CUresult cuTensorMapEncodeTiled(
     CUtensorMap* tensorMap, CUtensorMapDataType tensorDataType, cuuint32_t tensorRank,
@@ -21,5 +21,10 @@ extern "C" CUresult cuTensorMapEncodeTiled(
       shoal::cuda::driver_function("cuTensorMapEncodeTiled"));
   return kEncode(tensorMap, tensorDataType, tensorRank, globalAddress, globalDim, globalStrides,
                  boxDim, elementStrides, interleave, swizzle, l2Promotion, oobFill);
+}
+
+extern "C" CUresult cuDriverGetVersion(int* driverVersion) {
+  *driverVersion = shoal::cuda::driver_version();
+  return CUDA_SUCCESS;
 }
 // NOLINTEND(readability-identifier-naming)
