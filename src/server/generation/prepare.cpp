@@ -183,11 +183,12 @@ class Preparer {
     const OutputParsing parsing{reasoning, format != nullptr ? format->also_end : "",
                                 constraint.forces_a_call, constraint.finds_calls_in_reasoning,
                                 constraint.tools};
-    // Where a call ends the reasoning, that is just more free text.
     const std::string_view also_end = parsing.also_ends_reasoning;
-    const bool covers_reasoning = !also_end.empty() && constraint.free_until.starts_with(also_end);
-    std::string text = http::to_text(after_reasoning(
-        covers_reasoning ? ReasoningStart::kNever : reasoning, also_end, constraint.pattern));
+    const bool is_free = reasoning != ReasoningStart::kNever && !also_end.empty() &&
+                         constraint.free_until.starts_with(also_end);
+    std::string text =
+        http::to_text(is_free ? through_reasoning(constraint.pattern)
+                              : after_reasoning(reasoning, also_end, constraint.pattern));
     if (std::ssize(text) > kMaxGrammarBytes) {
       throw invalid_field(field, fmt::format("makes a grammar of {} bytes, and the limit is {}",
                                              text.size(), kMaxGrammarBytes));

@@ -77,6 +77,11 @@ Pattern text_or_calls_pattern(const ToolFormat& format, std::span<const Callable
           {"excludes", std::move(forbidden)}};
 }
 
+Pattern through_reasoning(Pattern text_or_calls) {
+  text_or_calls["markup"] = std::string(kThinkOpen).append(kThinkClose);
+  return text_or_calls;
+}
+
 Pattern after_reasoning(ReasoningStart start, std::string_view also_end, Pattern answer) {
   if (start == ReasoningStart::kNever) return answer;
   Pattern thoughts{{"type", "any_text"}, {"excludes", Json::array()}};

@@ -38,5 +38,7 @@ Pattern text_or_calls_pattern(const ToolFormat& format, std::span<const Callable
 
 // Free reasoning, and then `answer`. The reasoning must end with </think>, and not at `also_end`.
 Pattern after_reasoning(ReasoningStart start, std::string_view also_end, Pattern answer);
+// In place of that, for free text whose first call also ends the reasoning.
+Pattern through_reasoning(Pattern text_or_calls);
 
 }  // namespace shoal
