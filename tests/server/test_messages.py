@@ -273,13 +273,6 @@ def test_the_sdks_tool_runner_goes_on_without_a_thread(agent):
     assert last.content[0].text == "Noon."
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_call_ends_reasoning_that_the_model_left_open(agent, strict):
-    fields = {"tools": [WEATHER | {"strict": strict}], "thinking": {"type": "adaptive"}}
-    reply = message(agent, "R" + call("weather", city="Oslo"), **fields)
-    assert blocks(reply) == [{"type": "thinking", "thinking": "R"}, use("weather", city="Oslo")]
-
-
 def test_keys_and_late_system_messages_on_another_template(tmp_path):
     template = TEMPLATE.replace("if message.role == 'system'", "if false")
     template = template.replace("if message.role != 'system'", "")

@@ -111,9 +111,11 @@ def test_a_strict_call_needs_no_opening_tag_from_qwen3_coder(scripted):
     assert answer(scripted("qwen3_coder"), text, tools=STRICT_TOOLS) == calling(OSLO)
 
 
-def test_glms_call_ends_its_reasoning(scripted):
-    prompt = cue("Hm." + block("glm47", OSLO), thinking=True)
-    assert ask(scripted("glm47").client, prompt, tools=TOOLS, **THINKING) == calling(OSLO)
+@pytest.mark.parametrize("parser", ["glm47", "kimi_k2"])
+@pytest.mark.parametrize("tools", [TOOLS, STRICT_TOOLS], ids=["plain", "strict"])
+def test_some_families_calls_end_their_reasoning(scripted, parser, tools):
+    prompt = cue("Hm." + block(parser, OSLO), thinking=True)
+    assert ask(scripted(parser).client, prompt, tools=tools, **THINKING) == calling(OSLO)
 
 
 def test_append_think_keeps_the_reasoning_in_the_content_with_its_opening_tag(tmp_path):

@@ -26,8 +26,8 @@ constexpr std::array kReasoningFormats{
     ReasoningFormat{"kimi_k2", kInside, true, kKimiCalls},
     ReasoningFormat{"minimax", kInside, false},
     ReasoningFormat{.name = "minimax-append-think", .start = kTagged, .stays_in_content = true},
-    ReasoningFormat{"qwen3", kTagged, true, kToolCall},
-    ReasoningFormat{"qwen3-thinking", kInside, false, kToolCall},
+    ReasoningFormat{"qwen3", kTagged, true},
+    ReasoningFormat{"qwen3-thinking", kInside, false},
     // SGLang's other names for those.
     ReasoningFormat{"deepseek-v41", kTagged, true},
     ReasoningFormat{"dots", kTagged, true},

@@ -1,6 +1,4 @@
 #include <array>
-#include <bit>
-#include <cstdlib>
 #include <cstring>
 
 #include "compute/cuda/comm/padded_link.h"
@@ -13,17 +11,8 @@ namespace {
 constexpr const char* kOrdering = "ordering an exchange";
 
 // NCCL sends and receives with a block for each channel, and such a block fills an SM. It has up to
-// 32 between Hopper GPUs, or what a variable allows, rounded up to a power of two.
-int exchange_multiprocessors() {
-  int64_t channels = 32;
-  for (const char* name : {"NCCL_MAX_P2P_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS"}) {
-    const char* text =
-        std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets one by now.
-    const int64_t most = text != nullptr ? std::strtol(text, nullptr, 0) : 0;
-    if (most > 0 && most < channels) channels = most;
-  }
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(channels)));
-}
+// 32 between Hopper GPUs.
+constexpr int kExchangeMultiprocessors = 32;
 
 class NcclFabric final : public Fabric {
  public:
@@ -136,7 +125,7 @@ class NcclFabric final : public Fabric {
   std::array<cudaEvent_t, 2> events_{};
   size_t asides_ = 0;
   int unawaited_ = 0;
-  int exchange_multiprocessors_ = exchange_multiprocessors();
+  int exchange_multiprocessors_ = kExchangeMultiprocessors;
   ncclComm_t replica_ = nullptr;
   ncclComm_t group_ = nullptr;
   std::optional<NodeTeam> node_team_;  // The attention group, if it has one.
