@@ -88,8 +88,9 @@ bool can_round_for(const MlaValues& values, const Linear& next) {
 }  // namespace
 
 // An op's label. If the library faults, it is what tells the user how to avoid that.
-#define SHOAL_LABEL(in_library, text) \
-  ((in_library) ? text " in FlashAttention-3, which --attention-backend shoal avoids" : text)
+#define SHOAL_IN_FA3 " in FlashAttention-3, which --attention-backend shoal avoids"
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the literals are joined.
+#define SHOAL_LABEL(in_library, text) ((in_library) ? text SHOAL_IN_FA3 : (text))
 
 void CudaOps::set_workload(const Workload& workload, bool fa3) {
   attention_ = AttentionScratch(workload);

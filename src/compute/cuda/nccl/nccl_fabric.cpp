@@ -95,7 +95,7 @@ class NcclFabric final : public Fabric {
     stream_ = rank_.stream.handle;
     check_cuda(cudaEventRecord(event, side_), kOrdering);
     ++unawaited_;
-    rank_.queue.leave_free(exchange_multiprocessors_);
+    rank_.queue.leave_free(kExchangeMultiprocessors);
     return [this, event] {
       select();
       if (--unawaited_ == 0) rank_.queue.leave_free(0);
@@ -125,7 +125,6 @@ class NcclFabric final : public Fabric {
   std::array<cudaEvent_t, 2> events_{};
   size_t asides_ = 0;
   int unawaited_ = 0;
-  int exchange_multiprocessors_ = kExchangeMultiprocessors;
   ncclComm_t replica_ = nullptr;
   ncclComm_t group_ = nullptr;
   std::optional<NodeTeam> node_team_;  // The attention group, if it has one.
