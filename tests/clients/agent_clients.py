@@ -182,23 +182,27 @@ model_providers.shoal = {{ name = "Shoal", base_url = "{url}/v1" }}
 """
 PATCH = '*** Begin Patch\n*** Add File: made.txt\n+"北京"\n*** End Patch\n'
 # Codex chooses its default tools by the model's name.
+READ = call("exec_command", cmd="cat made.txt")
+CLOSE = call("multi_agent_v1.close_agent", target="none")
 CODEX_REPLIES = {
-    "any": [
-        call("exec_command", cmd="echo '\"北京\"' > made.txt"),
-        call("multi_agent_v1.close_agent", target="none"),
-    ],
+    "any": [call("exec_command", cmd="echo '\"北京\"' > made.txt"), CLOSE, READ],
     "gpt-5.5": [
         call("apply_patch", input=PATCH),
         call("tool_search", query="close agent"),
-        call("multi_agent_v1.close_agent", target="none"),
+        CLOSE,
+        READ,
+    ],
+    "gpt-6.2-sol": [  # Its default.
+        call("functions.exec", input=f"await tools.apply_patch({json.dumps(PATCH)})"),
+        call("collaboration.list_agents"),
+        call("functions.exec", input='await tools.exec_command({cmd: "cat made.txt"})'),
     ],
 }
 
 
 @pytest.mark.parametrize("model", CODEX_REPLIES)
 def test_codex(kind, model, tmp_path, tmp_path_factory):
-    replies = [*CODEX_REPLIES[model], call("exec_command", cmd="cat made.txt"), "Done."]
-    replies = ["<think>Next.</think>" + reply for reply in replies]
+    replies = ["<think>Next.</think>" + reply for reply in [*CODEX_REPLIES[model], "Done."]]
     home = tmp_path_factory.mktemp("codex")
     nowhere = f"http://127.0.0.1:{free_port()}"  # For any call but those to the server.
     env = {"CODEX_HOME": home, "HOME": home, "PATH": "/usr/bin:/bin", "NO_PROXY": "127.0.0.1"}

@@ -118,6 +118,12 @@ def test_some_families_calls_end_their_reasoning(scripted, parser, tools):
     assert ask(scripted(parser).client, prompt, tools=tools, **THINKING) == calling(OSLO)
 
 
+def test_a_model_that_is_thinking_may_still_open_its_reasoning_under_a_grammar(scripted):
+    prompt = cue("<think>Hm.</think>" + block("qwen25", OSLO), thinking=True)
+    reply = ask(scripted("qwen25").client, prompt, tools=STRICT_TOOLS, **THINKING)
+    assert reply == calling(OSLO)
+
+
 def test_append_think_keeps_the_reasoning_in_the_content_with_its_opening_tag(tmp_path):
     flags = ["--tool-call-parser", "minimax-m2", "--reasoning-parser", "minimax-append-think"]
     with scripted_server(tmp_path, *flags) as server:

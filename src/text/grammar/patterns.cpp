@@ -90,7 +90,8 @@ Pattern after_reasoning(ReasoningStart start, std::string_view also_end, Pattern
   const Pattern block{{"type", "tag"},
                       {"begin", tagged ? kThinkOpen : ""},
                       {"content", std::move(thoughts)},
-                      {"end", kThinkClose}};
+                      {"end", kThinkClose},
+                      {"markup", kThinkOpen}};  // The model may write it even if it need not.
   Pattern reasoning = sequence({block, line_breaks()});
   if (tagged) reasoning = Pattern{{"type", "optional"}, {"content", reasoning}};
   return sequence({std::move(reasoning), std::move(answer)});
