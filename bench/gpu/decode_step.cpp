@@ -7,29 +7,34 @@
 #include "compute/cuda/cuda_module.h"
 #include "compute/ops/forwarding_device.h"
 #include "runtime/runner/runner.h"
+#include "runtime/scheduler/scheduler.h"
 
 namespace shoal::bench {
 namespace {
 
 constexpr int64_t kPageSize = 64;
 
-// Notes the graphs that are replayed, so that they can be timed with nothing between them.
+// Notes the graphs of the last step, so that they can be timed with nothing between them.
 class GraphWatcher final : public ForwardingDevice<GraphWatcher> {
  public:
   explicit GraphWatcher(std::unique_ptr<Device> inner) : ForwardingDevice(std::move(inner)) {}
 
+  void download(void* host, const void* device, int64_t bytes) override {
+    step_ended_ = true;
+    inner_->download(host, device, bytes);
+  }
+
   std::function<void()> capture(std::function<void()> calls) override {
     const std::function<void()>& graph = graphs_.emplace_back(inner_->capture(std::move(calls)));
     return [this, &graph] {
+      if (std::exchange(step_ended_, false)) replayed_.clear();
       replayed_.push_back(&graph);
       graph();
     };
   }
 
-  // The mean time of the graphs that `step` replays, queued `repeats` times over.
-  double time_graphs_of(const std::function<void()>& step, int64_t repeats) {
-    replayed_.clear();
-    step();
+  // The mean time of the last step's graphs, queued `repeats` times over.
+  double time_last_graphs(int64_t repeats) {
     SHOAL_CHECK(!replayed_.empty(), "the step replayed no graph");
     return seconds_of([&] {
              for (int64_t i = 0; i < repeats; ++i) {
@@ -45,72 +50,83 @@ class GraphWatcher final : public ForwardingDevice<GraphWatcher> {
  private:
   std::deque<std::function<void()>> graphs_;
   std::vector<const std::function<void()>*> replayed_;
+  bool step_ended_ = false;
 };
 
-// Feeds the runner random tokens, so that the experts vary. Each request index has pages of its
-// own.
+// Runs requests through the scheduler, with as many steps in flight as a server has. Prompts are
+// random, so that the experts vary and no page is shared.
 class Steps {
  public:
   Steps(const MemoryPlan& plan, Device& device)
-      : plan_(plan), runner_(plan, device, nullptr, *dummy_source()) {}
+      : plan_(plan),
+        runner_(plan, device, nullptr, *dummy_source()),
+        scheduler_({.pages = plan.kv_pages,
+                    .page_size = plan.limits.page_size,
+                    .max_running = plan.limits.requests,
+                    .prefill_tokens = plan.limits.prefill_tokens,
+                    .headroom_tokens = 0}) {}
 
-  void prefill(int32_t request_index, int64_t tokens) {
-    const int64_t most = plan_.limits.prefill_tokens;
-    for (int64_t first = 0; first < tokens; first += most) {
-      collect(
-          runner_.launch({.rows = {row(request_index, first, std::min(most, tokens - first))}}));
+  // Ends with no step in flight, once all have their first token.
+  void prefill(int64_t requests, int64_t tokens) {
+    for (int64_t i = 0; i < requests; ++i) {
+      Request request{
+          .sampling = {.max_new_tokens = plan_.limits.context_length - tokens, .temperature = 0}};
+      while (std::ssize(request.prompt) < tokens) {
+        request.prompt.push_back(static_cast<TokenId>(mix_bits(draws_++) % plan_.model.vocab));
+      }
+      const RequestId id{requests_++};
+      scheduler_.apply(Submit{id, std::make_shared<Request>(std::move(request))}, effects_);
+      scheduler_.apply(LimitOutput{id, 1}, effects_);
     }
+    while (advance());
   }
 
-  // The mean time of `steps` steps at one position. As in the server, one is always queued ahead.
-  double decode(int64_t batch, int64_t position, int64_t steps) {
-    PendingStep pending = launch(batch, position);
-    const auto advance = [&] { collect(std::exchange(pending, launch(batch, position))); };
+  // The mean time of `steps` steps of every request so far.
+  double decode(int64_t steps) {
+    for (int64_t id = 0; id < requests_; ++id) {
+      scheduler_.apply(LimitOutput{RequestId{id}, std::nullopt}, effects_);
+    }
     advance();
     const double seconds = seconds_of([&] {
-      for (int64_t i = 0; i < steps; ++i) advance();
+      for (int64_t i = 0; i < steps; ++i) SHOAL_CHECK(advance(), "the requests have ended");
     });
-    collect(pending);
+    while (!pending_.empty()) collect();
     return seconds / static_cast<double>(steps);
   }
 
-  void decode_once(int64_t batch, int64_t position) { collect(launch(batch, position)); }
+  // Of all rows of the last step.
+  int64_t keys() const { return keys_; }
 
  private:
-  PendingStep launch(int64_t batch, int64_t position) {
-    StepPlan step;
-    for (int32_t request_index = 0; request_index < batch; ++request_index)
-      step.rows.push_back(row(request_index, position, 1));
-    return runner_.launch(std::move(step));
+  bool advance() {
+    while (std::optional<StepPlan> step = scheduler_.plan()) {
+      keys_ = 0;
+      for (const StepRow& row : step->rows) keys_ += row.length();
+      pending_.push_back(runner_.launch(std::move(*step)));
+    }
+    if (pending_.empty()) return false;
+    collect();
+    return true;
   }
 
-  StepRow row(int32_t request_index, int64_t first, int64_t tokens) {
-    StepRow row{.request = request_,
-                .request_index = request_index,
-                .first_position = first,
-                .samples = true};
-    for (int64_t i = 0; i < tokens; ++i) {
-      row.tokens.push_back(
-          TokenRef::known(static_cast<TokenId>(mix_bits(draws_++) % plan_.model.vocab)));
-    }
-    const int64_t first_page = 1 + request_index * plan_.limits.context_length / kPageSize;
-    for (int64_t i = 0; i < ceil_div(row.length(), kPageSize); ++i) {
-      row.pages.push_back(static_cast<PageId>(first_page + i));
-    }
-    return row;
-  }
-
-  static void collect(const PendingStep& step) {
-    if (std::ranges::any_of(step().rows, &RowResult::non_finite)) {
+  void collect() {
+    StepResult result = pending_.front()();
+    pending_.pop_front();
+    if (std::ranges::any_of(result.rows, &RowResult::non_finite)) {
       throw failure("the model gave non-finite logits, so its speed means nothing",
                     "run tools/test-gpu");
     }
+    effects_.clear();
+    scheduler_.apply(std::move(result), effects_);
   }
 
   const MemoryPlan& plan_;
   Runner runner_;
-  std::shared_ptr<const Request> request_ =
-      std::make_shared<Request>(Request{.sampling = {.temperature = 0}});
+  Scheduler scheduler_;
+  std::deque<PendingStep> pending_;
+  Effects effects_;
+  int64_t requests_ = 0;
+  int64_t keys_ = 0;
   uint64_t draws_ = 0;
 };
 
@@ -125,49 +141,63 @@ int64_t bytes_of_step(const MemoryPlan& plan, const Sizing& sizing, int64_t batc
     if (plan.model.layers[layer].has_experts()) experts += sizing.packed_bytes(moe.experts);
   }
   return plan.bytes.weights - 2 * plan.model.vocab * plan.workload.hidden -
-         std::llround(unpicked * static_cast<double>(experts)) +
-         batch * keys * plan.kv_bytes_per_token;
+         std::llround(unpicked * static_cast<double>(experts)) + keys * plan.kv_bytes_per_token;
+}
+
+void time_steps(const Stopwatch& watch, std::string_view name, const char* overrides,
+                bool deterministic) {
+  const GpuOptions& options = watch.options();
+  const int64_t prompt = options.size(4000, 8);
+  const int64_t context = options.size(4608, kPageSize);
+  const int64_t most = options.size(128, 2);
+  const int64_t samples = options.size(5, 1);
+  const int64_t repeats = options.size(25, 1);
+  GraphWatcher device(open_cuda_device(options.module, 0, {.fa3 = true}));
+  const MemoryPlan plan = make_plan(
+      short_r1(options.rehearse ? kRehearsalR1 : overrides),
+      {.context_length = context,
+       .max_total_tokens = most * context,
+       .max_running_requests = most,
+       .page_size = kPageSize,
+       .graph_batches = {1, most},
+       .deterministic = deterministic},
+      {.gpu = true, .memory_bytes = cuda_memory(options.module, 0).free_bytes}, device.sizing());
+  Steps steps(plan, device);
+  const auto time_decode = [&](int64_t batch) {
+    std::vector<double> seconds;
+    std::vector<double> idle;
+    int64_t keys = 0;
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      seconds.push_back(steps.decode(repeats));
+      idle.push_back(1 - device.time_last_graphs(repeats) / seconds.back());
+      if (sample == samples / 2) keys = steps.keys();
+    }
+    watch.print(fmt::format("{}, decode {} x {}", name, batch, keys / batch),
+                {bytes_of_step(plan, device.sizing(), batch, keys)}, seconds);
+    if (!options.rehearse) fmt::print("  between its graphs: {:.1f}%\n", 100 * median(idle));
+  };
+  steps.prefill(1, prompt);
+  time_decode(1);
+  const double prefill = seconds_of([&] { steps.prefill(most - 1, prompt); });
+  watch.print(fmt::format("{}, prefill of {} tokens", name, prompt), {},
+              {prefill / static_cast<double>(most - 1)});
+  time_decode(most);
 }
 
 }  // namespace
 
-void time_decode_step(const Stopwatch& watch) {
-  const GpuOptions& options = watch.options();
-  const int64_t keys = options.size(4096, kPageSize);
-  const int64_t request_indices = options.size(128, 2);
-  GraphWatcher device(open_cuda_device(options.module, 0, {.fa3 = true}));
-  const MemoryPlan plan = make_plan(
-      short_r1(options.rehearse ? kRehearsalR1 : "{}"),
-      {.context_length = keys,
-       .max_total_tokens = request_indices * keys,
-       .max_running_requests = request_indices,
-       .page_size = kPageSize,
-       .graph_batches = {1, request_indices}},
-      {.gpu = true, .memory_bytes = cuda_memory(options.module, 0).free_bytes}, device.sizing());
-  std::optional<Steps> steps;
-  const double start = seconds_of([&] {
-    steps.emplace(plan, device);
-    steps->prefill(0, 1);
-  });
-  for (int32_t request_index = 0; request_index < request_indices; ++request_index)
-    steps->prefill(request_index, keys - 1);
-  for (const int64_t batch : {int64_t{1}, request_indices}) {
-    const int64_t repeats = options.size(50, 1);
-    std::vector<double> seconds;
-    std::vector<double> idle;
-    for (int64_t sample = 0; sample < options.size(5, 1); ++sample) {
-      seconds.push_back(steps->decode(batch, keys - 1, repeats));
-      const auto step = [&] { steps->decode_once(batch, keys - 1); };
-      idle.push_back(1 - device.time_graphs_of(step, repeats) / seconds.back());
-    }
-    watch.print(
-        fmt::format("R1 cut to {} layers, decode {} x {}", plan.model.layer_count(), batch, keys),
-        {bytes_of_step(plan, device.sizing(), batch, keys)}, seconds);
-    if (!options.rehearse)
-      fmt::print("  between its graphs: {:.1f}% of a step\n", 100 * median(idle));
-  }
-  if (!options.rehearse)
-    fmt::print("dummy weights, graphs and the first token took {:.1f} s\n", start);
+void time_decode_step(const Stopwatch& watch) { time_steps(watch, "5 layers of R1", "{}", false); }
+
+void time_deterministic_step(const Stopwatch& watch) {
+  time_steps(watch, "5 layers of R1, deterministic", "{}", true);
+}
+
+// The work of one rank of --tp 8, with no sums across ranks.
+void time_shard_step(const Stopwatch& watch) {
+  time_steps(watch, "an eighth of 5 layers", R"({
+    "vocab_size": 16160, "num_attention_heads": 16, "intermediate_size": 2304,
+    "moe_intermediate_size": 256, "first_k_dense_replace": 1})",
+             false);
 }
 
 }  // namespace shoal::bench

@@ -16,10 +16,15 @@ struct Section {
   void (*run)(const Stopwatch& watch);
 };
 
-constexpr Section kSections[] = {
-    {"dense", time_dense},         {"grouped", time_grouped},         {"decode", time_mla_decode},
-    {"prefill", time_mla_prefill}, {"sparse", time_sparse_attention}, {"moe", time_moe_layer},
-    {"step", time_decode_step}};
+constexpr Section kSections[] = {{"dense", time_dense},
+                                 {"grouped", time_grouped},
+                                 {"decode", time_mla_decode},
+                                 {"prefill", time_mla_prefill},
+                                 {"sparse", time_sparse_attention},
+                                 {"moe", time_moe_layer},
+                                 {"step", time_decode_step},
+                                 {"deterministic", time_deterministic_step},
+                                 {"shard", time_shard_step}};
 
 void benchmark(const std::vector<std::string>& words) {
   GpuOptions options{.module = cuda_module_path()};

@@ -15,5 +15,7 @@ void time_mla_prefill(const Stopwatch& watch);
 void time_sparse_attention(const Stopwatch& watch);
 
 void time_decode_step(const Stopwatch& watch);
+void time_deterministic_step(const Stopwatch& watch);
+void time_shard_step(const Stopwatch& watch);
 
 }  // namespace shoal::bench
