@@ -66,26 +66,25 @@ class Steps {
                     .prefill_tokens = plan.limits.prefill_tokens,
                     .headroom_tokens = 0}) {}
 
-  // Ends with no step in flight, once all have their first token.
+  // They replace all earlier requests. It returns once each has its first token.
   void prefill(int64_t requests, int64_t tokens) {
+    for (const RequestId id : std::exchange(running_, {})) scheduler_.apply(Cancel{id}, effects_);
     for (int64_t i = 0; i < requests; ++i) {
       Request request{
           .sampling = {.max_new_tokens = plan_.limits.context_length - tokens, .temperature = 0}};
       while (std::ssize(request.prompt) < tokens) {
         request.prompt.push_back(static_cast<TokenId>(mix_bits(draws_++) % plan_.model.vocab));
       }
-      const RequestId id{requests_++};
+      const RequestId id = running_.emplace_back(RequestId{requests_++});
       scheduler_.apply(Submit{id, std::make_shared<Request>(std::move(request))}, effects_);
       scheduler_.apply(LimitOutput{id, 1}, effects_);
     }
     while (advance());
   }
 
-  // The mean time of `steps` steps of every request so far.
+  // The mean time of `steps` steps.
   double decode(int64_t steps) {
-    for (int64_t id = 0; id < requests_; ++id) {
-      scheduler_.apply(LimitOutput{RequestId{id}, std::nullopt}, effects_);
-    }
+    for (const RequestId id : running_) scheduler_.apply(LimitOutput{id, std::nullopt}, effects_);
     advance();
     const double seconds = seconds_of([&] {
       for (int64_t i = 0; i < steps; ++i) SHOAL_CHECK(advance(), "the requests have ended");
@@ -124,6 +123,7 @@ class Steps {
   Runner runner_;
   Scheduler scheduler_;
   std::deque<PendingStep> pending_;
+  std::vector<RequestId> running_;
   Effects effects_;
   int64_t requests_ = 0;
   int64_t keys_ = 0;
@@ -178,9 +178,9 @@ void time_steps(const Stopwatch& watch, std::string_view name, const char* overr
   };
   steps.prefill(1, prompt);
   time_decode(1);
-  const double prefill = seconds_of([&] { steps.prefill(most - 1, prompt); });
+  const double prefill = seconds_of([&] { steps.prefill(most, prompt); });
   watch.print(fmt::format("{}, prefill of {} tokens", name, prompt), {},
-              {prefill / static_cast<double>(most - 1)});
+              {prefill / static_cast<double>(most)});
   time_decode(most);
 }
 
