@@ -67,9 +67,9 @@ struct EntryWriter {
   std::byte* entry;
 };
 
-// A block a token.
+// Blocks (x, y) take token x. The first norms the latent, and the others rotate.
 struct MlaStoreKernel {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = 128;
   static constexpr int kRopeVectors = kMlaRope / kVector;
   static_assert(kThreads * kVector >= kMlaLatent);
   using Shared = BlockReducer<kThreads>;
@@ -82,30 +82,34 @@ struct MlaStoreKernel {
   RopeTable rope;
   KvLayer cache;
 
+  SHOAL_DEVICE void prefetch() const { prefetch_gains<kThreads>(gain, kMlaLatent); }
+
   SHOAL_DEVICE void run(Shared& block) const {
     const int64_t row = block_index().x;
     const BF16* in = compressed[row].data;
-    const EntryWriter entry(cache, Fp8Entry::mla(kMlaLatent, kMlaRope), tokens[row].slot);
-
-    const int column = thread_index() * kVector;
-    const Vector latent = column < kMlaLatent ? load_vector(in + column) : Vector{};
-    const float scale =
-        inverse_rms(block.reduce(sum_of_squares(latent), Sum()), kMlaLatent, epsilon);
-    if (column < kMlaLatent) {  // Whole warps.
-      entry.write<kFp8Block / kVector>(true, 0, column, normalized(latent, scale, gain + column));
+    const StepToken token = tokens[row];
+    const EntryWriter entry(cache, Fp8Entry::mla(kMlaLatent, kMlaRope), token.slot);
+    if (block_index().y == 0) {
+      const int column = thread_index() * kVector;
+      const bool live = column < kMlaLatent;  // Whole warps.
+      const Vector latent = live ? load_vector(in + column) : Vector{};
+      const Vector gains = live ? load_vector(gain + column) : Vector{};
+      const float scale =
+          inverse_rms(block.reduce(sum_of_squares(latent), Sum()), kMlaLatent, epsilon);
+      if (live) entry.write<kRunLanes>(true, 0, column, normalized(latent, scale, gains));
+      return;
     }
 
     // The key counts as one more head.
     const int64_t heads = query.shape[1];
-    const int64_t nope = query.shape[2] - kMlaRope;
-    const float* cos = rope[tokens[row].position].data;
-    for (int item = thread_index(); item < (heads + 1) * kRopeVectors; item += kThreads) {
-      const int head = item / kRopeVectors;
-      const int first = item % kRopeVectors * kVector;
-      BF16* to = head < heads ? &query[row][head][nope + first] : entry.plain() + first;
-      const Vector values = load_vector(head < heads ? to : in + kMlaLatent + first);
-      store_vector(to, rotate_interleaved<kMlaRope>(values, cos, first));
-    }
+    const int item = (static_cast<int>(block_index().y) - 1) * kThreads + thread_index();
+    const int head = item / kRopeVectors;
+    const int first = item % kRopeVectors * kVector;
+    if (head > heads) return;
+    BF16* to =
+        head < heads ? &query[row][head][query.shape[2] - kMlaRope + first] : entry.plain() + first;
+    const Vector values = load_vector(head < heads ? to : in + kMlaLatent + first);
+    store_vector(to, rotate_interleaved<kMlaRope>(values, rope[token.position].data, first));
   }
 };
 
@@ -205,7 +209,8 @@ struct IndexStoreKernel {
     SHOAL_UNROLL
     for (float& value : values.at) value -= mean;
     const float squares = warp_reduce<Place::kLanes>(sum_of_squares(values), Sum());
-    values = normalized(values, inverse_rms(squares, kIndexWidth, op.epsilon), &op.gain[first]);
+    values = normalized(values, inverse_rms(squares, kIndexWidth, op.epsilon),
+                        load_vector(&op.gain[first]));
     add_scaled(values, 1, load_vector(&op.bias[first]));
     return values;
   }
@@ -259,7 +264,8 @@ void launch_gqa_store(Queue& queue, const GqaStore& op) {
 }  // namespace
 
 void launch_mla_store(Queue& queue, const MlaStore& op) {
-  launch(queue, {op.tokens.shape[0]},
+  const int64_t rotated = (op.query.shape[1] + 1) * MlaStoreKernel::kRopeVectors;
+  launch(queue, {op.tokens.shape[0], 1 + ceil_div(rotated, MlaStoreKernel::kThreads)},
          MlaStoreKernel{op.tokens.data, op.query.as<BF16>(), op.compressed.as<BF16>(), op.gain.data,
                         op.epsilon, op.rope, op.cache});
 }

@@ -21,6 +21,8 @@ struct NodeSumKernel {
   CombinedRows combined;  // Each of these has null data if it is not to be done.
   AddNormRows norm;
 
+  SHOAL_DEVICE void prefetch() const { norm.prefetch(); }
+
   SHOAL_DEVICE void run(Shared& block) const {
     const int64_t row = block_index().x;
     NodeSumWindow& own = *team.windows[team.rank];

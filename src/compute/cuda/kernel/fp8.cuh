@@ -32,11 +32,12 @@ SHOAL_DEVICE float run_scale_of(const float (&values)[Count], bool power_of_two)
   float range = kSmallestRange;
   SHOAL_UNROLL
   for (const float value : values) range = fmaxf(range, fabsf(value));
-  return warp_reduce<kLanes>(range, Max()) / kFp8Max;
+  return warp_reduce<kLanes>(range, Max()) * (1 / kFp8Max);
 }
 
 SHOAL_DEVICE uint16_t codes_of(float low, float high, float scale) {
-  return pack_fp8(low / scale, high / scale);
+  const float inverse = fast_reciprocal(scale);  // Exact for a power of two.
+  return pack_fp8(low * inverse, high * inverse);
 }
 
 SHOAL_DEVICE void store_codes(void* to, const Vector& values, float scale) {

@@ -19,11 +19,20 @@ SHOAL_DEVICE float inverse_rms(float squares, int64_t width, float epsilon) {
   return 1 / sqrtf(squares / static_cast<float>(width) + epsilon);
 }
 
-SHOAL_DEVICE Vector normalized(Vector values, float scale, const float* gain) {
-  const Vector gains = load_vector(gain);
+SHOAL_DEVICE Vector normalized(Vector values, float scale, const Vector& gains) {
   SHOAL_UNROLL
   for (int i = 0; i < kVector; ++i) values.at[i] = gains.at[i] * (values.at[i] * scale);
   return values;
+}
+
+// For a kernel's prefetch(): gains come from memory, where the row comes from L2.
+template <int Threads>
+SHOAL_DEVICE void prefetch_gains(const float* gain, int64_t width) {
+  constexpr int kLineValues = 32;
+  if ((block_index().x | block_index().y) != 0) return;
+  for (int i = thread_index() * kLineValues; i < width; i += Threads * kLineValues) {
+    prefetch_line(gain + i);
+  }
 }
 
 }  // namespace shoal::cuda

@@ -47,11 +47,16 @@ SHOAL_DEVICE T shuffle(T value, int source) {
 // Reduces each run of `Lanes` lanes on its own.
 template <int Lanes = kWarpSize, class T, class Op>
 SHOAL_DEVICE T warp_reduce(T value, Op op) {
-  SHOAL_UNROLL
-  for (int distance = 1; distance < Lanes; distance *= 2) {
-    value = op(value, shuffle(value, lane_index() ^ distance));
+  if constexpr (Lanes == kWarpSize && std::is_same_v<T, uint64_t> && std::is_same_v<Op, Max>) {
+    const uint64_t high = warp_max(static_cast<uint32_t>(value >> 32));
+    return high << 32 | warp_max(value >> 32 == high ? static_cast<uint32_t>(value) : 0);
+  } else {
+    SHOAL_UNROLL
+    for (int distance = 1; distance < Lanes; distance *= 2) {
+      value = op(value, shuffle(value, lane_index() ^ distance));
+    }
+    return value;
   }
-  return value;
 }
 
 // Collective: whether this is the last of `count` warps, of any blocks, to come here. It can then
@@ -126,25 +131,45 @@ SHOAL_DEVICE int32_t index_of(Rank rank) { return static_cast<int32_t>(~rank); }
 
 inline constexpr Rank kAboveAllRanks = ~Rank{0};
 
+// Calls visit(value, index) on this thread's share, by rising index. Loads go out `Batch` at a
+// time, since a thread that waited for each would spend most of its time waiting.
+template <int Threads, int Batch = 8>
+SHOAL_DEVICE void for_each_value(const float* values, int count, const auto& visit) {
+  int first = thread_index() % Threads;
+  for (; first + (Batch - 1) * Threads < count; first += Batch * Threads) {
+    float batch[Batch];
+    SHOAL_UNROLL
+    for (int i = 0; i < Batch; ++i) batch[i] = values[first + i * Threads];
+    SHOAL_UNROLL
+    for (int i = 0; i < Batch; ++i) visit(batch[i], first + i * Threads);
+  }
+  SHOAL_UNROLL_BY(4)
+  for (; first < count; first += Threads) visit(values[first], first);
+}
+
 // The highest rank under `ceiling` among this thread's share of the values, or 0.
 template <int Threads>
 SHOAL_DEVICE Rank highest_rank_below(Rank ceiling, const float* values, int count) {
   Rank best = 0;
-  SHOAL_UNROLL_BY(4)
-  for (int i = thread_index(); i < count; i += Threads) {
-    const Rank rank = rank_of(values[i], i);
+  for_each_value<Threads>(values, count, [&](float value, int index) {
+    const Rank rank = rank_of(value, index);
     if (rank < ceiling && rank > best) best = rank;
-  }
+  });
   return best;
 }
 
-// Among this thread's share of the values.
+// The highest rank among this thread's share of the values, or kAboveAllRanks if one is not finite.
 template <int Threads>
-SHOAL_DEVICE int32_t count_non_finite(const float* values, int count) {
-  int32_t found = 0;
-  SHOAL_UNROLL_BY(4)
-  for (int i = thread_index(); i < count; i += Threads) found += is_finite(values[i]) ? 0 : 1;
-  return found;
+SHOAL_DEVICE Rank highest_finite_rank(const float* values, int count) {
+  float largest = -kInfinity;
+  int32_t first = 0;
+  float poison = 0;
+  for_each_value<Threads, 16>(values, count, [&](float value, int index) {
+    poison = fmaf(value, 0, poison);
+    if (value > largest) first = index;
+    largest = fmaxf(largest, value);
+  });
+  return is_finite(poison) ? rank_of(largest, first) : kAboveAllRanks;
 }
 
 }  // namespace shoal::cuda

@@ -46,10 +46,10 @@ SHOAL_DEVICE Vector to_vector(const Chunk& chunk) {
   return values;
 }
 
-SHOAL_DEVICE Vector load_vector(const BF16* from) {
-  const Chunk chunk = *reinterpret_cast<const Chunk*>(from);  // A copy, so that it is one load.
-  return to_vector(chunk);
-}
+// A copy, so that it is one load.
+SHOAL_DEVICE Chunk load_chunk(const BF16* from) { return *reinterpret_cast<const Chunk*>(from); }
+
+SHOAL_DEVICE Vector load_vector(const BF16* from) { return to_vector(load_chunk(from)); }
 
 SHOAL_DEVICE Vector load_vector(const float* from) {
   return *reinterpret_cast<const Vector*>(from);

@@ -24,6 +24,8 @@ struct CombineAndNormKernel {
   CombinedRows combined;
   AddNormRows norm;
 
+  SHOAL_DEVICE void prefetch() const { norm.prefetch(); }
+
   SHOAL_DEVICE void run(Shared& block) const {
     norm.run(block, true,
              [&](int column) { return to_vector(combined.store(block_index().x, column)); });

@@ -18,14 +18,26 @@ struct CombinedRows {
 
   // Gives them as they are stored.
   SHOAL_DEVICE Chunk store(int64_t token, int64_t column) const {
+    constexpr int kBatch = 8;  // Rows in flight.
+    const int64_t top_k = op.slots.shape[1];
+    const Chunk last = shared.data != nullptr ? load_chunk(&shared[token][column]) : Chunk{};
     Vector sum{};
-    SHOAL_UNROLL_BY(4)
-    for (int k = 0; k < op.slots.shape[1]; ++k) {
-      if (op.slots[token][k] == kNoSlot) continue;
-      add_scaled(sum, op.weights[token][k],
-                 load_vector(rows + op.row_of(token, k) * out.shape[1] + column));
+    SHOAL_UNROLL_BY(1)
+    for (int first = 0; first < top_k; first += kBatch) {
+      Chunk chunks[kBatch] = {};
+      float weights[kBatch] = {};
+      SHOAL_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int k = first + i < top_k ? first + i : first;
+        const bool live = op.slots[token][k] != kNoSlot && first + i < top_k;
+        const BF16* from = rows + op.row_of(token, k) * out.shape[1] + column;
+        if (live) chunks[i] = load_chunk(from);
+        if (live) weights[i] = op.weights[token][k];
+      }
+      SHOAL_UNROLL
+      for (int i = 0; i < kBatch; ++i) add_scaled(sum, weights[i], to_vector(chunks[i]));
     }
-    if (shared.data != nullptr) add_scaled(sum, 1, load_vector(&shared[token][column]));
+    add_scaled(sum, 1, to_vector(last));
     const Chunk chunk = to_chunk(sum);
     *reinterpret_cast<Chunk*>(&out[token][column]) = chunk;
     return chunk;

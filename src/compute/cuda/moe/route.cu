@@ -6,14 +6,16 @@
 namespace shoal::cuda {
 namespace {
 
-// A block of one warp for each token. Lane k writes the token's k-th choice.
+// A block of one warp for each token. Lane k writes the token's k-th choice. All that it may need
+// is asked of memory at once, since one user's step waits for this kernel alone.
 struct RouteKernel {
   static constexpr int kThreads = kWarpSize;
   static_assert(kMaxTopK <= kThreads);
 
   struct Shared {
-    float scores[kMaxExperts];
-    float biased[kMaxExperts];
+    float scores[kMaxExperts];  // At first the logits,
+    float biased[kMaxExperts];  // and the biases.
+    int32_t slots[kMaxExperts];
     float group_scores[kMaxExperts];
   };
 
@@ -23,13 +25,23 @@ struct RouteKernel {
 
   SHOAL_DEVICE void run(Shared& shared) const {
     const int64_t token = block_index().x;
-    if (op.tokens[token].is_padding()) return write(token, kNoSlot, 0);
-    const float* logits = op.logits[token].data;
-    if (warp_reduce(count_non_finite<kThreads>(logits, experts()), Sum()) > 0) {
-      return write(token, op.table_of(token)[lane_index() % experts()], kNaN);
+    const int32_t* table = op.table_of(token);
+    for (int e = lane_index(); e < experts(); e += kThreads) {
+      const float* logit = &op.logits[token][e];
+      copy_async<4>(&shared.scores[e], logit, true);
+      copy_async<4>(&shared.biased[e], has_bias() ? &op.bias[e] : logit, has_bias());
+      copy_async<4>(&shared.slots[e], table + e, true);
     }
+    commit_copies();
+    const bool is_padding = op.tokens[token].is_padding();
+    wait_for_copies<0>();
+    if (is_padding) return write(token, kNoSlot, 0);
+    const Rank highest =
+        warp_reduce(highest_finite_rank<kThreads>(shared.scores, experts()), Max());
+    if (highest == kAboveAllRanks) return write(token, table[lane_index() % experts()], kNaN);
 
-    score(logits, shared);
+    sync_warp();
+    score(shared, shared.scores[index_of(highest)]);
     if (op.rule.kept_groups < op.rule.groups) exclude_weak_groups(shared);
 
     Rank previous = kAboveAllRanks;
@@ -42,8 +54,10 @@ struct RouteKernel {
       if (k == lane_index()) chosen = index_of(previous);
     }
     const float divisor = op.rule.normalize ? sum + 1e-20F : 1;
-    write(token, op.table_of(token)[chosen], shared.scores[chosen] / divisor * op.rule.scale);
+    write(token, shared.slots[chosen], shared.scores[chosen] / divisor * op.rule.scale);
   }
+
+  SHOAL_DEVICE bool has_bias() const { return op.bias.data != nullptr; }
 
   SHOAL_DEVICE void write(int64_t token, int32_t slot, float weight) const {
     if (lane_index() >= op.slots.shape[1]) return;
@@ -51,51 +65,61 @@ struct RouteKernel {
     op.weights[token][lane_index()] = weight;
   }
 
-  SHOAL_DEVICE void score(const float* logits, Shared& shared) const {
+  SHOAL_DEVICE void score(Shared& shared, float largest) const {
     const bool softmax = op.rule.scoring == Scoring::kSoftmax;
-    float largest = -kInfinity;
     float sum = 0;
     if (softmax) {
-      for (int e = lane_index(); e < experts(); e += kThreads) largest = fmaxf(largest, logits[e]);
-      largest = warp_reduce(largest, Max());
-      for (int e = lane_index(); e < experts(); e += kThreads) sum += expf(logits[e] - largest);
-      sum = warp_reduce(sum, Sum());
+      for_each_value<kThreads>(shared.scores, experts(),
+                               [&](float logit, int /*e*/) { sum += expf(logit - largest); });
     }
-    for (int e = lane_index(); e < experts(); e += kThreads) {
-      const float value = softmax ? expf(logits[e] - largest) / sum : 1 / (1 + expf(-logits[e]));
+    sum = warp_reduce(sum, Sum());
+    sync_warp();
+    for_each_value<kThreads>(shared.scores, experts(), [&](float logit, int e) {
+      const float power = expf(softmax ? logit - largest : -logit);
+      const float value = (softmax ? power : 1) / (softmax ? sum : 1 + power);
       shared.scores[e] = value;
-      shared.biased[e] = op.bias.data != nullptr ? value + op.bias[e] : value;
-    }
-    sync_block();
+      shared.biased[e] += value;
+    });
+    sync_warp();
   }
 
+  // Four lanes share a group.
   SHOAL_DEVICE void exclude_weak_groups(Shared& shared) const {
+    constexpr int kLanes = 4;
     const int groups = op.rule.groups;
     const int size = experts() / groups;
-    for (int group = lane_index(); group < groups; group += kThreads) {
+    const auto for_own_groups = [&](const auto& visit) {
+      for (int first = 0; first < groups; first += kThreads / kLanes) {
+        const int group = first + lane_index() / kLanes;
+        visit(group, group < groups ? size : 0, shared.biased + group * size);
+      }
+      sync_warp();
+    };
+    for_own_groups([&](int group, int members, const float* values) {
       float best = -kInfinity;
       float second = -kInfinity;
-      for (int i = 0; i < size; ++i) {
-        // Each lane starts at another member, and so at another bank.
-        const float value = shared.biased[group * size + (i + group) % size];
+      const auto add = [&](float value, int /*member*/) {
         second = fmaxf(second, fminf(best, value));
         best = fmaxf(best, value);
+      };
+      for_each_value<kLanes>(values, members, add);
+      SHOAL_UNROLL
+      for (int distance = 1; distance < kLanes; distance *= 2) {
+        second = fmaxf(second, shuffle(second, lane_index() ^ distance));
+        add(shuffle(best, lane_index() ^ distance), 0);
       }
+      if (members == 0 || lane_index() % kLanes != 0) return;
       shared.group_scores[group] = op.rule.group_score == GroupScore::kMax ? best : best + second;
-    }
-    sync_block();
-
-    Rank weakest_kept = kAboveAllRanks;
-    for (int kept = 0; kept < op.rule.kept_groups; ++kept) {
-      weakest_kept = warp_reduce(
-          highest_rank_below<kThreads>(weakest_kept, shared.group_scores, groups), Max());
-    }
-    // A lane's experts here are those that it reads when choosing, so no barrier follows.
-    for (int e = lane_index(); e < experts(); e += kThreads) {
-      if (rank_of(shared.group_scores[e / size], e / size) < weakest_kept) {
-        shared.biased[e] = -kInfinity;
-      }
-    }
+    });
+    for_own_groups([&](int group, int members, float* values) {
+      const Rank own = members > 0 ? rank_of(shared.group_scores[group], group) : 0;
+      int32_t stronger = 0;
+      for_each_value<kLanes>(shared.group_scores, groups, [&](float score, int other) {
+        stronger += rank_of(score, other) > own ? 1 : 0;
+      });
+      if (warp_reduce<kLanes>(stronger, Sum()) < op.rule.kept_groups) return;
+      for (int i = lane_index() % kLanes; i < members; i += kLanes) values[i] = -kInfinity;
+    });
   }
 };
 

@@ -6,26 +6,62 @@
 
 namespace shoal::cuda {
 
-// The second half of both norms.
-struct NormOutput {
+// What both norms share. `Threads` neighbouring threads take turns over a row, and keep their first
+// turns in registers.
+struct RowNorm {
+  static constexpr int kHeldTurns = 2;
+
   const float* gain;
+  float epsilon;
   RoundedRows rounded;
   bool power_of_two_scales;
 
-  // Collective over `Threads` neighbouring threads, which take turns over a row.
+  // Collective. A thread's values at a column are update(column, those of `in`), which must leave
+  // them in `in`. add_up() sums over the threads.
   template <int Threads, class In>
-  SHOAL_DEVICE void store(int64_t row, const In* in, float scale, View<BF16, 1> out) const {
-    for (int first = 0; first < out.shape[0]; first += Threads * kVector) {
-      const int i = first + thread_index() % Threads * kVector;
-      const bool live = i < out.shape[0];
-      Chunk normed{};
-      if (live) {
-        normed = to_chunk(normalized(load_vector(in + i), scale, gain + i));
-        *reinterpret_cast<Chunk*>(&out[i]) = normed;
-      }
-      if (rounded.exist()) {
-        store_rounded(rounded, row, i, to_vector(normed), live, power_of_two_scales);
-      }
+  SHOAL_DEVICE void run(int64_t row, const In* in, View<BF16, 1> out, const auto& update,
+                        const auto& add_up) const {
+    const auto width = static_cast<int>(out.shape[0]);
+    const auto column = [](int turn) {
+      return (turn * Threads + thread_index() % Threads) * kVector;
+    };
+    Vector held[kHeldTurns] = {};
+    SHOAL_UNROLL
+    for (int turn = 0; turn < kHeldTurns; ++turn) {
+      if (column(turn) < width) held[turn] = load_vector(in + column(turn));
+    }
+    float squares = 0;
+    SHOAL_UNROLL
+    for (int turn = 0; turn < kHeldTurns; ++turn) {
+      if (column(turn) < width) held[turn] = update(column(turn), held[turn]);
+      squares += sum_of_squares(held[turn]);
+    }
+    SHOAL_UNROLL_BY(1)
+    for (int turn = kHeldTurns; column(turn) < width; ++turn) {
+      squares += sum_of_squares(update(column(turn), load_vector(in + column(turn))));
+    }
+    Vector gains[kHeldTurns] = {};
+    SHOAL_UNROLL
+    for (int turn = 0; turn < kHeldTurns; ++turn) {
+      if (column(turn) < width) gains[turn] = load_vector(gain + column(turn));
+    }
+    const float scale = inverse_rms(add_up(squares), width, epsilon);
+
+    const auto store = [&](int at, const Vector& values, const Vector& factors) {
+      const Chunk normed = at < width ? to_chunk(normalized(values, scale, factors)) : Chunk{};
+      if (at < width) *reinterpret_cast<Chunk*>(&out[at]) = normed;
+      if (!rounded.exist()) return;
+      store_rounded(rounded, row, at, to_vector(normed), at < width, power_of_two_scales);
+    };
+    SHOAL_UNROLL
+    for (int turn = 0; turn < kHeldTurns; ++turn) {
+      if (turn * Threads * kVector < width) store(column(turn), held[turn], gains[turn]);
+    }
+    SHOAL_UNROLL_BY(1)
+    for (int turn = kHeldTurns; turn * Threads * kVector < width; ++turn) {
+      const int at = column(turn);
+      store(at, at < width ? load_vector(in + at) : Vector{},
+            at < width ? load_vector(gain + at) : Vector{});
     }
   }
 };
@@ -37,31 +73,28 @@ struct AddNormRows {
 
   static AddNormRows of(const Queue& queue, const AddNorm& op) {
     return {op.residual,
-            op.epsilon,
             op.out.as<BF16>(),
-            {op.gain.data, op.rounded, queue.power_of_two_scales}};
+            {op.gain.data, op.epsilon, op.rounded, queue.power_of_two_scales}};
   }
 
   View<float, 2> residual;
-  float epsilon;
   View<BF16, 2> out;
-  NormOutput output;
+  RowNorm norm;
+
+  SHOAL_DEVICE void prefetch() const { prefetch_gains<kThreads>(norm.gain, out.shape[1]); }
 
   // If it `adds`, delta(column) gives eight values. Each thread reads back only what it wrote.
   SHOAL_DEVICE void run(Shared& block, bool adds, const auto& delta) const {
     const int64_t row = block_index().x;
-    const int64_t hidden = residual.shape[1];
-    float squares = 0;
-    for (int i = thread_index() * kVector; i < hidden; i += kThreads * kVector) {
-      Vector values = load_vector(&residual[row][i]);
+    const auto add_delta = [&](int column, Vector values) {
       if (adds) {
-        add_scaled(values, 1, delta(i));
-        store_vector(&residual[row][i], values);
+        add_scaled(values, 1, delta(column));
+        store_vector(&residual[row][column], values);
       }
-      squares += sum_of_squares(values);
-    }
-    const float scale = inverse_rms(block.reduce(squares, Sum()), hidden, epsilon);
-    output.store<kThreads>(row, residual[row].data, scale, out[row]);
+      return values;
+    };
+    norm.run<kThreads>(row, residual[row].data, out[row], add_delta,
+                       [&](float squares) { return block.reduce(squares, Sum()); });
   }
 };
 

@@ -31,34 +31,46 @@ struct AddNormKernel {
   View<const BF16, 2> delta;
   AddNormRows norm;
 
+  SHOAL_DEVICE void prefetch() const { norm.prefetch(); }
+
   SHOAL_DEVICE void run(Shared& block) const {
     norm.run(block, delta.data != nullptr,
              [&](int column) { return load_vector(&delta[block_index().x][column]); });
   }
 };
 
-// A warp for each token and group.
+// A warp or the whole block for each token and group.
+template <int RowThreads>
 struct RmsNormKernel {
   static constexpr int kThreads = 128;
+  using Shared = BlockReducer<kThreads>;
 
   View<BF16, 3> values;
-  float epsilon;
-  NormOutput output;
+  RowNorm norm;
 
-  SHOAL_DEVICE void run() const {
-    const int64_t item = item_index<kThreads>() / kWarpSize;
+  SHOAL_DEVICE void prefetch() const { prefetch_gains<kThreads>(norm.gain, values.shape[2]); }
+
+  SHOAL_DEVICE void run(Shared& block) const {
+    const int64_t item = item_index<kThreads>() / RowThreads;
     const int64_t groups = values.shape[1];
-    const int64_t width = values.shape[2];
     if (item >= values.shape[0] * groups) return;
     const View<BF16, 1> row = values[item / groups][item % groups];
-    float squares = 0;
-    for (int i = lane_index() * kVector; i < width; i += kWarpSize * kVector) {
-      squares += sum_of_squares(load_vector(&row[i]));
-    }
-    const float scale = inverse_rms(warp_reduce(squares, Sum()), width, epsilon);
-    output.store<kWarpSize>(item, row.data, scale, row);
+    norm.run<RowThreads>(
+        item, row.data, row, [](int /*column*/, const Vector& read) { return read; },
+        [&](float squares) {
+          return RowThreads == kThreads ? block.reduce(squares, Sum())
+                                        : warp_reduce(squares, Sum());
+        });
   }
 };
+
+template <int RowThreads>
+void launch_rms_norm_by(Queue& queue, const RmsNorm& op) {
+  launch_threads(
+      queue, op.values.shape[0] * op.values.shape[1] * RowThreads,
+      RmsNormKernel<RowThreads>{op.values.as<BF16>(),
+                                {op.gain.data, op.epsilon, op.rounded, queue.power_of_two_scales}});
+}
 
 // A block a row.
 struct CopyRowsKernel {
@@ -90,10 +102,10 @@ void launch_add_norm(Queue& queue, const AddNorm& op) {
 }
 
 void launch_rms_norm(Queue& queue, const RmsNorm& op) {
-  launch_threads(
-      queue, op.values.shape[0] * op.values.shape[1] * kWarpSize,
-      RmsNormKernel{
-          op.values.as<BF16>(), op.epsilon, {op.gain.data, op.rounded, queue.power_of_two_scales}});
+  if (op.values.shape[2] <= int64_t{RowNorm::kHeldTurns} * kWarpSize * kVector) {
+    return launch_rms_norm_by<kWarpSize>(queue, op);
+  }
+  launch_rms_norm_by<RmsNormKernel<kWarpSize>::kThreads>(queue, op);
 }
 
 void launch_copy_rows(Queue& queue, View<const BF16, 3> in, const int32_t* indices,

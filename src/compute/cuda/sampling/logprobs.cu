@@ -18,13 +18,13 @@ struct LogprobsKernel {
     const int64_t row = block_index().x;
     const float* logits = op.logits[row].data;
     const auto vocab = static_cast<int>(op.logits.shape[1]);
-    const bool finite = block.reduce(count_non_finite<kThreads>(logits, vocab), Sum()) == 0;
-
-    Rank mine = highest_rank_below<kThreads>(kAboveAllRanks, logits, vocab);
-    const float largest = logits[index_of(block.reduce(mine, Max()))];
+    Rank mine = highest_finite_rank<kThreads>(logits, vocab);
+    const Rank highest = block.reduce(mine, Max());
+    const bool finite = highest != kAboveAllRanks;
+    const float largest = finite ? logits[index_of(highest)] : 0;
     float sum = 0;
-    SHOAL_UNROLL_BY(4)
-    for (int i = thread_index(); i < vocab; i += kThreads) sum += expf(logits[i] - largest);
+    for_each_value<kThreads>(logits, vocab,
+                             [&](float logit, int /*token*/) { sum += expf(logit - largest); });
     sum = block.reduce(sum, Sum());
     const float normalizer = finite ? largest + logf(sum) : kNaN;
 

@@ -36,17 +36,16 @@ struct SampleKernel {
 
   SHOAL_DEVICE TokenId choose(Shared& block, const SamplingRow& row, int64_t r) const {
     const float* logits = op.logits[r].data;
-    if (block.reduce(count_non_finite<kThreads>(logits, vocab()), Sum()) > 0) {
-      return kNonFiniteLogits;
-    }
+    Rank highest = block.reduce(highest_finite_rank<kThreads>(logits, vocab()), Max());
+    if (highest == kAboveAllRanks) return kNonFiniteLogits;
     const bool penalized = row.has_penalties();
     if (penalized || row.biases > 0 || row.mask != kNoMask) {
       float* copy = adjusted + r * vocab();
       adjust(row, penalized ? row.length : 0, logits, copy);
       logits = copy;
+      highest = block.reduce(highest_rank_below<kThreads>(kAboveAllRanks, logits, vocab()), Max());
     }
-    const TokenId first = index_of(
-        block.reduce(highest_rank_below<kThreads>(kAboveAllRanks, logits, vocab()), Max()));
+    const TokenId first = index_of(highest);
     if (row.temperature == 0 || !is_finite(logits[first])) return first;
     return draw(block, row, logits, first);
   }
@@ -93,15 +92,14 @@ struct SampleKernel {
     const auto scaled = [&](float logit) { return (logit - largest) / row.temperature; };
     for (Rank dropped = 0;;) {
       Rank best = 0;
-      for (int token = thread_index(); token < vocab(); token += kThreads) {
-        const float logit = logits[token];
+      for_each_value<kThreads>(logits, vocab(), [&](float logit, int token) {
         const float score = scaled(logit);
         const bool candidate =
             score > kHopeless && rank_of(logit, token) > dropped && expf(score) >= row.min_p;
-        if (!candidate && token != first) continue;
+        if (!candidate && token != first) return;
         const float noise = -logf(-logf(sampling_uniform(row.seed, row.length, token)));
         best = Max()(best, rank_of(score + noise, token));
-      }
+      });
       const TokenId winner = index_of(block.reduce(best, Max()));
       if (winner == first || (row.top_k <= 0 && row.top_p >= 1)) return winner;
 
@@ -109,14 +107,13 @@ struct SampleKernel {
       int32_t tokens_before = 0;
       float mass_before = 0;
       float mass = 0;
-      SHOAL_UNROLL_BY(4)
-      for (int token = thread_index(); token < vocab(); token += kThreads) {
-        const float weight = expf(scaled(logits[token]));
+      for_each_value<kThreads>(logits, vocab(), [&](float logit, int token) {
+        const float weight = expf(scaled(logit));
         mass += weight;
-        if (rank_of(logits[token], token) <= dropped) continue;
+        if (rank_of(logit, token) <= dropped) return;
         ++tokens_before;
         mass_before += weight;
-      }
+      });
       tokens_before = block.reduce(tokens_before, Sum());
       mass_before = block.reduce(mass_before, Sum());
       mass = block.reduce(mass, Sum());

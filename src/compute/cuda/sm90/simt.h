@@ -48,6 +48,9 @@ SHOAL_DEVICE uint32_t shuffle_word(uint32_t value, int source) {
   return __shfl_sync(0xFFFFFFFF, value, source);
 }
 
+// Collective: the largest of the lanes' values, in one instruction.
+SHOAL_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xFFFFFFFF, value); }
+
 // Both return the old value.
 SHOAL_DEVICE int32_t atomic_add(int32_t* target, int32_t value) { return atomicAdd(target, value); }
 SHOAL_DEVICE int32_t atomic_or(int32_t* target, int32_t value) { return atomicOr(target, value); }

@@ -1,5 +1,6 @@
 #include "compute/cuda/emulator/simt.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstring>
@@ -22,6 +23,19 @@ struct Shuffle {
       auto& mine = of_lane<Shuffle>(lanes, lane);
       mine.result = of_lane<Shuffle>(lanes, mine.source & (kWarpSize - 1)).value;
     }
+    return true;
+  }
+};
+
+struct WarpMax {
+  uint32_t value;
+
+  static bool run(const Lanes& lanes) {
+    uint32_t most = 0;
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      most = std::max(most, of_lane<WarpMax>(lanes, lane).value);
+    }
+    for (int lane = 0; lane < kWarpSize; ++lane) of_lane<WarpMax>(lanes, lane).value = most;
     return true;
   }
 };
@@ -75,6 +89,8 @@ void sync_warp() { with_warp(SyncWarp{}); }
 uint32_t shuffle_word(uint32_t value, int source) {
   return with_warp(Shuffle{value, source, 0}).result;
 }
+
+uint32_t warp_max(uint32_t value) { return with_warp(WarpMax{value}).value; }
 
 // Ranks are processes, which do run at the same time.
 void raise_signal(uint64_t* counter) { ++std::atomic_ref(*counter); }

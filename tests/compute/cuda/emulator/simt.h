@@ -43,6 +43,7 @@ void sync_warp();
 inline void wait_for_earlier_kernels() {}
 inline void let_next_kernel_launch() {}
 uint32_t shuffle_word(uint32_t value, int source);
+uint32_t warp_max(uint32_t value);
 
 inline int32_t atomic_add(int32_t* target, int32_t value) {
   return std::exchange(*target, *target + value);
