@@ -30,7 +30,7 @@ GPU_TESTS += $(BUILD)/test-bin/gpu_serving_test
 SOURCES = $(wildcard $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh'))
 
 .PHONY: build serve test test-gpu gpu-checks lint format configure compile-tests shell clean
-.PHONY: test-all package install test-clients test-asan test-tsan fuzz
+.PHONY: peers test-all package install test-clients test-asan test-tsan fuzz
 
 # Flags for a build with sanitizers. Instrumented code draws false warnings.
 sanitize = CUDA=0 CMAKE_FLAGS='-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS="-O1 -g1 -w \
@@ -80,17 +80,23 @@ test-gpu: compile-tests
 
 # The package less NCCL, with the GPU checks and benchmark, for a machine with no toolchain.
 gpu-checks: CUDA = 1
-gpu-checks: configure
+gpu-checks: configure peers
 	cmake --build $(BUILD) -j $(JOBS) --target product gpu_bench $(notdir $(GPU_TESTS))
 	rm -rf $(BUILD)/gpu-checks
 	$(TOOLCHAIN)/bin/python tools/package.py $(BUILD) $(BUILD)/gpu-checks
 	rm $(BUILD)/gpu-checks/lib/libnccl.so.2
 	install -Dt $(BUILD)/gpu-checks/test-bin $(GPU_TESTS)
 	install -Dt $(BUILD)/gpu-checks/bin $(BUILD)/bin/gpu_bench
+	cmake --install $(BUILD)/peers --strip --prefix $(BUILD)/gpu-checks
 	x86_64-conda-linux-gnu-strip $(BUILD)/gpu-checks/test-bin/* $(BUILD)/gpu-checks/bin/gpu_bench
 	install -t $(BUILD)/gpu-checks/lib \
 	  $$(ldd $(GPU_TESTS) | grep -o '$(TOOLCHAIN)/lib/lib\(gtest\|gmock\)[^ ]*' | sort -u)
 	tar -C $(BUILD) -I 'gzip -1' -cf $(BUILD)/gpu-checks.tar.gz gpu-checks
+
+# The libraries that gpu_bench times beside our kernels.
+peers: $(TOOLCHAIN)/.ready
+	$(call configure_project,bench/gpu/peers,$(BUILD)/peers)
+	cmake --build $(BUILD)/peers -j $(JOBS)
 
 test-asan:
 	$(MAKE) test BUILD=$(BUILD)-asan $(call sanitize,address$(comma)undefined)
@@ -129,13 +135,17 @@ compile-tests: configure
 	cmake --build $(BUILD) -j $(JOBS)
 
 # CMake's cache remembers paths, so another toolchain starts it afresh.
+define configure_project
+@grep -qsF $(TOOLCHAIN) $(2)/CMakeCache.txt || rm -f $(2)/CMakeCache.txt
+@cmake -S $(1) -B $(2) -G Ninja --log-level=WARNING -DSHOAL_CUDA=$(CUDA) \
+  -DCMAKE_PREFIX_PATH=$(TOOLCHAIN) -DSHOAL_CACHE=$(CACHE) \
+  -DCMAKE_CXX_COMPILER=$(TOOLCHAIN)/bin/$(COMPILER) $(CMAKE_FLAGS) \
+  -DCMAKE_CUDA_COMPILER=$(TOOLCHAIN)/bin/nvcc -Wno-unused-cli \
+  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+endef
+
 configure: $(TOOLCHAIN)/.ready
-	@grep -qsF $(TOOLCHAIN) $(BUILD)/CMakeCache.txt || rm -f $(BUILD)/CMakeCache.txt
-	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHOAL_CUDA=$(CUDA) \
-	  -DCMAKE_PREFIX_PATH=$(TOOLCHAIN) -DSHOAL_CACHE=$(CACHE) \
-	  -DCMAKE_CXX_COMPILER=$(TOOLCHAIN)/bin/$(COMPILER) $(CMAKE_FLAGS) \
-	  -DCMAKE_CUDA_COMPILER=$(TOOLCHAIN)/bin/nvcc -Wno-unused-cli \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache
+	$(call configure_project,.,$(BUILD))
 
 $(TOOLCHAIN)/.ready:
 	tools/install-toolchain environment.yml $(TOOLCHAIN)

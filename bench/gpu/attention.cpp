@@ -98,7 +98,7 @@ std::vector<Batch> batches(const GpuOptions& options, std::vector<Batch> real) {
 }
 
 // With `selected`, the cache is FP8.
-void time_absorbed(const Stopwatch& watch, Device& device, std::string_view kind,
+Line time_absorbed(const Stopwatch& watch, Device& device, std::string_view kind,
                    const Batch& batch, int64_t heads, View<const int32_t, 2> selected = {}) {
   Arrays arrays(device);
   const bool sparse = selected.data != nullptr;
@@ -117,14 +117,14 @@ void time_absorbed(const Stopwatch& watch, Device& device, std::string_view kind
     device.ops().run(op);
   });
   arrays.require_result(op.out);
-  watch.print(fmt::format("{} decode, {} heads, {}", kind, heads, batch.name),
-              {bytes + 2 * (op.query.elements() + op.out.elements()),
-               2 * keys * heads * (2 * kLatent + kRope)},
-              seconds);
+  return {fmt::format("{} decode, {} heads, {}", kind, heads, batch.name),
+          {bytes + 2 * (op.query.elements() + op.out.elements()),
+           2 * keys * heads * (2 * kLatent + kRope)},
+          seconds};
 }
 
 // The time includes expanding the keys and values. The FLOPS are those of causal attention alone.
-void time_expanded(const Stopwatch& watch, int64_t heads, int64_t tokens, bool fa3) {
+Line time_expanded(const Stopwatch& watch, int64_t heads, int64_t tokens, bool fa3) {
   const Batch batch{.lengths = {tokens}, .tokens = tokens};
   const Workload workload = batch.workload(heads);
   const auto device = open_cuda_device(watch.options().module, 0, {.fa3 = fa3});
@@ -139,42 +139,50 @@ void time_expanded(const Stopwatch& watch, int64_t heads, int64_t tokens, bool f
                       arrays.zeros<3>(DType::kBF16, {tokens, heads, kHeadWidth})};
   const auto seconds = watch.time(*device, 1, [&](int64_t /*copy*/) { device->ops().run(op); });
   arrays.require_result(op.out);
-  watch.print(fmt::format("{} prefill, {} heads, {} tokens", fa3 ? "FA3" : "MLA", heads, tokens),
-              {2 * (op.query.elements() + op.cache.elements() + op.out.elements()),
-               tokens * tokens * heads * (2 * kHeadWidth + kRope)},
-              seconds);
+  return {fmt::format("MLA prefill, {} heads, {} tokens", heads, tokens),
+          {2 * (op.query.elements() + op.cache.elements() + op.out.elements()),
+           tokens * tokens * heads * (2 * kHeadWidth + kRope)},
+          seconds};
 }
 
 }  // namespace
 
-void time_mla_decode(const Stopwatch& watch) {
+void time_mla_decode(const Stopwatch& watch, Comparison& peers) {
   const GpuOptions& options = watch.options();
   for (const int64_t heads : options.cases<int64_t>({16, 64, 128})) {
     for (const Batch& batch :
          batches(options, {equal_lengths(1, 4096), equal_lengths(8, 32768), equal_lengths(67, 4096),
                            equal_lengths(128, 4096), one_long(65536, 63, 4096),
                            spread_lengths(128, 256, 32768)})) {
-      for (const std::string_view kind : {"MLA", "FA3", "deterministic"}) {
+      const auto time = [&](std::string_view kind) {
         Workload workload = batch.workload(heads);
         workload.deterministic = kind == "deterministic";
         const auto device = open_cuda_device(options.module, 0, {.fa3 = kind == "FA3"});
         device->reserve(workload);
-        time_absorbed(watch, *device, kind, batch, heads);
-      }
+        return time_absorbed(watch, *device, kind, batch, heads);
+      };
+      const Line ours = time("MLA");
+      watch.print(ours);
+      peers.print(ours, "FA3", {.seconds = time("FA3").seconds});
+      watch.print(time("deterministic"));
     }
   }
 }
 
-void time_mla_prefill(const Stopwatch& watch) {
+void time_mla_prefill(const Stopwatch& watch, Comparison& peers) {
   const GpuOptions& options = watch.options();
   for (const auto [heads, length] :
        options.cases<Pair>({{16, 4096}, {16, 16384}, {128, 4096}, {128, 16384}})) {
-    for (const bool fa3 : {false, true}) time_expanded(watch, heads, options.size(length, 16), fa3);
+    const int64_t tokens = options.size(length, 16);
+    const Line ours = time_expanded(watch, heads, tokens, false);
+    watch.print(ours);
+    peers.print(ours, "FA3", {.seconds = time_expanded(watch, heads, tokens, true).seconds});
+    peers.time_peers(ours, PrefillCase{heads, tokens, kSoftmaxScale});
   }
 }
 
 // The indexer, and then attention over the keys that it chose.
-void time_sparse_attention(const Stopwatch& watch) {
+void time_sparse_attention(const Stopwatch& watch, Comparison& peers) {
   const GpuOptions& options = watch.options();
   constexpr int64_t kHeads = 128;
   const IndexWorkload index{64, 128, options.size(2048, 64), kRope};
@@ -206,9 +214,12 @@ void time_sparse_attention(const Stopwatch& watch) {
       op.cache = caches[copy];
       device->ops().run(op);
     });
-    watch.print(fmt::format("indexer, {}", batch.name),
-                {bytes, 2 * entries * index.heads * index.width}, seconds);
-    time_absorbed(watch, *device, "sparse FP8", batch, kHeads, op.selected);
+    const Line ours{fmt::format("indexer, {}", batch.name),
+                    {bytes, 2 * entries * index.heads * index.width},
+                    seconds};
+    watch.print(ours);
+    peers.time_peers(ours, IndexCase{batch.lengths, index.heads, index.width, kPageSize});
+    watch.print(time_absorbed(watch, *device, "sparse FP8", batch, kHeads, op.selected));
   }
 }
 

@@ -11,10 +11,40 @@ namespace shoal::bench {
 namespace {
 
 constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
-constexpr int64_t kTopK = 8;
+
+struct Model {
+  int64_t hidden = 0;
+  int64_t top_k = 0;
+  RoutingRule rule;
+  std::vector<MatrixShape> matrices;  // Four in FP8, the router's and the head's.
+};
+
+// Both have 256 experts of width 2,048. A sigmoid stands in for V4-Flash's scoring.
+Model model_of(const GpuOptions& options) {
+  if (options.model == "v4-flash") {
+    return {4096,
+            6,
+            {Scoring::kSigmoid, 1, 1, GroupScore::kMax, true, 1.5F},
+            {{{1536}, 4096, kFp8},
+             {{32768}, 1024, kFp8},
+             {{4096}, 8192, kFp8},
+             {{4096}, 4096, kFp8},
+             {{256}, 4096},
+             {{129280}, 4096}}};
+  }
+  return {7168,
+          8,
+          {Scoring::kSigmoid, 8, 4, GroupScore::kTopTwoSum, true, 2.5F},
+          {{{2048}, 7168, kFp8},
+           {{4096}, 7168, kFp8},
+           {{7168}, 2048, kFp8},
+           {{7168}, 16384, kFp8},
+           {{256}, 7168},
+           {{129280}, 7168}}};
+}
 
 FfnShape experts_of(const GpuOptions& options, int64_t count, int64_t width) {
-  return {count, options.size(7168, 128), options.size(width, 128), kFp8};
+  return {count, options.size(model_of(options).hidden, 128), options.size(width, 128), kFp8};
 }
 
 Cost cost_of(const FfnShape& shape, int64_t experts, int64_t tokens, int64_t top_k) {
@@ -22,11 +52,12 @@ Cost cost_of(const FfnShape& shape, int64_t experts, int64_t tokens, int64_t top
   return {experts * weights + 4 * tokens * shape.hidden, 2 * tokens * top_k * weights};
 }
 
-// Token t takes the kTopK experts from t * kTopK, among `used` from `first`.
-std::vector<float> even_logits(int64_t tokens, int64_t experts, int64_t first, int64_t used) {
+// Token t takes the top_k experts from t * top_k, among `used` from `first`.
+std::vector<float> even_logits(int64_t tokens, int64_t top_k, int64_t experts, int64_t first,
+                               int64_t used) {
   std::vector<float> logits(tokens * experts);
-  for (int64_t pair = 0; pair < tokens * kTopK; ++pair) {
-    logits[pair / kTopK * experts + first + pair % used] = 4;
+  for (int64_t pair = 0; pair < tokens * top_k; ++pair) {
+    logits[pair / top_k * experts + first + pair % used] = 4;
   }
   return logits;
 }
@@ -34,14 +65,9 @@ std::vector<float> even_logits(int64_t tokens, int64_t experts, int64_t first, i
 }  // namespace
 
 // FP8 times include the rounding of the input.
-void time_dense(const Stopwatch& watch) {
+void time_dense(const Stopwatch& watch, Comparison& peers) {
   const GpuOptions& options = watch.options();
-  for (MatrixShape shape : options.cases<MatrixShape>({{{2048}, 7168, kFp8},
-                                                       {{4096}, 7168, kFp8},
-                                                       {{7168}, 2048, kFp8},
-                                                       {{7168}, 16384, kFp8},
-                                                       {{256}, 7168},
-                                                       {{129280}, 7168}})) {
+  for (MatrixShape shape : options.cases(model_of(options).matrices)) {
     shape.columns = options.size(shape.columns, 128);
     const auto device = open_cuda_device(options.module, 0);
     device->reserve({.max_tokens = 4096, .hidden = shape.columns, .matrices = {shape}});
@@ -56,18 +82,21 @@ void time_dense(const Stopwatch& watch) {
         device->ops().run(Linear{in, copies[copy], {}, out});
       });
       arrays.require_result(out);
-      watch.print(
-          fmt::format("{} GEMM, N {}, K {}, M {}", shape.format == kFp8 ? "FP8" : "BF16",
-                      shape.rows(), shape.columns, rows),
+      const bool fp8 = shape.format == kFp8;
+      const Line ours{
+          fmt::format("{} GEMM, N {}, K {}, M {}", fp8 ? "FP8" : "BF16", shape.rows(),
+                      shape.columns, rows),
           {bytes + 2 * (in.elements() + out.elements()), 2 * out.elements() * shape.columns},
-          seconds);
+          seconds};
+      watch.print(ours);
+      peers.time_peers(ours, DenseCase{rows, shape.rows(), shape.columns, fp8});
     }
   }
 }
 
-// One call is both of an expert's GEMMs, N 4096, K 7168 and N 7168, K 2048, with the sort by
-// expert, SwiGLU and the rounding of both inputs.
-void time_grouped(const Stopwatch& watch) {
+// One call is both of an expert's GEMMs, with the sort by expert, SwiGLU and the rounding of both
+// inputs.
+void time_grouped(const Stopwatch& watch, Comparison& peers) {
   const GpuOptions& options = watch.options();
   for (const auto [groups, rows] : options.cases<std::array<int64_t, 2>>({{4, 256}, {8, 4096}})) {
     const FfnShape shape = experts_of(options, groups, 2048);
@@ -88,15 +117,19 @@ void time_grouped(const Stopwatch& watch) {
       device->ops().run(RunExperts{in, slots, copies[copy], 0, out});
     });
     arrays.require_result(out);
-    watch.print(fmt::format("both grouped GEMMs, {} groups of {}", groups, tokens / groups),
-                cost_of(shape, groups, tokens, 1), seconds);
+    const Line ours{fmt::format("both grouped GEMMs, {} groups of {}", groups, tokens / groups),
+                    cost_of(shape, groups, tokens, 1), seconds};
+    watch.print(ours);
+    peers.time_peers(ours, GroupedCase{groups, tokens / groups, shape.hidden, shape.width});
   }
 }
 
-// From the router's logits to the weighted sum. Tokens spread evenly over 8, 64 or 128 of the 256
-// experts, and successive calls take other ones.
+// From the router's logits to the weighted sum. Tokens spread evenly over top_k, 64 or 128 of the
+// 256 experts, and successive calls take other ones.
 void time_moe_layer(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
+  const Model model = model_of(options);
+  const int64_t top_k = model.top_k;
   const int64_t experts = options.size(256, 16);
   const int64_t most = options.size(16384, 1);
   for (const int64_t width : options.cases<int64_t>({2048, 256})) {
@@ -104,25 +137,25 @@ void time_moe_layer(const Stopwatch& watch) {
     const auto device = open_cuda_device(options.module, 0);
     device->reserve({.max_tokens = most,
                      .hidden = shape.hidden,
-                     .moe = {MoeWorkload{shape, experts, kTopK, most}}});
+                     .moe = {MoeWorkload{shape, experts, top_k, most}}});
     Arrays arrays(*device);
     const Ffns* weights = arrays.weights(shape);
     std::vector<int32_t> identity(experts);
     std::iota(identity.begin(), identity.end(), 0);
     for (const int64_t tokens : options.cases<int64_t>({1, 16, 128, 4096, 16384})) {
-      const int64_t used = tokens == 1 ? kTopK : tokens == 16 ? 64 : 128;
+      const int64_t used = tokens == 1 ? top_k : tokens == 16 ? 64 : 128;
       std::vector<View<float, 2>> logits;
-      for (int64_t first = 0; first < experts; first += used) {
-        logits.push_back(
-            {arrays.list(even_logits(tokens, experts, first, used)).data, {tokens, experts}});
+      for (int64_t first = 0; first + used <= experts; first += used) {
+        logits.push_back({arrays.list(even_logits(tokens, top_k, experts, first, used)).data,
+                          {tokens, experts}});
       }
       Route route{.tokens = arrays.list(std::vector(tokens, StepToken{.slot = 1})),
-                  .rule = {Scoring::kSigmoid, 8, 4, GroupScore::kTopTwoSum, true, 2.5F},
+                  .rule = model.rule,
                   .slot_of_expert = arrays.list(identity),
-                  .slots = arrays.zeros<2>(DType::kF32, {tokens, kTopK}).as<int32_t>(),
-                  .weights = arrays.zeros<2>(DType::kF32, {tokens, kTopK}).as<float>()};
+                  .slots = arrays.zeros<2>(DType::kF32, {tokens, top_k}).as<int32_t>(),
+                  .weights = arrays.zeros<2>(DType::kF32, {tokens, top_k}).as<float>()};
       const auto in = arrays.random<2>(DType::kBF16, {tokens, shape.hidden});
-      const auto rows = arrays.zeros<3>(DType::kBF16, {tokens, kTopK, shape.hidden});
+      const auto rows = arrays.zeros<3>(DType::kBF16, {tokens, top_k, shape.hidden});
       const auto out = arrays.zeros<2>(DType::kBF16, {tokens, shape.hidden});
       const auto seconds = watch.time(*device, std::ssize(logits), [&](int64_t copy) {
         route.logits = logits[copy];
@@ -132,7 +165,7 @@ void time_moe_layer(const Stopwatch& watch) {
       });
       arrays.require_result(out);
       watch.print(fmt::format("MoE layer, width {}, {} tokens", shape.width, tokens),
-                  cost_of(shape, used, tokens, kTopK), seconds);
+                  cost_of(shape, used, tokens, top_k), seconds);
     }
   }
 }

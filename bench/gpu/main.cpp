@@ -1,7 +1,11 @@
-// Times the CUDA back end on DeepSeek-R1's shapes. docs/cuda.md has the method.
+// Times the CUDA back end beside library peers. docs/cuda.md has the method.
+
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
+#include <span>
 
 #include "base/error.h"
 #include "bench/gpu/sections.h"
@@ -13,18 +17,53 @@ namespace {
 
 struct Section {
   std::string_view name;
-  void (*run)(const Stopwatch& watch);
+  void (*run)(const Stopwatch& watch, Comparison& peers);
+  bool any_model = false;
 };
 
-constexpr Section kSections[] = {{"dense", time_dense},
-                                 {"grouped", time_grouped},
-                                 {"decode", time_mla_decode},
-                                 {"prefill", time_mla_prefill},
-                                 {"sparse", time_sparse_attention},
-                                 {"moe", time_moe_layer},
-                                 {"step", time_decode_step},
-                                 {"deterministic", time_deterministic_step},
-                                 {"shard", time_shard_step}};
+template <void (*kRun)(const Stopwatch&)>
+void alone(const Stopwatch& watch, Comparison& /*peers*/) {
+  kRun(watch);
+}
+
+constexpr Section kSections[] = {
+    {"dense", time_dense, true},       {"grouped", time_grouped, true},
+    {"decode", time_mla_decode},       {"prefill", time_mla_prefill},
+    {"sparse", time_sparse_attention}, {"moe", alone<time_moe_layer>, true},
+    {"step", alone<time_decode_step>}, {"deterministic", alone<time_deterministic_step>},
+    {"shard", alone<time_shard_step>}};
+
+std::vector<Section> choose_sections(const std::vector<std::string>& names,
+                                     const std::string& model) {
+  const auto suits = [&](const Section& section) { return section.any_model || model == "r1"; };
+  std::vector<Section> chosen;
+  if (names.empty()) std::ranges::copy_if(kSections, std::back_inserter(chosen), suits);
+  for (const std::string& name : names) {
+    const auto* section = std::ranges::find(kSections, name, &Section::name);
+    if (section == std::end(kSections)) {
+      throw invalid(fmt::format("there is no section {}", name), "`gpu_bench --list` names them");
+    }
+    if (!suits(*section)) {
+      throw invalid(fmt::format("the section {} has only R1's shapes", name), "leave out --model");
+    }
+    chosen.push_back(*section);
+  }
+  return chosen;
+}
+
+// After a fault or a hang, only a new program can use the GPU.
+[[noreturn]] void restart_without(const std::string& peer, const GpuOptions& options,
+                                  std::span<const Section> remaining) {
+  fmt::print("starting this section again, without {}\n", peer);
+  std::vector<std::string> words = {"gpu_bench"};
+  for (const Section& section : remaining) words.emplace_back(section.name);
+  words.insert(words.end(), {"--model", options.model, "--without", peer});
+  words.insert(words.end(), options.without.begin(), options.without.end());
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  execv("/proc/self/exe", arguments.data());
+  throw failure(fmt::format("cannot start again: {}", system_message(errno)));
+}
 
 void benchmark(const std::vector<std::string>& words) {
   GpuOptions options{.module = cuda_module_path()};
@@ -33,6 +72,10 @@ void benchmark(const std::vector<std::string>& words) {
   FlagTable flags;
   flags.section("Flags");
   flags.text("sections+NAME", names, "the sections to run").by_default("all").bare();
+  flags.choice("model=NAME", options.model, {"r1", "v4-flash"},
+               "whose shapes the dense, grouped and moe sections take");
+  flags.sets("no-peers", options.no_peers, "do not load the library peers");
+  flags.text("without+PEER", options.without, "leave out the library peers whose names start so");
   flags.sets("list", lists, "print the sections' names");
   flags.sets("rehearse", options.rehearse,
              "run each call once at a small size, and print no figure");
@@ -41,28 +84,28 @@ void benchmark(const std::vector<std::string>& words) {
     return;
   }
   flags.parse(words);
+  const std::vector<Section> chosen = choose_sections(names, options.model);
   if (lists) {
-    for (const Section& section : kSections) fmt::print("{}\n", section.name);
+    for (const Section& section : chosen) fmt::print("{}\n", section.name);
     return;
   }
 
-  std::vector<Section> chosen;
-  for (const std::string& name : names) {
-    const auto* section = std::ranges::find(kSections, name, &Section::name);
-    if (section == std::end(kSections)) {
-      throw invalid(fmt::format("there is no section {}", name), "`gpu_bench --list` names them");
-    }
-    chosen.push_back(*section);
-  }
-  if (chosen.empty()) chosen.assign(std::begin(kSections), std::end(kSections));
   const Stopwatch watch(options);
-  for (const Section& section : chosen) section.run(watch);
+  Comparison peers(watch, options.module.parent_path() / "libgpu_bench_peers.so");
+  for (auto section = chosen.begin(); section != chosen.end(); ++section) {
+    peers.on_lost_gpu = [&](const std::string& peer) {
+      restart_without(peer, options, {section, chosen.end()});
+    };
+    section->run(watch, peers);
+    peers.print_summary();
+  }
 }
 
 }  // namespace
 }  // namespace shoal::bench
 
 int main(int argc, char** argv) {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // A run that is cut short keeps its lines.
   try {
     shoal::bench::benchmark({argv + 1, argv + argc});
     return 0;

@@ -1,18 +1,20 @@
 #pragma once
 
-// The parts of the GPU benchmark, on DeepSeek-R1's shapes. Each prints a line a case.
+// The parts of the GPU benchmark. Each prints a line a case. Those for GEMMs take the shapes of the
+// options' model, and the others have DeepSeek-R1's.
 
+#include "bench/gpu/comparison.h"
 #include "bench/gpu/stopwatch.h"
 
 namespace shoal::bench {
 
-void time_dense(const Stopwatch& watch);
-void time_grouped(const Stopwatch& watch);
+void time_dense(const Stopwatch& watch, Comparison& peers);
+void time_grouped(const Stopwatch& watch, Comparison& peers);
 void time_moe_layer(const Stopwatch& watch);
 
-void time_mla_decode(const Stopwatch& watch);
-void time_mla_prefill(const Stopwatch& watch);
-void time_sparse_attention(const Stopwatch& watch);
+void time_mla_decode(const Stopwatch& watch, Comparison& peers);
+void time_mla_prefill(const Stopwatch& watch, Comparison& peers);
+void time_sparse_attention(const Stopwatch& watch, Comparison& peers);
 
 void time_decode_step(const Stopwatch& watch);
 void time_deterministic_step(const Stopwatch& watch);
