@@ -12,12 +12,14 @@ namespace {
 
 // `rows` input rows, which between them meet `matrices` matrices of `elements` each.
 Usage gemm(int64_t rows, int64_t elements, WeightFormat format, int64_t matrices = 1) {
-  const int64_t scale_bytes = is_integer(format) ? 2 * elements / group_columns(format) : 0;
+  const bool coded = has_short_groups(format);
+  const int64_t scale_bytes =
+      coded ? bytes_per_scale(format) * elements / group_columns(format) : 0;
   const int64_t bytes = elements * bits_of(format) / 8 + scale_bytes;
   const auto count = static_cast<double>(2 * rows * elements);
-  return {.operations = {.floats = is_integer(format) ? 0 : count,
-                         .int8 = is_integer(format) && bits_of(format) == 8 ? count : 0,
-                         .int4 = is_integer(format) && bits_of(format) == 4 ? count : 0},
+  return {.operations = {.floats = coded ? 0 : count,
+                         .int8 = coded && bits_of(format) == 8 ? count : 0,
+                         .int4 = coded && bits_of(format) == 4 ? count : 0},
           .weight_bytes = static_cast<double>(matrices * bytes)};
 }
 

@@ -72,7 +72,8 @@ void mla_absorb_and_values_use_each_heads_weights(Trial& trial) {
   constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
   for (const Mla& mla :
        {odd_mla(3), odd_mla(4, kFp8), real_mla(2), real_mla(2, kFp8), glm_mla(kFp8),
-        odd_mla(3, WeightFormat::kInt8), real_mla(1, WeightFormat::kInt8)}) {
+        odd_mla(3, WeightFormat::kInt8), real_mla(1, WeightFormat::kInt8),
+        odd_mla(3, WeightFormat::kNvfp4), odd_mla(3, WeightFormat::kRowFp8)}) {
     for (const Batch& batch : {Batch({{1, 1}}, 16), Batch({{130, 130}, kPadding}, 16)}) {
       trial.describe(fmt::format("latent {}, {} rows", mla.up.latent, batch.rows()));
       trial.expect_like_reference(mla.workload(batch),

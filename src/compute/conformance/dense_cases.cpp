@@ -8,6 +8,9 @@ namespace {
 
 constexpr WeightFormat kInt8 = WeightFormat::kInt8;
 constexpr WeightFormat kInt4 = WeightFormat::kInt4;
+constexpr WeightFormat kMxfp4 = WeightFormat::kMxfp4;
+constexpr WeightFormat kNvfp4 = WeightFormat::kNvfp4;
+constexpr WeightFormat kRowFp8 = WeightFormat::kRowFp8;
 
 // Given four rows or more, the second has one NaN and the third one infinity.
 std::vector<float> rows_with_faults(Random& random, int64_t rows, int64_t width) {
@@ -102,7 +105,14 @@ void linear_takes_any_shape_and_number_of_rows(Trial& trial) {
                                    {{67}, 37, kInt8},
                                    {{130, 3, 65}, 259, kInt8},
                                    {{67}, 5, kInt4},
-                                   {{130, 3, 65}, 291, kInt4}}) {
+                                   {{130, 3, 65}, 291, kInt4},
+                                   {{128, 64}, 256, kInt4},
+                                   {{130, 3, 65}, 291, kMxfp4},
+                                   {{128, 64}, 256, kMxfp4},
+                                   {{130, 3, 65}, 291, kNvfp4},
+                                   {{128, 64}, 256, kNvfp4},
+                                   {{130, 3, 65}, 259, kRowFp8},
+                                   {{128, 64}, 256, kRowFp8}}) {
     trial.describe(
         fmt::format("{} x {} {}", shape.rows(), shape.columns, format_name(shape.format)));
     trial.expect_like_reference(workload_with(70, shape), [&](Rig& rig) {
@@ -174,6 +184,9 @@ void feed_forward_takes_any_shape_and_number_of_rows(Trial& trial) {
                                           {{1, 131, 259, kFp8}, few},
                                           {{1, 131, 259, kInt8}, few},
                                           {{1, 131, 259, kInt4}, few},
+                                          {{1, 131, 259, kMxfp4}, few},
+                                          {{1, 256, 128, kNvfp4}, few},
+                                          {{1, 144, 208, kRowFp8}, few},
                                           {{1, 144, 208, kFp8}, few},
                                           {{1, 512, 384, kBf16}, few},
                                           {{1, 512, 384, kFp8}, few},

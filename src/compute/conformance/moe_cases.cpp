@@ -99,7 +99,12 @@ void experts_write_only_the_rows_that_this_rank_holds(Trial& trial) {
                                 {5, 256, 128, kBf16},
                                 {5, 256, 128, kFp8},
                                 {5, 131, 45, WeightFormat::kInt8},
-                                {5, 144, 208, WeightFormat::kInt4}}) {
+                                {5, 144, 208, WeightFormat::kInt4},
+                                {5, 256, 128, WeightFormat::kInt4},
+                                {5, 256, 128, WeightFormat::kMxfp4},
+                                {5, 256, 128, WeightFormat::kNvfp4},
+                                {5, 131, 45, WeightFormat::kNvfp4},
+                                {5, 256, 128, WeightFormat::kRowFp8}}) {
     for (const int64_t tokens : {1, 7, 90}) {
       trial.describe(fmt::format("{} tokens, {} x {}", tokens, shape.hidden, shape.width));
       const Workload workload = workload_with(tokens, shape, 9, 5);

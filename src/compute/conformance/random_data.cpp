@@ -8,6 +8,20 @@ namespace shoal::conformance {
 namespace {
 
 constexpr float kCodeSpread = 100;
+constexpr float kFp4Spread = 2.93F;  // Of all 16 codes.
+
+int64_t codes_per_element(WeightFormat format) { return has_fp4_codes(format) ? 2 : 1; }
+
+int64_t elements_of(int64_t columns, WeightFormat format) {
+  return ceil_div(columns, codes_per_element(format));
+}
+
+// Near `typical`, and exact in its type.
+float random_scale(Random& random, ScaleType type, float typical) {
+  if (type == ScaleType::kE8M0) return std::ldexp(1.0F, std::ilogb(typical) + random.below(2));
+  const float scale = (0.7F + static_cast<float>(random.below(600)) / 1000) * typical;
+  return type == ScaleType::kFp8 ? to_float(to_fp8(scale)) : scale;
+}
 
 // Truncates, since only seeded inputs are made this way. `value` must be in range, or NaN.
 F16 to_f16(float value) {
@@ -56,47 +70,66 @@ void store_as(DType type, float value, std::byte* array, int64_t index) {
   }
 }
 
-HostMatrix::HostMatrix(Random& random, const MatrixSource& layout, int64_t elements,
-                       std::byte filler)
-    : layout_(layout), data_(elements * size_of(source_type(layout.format)), filler) {
-  if (type() != DType::kFp8) return;
-  const float spread = 1 / std::sqrt(static_cast<float>(layout.columns));
-  layout_.scale_stride = ceil_div(layout.columns, kFp8Block) + 1;
-  scales_.resize(ceil_div(layout.rows, kFp8Block) * layout_.scale_stride, kNan);
-  for (int64_t i = 0; i < std::ssize(scales_); ++i) {
-    if ((i + 1) % layout_.scale_stride == 0) continue;
-    scales_[i] = (0.7F + static_cast<float>(random.below(600)) / 1000) * spread / kCodeSpread;
-  }
+HostMatrix::HostMatrix(Random& random, int64_t rows, int64_t columns, WeightFormat format,
+                       int64_t stride, int64_t elements, std::byte filler)
+    : layout_{nullptr, source_format(format), rows, columns, stride * codes_per_element(format)},
+      data_(elements * size_of(type()), filler) {
+  if (has_scales(layout_.format)) draw_scales(random);
 }
 
-HostMatrix::HostMatrix(Random& random, int64_t rows, int64_t columns, DType type)
-    : HostMatrix(random, {nullptr, format_with_codes(type), rows, columns, columns + 16},
-                 rows * (columns + 16), std::byte{0xFF}) {
-  for (int64_t row = 0; row < rows; ++row) fill(random, row * layout_.row_stride, columns);
+HostMatrix::HostMatrix(Random& random, int64_t rows, int64_t columns, WeightFormat format)
+    : HostMatrix(random, rows, columns, format, elements_of(columns, format) + 16,
+                 rows * (elements_of(columns, format) + 16), std::byte{0xFF}) {
+  const int64_t count = elements_of(columns, format);
+  for (int64_t row = 0; row < rows; ++row) fill(random, row * (count + 16), count);
 }
 
-HostMatrix HostMatrix::overlapping(Random& random, int64_t rows, int64_t columns, DType type) {
+HostMatrix HostMatrix::overlapping(Random& random, int64_t rows, int64_t columns,
+                                   WeightFormat format) {
   constexpr int64_t kStride = 3;  // With 1 the matrix would equal its transpose.
   const int64_t elements = rows * kStride + columns + kMostShift;
-  HostMatrix matrix(random, {nullptr, format_with_codes(type), rows, columns, kStride}, elements,
-                    {});
+  HostMatrix matrix(random, rows, columns, format, kStride, elements, {});
   matrix.fill(random, 0, elements);
   return matrix;
 }
 
 HostMatrix HostMatrix::zero_before(int64_t first_row, Random& random, int64_t rows, int64_t columns,
-                                   DType type) {
-  HostMatrix matrix(random, {nullptr, format_with_codes(type), rows, columns, columns},
-                    rows * columns, {});
-  matrix.fill(random, first_row * columns, (rows - first_row) * columns);
+                                   WeightFormat format) {
+  const int64_t stride = elements_of(columns, format);
+  HostMatrix matrix(random, rows, columns, format, stride, rows * stride, {});
+  matrix.fill(random, first_row * stride, (rows - first_row) * stride);
   return matrix;
+}
+
+void HostMatrix::draw_scales(Random& random) {
+  const WeightFormat format = layout_.format;
+  float typical = 1 / std::sqrt(static_cast<float>(layout_.columns)) /
+                  (has_fp4_codes(format) ? kFp4Spread : kCodeSpread);
+  if (has_factor(format)) {
+    layout_.factor = random_scale(random, ScaleType::kF32, typical / kCodeSpread);
+    typical /= layout_.factor;
+  }
+  const int64_t rows = ceil_div(layout_.rows, layout_.group.rows);
+  const int64_t columns = ceil_div(layout_.columns, layout_.group.columns);
+  // Short groups are many, so their scales overlap where the codes do.
+  const bool overlap = has_short_groups(format) && layout_.row_stride < layout_.columns;
+  layout_.scale_stride = overlap ? 1 : columns + 1;
+  scales_.resize(overlap ? rows + columns : rows * layout_.scale_stride, kNan);
+  for (int64_t i = 0; i < std::ssize(scales_); ++i) {
+    if (overlap || (i + 1) % layout_.scale_stride != 0)
+      scales_[i] = random_scale(random, scale_type(format), typical);
+  }
 }
 
 void HostMatrix::fill(Random& random, int64_t first, int64_t count) {
   const float spread =
       type() == DType::kFp8 ? kCodeSpread : 1 / std::sqrt(static_cast<float>(layout_.columns));
   for (int64_t i = first; i < first + count; ++i) {
-    store_as(type(), random.normal() * spread, data_.data(), i);
+    if (has_fp4_codes(layout_.format)) {
+      data_[i] = static_cast<std::byte>(random.below(256));
+    } else {
+      store_as(type(), random.normal() * spread, data_.data(), i);
+    }
   }
 }
 

@@ -30,28 +30,35 @@ class Random {
 void store_as(DType type, float value, std::byte* array, int64_t index);
 
 // What a matrix in `format` is packed from. Integer codes are rounded from BF16.
-constexpr DType source_type(WeightFormat format) {
-  return format_row(format).code_type.value_or(DType::kBF16);
+constexpr WeightFormat source_format(WeightFormat format) {
+  return is_integer(format) ? WeightFormat::kBF16 : format;
 }
 
 // A matrix as a checkpoint holds it, with NaN between its rows. It keeps unit inputs at unit size.
 class HostMatrix {
  public:
-  HostMatrix(Random& random, int64_t rows, int64_t columns, DType type);
+  // Each is a source for a matrix in `format`.
+  HostMatrix(Random& random, int64_t rows, int64_t columns, WeightFormat format);
+  HostMatrix(Random& random, int64_t rows, int64_t columns, DType type)
+      : HostMatrix(random, rows, columns, format_with_codes(type)) {}
   // Two that are quick to make at any size. The rows of the first overlap, and are uncorrelated all
-  // the same; there is room to start it up to `kMostShift` values on.
+  // the same; there is room to start it up to `kMostShift` elements on. An element is a code, or a
+  // byte of 4-bit codes.
   static constexpr int64_t kMostShift = 1024;
-  static HostMatrix overlapping(Random& random, int64_t rows, int64_t columns, DType type);
+  static HostMatrix overlapping(Random& random, int64_t rows, int64_t columns, WeightFormat format);
   static HostMatrix zero_before(int64_t first_row, Random& random, int64_t rows, int64_t columns,
-                                DType type);
+                                WeightFormat format);
 
-  // For FP8 this is the value before scaling.
+  // For FP8 this is the value before scaling. Not for 4-bit codes.
   void set(int64_t row, int64_t column, float value);
   MatrixSource source(int64_t shift = 0) const;
 
  private:
-  HostMatrix(Random& random, const MatrixSource& layout, int64_t elements, std::byte filler);
-  DType type() const { return source_type(layout_.format); }
+  // `stride` and `elements` are in elements, as are the arguments of fill().
+  HostMatrix(Random& random, int64_t rows, int64_t columns, WeightFormat format, int64_t stride,
+             int64_t elements, std::byte filler);
+  DType type() const { return format_row(layout_.format).code_type.value_or(DType::kFp8); }
+  void draw_scales(Random& random);
   void fill(Random& random, int64_t first, int64_t count);
 
   MatrixSource layout_;

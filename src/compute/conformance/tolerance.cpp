@@ -40,7 +40,7 @@ double summing(int64_t terms) {
 }
 
 double Precision::gemm(int64_t columns, WeightFormat format) const {
-  if (is_integer(format)) return rounding_to_int8(group_columns(format)) + summing(columns);
+  if (has_short_groups(format)) return rounding_to_int8(group_columns(format)) + summing(columns);
   const bool quantized = quantizes_activations && has_fp8_codes(format);
   return rounding(quantized ? DType::kFp8 : operand) + summing(columns);
 }
@@ -54,6 +54,7 @@ double Precision::ffn(const FfnShape& shape) const {
 
 double Precision::head_gemm(int64_t columns, WeightFormat format) const {
   if (is_integer(format)) return 3 * gemm(columns, WeightFormat::kInt8);  // Twice for the weights.
+  if (has_fp4_codes(format)) return gemm(columns) + rounding(DType::kBF16);
   return gemm(columns, format) + (has_scales(format) ? rounding(DType::kBF16) : 0);
 }
 

@@ -37,7 +37,7 @@ struct Precision {
 
   double gemm(int64_t columns, WeightFormat format = WeightFormat::kBF16) const;
   double ffn(const FfnShape& shape) const;
-  // A GEMM with one head's weights, which may have been widened from FP8 to BF16.
+  // A GEMM with one head's weights, which may have been widened from FP8 or FP4 to BF16.
   double head_gemm(int64_t columns, WeightFormat format) const;
 };
 

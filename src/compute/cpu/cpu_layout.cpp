@@ -148,14 +148,15 @@ WorkerScratch take_worker(const Workload& workload, Carver& carver) {
 
 int64_t matrix_bytes(int64_t rows, int64_t columns, WeightFormat format) {
   kFormatList.require(format);
-  const int64_t scales = has_fp8_codes(format) ? ceil_div(columns, kBlockColumns) : 0;
+  const int64_t scales = panel_scale_count(columns, format);
   const int64_t each = panel_bytes(columns, format) + scales * size_of(DType::kF32);
   return round_up(ceil_div(rows, kPanelRows) * each, kAllocationAlignment);
 }
 
 WeightFormat head_format(const MlaUpShape& shape) {
   if (is_integer(shape.format)) return WeightFormat::kInt8;
-  const bool whole_blocks = shape.nope % kFp8Block == 0 && shape.value % kFp8Block == 0;
+  const bool whole_blocks = format_row(shape.format).group.rows == kFp8Block &&
+                            shape.nope % kFp8Block == 0 && shape.value % kFp8Block == 0;
   return whole_blocks ? shape.format : WeightFormat::kBF16;
 }
 

@@ -15,8 +15,9 @@
 
 namespace shoal::cpu {
 
-inline constexpr std::array kKernelFormats{WeightFormat::kBF16, WeightFormat::kBlockFp8,
-                                           WeightFormat::kInt8, WeightFormat::kInt4};
+inline constexpr std::array kKernelFormats{
+    WeightFormat::kBF16,  WeightFormat::kBlockFp8, WeightFormat::kInt8,  WeightFormat::kInt4,
+    WeightFormat::kMxfp4, WeightFormat::kNvfp4,    WeightFormat::kRowFp8};
 inline constexpr FormatList kFormatList{"CPU", kKernelFormats,
                                         "add --quantization w8a8_int8, or use --device reference"};
 
@@ -39,21 +40,27 @@ constexpr int64_t matrix_elements(int64_t rows, int64_t columns) {
   return ceil_div(rows, kPanelRows) * panel_elements(columns);
 }
 
-// An integer panel is a run of groups. Each has its rows' BF16 scales, and then their codes.
+// An integer or FP4 panel is a run of groups. Each has its rows' scales, and then their codes.
 constexpr int64_t group_bytes(WeightFormat format) {
-  return kPanelRows * (size_of(DType::kBF16) + group_columns(format) * bits_of(format) / 8);
+  return kPanelRows * (bytes_per_scale(format) + group_columns(format) * bits_of(format) / 8);
 }
 
 constexpr int64_t panel_bytes(int64_t columns, WeightFormat format) {
-  return is_integer(format) ? ceil_div(columns, group_columns(format)) * group_bytes(format)
-                            : panel_elements(columns) * bits_of(format) / 8;
+  return has_short_groups(format) ? ceil_div(columns, group_columns(format)) * group_bytes(format)
+                                  : panel_elements(columns) * bits_of(format) / 8;
 }
 
-// Its panels, then for FP8 its scales: [panels, blocks]. Throws an Error for a format with no
-// kernels.
+// A panel's FP32 scales. FP8 has one for each block or each row, and NVFP4 has its factor.
+constexpr int64_t panel_scale_count(int64_t columns, WeightFormat format) {
+  if (!has_fp8_codes(format)) return has_factor(format) ? 1 : 0;
+  return has_row_scales(format) ? kPanelRows : ceil_div(columns, kBlockColumns);
+}
+
+// Its panels, and then their FP32 scales. Throws an Error for a format with no kernels.
 int64_t matrix_bytes(int64_t rows, int64_t columns, WeightFormat format);
 
-// Each head is a matrix of its own, so FP8 heads that cut through scale blocks become BF16.
+// Each head is a matrix of its own, and W_UK is also transposed. So heads become BF16 unless they
+// are whole blocks of FP8.
 // Integer heads have 8 bits, since W_UK must be rounded again when it is transposed.
 WeightFormat head_format(const MlaUpShape& shape);
 

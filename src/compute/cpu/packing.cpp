@@ -50,13 +50,57 @@ void pack_fp8_panel(const Kernels& kernels, const Slice& slice, const PanelMatri
   fill_panel<Fp8>(kernels, matrix, panel,
                   [&](int64_t row, int64_t column) { return codes[slice.index(row, column)]; });
   float* scales = matrix.panel_scales(panel);
-  for (int64_t column = 0; column < matrix.columns; column += kBlockColumns) {
-    scales[column / kBlockColumns] = slice.scale(panel * kPanelRows, column);
+  const bool by_row = has_row_scales(matrix.format);
+  const int64_t count = panel_scale_count(matrix.columns, matrix.format);
+  for (int64_t i = 0; i < (by_row ? matrix.rows_in(panel) : count); ++i) {
+    scales[i] = slice.scale(panel * kPanelRows + (by_row ? i : 0), by_row ? 0 : i * kBlockColumns);
   }
-  // The GEMM decodes FP8's two NaNs as numbers, so a scale carries the fault.
+  // The GEMM decodes FP8's two NaNs as numbers, so the scales carry the fault.
   for (const int nan : {0x7F, 0xFF}) {
     if (std::memchr(matrix.panel_data(panel), nan, panel_elements(matrix.columns)) != nullptr) {
-      scales[0] = std::numeric_limits<float>::quiet_NaN();
+      std::fill_n(scales, count, std::numeric_limits<float>::quiet_NaN());
+    }
+  }
+}
+
+// Adds one row's quads of unsigned codes to a group.
+void place_quads(std::span<const uint32_t> quads, WeightFormat format, int64_t row,
+                 std::byte* group) {
+  const int64_t step_words = step_bytes(format) / kQuadColumns;
+  uint32_t* words =
+      reinterpret_cast<uint32_t*>(group + kPanelRows * bytes_per_scale(format)) + row % step_words;
+  const int shift = row < step_words ? 0 : 4;
+  for (int64_t quad = 0; quad < std::ssize(quads); ++quad)
+    words[quad * step_words] |= quads[quad] << shift;
+}
+
+// Gives each of four 4-bit codes a byte.
+constexpr uint32_t spread_nibbles(uint32_t codes) {
+  codes = (codes | codes << 8) & 0x00FF00FF;
+  return (codes | codes << 4) & 0x0F0F0F0F;
+}
+
+template <WeightFormat Format>
+void pack_fp4_panel(const MatrixSource& source, const PanelMatrix& matrix, int64_t panel) {
+  constexpr int64_t kGroup = group_columns(Format);
+  if (has_factor(Format)) *matrix.panel_scales(panel) = source.factor;
+  for (int64_t row = 0; row < matrix.rows_in(panel); ++row) {
+    const int64_t source_row = panel * kPanelRows + row;
+    const std::byte* codes = source.data + source_row * source.row_stride / 2;
+    const float* scales = source.scales + source_row * source.scale_stride;
+    std::byte* at = matrix.panel_data(panel);
+    for (int64_t first = 0; first < matrix.columns; first += kGroup, at += group_bytes(Format)) {
+      at[row] = std::byte{scale_byte(Format, scales[first / kGroup])};
+      // A code past the last column meets an input of 0.
+      std::array<uint16_t, kGroup / kQuadColumns> stored{};
+      if (first + kGroup <= matrix.columns) {
+        std::memcpy(stored.data(), codes + first / 2, sizeof stored);
+      } else {
+        std::memcpy(stored.data(), codes + first / 2, ceil_div(matrix.columns - first, 2));
+      }
+      std::array<uint32_t, kGroup / kQuadColumns> quads{};
+      std::ranges::transform(stored, quads.begin(), spread_nibbles);
+      place_quads(quads, Format, row, at);
     }
   }
 }
@@ -83,7 +127,6 @@ void pack_integer_panel(const Slice& slice, const PanelMatrix& matrix, int64_t p
 
   const uint32_t bias = bits_of(format) == 4 ? 0x08080808 : 0x80808080;
   const uint32_t mask = bits_of(format) == 4 ? 0x0F0F0F0F : 0xFFFFFFFF;
-  const int64_t step_words = step_bytes(format) / kQuadColumns;
   for (int64_t row = 0; row < matrix.rows_in(panel); ++row) {
     std::byte* at = matrix.panel_data(panel);
     for (int64_t first = 0; first < matrix.columns; first += group, at += group_bytes(format)) {
@@ -91,11 +134,8 @@ void pack_integer_panel(const Slice& slice, const PanelMatrix& matrix, int64_t p
       auto* scales = reinterpret_cast<BF16*>(at);
       scales[row] = to_bf16(source.read_group(source_row + row, first, format,
                                               reinterpret_cast<int8_t*>(quads.data())));
-      uint32_t* words = reinterpret_cast<uint32_t*>(scales + kPanelRows) + row % step_words;
-      const int shift = row < step_words ? 0 : 4;
-      for (int64_t quad = 0; quad < group / kQuadColumns; ++quad) {
-        words[quad * step_words] |= ((quads[quad] ^ bias) & mask) << shift;
-      }
+      for (uint32_t& quad : quads) quad = (quad ^ bias) & mask;
+      place_quads(std::span(quads).first(group / kQuadColumns), format, row, at);
     }
   }
 }
@@ -105,11 +145,17 @@ void pack_panel(const Kernels& kernels, const Slice& slice, const PanelMatrix& m
   const MatrixSource& source = slice.source;
   if (is_integer(matrix.format)) return pack_integer_panel(slice, matrix, panel);
   if (has_fp8_codes(matrix.format)) return pack_fp8_panel(kernels, slice, matrix, panel);
-  const DType type = *format_row(source.format).code_type;
-  if (type != DType::kBF16 || slice.transposed) {
-    return fill_panel<BF16>(kernels, matrix, panel, [&](int64_t row, int64_t column) {
-      const float value = load_as_float(type, source.data, slice.index(row, column));
-      return to_bf16(value * slice.scale(row, column));
+  if (has_fp4_codes(matrix.format)) {
+    return with_constant(matrix.format, [&]<WeightFormat Format>() {
+      if constexpr (has_fp4_codes(Format)) pack_fp4_panel<Format>(source, matrix, panel);
+    });
+  }
+  if (!has_codes_of(source.format, DType::kBF16) || slice.transposed) {
+    return with_constant(source.format, [&]<WeightFormat Format>() {
+      fill_panel<BF16>(kernels, matrix, panel, [&](int64_t row, int64_t column) {
+        constexpr auto kDecode = format_row(Format).decode;
+        return to_bf16(kDecode(source.data, slice.index(row, column)) * slice.scale(row, column));
+      });
     });
   }
   std::array<const BF16*, kPanelRows> rows{};

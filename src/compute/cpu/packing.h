@@ -21,9 +21,8 @@ struct PanelMatrix {
   std::byte* panel_data(int64_t panel) const { return data + panel * panel_bytes(columns, format); }
 
   float* panel_scales(int64_t panel) const {
-    if (!has_fp8_codes(format)) return nullptr;
     return reinterpret_cast<float*>(panel_data(panels())) +
-           panel * ceil_div(columns, kBlockColumns);
+           panel * panel_scale_count(columns, format);
   }
 
   Panel panel(int64_t index) const {

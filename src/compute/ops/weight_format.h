@@ -1,8 +1,14 @@
 #pragma once
 
-// The table of weight formats. A weight is its decoded code times the scale of its group.
+// The table of weight formats. A weight is its decoded code times the scale of its group, and in
+// NVFP4 also times one factor for the whole matrix. MatrixSource, in weights.h, lays them out.
+//
+// 4-bit codes come two to a byte: column 2i is bits 0 to 3 of byte i, and column 2i + 1 is bits 4
+// to 7. An INT4 code is stored as its value + 8. An FP4 code is E2M1: bit 3 is the sign, and bits 0
+// to 2 count through 0, 0.5, 1, 1.5, 2, 3, 4, 6.
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -14,13 +20,25 @@
 namespace shoal {
 
 // Names a row of kWeightFormats. Code asks the row for a property, and never compares these.
-enum class WeightFormat { kBF16, kF16, kF32, kBlockFp8, kInt8, kInt4 };
+enum class WeightFormat { kBF16, kF16, kF32, kBlockFp8, kInt8, kInt4, kMxfp4, kNvfp4, kRowFp8 };
+
+// What a back end may hold a format's scales in. Those of kBF16 are rounded to it. The rest are
+// exact, and those of kFp8 and kE8M0 are never negative and are exact in BF16 too.
+enum class ScaleType {
+  kNone,
+  kF32,
+  kBF16,
+  kFp8,   // E4M3, from 0 to 448. The matrix has an FP32 factor as well.
+  kE8M0,  // 2^(byte - 127), for bytes up to 254.
+};
 
 // The weights that share a scale. Groups at a matrix's edges are partial.
 struct GroupShape {
   int64_t rows = 1;
   int64_t columns = 1;
 };
+
+inline constexpr int64_t kWholeRow = int64_t{1} << 30;  // As the columns of a group.
 
 struct FormatRow {
   WeightFormat format;
@@ -30,7 +48,7 @@ struct FormatRow {
   int64_t bits = 0;
   // As a back end packs them. A checkpoint may have larger groups.
   GroupShape group;
-  std::optional<DType> scale_type;  // Unset if there are no scales.
+  ScaleType scale_type = ScaleType::kNone;
   float (*decode)(const std::byte* codes, int64_t index) = nullptr;
 };
 
@@ -43,9 +61,19 @@ inline float decode_int8(const std::byte* codes, int64_t index) {
   return static_cast<int8_t>(codes[index]);
 }
 
-// Stored as code + 8, two to a byte with the low half first.
+inline int nibble_at(const std::byte* codes, int64_t index) {
+  return static_cast<int>(codes[index >> 1]) >> (index & 1) * 4 & 15;
+}
+
 inline float decode_int4(const std::byte* codes, int64_t index) {
-  return static_cast<float>((static_cast<int>(codes[index >> 1]) >> (index & 1) * 4 & 15) - 8);
+  return static_cast<float>(nibble_at(codes, index) - 8);
+}
+
+inline constexpr std::array<float, 16> kFp4Values{0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                  -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
+inline float decode_fp4(const std::byte* codes, int64_t index) {
+  return kFp4Values[nibble_at(codes, index)];
 }
 
 // clang-format off
@@ -54,9 +82,13 @@ inline constexpr std::array kWeightFormats{
     FormatRow{WeightFormat::kF16, "F16", DType::kF16, false, 16, {}, {}, decode_float<F16>},
     FormatRow{WeightFormat::kF32, "F32", DType::kF32, false, 32, {}, {}, decode_float<float>},
     FormatRow{WeightFormat::kBlockFp8, "FP8", DType::kFp8, false, 8, {kFp8Block, kFp8Block},
-              DType::kF32, decode_float<Fp8>},
-    FormatRow{WeightFormat::kInt8, "INT8", {}, true, 8, {1, 64}, DType::kBF16, decode_int8},
-    FormatRow{WeightFormat::kInt4, "INT4", {}, true, 4, {1, 32}, DType::kBF16, decode_int4},
+              ScaleType::kF32, decode_float<Fp8>},
+    FormatRow{WeightFormat::kInt8, "INT8", {}, true, 8, {1, 64}, ScaleType::kBF16, decode_int8},
+    FormatRow{WeightFormat::kInt4, "INT4", {}, true, 4, {1, 32}, ScaleType::kBF16, decode_int4},
+    FormatRow{WeightFormat::kMxfp4, "MXFP4", {}, false, 4, {1, 32}, ScaleType::kE8M0, decode_fp4},
+    FormatRow{WeightFormat::kNvfp4, "NVFP4", {}, false, 4, {1, 16}, ScaleType::kFp8, decode_fp4},
+    FormatRow{WeightFormat::kRowFp8, "channel-FP8", DType::kFp8, false, 8, {1, kWholeRow},
+              ScaleType::kF32, decode_float<Fp8>},
 };
 // clang-format on
 
@@ -68,13 +100,34 @@ constexpr std::string_view format_name(WeightFormat format) { return format_row(
 constexpr int64_t bits_of(WeightFormat format) { return format_row(format).bits; }
 constexpr int64_t group_columns(WeightFormat format) { return format_row(format).group.columns; }
 constexpr bool is_integer(WeightFormat format) { return format_row(format).is_integer; }
-constexpr bool has_scales(WeightFormat format) { return format_row(format).scale_type.has_value(); }
+constexpr ScaleType scale_type(WeightFormat format) { return format_row(format).scale_type; }
+constexpr bool has_scales(WeightFormat format) { return scale_type(format) != ScaleType::kNone; }
+constexpr bool has_factor(WeightFormat format) { return scale_type(format) == ScaleType::kFp8; }
+constexpr bool has_row_scales(WeightFormat format) { return group_columns(format) == kWholeRow; }
 constexpr bool has_codes_of(WeightFormat format, DType type) {
   return format_row(format).code_type == type;
 }
 constexpr bool has_fp8_codes(WeightFormat format) { return has_codes_of(format, DType::kFp8); }
+constexpr bool has_fp4_codes(WeightFormat format) {
+  return bits_of(format) == 4 && !is_integer(format);
+}
+// Short runs of a row share a scale: the integer and the FP4 formats.
+constexpr bool has_short_groups(WeightFormat format) {
+  return is_integer(format) || has_fp4_codes(format);
+}
 
-// Nothing rounds to it, so it is held as the checkpoint has it.
+constexpr int64_t bytes_per_scale(WeightFormat format) {
+  constexpr int64_t kBytes[] = {0, 4, 2, 1, 1};
+  return kBytes[static_cast<size_t>(scale_type(format))];
+}
+
+// The byte that holds a scale of kFp8 or kE8M0.
+constexpr uint8_t scale_byte(WeightFormat format, float scale) {
+  return has_factor(format) ? static_cast<uint8_t>(to_fp8(scale))
+                            : static_cast<uint8_t>(std::bit_cast<uint32_t>(scale) >> 23);
+}
+
+// No back end rounds to it, so it is held as its source has it.
 constexpr bool keeps_stored_codes(WeightFormat format) {
   return has_scales(format) && !is_integer(format);
 }
@@ -89,6 +142,15 @@ constexpr WeightFormat format_with_codes(DType type) {
   size_t row = 0;
   while (kWeightFormats[row].code_type != type) ++row;
   return kWeightFormats[row].format;
+}
+
+// Calls `call<format>()`, in which the format's row is a constant.
+template <size_t Row = 0>
+auto with_constant(WeightFormat format, const auto& call) {
+  if constexpr (Row + 1 < kWeightFormats.size()) {
+    if (static_cast<size_t>(format) != Row) return with_constant<Row + 1>(format, call);
+  }
+  return call.template operator()<static_cast<WeightFormat>(Row)>();
 }
 
 // The most columns in a group of any format that values are rounded to.

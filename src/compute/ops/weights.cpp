@@ -10,15 +10,6 @@
 namespace shoal {
 namespace {
 
-// Calls `call<format>()`, in which the format's row is a constant.
-template <size_t Row = 0>
-auto with_constant(WeightFormat format, const auto& call) {
-  if constexpr (Row + 1 < kWeightFormats.size()) {
-    if (static_cast<size_t>(format) != Row) return with_constant<Row + 1>(format, call);
-  }
-  return call.template operator()<static_cast<WeightFormat>(Row)>();
-}
-
 // Writes values before scaling.
 void decode_codes(const MatrixSource& source, int64_t row, int64_t first, int64_t count,
                   float* out) {
@@ -33,8 +24,7 @@ void decode_codes(const MatrixSource& source, int64_t row, int64_t first, int64_
 // The value of largest magnitude takes the lowest code, which has no positive twin.
 template <WeightFormat Format>
 float round_group(const std::array<float, kLargestGroup>& values, int8_t* codes) {
-  static_assert(format_row(Format).scale_type == DType::kBF16 &&
-                group_columns(Format) <= kLargestGroup);
+  static_assert(scale_type(Format) == ScaleType::kBF16 && group_columns(Format) <= kLargestGroup);
   constexpr int kLowest = -(1 << (bits_of(Format) - 1));
   uint32_t largest = 0;  // With the sign bit last, NaN is the largest of all.
   for (int64_t i = 0; i < group_columns(Format); ++i) {

@@ -11,23 +11,33 @@
 namespace shoal {
 
 // Rows of a matrix in host memory, as a checkpoint holds them: [out, in].
+//
+// Code (r, c) is number r * row_stride + c from `data`. Every row starts on a byte, and no more
+// than that is aligned. Its scale is scales[r / group.rows * scale_stride + c / group.columns],
+// widened to FP32 whatever the format's ScaleType. Rows of codes or of scales may overlap or have
+// gaps. Only an integer format's group may differ from the table's: read_group() allows for that.
 struct MatrixSource {
   const std::byte* data = nullptr;  // The codes.
   WeightFormat format = WeightFormat::kBF16;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t row_stride = 0;         // In codes.
-  const float* scales = nullptr;  // One for each group, if the format has any. Readers widen them.
+  const float* scales = nullptr;  // One for each group, if the format has any.
   int64_t scale_stride = 0;
   GroupShape group = format_row(format).group;
+  // 1 unless has_factor(). Each source has its own: gate's and up's may differ, as do experts'.
+  float factor = 1;
 
   // A part that starts where a group does.
   MatrixSource part(int64_t first_row, int64_t part_rows, int64_t first_column,
                     int64_t part_columns) const;
 
-  float scale_at(int64_t row, int64_t column) const {
+  // Without the factor.
+  float group_scale(int64_t row, int64_t column) const {
     return scales == nullptr ? 1 : scales[row / group.rows * scale_stride + column / group.columns];
   }
+  // What a decoded code is multiplied by.
+  float scale_at(int64_t row, int64_t column) const { return group_scale(row, column) * factor; }
   // Writes true values.
   void read(int64_t row, int64_t first, int64_t count, float* out) const;
   void read_row(int64_t row, float* out) const { read(row, 0, columns, out); }

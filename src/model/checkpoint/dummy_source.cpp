@@ -1,6 +1,7 @@
 #include <cmath>
 #include <map>
 #include <numbers>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "model/checkpoint/tensor_source.h"
@@ -12,11 +13,18 @@ namespace {
 // make. Its rows are uncorrelated all the same.
 constexpr int64_t kRowShift = 32;
 constexpr int64_t kStarts = 1 << 20;
-constexpr float kFp8Deviation = 64;
+constexpr float kCodeDeviation = 64;  // Of FP8 codes.
 
 // Mean 0, deviation 1.
 float random_value(uint64_t index) {
   return (static_cast<float>(mix_bits(index) >> 40) * 0x1p-23F - 1) * std::numbers::sqrt3_v<float>;
+}
+
+// Two codes. Those of INT4 go from -7 to 7, so that their mean is 0.
+std::byte random_nibbles(uint64_t index, WeightFormat format) {
+  const uint64_t bits = mix_bits(index);
+  if (!is_integer(format)) return static_cast<std::byte>(bits);
+  return static_cast<std::byte>((1 + bits % 15) | (1 + (bits >> 32) % 15) << 4);
 }
 
 // Embeddings outweigh what the layers add, so each token keeps its own hidden state and picks its
@@ -44,29 +52,34 @@ class DummySource final : public TensorSource {
     const auto start = static_cast<int64_t>(std::hash<std::string>{}(name.name) % kStarts);
     const int64_t end = start + name.rows * kRowShift + name.columns;
     const float deviation = deviation_of(name);
-    const bool fp8 = has_fp8_codes(format);
-    MatrixSource source{.format = fp8 ? format : WeightFormat::kBF16,
+    const bool coded = keeps_stored_codes(format) || bits_of(format) == 4;
+    MatrixSource source{.format = coded ? format : WeightFormat::kBF16,
                         .rows = name.rows,
                         .columns = name.columns,
                         .row_stride = kRowShift};
-    if (!fp8) {
+    if (!coded) {
       std::vector<BF16>& run = bf16_runs_[deviation];
       while (std::ssize(run) < end) run.push_back(to_bf16(deviation * random_value(run.size())));
       source.data = reinterpret_cast<const std::byte*>(run.data() + start);
       return source;
     }
-    while (std::ssize(fp8_run_) < end) {
-      fp8_run_.push_back(to_fp8(kFp8Deviation * random_value(fp8_run_.size())));
+    const bool fp8 = has_fp8_codes(format);
+    std::vector<std::byte>& run = code_runs_[format];
+    while (std::ssize(run) < end) {
+      run.push_back(fp8 ? static_cast<std::byte>(to_fp8(kCodeDeviation * random_value(run.size())))
+                        : random_nibbles(run.size(), format));
     }
-    source.scale_stride = ceil_div(name.columns, kFp8Block);
-    scales_.assign(ceil_div(name.rows, kFp8Block) * source.scale_stride, deviation / kFp8Deviation);
-    source.data = reinterpret_cast<const std::byte*>(fp8_run_.data() + start);
+    source.data = run.data() + start;
+    // All rows share one row of scales. 4-bit codes have a deviation of 3 or 4.
+    float scale = deviation / (fp8 ? kCodeDeviation : 4);
+    if (has_factor(format)) source.factor = std::exchange(scale, 1);
+    scales_.assign(ceil_div(name.columns, source.group.columns), scale);
     source.scales = scales_.data();
     return source;
   }
 
   std::map<float, std::vector<BF16>> bf16_runs_;
-  std::vector<Fp8> fp8_run_;
+  std::map<WeightFormat, std::vector<std::byte>> code_runs_;
   std::vector<float> scales_;
 };
 

@@ -14,7 +14,6 @@ using conformance::HostMatrix;
 using conformance::Random;
 using conformance::Result;
 using conformance::Rig;
-using conformance::source_type;
 using conformance::Strides;
 
 constexpr int64_t kSeededRows = 3;
@@ -29,9 +28,9 @@ class SparseFfns {
   SparseFfns(Random& random, const FfnShape& shape)
       : shape_(shape),
         first_(last_block_of(shape.width)),
-        gate_(HostMatrix::overlapping(random, shape.width, shape.hidden, type())),
-        up_(HostMatrix::zero_before(first_, random, shape.width, shape.hidden, type())),
-        down_(HostMatrix::overlapping(random, shape.hidden, shape.width, type())) {}
+        gate_(HostMatrix::overlapping(random, shape.width, shape.hidden, shape.format)),
+        up_(HostMatrix::zero_before(first_, random, shape.width, shape.hidden, shape.format)),
+        down_(HostMatrix::overlapping(random, shape.hidden, shape.width, shape.format)) {}
 
   MatrixSource operator()(int64_t index, FfnPart part) const {
     if (part == FfnPart::kUp) return up_.source();
@@ -55,8 +54,6 @@ class SparseFfns {
   }
 
  private:
-  DType type() const { return source_type(shape_.format); }
-
   FfnShape shape_;
   int64_t first_;
   HostMatrix gate_;
@@ -137,8 +134,7 @@ void GemmChecks::linear(MatrixShape shape, int64_t most_rows, bool fp32_output) 
   std::vector<HostMatrix> parts;
   for (int64_t& rows : shape.part_rows) {
     rows = cut(rows);
-    parts.push_back(
-        HostMatrix::overlapping(random_, rows, shape.columns, source_type(shape.format)));
+    parts.push_back(HostMatrix::overlapping(random_, rows, shape.columns, shape.format));
   }
   const auto weight = device_.pack(shape, [&](int64_t part) { return parts[part].source(); });
   const std::vector<float> values = seeded_rows(shape.columns);
@@ -247,8 +243,8 @@ void GemmChecks::mla_projections(const MlaWorkload& mla) {
   const std::string sizes = fmt::format("({} heads, {})", shape.heads, format_name(shape.format));
   if (device_.is_host()) shape.heads = std::min<int64_t>(shape.heads, 2);
   const int64_t head_rows = shape.nope + shape.value;
-  const HostMatrix matrix = HostMatrix::overlapping(random_, shape.heads * head_rows, shape.latent,
-                                                    source_type(shape.format));
+  const HostMatrix matrix =
+      HostMatrix::overlapping(random_, shape.heads * head_rows, shape.latent, shape.format);
   const auto weights = device_.pack(shape, matrix.source());
 
   // `reference` takes the last heads, from one whose rows start a block of scales.

@@ -27,8 +27,8 @@ double gemm_seconds(std::unique_ptr<Device> device, int64_t rows, const MatrixSh
   workload.matrices = {shape};
   device->reserve(workload);
   conformance::Random random(1);
-  const auto matrix = conformance::HostMatrix::overlapping(random, shape.rows(), shape.columns,
-                                                           conformance::source_type(shape.format));
+  const auto matrix =
+      conformance::HostMatrix::overlapping(random, shape.rows(), shape.columns, shape.format);
   const auto weight = device->pack(shape, [&](int64_t) { return matrix.source(); });
   DeviceArrays arrays(*device);
   const Linear op{arrays.repeated(rows, shape.columns, random.normals(7 * shape.columns)),

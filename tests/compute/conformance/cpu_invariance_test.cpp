@@ -9,8 +9,9 @@
 namespace shoal::conformance {
 namespace {
 
-constexpr WeightFormat kFormats[] = {WeightFormat::kBF16, WeightFormat::kBlockFp8,
-                                     WeightFormat::kInt8, WeightFormat::kInt4};
+constexpr WeightFormat kFormats[] = {
+    WeightFormat::kBF16,  WeightFormat::kBlockFp8, WeightFormat::kInt8,  WeightFormat::kInt4,
+    WeightFormat::kMxfp4, WeightFormat::kNvfp4,    WeightFormat::kRowFp8};
 
 // Runs an op on rows [first, first + count).
 using RunRows = std::function<void(int64_t first, int64_t count)>;

@@ -28,7 +28,8 @@ TEST(WeightFormats, TheReferenceMultipliesByEveryRowOfTheTable) {
     for (std::byte& code : codes)
       code = static_cast<std::byte>(random.below(256) & 0xB7);  // Finite.
     const int64_t groups = ceil_div(kColumns, row.group.columns);
-    std::vector<float> scales(row.scale_type ? ceil_div(kRows, row.group.rows) * groups : 0);
+    std::vector<float> scales(has_scales(row.format) ? ceil_div(kRows, row.group.rows) * groups
+                                                     : 0);
     for (float& scale : scales) scale = static_cast<float>(1 + random.below(100)) / 8;
     const MatrixSource source{codes.data(), row.format,    kRows, kColumns,
                               kStride,      scales.data(), groups};
@@ -51,6 +52,55 @@ TEST(WeightFormats, TheReferenceMultipliesByEveryRowOfTheTable) {
       }
     }
     EXPECT_EQ(rig.read("out", op.out).values, expected);
+  }
+}
+
+// The values are those of the OCP's microscaling specification. Inputs of 127 are their own codes.
+TEST_P(Contract, EveryFp4CodeAndScaleKeepsItsValue) {
+  constexpr int64_t kSize = 256;
+  const auto value_of = [](int64_t code) {
+    constexpr float kMagnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    return code < 8 ? kMagnitudes[code] : -kMagnitudes[code - 8];
+  };
+  for (const WeightFormat format : {WeightFormat::kMxfp4, WeightFormat::kNvfp4}) {
+    SCOPED_TRACE(format_name(format));
+    const MatrixShape shape{{kSize}, kSize, format};
+    std::optional<Rig> rig = open(workload_with(3, shape));
+    if (!rig) continue;
+    std::vector<std::byte> bytes(kSize * kSize / 2);
+    for (int64_t i = 0; i < std::ssize(bytes); ++i)
+      bytes[i] = static_cast<std::byte>(i / (kSize / 2));
+    const int64_t groups = kSize / group_columns(format);
+    std::vector<float> scales(kSize * groups);
+    for (int64_t i = 0; i < std::ssize(scales); ++i) {
+      const auto number = static_cast<int>(i / groups % 127);
+      scales[i] =
+          has_factor(format) ? to_float(static_cast<Fp8>(number)) : std::ldexp(1.0F, number - 63);
+    }
+    MatrixSource source{bytes.data(), format, kSize, kSize, kSize, scales.data(), groups};
+    if (has_factor(format)) source.factor = 0.25F;
+    const auto weight = rig->device().pack(shape, [&](int64_t /*part*/) { return source; });
+
+    // The first column, the second, and all of them, which gives the largest sums.
+    std::vector<float> inputs(3 * kSize);
+    inputs[0] = inputs[kSize + 1] = 127;
+    std::fill_n(&inputs[2 * kSize], kSize, 127);
+    const Linear op{.in = rig->activations<2>({3, kSize}, inputs),
+                    .weight = weight.get(),
+                    .out = rig->activations<2>({3, kSize})};
+    rig->run(op);
+    const Result out = rig->read("out", op.out);
+    for (int64_t row = 0; row < kSize; ++row) {
+      const float scale = 127 * scales[row * groups] * source.factor;
+      const float low = value_of(row % 16) * scale;
+      const float high = value_of(row / 16) * scale;
+      const float expected[] = {low, high, (low + high) * 128};
+      for (int64_t t = 0; t < 3; ++t) {
+        EXPECT_EQ(out.values[t * kSize + row],
+                  out.type == DType::kBF16 ? to_float(to_bf16(expected[t])) : expected[t])
+            << row;
+      }
+    }
   }
 }
 
@@ -135,7 +185,7 @@ TEST_P(Contract, ANanWeightReachesTheOutput) {
       std::optional<Rig> rig = open(workload_with(1, shape));
       if (!rig) continue;
       Random random(8);
-      HostMatrix matrix(random, 256, 256, source_type(format));
+      HostMatrix matrix(random, 256, 256, format);
       matrix.set(200, 131, nan);
       const Linear op{.in = rig->activations<2>({1, 256}, random.normals(256)),
                       .weight = rig->pack(shape, {&matrix, 1}),

@@ -107,7 +107,7 @@ inline void multiply_fp8(Operands in, const Panel& panel, float* out, int64_t ou
       store_sums([&](int i) { return &sums[pass.row(i)][pass.output(i)]; }, sizeof sums[0]);
     });
     decode_to(end + kBlockColumns);
-    const Floats scale = hn::Set(kFloats, panel.scales[first / kBlockColumns] * kFp8DecodedScale);
+    const Floats scale = hn::Set(kFloats, fp8_block_scale(panel, first));
     for (int64_t row = 0; row < in.rows; ++row) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kPanelRows; i += kLanes) {
@@ -117,6 +117,7 @@ inline void multiply_fp8(Operands in, const Panel& panel, float* out, int64_t ou
       }
     }
   }
+  apply_row_scales(panel, in.rows, out, out_stride);
 }
 
 // One pass with 8-bit weights. A group is scaled while the next one is multiplied.
@@ -130,7 +131,7 @@ HWY_INLINE void multiply_int8_pass(Operands in, const Panel& panel, Pass<Tall> p
   alignas(kLineBytes) int32_t sums[2][amx::kSums][amx::kRows][kLanes];
   alignas(kLineBytes) float totals[amx::kSums][amx::kRows][kLanes] = {};
   const auto inputs_of = [&](int64_t group) {
-    return static_cast<const CodedRow*>(in.data) + group / kGroups * in.rows;
+    return static_cast<const CodedRow<kFormat>*>(in.data) + group / kGroups * in.rows;
   };
   const auto scales_of = [&](int64_t group) {
     return reinterpret_cast<const hwy::bfloat16_t*>(static_cast<const char*>(panel.data) +
@@ -141,7 +142,7 @@ HWY_INLINE void multiply_int8_pass(Operands in, const Panel& panel, Pass<Tall> p
       fetch();
       const Floats scale =
           hn::PromoteTo(kFloats, hn::LoadU(kNarrow, scales_of(group) + pass.output(i)));
-      const CodedRow* rows = inputs_of(group) + pass.row(i);
+      const CodedRow<kFormat>* rows = inputs_of(group) + pass.row(i);
 #pragma GCC unroll 4
       for (int64_t row = 0; row < pass.height; ++row) {
         const Ints sum = hn::Load(kInts, sums[group % 2][i][row]) +
@@ -159,7 +160,7 @@ HWY_INLINE void multiply_int8_pass(Operands in, const Panel& panel, Pass<Tall> p
     const int8_t* codes = inputs_of(group)->codes + group % kGroups * amx::kRowBytes;
     amx::zero_sums();
     pass.template add<amx::IntegerGemm>(
-        {reinterpret_cast<const char*>(codes), sizeof(CodedRow), 0},
+        {reinterpret_cast<const char*>(codes), sizeof(CodedRow<kFormat>), 0},
         {reinterpret_cast<const char*>(scales_of(group) + kPanelRows), kStepBytes, kStepBytes / 2});
     if (group > 0) scale_group(group - 1);
     store_sums([&](int i) { return sums[group % 2][i]; }, amx::kRowBytes);
@@ -194,7 +195,7 @@ inline void store_operands(const float* in, int64_t count, Operands out, int64_t
                            int64_t column) {
   HWY_NAMESPACE::store_operands<BF16>(in, count, out, row, column);
   const int64_t end = column + count;
-  if (is_integer(out.weights) || end % kStepColumns == 0) return;
+  if (has_short_groups(out.weights) || end % kStepColumns == 0) return;
   std::fill_n(operand_at<BF16>(out, row, end), round_up(end, kStepColumns) - end, BF16{});
 }
 

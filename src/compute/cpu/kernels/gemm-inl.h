@@ -230,6 +230,21 @@ void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lo
                  ahead, out, out_stride);
 }
 
+HWY_INLINE float fp8_block_scale(const Panel& panel, int64_t column) {
+  return (has_row_scales(panel.format) ? 1 : panel.scales[column / kBlockColumns]) *
+         kFp8DecodedScale;
+}
+
+// If the panel's scales are for rows, they apply to the finished sums.
+inline void apply_row_scales(const Panel& panel, int64_t rows, float* out, int64_t out_stride) {
+  if (!has_row_scales(panel.format)) return;
+  for (; rows > 0; --rows, out += out_stride) {
+    for (int64_t i = 0; i < kPanelRows; i += kLanes)
+      hn::StoreU(hn::LoadU(kFloats, out + i) * hn::LoadU(kFloats, panel.scales + i), kFloats,
+                 out + i);
+  }
+}
+
 template <class Operand, class Weight>
 void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_stride) {
   constexpr int64_t kBytes = sizeof(Weight);
@@ -240,9 +255,7 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
     const int64_t end = std::min(column + kBlockColumns, panel.columns);
     Block<Weight> block{weights + column * kStripRows, stride, ceil_div(end - column, 2), 1,
                         column == 0};
-    if constexpr (std::is_same_v<Weight, Fp8>) {
-      block.scale = panel.scales[column / kBlockColumns] * kFp8DecodedScale;
-    }
+    if constexpr (std::is_same_v<Weight, Fp8>) block.scale = fp8_block_scale(panel, column);
     // After the last block comes the next panel, which the same thread is likely to take.
     const Weight* next = weights + (end < panel.columns ? end * kStripRows : kStrips * stride);
     if (is_one_pass) next = block.weights + kFetchAheadBytes / kBytes;
@@ -254,15 +267,16 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
     multiply_block(static_cast<const Operand*>(in.data) + column * in.rows, in.rows, block, ahead,
                    out, out_stride);
   }
+  apply_row_scales(panel, in.rows, out, out_stride);
 }
 
 template <class Operand>
 void multiply(Operands in, const Panel& panel, float* out, int64_t out_stride) {
   if (has_fp8_codes(panel.format)) return multiply_panel<Operand, Fp8>(in, panel, out, out_stride);
-  if (!is_integer(panel.format)) return multiply_panel<Operand, BF16>(in, panel, out, out_stride);
-  if (bits_of(panel.format) == 4)
-    return multiply_codes<WeightFormat::kInt4>(in, panel, out, out_stride);
-  multiply_codes<WeightFormat::kInt8>(in, panel, out, out_stride);
+  if (!has_scales(panel.format)) return multiply_panel<Operand, BF16>(in, panel, out, out_stride);
+  with_constant(panel.format, [&]<WeightFormat Format>() HWY_ATTR {
+    if constexpr (has_short_groups(Format)) multiply_codes<Format>(in, panel, out, out_stride);
+  });
 }
 
 template <class Operand>
@@ -274,10 +288,10 @@ HWY_INLINE Operand* operand_at(Operands in, int64_t row, int64_t column) {
 
 template <class Operand>
 void store_operands(const float* in, int64_t count, Operands out, int64_t row, int64_t column) {
-  if (is_integer(out.weights)) {
-    if (bits_of(out.weights) == 4)
-      return store_codes<WeightFormat::kInt4>(in, count, out, row, column);
-    return store_codes<WeightFormat::kInt8>(in, count, out, row, column);
+  if (has_short_groups(out.weights)) {
+    return with_constant(out.weights, [&]<WeightFormat Format>() HWY_ATTR {
+      if constexpr (has_short_groups(Format)) store_codes<Format>(in, count, out, row, column);
+    });
   }
   while (count > 0) {
     const int64_t run = std::min(count, kBlockColumns - column % kBlockColumns);

@@ -1,5 +1,6 @@
 // The GEMM with integer weights. A lane holds one output, and adds four columns in a step. A
-// group's sum is exact, so neither the tile nor the instruction set can change it.
+// group's sum is exact, so neither the tile nor the instruction set can change it. FP4 weights
+// take the same path, since twice an FP4 code is an integer.
 
 #if defined(SHOAL_CPU_INTEGER_GEMM_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHOAL_CPU_INTEGER_GEMM_INL_H
@@ -9,6 +10,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -27,16 +29,39 @@ inline constexpr bool kHasVnni = HWY_TARGET <= HWY_AVX3_DL;
 inline constexpr int kCodedTileRows = 6;
 
 // One input row's share of a block.
+template <WeightFormat Format>
 struct CodedRow {
+  static constexpr int64_t kSlots = std::max<int64_t>(4, kBlockColumns / group_columns(Format));
+
   int8_t codes[kBlockColumns];
-  float scales[4];
-  int32_t corrections[4];  // Each cancels what making the weights unsigned adds to a group's sum.
+  float scales[kSlots];
+  // Each cancels what making the weights unsigned adds to a group's sum, and so starts that sum.
+  int32_t corrections[kSlots];
 };
-static_assert(sizeof(CodedRow) <= kBlockColumns * sizeof(float));
+static_assert(sizeof(CodedRow<WeightFormat::kNvfp4>) <= kBlockColumns * sizeof(float));
+
+// What is added to a weight to make it unsigned.
+constexpr uint32_t unsigned_offset(WeightFormat format) {
+  return has_fp4_codes(format) ? 12 : 1U << (bits_of(format) - 1);
+}
+
+// Without VNNI, 4-bit products are summed in 16 bits, in which a group's true sum fits.
+constexpr bool sums_in_shorts(WeightFormat format) { return !kHasVnni && bits_of(format) == 4; }
+
+// From sums of a group's input codes, by column.
+template <WeightFormat Format>
+HWY_INLINE int32_t correction_of(Ints totals) {
+  auto terms = hn::BitCast(kWords, totals);
+  // A quad's last two columns are summed in the high half of a lane.
+  if (sums_in_shorts(Format)) terms = hn::Shl(terms, hn::Dup128VecFromValues(kWords, 0, 0, 16, 16));
+  const uint32_t sum = (0U - hn::ReduceSum(kWords, terms)) * unsigned_offset(Format);
+  const uint32_t borrowed = sums_in_shorts(Format) ? (sum & 0x8000) << 1 : 0;
+  return static_cast<int32_t>(sum + borrowed);
+}
 
 // A value that is not finite makes its group's scale so.
 template <WeightFormat Format>
-HWY_INLINE void code_group(const float* in, int64_t count, CodedRow& out, int64_t group) {
+HWY_INLINE void code_group(const float* in, int64_t count, CodedRow<Format>& out, int64_t group) {
   constexpr int64_t kVectors = group_columns(Format) / kLanes;
   constexpr hn::Rebind<int8_t, FloatTag> kCodes;
   Floats values[kVectors];
@@ -59,15 +84,15 @@ HWY_INLINE void code_group(const float* in, int64_t count, CodedRow& out, int64_
                out.codes + group * group_columns(Format) + i * kLanes);
   }
   out.scales[group] = largest / 127;
-  out.corrections[group] = static_cast<int32_t>(
-      (0U - hn::ReduceSum(kWords, hn::BitCast(kWords, total))) << (bits_of(Format) - 1));
+  out.corrections[group] = correction_of<Format>(total);
 }
 
 template <WeightFormat Format>
 void store_codes(const float* in, int64_t count, Operands out, int64_t row, int64_t column) {
   constexpr int64_t kGroup = group_columns(Format);
   for (int64_t first = 0; first < count; first += kGroup, column += kGroup) {
-    CodedRow& block = static_cast<CodedRow*>(out.data)[column / kBlockColumns * out.rows + row];
+    CodedRow<Format>& block =
+        static_cast<CodedRow<Format>*>(out.data)[column / kBlockColumns * out.rows + row];
     code_group<Format>(in + first, count - first, block, column % kBlockColumns / kGroup);
   }
 }
@@ -92,14 +117,14 @@ HWY_INLINE Ints add_in_place(Ints sum, Ints terms) {
   return sum;
 }
 
-// Without VNNI, 4-bit products are summed in 16 bits, which a group cannot overflow. 8-bit ones
-// would saturate, so their weights get their signs back and hand them to the inputs.
+// Without VNNI, 8-bit products would saturate, so their weights get their signs back and hand them
+// to the inputs.
 template <WeightFormat Format>
 struct GroupSum {
-  static constexpr bool kInShorts = !kHasVnni && bits_of(Format) == 4;
+  static constexpr bool kInShorts = sums_in_shorts(Format);
 
   static HWY_INLINE Ints start(int32_t correction) {
-    return kHasVnni ? hn::Set(kInts, correction) : hn::Zero(kInts);
+    return kHasVnni || kInShorts ? hn::Set(kInts, correction) : hn::Zero(kInts);
   }
 
   static HWY_INLINE Ints add(Ints sum, Bytes weights, Ints quad) {
@@ -118,8 +143,8 @@ struct GroupSum {
     }
   }
 
-  static HWY_INLINE Ints finish(Ints sum, int32_t correction) {
-    return kInShorts ? widen(hn::BitCast(kShorts, sum)) + hn::Set(kInts, correction) : sum;
+  static HWY_INLINE Ints finish(Ints sum) {
+    return kInShorts ? widen(hn::BitCast(kShorts, sum)) : sum;
   }
 
   static HWY_INLINE Ints widen(hn::Vec<decltype(kShorts)> pairs) {
@@ -132,15 +157,59 @@ constexpr int64_t row_of_vector(int64_t first, int vector) {
   return first + vector / 2 * kLanes + vector % 2 * (kPanelRows / 2);
 }
 
+// Twice each FP4 value, made unsigned.
+alignas(16) inline constexpr auto kUnsignedFp4 = [] {
+  std::array<uint8_t, 16> table{};
+  for (size_t code = 0; code < table.size(); ++code)
+    table[code] =
+        static_cast<uint8_t>(2 * kFp4Values[code] + unsigned_offset(WeightFormat::kMxfp4));
+  return table;
+}();
+
+// The unsigned weight in the low half of each byte.
+template <WeightFormat Format>
+HWY_INLINE Bytes low_weights(Bytes codes) {
+  if constexpr (!has_fp4_codes(Format)) return codes & hn::Set(kBytes, 15);
+  const Bytes table = hn::LoadDup128(kBytes, kUnsignedFp4.data());
+#if HWY_TARGET <= HWY_AVX3_DL
+  return hn::TableLookupLanes(table, {codes.raw});  // The table repeats, so no mask is needed.
+#else
+  return hn::TableLookupBytes(table, codes & hn::Set(kBytes, 15));
+#endif
+}
+
+// A vector of a group's scales, from `row`. E4M3 ones come out smaller by kFp8DecodedScale, and
+// E8M0's least, 2^-127, as 0.
+template <WeightFormat Format>
+HWY_INLINE Floats load_scales(const uint8_t* scales, int64_t row) {
+  if constexpr (scale_type(Format) == ScaleType::kBF16) {
+    return hn::PromoteTo(
+        kFloats, hn::LoadU(kNarrow, reinterpret_cast<const hwy::bfloat16_t*>(scales) + row));
+  }
+  const auto bytes = hn::LoadU(hn::Rebind<uint8_t, FloatTag>(), scales + row);
+  if constexpr (scale_type(Format) == ScaleType::kE8M0) {
+    return hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::PromoteTo(kWords, bytes)));
+  }
+  const auto halves = hn::ShiftLeft<7>(hn::PromoteTo(hn::Rebind<uint16_t, FloatTag>(), bytes));
+  return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), halves));
+}
+
+// What a finished sum is multiplied by.
+template <WeightFormat Format>
+HWY_INLINE float last_factor(const Panel& panel) {
+  if (has_factor(Format)) return panel.scales[0] * (kFp8DecodedScale / 2);
+  return has_fp4_codes(Format) ? 0.5F : 1;
+}
+
 template <WeightFormat Format, int Vectors>
 HWY_INLINE void load_codes(const uint8_t* step, int64_t first, Bytes (&out)[Vectors]) {
 #pragma GCC unroll 4
   for (int i = 0; i < Vectors; i += 2) {
     const Bytes low = hn::LoadU(kBytes, step + row_of_vector(first, i) * kQuadColumns);
     if constexpr (bits_of(Format) == 4) {
-      out[i] = low & hn::Set(kBytes, 15);
+      out[i] = low_weights<Format>(low);
       out[i + 1] =
-          hn::BitCast(kBytes, hn::ShiftRight<4>(hn::BitCast(kShorts, low))) & hn::Set(kBytes, 15);
+          low_weights<Format>(hn::BitCast(kBytes, hn::ShiftRight<4>(hn::BitCast(kShorts, low))));
     } else {
       out[i] = low;
       out[i + 1] = hn::LoadU(kBytes, step + row_of_vector(first, i + 1) * kQuadColumns);
@@ -173,8 +242,9 @@ constexpr int64_t step_lines(WeightFormat format, int64_t rows) {
 
 // One pass along a panel: out = in * transpose(some of its rows). `in` has `in_stride` rows.
 template <WeightFormat Format, int Rows>
-HWY_NOINLINE void multiply_coded_tile(const CodedRow* in, int64_t in_stride, const Panel& panel,
-                                      int64_t first, Fetch fetch, float* out, int64_t out_stride) {
+HWY_NOINLINE void multiply_coded_tile(const CodedRow<Format>* in, int64_t in_stride,
+                                      const Panel& panel, int64_t first, Fetch fetch, float* out,
+                                      int64_t out_stride) {
   using Sum = GroupSum<Format>;
   constexpr int kVectors = coded_vectors(Rows);
   constexpr int64_t kGroup = group_columns(Format);
@@ -192,8 +262,8 @@ HWY_NOINLINE void multiply_coded_tile(const CodedRow* in, int64_t in_stride, con
       sums[i / kVectors][i % kVectors] = Sum::start(in[i / kVectors].corrections[group]);
     }
 
-    const auto* scales = reinterpret_cast<const hwy::bfloat16_t*>(data);
-    data += kPanelRows * sizeof(BF16);
+    const uint8_t* scales = data;
+    data += kPanelRows * bytes_per_scale(Format);
 #pragma GCC unroll 2
     for (int64_t column = 0; column < kGroup; column += kQuadColumns, data += step_bytes(Format)) {
 #pragma GCC unroll 8
@@ -215,12 +285,10 @@ HWY_NOINLINE void multiply_coded_tile(const CodedRow* in, int64_t in_stride, con
 
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
-      const Floats scale =
-          hn::PromoteTo(kFloats, hn::LoadU(kNarrow, scales + row_of_vector(first, i)));
+      const Floats scale = load_scales<Format>(scales, row_of_vector(first, i));
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        const Floats sum =
-            hn::ConvertTo(kFloats, Sum::finish(sums[row][i], in[row].corrections[group]));
+        const Floats sum = hn::ConvertTo(kFloats, Sum::finish(sums[row][i]));
         totals[row][i] =
             hn::MulAdd(sum, scale * hn::Set(kFloats, in[row].scales[group]), totals[row][i]);
       }
@@ -229,9 +297,10 @@ HWY_NOINLINE void multiply_coded_tile(const CodedRow* in, int64_t in_stride, con
     if (group == 0) in += in_stride;
   }
 
+  const Floats factor = hn::Set(kFloats, last_factor<Format>(panel));
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * kVectors; ++i) {
-    hn::StoreU(totals[i / kVectors][i % kVectors], kFloats,
+    hn::StoreU(totals[i / kVectors][i % kVectors] * factor, kFloats,
                out + i / kVectors * out_stride + row_of_vector(first, i % kVectors));
   }
 }
@@ -250,8 +319,9 @@ void multiply_codes(Operands in, const Panel& panel, float* out, int64_t out_str
   if (passes == 1) fetch = {data + kLoneStreamAheadBytes, kLineBytes, kStepBytes};
   tiles.for_each([&](auto height, int64_t row) HWY_ATTR {
     for (int64_t first = 0; first < kPanelRows / 2; first += coded_vectors(height) / 2 * kLanes) {
-      multiply_coded_tile<Format, height>(static_cast<const CodedRow*>(in.data) + row, in.rows,
-                                          panel, first, fetch, out + row * out_stride, out_stride);
+      multiply_coded_tile<Format, height>(static_cast<const CodedRow<Format>*>(in.data) + row,
+                                          in.rows, panel, first, fetch, out + row * out_stride,
+                                          out_stride);
       fetch.next += bytes / passes;
     }
   });

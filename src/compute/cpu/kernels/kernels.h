@@ -13,16 +13,16 @@
 namespace shoal::cpu {
 
 // A GEMM's input rows, [blocks, rows, kBlockColumns], so that a pass over them is sequential.
-// They are FP32, or BF16 where the instruction set multiplies BF16 pairs. For integer weights
-// they are rounded to 8 bits, with a scale for each of the weights' groups.
+// They are FP32, or BF16 where the instruction set multiplies BF16 pairs. For integer or FP4
+// weights they are rounded to 8 bits, with a scale for each of the weights' groups.
 struct Operands {
   void* data = nullptr;
   int64_t rows = 0;
   WeightFormat weights = WeightFormat::kBF16;  // That they will meet.
 };
 
-// A group's codes are [columns / 4, kPanelRows, 4], each made unsigned by adding half its range.
-// With 4 bits, row r + 32 has the high halves of row r's bytes.
+// A group's codes are [columns / 4, kPanelRows, 4], and integers are made unsigned by adding half
+// their range. With 4 bits, row r + 32 has the high halves of row r's bytes.
 inline constexpr int64_t kQuadColumns = 4;
 constexpr int64_t step_bytes(WeightFormat format) {
   return kPanelRows * kQuadColumns * bits_of(format) / 8;
@@ -51,7 +51,7 @@ struct PanelLayout {
 struct Panel {
   const void* data = nullptr;
   int64_t columns = 0;
-  const float* scales = nullptr;     // One for each block, if the data are FP8.
+  const float* scales = nullptr;     // See panel_scale_count().
   int64_t stored_columns = columns;  // A GEMM may use only the first of them.
   WeightFormat format = WeightFormat::kBF16;
   // What the caller reads soon. A GEMM of one BF16 block may fetch it, not the next panel.
