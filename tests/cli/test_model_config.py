@@ -85,3 +85,32 @@ def test_flags_that_would_read_other_files_are_refused(tmp_path: Path) -> None:
     for flag in ["--tokenizer-mode", "--model-config-parser"]:
         assert run(*command, flag, "auto").returncode == 0
         assert f"{flag} mistral is refused" in run(*command, flag, "mistral").stderr
+
+
+def plan_wrapped(folder: Path, wrapper: Json, overrides: Json) -> tuple[int, str]:
+    wrapper = {"model_type": "kimi_k25", "text_config": TINY_CONFIG} | wrapper
+    return plan(folder, dict.fromkeys(TINY_CONFIG) | wrapper, overrides)
+
+
+def test_a_wrapped_text_model_is_read_and_overridden_key_by_key(tmp_path: Path) -> None:
+    cut, tied = {"num_hidden_layers": 1}, {"tie_word_embeddings": True}
+    assert plan_wrapped(tmp_path, {"hidden_size": 8}, {}) == plan(tmp_path, {}, {})
+    assert plan_wrapped(tmp_path, {}, cut) == plan(tmp_path, cut, {}) != plan(tmp_path, {}, {})
+    assert plan_wrapped(tmp_path, {}, {"text_config": cut}) == plan(tmp_path, cut, {})
+    untied = {"text_config": TINY_CONFIG | {"tie_word_embeddings": False}}
+    assert plan_wrapped(tmp_path, untied | tied, {}) == plan(tmp_path, tied, {})
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "overrides", "words"),
+    [
+        ({"text_config": [1]}, {}, "must be an object"),
+        ({"text_config": TINY_CONFIG | {"index_topk": 8}}, {}, "no sparse attention"),
+        ({}, {"text_config": {"num_hiden_layers": 1}}, "did you mean num_hidden_layers?"),
+    ],
+)
+def test_a_wrapper_of_something_else_is_refused(
+    tmp_path: Path, wrapper: Json, overrides: Json, words: str
+) -> None:
+    code, error = plan_wrapped(tmp_path, wrapper, overrides)
+    assert (code, words in error) == (2, True), error

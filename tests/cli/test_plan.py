@@ -1,6 +1,7 @@
 """`shoal plan` on the deployments that SGLang's users reported, and on ones that cannot work."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -61,6 +62,13 @@ def test_without_a_fraction_kv_takes_what_is_left(figures):
     result = figures("r1", "--gpu-memory 141GiB --tp 8")
     assert 0 <= 141 * GIB - result["bytes_per_rank"]["total"] < 65 * 70272
     assert result["bytes_per_rank"]["weights"] == pytest.approx(671e9 / 8, rel=0.05)
+
+
+@pytest.mark.parametrize(("model", "flags", "published"), [("k25", "--device cpu", 595e9)])
+def test_the_weights_have_their_published_size(plan, model, flags, published):
+    result = plan(model, flags)  # A CPU with too little memory gives the size in its refusal.
+    weights = re.search(r"weights +([\d.]+) GiB", result.stdout + result.stderr)
+    assert float(weights[1]) * GIB == pytest.approx(published, rel=0.02)
 
 
 def test_an_fp8_cache_and_its_index_are_sized(figures):

@@ -90,6 +90,7 @@ def test_every_layout_agrees_with_transformers_in_process(checkpoint, flags):
             f"--tp 4 --dp 2 --enable-dp-attention --ep 2 --ep-num-redundant-experts 4 {REBALANCE}",
         ),
         ("v3_fp8", "--tp 4 --dp 2 --enable-dp-attention --ep 2"),
+        ("kimi_k25", "--tp 2"),
         ("llama", "--tp 4"),
         ("llama", "--tp 4 --dp 2 --enable-dp-attention"),
     ],

@@ -1,4 +1,4 @@
-"""The published sizes of DeepSeek-R1, DeepSeek-V3.2 and Kimi-K2."""
+"""The sizes of published models."""
 
 R1 = {
     "model_type": "deepseek_v3",
@@ -44,4 +44,19 @@ MODELS = {
         "n_group": 1,
         "topk_group": 1,
     },
+}
+INT4_EXPERTS = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32},
+        }
+    },
+    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"],
+}
+MODELS["k25"] = {
+    "model_type": "kimi_k25",
+    "text_config": MODELS["k2"] | {"quantization_config": INT4_EXPERTS},
 }

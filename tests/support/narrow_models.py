@@ -1,6 +1,6 @@
 """Models whose heads and widths split over up to eight ranks."""
 
-from small_checkpoints import FP8, GROUPED, V3
+from small_checkpoints import FP8, GROUPED, INT4_EXPERTS, V3
 
 NARROW = {"hidden_size": 32, "intermediate_size": 48, "moe_intermediate_size": 16}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
@@ -27,6 +27,17 @@ MODELS = {
     | {"model_type": "llama", "head_dim": 8, "attention_bias": True, "tie_word_embeddings": True},
 }
 MODELS["kimi"] = MODELS["v3"] | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1}
+# Wide enough to split in two, into whole groups of scales.
+MODELS["kimi_k25"] = (
+    MODELS["kimi"]
+    | INT4_EXPERTS
+    | {
+        "model_type": "kimi_k25",
+        "qk_rope_head_dim": 8,
+        "intermediate_size": 64,
+        "moe_intermediate_size": 64,
+    }
+)
 MODELS["v32"] = MODELS["v3"] | {
     "model_type": "deepseek_v32",
     "index_n_heads": 2,

@@ -24,7 +24,7 @@ def hadamard(values):
 
 
 def indexers(model):
-    found = [getattr(layer.self_attn, "indexer", None) for layer in model.model.layers]
+    found = [getattr(layer.self_attn, "indexer", None) for layer in model.get_decoder().layers]
     return [indexer for indexer in found if indexer is not None]
 
 

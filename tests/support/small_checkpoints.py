@@ -5,6 +5,7 @@ import re
 
 import torch
 import transformers
+from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compress_weights, compression
 from safetensors.torch import save_file
 
 COMMON = {
@@ -57,6 +58,13 @@ FP8 = {
         "weight_block_size": [128, 128],
     }
 }
+INT4_EXPERTS = {"quantization_config": compression(GROUPS_OF_32, ONLY_EXPERTS)}
+VISION = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+}
 
 FAMILIES = {
     "v2_lite": V2
@@ -80,6 +88,7 @@ FAMILIES = {
         "rope_theta": 50000.0,
         "rope_scaling": LATENT["rope_scaling"] | {"beta_fast": 1.0},
     },
+    "kimi_k25_int4": V3 | INT4_EXPERTS | {"model_type": "kimi_k25", "n_group": 1, "topk_group": 1},
     "v32": V3 | INDEXER | {"model_type": "deepseek_v32"},
     "glm5_fp8": V3
     | INDEXER
@@ -269,7 +278,22 @@ def quantize(weight, generator):
     return values, scales, values.float() * each
 
 
+def wrapped(config, tensors):
+    """Kimi-K2.5's layout, with one tensor to stand for its vision tower."""
+    wrapper = {
+        "model_type": "kimi_k25",
+        "text_config": config | {"model_type": "kimi_k2"},
+        "vision_config": VISION,
+        "projection_hidden_size": VISION["hidden_size"],
+        "tie_word_embeddings": False,
+    }
+    vision = {"vision_tower.encoder.blocks.0.norm0.weight": torch.ones(VISION["hidden_size"])}
+    return wrapper, vision | {"language_model." + name: value for name, value in tensors.items()}
+
+
 def save(folder, config, tensors):
+    if config["model_type"] == "kimi_k25" and "text_config" not in config:
+        config, tensors = wrapped(config, tensors)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     files = {name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(tensors)}
@@ -284,10 +308,14 @@ def write_checkpoint(folder, family):
     """Writes a family's checkpoint, or a config's, and gives the true values of its weights."""
     config = FAMILIES[family] if isinstance(family, str) else family
     weights = Weights(config)
+    description = config.get("quantization_config", {})
+    if description.get("quant_method") == "compressed-tensors":
+        save(folder, config, compress_weights(weights, description))
+        return weights
     stored = dict(weights)
     quantized = re.compile(r"(?<!weights)(?<!eh)_proj|\.wq_b|\.wk")
     projections = list(filter(quantized.search, weights))
-    for name in projections if "quantization_config" in config else []:
+    for name in projections if description else []:
         stored[name], stored[name + "_scale_inv"], weights[name] = quantize(
             weights[name], weights.generator
         )
@@ -302,9 +330,12 @@ def with_mtp(family):
 def load_oracle(folder, weights):
     """Transformers in FP32. It needs a GPU for FP8, so it gets the values that those stand for."""
     config = {key: value for key, value in weights.config.items() if key != "quantization_config"}
-    config["model_type"] = config["model_type"].replace("kimi_k2", "deepseek_v3")
+    if config["model_type"] == "kimi_k2":
+        config["model_type"] = "deepseek_v3"
     save(folder, config, {name: tensor.float() for name, tensor in weights.items()})
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    sees = config["model_type"] == "kimi_k25"
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model, report = kind.from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -315,6 +346,8 @@ def load_oracle(folder, weights):
     mtp = f"model.layers.{config['num_hidden_layers']}."
     model._keys_to_ignore_on_load_unexpected = {mtp}
     report["unexpected_keys"] = [key for key in report["unexpected_keys"] if mtp not in key]
+    unread = ("model.vision_tower.", "model.mm_projector.")
+    report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(unread)]
     assert not any(report.values()), report
     return model.eval()
 

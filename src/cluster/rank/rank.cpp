@@ -273,7 +273,9 @@ std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const Mo
   return options.load_format == "dummy"
              ? dummy_source()
              : checkpoint_source(files.model_folder(), model.quantization,
-                                 {options.parallel_reads, node});
+                                 {.parallel_reads = options.parallel_reads,
+                                  .node = node,
+                                  .aliases = model.names.aliases});
 }
 
 }  // namespace shoal

@@ -91,7 +91,10 @@ Readers readers_of(const ReadOptions& options) {
 class CheckpointSource final : public TensorSource {
  public:
   CheckpointSource(const std::filesystem::path& folder, int64_t group, const ReadOptions& options)
-      : files_(folder), group_(group), options_(options), readers_(readers_of(options)) {}
+      : files_(folder, options.aliases),
+        group_(group),
+        options_(options),
+        readers_(readers_of(options)) {}
 
   void begin_reading(const std::vector<TensorUse>& uses) override {
     weights_ = find_all(uses);

@@ -138,7 +138,9 @@ std::span<const TensorCoding> tensor_codings() { return kCodings; }
 
 WeightFormat Quantization::stored_format(const std::string& module) const {
   const auto any = [&](const std::vector<std::string>& entries, const auto& test) {
-    return std::ranges::any_of(entries, [&](const auto& entry) { return test(module, entry); });
+    return std::ranges::any_of(spellings_of(module, aliases), [&](const std::string& name) {
+      return std::ranges::any_of(entries, [&](const auto& entry) { return test(name, entry); });
+    });
   };
   const bool quantized = has_patterns ? any(targets, matches) && !any(exceptions, matches)
                                       : !any(exceptions, has_parts);

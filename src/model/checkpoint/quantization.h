@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compute/ops/weight_format.h"
+#include "model/checkpoint/aliases.h"
 
 namespace shoal {
 
@@ -23,6 +24,7 @@ struct Quantization {
   bool has_patterns = false;
   std::vector<std::string> targets;
   std::vector<std::string> exceptions;
+  std::vector<NameAlias> aliases;       // The lists may spell a module in any of these ways.
   std::optional<WeightFormat> at_load;  // For whatever is not stored as integers.
 
   // For a module such as "model.layers.3.self_attn.o_proj".

@@ -136,7 +136,8 @@ class Safetensors::File {
   std::unordered_map<std::string, Entry> entries_;
 };
 
-Safetensors::Safetensors(fs::path folder) : folder_(std::move(folder)) {
+Safetensors::Safetensors(fs::path folder, std::vector<NameAlias> aliases)
+    : folder_(std::move(folder)), aliases_(std::move(aliases)) {
   if (const fs::path index = folder_ / kIndexName; fs::exists(index)) {
     listing_ = index.string();
     const nlohmann::json object = parse_json_object(read_file(index), listing_, kDownloadAgain);
@@ -171,22 +172,31 @@ Safetensors::File& Safetensors::open(const std::string& file_name) {
   return *file;
 }
 
+std::string Safetensors::stored_name(const std::string& name) const {
+  if (file_of_tensor_.contains(name)) return name;
+  for (const std::string& spelling : spellings_of(name, aliases_)) {
+    if (file_of_tensor_.contains(spelling)) return spelling;
+  }
+  return name;
+}
+
 void Safetensors::open_files_of(const std::vector<std::string>& names, int64_t threads) {
   std::set<std::string> wanted;
   for (const std::string& name : names) {
-    if (has(name) && !files_[file_of_tensor_[name]]) wanted.insert(file_of_tensor_[name]);
+    const auto found = file_of_tensor_.find(stored_name(name));
+    if (found != file_of_tensor_.end() && !files_[found->second]) wanted.insert(found->second);
   }
   const std::vector list(wanted.begin(), wanted.end());
   in_parallel(std::ssize(list), threads, [&](int64_t index) { open(list[index]); });
 }
 
 StoredTensor Safetensors::tensor(const std::string& name) {
-  const auto found = file_of_tensor_.find(name);
+  const auto found = file_of_tensor_.find(stored_name(name));
   if (found == file_of_tensor_.end()) {
     throw invalid(fmt::format("{} has no tensor {}, which config.json calls for", listing_, name),
                   "use the config.json that was published with these weights");
   }
-  return open(found->second).tensor(name);
+  return open(found->second).tensor(found->first);
 }
 
 }  // namespace shoal

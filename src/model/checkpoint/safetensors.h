@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/number_formats.h"
+#include "model/checkpoint/aliases.h"
 #include "model/checkpoint/weight_file.h"
 
 namespace shoal {
@@ -26,12 +27,12 @@ struct StoredTensor {
 // first asked for, so a model cut to a few layers needs only the files that hold them.
 class Safetensors {
  public:
-  explicit Safetensors(std::filesystem::path folder);
+  explicit Safetensors(std::filesystem::path folder, std::vector<NameAlias> aliases = {});
   Safetensors(const Safetensors&) = delete;
   Safetensors& operator=(const Safetensors&) = delete;
   ~Safetensors();
 
-  bool has(const std::string& name) const { return file_of_tensor_.contains(name); }
+  bool has(const std::string& name) const { return file_of_tensor_.contains(stored_name(name)); }
   // Throws an Error that names the file, if the tensor is absent or the file damaged.
   StoredTensor tensor(const std::string& name);
   // Opens the files of those that it has, several at once. Throws as tensor() does.
@@ -40,8 +41,11 @@ class Safetensors {
  private:
   class File;
   File& open(const std::string& file_name);
+  // The first spelling that the files have, or else `name`.
+  std::string stored_name(const std::string& name) const;
 
   std::filesystem::path folder_;
+  std::vector<NameAlias> aliases_;
   std::string listing_;  // Where the tensor names come from, for messages.
   std::unordered_map<std::string, std::string> file_of_tensor_;
   std::unordered_map<std::string, std::unique_ptr<File>> files_;

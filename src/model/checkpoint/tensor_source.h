@@ -57,6 +57,7 @@ struct ReadOptions {
   // They wait for each other after tensors with this many values, so that what the first has read
   // is still in the page cache for the last.
   int64_t pace_values = int64_t{1} << 30;
+  std::vector<NameAlias> aliases;  // See TensorNames.
 };
 
 std::unique_ptr<TensorSource> checkpoint_source(const std::filesystem::path& folder,

@@ -46,6 +46,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
   });
   refusals.attempt([&] {
     model.quantization = read_quantization(keys, {model.names.head, model.names.mtp.join});
+    model.quantization.aliases = model.names.aliases;
   });
   refusals.throw_if_any();
   model.architectures = keys.texts("architectures");

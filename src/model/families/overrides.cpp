@@ -4,11 +4,35 @@
 #include "model/families/rope_settings.h"
 
 namespace shoal {
+namespace {
+
+constexpr const char* kTextSection = "text_config";
+
+// Moves the text model's keys to the top, but for its model_type. They replace the wrapper's,
+// except those that speak for the whole checkpoint.
+void unwrap_text_model(nlohmann::json& object, const std::string& source) {
+  const ConfigKeys wrapper(object, source);
+  if (!wrapper.section(kTextSection)) return;
+  nlohmann::json text = std::move(object[kTextSection]);
+  object.erase(kTextSection);
+  text.erase("model_type");
+  for (const char* key :
+       {"architectures", "eos_token_id", "quantization_config", "tie_word_embeddings"}) {
+    if (wrapper.has(key)) text.erase(key);
+  }
+  object.update(text);
+}
+
+}  // namespace
 
 std::vector<std::string> apply_overrides(nlohmann::json& config, std::string_view overrides,
                                          const std::string& source) {
   nlohmann::json changes = parse_json_object(overrides, "--json-model-override-args",
                                              R"(quote it like '{"num_hidden_layers": 5}')");
+  if (ConfigKeys(config, source).has(kTextSection)) {
+    unwrap_text_model(config, source);
+    unwrap_text_model(changes, "--json-model-override-args");
+  }
   std::vector<std::string> new_keys;
   for (const auto& [key, value] : changes.items()) {
     if (!config.contains(key) && !value.is_null()) new_keys.push_back(key);

@@ -6,6 +6,7 @@
 
 namespace shoal {
 
+// Of a multimodal model, it first moves the keys of "text_config" to the top, in both.
 // Returns the keys of `overrides` that `config` lacked.
 std::vector<std::string> apply_overrides(nlohmann::json& config, std::string_view overrides,
                                          const std::string& source);

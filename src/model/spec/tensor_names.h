@@ -1,6 +1,9 @@
 #pragma once
 
 #include <string>
+#include <vector>
+
+#include "model/checkpoint/aliases.h"
 
 namespace shoal {
 
@@ -40,6 +43,7 @@ struct TensorNames {
   Indexer indexer;
   Moe moe;
   Mtp mtp;
+  std::vector<NameAlias> aliases;  // Tried in turn for a tensor that a checkpoint lacks.
 };
 
 }  // namespace shoal

@@ -10,6 +10,7 @@
 #include "text/template/deepseek_v32_prompt.h"
 #include "text/template/jinja/evaluator.h"
 #include "text/template/jinja/parser.h"
+#include "text/template/typescript_tools.h"
 #include "text/tokenizer/tokenizer_config.h"
 #include "text/tokenizer/unicode.h"
 
@@ -21,6 +22,9 @@ using jinja::Value;
 
 // transformers appends this and a space to the text to continue, and cuts the prompt there.
 constexpr std::string_view kContinueTag = "CONTINUE_FINAL_MESSAGE_TAG";
+
+// Kimi-K2.5's tokenizer class sets this for its template.
+constexpr const char* kTypescriptVariable = "tools_ts_str";
 
 constexpr const char* kTemplateRemedy = "correct it, or give another with --chat-template";
 
@@ -142,6 +146,7 @@ struct ChatTemplate::Program {
   std::optional<jinja::Block> with_tools;
   jinja::Variables special_tokens;
   bool sort_tool_keys = false;  // Kimi's tokenizer class does so before it renders.
+  bool names_typescript_tools = false;
   bool names_developer_role = false;
   bool names_think_tags = false;
 };
@@ -158,6 +163,8 @@ std::optional<ChatTemplate> ChatTemplate::read(const fs::path& folder,
   if (sources.named.contains("tool_use")) program.with_tools = parse_template(sources, "tool_use");
   program.special_tokens = {config.named_tokens.begin(), config.named_tokens.end()};
   program.sort_tool_keys = config.is_kimi();
+  for (const auto& [name, text] : sources.named)
+    program.names_typescript_tools |= text.find(kTypescriptVariable) != std::string::npos;
   for (const char* quoted : {"'developer'", "\"developer\""}) {
     program.names_developer_role |= sources.named.at("default").find(quoted) != std::string::npos;
   }
@@ -207,6 +214,12 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
   }
   const Value tools = field_value("tools", [&] { return marker.tools(input.tools); });
   variables["tools"] = program_ && program_->sort_tool_keys ? with_sorted_keys(tools) : tools;
+  if (program_ && program_->names_typescript_tools && tools.truthy()) {
+    variables[kTypescriptVariable] = field_value("tools", [&] {
+      std::optional<MarkedText> text = typescript_tools(with_sorted_keys(tools));
+      return text ? Value(std::move(*text)) : Value::undefined(kTypescriptVariable);
+    });
+  }
 
   std::optional<std::string> continued;
   nlohmann::ordered_json tagged;

@@ -1,17 +1,12 @@
 """Integer weights: checkpoints written by compressed-tensors, and rounding at load."""
 
 import random
-import re
 
 import pytest
 import torch
-from compressed_tensors.compressors import pack_to_int32
-from compressed_tensors.quantization import QuantizationArgs
-from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
-from compressed_tensors.quantization.utils import calculate_qparams
-from compressed_tensors.utils.match import match_name
 from damage import spoil
 from instruction_sets import EVERY_CPU
+from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compress_weights, compression, matrices
 from shoal_process import Server, run, write_config
 from small_checkpoints import (
     FAMILIES,
@@ -24,9 +19,7 @@ from small_checkpoints import (
 
 SPLIT = "--tp 2 --moe-dense-tp-size 1 --ranks-in-process"
 PROMPT = random.Random(0).choices(range(509), k=300)
-GROUPS_OF_32 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 CHANNELS = {"num_bits": 8, "strategy": "channel"}
-ONLY_EXPERTS = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"]
 SCHEMES = {
     "Kimi-K2-Thinking": ("v3", GROUPS_OF_32, ONLY_EXPERTS),
     "4 bits in all": ("v3", GROUPS_OF_32 | {"group_size": 64}, []),
@@ -35,38 +28,11 @@ SCHEMES = {
 }
 
 
-def compression(weights, ignore=()):
-    group = {"targets": ["Linear"], "weights": {"type": "int", "symmetric": True} | weights}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized" if weights["num_bits"] == 4 else "int-quantized",
-        "config_groups": {"group_0": group},
-        "ignore": list(ignore),
-    }
-
-
-def matrices(weights):
-    return [name for name in weights if re.search(r"(_proj\w*|lm_head)\.weight", name)]
-
-
 def compress(folder, scheme, described=True):
     """Writes the checkpoint, and gives the values that it stands for."""
     family, settings, ignore = SCHEMES[scheme]
-    args = QuantizationArgs(**settings)
     weights = Weights(FAMILIES[family])
-    stored = dict(weights)
-    for name in matrices(weights):
-        if any(match_name(name.removesuffix(".weight"), entry) for entry in ignore):
-            continue
-        groups = stored.pop(name).unflatten(1, (-1, args.group_size or weights[name].shape[1]))
-        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), args)
-        codes = quantize(weights[name], scale, zero, args, dtype=torch.int8)
-        weights[name] = dequantize(codes, scale.float(), args=args)
-        stored[name + "_scale"] = scale
-        if args.num_bits == 4:
-            stored[name + "_packed"] = pack_to_int32(codes, 4)
-        else:
-            stored[name] = codes
+    stored = compress_weights(weights, compression(settings, ignore))
     description = {"quantization_config": compression(settings, ignore)} if described else {}
     save(folder, weights.config | description, stored)
     return weights

@@ -33,9 +33,8 @@ class BlockReader {
       } else if (const std::optional<std::string> text = readable(block)) {
         transcript_.user_text(message, *text);
       } else {
-        throw block.error(
-            fmt::format("is a block of type {:.40}, and this model reads only text; leave it out",
-                        type_of(block)));
+        throw block.error(fmt::format(
+            "is a block of type {:.40}, and only text is served; leave it out", type_of(block)));
       }
     }
   }

@@ -15,6 +15,12 @@ bool is_nothing(const Json& value) {
   return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
 }
 
+bool is_media(const std::string& part_type) {
+  return std::ranges::any_of(std::array{"audio", "image", "video"}, [&](const char* medium) {
+    return part_type.find(medium) != std::string::npos;
+  });
+}
+
 // Templates of text models expect a string. `reasoning` is null where none may be.
 std::string read_content(const Field& content, std::string* reasoning) {
   if (!content.is_list()) return content.text("");
@@ -27,6 +33,9 @@ std::string read_content(const Field& content, std::string* reasoning) {
     const std::string type = part["type"].text();
     if (type == "text" || type == "input_text" || type == "output_text") {
       append_part(text, " ", part["text"].text());
+    } else if (is_media(type)) {
+      throw part["type"].error(
+          fmt::format("is {:.40}, and only text is served; leave the part out", type));
     } else if (reasoning == nullptr) {
       throw part["type"].must_be("\"text\" for this model and role");
     } else if (type == "refusal") {

@@ -19,9 +19,8 @@ std::string joined_text(const Field& parts, const char* separator) {
   for (const Field& part : parts.one_or_more(kMaxParts)) {
     const std::optional<std::string> text = text_of_part(part);
     if (!text) {
-      throw part.error(
-          fmt::format("is a part of type {:.40}, and this model reads only text; leave it out",
-                      part["type"].text()));
+      throw part.error(fmt::format(
+          "is a part of type {:.40}, and only text is served; leave it out", part["type"].text()));
     }
     append_part(joined, separator, *text);
   }
