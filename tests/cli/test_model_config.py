@@ -67,7 +67,7 @@ def test_a_refused_key_can_be_overridden(tmp_path: Path) -> None:
 @pytest.mark.parametrize(
     ("name", "contents", "code"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, 2),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4_AWQ"}}, 2),
         ("hf_quant_config.json", {"quantization": {"kv_cache_quant_algo": "FP8"}}, 0),
         ("quantize_config.json", {"bits": 4}, 2),
     ],

@@ -43,9 +43,9 @@ def check(found, expected):
         ),
         (
             "v32",
-            """--gpu h20-141g --tp 8 --ep 8 --kv-cache-dtype fp8_e4m3 --quantization w4afp8
+            """--gpu h20-141g --tp 8 --ep 8 --kv-cache-dtype fp8_e4m3 --quantization awq
             --enable-hierarchical-cache --hicache-ratio 2 --schedule-policy lpm""",
-            ["w4afp8 is not supported: that weight format"],
+            ["awq is not supported: that weight format"],
         ),
         (
             "v32",

@@ -61,16 +61,14 @@ void declare_model_flags(FlagTable& flags, ModelOptions& model) {
              "keys that replace those of config.json; RoPE's settings are merged");
   flags
       .choice("quantization=FORMAT", model.quantization,
-              {"fp8", "compressed-tensors", "w8a8_int8", "int4"},
-              "w8a8_int8 and int4 convert weights as they load, and the others must match the "
-              "checkpoint")
+              {"fp8", "w8a8_int8", "int4", "compressed-tensors", "modelopt", "modelopt_fp4",
+               "modelopt_fp8", "mxfp4", "w4afp8", "w8a8_fp8"},
+              "w8a8_int8, int4 and, from BF16, fp8 convert weights as they load, and the others "
+              "must match the checkpoint")
       .refusing(
-          "awq awq_marlin gptq gptq_marlin marlin moe_wna16 bitsandbytes gguf modelopt "
-          "modelopt_fp8 "
-          "modelopt_fp4 modelopt_mixed nvfp4_online petit_nvfp4 w8a8_fp8 w4afp8 mxfp4 mxfp8 "
-          "mxfp_w4a8 "
-          "auto-round auto-round-int8 modelslim quark quark_int4fp8_moe quark_mxfp4 mlx_q4 mlx_q8 "
-          "unquant humming",
+          "awq awq_marlin gptq gptq_marlin marlin moe_wna16 bitsandbytes gguf modelopt_mixed "
+          "nvfp4_online petit_nvfp4 mxfp8 mxfp_w4a8 auto-round auto-round-int8 modelslim quark "
+          "quark_int4fp8_moe quark_mxfp4 mlx_q4 mlx_q8 unquant humming",
           "that weight format is not built")
       .by_default("the checkpoint's");
   flags

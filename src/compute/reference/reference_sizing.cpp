@@ -25,7 +25,8 @@ int64_t ReferenceSizing::packed_bytes(const MatrixShape& shape) const {
 }
 
 int64_t ReferenceSizing::packed_bytes(const FfnShape& shape) const {
-  return shape.count * 3 * matrix_bytes(shape.width, shape.hidden, shape.format);
+  return shape.count * (2 * matrix_bytes(shape.width, shape.hidden, shape.format) +
+                        matrix_bytes(shape.hidden, shape.width, shape.format));
 }
 
 int64_t ReferenceSizing::packed_bytes(const MlaUpShape& shape) const {

@@ -6,28 +6,16 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "compute/ops/fabric.h"
-#include "model/checkpoint/finite_check.h"
 #include "model/checkpoint/read_ahead.h"
 #include "model/checkpoint/safetensors.h"
+#include "model/checkpoint/stored_weight.h"
 #include "model/checkpoint/tensor_source.h"
 
 namespace shoal {
 namespace {
 
 constexpr const char* kMismatchRemedy = "use the config.json that was published with these weights";
-
-// A tensor of the checkpoint, and the part of it that this rank reads.
-struct Piece {
-  std::string name;
-  StoredTensor tensor;
-  FileSlice slice;
-};
-
-// A weight's codes, and then its scales if it has any.
-struct StoredWeight {
-  MatrixSource share;  // But for its pointers.
-  std::vector<Piece> pieces;
-};
+constexpr std::string_view kPlain = "not quantised";
 
 // The blocks that a range touches.
 Range blocks_of(Range range, int64_t block) {
@@ -48,16 +36,8 @@ Piece cut(Piece whole, Range rows, Range row_bytes) {
   return whole;
 }
 
-std::vector<float> floats_of(const Piece& piece, const std::byte* data) {
-  std::vector<float> values(piece.slice.bytes() / piece.tensor.element_bytes());
-  for (int64_t i = 0; i < std::ssize(values); ++i)
-    values[i] = load_as_float(piece.tensor.type, data, i);
-  return values;
-}
-
-std::string element_type_of(const StoredTensor& tensor) {
-  const int64_t bytes = tensor.integer_bytes;
-  return bytes > 0 ? fmt::format("I{}", 8 * bytes) : std::string(name_of(tensor.type));
+std::string module_of(const TensorName& matrix) {
+  return matrix.name.substr(0, matrix.name.rfind('.'));
 }
 
 bool holds_plain_floats(const StoredTensor& tensor) {
@@ -68,8 +48,16 @@ void expect_type(const Piece& piece, bool holds, std::string_view expected) {
   if (holds) return;
   const StoredTensor& tensor = piece.tensor;
   throw invalid(fmt::format("{}: {} is {}, but config.json's quantization_config says it is {}",
-                            tensor.file->path(), piece.name, element_type_of(tensor), expected),
-                tensor.integer_bytes == 1 ? "add --quantization w8a8_int8" : kMismatchRemedy);
+                            tensor.file->path(), piece.name, tensor.type_name, expected),
+                tensor.type_name == "I8" && expected == kPlain ? "add --quantization w8a8_int8"
+                                                               : kMismatchRemedy);
+}
+
+void expect_scale_type(const Piece& scales, WeightFormat format) {
+  const std::string_view type = scales.tensor.type_name;
+  if (has_factor(format)) return expect_type(scales, type == "F8_E4M3", "F8_E4M3");
+  if (has_fp4_codes(format)) return expect_type(scales, type == "U8" || type == "F8_E8M0", "E8M0");
+  expect_type(scales, holds_plain_floats(scales.tensor) || type == "F8_E8M0", "a float");
 }
 
 // This rank's rows and columns of a tensor of codes, with no scales yet.
@@ -90,9 +78,11 @@ Readers readers_of(const ReadOptions& options) {
 
 class CheckpointSource final : public TensorSource {
  public:
-  CheckpointSource(const std::filesystem::path& folder, int64_t group, const ReadOptions& options)
+  CheckpointSource(const std::filesystem::path& folder, const Quantization& quantization,
+                   const ReadOptions& options)
       : files_(folder, options.aliases),
-        group_(group),
+        quantization_(quantization),
+        codings_(codings_of(quantization)),
         options_(options),
         readers_(readers_of(options)) {}
 
@@ -108,32 +98,27 @@ class CheckpointSource final : public TensorSource {
     reader_.emplace(std::move(batches), readers_);
   }
 
-  MatrixSource matrix(const TensorName& name, WeightFormat /*format*/) override {
+  MatrixSource matrix(const TensorName& name, WeightFormat format) override {
     if (std::exchange(unpaced_values_, unpaced_values_ + name.rows * name.columns) >=
         options_.pace_values) {
       meet({});
       unpaced_values_ = name.rows * name.columns;
     }
     const StoredWeight& weight = next_weight(name);
-    const std::vector<const std::byte*> data = reader_->next();
-    MatrixSource share = weight.share;
-    share.data = data[0];
-    if (has_scales(share.format)) {
-      scales_ = floats_of(weight.pieces[1], data[1]);
-      require_finite(weight.pieces[1].name, scales_);
-      share.scales = scales_.data();
-    }
-    return share;
+    return decoder_.decode(weight, reader_->next(), format);
   }
 
   std::vector<float> vector(const TensorName& name) override {
     const StoredWeight& weight = next_weight(name);
-    return floats_of(weight.pieces[0], reader_->next()[0]);
+    std::vector<float> values;
+    widen_piece(weight.pieces[0], reader_->next()[0], values);
+    return values;
   }
 
   void end_reading() override {
     reader_.reset();
     weights_ = std::vector<StoredWeight>();
+    decoder_ = WeightDecoder();
   }
 
   // Each of the node's ranks samples a run of the tensors.
@@ -179,7 +164,7 @@ class CheckpointSource final : public TensorSource {
     names.reserve(uses.size());
     for (const TensorUse& use : uses) {
       const TensorCoding* coding = coding_by_name(use);
-      names.push_back(use.name.name + (coding != nullptr ? coding->codes_suffix : ""));
+      names.push_back(coding != nullptr ? module_of(use.name) + coding->codes : use.name.name);
     }
     files_.open_files_of(names, readers_.threads);
 
@@ -190,15 +175,34 @@ class CheckpointSource final : public TensorSource {
     return weights;
   }
 
+  // Codes that share a matrix with plain weights are widened.
+  bool suits(const TensorCoding& coding, const TensorUse& use) const {
+    return can_pack(*use.format, coding.format) ||
+           (!has_scales(*use.format) &&
+            quantization_.stored_format(module_of(use.name)) == coding.format);
+  }
+
   // The coding whose codes have a tensor of another name, if the checkpoint has that tensor.
   const TensorCoding* coding_by_name(const TensorUse& use) const {
-    for (const TensorCoding& coding : tensor_codings()) {
-      if (use.format && can_pack(*use.format, coding.format) && *coding.codes_suffix != '\0' &&
-          files_.has(use.name.name + coding.codes_suffix)) {
-        return &coding;
+    for (const TensorCoding* coding : codings_) {
+      if (use.format && coding->replaces_weight() &&
+          files_.has(module_of(use.name) + coding->codes) && suits(*coding, use)) {
+        return coding;
       }
     }
     return nullptr;
+  }
+
+  // If the checkpoint has the scales of none, the first names what is missing.
+  const TensorCoding* coding_by_type(const TensorUse& use, std::string_view type) const {
+    const TensorCoding* first = nullptr;
+    for (const TensorCoding* coding : codings_) {
+      if (coding->replaces_weight() || coding->element_type != type || !suits(*coding, use))
+        continue;
+      if (files_.has(module_of(use.name) + coding->scales)) return coding;
+      if (first == nullptr) first = coding;
+    }
+    return first;
   }
 
   StoredWeight find_vector(const TensorName& name) {
@@ -209,40 +213,55 @@ class CheckpointSource final : public TensorSource {
   StoredWeight find_matrix(const TensorUse& use) {
     const TensorName& name = use.name;
     if (const TensorCoding* coding = coding_by_name(use)) return find_coded(name, *coding);
-    const Piece values = find(name.name, {name.rows, name.columns});
-    const std::string type = element_type_of(values.tensor);
-    for (const TensorCoding& coding : tensor_codings()) {
-      if (can_pack(*use.format, coding.format) && *coding.codes_suffix == '\0' &&
-          type == coding.element_type) {
-        return find_coded(name, coding);
-      }
-    }
-    const bool needs_codes = keeps_stored_codes(*use.format);
-    expect_type(values, holds_plain_floats(values.tensor) && !needs_codes,
-                needs_codes ? format_name(*use.format) : "not quantised");
-    return share_of_codes(values, format_with_codes(values.tensor.type), name);
+    const Piece stored{name.name, files_.tensor(name.name), {}};
+    if (const TensorCoding* coding = coding_by_type(use, stored.tensor.type_name))
+      return find_coded(name, *coding);
+    const bool needs_codes = keeps_stored_codes(*use.format) && !quantization_.method.empty();
+    expect_type(stored, holds_plain_floats(stored.tensor) && !needs_codes,
+                needs_codes ? format_name(*use.format) : kPlain);
+    return share_of_codes(find(name.name, {name.rows, name.columns}),
+                          format_with_codes(stored.tensor.type), name);
   }
 
   StoredWeight find_coded(const TensorName& name, const TensorCoding& coding) {
-    const Piece codes = find(name.name + coding.codes_suffix,
-                             {name.rows, ceil_div(name.columns, coding.codes_per_element)});
-    expect_type(codes, element_type_of(codes.tensor) == coding.element_type, coding.element_type);
+    const std::string module = module_of(name);
+    const Piece codes = find(module + coding.codes,
+                             {name.rows, ceil_div(name.columns, coding.codes_per_element())});
+    expect_type(codes, codes.tensor.type_name == coding.element_type, coding.element_type);
     StoredWeight weight = share_of_codes(codes, coding.format, name);
-    GroupShape& group = weight.share.group;
-    if (is_integer(coding.format)) group.columns = group_ > 0 ? group_ : name.columns;
+    weight.coding = &coding;
+    if (is_integer(coding.format))
+      weight.share.group.columns = quantization_.group > 0 ? quantization_.group : name.columns;
+    weight.pieces.push_back(quantization_.one_scale
+                                ? find_number(module + coding.scales)
+                                : find_scales(name, module + coding.scales, weight.share));
+    if (coding.factor != nullptr) weight.pieces.push_back(find_number(module + coding.factor));
+    return weight;
+  }
 
+  // Also sets the share's stride of scales.
+  Piece find_scales(const TensorName& name, const std::string& tensor, MatrixSource& share) {
+    const GroupShape& group = share.group;
     const Piece scales =
-        find_floats(name.name + coding.scales_suffix,
-                    {ceil_div(name.rows, group.rows), ceil_div(name.columns, group.columns)});
+        find(tensor, {ceil_div(name.rows, group.rows), ceil_div(name.columns, group.columns)});
+    expect_scale_type(scales, share.format);
     SHOAL_CHECK(name.own_rows.first % group.rows == 0 &&
                     (name.own_columns.first % group.columns == 0 || group.columns >= name.columns),
                 "the groups of {} are cut at ({}, {})", name.name, name.own_rows.first,
                 name.own_columns.first);
     const Range columns = blocks_of(name.own_columns, group.columns);
-    weight.pieces.push_back(cut(scales, blocks_of(name.own_rows, group.rows),
-                                times(columns, scales.tensor.element_bytes())));
-    weight.share.scale_stride = columns.count;
-    return weight;
+    share.scale_stride = columns.count;
+    return cut(scales, blocks_of(name.own_rows, group.rows),
+               times(columns, scales.tensor.element_bytes()));
+  }
+
+  // A float with no dimensions, or a list of one.
+  Piece find_number(const std::string& name) {
+    const bool is_list = !files_.tensor(name).shape.empty();
+    Piece number = find_floats(name, std::vector<int64_t>(is_list ? 1 : 0, 1));
+    const StoredTensor& tensor = number.tensor;
+    number.slice = {tensor.file, tensor.offset, 1, tensor.bytes, tensor.bytes};
+    return number;
   }
 
   Piece find(const std::string& name, const std::vector<int64_t>& shape) {
@@ -257,19 +276,20 @@ class CheckpointSource final : public TensorSource {
 
   Piece find_floats(const std::string& name, const std::vector<int64_t>& shape) {
     Piece piece = find(name, shape);
-    expect_type(piece, holds_plain_floats(piece.tensor), "not quantised");
+    expect_type(piece, holds_plain_floats(piece.tensor), kPlain);
     return piece;
   }
 
   Safetensors files_;
-  const int64_t group_;
+  const Quantization quantization_;
+  const std::vector<const TensorCoding*> codings_;
   const ReadOptions options_;
   const Readers readers_;
   std::vector<StoredWeight> weights_;
   size_t used_ = 0;
   int64_t unpaced_values_ = 0;
   std::optional<ReadAhead> reader_;
-  std::vector<float> scales_;
+  WeightDecoder decoder_;
 };
 
 }  // namespace
@@ -277,7 +297,7 @@ class CheckpointSource final : public TensorSource {
 std::unique_ptr<TensorSource> checkpoint_source(const std::filesystem::path& folder,
                                                 const Quantization& quantization,
                                                 const ReadOptions& options) {
-  return std::make_unique<CheckpointSource>(folder, quantization.group, options);
+  return std::make_unique<CheckpointSource>(folder, quantization, options);
 }
 
 }  // namespace shoal

@@ -9,7 +9,7 @@
 
 namespace shoal {
 
-// Calls `work` for each index below `count`, on threads that mostly wait for storage. If a call
+// Calls `work` for each index below `count`, on threads of its own. If a call
 // throws, no more begin, and this throws the same.
 inline void in_parallel(int64_t count, int64_t threads, const std::function<void(int64_t)>& work) {
   std::atomic<int64_t> next = 0;

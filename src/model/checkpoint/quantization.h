@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -15,24 +14,28 @@ class ConfigKeys;
 
 // Which format each projection has: config.json's quantization_config, and --quantization.
 struct Quantization {
-  std::string method;  // quant_method. Empty if the checkpoint is not quantised.
-  WeightFormat stored = WeightFormat::kBF16;
-  int64_t group = 0;                 // Columns that share an integer scale. 0: the whole row.
-  int64_t block = 1;                 // A stored matrix may be cut only at multiples of this.
-  bool power_of_two_scales = false;  // For activations: "ue8m0".
+  std::string method;  // As --quantization spells it. Empty if the checkpoint is not quantised.
+  WeightFormat stored =
+      WeightFormat::kBF16;              // With no method, FP8 means rounding as weights are read.
+  std::optional<WeightFormat> experts;  // If routed experts are stored in another.
+  bool one_scale = false;               // Block FP8 is stored with a scale for each matrix.
+  int64_t group = 0;                    // Columns that share an integer scale. 0: the whole row.
+  int64_t block = 1;                    // A stored matrix may be cut only at multiples of this.
+  bool power_of_two_scales = false;     // For activations: "ue8m0".
   // With patterns, the lists are those of compressed-tensors. Without, every module is a target.
   bool has_patterns = false;
   std::vector<std::string> targets;
   std::vector<std::string> exceptions;
   std::vector<NameAlias> aliases;       // The lists may spell a module in any of these ways.
-  std::optional<WeightFormat> at_load;  // For whatever is not stored as integers.
+  std::optional<WeightFormat> at_load;  // For whatever is not stored as integers or FP4.
 
   // For a module such as "model.layers.3.self_attn.o_proj".
   WeightFormat stored_format(const std::string& module) const;
   // For modules that are packed together, and so share a format.
   WeightFormat format_of(const std::vector<std::string>& modules) const;
   WeightFormat main_format() const {
-    return is_integer(stored) ? stored : at_load.value_or(stored);
+    const WeightFormat most = experts.value_or(stored);
+    return has_short_groups(most) ? most : at_load.value_or(most);
   }
   // A shard of a quantised matrix must end where a block of scales ends.
   bool splits(int64_t width, int64_t ways) const {
@@ -45,22 +48,15 @@ struct Quantization {
   std::string flag() const;
 };
 
-// How a checkpoint holds a matrix that has scales. Suffixes follow the name of its weight.
-struct TensorCoding {
-  WeightFormat format;
-  const char* codes_suffix;
-  const char* element_type;  // As safetensors spells it.
-  int64_t codes_per_element;
-  const char* scales_suffix;
-};
+// The lists of compressed-tensors hold names, a class, and patterns for the start of a name.
+// Throws std::regex_error for a bad pattern.
+bool matches_pattern(const std::string& module, const std::string& entry);
 
-// A matrix has the first of these that its tensors fit.
-std::span<const TensorCoding> tensor_codings();
-
-// `unlisted` are the modules that FP8 checkpoints leave unquantised without saying so.
+// `unlisted` are the modules that checkpoints leave unquantised without saying so.
 Quantization read_quantization(const ConfigKeys& config, const std::vector<std::string>& unlisted);
 
-// Some quantizers leave config.json as it was, and describe their format beside it.
-void refuse_side_quantization(const std::filesystem::path& folder);
+// Some quantizers leave config.json as it was, and describe their format beside it. This
+// updates what was read from such a config.json.
+void read_side_quantization(const std::filesystem::path& folder, Quantization& quantization);
 
 }  // namespace shoal

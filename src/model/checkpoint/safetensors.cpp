@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "base/files.h"
@@ -18,6 +19,10 @@ namespace fs = std::filesystem;
 constexpr const char* kIndexName = "model.safetensors.index.json";
 constexpr const char* kSingleName = "model.safetensors";
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
+// The element types that no DType stands for, with their bytes.
+constexpr std::pair<std::string_view, int64_t> kIntegerTypes[] = {
+    {"I8", 1}, {"U8", 1}, {"F8_E8M0", 1}, {"I32", 4}};
 
 bool is_entry(const nlohmann::json& entry) {
   const auto lists_sizes = [&](const char* key) {
@@ -69,10 +74,13 @@ class Safetensors::File {
                         .offset = static_cast<int64_t>(data_start_ + entry.range[0]),
                         .bytes = static_cast<int64_t>(entry.range[1] - entry.range[0]),
                         .shape = entry.shape};
+    const auto* integer =
+        std::ranges::find(kIntegerTypes, entry.type, &std::pair<std::string_view, int64_t>::first);
     if (type != kTypes.end()) {
       tensor.type = *type;
-    } else if (entry.type == "I8" || entry.type == "I32") {
-      tensor.integer_bytes = entry.type == "I8" ? 1 : 4;
+      tensor.type_name = name_of(*type);
+    } else if (integer != std::end(kIntegerTypes)) {
+      std::tie(tensor.type_name, tensor.integer_bytes) = *integer;
     } else {
       throw invalid(fmt::format("{}: {} has the unsupported type {}", path_, name, entry.type),
                     "serve the model's BF16 or block-FP8 release");

@@ -58,7 +58,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
 ModelConfig read_model_config(const std::filesystem::path& folder, std::string_view overrides) {
   const std::filesystem::path file = folder / "config.json";
   ModelConfig model = parse_model_config(read_file(file), overrides, file.string());
-  if (model.quantization.method.empty()) refuse_side_quantization(folder);
+  if (model.quantization.method.empty()) read_side_quantization(folder, model.quantization);
   return model;
 }
 

@@ -94,7 +94,7 @@ class KernelChecks {
     std::vector<Shape<3>> norms{{kRows, 1, hidden}};
     for (const NormWorkload& norm : work_.norms) norms.push_back({kRows, norm.groups, norm.width});
     const bool rounds =
-        rig_.precision().quantizes_activations && has_fp8_codes(model.quantization.main_format());
+        rig_.precision().quantizes_activations && has_fp8_codes(model.quantization.stored);
     for (const Shape<3>& shape : norms) {
       const std::string op = fmt::format("RmsNorm ({} groups of {})", shape[1], shape[2]);
       compare(op, [&](Rig& rig) { return rms_norm(rig, shape); });

@@ -1,24 +1,18 @@
 """Integer weights: checkpoints written by compressed-tensors, and rounding at load."""
 
-import random
-
 import pytest
-import torch
 from damage import spoil
-from instruction_sets import EVERY_CPU
 from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compress_weights, compression, matrices
-from shoal_process import Server, run, write_config
+from prompt_errors import errors, worst_cpu_median
+from shoal_process import run, write_config
 from small_checkpoints import (
     FAMILIES,
     Weights,
-    load_oracle,
-    oracle_logprobs,
     save,
     write_checkpoint,
 )
 
 SPLIT = "--tp 2 --moe-dense-tp-size 1 --ranks-in-process"
-PROMPT = random.Random(0).choices(range(509), k=300)
 CHANNELS = {"num_bits": 8, "strategy": "channel"}
 SCHEMES = {
     "Kimi-K2-Thinking": ("v3", GROUPS_OF_32, ONLY_EXPERTS),
@@ -36,24 +30,6 @@ def compress(folder, scheme, described=True):
     description = {"quantization_config": compression(settings, ignore)} if described else {}
     save(folder, weights.config | description, stored)
     return weights
-
-
-def errors(folder, weights, *flags, devices=("reference",)):
-    """[devices, tokens]"""
-    flags = ["--skip-tokenizer-init", "--chunked-prefill-size", 200, *flags]
-    actual = []
-    for device in devices:
-        with Server(folder, *flags, device=device) as server:
-            reply = server.generate(
-                PROMPT, {"max_new_tokens": 0}, return_logprob=True, logprob_start_len=0
-            )
-        actual.append([value for value, *_ in reply["meta_info"]["input_token_logprobs"][1:]])
-    expected = oracle_logprobs(load_oracle(folder / "oracle", weights), PROMPT)
-    return (torch.tensor(actual) - expected[range(len(PROMPT) - 1), PROMPT[1:]]).abs()
-
-
-def worst_cpu_median(folder, weights, *flags):
-    return errors(folder, weights, *flags, devices=EVERY_CPU).median(-1).values.max()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -118,7 +94,7 @@ def test_8_bits_that_the_config_does_not_mention_need_the_flag(tmp_path):
         ({"group_size": 128}, [], "--tp 2", "whole INT4 blocks of 128"),
         ({"symmetric": False}, [], "", "zero points are not supported"),
         ({"actorder": "group"}, [], "", "adjacent columns"),
-        ({"type": "float"}, [], "", "only int is supported"),
+        ({"type": "float"}, [], "", "only mxfp4-pack-quantized is supported"),
         ({"group_size": 16}, [], "", "a multiple of 32"),
         ({}, ["re:("], "", "is no ECMAScript pattern"),
     ],

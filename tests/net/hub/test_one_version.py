@@ -25,7 +25,7 @@ def test_the_revision_is_resolved_once(tmp_path: Path, ranks: int) -> None:
 
 def test_a_plan_fetches_the_file_that_names_a_format(tmp_path: Path) -> None:
     files = {"config.json": json.dumps(TINY_CONFIG).encode()}
-    files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "NVFP4"}}'
+    files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "NVFP4_AWQ"}}'
     with running_hub(files) as hub:
         result = run("plan", "--model-path", REPO, env=environment(hub.url, tmp_path))
-    assert (result.returncode, "NVFP4" in result.stderr) == (2, True)
+    assert (result.returncode, "NVFP4_AWQ" in result.stderr) == (2, True)
