@@ -200,4 +200,37 @@ void time_shard_step(const Stopwatch& watch) {
              false);
 }
 
+// A step of DeepSeek-V3.2's layers with next to no FFN or vocabulary, divided by their number.
+void time_sparse_layer(const Stopwatch& watch) {
+  const GpuOptions& options = watch.options();
+  constexpr int64_t kRoom = 192;  // For the timed steps.
+  const ModelConfig model = short_r1(fmt::format(
+      R"({{"model_type": "deepseek_v32", "index_n_heads": 64, "index_head_dim": 128,
+           "index_topk": 2048, "vocab_size": 1024, "intermediate_size": 128, "hidden_size": {},
+           "num_attention_heads": {}, "num_hidden_layers": {}, "first_k_dense_replace": 8}})",
+      options.size(7168, 128), options.size(128, 2), options.size(6, 1)));
+  const int64_t context = options.size(131072, kPageSize) + kRoom;
+  const int64_t most = options.size(32, 1);
+  const auto device = open_cuda_device(options.module, 0);
+  const MemoryPlan plan = make_plan(
+      model,
+      {.context_length = context,
+       .max_total_tokens = 2 * context,
+       .max_running_requests = most,
+       .page_size = kPageSize,
+       .graph_batches = {1, most},
+       .fp8_kv = true},
+      {.gpu = true, .memory_bytes = cuda_memory(options.module, 0).free_bytes}, device->sizing());
+  Steps steps(plan, *device);
+  for (const auto [batch, keys] :
+       options.cases<std::array<int64_t, 2>>({{1, 4096}, {1, 32768}, {1, 131072}, {32, 4096}})) {
+    steps.prefill(batch, options.size(keys, 8));
+    std::vector<double> seconds(options.size(kSamples, 1));
+    for (double& sample : seconds) {
+      sample = steps.decode(options.size(25, 1)) / static_cast<double>(model.layer_count());
+    }
+    watch.print(fmt::format("V3.2's attention layer, {} x {}", batch, keys), {}, seconds);
+  }
+}
+
 }  // namespace shoal::bench

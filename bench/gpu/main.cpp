@@ -31,7 +31,8 @@ constexpr Section kSections[] = {
     {"decode", time_mla_decode},       {"prefill", time_mla_prefill},
     {"sparse", time_sparse_attention}, {"moe", alone<time_moe_layer>, true},
     {"step", alone<time_decode_step>}, {"deterministic", alone<time_deterministic_step>},
-    {"shard", alone<time_shard_step>}};
+    {"shard", alone<time_shard_step>}, {"sparse-layer", alone<time_sparse_layer>},
+    {"tiles", alone<sweep_tiles>}};
 
 std::vector<Section> choose_sections(const std::vector<std::string>& names,
                                      const std::string& model) {

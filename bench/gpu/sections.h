@@ -11,6 +11,7 @@ namespace shoal::bench {
 void time_dense(const Stopwatch& watch, Comparison& peers);
 void time_grouped(const Stopwatch& watch, Comparison& peers);
 void time_moe_layer(const Stopwatch& watch);
+void sweep_tiles(const Stopwatch& watch);
 
 void time_mla_decode(const Stopwatch& watch, Comparison& peers);
 void time_mla_prefill(const Stopwatch& watch, Comparison& peers);
@@ -19,5 +20,6 @@ void time_sparse_attention(const Stopwatch& watch, Comparison& peers);
 void time_decode_step(const Stopwatch& watch);
 void time_deterministic_step(const Stopwatch& watch);
 void time_shard_step(const Stopwatch& watch);
+void time_sparse_layer(const Stopwatch& watch);
 
 }  // namespace shoal::bench

@@ -36,9 +36,9 @@ int64_t Stopwatch::cold_copies(int64_t bytes) const {
 }
 
 std::vector<double> Stopwatch::time(Device& device, int64_t copies,
-                                    const std::function<void(int64_t)>& call) const {
+                                    const std::function<void(int64_t)>& call, int samples) const {
   const GraphQueue queue = queue_of(device);
-  if (!options_.rehearse) return sample_in_graph(queue, copies, call);
+  if (!options_.rehearse) return sample_in_graph(queue, copies, call, samples);
   const Call first = [&] { call(0); };
   first();
   return {mean_seconds(queue, queue.capture(first))};

@@ -4,6 +4,7 @@
 #include <functional>
 #include <string_view>
 
+#include "bench/gpu/method.h"
 #include "compute/ops/device.h"
 
 namespace shoal::bench {
@@ -46,8 +47,8 @@ class Stopwatch {
   int64_t cold_copies(int64_t bytes) const;
 
   // Captures call(0) to call(copies - 1) in a graph, and gives the times of one call in replays.
-  std::vector<double> time(Device& device, int64_t copies,
-                           const std::function<void(int64_t)>& call) const;
+  std::vector<double> time(Device& device, int64_t copies, const std::function<void(int64_t)>& call,
+                           int samples = kSamples) const;
   void print(const Line& line, std::string_view ending = {}) const;
   void print(std::string_view name, const Cost& cost, std::vector<double> seconds) const {
     print({std::string(name), cost, std::move(seconds)});

@@ -1,5 +1,6 @@
 # What needs no toolkit, so that `shoal plan` needs no GPU.
 shoal_library(cuda_loader SOURCES cuda_module.cpp cuda_sizing.cpp fa3/scratch.cpp
+  sm90/gemm/choice.cpp
   PUBLIC shoal_ops PRIVATE ${CMAKE_DL_LIBS})
 
 # The toolkit's and NCCL's headers. The host code needs nothing else of them until it is linked.

@@ -27,8 +27,10 @@ class FaultNamingFence final : public Fence {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(std::unique_ptr<Runtime> runtime, bool fa3)
-      : runtime_(std::move(runtime)), fa3_(fa3) {}
+  CudaDevice(std::unique_ptr<Runtime> runtime, const CudaOptions& options)
+      : runtime_(std::move(runtime)), fa3_(options.fa3) {
+    queue_.forced_cut = options.forced_cut;
+  }
 
   std::string description() const override { return runtime_->description(); }
   const Sizing& sizing() const override { return sizing_; }
@@ -101,8 +103,8 @@ class CudaDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime, bool fa3) {
-  return std::make_unique<CudaDevice>(std::move(runtime), fa3);
+std::unique_ptr<Device> make_device(std::unique_ptr<Runtime> runtime, const CudaOptions& options) {
+  return std::make_unique<CudaDevice>(std::move(runtime), options);
 }
 
 std::unique_ptr<Fabric> connect_devices(Device& device, Bootstrap& bootstrap, int64_t group_ranks,

@@ -14,11 +14,18 @@ namespace shoal {
 struct CudaMemory {
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;  // With this process's CUDA context already made.
+  int multiprocessors = 0;
 };
+
+namespace cuda {
+struct GemmCut;
+}  // namespace cuda
 
 struct CudaOptions {
   bool dependent_launch = true;  // A kernel's blocks are placed while the one before it runs.
   bool fa3 = false;              // FlashAttention-3 takes the attention that it can.
+  // For the benchmark's sweep: dense GEMMs take this in place of their own choice.
+  const cuda::GemmCut* forced_cut = nullptr;
 };
 
 // Whether the machine shows an NVIDIA GPU, usable or not. It does not start the driver.

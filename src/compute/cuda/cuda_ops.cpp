@@ -97,6 +97,7 @@ void CudaOps::set_workload(const Workload& workload, bool fa3) {
   index_ = IndexScratch(workload);
   if (!workload.moe.empty()) routing_ = workload.moe[0];  // Layers agree on their choices.
   queue_.power_of_two_scales = workload.power_of_two_scales;
+  queue_.deterministic = workload.deterministic;
   if (fa3) fa3_.emplace(queue_, workload);
 }
 

@@ -115,8 +115,8 @@ int64_t ScratchLayout::add_region(int64_t bytes) {
 }
 
 GemmScratch::GemmScratch() {
-  partials = add_region(4 * kPartialTiles * kSmallestTileRows * 64);
-  span_counters = add_region(4 * kPartialTiles * 4);
+  partials = add_region(4 * kPartialSums);
+  span_counters = add_region(4 * kPartialSums / 256);
   run_counters = add_region(4 * kRuns);
 }
 

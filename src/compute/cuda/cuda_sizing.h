@@ -89,8 +89,8 @@ class ScratchLayout {
 // Where a GEMM's blocks meet. It lies before the ops' scratch, so its counters are 0 between
 // kernels.
 struct GemmScratch : ScratchLayout {
-  static constexpr int64_t kPartialTiles = 1024;  // Each has 16 x 64 sums, and a counter a warp.
-  static constexpr int64_t kRuns = 32768;         // Of 128 outputs in a tile of rows.
+  static constexpr int64_t kPartialSums = 2 * kMiB;  // A warp has 256 or more, and one counter.
+  static constexpr int64_t kRuns = 32768;            // Of 128 outputs in a tile of rows.
 
   GemmScratch();
   int64_t partials = 0;       // float

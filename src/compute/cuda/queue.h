@@ -14,13 +14,17 @@
 
 namespace shoal::cuda {
 
+struct GemmCut;
+
 // Where ops send their kernels and find their scratch.
 class Queue {
  public:
   explicit Queue(Runtime& runtime);
   ~Queue();
 
-  bool power_of_two_scales = false;  // As in the Workload.
+  bool power_of_two_scales = false;  // These two are as in the Workload.
+  bool deterministic = false;
+  const GemmCut* forced_cut = nullptr;  // As in CudaOptions.
 
   int multiprocessors() const { return multiprocessors_; }
   // While an exchange runs beside the ops, kernels that stay on their SMs leave it some.

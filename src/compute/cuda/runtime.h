@@ -19,6 +19,7 @@ struct Grid {
   int64_t x = 1;
   int64_t y = 1;  // y and z go up to 65,535.
   int64_t z = 1;
+  int32_t cluster = 1;  // This many neighbours in x run together, and reach each other's memory.
 };
 
 struct Launch {

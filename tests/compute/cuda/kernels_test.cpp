@@ -9,7 +9,7 @@
 #include "compute/conformance/batch.h"
 #include "compute/conformance/fixture.h"
 #include "compute/conformance/scenarios.h"
-#include "compute/cuda/sm90/gemm/tiling.h"
+#include "compute/cuda/sm90/gemm/choice.h"
 
 namespace shoal::conformance {
 namespace {
@@ -56,6 +56,7 @@ TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
                                    MatrixShape{{200, 72}, 144, WeightFormat::kBlockFp8},
                                    MatrixShape{{500}, 144, WeightFormat::kBlockFp8}}) {
     Workload workload = workload_of(kTwoPasses);
+    workload.deterministic = true;
     workload.matrices = {shape};
     Rig rig = *open(workload);
     Random random(1);
@@ -69,6 +70,39 @@ TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
   }
 }
 
+// Three tiles of 128 rows leave one block of a pair idle, and the last columns fill no tile.
+TEST_P(GpuKernels, EveryTileGivesTheSameBitsForTheSameSpans) {
+  constexpr int64_t kTokens = 270;
+  const auto results = [&](WeightFormat format, const cuda::GemmCut& cut) {
+    const int64_t hidden = format == WeightFormat::kBF16 ? 320 : 640;
+    const FfnShape ffn{1, hidden, 128, format};
+    const MatrixShape shape{{328}, hidden, format};
+    Workload workload = workload_of(kTokens);
+    workload.matrices = {shape};
+    workload.dense_ffns = {ffn};
+    Rig rig(open_cuda_device(cuda_module_path(), 0, {.forced_cut = &cut}), workload, {});
+    Random random(12);
+    const auto in = rig.activations<2>({kTokens, hidden}, random.normals(kTokens * hidden));
+    const Linear linear{
+        in, rig.random_weights(shape, random), {}, rig.activations<2>({kTokens, 328})};
+    const FeedForward gated{in, rig.random_weights(ffn, random), rig.activations<2>(in.shape)};
+    rig.run(linear);
+    rig.run(gated);
+    return std::array{rig.read("linear", linear.out).values, rig.read("ffn", gated.out).values};
+  };
+  using namespace cuda;
+  for (const WeightFormat format : kFormats) {
+    const auto whole = results(format, {kBroadTile});
+    for (const GemmTile& tile : {kLargeTile, kHugeTile}) {
+      EXPECT_TRUE(results(format, {.tile = tile, .paired = true}) == whole) << tile.columns;
+    }
+    const auto in_turn = results(format, {kLargeTile, 2, true, true});
+    for (const GemmTile& tile : {kMediumTile, kBroadTile}) {
+      EXPECT_TRUE(results(format, {tile, 2}) == in_turn) << tile.columns;
+    }
+  }
+}
+
 // The parts have a block for each span, and then one that takes them in turn. The last span is
 // short.
 TEST_P(GpuKernels, ANarrowMatrixGivesTheSameBitsWhoeverSumsItsSpans) {
@@ -78,9 +112,10 @@ TEST_P(GpuKernels, ANarrowMatrixGivesTheSameBitsWhoeverSumsItsSpans) {
                                        {WeightFormat::kBlockFp8, 2176}}) {
     const MatrixShape shape{{72}, hidden, format};
     const FfnShape ffn{1, hidden, 128, format};
-    ASSERT_GT(cuda::choose_span_steps(cuda::layout_of(shape)), 0);
-    ASSERT_GT(cuda::choose_span_steps(cuda::gate_up_layout(ffn)), 0);
+    ASSERT_GT(cuda::choose_fixed_cut(1, cuda::layout_of(shape), 1).span_steps, 0);
+    ASSERT_GT(cuda::choose_fixed_cut(1, cuda::gate_up_layout(ffn), 1).span_steps, 0);
     Workload workload = workload_of(kTokens);
+    workload.deterministic = true;
     workload.matrices = {shape};
     workload.dense_ffns = {ffn};
     Rig rig = *open(workload);
@@ -139,6 +174,7 @@ TEST_P(GpuKernels, FfnsGiveTheSameBitsInEveryTileAndPass) {
     const FfnShape dense{1, 48, dense_width, format};
     const FfnShape experts{3, 48, expert_width, format};
     Workload workload = workload_of(kTwoPasses);
+    workload.deterministic = true;
     workload.power_of_two_scales = power_of_two;
     workload.dense_ffns = {dense};
     workload.moe = {MoeWorkload{experts, 3, 2, kTwoPasses}};

@@ -46,7 +46,8 @@ TEST_F(GpuSelfCheck, ItTriesEachOpThatFlashAttentionTakes) {
   const auto wrong_ops = [](const std::string& overrides, const PlanOptions& options) {
     std::set<std::string> ops;
     const MemoryPlan plan = gpu_plan(parse_model_config(kLatentModel, overrides), options);
-    for (const auto& mismatch : check::check_kernels(plan, make_device(open_runtime(0), true))) {
+    for (const auto& mismatch :
+         check::check_kernels(plan, make_device(open_runtime(0), {.fa3 = true}))) {
       ops.insert(mismatch.text.substr(0, mismatch.text.find(' ')));
     }
     return ops;

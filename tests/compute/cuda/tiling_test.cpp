@@ -9,7 +9,7 @@
 
 #include "compute/cuda/kernel/fragments.h"
 #include "compute/cuda/runtime.h"
-#include "compute/cuda/sm90/gemm/tiling.h"
+#include "compute/cuda/sm90/gemm/choice.h"
 
 namespace shoal::cuda {
 namespace {
@@ -40,35 +40,40 @@ TEST_F(GpuTiling, BlocksVisitEachGemmTileOnce) {
 }
 
 TEST_F(GpuTiling, DecodeGetsTheSmallTileAndPrefillTheLarge) {
-  EXPECT_EQ(choose_gemm_tile(1, 7168, 1, kH100Multiprocessors), kSmallTile);
-  EXPECT_EQ(choose_gemm_tile(128, 2048, 1, kH100Multiprocessors), kMediumTile);
-  EXPECT_EQ(choose_gemm_tile(128, 7168, 1, kH100Multiprocessors), kBroadTile);
-  EXPECT_EQ(choose_gemm_tile(1024, 2048, 1, kH100Multiprocessors), kLargeTile);
-  EXPECT_EQ(choose_gemm_tile(4096, 7168, 1, kH100Multiprocessors), kHugeTile);
-  EXPECT_EQ(choose_gemm_tile(128, 7168, 1, 60), kLargeTile);  // Fewer SMs need fewer blocks.
+  const auto cut = [](int64_t rows, int64_t columns, int64_t steps) {
+    return choose_cut({rows, columns, steps, 1, true}, kH100Multiprocessors);
+  };
+  EXPECT_EQ(cut(1, 7168, 16), GemmCut{kSmallTile});
+  EXPECT_GE(cut(1, 256, 112).spans(112), 8);  // R1's router has only 4 tiles.
+  EXPECT_EQ(cut(128, 7168, 16).tile.rows, 64);
+  EXPECT_EQ(cut(1024, 2048, 56).tile, kLargeTile);
+  EXPECT_EQ(cut(4096, 7168, 128).tile, kHugeTile);
 }
 
-TEST_F(GpuTiling, OnlyNarrowMatricesAreSplitAndTheirPartialSumsAlwaysFit) {
-  EXPECT_EQ(choose_span_steps({256, 7168}), 8);        // R1's router: 14 spans, so 56 blocks.
-  EXPECT_EQ(choose_span_steps({512, 7168, true}), 8);  // An eighth of its shared expert.
-  EXPECT_EQ(choose_span_steps({2112, 7168, true}), 0);
-  EXPECT_EQ(choose_span_steps({256, 512}), 0);
+TEST_F(GpuTiling, EverySizeHasACutWhosePartialSumsFit) {
   for (int trial = 0; trial < 5000; ++trial) {
-    const MatrixLayout weights{draw(1, 1100), int64_t{16} * draw(1, 4096), trial % 2 == 0};
-    const int64_t span_steps = choose_span_steps(weights);
-    if (span_steps == 0) continue;
-    const int64_t spans = ceil_div(ceil_div(weights.row_bytes(), kPanelBytes), span_steps);
-    ASSERT_GT(spans, 1);
-    ASSERT_LE(spans * ceil_div(weights.rows, kSmallTile.columns) * kMostSplitRows / kSmallTile.rows,
-              GemmScratch::kPartialTiles);
+    const MatrixLayout weights{draw(1, 1100 << trial % 5), int64_t{16} * draw(1, 4096),
+                               trial % 2 == 0};
+    const int64_t rows = draw(1, 2 << trial % 13);
+    const int64_t steps = steps_of(weights);
+    const int sms = draw(1, kH100Multiprocessors);
+    const GemmCut fixed = choose_fixed_cut(rows, weights, sms);
+    ASSERT_EQ(fixed.span_steps, choose_fixed_cut(1, weights, kH100Multiprocessors).span_steps);
+    for (const GemmCut& cut : {fixed, choose_cut({rows, weights.rows, steps, 1, true}, sms)}) {
+      ASSERT_GT(cut.tile.rows, 0);
+      if (cut.spans(steps) == 1 || cut.in_turn) continue;
+      ASSERT_LE(cut.spans(steps) * round_up(rows, cut.tile.rows) *
+                    round_up(weights.rows, cut.tile.columns),
+                GemmScratch::kPartialSums);
+    }
   }
 }
 
 TEST_F(GpuTiling, ExpertsGetTheTileOfTheRowsThatTheyExpect) {
   const auto tile = [](int64_t held, int64_t tokens, int64_t routed) {
-    return choose_expert_tile({held, 7168, 2048}, tokens, 8, routed, kH100Multiprocessors);
+    return choose_expert_cut({held, 7168, 2048}, tokens, 8, routed, kH100Multiprocessors).tile;
   };
-  EXPECT_EQ(tile(5, 3072, 384), kBroadTile);  // Kimi-K2's decode on 96 ranks: 64 rows each.
+  EXPECT_EQ(tile(5, 3072, 384).rows, 64);     // Kimi-K2's decode on 96 ranks: 64 rows each.
   EXPECT_EQ(tile(32, 128, 256), kSmallTile);  // R1's on 8: 4 rows each.
   EXPECT_EQ(tile(32, 16384, 256), kHugeTile);
 }

@@ -148,7 +148,7 @@ struct ScoreKernel {
 
 // A block a token.
 struct ChooseKernel {
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = 1024;
   static constexpr int kDigitBits = 11;
   static constexpr int kDigits = 1 << kDigitBits;
   static constexpr int kThreadDigits = kDigits / kThreads;
@@ -201,12 +201,11 @@ struct ChooseKernel {
     const uint32_t mask = ~(~0U >> known);
     for (int digit = thread_index(); digit < kDigits; digit += kThreads) shared.counts[digit] = 0;
     sync_block();
-    SHOAL_UNROLL_BY(4)
-    for (int32_t key = thread_index(); key < keys; key += kThreads) {
-      const uint32_t bits = rank(row[key]);
-      if ((bits & mask) == cut.lowest)
-        atomic_add(&shared.counts[bits << known >> (32 - kDigitBits)], 1);
-    }
+    for_each_value<kThreads>(row, keys, [&](float score, int /*key*/) {
+      const uint32_t bits = rank(score);
+      if ((bits & mask) != cut.lowest) return;
+      atomic_add(&shared.counts[bits << known >> (32 - kDigitBits)], 1);
+    });
     sync_block();
 
     const int highest = kDigits - 1 - thread_index() * kThreadDigits;
@@ -233,9 +232,14 @@ struct ChooseKernel {
     constexpr int32_t kTie = 1 << 16;
     int32_t higher_so_far = 0;
     int32_t ties_so_far = 0;
+    const auto read = [&](int32_t first) {
+      return first < keys ? load_vector(row + first) : Vector{};
+    };
+    Vector next = read(thread_index() * kVector);
     for (int32_t start = 0; start < keys; start += kThreads * kVector) {
       const int32_t first = start + thread_index() * kVector;
-      const Vector values = first < keys ? load_vector(row + first) : Vector{};
+      const Vector values = next;
+      next = read(first + kThreads * kVector);
       int32_t kinds[kVector];
       int32_t own = 0;
       SHOAL_UNROLL

@@ -7,6 +7,7 @@
 #include "compute/cuda/gemm/gemm.h"
 #include "compute/cuda/packed_weights.h"
 #include "compute/cuda/sm90/attention/tiling.h"
+#include "compute/cuda/sm90/gemm/choice.h"
 
 namespace shoal::cuda {
 namespace {
@@ -15,7 +16,8 @@ constexpr int64_t kHeadRows = kMlaNope + kMlaValue;
 
 void multiply(Queue& queue, Gemm gemm) {
   const auto [rows, heads, width] = gemm.out.shape;
-  gemm.tile = choose_gemm_tile(rows, width, heads, queue.multiprocessors());
+  gemm.cut =
+      choose_cut({rows, width, steps_of(gemm.weights.layout), heads}, queue.multiprocessors());
   launch_gemm(queue, gemm);
 }
 

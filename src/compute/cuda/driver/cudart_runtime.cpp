@@ -157,15 +157,22 @@ class CudartRuntime final : public Runtime {
     const bool dependent = std::exchange(stream_.follows_kernel, true) && dependent_launch_ &&
                            (!capturing_ || driver_ >= kDependentLaunchInGraphs);
     void* argument = const_cast<std::byte*>(launch.argument.data());
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (launch.grid.cluster > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.grid.cluster), 1, 1};
+    }
     const cudaLaunchConfig_t config{.gridDim = dim3(launch.grid.x, launch.grid.y, launch.grid.z),
                                     .blockDim = dim3(launch.threads),
                                     .dynamicSmemBytes = static_cast<size_t>(launch.shared_bytes),
                                     .stream = stream_.handle,
-                                    .attrs = &early,
-                                    .numAttrs = dependent ? 1U : 0U};
+                                    .attrs = attributes,
+                                    .numAttrs = count};
     if (launch.range != nullptr) nvtxRangePushA(launch.range);
     const cudaError_t status = cudaLaunchKernelExC(&config, launch.entry, &argument);
     if (launch.range != nullptr) nvtxRangePop();

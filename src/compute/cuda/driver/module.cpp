@@ -10,12 +10,14 @@ namespace shoal::cuda {
 namespace {
 
 std::unique_ptr<Device> open(int ordinal, const CudaOptions& options) {
-  return make_device(open_runtime(ordinal, options.dependent_launch), options.fa3);
+  return make_device(open_runtime(ordinal, options.dependent_launch), options);
 }
 
 CudaMemory memory(int ordinal) {
-  find_gpu(ordinal);
-  return current_memory();
+  const int multiprocessors = find_gpu(ordinal).multiProcessorCount;
+  CudaMemory found = current_memory();
+  found.multiprocessors = multiprocessors;
+  return found;
 }
 
 }  // namespace

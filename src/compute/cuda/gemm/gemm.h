@@ -48,8 +48,7 @@ struct Gemm {
   View<const BF16, 3> copied_from;
   View<BF16, 3> copied_to;
 
-  GemmTile tile;
-  int32_t span_steps = 0;               // From choose_span_steps(), with choose_split_tile().
+  GemmCut cut;
   View<const RowTile, 1> row_tiles;     // For experts. If null, all of out's rows are cut in order.
   const int32_t* live_tiles = nullptr;  // How many of those are in use.
   LoneToken lone;                       // Or this, with the small tile.

@@ -5,6 +5,7 @@
 #include "compute/cuda/gemm/gemm.h"
 #include "compute/cuda/moe/moe.h"
 #include "compute/cuda/packed_weights.h"
+#include "compute/cuda/sm90/gemm/choice.h"
 
 namespace shoal::cuda {
 namespace {
@@ -27,13 +28,14 @@ Activations<3> codes_of(const RoundedRows& rounded) {
 }
 
 // For a dense GEMM.
-void choose_tile(const Queue& queue, Gemm& gemm) {
+void cut_dense(const Queue& queue, Gemm& gemm) {
+  const MatrixLayout& weights = gemm.weights.layout;
   const int64_t rows = gemm.out.shape[0];
-  const int64_t columns = gemm.weights.layout.rows;
   const int multiprocessors = queue.usable_multiprocessors();
-  gemm.span_steps = choose_span_steps(gemm.weights.layout);
-  gemm.tile = gemm.span_steps > 0 ? choose_split_tile(rows, columns, multiprocessors)
-                                  : choose_gemm_tile(rows, columns, 1, multiprocessors);
+  gemm.cut = queue.forced_cut != nullptr ? *queue.forced_cut
+             : queue.deterministic
+                 ? choose_fixed_cut(rows, weights, multiprocessors)
+                 : choose_cut({rows, weights.rows, steps_of(weights), 1, true}, multiprocessors);
 }
 
 // Runs `gemm` on `in`. FP8 weights take `rounded`, which is made at `scratch` if it is null.
@@ -85,7 +87,7 @@ struct FfnGemms {
 void group_pairs(Queue& queue, const RunExperts& op, const FfnScratch& layout, FfnGemms& ffn) {
   std::byte* scratch = queue.scratch(layout);
   const int64_t experts = op.weights->shape().count;
-  const int tile_rows = ffn.gate_up.tile.rows;
+  const int tile_rows = ffn.gate_up.cut.tile.rows;
   const int64_t tiles = max_grouped_tiles(op.slots.elements(), experts, tile_rows);
   const GroupPairs groups{.slots = op.slots,
                           .first_slot = op.first_slot,
@@ -113,16 +115,19 @@ void run_expert_pass(Queue& queue, const RunExperts& op, const MoeWorkload& rout
   FfnGemms ffn(packed(op.weights), queue.scratch(layout), layout,
                {op.out.data, DType::kBF16, {rows * top_k, shape.hidden}});
   if (rows == 1 && !dispatched && top_k <= kMaxTopK) {
-    ffn.gate_up.tile = ffn.down.tile = kSmallTile;
+    ffn.gate_up.cut = choose_cut(
+        {1, 2 * shape.width, steps_of(ffn.gate_up.weights.layout), top_k, !queue.deterministic},
+        queue.usable_multiprocessors());
+    ffn.down.cut = {kSmallTile};
     ffn.gate_up.lone =
         ffn.down.lone = {op.slots.data, op.first_slot, static_cast<int32_t>(shape.count)};
     ffn.gate_up.lone.shares_input = true;
   } else {
     // An inbox has room for every choice that each token could have on this rank.
     const int64_t tokens = dispatched ? ceil_div(rows, std::min(routing.top_k, shape.count)) : rows;
-    ffn.gate_up.tile = ffn.down.tile =
-        choose_expert_tile(shape, tokens, dispatched ? routing.top_k : top_k,
-                           routing.routed_experts, queue.usable_multiprocessors());
+    ffn.gate_up.cut = ffn.down.cut =
+        choose_expert_cut(shape, tokens, dispatched ? routing.top_k : top_k, routing.routed_experts,
+                          queue.usable_multiprocessors());
     group_pairs(queue, op, layout, ffn);
   }
   ffn.run(queue, op.in, op.rounded);
@@ -140,7 +145,7 @@ void run_linear(Queue& queue, const Linear& op) {
   const MatrixView& weights = packed(op.weight).matrix.view;
   in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
     Gemm gemm{.weights = weights, .bias = op.bias.data, .out = one_head(op.out.rows(first, rows))};
-    choose_tile(queue, gemm);
+    cut_dense(queue, gemm);
     multiply(
         queue, gemm, op.in.rows(first, rows), op.rounded.rows(first, rows),
         queue.scratch(QuantizedScratch(rows, weights.layout.columns, op.weight->shape().format)));
@@ -152,8 +157,8 @@ void run_feed_forward(Queue& queue, const FeedForward& op) {
   in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
     const FfnScratch layout(shape, rows, 1);
     FfnGemms ffn(packed(op.weights), queue.scratch(layout), layout, op.out.rows(first, rows));
-    choose_tile(queue, ffn.gate_up);
-    choose_tile(queue, ffn.down);
+    cut_dense(queue, ffn.gate_up);
+    cut_dense(queue, ffn.down);
     ffn.run(queue, op.in.rows(first, rows), op.rounded.rows(first, rows));
   });
 }

@@ -4,6 +4,7 @@
 //   kThreads               the threads of a block;
 //   run() or run(Shared&)  what each thread does, with `Shared` as the block's shared memory;
 //   prefetch()             optionally, hints to L2, given while the kernel before may still run;
+//   prepare(Shared&)       optionally, work at that time which reads only weights;
 //   kBlocksPerSm           optionally, the blocks that must fit an SM, which caps its registers.
 
 #include <span>
@@ -34,6 +35,9 @@ struct KernelCall {
   SHOAL_DEVICE void run([[maybe_unused]] void* shared) const {
     // The next kernel's blocks take their places while this one runs, and wait here in turn.
     if constexpr (requires { kernel.prefetch(); }) kernel.prefetch();
+    if constexpr (requires { &Kernel::prepare; }) {
+      kernel.prepare(*static_cast<Kernel::Shared*>(shared));
+    }
     wait_for_earlier_kernels();
     let_next_kernel_launch();
     const Grid block = block_index();

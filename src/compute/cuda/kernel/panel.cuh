@@ -19,6 +19,12 @@ struct alignas(kPanelBytes) Panel {
     load_matrices(a, &chunks[row * kPanelChunks + chunk_index(place.row, 2 * step + place.column)]);
   }
 
+  // Collective: the reverse, for a panel of 16 rows.
+  SHOAL_DEVICE void store_a(const uint32_t (&a)[4], int step) {
+    const Place place = source_of_a(lane_index());
+    store_matrices(&at(place.row, 2 * step + place.column), a);
+  }
+
   // For wgmma, from a row that is a multiple of 8.
   SHOAL_DEVICE Descriptor operand(int row = 0) const {
     return Descriptor::at(shared_address(chunks)) + row * kPanelBytes;

@@ -42,11 +42,20 @@ class Ring {
     return filled_[turn.stage];
   }
 
+  // The same for the first lap, in which every stage is free.
+  SHOAL_DEVICE Barrier& acquire_first(int stage) { return filled_[stage]; }
+
   SHOAL_DEVICE void wait_until_filled(Turn turn) { wait_for_phase(filled_[turn.stage], turn.lap); }
 
   SHOAL_DEVICE void release(Turn turn) {
     sync_warp();
     if (lane_index() == 0) arrive(released_[turn.stage]);
+  }
+
+  // For a cluster whose blocks fill each other's stages. init() counts all their warpgroups.
+  SHOAL_DEVICE void release_in_cluster(Turn turn, int blocks) {
+    sync_warp();
+    if (lane_index() < blocks) arrive_in_block(released_[turn.stage], lane_index());
   }
 
  private:

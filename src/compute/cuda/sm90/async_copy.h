@@ -22,6 +22,15 @@ SHOAL_DEVICE void arrive(Barrier& barrier) {
                : "memory");
 }
 
+// At the barrier that lies in the same place in this block of the cluster.
+SHOAL_DEVICE void arrive_in_block(Barrier& barrier, int block) {
+  asm volatile(
+      "{\n.reg .b32 theirs;\nmapa.shared::cluster.u32 theirs, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [theirs];\n}" ::"r"(shared_address(&barrier)),
+      "r"(block)
+      : "memory");
+}
+
 SHOAL_DEVICE void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
@@ -59,6 +68,22 @@ SHOAL_DEVICE void load_box(void* panel, const TensorMap& map, Barrier& barrier, 
       "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(panel)),
       "l"(&map), "r"(shared_address(&barrier)), "r"(byte), "r"(first), "r"(second), "r"(third)
       : "memory");
+}
+
+// The same for both blocks of a cluster of two, with one read of L2.
+SHOAL_DEVICE void multicast_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte,
+                                int32_t first, int32_t second, int32_t third) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(panel)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(byte), "r"(first), "r"(second), "r"(third),
+      "h"(uint16_t{3})
+      : "memory");
+}
+
+// Fetches a map ahead of its first box.
+SHOAL_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // Asks L2 for such a box. It changes no result.

@@ -37,6 +37,10 @@ const void* entry_point() {
 SHOAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 SHOAL_DEVICE Grid block_index() { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
 SHOAL_DEVICE void sync_block() { __syncthreads(); }
+// In place of sync_block(), it also lets each block of the cluster use the others' mbarriers.
+SHOAL_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
 SHOAL_DEVICE void sync_warp() { __syncwarp(); }
 
 // Until this returns, a kernel must not read or write global memory.
@@ -133,6 +137,14 @@ SHOAL_DEVICE void load_matrices(uint32_t (&out)[4], const void* row) {
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// Collective: the reverse.
+SHOAL_DEVICE void store_matrices(void* row, const uint32_t (&in)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+      : "memory");
 }
 
 // These round as to_bf16() and to_fp8() do. `low` lands at the lower address.

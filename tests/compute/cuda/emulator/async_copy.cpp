@@ -42,6 +42,41 @@ struct WaitForPhase {
   }
 };
 
+// `target` is a block of the cluster.
+void start_box(int target, void* panel, const TensorMap& map, Barrier& barrier, int32_t byte,
+               int32_t first, int32_t second, int32_t third) {
+  ThreadBlock& block = ThreadBlock::current();
+  BoxedArray array;
+  std::memcpy(static_cast<void*>(&array), map.opaque, sizeof(array));
+  const auto& [inner, middle, outer] = array.outer;
+  const uint32_t start = shared_address(panel);
+  if (array.data == nullptr) block.fault("a tensor map is empty");
+  if (start % kSwizzleBytes != 0 || byte % kChunkBytes != 0) block.fault("a box is misaligned");
+
+  BarrierState& state = state_of(*static_cast<Barrier*>(block.in_block(&barrier, target)));
+  auto* shared = static_cast<std::byte*>(block.in_block(block.shared().data(), target));
+  const int rows = inner.box * middle.box * outer.box;
+  state.missing_bytes -= rows * kPanelBytes;
+  for (int row = 0; row < rows; ++row) {
+    const int64_t i = first + row % inner.box;
+    const int64_t j = second + row / inner.box % middle.box;
+    const int64_t k = third + row / inner.box / middle.box;
+    const bool inside =
+        std::min({i, j, k}) >= 0 && i < inner.size && j < middle.size && k < outer.size;
+    const int64_t offset =
+        i * inner.stride_bytes + j * middle.stride_bytes + k * outer.stride_bytes;
+    for (int column = 0; column < kPanelBytes; column += kChunkBytes) {
+      const uint32_t address = swizzled(start + row * kPanelBytes + column);
+      block.require_shared(block.shared().data() + address, kChunkBytes);
+      std::byte* to = shared + address;
+      std::memset(to, 0xFF, kChunkBytes);
+      const bool reads = inside && byte + column < array.row_bytes;
+      state.copies.push_back(
+          {to, reads ? array.data + offset + byte + column : nullptr, kChunkBytes});
+    }
+  }
+}
+
 }  // namespace
 
 void init_barrier(Barrier& barrier, int arrivals) {
@@ -51,6 +86,10 @@ void init_barrier(Barrier& barrier, int arrivals) {
 }
 
 void arrive(Barrier& barrier) { count_arrival(barrier); }
+
+void arrive_in_block(Barrier& barrier, int block) {
+  count_arrival(*static_cast<Barrier*>(ThreadBlock::current().in_block(&barrier, block)));
+}
 
 void arrive_expecting(Barrier& barrier, int bytes) {
   count_arrival(barrier).missing_bytes += bytes;
@@ -68,34 +107,13 @@ void wait_for_phase(Barrier& barrier, int parity) {
 
 void load_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte, int32_t first,
               int32_t second, int32_t third) {
-  ThreadBlock& block = ThreadBlock::current();
-  BoxedArray array;
-  std::memcpy(static_cast<void*>(&array), map.opaque, sizeof(array));
-  const auto& [inner, middle, outer] = array.outer;
-  const uint32_t start = shared_address(panel);
-  if (array.data == nullptr) block.fault("a tensor map is empty");
-  if (start % kSwizzleBytes != 0 || byte % kChunkBytes != 0) block.fault("a box is misaligned");
+  start_box(ThreadBlock::current().member(), panel, map, barrier, byte, first, second, third);
+}
 
-  BarrierState& state = state_of(barrier);
-  const int rows = inner.box * middle.box * outer.box;
-  state.missing_bytes -= rows * kPanelBytes;
-  for (int row = 0; row < rows; ++row) {
-    const int64_t i = first + row % inner.box;
-    const int64_t j = second + row / inner.box % middle.box;
-    const int64_t k = third + row / inner.box / middle.box;
-    const bool inside =
-        std::min({i, j, k}) >= 0 && i < inner.size && j < middle.size && k < outer.size;
-    const int64_t offset =
-        i * inner.stride_bytes + j * middle.stride_bytes + k * outer.stride_bytes;
-    for (int column = 0; column < kPanelBytes; column += kChunkBytes) {
-      std::byte* to = block.shared().data() + swizzled(start + row * kPanelBytes + column);
-      block.require_shared(to, kChunkBytes);
-      std::memset(to, 0xFF, kChunkBytes);
-      const bool reads = inside && byte + column < array.row_bytes;
-      state.copies.push_back(
-          {to, reads ? array.data + offset + byte + column : nullptr, kChunkBytes});
-    }
-  }
+void multicast_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte, int32_t first,
+                   int32_t second, int32_t third) {
+  for (const int target : {0, 1})
+    start_box(target, panel, map, barrier, byte, first, second, third);
 }
 
 }  // namespace shoal::cuda

@@ -80,14 +80,27 @@ cudaError_t release(void* memory, Kind kind) {
   return own_capture ? refuse_in_capture() : cudaSuccess;
 }
 
-void run_grid(const cudaLaunchConfig_t& config, const EntryPoint& entry, const void* argument) {
+const cudaLaunchAttribute* find_attribute(const cudaLaunchConfig_t& config,
+                                          cudaLaunchAttributeID id) {
+  const std::span attributes(config.attrs, config.numAttrs);
+  const auto found = std::ranges::find(attributes, id, &cudaLaunchAttribute::id);
+  return found != attributes.end() ? &*found : nullptr;
+}
+
+int32_t cluster_of(const cudaLaunchConfig_t& config) {
+  const auto* attribute = find_attribute(config, cudaLaunchAttributeClusterDimension);
+  return attribute != nullptr ? static_cast<int32_t>(attribute->val.clusterDim.x) : 1;
+}
+
+void run_grid(const cudaLaunchConfig_t& config, int32_t cluster, const EntryPoint& entry,
+              const void* argument) {
   ThreadBlock& block =
       config.stream->block ? *config.stream->block : config.stream->block.emplace();
   const std::function<void(void*)> body = [&](void* shared) { entry.run(argument, shared); };
   for (int64_t z = 0; std::cmp_less(z, config.gridDim.z); ++z) {
     for (int64_t y = 0; std::cmp_less(y, config.gridDim.y); ++y) {
-      for (int64_t x = 0; std::cmp_less(x, config.gridDim.x); ++x) {
-        block.run({x, y, z}, static_cast<int>(config.blockDim.x),
+      for (int64_t x = 0; std::cmp_less(x, config.gridDim.x); x += cluster) {
+        block.run({x, y, z, cluster}, static_cast<int>(config.blockDim.x),
                   static_cast<int>(config.dynamicSmemBytes), body);
       }
     }
@@ -104,7 +117,11 @@ cudaError_t check_launch(const cudaLaunchConfig_t& config, const void* kernel) {
   if (config.dynamicSmemBytes > load(kernel)) {
     return refuse(cudaErrorInvalidValue, "the kernel has not asked for this much shared memory");
   }
-  if (config.numAttrs == 0) return cudaSuccess;
+  if (x % cluster_of(config) != 0) {
+    return refuse(cudaErrorInvalidClusterSize, "the grid is not whole clusters");
+  }
+  if (find_attribute(config, cudaLaunchAttributeProgrammaticStreamSerialization) == nullptr)
+    return cudaSuccess;
   ++machine().dependent_launches;
   if (config.stream->capture && machine().driver < 12030) {
     return refuse(cudaErrorStreamCaptureUnsupported, "this driver's graphs lack such edges");
@@ -319,8 +336,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   // Aligned as its most demanding member may be.
   std::vector<TensorMap> argument(ceil_div(entry.argument_bytes, int64_t{sizeof(TensorMap)}));
   std::memcpy(argument.data(), args[0], entry.argument_bytes);
-  gpu().enqueue(config->stream, [config = *config, &entry, argument = std::move(argument)] {
-    if (machine().computes) run_grid(config, entry, argument.data());
+  gpu().enqueue(config->stream, [config = *config, cluster = cluster_of(*config), &entry,
+                                 argument = std::move(argument)] {
+    if (machine().computes) run_grid(config, cluster, entry, argument.data());
   });
   config->stream->ends_in_kernel = true;
   return cudaSuccess;

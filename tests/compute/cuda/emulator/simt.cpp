@@ -61,21 +61,20 @@ struct SyncWarp {
   static bool run(const Lanes& /*lanes*/) { return true; }
 };
 
-struct LoadMatrices {
-  uint32_t* out;
-  const void* row;
+template <bool Stores>
+struct MoveMatrices {
+  uint32_t words[4];
+  void* row;
 
   static bool run(const Lanes& lanes) {
     for (int matrix = 0; matrix < 4; ++matrix) {
-      uint32_t pairs[8][4];
-      for (int row = 0; row < 8; ++row) {
-        const void* source = of_lane<LoadMatrices>(lanes, 8 * matrix + row).row;
-        ThreadBlock::current().require_shared(source, kChunkBytes);
-        std::memcpy(pairs[row], source, kChunkBytes);
-      }
       for (int lane = 0; lane < kWarpSize; ++lane) {
         const Place place = place_in_sum(lane, 0);
-        of_lane<LoadMatrices>(lanes, lane).out[matrix] = pairs[place.row][place.column / 2];
+        void* row = of_lane<MoveMatrices>(lanes, 8 * matrix + place.row).row;
+        ThreadBlock::current().require_shared(row, kChunkBytes);
+        uint32_t& in_memory = static_cast<uint32_t*>(row)[place.column / 2];
+        uint32_t& held = of_lane<MoveMatrices>(lanes, lane).words[matrix];
+        (Stores ? in_memory : held) = Stores ? held : in_memory;
       }
     }
     return true;
@@ -123,7 +122,13 @@ void land_copies(int pending_groups) {
   thread.copies.erase(thread.copies.begin(), copy);
 }
 
-void load_matrices(uint32_t (&out)[4], const void* row) { with_warp(LoadMatrices{out, row}); }
+void load_matrices(uint32_t (&out)[4], const void* row) {
+  std::ranges::copy(with_warp(MoveMatrices<false>{{}, const_cast<void*>(row)}).words, out);
+}
+
+void store_matrices(void* row, const uint32_t (&in)[4]) {
+  with_warp(MoveMatrices<true>{{in[0], in[1], in[2], in[3]}, row});
+}
 
 uint64_t nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

@@ -38,6 +38,7 @@ const void* entry_point() {
 inline int thread_index() { return ThreadBlock::current().thread_index(); }
 inline Grid block_index() { return ThreadBlock::current().index(); }
 inline void sync_block() { ThreadBlock::current().meet_block(); }
+inline void sync_cluster() { ThreadBlock::current().meet_cluster(); }
 void sync_warp();
 // Kernels run one at a time.
 inline void wait_for_earlier_kernels() {}
@@ -82,18 +83,23 @@ void wait_for_copies() {
 }
 
 void load_matrices(uint32_t (&out)[4], const void* row);
+void store_matrices(void* row, const uint32_t (&in)[4]);
 
 struct Barrier {
   uint64_t state;
 };
 void init_barrier(Barrier& barrier, int arrivals);
 void arrive(Barrier& barrier);
+void arrive_in_block(Barrier& barrier, int block);
 void arrive_expecting(Barrier& barrier, int bytes);
 void arrive_after_copies(Barrier& barrier);
 void wait_for_phase(Barrier& barrier, int parity);
 inline void fence_async_proxy() {}
 void load_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte, int32_t first,
               int32_t second, int32_t third);
+void multicast_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte, int32_t first,
+                   int32_t second, int32_t third);
+inline void prefetch_map(const TensorMap& /*map*/) {}
 inline void prefetch_box(const TensorMap& /*map*/, int32_t /*byte*/, int32_t /*first*/,
                          int32_t /*second*/, int32_t /*third*/) {}
 

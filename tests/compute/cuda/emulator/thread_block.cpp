@@ -39,24 +39,27 @@ constexpr int64_t kSharedAlignment = kSwizzleBytes;
 }  // namespace
 
 ThreadBlock::ThreadBlock()
-    : stacks_(kMaxThreads * kStackBytes),
-      shared_memory_(kMaxSharedBytes + kSharedAlignment),
-      threads_(kMaxThreads) {
+    : stacks_(kMaxThreads * kStackBytes), shared_memory_(2 * kSharedStride), threads_(kMaxThreads) {
   const auto address = reinterpret_cast<intptr_t>(shared_memory_.data());
   shared_ = shared_memory_.data() + (round_up(address, kSharedAlignment) - address);
 }
 
-void ThreadBlock::run(const Grid& index, int threads, int shared_bytes,
+void ThreadBlock::run(const Grid& index, int block_threads, int shared_bytes,
                       const std::function<void(void*)>& body) {
-  if (threads > kMaxThreads || shared_bytes > kMaxSharedBytes)
+  const int threads = index.cluster * block_threads;
+  if (index.cluster > 2 || threads > kMaxThreads || shared_bytes > kMaxSharedBytes)
     throw failure("a block is too large");
   index_ = index;
+  block_threads_ = block_threads;
   count_ = threads;
   shared_bytes_ = shared_bytes;
   body_ = &body;
   reversed_ = !reversed_;
   problem_ = nullptr;
-  std::fill_n(shared_, shared_bytes, std::byte{0xFF});
+  for (int member = 0; member < index.cluster; ++member) {
+    std::fill_n(shared_ + member * kSharedStride, shared_bytes, std::byte{0xFF});
+    ended_threads_[member] = 0;
+  }
   for (int i = 0; i < threads; ++i) {
     void** top = reinterpret_cast<void**>(stacks_.data() + (i + 1) * kStackBytes);
     // Its last thread ended inside some frames, whose guards would still stand.
@@ -75,20 +78,20 @@ void ThreadBlock::run(const Grid& index, int threads, int shared_bytes,
   barriers_.clear();
 
   running = this;
-  turn_ = 0;
-  thread_ = reversed_ ? threads - 1 : 0;
+  take_turn(0);
   shoal_switch_stack(&host_stack_pointer_, thread().stack_pointer);
   if (problem_ != nullptr) {
-    throw failure(fmt::format("{} in thread {} of block ({}, {}, {})", problem_, thread_, index.x,
-                              index.y, index.z));
+    throw failure(fmt::format("{} in thread {} of block ({}, {}, {})", problem_, thread_index(),
+                              index.x + member_, index.y, index.z));
   }
 }
 
 void ThreadBlock::start_thread() {
   ThreadBlock& block = current();
-  (*block.body_)(block.shared_);
+  (*block.body_)(block.shared().data());
   if (!block.thread().copies.empty()) block.fault("a copy is still in flight at exit");
   if (!block.thread().wgmmas.empty()) block.fault("a wgmma is still in flight at exit");
+  ++block.ended_threads_[block.member_];
   block.arrive(Stop::kExit, nullptr);
   std::abort();  // Nothing resumes a thread that has ended.
 }
@@ -98,7 +101,19 @@ void ThreadBlock::meet_warp(Collective collective, void* argument) {
   arrive(Stop::kCollective, collective);
 }
 
-void ThreadBlock::meet_block() { arrive(Stop::kBarrier, nullptr); }
+void ThreadBlock::meet_block() {
+  if (index_.cluster > 1) fault("one block's barrier in a cluster is not emulated");
+  meet_cluster();
+}
+
+void ThreadBlock::meet_cluster() { arrive(Stop::kBarrier, nullptr); }
+
+void* ThreadBlock::in_block(void* shared_address, int member) {
+  if (member >= index_.cluster || ended_threads_[member] == block_threads_) {
+    fault("shared memory is used of a block that is not running");
+  }
+  return static_cast<std::byte*>(shared_address) + (member - member_) * kSharedStride;
+}
 
 void ThreadBlock::arrive(Stop stop, Collective collective) {
   Warp& warp = warps_[turn_ / kWarpSize];
@@ -119,6 +134,7 @@ void ThreadBlock::resume_a_warp() {
   for (int i = 0; i < count; ++i) {
     const int next = (turn_ / kWarpSize + i) % count;
     Warp& warp = warps_[next];
+    member_ = (reversed_ ? count - 1 - next : next) * kWarpSize / block_threads_;
     if (warp.stop == Stop::kNone ||
         (warp.stop == Stop::kCollective && warp.collective(warp.lanes))) {
       return resume(next * kWarpSize);
@@ -137,15 +153,21 @@ void ThreadBlock::resume_a_warp() {
   shoal_switch_stack(&thread().stack_pointer, host_stack_pointer_);
 }
 
-void ThreadBlock::resume(int turn) {
-  void** save = &thread().stack_pointer;
+void ThreadBlock::take_turn(int turn) {
   turn_ = turn;
   thread_ = reversed_ ? count_ - 1 - turn : turn;
+  member_ = thread_ < block_threads_ ? 0 : 1;
+}
+
+void ThreadBlock::resume(int turn) {
+  void** save = &thread().stack_pointer;
+  take_turn(turn);
   shoal_switch_stack(save, thread().stack_pointer);
 }
 
 void ThreadBlock::require_shared(const void* address, int bytes) {
-  const auto offset = reinterpret_cast<intptr_t>(address) - reinterpret_cast<intptr_t>(shared_);
+  const auto offset =
+      reinterpret_cast<intptr_t>(address) - reinterpret_cast<intptr_t>(shared().data());
   if (offset < 0 || offset + bytes > shared_bytes_) fault("an address is outside shared memory");
   if ((offset & (bytes - 1)) != 0) fault("a shared address is misaligned");
 }

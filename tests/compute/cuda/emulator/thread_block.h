@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs a block's threads as fibers on one host thread.
+// Runs the threads of a block, or of a cluster of two, as fibers on one host thread.
 //
 // A warp runs alone until it has to wait, and successive blocks take their threads in opposite
 // orders. So code that lacks a barrier reads stale data here every time, not rarely. Shared memory
@@ -33,25 +33,34 @@ class ThreadBlock {
 
   ThreadBlock();
 
-  // Runs `body` on every thread. Throws an Error if one of them calls fault().
-  void run(const Grid& index, int threads, int shared_bytes,
+  // Runs `body` on every thread of the cluster that starts at `index`.
+  // Throws an Error if one of them calls fault().
+  void run(const Grid& index, int block_threads, int shared_bytes,
            const std::function<void(void*)>& body);
 
   // The rest is for the running threads.
   static ThreadBlock& current() { return *running; }
-  const Grid& index() const { return index_; }
-  int thread_index() const { return thread_; }
+  int member() const { return member_; }  // Of the cluster.
+  Grid index() const { return {index_.x + member_, index_.y, index_.z}; }
+  int thread_index() const { return thread_ - member_ * block_threads_; }
   Thread& thread() { return threads_[thread_]; }
-  std::span<std::byte> shared() const { return {shared_, static_cast<size_t>(shared_bytes_)}; }
+  std::span<std::byte> shared() const {
+    return {shared_ + member_ * kSharedStride, static_cast<size_t>(shared_bytes_)};
+  }
+  // The same place in a block of the cluster, which must still be running.
+  void* in_block(void* shared_address, int member);
   std::map<const void*, BarrierState>& barriers() { return barriers_; }
 
   // Waits until all 32 lanes have named the same `collective`, and runs it once.
   void meet_warp(Collective collective, void* argument);
   void meet_block();
+  void meet_cluster();
   void require_shared(const void* address, int bytes);
   [[noreturn]] void fault(const char* problem);
 
  private:
+  static constexpr int64_t kSharedStride = 256 << 10;
+
   enum class Stop { kNone, kCollective, kBarrier, kExit };
 
   struct Warp {
@@ -63,6 +72,7 @@ class ThreadBlock {
   [[noreturn]] static void start_thread();
   void arrive(Stop stop, Collective collective);
   void resume_a_warp();
+  void take_turn(int turn);
   void resume(int turn);
 
   // Kernels name their thread through functions that take no argument.
@@ -77,12 +87,15 @@ class ThreadBlock {
 
   const std::function<void(void*)>* body_ = nullptr;
   Grid index_;
+  int block_threads_ = 0;
   int count_ = 0;
+  int ended_threads_[2] = {};
   std::byte* shared_ = nullptr;
   int shared_bytes_ = 0;
   bool reversed_ = false;
   int turn_ = 0;  // The running thread's place in the order.
   int thread_ = 0;
+  int member_ = 0;
   const char* problem_ = nullptr;
 };
 

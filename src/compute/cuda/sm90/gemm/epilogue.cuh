@@ -15,8 +15,21 @@ struct GemmEpilogue {
   static constexpr int kToUp = Shape::kSwapped ? 2 : 4;
 
   const GemmWork& work;
+  Shape::Shared& shared;
   const OutputTile& tile;
   int multiplier;
+  int32_t own_row;
+
+  // Unswapped, lane l looks up where its warp's row l % 16 goes, or gets -1 if that is not live. It
+  // does so before the tile is summed, so that the answer has come by the end.
+  static SHOAL_DEVICE int32_t find_own_row(const GemmWork& work, const OutputTile& tile,
+                                           int multiplier) {
+    const int row =
+        multiplier * kWarpgroupRows + thread_in_warpgroup() / kWarpSize * 16 + lane_index() % 16;
+    if (Shape::kSwapped || row >= tile.rows) return -1;
+    return work.gemm.out_rows != nullptr ? work.gemm.out_rows[tile.first_row + row]
+                                         : tile.first_row + row;
+  }
 
   SHOAL_DEVICE void store(const Shape::Sums& sums) const {
     if constexpr (Gated && Shape::kTypes == Operands::kFp8 && Shape::kColumns == 2 * kFp8Block) {
@@ -29,7 +42,7 @@ struct GemmEpilogue {
   }
 
   SHOAL_DEVICE void store_values(const Shape::Sums& sums) const {
-    if (work.stores_fours) return store_fours(sums);
+    if (work.stores_runs) return store_runs(sums);
     if constexpr (!Gated && Shape::kTypes == Operands::kBF16) {
       if (work.gemm.out.type == DType::kF32) return store_singly<float>(sums);
     }
@@ -106,7 +119,7 @@ struct GemmEpilogue {
 
   // A lane holds two tokens of one column, so each 8 x 8 piece is transposed first. A warp has 16
   // outputs of a token, or if gated only 8, and then takes two pieces of tokens at once.
-  SHOAL_DEVICE void store_fours(const Shape::Sums& sums) const
+  SHOAL_DEVICE void store_runs(const Shape::Sums& sums) const
     requires Shape::kSwapped
   {
     constexpr int kToRight = Gated ? 4 : 2;  // In registers.
@@ -129,27 +142,48 @@ struct GemmEpilogue {
     }
   }
 
-  SHOAL_DEVICE void store_fours(const Shape::Sums& sums) const
+  // A warp turns its results round in shared memory, so that eight lanes store a whole line.
+  SHOAL_DEVICE void store_runs(const Shape::Sums& sums) const
     requires(!Shape::kSwapped)
   {
+    constexpr int kCount = Shape::kSumColumns / 2;
     constexpr int kToNext = Gated ? 8 : 4;  // Registers to the next eight outputs.
-    const bool odd = lane_index() % 2 == 1;
+    constexpr int kRowsAtOnce = kWarpSize / kPanelChunks;
+    Panel<16>& outbox = shared.outboxes[warp_index() - kWarpgroupSize / kWarpSize];
+    const int chunk = lane_index() % kPanelChunks;
+    const int32_t first_column = output_of(0) + chunk * kVector;
+    BF16* out[16 / kRowsAtOnce];
     SHOAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Place first = Shape::place(multiplier, 0, 2 * half);
-      const bool live = first.row < tile.rows;
-      BF16* out = bf16_row(live ? first.row : 0);
-      int32_t column = output_of(first.column) + (odd ? 8 - 2 : 0);
+    for (int turn = 0; turn < 16 / kRowsAtOnce; ++turn) {
+      const int32_t row = shuffle(own_row, turn * kRowsAtOnce + lane_index() / kPanelChunks);
+      const auto& stride = work.gemm.out.stride;
+      out[turn] = row < 0 ? nullptr
+                          : reinterpret_cast<BF16*>(work.gemm.out.data) + row * stride[0] +
+                                tile.head * stride[1] + first_column;
+    }
+    SHOAL_UNROLL
+    for (int first = 0; first < Shape::kParts * kCount; first += kPanelChunks * kToNext) {
       SHOAL_UNROLL
-      for (const auto& sum : sums) {
+      for (int step = 0; step < kPanelSteps; ++step) {
+        uint32_t pairs[4];
         SHOAL_UNROLL
-        for (int i = 2 * half; i < Shape::kSumColumns / 2; i += 2 * kToNext, column += 16) {
-          const uint32_t left = pack_bf16(value(sum, i), value(sum, i + 1));
-          const uint32_t right = pack_bf16(value(sum, i + kToNext), value(sum, i + kToNext + 1));
-          const Four four = trade_pairs(left, right);
-          if (live && column < work.width()) *reinterpret_cast<Four*>(out + column) = four;
+        for (int i = 0; i < 4; ++i) {
+          const int index = first + (2 * step + i / 2) * kToNext + i % 2 * 2;
+          const auto& sum = sums[index / kCount];
+          pairs[i] = pack_bf16(value(sum, index % kCount), value(sum, index % kCount + 1));
+        }
+        outbox.store_a(pairs, step);
+      }
+      sync_warp();
+      const int column = first / kToNext * kVector;
+      SHOAL_UNROLL
+      for (int turn = 0; turn < 16 / kRowsAtOnce; ++turn) {
+        const Chunk results = outbox.at(turn * kRowsAtOnce + lane_index() / kPanelChunks, chunk);
+        if (out[turn] != nullptr && first_column + column < work.width()) {
+          *reinterpret_cast<Chunk*>(out[turn] + column) = results;
         }
       }
+      sync_warp();
     }
   }
 

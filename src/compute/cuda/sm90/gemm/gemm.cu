@@ -8,9 +8,13 @@
 // With few rows the operands swap places, since wgmma's A has 64 rows and its B may have 16. They
 // also swap to widen FP8 weights in registers, which only A may come from.
 //
-// An output is summed from the first column to the last, 32 bytes at a time, so its bits do not
-// depend on the tile, the batch or the row's place in it. A narrow matrix is summed in spans
-// (tiling.h), with the same bits whether one block takes them in turn or each has its own.
+// The largest tile asks more of L2 than it gives. So two blocks with the same columns may form a
+// cluster, in which each loads half of the weights for both, and a stage is free when both are
+// done.
+//
+// A span (tiling.h) is summed from its first column to its last, 32 bytes at a time, so its bits do
+// not depend on the tile, the batch or the row's place in it. Spans give the same bits whether one
+// block takes them in turn or each has its own.
 
 #include <algorithm>
 #include <cmath>
@@ -37,20 +41,24 @@ struct GemmKernel {
 
   GemmWork work;
 
-  SHOAL_DEVICE void prefetch() const { GemmLoader<Shape>::prefetch(work); }
+  SHOAL_DEVICE void prepare(Shared& shared) const {
+    if (thread_index() != 0) return;
+    shared.ring.init(GemmLoader<Shape>::kArrivals, work.team<Shape>() * Shape::kMultipliers);
+    GemmLoader<Shape>::start(work, shared);
+  }
 
   SHOAL_DEVICE void run(Shared& shared) const {
-    if (thread_index() == 0) shared.ring.init(GemmLoader<Shape>::kArrivals, Shape::kMultipliers);
-    sync_block();
+    work.team<Shape>() > 1 ? sync_cluster() : sync_block();
     const int multiplier = warpgroup_index() - 1;
     if (multiplier < 0) {
-      if constexpr (kTradesRegisters) shrink_registers<40>();
+      if constexpr (kTradesRegisters) shrink_registers<56>();
       GemmLoader<Shape>::run(work, shared);
     } else {
-      if constexpr (kTradesRegisters) grow_registers<232>();
+      if constexpr (kTradesRegisters) grow_registers<224>();
       if constexpr (Shape::kIsSmall) copy_through();
       Turn turn;
       work.for_each_tile<Shape>([&](const OutputTile& tile) {
+        const int32_t out_row = GemmEpilogue<Shape, false>::find_own_row(work, tile, multiplier);
         Sums sums = {};
         if constexpr (Shape::kSpans == Spans::kInTurn) {
           multiply_in_spans(shared, turn, multiplier, sums);
@@ -58,10 +66,13 @@ struct GemmKernel {
           multiply(shared, turn, multiplier, tile.steps, sums);
         }
         if constexpr (Shape::kSpans == Spans::kApart) {
-          if (!join_spans(tile, sums[0])) return;
+          if (work.spans > 1 && !join_spans(tile, sums[0])) return;
         }
-        if (work.gemm.gated) return GemmEpilogue<Shape, true>{work, tile, multiplier}.store(sums);
-        GemmEpilogue<Shape, false>{work, tile, multiplier}.store(sums);
+        if (tile.is_idle) return;
+        if (work.gemm.gated) {
+          return GemmEpilogue<Shape, true>{work, shared, tile, multiplier, out_row}.store(sums);
+        }
+        GemmEpilogue<Shape, false>{work, shared, tile, multiplier, out_row}.store(sums);
       });
     }
   }
@@ -84,7 +95,7 @@ struct GemmKernel {
   SHOAL_DEVICE void multiply_in_spans(Shared& shared, Turn& turn, int multiplier,
                                       Sums& total) const {
     SHOAL_UNROLL_BY(1)
-    for (int first = 0; first < work.steps; first += work.gemm.span_steps) {
+    for (int first = 0; first < work.steps; first += work.gemm.cut.span_steps) {
       Sums sums = {};
       multiply(shared, turn, multiplier, work.span_from(first), sums);
       SHOAL_UNROLL
@@ -94,24 +105,41 @@ struct GemmKernel {
 
   // Collective. Each span's warp leaves its sums in memory, and the last to do so gets their total.
   SHOAL_DEVICE bool join_spans(const OutputTile& tile, Shape::Sum& sum) const {
-    static_assert(sizeof(Sums) == sizeof(Vector) && Shape::kMultipliers == 1);
+    struct alignas(16) Four {
+      float at[4];
+    };
+    constexpr int kSumThreads = Shape::kMultipliers * kWarpgroupSize;
+    constexpr int kFours = Shape::kSumColumns / 8;
+    const int thread = thread_index() - kWarpgroupSize;
     const int32_t number = tile.row_tile * work.column_tiles + tile.first_column / Shape::kColumns;
-    auto* partials = reinterpret_cast<Vector(*)[kWarpgroupSize]>(work.partials);
-    const int32_t first = number * work.spans;
-    Vector mine;
+    auto* partials =
+        reinterpret_cast<Four(*)[kFours][kSumThreads]>(work.partials) + number * work.spans;
+    // A swapped sum's later registers hold later rows.
+    const auto is_live = [&](int four) { return 8 * four < tile.rows; };
     SHOAL_UNROLL
-    for (int i = 0; i < kVector; ++i) mine.at[i] = sum[i];
-    partials[first + tile.first_step / work.gemm.span_steps][thread_in_warpgroup()] = mine;
-    const int32_t warp = (number * kWarpgroupSize + thread_in_warpgroup()) / kWarpSize;
-    if (!warp_arrives_last(work.span_counters + warp, work.spans)) return false;
-    Vector total{};
-    SHOAL_UNROLL_BY(8)
-    for (int span = 0; span < work.spans; ++span) {
-      const Vector part = partials[first + span][thread_in_warpgroup()];
-      add_scaled(total, 1, part);
+    for (int i = 0; i < kFours; ++i) {
+      if (!is_live(i)) continue;
+      partials[tile.first_step / work.gemm.cut.span_steps][i][thread] = {
+          {sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3]}};
     }
+    const int32_t warp = (number * kSumThreads + thread) / kWarpSize;
+    if (!warp_arrives_last(work.span_counters + warp, work.spans)) return false;
+
+    constexpr int kAtOnce = 16 / kFours;  // Spans in flight.
     SHOAL_UNROLL
-    for (int i = 0; i < kVector; ++i) sum[i] = total.at[i];
+    for (float& value : sum) value = 0;
+    SHOAL_UNROLL_BY(1)
+    for (int first = 0; first < work.spans; first += kAtOnce) {
+      Four parts[kAtOnce * kFours] = {};
+      SHOAL_UNROLL
+      for (int i = 0; i < kAtOnce * kFours; ++i) {
+        const int span = first + i / kFours;
+        if (span < work.spans && is_live(i % kFours)) parts[i] = partials[span][i % kFours][thread];
+      }
+      SHOAL_UNROLL
+      for (int i = 0; i < 4 * kAtOnce * kFours; ++i)
+        sum[i % (4 * kFours)] += parts[i / 4].at[i % 4];
+    }
     return true;
   }
 
@@ -126,17 +154,22 @@ struct GemmKernel {
       if constexpr (Shape::kTypes == Operands::kBF16) {
         start_bf16(stage, multiplier, sums);
         wait_for_wgmmas<1>();
-        if (step > 0) shared.ring.release(last);
+        if (step > 0) release(shared, last);
       } else {
         add_scaled_block(stage, shared.scales[turn.stage], multiplier, sums);
-        shared.ring.release(turn);
+        release(shared, turn);
       }
     }
     if constexpr (Shape::kTypes == Operands::kBF16) {
       wait_for_wgmmas<0>();
       pin(sums);
-      shared.ring.release(last);
+      release(shared, last);
     }
+  }
+
+  SHOAL_DEVICE void release(Shared& shared, Turn turn) const {
+    if constexpr (Shape::kCanPair) return shared.ring.release_in_cluster(turn, work.team<Shape>());
+    shared.ring.release(turn);
   }
 
   static SHOAL_DEVICE Descriptor operand_a(Stage& stage, int multiplier) {
@@ -256,27 +289,29 @@ BoxedArray input_boxes(const ConstActivations<3>& in, int32_t rows) {
 // Those that the device lists may be fewer.
 int64_t most_row_tiles(const Gemm& gemm) {
   if (gemm.row_tiles.data != nullptr) return gemm.row_tiles.shape[0];
-  return ceil_div(gemm.out.shape[0], gemm.lone.slots != nullptr ? 1 : gemm.tile.rows);
+  return ceil_div(gemm.out.shape[0], gemm.lone.slots != nullptr ? 1 : gemm.cut.tile.rows);
 }
 
 template <Operands Types, const GemmTile& Tile, bool Swapped, Spans Split = Spans::kOne>
-void launch_tiled(Queue& queue, const Gemm& gemm) {
+void launch_tiled(Queue& queue, Gemm gemm) {
   using Shape = GemmShape<Types, Tile.rows, Tile.columns, Swapped, Split>;
   const Activations<3>& out = gemm.out;
   const int64_t steps = ceil_div(gemm.weights.layout.row_bytes(), kPanelBytes);
-  const int64_t spans = Split == Spans::kApart ? ceil_div(steps, gemm.span_steps) : 1;
+  const int64_t spans = Split == Spans::kApart ? gemm.cut.spans(steps) : 1;
   const int64_t row_tiles = most_row_tiles(gemm);
   const int64_t column_tiles = ceil_div(out.shape[2] * (gemm.gated ? 2 : 1), Tile.columns);
-  const int64_t tiles = row_tiles * column_tiles * out.shape[1] * spans;
-  SHOAL_CHECK(spans == 1 || tiles <= GemmScratch::kPartialTiles);
-  const int64_t blocks =
-      std::min<int64_t>(tiles, int64_t{Shape::kBlocksPerSm} * queue.usable_multiprocessors());
+  gemm.cut.paired &= Shape::kCanPair;
+  const int32_t team = gemm.cut.paired ? 2 : 1;
+  const int64_t tiles = round_up(row_tiles, team) * column_tiles * out.shape[1] * spans;
+  SHOAL_CHECK(spans == 1 || tiles * Tile.rows * Tile.columns <= GemmScratch::kPartialSums);
+  const int64_t blocks = std::min<int64_t>(
+      tiles, int64_t{Shape::kBlocksPerSm} * queue.usable_multiprocessors() / team * team);
   constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
   SHOAL_CHECK(tiles + blocks <= kMost && gemm.weights.layout.rows <= kMost,
               "a GEMM has {} tiles and {} weight rows", tiles, gemm.weights.layout.rows);
   const int64_t first = reinterpret_cast<intptr_t>(out.data) / size_of(out.type);
   GemmWork work{
-      .weight_map = queue.map(weight_boxes(gemm, Tile.columns)),
+      .weight_map = queue.map(weight_boxes(gemm, Shape::kBoxColumns)),
       .in_map = gemm.in_rows != nullptr ? TensorMap{} : queue.map(input_boxes(gemm.in, Tile.rows)),
       .gemm = gemm,
       .row_tiles = static_cast<int32_t>(row_tiles),
@@ -284,8 +319,8 @@ void launch_tiled(Queue& queue, const Gemm& gemm) {
       .steps = static_cast<int32_t>(steps),
       .spans = static_cast<int32_t>(spans),
       .blocks = static_cast<int32_t>(blocks),
-      .stores_fours = out.type == DType::kBF16 && gemm.bias == nullptr &&
-                      (first | out.stride[0] | out.stride[1] | out.shape[2]) % 4 == 0,
+      .stores_runs = out.type == DType::kBF16 && gemm.bias == nullptr &&
+                     (first | out.stride[0] | out.stride[1] | out.shape[2]) % 8 == 0,
       .power_of_two_scales = queue.power_of_two_scales};
   if (spans > 1 || gemm.rounded.exist()) {
     const GemmScratch layout;
@@ -293,29 +328,26 @@ void launch_tiled(Queue& queue, const Gemm& gemm) {
     work.span_counters = region<uint32_t>(queue.gemm_scratch(), layout.span_counters);
     work.run_counters = region<uint32_t>(queue.gemm_scratch(), layout.run_counters);
   }
-  launch(queue, {blocks}, GemmKernel<Shape>{work});
-}
-
-template <Operands Types>
-void launch_split(Queue& queue, const Gemm& gemm) {
-  if (gemm.tile == kSmallTile)
-    return launch_tiled<Types, kSmallTile, true, Spans::kApart>(queue, gemm);
-  if (gemm.tile == kMediumTile)
-    return launch_tiled<Types, kMediumTile, true, Spans::kInTurn>(queue, gemm);
-  launch_tiled<Types, kLargeTile, false, Spans::kInTurn>(queue, gemm);
+  launch(queue, {.x = blocks, .cluster = team}, GemmKernel<Shape>{work});
 }
 
 template <Operands Types>
 void launch_typed(Queue& queue, const Gemm& gemm) {
+  const GemmTile& tile = gemm.cut.tile;
+  constexpr Spans kSplit = Types == Operands::kWidenedWeights ? Spans::kOne : Spans::kApart;
   if constexpr (Types != Operands::kWidenedWeights) {
-    if (gemm.span_steps > 0) return launch_split<Types>(queue, gemm);
+    if (gemm.cut.in_turn) {
+      if (tile == kMediumTile)
+        return launch_tiled<Types, kMediumTile, true, Spans::kInTurn>(queue, gemm);
+      return launch_tiled<Types, kLargeTile, false, Spans::kInTurn>(queue, gemm);
+    }
   }
-  if (gemm.tile == kSmallTile) return launch_tiled<Types, kSmallTile, true>(queue, gemm);
-  if (gemm.tile == kMediumTile) return launch_tiled<Types, kMediumTile, true>(queue, gemm);
-  if (gemm.tile == kBroadTile) return launch_tiled<Types, kBroadTile, true>(queue, gemm);
+  if (tile == kSmallTile) return launch_tiled<Types, kSmallTile, true, kSplit>(queue, gemm);
+  if (tile == kMediumTile) return launch_tiled<Types, kMediumTile, true, kSplit>(queue, gemm);
+  if (tile == kBroadTile) return launch_tiled<Types, kBroadTile, true, kSplit>(queue, gemm);
   if constexpr (Types != Operands::kWidenedWeights) {
     if (Types == Operands::kBF16 || gemm.weights.layout.scale_rows == kFp8Block) {
-      if (gemm.tile == kHugeTile) return launch_tiled<Types, kHugeTile, false>(queue, gemm);
+      if (tile == kHugeTile) return launch_tiled<Types, kHugeTile, false>(queue, gemm);
       return launch_tiled<Types, kLargeTile, false>(queue, gemm);
     }
   }
@@ -327,9 +359,9 @@ void launch_typed(Queue& queue, const Gemm& gemm) {
 // each.
 bool rounds_own_output(const Gemm& gemm) {
   const MatrixLayout& layout = gemm.weights.layout;
-  if (gemm.tile == kHugeTile) return gemm.gated && layout.fp8 && layout.scale_rows == kFp8Block;
+  if (gemm.cut.tile == kHugeTile) return gemm.gated && layout.fp8 && layout.scale_rows == kFp8Block;
   const int64_t runs = gemm.out.shape[1] * ceil_div(gemm.out.shape[2], kFp8Block);
-  return gemm.tile == kSmallTile && most_row_tiles(gemm) * runs <= GemmScratch::kRuns;
+  return gemm.cut.tile == kSmallTile && most_row_tiles(gemm) * runs <= GemmScratch::kRuns;
 }
 
 void launch_kernel(Queue& queue, const Gemm& gemm) {
@@ -348,7 +380,7 @@ void launch_gemm(Queue& queue, const Gemm& gemm) {
     const Extents<2> rows{gemm.rounded.codes.shape, {gemm.out.stride[0], 1}};
     launch_quantize(queue, {gemm.out.as<BF16>().data, rows}, gemm.live_rows, gemm.rounded);
   }
-  if (gemm.copied_to.data != nullptr && gemm.tile != kSmallTile) {
+  if (gemm.copied_to.data != nullptr && gemm.cut.tile != kSmallTile) {
     launch_copy_rows(queue, gemm.copied_from, nullptr, gemm.copied_to);
   }
 }

@@ -12,35 +12,58 @@ class GemmLoader {
  public:
   static constexpr int kArrivals = kWarpgroupSize + 1;  // Each thread's copies, and the TMA's.
 
+  // By one thread, before the last kernel has ended: starts the weights of the first stages.
+  static SHOAL_DEVICE void start(const GemmWork& work, Shape::Shared& shared) {
+    prefetch_map(work.weight_map);
+    if (work.gemm.in_rows == nullptr) prefetch_map(work.in_map);
+    if (work.weights_are_chosen<Shape>()) return;
+    const OutputTile tile = work.tile<Shape>(static_cast<int32_t>(block_index().x), work.row_tiles);
+    SHOAL_UNROLL_BY(1)
+    for (int stage = 0; stage < tile.steps && stage < Shape::kStages; ++stage) {
+      if constexpr (Shape::kStartsEarly) {
+        load_weights(work, tile, tile.first_step + stage, shared.stages[stage],
+                     shared.ring.acquire_first(stage));
+      } else {
+        SHOAL_UNROLL
+        for (int column = 0; column < Shape::kColumns; column += Shape::kBoxColumns) {
+          const Corner corner = weight_corner(work, tile, column);
+          prefetch_box(work.weight_map, stage * kPanelBytes, corner.first, 0, corner.third);
+        }
+      }
+    }
+    if constexpr (Shape::kTypes != Operands::kBF16) {
+      prefetch_line(weight_scales(work, tile, 0) + tile.first_step);
+      prefetch_line(weight_scales(work, tile, Shape::kColumns - 8) + tile.first_step);
+    }
+  }
+
   static SHOAL_DEVICE void run(const GemmWork& work, Shape::Shared& shared) {
     typename Shape::Turn turn;
     work.for_each_tile<Shape>([&](const OutputTile& tile) {
+      const bool was_started =
+          Shape::kStartsEarly && tile.is_first && !work.weights_are_chosen<Shape>();
+      const int started = was_started ? tile.first_step + Shape::kStages : 0;
       const Sources sources = find_sources(work, tile);
       SHOAL_UNROLL_BY(1)
       for (int step = tile.first_step; step < tile.first_step + tile.steps;
            ++step, turn.advance()) {
         Barrier& filled = shared.ring.acquire(turn);
         auto& stage = shared.stages[turn.stage];
-        if (thread_index() == 0) load_boxes(work, tile, step, stage, filled);
+        if (thread_index() == 0) {
+          if (step >= started) load_weights(work, tile, step, stage, filled);
+          if (work.gemm.in_rows == nullptr) load_input(work, tile, step, stage, filled);
+        }
         if (work.gemm.in_rows != nullptr) gather(work.gemm, sources, step, stage);
         copy_scales(sources, step, shared.scales[turn.stage]);
         arrive_after_copies(filled);
       }
     });
+    // The other block arrives here, so this one must stay until it has.
+    for (int stage = 0; work.team<Shape>() > 1 && stage < Shape::kStages; ++stage, turn.advance()) {
+      shared.ring.acquire(turn);
+    }
     commit_copies();
     wait_for_copies<0>();
-  }
-
-  // The weights of the block's first stages, unless an earlier kernel chooses them.
-  static SHOAL_DEVICE void prefetch(const GemmWork& work) {
-    const bool chosen = work.gemm.row_tiles.data != nullptr || work.has_lone_token<Shape>();
-    if (thread_index() != 0 || chosen) return;
-    const OutputTile tile = work.tile<Shape>(static_cast<int32_t>(block_index().x), work.row_tiles);
-    const Corner corner = weight_corner(work, tile);
-    for (int step = 0; step < tile.steps && step < Shape::kStages; ++step) {
-      prefetch_box(work.weight_map, (tile.first_step + step) * kPanelBytes, corner.first, 0,
-                   corner.third);
-    }
   }
 
  private:
@@ -68,15 +91,24 @@ class GemmLoader {
            (output < work.width() ? output : work.width() - 1);
   }
 
+  static SHOAL_DEVICE const float* weight_scales(const GemmWork& work, const OutputTile& tile,
+                                                 int column) {
+    const MatrixView& weights = work.gemm.weights;
+    const int64_t block =
+        weight_row(work, tile, column) / static_cast<int32_t>(weights.layout.scale_rows);
+    return weights.scales + block * work.steps;
+  }
+
   // Of the tile's box of weights. See weight_boxes().
   struct Corner {
     int32_t first;
     int32_t third;
   };
 
-  static SHOAL_DEVICE Corner weight_corner(const GemmWork& work, const OutputTile& tile) {
+  static SHOAL_DEVICE Corner weight_corner(const GemmWork& work, const OutputTile& tile,
+                                           int column) {
     const int32_t row = weight_row(work, tile, 0);
-    return work.gemm.gated ? Corner{0, row / 8} : Corner{row, 0};
+    return work.gemm.gated ? Corner{0, (row + column / 2) / 8} : Corner{row + column, 0};
   }
 
   static SHOAL_DEVICE Sources find_sources(const GemmWork& work, const OutputTile& tile) {
@@ -90,21 +122,32 @@ class GemmLoader {
       sources.in_scales = gemm.in_scales + int64_t{in_row(gemm, tile, thread_index())} * work.steps;
     }
     if constexpr (Shape::kTypes != Operands::kBF16) {
-      const int64_t block = weight_row(work, tile, thread_index() * 8) /
-                            static_cast<int32_t>(gemm.weights.layout.scale_rows);
-      sources.weight_scales = gemm.weights.scales + block * work.steps;
+      sources.weight_scales = weight_scales(work, tile, thread_index() * 8);
     }
     return sources;
   }
 
-  static SHOAL_DEVICE void load_boxes(const GemmWork& work, const OutputTile& tile, int step,
-                                      Shape::Stage& stage, Barrier& filled) {
+  // Announces the input's bytes too.
+  static SHOAL_DEVICE void load_weights(const GemmWork& work, const OutputTile& tile, int step,
+                                        Shape::Stage& stage, Barrier& filled) {
     const bool gathers = work.gemm.in_rows != nullptr;
     arrive_expecting(filled, gathers ? int{sizeof(stage.weights)} : int{sizeof(stage)});
-    const Corner corner = weight_corner(work, tile);
-    load_box(&stage.weights, work.weight_map, filled, step * kPanelBytes, corner.first, 0,
-             corner.third);
-    if (gathers) return;
+    if (Shape::kCanPair && tile.shares_weights) {
+      const int column = static_cast<int>(block_index().x) % 2 * Shape::kBoxColumns;
+      const Corner corner = weight_corner(work, tile, column);
+      return multicast_box(&stage.weights.chunks[column * kPanelChunks], work.weight_map, filled,
+                           step * kPanelBytes, corner.first, 0, corner.third);
+    }
+    SHOAL_UNROLL
+    for (int column = 0; column < Shape::kColumns; column += Shape::kBoxColumns) {
+      const Corner corner = weight_corner(work, tile, column);
+      load_box(&stage.weights.at(column, 0), work.weight_map, filled, step * kPanelBytes,
+               corner.first, 0, corner.third);
+    }
+  }
+
+  static SHOAL_DEVICE void load_input(const GemmWork& work, const OutputTile& tile, int step,
+                                      Shape::Stage& stage, Barrier& filled) {
     SHOAL_UNROLL
     for (int panel = 0; panel < Shape::kInPanels; ++panel) {
       load_box(&stage.in[panel], work.in_map, filled,

@@ -9,7 +9,8 @@
 namespace shoal::cuda {
 
 enum class Operands { kBF16, kFp8, kWidenedWeights };
-// Who sums the spans of a tile's inner dimension: a block each, or one block for all.
+// Who sums the spans of a tile's inner dimension: there is only one, or they may have a block each,
+// or one block takes all.
 enum class Spans { kOne, kApart, kInTurn };
 
 // `Swapped` makes the weights wgmma's A operand, so that tokens need not come 64 at a time.
@@ -21,6 +22,13 @@ struct GemmShape {
   static constexpr bool kSwapped = Swapped;
   static constexpr Spans kSpans = Split;
   static constexpr bool kIsSmall = Rows == kSmallTile.rows;
+
+  // Whether weights come to shared memory while the last kernel runs, and not only to L2.
+  static constexpr bool kStartsEarly = Rows <= kWarpgroupRows;
+
+  static constexpr bool kCanPair = !Swapped;
+  // Blocks of a pair load half of the weights each.
+  static constexpr int kBoxColumns = kCanPair ? Columns / 2 : Columns;
 
   static constexpr int kMultipliers = (Swapped ? Columns : Rows) / kWarpgroupRows;
   static constexpr int kBlocksPerSm = kMultipliers == 1 && Split != Spans::kInTurn ? 2 : 1;
@@ -42,11 +50,17 @@ struct GemmShape {
   };
   static_assert(sizeof(Stage) % kSwizzleBytes == 0);
 
+  // Unswapped results pass through these, 64 columns of a warp's rows at a time.
+  struct None {};
+  using Outboxes = std::conditional_t<Swapped, None, Panel<16>[Rows / 16]>;
+
   static constexpr int kStages =
-      (kMaxSharedBytes / kBlocksPerSm - kSwizzleBytes) / (sizeof(Stage) + sizeof(Scales));
+      (kMaxSharedBytes / kBlocksPerSm - kSwizzleBytes - sizeof(Outboxes)) /
+      (sizeof(Stage) + sizeof(Scales));
   using Turn = Ring<kStages>::Turn;
   struct Shared {
     Stage stages[kStages];
+    Outboxes outboxes;
     Scales scales[kStages];
     Ring<kStages> ring;
   };
@@ -67,6 +81,9 @@ struct OutputTile : RowTile {
   int32_t row_tile = 0;  // Its number among all heads' tiles of rows.
   int32_t first_step = 0;
   int32_t steps = 0;
+  bool is_first = false;        // Of its block.
+  bool shares_weights = false;  // With the other block of its pair.
+  bool is_idle = false;  // That block has the last of an odd number, and this one keeps in step.
 };
 
 struct GemmWork {
@@ -78,7 +95,7 @@ struct GemmWork {
   int32_t steps;
   int32_t spans;  // Blocks that share a tile.
   int32_t blocks;
-  bool stores_fours;  // Whether the output is BF16 with no bias, in aligned runs of four values.
+  bool stores_runs;  // Whether the output is BF16 with no bias, in aligned runs of eight values.
   bool power_of_two_scales;
   float* partials;  // These three are GemmScratch's.
   uint32_t* span_counters;
@@ -89,6 +106,17 @@ struct GemmWork {
   template <class Shape>
   SHOAL_DEVICE bool has_lone_token() const {
     return Shape::kIsSmall && gemm.lone.slots != nullptr;
+  }
+
+  template <class Shape>
+  SHOAL_DEVICE int32_t team() const {
+    return Shape::kCanPair && gemm.cut.paired ? 2 : 1;
+  }
+
+  // Whether an earlier kernel says which weights a block reads.
+  template <class Shape>
+  SHOAL_DEVICE bool weights_are_chosen() const {
+    return gemm.row_tiles.data != nullptr || has_lone_token<Shape>();
   }
 
   // Of a lone token's choices, those that this rank holds, as bits.
@@ -106,13 +134,27 @@ struct GemmWork {
   SHOAL_DEVICE OutputTile tile(int32_t number, int32_t live, uint32_t held = 0) const {
     OutputTile tile;
     tile.steps = steps;
-    if constexpr (Shape::kSpans == Spans::kApart) {
-      tile.first_step = number % spans * gemm.span_steps;
+    tile.is_first = number < blocks;
+    if (Shape::kSpans == Spans::kApart && spans > 1) {
+      tile.first_step = number % spans * gemm.cut.span_steps;
       tile.steps = span_from(tile.first_step);
       number /= spans;
     }
-    const int32_t of_head = live * column_tiles;
-    const TileIndex index = tile_of_block(number % of_head, live, column_tiles);
+    const bool paired = team<Shape>() == 2;
+    const int32_t member = paired ? number % 2 : 0;
+    const int32_t units = paired ? (live + 1) / 2 : live;
+    if (paired) number /= 2;
+    const int32_t of_head = units * column_tiles;
+    TileIndex index =
+        tile_of_block(number % of_head, units, column_tiles, paired ? kBandTiles / 2 : kBandTiles);
+    if (paired) {
+      const int32_t first = 2 * index.row;
+      const int32_t second = first + 1 < live ? first + 1 : first;
+      index.row = member == 0 ? first : second;
+      tile.is_idle = member == 1 && first == second;
+      tile.shares_weights = gemm.row_tiles.data == nullptr ||
+                            gemm.row_tiles[first].group == gemm.row_tiles[second].group;
+    }
     tile.head = number / of_head;
     tile.first_column = index.column * Shape::kColumns;
     tile.row_tile = tile.head * live + index.row;
@@ -134,7 +176,7 @@ struct GemmWork {
 
   // The steps of the span that starts there.
   SHOAL_DEVICE int32_t span_from(int32_t step) const {
-    return steps - step < gemm.span_steps ? steps - step : gemm.span_steps;
+    return steps - step < gemm.cut.span_steps ? steps - step : gemm.cut.span_steps;
   }
 
   // Calls visit(tile) on this block's share.
@@ -143,7 +185,8 @@ struct GemmWork {
     const uint32_t held = has_lone_token<Shape>() ? held_choices() : 0;
     int32_t live = gemm.row_tiles.data != nullptr ? *gemm.live_tiles : row_tiles;
     if (has_lone_token<Shape>()) live = count_ones(held);
-    const int32_t all = live * column_tiles * static_cast<int32_t>(gemm.out.shape[1]) * spans;
+    const int32_t places = team<Shape>() == 2 ? (live + 1) / 2 * 2 : live;
+    const int32_t all = places * column_tiles * static_cast<int32_t>(gemm.out.shape[1]) * spans;
     for (auto number = static_cast<int32_t>(block_index().x); number < all; number += blocks) {
       visit(tile<Shape>(number, live, held));
     }

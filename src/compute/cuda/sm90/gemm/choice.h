@@ -1,0 +1,66 @@
+#pragma once
+
+// Chooses a GEMM's cut: the one with the least time, by a model whose constants are in a table.
+
+#include <array>
+#include <functional>
+
+#include "compute/cuda/sm90/gemm/tiling.h"
+
+namespace shoal::cuda {
+
+// `groups` GEMMs of this size share a launch.
+struct GemmSize {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t steps = 0;
+  int64_t groups = 1;
+  bool may_split = false;
+};
+
+struct TileCost {
+  GemmTile tile;
+  bool paired = false;
+  float step_ns = 0;
+  float tile_ns = 0;  // To store it and start the next.
+  float join_ns = 0;  // To add up its spans,
+  float span_ns = 0;  // and this much more for each.
+};
+
+struct GemmCosts {
+  std::array<TileCost, 7> tiles;
+  float launch_ns = 0;
+  float memory_ns = 0;  // For memory to give one SM its share of a MiB for each SM.
+};
+
+// `gpu_bench tiles` prints this table.
+inline constexpr GemmCosts kGemmCosts{{{{{16, 64}, false, 140, 300, 1500, 40},
+                                        {{64, 64}, false, 200, 500, 1800, 200},
+                                        {{64, 128}, false, 290, 600, 2000, 400},
+                                        {{128, 128}, false, 420, 900, 0, 0},
+                                        {{128, 128}, true, 390, 1100, 0, 0},
+                                        {{128, 256}, false, 760, 1500, 0, 0},
+                                        {{128, 256}, true, 710, 1700, 0, 0}}},
+                                      2000,
+                                      46000};
+
+// Those that are worth weighing.
+void for_each_cut(const GemmSize& size, int multiprocessors,
+                  const std::function<void(const GemmCut&)>& visit);
+float predict_ns(const GemmSize& size, const GemmCut& cut, int multiprocessors,
+                 const GemmCosts& costs = kGemmCosts);
+GemmCut choose_cut(const GemmSize& size, int multiprocessors, const GemmCosts& costs = kGemmCosts);
+
+// For deterministic mode: its spans depend on nothing but the weights' shape.
+GemmCut choose_fixed_cut(int64_t rows, const MatrixLayout& weights, int multiprocessors);
+
+// For a rank's `experts`, when `tokens` tokens each choose `top_k` of `routed` experts evenly.
+// However much room there is for rows, only these are expected.
+GemmCut choose_expert_cut(const FfnShape& experts, int64_t tokens, int64_t top_k, int64_t routed,
+                          int multiprocessors);
+
+constexpr int64_t steps_of(const MatrixLayout& weights) {
+  return ceil_div(weights.row_bytes(), kPanelBytes);
+}
+
+}  // namespace shoal::cuda
