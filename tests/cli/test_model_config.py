@@ -9,6 +9,7 @@ from shoal_process import TINY_CONFIG, run, write_config
 
 Json = dict[str, Any]
 YARN = {"rope_type": "yarn", "factor": 4}
+MINIMAX = {"model_type": "minimax_m2", "head_dim": 8, "num_local_experts": 4}
 
 
 def plan(folder: Path, config: Json, overrides: Json) -> tuple[int, str]:
@@ -34,6 +35,14 @@ def plan(folder: Path, config: Json, overrides: Json) -> tuple[int, str]:
         ),
         ({"rope_scaling": YARN | {"mrope_section": [1, 1, 2]}}, {}, "mrope_section"),
         ({"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, {}, "extrapolation_factor"),
+        ({"partial_rotary_factor": 0.5}, {"rope_scaling": None}, "partial_rotary_factor"),
+        (MINIMAX, {"rotary_dim": 3}, "an even number of a head's 8"),
+        (MINIMAX, {"partial_rotary_factor": 1.5}, "an even number of a head's 8"),
+        (MINIMAX | {"partial_rotary_factor": 0.5}, {"rotary_dim": 2}, "makes it 4"),
+        (MINIMAX, {"qk_norm_type": "per_head"}, "only per_layer"),
+        (MINIMAX, {"use_routing_bias": False}, "use_routing_bias"),
+        (MINIMAX, {"shared_intermediate_size": 16}, "shared_intermediate_size"),
+        (MINIMAX, {"attn_type_list": [1, 0]}, "only full attention"),
         ({"swiglu_limit": 10.0}, {}, "swiglu_limit"),
         ({"llama_4_scaling": {"beta": 0.1}}, {}, "llama_4_scaling"),
         ({"is_causal": False}, {}, "is_causal"),

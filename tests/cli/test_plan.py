@@ -64,11 +64,19 @@ def test_without_a_fraction_kv_takes_what_is_left(figures):
     assert result["bytes_per_rank"]["weights"] == pytest.approx(671e9 / 8, rel=0.05)
 
 
-@pytest.mark.parametrize(("model", "flags", "published"), [("k25", "--device cpu", 595e9)])
+@pytest.mark.parametrize(
+    ("model", "flags", "published"),
+    [("k25", "--device cpu", 595e9), ("m2", "--gpu-memory 1000", 230e9)],
+)
 def test_the_weights_have_their_published_size(plan, model, flags, published):
     result = plan(model, flags)  # A CPU with too little memory gives the size in its refusal.
     weights = re.search(r"weights +([\d.]+) GiB", result.stdout + result.stderr)
     assert float(weights[1]) * GIB == pytest.approx(published, rel=0.02)
+
+
+@pytest.mark.parametrize(("flags", "kv_heads"), [("--tp 4", 2), ("--tp 8 --ep 8", 1)])
+def test_minimax_splits_its_kv_heads(figures, flags, kv_heads):
+    assert figures("m2", "--gpu h100 " + flags)["kv_bytes_per_token"] == 62 * kv_heads * 512
 
 
 def test_an_fp8_cache_and_its_index_are_sized(figures):

@@ -6,6 +6,7 @@ import signal
 import socket
 
 import pytest
+from breadth import TEST_ALL
 from gpus import skip_without_a_gpu
 from nodes import freeze
 from pairs import Pair, is_empty, poll
@@ -91,6 +92,7 @@ def test_two_processes_on_one_cuda_card_give_one_servers_bits(checkpoint, name, 
         ("v32", "--speculative-algorithm NEXTN", "--tp 2", "--tp 4"),
         ("llama", "", "--tp 2", ""),
         ("llama", "", "", "--tp 4"),
+        *([("minimax_m2", "", "--tp 2", "")] if TEST_ALL else []),
         ("llama", "--kv-cache-dtype fp8_e4m3", "--tp 4", ""),
     ],
 )

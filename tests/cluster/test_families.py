@@ -1,16 +1,23 @@
 """What a family adds holds in every way of serving it."""
 
+import itertools
 import json
 import random
 
 import pytest
+from breadth import TEST_ALL
 from pairs import Pair
 from safetensors.torch import load_file
 from scripted_model import TEMPLATE, write_tokenizer
 from shoal_process import Server
 from small_checkpoints import load_oracle, save
 
-FAMILIES = ["kimi_k25"]
+FAMILIES = ["kimi_k25", "minimax_m2"]
+LAYOUTS = [("kimi_k25", "--tp 2"), ("minimax_m2", "--tp 4")]  # Two sums add alike in any order.
+if TEST_ALL:
+    LAYOUTS += itertools.product(
+        FAMILIES, ["", "--tp 4 --attn-dp-size 2 --ep 2 --moe-dense-tp-size 1"]
+    )
 DRAW = random.Random(0)
 COMMON = [DRAW.randrange(509) for _ in range(70)]
 PROMPTS = [COMMON[:n] + [DRAW.randrange(509) for _ in range(n)] for n in [1, 20, 70]]
@@ -42,8 +49,7 @@ def each_alone(folder, flags=""):
         return bits(server.call("/generate", SCORED | {"input_ids": ids}) for ids in PROMPTS)
 
 
-@pytest.mark.parametrize("layout", ["", "--tp 2"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "layout"), LAYOUTS)
 def test_batch_chunks_cache_and_drafts_change_no_bit(checkpoint, family, layout):
     folder = checkpoint(family).folder
     with serve(folder, f"{layout} {CRAMPED} {DRAFTS}") as server:
@@ -84,8 +90,9 @@ def test_kimis_tensors_load_under_each_of_their_names(checkpoint, tmp_path):
         assert each_alone(tmp_path / prefix) == expected
 
 
-def test_what_transformers_saves_of_kimi_agrees_with_it(checkpoint, tmp_path):
-    model = checkpoint("kimi_k25")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_transformers_saves_agrees_with_it(checkpoint, tmp_path, family):
+    model = checkpoint(family)
     load_oracle(tmp_path / "oracle", model.weights).save_pretrained(tmp_path)
     with Server(tmp_path, "--skip-tokenizer-init", device="reference") as server:
         reply = server.generate(

@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from breadth import combinations
+from breadth import TEST_ALL, combinations
 from nodes import Cluster, TwoHosts
 from shoal_process import Server, run
 from small_checkpoints import save
@@ -22,6 +22,10 @@ SCORED = {
 OVERLAP = "--enable-two-batch-overlap --tbo-min-tokens 1"
 REBALANCE = "--enable-eplb --eplb-rebalance-num-iterations 2"
 WHOLE_SUMS = "--tp 4 --dp 4 --enable-dp-attention --moe-dense-tp-size 1"
+MORE_LAYOUTS = [
+    ("kimi_k25", "--tp 2"),
+    ("minimax_m2", f"--tp 4 --attn-dp-size 2 --moe-a2a-backend deepep {OVERLAP}"),
+]
 
 # The flags of two public SGLang bug reports: one of wrong answers, and one of a crash.
 WRONG_ANSWERS = "--tp 8 --ep-size 8 --moe-dense-tp-size 1 --enable-dp-attention --dp-size 8 "
@@ -90,9 +94,10 @@ def test_every_layout_agrees_with_transformers_in_process(checkpoint, flags):
             f"--tp 4 --dp 2 --enable-dp-attention --ep 2 --ep-num-redundant-experts 4 {REBALANCE}",
         ),
         ("v3_fp8", "--tp 4 --dp 2 --enable-dp-attention --ep 2"),
-        ("kimi_k25", "--tp 2"),
+        ("minimax_m2", "--tp 4"),  # Each KV head is on two ranks.
         ("llama", "--tp 4"),
         ("llama", "--tp 4 --dp 2 --enable-dp-attention"),
+        *(MORE_LAYOUTS if TEST_ALL else []),
     ],
 )
 def test_layouts_agree_with_transformers_as_processes(checkpoint, name, flags):

@@ -60,3 +60,18 @@ MODELS["k25"] = {
     "model_type": "kimi_k25",
     "text_config": MODELS["k2"] | {"quantization_config": INT4_EXPERTS},
 }
+MODELS["m2"] = {
+    "model_type": "minimax_m2",
+    "vocab_size": 200064,
+    "hidden_size": 3072,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 48,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "max_position_embeddings": 204800,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+    "quantization_config": R1["quantization_config"] | {"fmt": "float8_e4m3fn"},
+}

@@ -1,6 +1,6 @@
 """Models whose heads and widths split over up to eight ranks."""
 
-from small_checkpoints import FP8, GROUPED, INT4_EXPERTS, V3
+from small_checkpoints import FP8, GROUPED, INT4_EXPERTS, MINIMAX, V3
 
 NARROW = {"hidden_size": 32, "intermediate_size": 48, "moe_intermediate_size": 16}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
@@ -38,6 +38,7 @@ MODELS["kimi_k25"] = (
         "moe_intermediate_size": 64,
     }
 )
+MODELS["minimax_m2"] = MINIMAX | NARROW | {"head_dim": 8, "rotary_dim": 4, "intermediate_size": 16}
 MODELS["v32"] = MODELS["v3"] | {
     "model_type": "deepseek_v32",
     "index_n_heads": 2,

@@ -58,6 +58,18 @@ FP8 = {
         "weight_block_size": [128, 128],
     }
 }
+MINIMAX = GROUPED | {
+    "model_type": "minimax_m2",
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "intermediate_size": 128,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 4,
+}
+MINIMAX_FP8 = {
+    "fmt": "float8_e4m3fn",
+    "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+}
 INT4_EXPERTS = {"quantization_config": compression(GROUPS_OF_32, ONLY_EXPERTS)}
 VISION = {
     "num_hidden_layers": 1,
@@ -126,6 +138,7 @@ FAMILIES = {
         "norm_topk_prob": True,
         "mlp_only_layers": [1],
     },
+    "minimax_m2_fp8": MINIMAX | {"quantization_config": FP8["quantization_config"] | MINIMAX_FP8},
     # No size is a multiple of any vector's, and every FP8 block at an edge is partial.
     "odd_sizes_fp8": V3
     | FP8
@@ -178,7 +191,10 @@ class Weights(dict):
             attention(at + "self_attn.")
             if "index_topk" in config and config.get("indexer_types", [])[layer:][:1] != ["shared"]:
                 self.indexer(at + "self_attn.indexer.")
-            self.mlp(at + "mlp", layer)
+            if config["model_type"] == "minimax_m2":
+                self.block_sparse_moe(at + "block_sparse_moe.")
+            else:
+                self.mlp(at + "mlp", layer)
         self.gain("model.norm", self.hidden)
         if not tied:
             self.matrix("lm_head", config["vocab_size"], self.hidden, 1.5)
@@ -243,6 +259,22 @@ class Weights(dict):
         if c["model_type"].startswith("qwen3"):
             self.gain(at + "q_norm", width)
             self.gain(at + "k_norm", width)
+        if c["model_type"] == "minimax_m2":
+            for name in ["q", "k"]:
+                rows = len(self[f"{at}{name}_proj.weight"])
+                self.gain(f"{at}{name}_norm", rows)
+                # Heads differ in size, or a norm of each, or of one rank's, would be much the same.
+                self[f"{at}{name}_proj.weight"] *= torch.linspace(0.5, 2, rows)[:, None]
+
+    def block_sparse_moe(self, at):
+        """MiniMax's, whose router is in FP32."""
+        experts, width = self.config["num_local_experts"], self.config["intermediate_size"]
+        self[at + "gate.weight"] = self.random(experts, self.hidden) * 1.5 / self.hidden**0.5
+        self[at + "e_score_correction_bias"] = 0.3 * self.random(experts) - 0.8
+        for expert in range(experts):
+            self.matrix(f"{at}experts.{expert}.w1", width, self.hidden)
+            self.matrix(f"{at}experts.{expert}.w3", width, self.hidden)
+            self.matrix(f"{at}experts.{expert}.w2", self.hidden, width)
 
     def ffn(self, at, width, gain=1.0):
         self.matrix(at + ".gate_proj", width, self.hidden)
@@ -313,7 +345,7 @@ def write_checkpoint(folder, family):
         save(folder, config, compress_weights(weights, description))
         return weights
     stored = dict(weights)
-    quantized = re.compile(r"(?<!weights)(?<!eh)_proj|\.wq_b|\.wk")
+    quantized = re.compile(r"(?<!weights)(?<!eh)_proj|\.wq_b|\.wk|\.w\d")
     projections = list(filter(quantized.search, weights))
     for name in projections if description else []:
         stored[name], stored[name + "_scale_inv"], weights[name] = quantize(
@@ -332,6 +364,8 @@ def load_oracle(folder, weights):
     config = {key: value for key, value in weights.config.items() if key != "quantization_config"}
     if config["model_type"] == "kimi_k2":
         config["model_type"] = "deepseek_v3"
+    if "rotary_dim" in config:  # Transformers 5.27 does this itself, and 5.17 ignores the key.
+        config["partial_rotary_factor"] = config["rotary_dim"] / config["head_dim"]
     save(folder, config, {name: tensor.float() for name, tensor in weights.items()})
     sees = config["model_type"] == "kimi_k25"
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM

@@ -17,6 +17,15 @@ SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
 QWEN = "|".join([CONTRACTION, LEAD + r"\p{L}+", r"\p{N}", SYMBOLS, SPACES])
 LLAMA3 = "|".join([CONTRACTION, LEAD + r"\p{L}+", r"\p{N}{1,3}", SYMBOLS, SPACES])
+CAPITAL, SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+MINIMAX = "|".join(
+    [
+        f"{LEAD}{CAPITAL}*{SMALL}+{CONTRACTION}?",
+        f"{LEAD}{CAPITAL}+{SMALL}*{CONTRACTION}?",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        SPACES,
+    ]
+)
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 KIMI = "|".join(
@@ -42,6 +51,7 @@ PRE_TOKENIZERS = {
     "smollm2": [Digits(individual_digits=True), ByteLevel(add_prefix_space=False)],
     "qwen": [*isolated(QWEN), BYTES_ONLY],
     "llama3_and_glm": [*isolated(LLAMA3), BYTES_ONLY],
+    "minimax": [Split(Regex(MINIMAX), "removed", invert=True), BYTES_ONLY],
     "deepseek_v2": [
         *isolated(r"[\r\n]", r"\s?[A-Za-zµÀ-ÖØ-öø-ƺΑ-ωА-я]+", r"\s?[!-/:-~！-／：-～‘-‟　-。]+"),
         *isolated(r"\s+$", "[一-龥ࠀ-一가-퟿]+"),
@@ -97,7 +107,9 @@ def make_tokenizer(steps, nfc=False, ignore_merges=False):
 
 
 def make_family(name):
-    return make_tokenizer(PRE_TOKENIZERS[name], name == "qwen", name == "llama3_and_glm")
+    return make_tokenizer(
+        PRE_TOKENIZERS[name], name in ["qwen", "minimax"], name == "llama3_and_glm"
+    )
 
 
 KIMI_SPECIALS = {0: "[BOS]", 1: "[EOS]", 2: "<|im_end|>", 11: "<|tool_calls_section_begin|>"}

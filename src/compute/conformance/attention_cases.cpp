@@ -30,6 +30,8 @@ constexpr Mla sparse(Mla mla, int64_t top_k) {
 constexpr Gqa kOddGqa{{6, 2, 22}};
 constexpr Gqa kSmolGqa{{9, 3, 64}};
 constexpr Gqa kQwenGqa{{16, 2, 128}};
+constexpr Gqa kMinimaxGqa{
+    {.heads = 6, .kv_heads = 1, .head_dim = 128, .unrotated = 64, .norm_ranks = 8}};
 constexpr Gqa kUngrouped{{2, 2, 64}};
 
 Batch mixed_step(int64_t page_size) {
@@ -65,6 +67,25 @@ void gqa_store_rotates_queries_and_fills_only_the_steps_slots(Trial& trial) {
     const Batch batch = mixed_step(page_size);
     trial.expect_like_reference(gqa.workload(batch),
                                 [&](Rig& rig) { return gqa.store(rig, batch); });
+  }
+}
+
+void gqa_store_may_rotate_part_of_each_head(Trial& trial) {
+  const Batch batch = mixed_step(16);
+  for (const Gqa& gqa :
+       {Gqa{{6, 2, 22, 16}}, Gqa{{9, 3, 64, 32}}, kMinimaxGqa, with_fp8_cache(kMinimaxGqa)}) {
+    trial.describe(fmt::format("{} of {}", gqa.rope(), gqa.head_dim));
+    trial.expect_like_reference(gqa.workload(batch),
+                                [&](Rig& rig) { return gqa.store(rig, batch); });
+  }
+}
+
+void qk_norm_spans_all_heads_and_ranks(Trial& trial) {
+  const Batch batch({{5, 9}, kPadding, {1, 1}}, 16);
+  for (const Gqa& gqa : {Gqa{{6, 2, 22, 0, 3}}, Gqa{{48, 8, 128, 64, 1}}, kMinimaxGqa}) {
+    trial.describe(fmt::format("{} heads on each of {} ranks", gqa.heads, gqa.norm_ranks));
+    trial.expect_like_reference(gqa.workload(batch),
+                                [&](Rig& rig) { return gqa.norm(rig, batch); });
   }
 }
 
@@ -230,6 +251,7 @@ void stores_and_attention_replay_on_another_batch(Trial& trial) {
   expect_replay(real_mla(4), &Mla::project);
   expect_replay(real_mla(4), &Mla::decode);
   expect_replay(sparse(with_fp8_cache(real_mla(4)), 140), &Mla::decode);
+  expect_replay(kMinimaxGqa, &Gqa::norm);
   expect_replay(kSmolGqa, &Gqa::store);
   expect_replay(kSmolGqa, &Gqa::attend);
 }
@@ -239,6 +261,8 @@ void stores_and_attention_replay_on_another_batch(Trial& trial) {
 std::vector<Case> attention_cases() {
   return {SHOAL_CASE(mla_store_rotates_queries_and_fills_only_the_steps_slots),
           SHOAL_CASE(gqa_store_rotates_queries_and_fills_only_the_steps_slots),
+          SHOAL_CASE(gqa_store_may_rotate_part_of_each_head),
+          SHOAL_CASE(qk_norm_spans_all_heads_and_ranks),
           SHOAL_CASE(mla_absorb_and_values_use_each_heads_weights),
           SHOAL_CASE(mla_decode_attends_over_each_sequences_own_pages),
           SHOAL_CASE(sparse_mla_decode_reads_only_the_selected_keys),

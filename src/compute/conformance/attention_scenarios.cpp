@@ -140,13 +140,37 @@ Activations<3> Gqa::rows(Rig& rig, const Batch& batch, Random& random, int64_t c
                             batch.random_rows(random, count * head_dim));
 }
 
+Results Gqa::norm(Rig& rig, const Batch& batch) const {
+  Random random(8);
+  const int64_t tokens = batch.rows();
+  const int64_t width = heads * head_dim;
+  const auto rows_of = [&](int64_t columns) {
+    return rig.activations<2>({tokens, columns}, batch.random_rows(random, columns));
+  };
+  const QkSquares own{rows_of(width), rows_of(kv_heads * head_dim), rig.floats<2>({tokens, 2})};
+  rig.run(own);
+
+  std::vector<float> sums = random.normals(norm_ranks * tokens * 2);
+  for (float& sum : sums) sum *= sum * static_cast<float>(width);
+  const QkNorm op{.query = rows_of(width),
+                  .key = rows_of(kv_heads * head_dim),
+                  .squares = rig.floats<3>({norm_ranks, tokens, 2}, sums),
+                  .query_gain = rig.list(random.normals(width, 0.2F, 1)),
+                  .key_gain = rig.list(random.normals(kv_heads * head_dim, 0.2F, 1)),
+                  .epsilon = 0.25F};
+  rig.run(op);
+  const double variance = summing(norm_ranks + 2);
+  return {rig.read("squares", own.out, summing(width)), rig.read("query", op.query, variance),
+          rig.read("key", op.key, variance)};
+}
+
 Results Gqa::store(Rig& rig, const Batch& batch) const {
   Random random(5);
   const GqaStore op{.tokens = rig.list(batch.tokens),
                     .query = rows(rig, batch, random, heads),
                     .key = rows(rig, batch, random, kv_heads),
                     .value = rows(rig, batch, random, kv_heads),
-                    .rope = batch.random_rope(rig, random, head_dim),
+                    .rope = batch.random_rope(rig, random, rope()),
                     .cache = batch.place_cache(rig, layout(), fp8 && !rig.is_reference())};
   rig.run(op);
   return {rig.read("query", op.query, summing(2)), read_cache(rig, op.cache, layout(), summing(2))};

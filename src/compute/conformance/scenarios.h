@@ -51,6 +51,9 @@ struct Gqa : GqaWorkload {
 
   Activations<3> rows(Rig& rig, const Batch& batch, Random& random, int64_t count) const;
 
+  // QkSquares, and QkNorm with the sums of `norm_ranks` ranks.
+  Results norm(Rig& rig, const Batch& batch) const;
+
   Results store(Rig& rig, const Batch& batch) const;
 
   Results attend(Rig& rig, const Batch& batch) const;

@@ -34,6 +34,8 @@ class CpuOps final : public Ops {
 
   // cache_stores.cpp
   void run(const MlaStore& op) override;
+  void run(const QkSquares& op) override;
+  void run(const QkNorm& op) override;
   void run(const GqaStore& op) override;
   void run(const IndexStore& op) override;
 

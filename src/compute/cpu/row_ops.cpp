@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/error.h"
 #include "compute/cpu/cpu_ops.h"
@@ -49,6 +50,26 @@ void CpuOps::run(const RmsNorm& op) {
     for (int64_t group = 0; group < groups; ++group) {
       float* values = op.values.as<float>()[t][group].data;
       context_.kernels.rms_norm(values, op.gain.data, op.epsilon, width, values);
+    }
+  });
+}
+
+void CpuOps::run(const QkSquares& op) {
+  context_.pool.for_each_row(op.query.shape[0], op.query.shape[1], [&](int64_t t, int /*worker*/) {
+    for (const int64_t part : {0, 1}) {
+      const auto row = (part == 0 ? op.query : op.key).as<float>()[t];
+      op.out[t][part] = context_.kernels.sum_of_squares(row.data, row.shape[0]);
+    }
+  });
+}
+
+void CpuOps::run(const QkNorm& op) {
+  context_.pool.for_each_row(op.query.shape[0], op.query.shape[1], [&](int64_t t, int /*worker*/) {
+    for (const int64_t part : {0, 1}) {
+      const auto row = (part == 0 ? op.query : op.key).as<float>()[t];
+      context_.kernels.normalize(row.data, 1 / std::sqrt(op.mean_square(t, part) + op.epsilon),
+                                 (part == 0 ? op.query_gain : op.key_gain).data, row.shape[0],
+                                 row.data);
     }
   });
 }

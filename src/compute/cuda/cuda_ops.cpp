@@ -204,12 +204,28 @@ void CudaOps::run(const MlaPrefill& op) {
   run_mla_prefill(queue_, op, attention_, in_library ? &*fa3_ : nullptr);
 }
 
+void CudaOps::run(const QkSquares& op) {
+  queue_.begin_op("QkSquares ({} tokens, widths {} and {})", op.query.shape[0], op.query.shape[1],
+                  op.key.shape[1]);
+  require_vectors(queue_, op.query, op.key);
+  launch_qk_squares(queue_, op);
+}
+
+void CudaOps::run(const QkNorm& op) {
+  queue_.begin_op("QkNorm ({} tokens, widths {} and {})", op.query.shape[0], op.query.shape[1],
+                  op.key.shape[1]);
+  require_vectors(queue_, op.query, op.key, op.query_gain, op.key_gain);
+  launch_qk_norm(queue_, op);
+}
+
 void CudaOps::run(const GqaStore& op) {
   const auto [tokens, heads, width] = op.query.shape;
   queue_.enter_layer(op.cache.data);
   queue_.begin_op("GqaStore ({} tokens, {} heads of {})", tokens, heads, width);
   require_vectors(queue_, op.query, op.key, op.value);
   require_gqa_cache(queue_, op.cache, width);
+  require(queue_, op.rope.shape[1] == width || op.rope.shape[1] == width / 2,
+          "RoPE must turn all of a head or half");
   launch_gqa_store(queue_, op);
 }
 

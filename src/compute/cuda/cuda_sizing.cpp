@@ -208,6 +208,8 @@ void CudaSizing::check_supported(const Workload& workload) const {
   }
   for (const GqaWorkload& gqa : workload.gqa) {
     cuda::require(gqa.head_dim == 64 || gqa.head_dim == 128, "head_dim", gqa.head_dim, "64 or 128");
+    cuda::require(gqa.unrotated == 0 || gqa.unrotated == gqa.rope(), "rotary_dim", gqa.rope(),
+                  "head_dim or half of it");
   }
   for (const MoeWorkload& moe : workload.moe) {
     cuda::check_supported(moe.experts);

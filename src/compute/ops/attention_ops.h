@@ -61,8 +61,34 @@ struct MlaPrefill {
   Activations<3> out;  // [tokens, heads, value]
 };
 
-// Rotates queries in place, and stores rotated keys and plain values at each token's slot.
-// Pairs are half-split.
+// An RMS norm over all of a token's query heads, and one over all its key heads, in two halves so
+// that ranks may share the heads. This one sums the squares of a rank's own.
+struct QkSquares {
+  ConstActivations<2> query;  // [tokens, heads * head_dim]
+  ConstActivations<2> key;    // [tokens, kv_heads * head_dim]
+  View<float, 2> out;         // [tokens, 2]: the query's, then the key's
+};
+
+// Norms them in place. A mean square is the ranks' sums, added in order, over ranks times the row's
+// width. That holds too where each KV head is on several ranks.
+struct QkNorm {
+  Activations<2> query;
+  Activations<2> key;
+  View<const float, 3> squares;  // [ranks, tokens, 2]
+  View<const float, 1> query_gain;
+  View<const float, 1> key_gain;
+  float epsilon = 0;
+
+  // `part` is 0 for the query and 1 for the key.
+  constexpr float mean_square(int64_t token, int64_t part) const {
+    float sum = 0;
+    for (int64_t rank = 0; rank < squares.shape[0]; ++rank) sum += squares[rank][token][part];
+    return sum / static_cast<float>(squares.shape[0] * (part == 0 ? query.shape[1] : key.shape[1]));
+  }
+};
+
+// Rotates queries in place, and stores rotated keys and plain values at each token's slot. Only a
+// head's first values turn, as many as the table is wide, and their pairs are half-split.
 struct GqaStore {
   View<const StepToken, 1> tokens;
   Activations<3> query;       // [tokens, heads, head_dim]

@@ -60,6 +60,8 @@ class ForwardingDevice : public Device, private Ops {
   void run(const MlaDecode& op) override { show(op); }
   void run(const MlaValues& op) override { show(op); }
   void run(const MlaPrefill& op) override { show(op); }
+  void run(const QkSquares& op) override { show(op); }
+  void run(const QkNorm& op) override { show(op); }
   void run(const GqaStore& op) override { show(op); }
   void run(const GqaAttention& op) override { show(op); }
   void run(const IndexStore& op) override { show(op); }

@@ -30,6 +30,8 @@ class Ops {
   virtual void run(const MlaDecode& op) = 0;
   virtual void run(const MlaValues& op) = 0;
   virtual void run(const MlaPrefill& op) = 0;
+  virtual void run(const QkSquares& op) = 0;
+  virtual void run(const QkNorm& op) = 0;
   virtual void run(const GqaStore& op) = 0;
   virtual void run(const GqaAttention& op) = 0;
   virtual void run(const IndexStore& op) = 0;

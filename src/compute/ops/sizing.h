@@ -34,7 +34,10 @@ struct GqaWorkload {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
+  int64_t unrotated = 0;   // The last values of each head, which RoPE leaves.
+  int64_t norm_ranks = 0;  // Whose sums QkNorm adds. 0: it is not called.
 
+  int64_t rope() const { return head_dim - unrotated; }
   bool operator==(const GqaWorkload&) const = default;
 };
 

@@ -192,6 +192,30 @@ void ReferenceOps::run(const MlaPrefill& op) {
   }
 }
 
+void ReferenceOps::run(const QkSquares& op) {
+  for (int64_t t = 0; t < op.out.shape[0]; ++t) {
+    for (const int64_t part : {0, 1}) {
+      const auto row = (part == 0 ? op.query : op.key).as<float>()[t];
+      op.out[t][part] = dot(row.data, row.data, row.shape[0]);
+    }
+  }
+}
+
+void ReferenceOps::run(const QkNorm& op) {
+  for (int64_t t = 0; t < op.query.shape[0]; ++t) {
+    for (const int64_t part : {0, 1}) {
+      const auto row = (part == 0 ? op.query : op.key).as<float>()[t];
+      const auto& gain = part == 0 ? op.query_gain : op.key_gain;
+      float squares = 0;
+      for (int64_t rank = 0; rank < op.squares.shape[0]; ++rank)
+        squares += op.squares[rank][t][part];
+      const auto width = static_cast<float>(op.squares.shape[0] * row.shape[0]);
+      const float scale = 1 / std::sqrt(squares / width + op.epsilon);
+      for (int64_t i = 0; i < row.shape[0]; ++i) row[i] = gain[i] * (row[i] * scale);
+    }
+  }
+}
+
 void ReferenceOps::run(const GqaStore& op) {
   const int64_t kv_heads = op.key.shape[1];
   const int64_t width = op.key.shape[2];

@@ -64,6 +64,8 @@ class ReferenceOps final : public Ops {
   void run(const MlaDecode& op) override;
   void run(const MlaValues& op) override;
   void run(const MlaPrefill& op) override;
+  void run(const QkSquares& op) override;
+  void run(const QkNorm& op) override;
   void run(const GqaStore& op) override;
   void run(const GqaAttention& op) override;
   void run(const IndexStore& op) override;

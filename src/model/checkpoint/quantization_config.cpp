@@ -44,7 +44,7 @@ std::vector<std::string> read_modules(const ConfigKeys& keys, const std::string&
 }
 
 Quantization read_fp8(const ConfigKeys& keys) {
-  require(keys, "fmt", "e4m3");
+  if (keys.text("fmt", "") != "float8_e4m3fn") require(keys, "fmt", "e4m3");
   require(keys, "activation_scheme", "dynamic");
   require_fp8_blocks(keys, "weight_block_size");
   Quantization fp8{.method = "fp8", .stored = WeightFormat::kBlockFp8, .block = kFp8Block};

@@ -134,7 +134,7 @@ std::vector<bool> read_expert_layers(const ConfigKeys& keys, int64_t usual_first
 
 }  // namespace
 
-ModelConfig read_decoder(const ModelKeys& keys, double usual_epsilon) {
+ModelConfig read_decoder(const ModelKeys& keys, const DecoderDefaults& usual) {
   refuse_variants(keys);
   ModelConfig model{
       .vocab = keys.size("vocab_size"), .hidden = keys.size("hidden_size"), .names = usual_names()};
@@ -146,9 +146,10 @@ ModelConfig read_decoder(const ModelKeys& keys, double usual_epsilon) {
   if (keys.size("num_nextn_predict_layers", 0, 0) > 0) model.mtp = dense;
 
   model.max_positions = keys.size("max_position_embeddings");
-  model.norm_epsilon = static_cast<float>(keys.positive("rms_norm_eps", usual_epsilon));
+  model.norm_epsilon = static_cast<float>(keys.positive("rms_norm_eps", usual.epsilon));
   model.tied_embeddings = keys.flag("tie_word_embeddings", false);
-  model.rope = read_rope(keys, model.max_positions);
+  model.rope = read_rope(keys, model.max_positions, usual.theta);
+  if (!usual.partial_rope) refuse_partial_rope(keys);
   if (model.rope.scaling != RopeConfig::Scaling::kLlama3) {
     const double stretched = model.rope.factor * static_cast<double>(model.rope.original_length);
     model.max_positions =

@@ -7,9 +7,15 @@
 
 namespace shoal {
 
+struct DecoderDefaults {
+  double epsilon = 1e-6;
+  double theta = 10000;
+  bool partial_rope = false;  // The family applies read_rotated_width(). Others refuse its factor.
+};
+
 // The sizes, RoPE and tensor names that transformers' decoders share. Every layer, the MTP layer
 // too, has a dense FFN, and its attention is yet to be set.
-ModelConfig read_decoder(const ModelKeys& keys, double usual_epsilon = 1e-6);
+ModelConfig read_decoder(const ModelKeys& keys, const DecoderDefaults& usual = {});
 
 MlaSpec read_mla(const ModelKeys& keys);
 // Unless the family has a usual head_dim, the heads divide the hidden size.

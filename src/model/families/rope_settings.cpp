@@ -13,28 +13,21 @@ using Scaling = RopeConfig::Scaling;
 
 constexpr const char* kSection = "rope_parameters";
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
-constexpr std::array kKnownKeys{"rope_type",
-                                "rope_theta",
-                                "partial_rotary_factor",
-                                "factor",
-                                kOriginalLength,
-                                "low_freq_factor",
-                                "high_freq_factor",
-                                "beta_fast",
-                                "beta_slow",
-                                "mscale",
-                                "mscale_all_dim",
-                                "attention_factor",
-                                "attn_factor",
-                                "extrapolation_factor",
-                                "truncate",
-                                "finetuned"};
+constexpr const char* kRotatedShare = "partial_rotary_factor";
+constexpr std::array kKnownKeys{"rope_type",        "rope_theta",
+                                kRotatedShare,      "factor",
+                                kOriginalLength,    "low_freq_factor",
+                                "high_freq_factor", "beta_fast",
+                                "beta_slow",        "mscale",
+                                "mscale_all_dim",   "attention_factor",
+                                "attn_factor",      "extrapolation_factor",
+                                "truncate",         "finetuned"};
 
 // Takes RoPE's settings out of a config or of its overrides, with transformers' precedence.
 json take_settings(json& object, const std::string& source) {
   const ConfigKeys keys(object, source);
   json settings = json::object();
-  for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
+  for (const char* key : {"rope_theta", kRotatedShare}) {
     if (keys.has(key)) settings[key] = object[key];
   }
   for (const char* key : {kSection, "rope_scaling"}) {
@@ -47,8 +40,7 @@ json take_settings(json& object, const std::string& source) {
     settings.update(section);
   }
   if (keys.has(kOriginalLength)) settings[kOriginalLength] = object[kOriginalLength];
-  for (const char* key :
-       {"rope_theta", "partial_rotary_factor", kSection, "rope_scaling", kOriginalLength}) {
+  for (const char* key : {"rope_theta", kRotatedShare, kSection, "rope_scaling", kOriginalLength}) {
     object.erase(key);
   }
   return settings;
@@ -63,6 +55,10 @@ double yarn_amplitude(const ConfigKeys& keys, const RopeConfig& rope) {
   return keys.positive("attention_factor", usual) * keys.positive("attn_factor", 1);
 }
 
+void require_one(const ConfigKeys& keys, const char* key) {
+  if (keys.number(key).value_or(1) != 1) throw keys.wrong(key, "only 1 is supported");
+}
+
 void check_keys(const ConfigKeys& keys) {
   for (const std::string& key : keys.names()) {
     const std::string_view known = closest_name(key, kKnownKeys, 3);
@@ -72,9 +68,7 @@ void check_keys(const ConfigKeys& keys) {
                          ? "to serve without it, set it to null with --json-model-override-args"
                          : fmt::format("did you mean {}?", known));
   }
-  for (const char* key : {"partial_rotary_factor", "extrapolation_factor"}) {
-    if (keys.number(key).value_or(1) != 1) throw keys.wrong(key, "only 1 is supported");
-  }
+  require_one(keys, "extrapolation_factor");
 }
 
 }  // namespace
@@ -85,7 +79,7 @@ void merge_rope_settings(json& config, json& overrides, const std::string& sourc
     return overrides.contains(key) && overrides[key].is_null();
   };
   if (clears(kSection) || clears("rope_scaling")) {
-    settings = {{"rope_theta", settings["rope_theta"]}};
+    settings = {{"rope_theta", settings["rope_theta"]}, {kRotatedShare, settings[kRotatedShare]}};
   }
   const json changes = take_settings(overrides, "--json-model-override-args");
   // A factor is no use without a type of scaling, so one that comes alone must find one.
@@ -95,11 +89,33 @@ void merge_rope_settings(json& config, json& overrides, const std::string& sourc
   config[kSection] = std::move(settings);
 }
 
-RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions) {
+void refuse_partial_rope(const ConfigKeys& config) {
+  require_one(config.section(kSection).value(), kRotatedShare);
+}
+
+int64_t read_rotated_width(const ConfigKeys& config, int64_t head_dim) {
+  const auto fits = [&](int64_t width) { return width > 0 && width <= head_dim && width % 2 == 0; };
+  const std::string rule =
+      fmt::format("RoPE must turn an even number of a head's {} values", head_dim);
+  const int64_t listed = config.size("rotary_dim", head_dim);
+  if (!fits(listed)) throw config.wrong("rotary_dim", rule);
+  const ConfigKeys keys = config.section(kSection).value();
+  if (!keys.has(kRotatedShare)) return listed;
+  const double share = std::min(keys.positive(kRotatedShare), 2.0);
+  const auto width = static_cast<int64_t>(share * static_cast<double>(head_dim));
+  if (!fits(width)) throw keys.wrong(kRotatedShare, rule);
+  // Transformers goes by the factor, and SGLang by the count.
+  if (config.has("rotary_dim") && width != listed) {
+    throw config.wrong("rotary_dim", fmt::format("{} makes it {}", kRotatedShare, width));
+  }
+  return width;
+}
+
+RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions, double usual_theta) {
   const ConfigKeys keys = config.section(kSection).value();
   check_keys(keys);
   RopeConfig rope;
-  rope.theta = keys.positive("rope_theta", rope.theta);
+  rope.theta = keys.positive("rope_theta", usual_theta);
   if (!keys.has("rope_type") && keys.number("factor").value_or(1) != 1) {
     throw keys.wrong("rope_type", "a factor needs one: linear, llama3 or yarn");
   }

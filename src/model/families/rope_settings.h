@@ -14,7 +14,10 @@ class ConfigKeys;
 void merge_rope_settings(nlohmann::json& config, nlohmann::json& overrides,
                          const std::string& source);
 
-// Reads what merge_rope_settings left.
-RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions);
+// These read what merge_rope_settings left.
+RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions, double usual_theta);
+void refuse_partial_rope(const ConfigKeys& config);
+// How many of a head's values turn, by partial_rotary_factor or by rotary_dim.
+int64_t read_rotated_width(const ConfigKeys& config, int64_t head_dim);
 
 }  // namespace shoal

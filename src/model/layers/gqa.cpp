@@ -8,6 +8,8 @@
 namespace shoal {
 namespace {
 
+constexpr int64_t kSharedNormKernels = 3;  // Its two halves, and the exchange between them.
+
 class GqaSublayer final : public AttentionSublayer {
  public:
   GqaSublayer(const GqaSpec& spec, const WeightDeclarer& weights)
@@ -17,7 +19,7 @@ class GqaSublayer final : public AttentionSublayer {
     const int64_t hidden = weights.model().hidden;
     const int64_t ways = layout.attention_tp;
     const int64_t kv_ways = std::min(ways, spec.kv_heads);  // Past that, KV heads are replicated.
-    own_ = {spec.heads / ways, spec.kv_heads / kv_ways, spec.head_dim};
+    own_ = {spec.heads / ways, spec.kv_heads / kv_ways, spec.head_dim, spec.unrotated};
     first_kv_head_ = layout.attention_rank() * spec.kv_heads / ways;
 
     const std::vector<Projection> in{{names.query, spec.heads * spec.head_dim, ways},
@@ -28,21 +30,27 @@ class GqaSublayer final : public AttentionSublayer {
     if (spec.qkv_bias) in_bias_ = weights.biases(in);
     if (spec.out_bias) out_bias_ = weights.biases({{names.out, hidden}});
     if (layout.attention_rank() > 0) out_bias_ = {};
-    if (spec.qk_norm) {
+    if (spec.qk_norm == QkNormSpan::kEachHead) {
       query_gain_ = weights.gain(names.query_norm, spec.head_dim);
       key_gain_ = weights.gain(names.key_norm, spec.head_dim);
+    } else if (spec.qk_norm == QkNormSpan::kAllHeads) {
+      query_gain_ = weights.gain_share({names.query_norm, spec.heads * spec.head_dim, ways});
+      key_gain_ = weights.gain_share({names.key_norm, spec.kv_heads * spec.head_dim, kv_ways});
+      own_.norm_ranks = ways;
     }
   }
 
   AttentionTraits traits() const override {
-    return {.heads = own_.heads, .rope_width = own_.head_dim};
+    return {.heads = own_.heads,
+            .rope_width = own_.rope(),
+            .extra_kernels = own_.norm_ranks > 1 ? kSharedNormKernels : 0};
   }
 
   void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
     add_call(workload.matrices, in_->shape());
     add_call(workload.matrices, out_->shape());
     add_call(workload.gqa, own_);
-    if (!spec_.qk_norm) return;
+    if (spec_.qk_norm != QkNormSpan::kEachHead) return;
     add_call(workload.norms, {own_.heads, own_.head_dim});
     add_call(workload.norms, {own_.kv_heads, own_.head_dim});
   }
@@ -50,6 +58,8 @@ class GqaSublayer final : public AttentionSublayer {
   void declare_buffers(SharedBuffers& buffers) override {
     projected_ = buffers.rows("projected", in_->shape().rows());
     attended_ = buffers.rows("attended", own_.heads * own_.head_dim);
+    if (own_.norm_ranks == 0) return;
+    place(squares_, buffers.named("squares"), {own_.norm_ranks * buffers.limits().tokens * 2});
   }
 
   // The parts are each key head, then each value head, and for FP8 their scales likewise.
@@ -79,9 +89,11 @@ class GqaSublayer final : public AttentionSublayer {
     const auto query = heads_at(0, own_.heads);
     const auto key = heads_at(own_.heads, own_.kv_heads);
     const auto value = heads_at(own_.heads + own_.kv_heads, own_.kv_heads);
-    if (spec_.qk_norm) {
+    if (spec_.qk_norm == QkNormSpan::kEachHead) {
       pass.ops.run(RmsNorm{query, query_gain_, epsilon_});
       pass.ops.run(RmsNorm{key, key_gain_, epsilon_});
+    } else if (spec_.qk_norm == QkNormSpan::kAllHeads) {
+      norm_all_heads(pass, projected);
     }
     pass.ops.run(GqaStore{pass.tokens, query, key, value, pass.tables.rope[layer_], cache});
 
@@ -97,6 +109,16 @@ class GqaSublayer final : public AttentionSublayer {
   }
 
  private:
+  // Every rank adds the same sums in the same order, so no bit depends on the batch.
+  void norm_all_heads(const Pass& pass, const Activations<2>& projected) const {
+    const auto query = projected.slice(1, 0, own_.heads * own_.head_dim);
+    const auto key = projected.slice(1, query.shape[1], own_.kv_heads * own_.head_dim);
+    const View<float, 3> squares{squares_.data, {own_.norm_ranks, projected.shape[0], 2}};
+    pass.ops.run(QkSquares{query, key, squares[pass.comm.layout().attention_rank()]});
+    pass.comm.gather_attention(squares);
+    pass.ops.run(QkNorm{query, key, squares, query_gain_, key_gain_, epsilon_});
+  }
+
   GqaSpec spec_;
   int64_t layer_;
   float epsilon_;
@@ -112,6 +134,7 @@ class GqaSublayer final : public AttentionSublayer {
 
   Activations<2> projected_;
   Activations<2> attended_;  // [tokens, heads * head_dim]
+  View<float, 1> squares_;   // Room for QkNorm's.
 };
 
 }  // namespace

@@ -32,6 +32,11 @@ Vector WeightDeclarer::vector(const std::string& tensor, int64_t size) const {
   return supplier_.vector({{prefix_ + tensor, size}}, size);
 }
 
+Vector WeightDeclarer::gain_share(const Projection& norm) const {
+  const Range own = attention_share(norm.rows, norm.row_ways);
+  return supplier_.vector({{prefix_ + norm.module + ".weight", norm.rows, 0, own}}, own.count);
+}
+
 Vector WeightDeclarer::biases(const std::vector<Projection>& parts) const {
   std::vector<TensorName> names;
   int64_t size = 0;

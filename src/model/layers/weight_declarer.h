@@ -58,6 +58,8 @@ class WeightDeclarer {
   Vector gain(const std::string& module, int64_t size) const {
     return vector(module + ".weight", size);
   }
+  // This rank's share of a gain whose values the attention group splits.
+  Vector gain_share(const Projection& norm) const;
   Vector biases(const std::vector<Projection>& parts) const;
   // The parts are stacked, for one GEMM.
   std::unique_ptr<Matrix> matrix(const std::vector<Projection>& parts, int64_t columns) const;

@@ -117,6 +117,17 @@ void Comm::begin(View<const StepToken, 1> tokens) {
   }
 }
 
+void Comm::gather_attention(View<float, 3> parts) {
+  const Range ranks = group_ranks();
+  if (ranks.count == 1) return;
+  const int64_t bytes = parts.stride[0] * int64_t{sizeof(float)};
+  trade(parts.data, parts.data, [&](int64_t rank) {
+    if (rank == layout().rank || !ranks.holds(rank)) return Trade{};
+    return Trade{parcel_of({layout().attention_rank(), 1}, bytes),
+                 parcel_of({rank - ranks.first, 1}, bytes)};
+  });
+}
+
 void Comm::sum_attention(const Activations<2>& values) { sum_in_group(values); }
 
 std::vector<FfnTile> Comm::enter_ffn(Spread spread, const FfnRows& group) {

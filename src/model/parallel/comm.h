@@ -72,6 +72,8 @@ class Comm {
 
   // Tells the ranks that will see this group's rows which of them are padding.
   void begin(View<const StepToken, 1> tokens);
+  // `parts` is [attention_tp, rows, width] and dense. Each rank of the group gives its own part.
+  void gather_attention(View<float, 3> parts);
   // Adds the group's partial outputs, in place.
   void sum_attention(const Activations<2>& values);
 

@@ -34,14 +34,18 @@ struct MlaSpec {
   bool operator==(const MlaSpec&) const = default;
 };
 
+// What one RMS norm of a token's queries, or of its keys, covers.
+enum class QkNormSpan { kNone, kEachHead, kAllHeads };
+
 // Grouped-query attention.
 struct GqaSpec {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
+  int64_t unrotated = 0;  // The last values of each head, which RoPE leaves.
   bool qkv_bias = false;
   bool out_bias = false;
-  bool qk_norm = false;
+  QkNormSpan qk_norm = QkNormSpan::kNone;
 
   bool operator==(const GqaSpec&) const = default;
 };

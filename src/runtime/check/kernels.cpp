@@ -145,6 +145,9 @@ class KernelChecks {
     const conformance::Gqa gqa{call, work_.fp8_cache};
     const std::string sizes = fmt::format("({} heads of {} on {}, {} cache)", gqa.heads,
                                           gqa.head_dim, gqa.kv_heads, cache_name());
+    if (gqa.norm_ranks > 0) {
+      compare("QkSquares and QkNorm " + sizes, [&](Rig& rig) { return gqa.norm(rig, decode_); });
+    }
     compare("GqaStore " + sizes, [&](Rig& rig) { return gqa.store(rig, decode_); });
     for (const Batch* batch : {&decode_, &prefill_}) {
       compare("GqaAttention " + sizes, [&](Rig& rig) { return gqa.attend(rig, *batch); });

@@ -26,7 +26,7 @@ constexpr std::array<KnownFormat, 10> kKnownFormats{{
      "kimi_k2",
      {"<|tool_call_begin|>", "<|tool_call_argument_begin|>"},
      {"kimi_k2", "kimi_k25"}},
-    {"minimax-m2", "minimax", {"<minimax:tool_call>", "<invoke name="}},
+    {"minimax-m2", "minimax", {"<minimax:tool_call>", "<invoke name="}, {"minimax_m2"}},
     {"glm47", "glm45", {"<tool_call>", "</arg_key><arg_value>"}, {"glm_moe_dsa"}},
     {"glm45", "glm45", {"<tool_call>", "<arg_key>"}},
     {"qwen3_coder", "qwen3", {"<tool_call>", "<parameter="}},

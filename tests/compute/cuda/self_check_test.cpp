@@ -35,7 +35,7 @@ class GpuSelfCheck : public testing::Test {
 };
 
 TEST_F(GpuSelfCheck, SoundKernelsPassWithinTheirTolerances) {
-  for (const char* model : {kFp8, kGrouped, kSparse}) {
+  for (const char* model : {kFp8, kGrouped, kWideNorm, kSparse}) {
     for (const auto& mismatch : check_small_model(model)) ADD_FAILURE() << mismatch.text;
   }
 }
@@ -80,6 +80,7 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
   const PlanOptions limits{.context_length = 4096, .max_total_tokens = 1 << 16};
   for (const MemoryPlan& plan :
        {gpu_plan(r1, limits), gpu_plan(parse_model_config(kLatentModel, kGrouped), {}),
+        gpu_plan(parse_model_config(kLatentModel, kWideNorm), {}),
         gpu_plan(parse_model_config(kLatentModel, kSparse), {.fp8_kv = true})}) {
     machine().kernels.clear();
     check::check_kernels(plan, make_device(open_runtime(0)));
@@ -104,7 +105,7 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
 // The stand-in gives each kernel of a graph what drivers before 550 do.
 TEST_F(GpuSelfCheck, ThePlansReserveCoversItsGraphs) {
   machine().computes = false;
-  for (const char* overrides : {kFp8, kGrouped, kSparse}) {
+  for (const char* overrides : {kFp8, kGrouped, kWideNorm, kSparse}) {
     ModelConfig model = parse_model_config(kLatentModel, overrides);
     const bool mtp = overrides == kFp8;
     const PlanOptions options{.max_total_tokens = 4096, .mtp = mtp, .draft_tokens = mtp ? 4 : 1};

@@ -73,6 +73,8 @@ TEST(GpuSizing, ARefusalGivesTheNumberAndTheRule) {
 
   workload = {.hidden = 576, .gqa = {GqaWorkload{6, 2, 96}}};
   EXPECT_THAT(checking(workload), refused_with("head_dim is 96", "64 or 128"));
+  workload.gqa = {GqaWorkload{6, 2, 128, 96}};
+  EXPECT_THAT(checking(workload), refused_with("rotary_dim is 32", "head_dim or half of it"));
 }
 
 }  // namespace

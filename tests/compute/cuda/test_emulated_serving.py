@@ -1,5 +1,6 @@
 """`shoal serve --device cuda`, with one process for each emulated GPU."""
 
+import json
 import re
 
 import pytest
@@ -89,6 +90,14 @@ def test_tensor_parallel_groups_pass_the_self_check_and_match_one_rank(serve, on
         assert re.search(r"ranks talk by NCCL [\d.]+, over NET/IB/GDRDMA, P2P/CUMEM", log)
         links = server.call("/server_info")["transports"]["ranks"]
         assert [rank["transports"] for rank in links] == [["NET/IB/GDRDMA", "P2P/CUMEM"]] * 4
+
+
+def test_ranks_share_a_norm_over_all_heads_inside_graphs(serve):
+    minimax = {"model_type": "minimax_m2", "num_local_experts": 4, "num_hidden_layers": 1}
+    minimax |= {"num_key_value_heads": 1, "head_dim": 128, "rotary_dim": 64}
+    flags = [*QUICK, "--json-model-override-args", json.dumps(minimax)]
+    with serve(*flags, "--tp", 2) as gpus, serve(*flags, device="reference") as reference:
+        assert scores(gpus) == pytest.approx(scores(reference), abs=0.05)
 
 
 def test_a_small_sum_shares_the_norms_kernel_unless_its_trial_fails(serve):

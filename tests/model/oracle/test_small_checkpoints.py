@@ -231,6 +231,36 @@ def test_the_planted_router_is_right_when_given_no_mistake(checkpoint, served):
     assert violations(oracle, served("v3", "reference")[:1], "v3", "reference") == []
 
 
+def norm_each_head(model):
+    def forward(norm, values):
+        heads = values.unflatten(-1, (-1, model.config.head_dim))
+        return norm.weight * torch.rms_norm(
+            heads, heads.shape[-1:], eps=norm.variance_epsilon
+        ).flatten(-2)
+
+    for layer in model.model.layers:
+        for norm in [layer.self_attn.q_norm, layer.self_attn.k_norm]:
+            norm.forward = functools.partial(forward, norm)
+
+
+def rotate_whole_heads(model):
+    model.config.rope_parameters["partial_rotary_factor"] = 1.0
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+
+
+def drop_router_bias(model):
+    for layer in model.model.layers:
+        layer.mlp.e_score_correction_bias.zero_()
+
+
+@pytest.mark.parametrize("mistake", [norm_each_head, rotate_whole_heads, drop_router_bias])
+def test_a_mistake_in_minimax_fails_the_comparison(checkpoint, served, mistake):
+    family = "minimax_m2_fp8"
+    oracle = copy.deepcopy(checkpoint(family).oracle)
+    mistake(oracle)
+    assert violations(oracle, served(family, FASTEST_CPU)[2:3], family, FASTEST_CPU) != []
+
+
 @pytest.fixture(scope="module")
 def llama(checkpoint):
     with Server(checkpoint("llama").folder, "--skip-tokenizer-init", device="reference") as server:

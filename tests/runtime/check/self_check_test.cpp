@@ -75,7 +75,7 @@ TEST(SelfCheck, SoundKernelsPassWithinTheirTolerances) {
   constexpr const char* kRagged = R"({"hidden_size": 200, "intermediate_size": 300,
     "moe_intermediate_size": 77, "num_attention_heads": 5, "qk_nope_head_dim": 24})";
   for (const std::string& name : cpu_backends_and({"reference"})) {
-    for (const char* model : {kFp8, kGrouped, kSparse, kSmall, kRagged}) {
+    for (const char* model : {kFp8, kGrouped, kWideNorm, kSparse, kSmall, kRagged}) {
       for (const Mismatch& found : check_on(open_device(name), model))
         ADD_FAILURE() << name << ": " << found.text;
     }
@@ -106,6 +106,10 @@ TEST(SelfCheck, AWrongScaleIsAGrossErrorThatNamesItsOpAndShape) {
               Contains(gross("MlaDecode (2 heads")));
   EXPECT_THAT(check_with<Route>(kFp8, [](Route& op) { op.rule.scale *= 2; }),
               Contains(gross("Route (2 of 16")));
+  EXPECT_THAT(check_with<QkSquares>(kWideNorm, [](QkSquares& op) { op.key = op.query; }),
+              Contains(gross("QkSquares and QkNorm (4 heads of 64")));
+  EXPECT_THAT(check_with<QkNorm>(kWideNorm, [](QkNorm& op) { op.epsilon *= 2; }),
+              Contains(gross("QkSquares and QkNorm (4 heads of 64")));
 }
 
 TEST(SelfCheck, AWrongStrideIsAGrossErrorEvenIfOnlyLargeCallsHaveIt) {

@@ -24,6 +24,8 @@ inline constexpr const char* kFp8 =
     R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
 inline constexpr const char* kGrouped =
     R"({"model_type": "qwen3", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64})";
+inline constexpr const char* kWideNorm = R"({"model_type": "minimax_m2", "num_attention_heads": 4,
+  "num_key_value_heads": 2, "head_dim": 64, "rotary_dim": 32, "num_local_experts": 16})";
 inline constexpr const char* kSparse =
     R"({"model_type": "deepseek_v32", "index_n_heads": 8, "index_head_dim": 128, "index_topk": 32})";
 

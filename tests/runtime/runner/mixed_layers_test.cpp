@@ -31,9 +31,15 @@ class OneAttention final : public TensorSource {
 // MLA, two shapes of grouped-query attention of which one has its own RoPE, and a second MLA.
 ModelConfig mixed_model(bool sparse) {
   ModelConfig model = parse_model_config(kLatentModel, R"({"num_hidden_layers": 4})");
-  model.layers[1].attention = GqaSpec{.heads = 4, .kv_heads = 2, .head_dim = 64, .qk_norm = true};
+  model.layers[1].attention =
+      GqaSpec{.heads = 4, .kv_heads = 2, .head_dim = 64, .qk_norm = QkNormSpan::kEachHead};
   model.layers[1].rope = RopeConfig{.theta = 50};
-  model.layers[2] = {GqaSpec{.heads = 3, .kv_heads = 1, .head_dim = 128}, DenseFfnSpec{384}};
+  model.layers[2] = {GqaSpec{.heads = 3,
+                             .kv_heads = 1,
+                             .head_dim = 128,
+                             .unrotated = 64,
+                             .qk_norm = QkNormSpan::kAllHeads},
+                     DenseFfnSpec{384}};
   MlaSpec wide{.heads = 3, .query_rank = 64, .latent = 512, .nope = 128, .rope = 64, .value = 128};
   if (sparse) {
     wide.top_k = 8;

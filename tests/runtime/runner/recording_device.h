@@ -43,6 +43,10 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
   void watch(const MlaPrefill& op) {
     record(op, op.query, op.cache, op.pages, op.length, op.weights, op.softmax_scale, op.out);
   }
+  void watch(const QkSquares& op) { record(op, op.query, op.key, op.out); }
+  void watch(const QkNorm& op) {
+    record(op, op.query, op.key, op.squares, op.query_gain, op.key_gain, op.epsilon);
+  }
   void watch(const GqaStore& op) {
     record(op, op.tokens, op.query, op.key, op.value, op.rope, op.cache);
   }

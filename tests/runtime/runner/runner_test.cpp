@@ -29,7 +29,7 @@ StepRow decode_row(int32_t request_index, int64_t position, std::vector<PageId> 
 }
 
 TEST(Runner, TwoDecodeBatchesInOneBucketMakeTheSameCalls) {
-  for (const char* model : {"{}", kGrouped, kSparse}) {
+  for (const char* model : {"{}", kGrouped, kWideNorm, kSparse}) {
     RecordingDevice device;
     Bench bench(device, model, {.graph_batches = {1, 4}});
     const auto calls_of = [&](std::vector<StepRow> rows) {
@@ -164,8 +164,11 @@ class WholeModel : public testing::TestWithParam<DeviceAndModel> {};
 // comparisons with transformers use.
 TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
   const auto& [device_name, model_name] = GetParam();
-  const std::map<std::string, const char*> models{
-      {"latent", "{}"}, {"fp8", kFp8}, {"grouped", kGrouped}, {"sparse", kSparse}};
+  const std::map<std::string, const char*> models{{"latent", "{}"},
+                                                  {"fp8", kFp8},
+                                                  {"grouped", kGrouped},
+                                                  {"wide_norm", kWideNorm},
+                                                  {"sparse", kSparse}};
   const char* model = models.at(model_name);
   if (const auto reason = why_unavailable(device_name)) GTEST_SKIP() << *reason;
   const std::unique_ptr<Device> device = open_device(device_name, 2);
@@ -193,7 +196,8 @@ TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
 
 INSTANTIATE_TEST_SUITE_P(Devices, WholeModel,
                          testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values("latent", "fp8", "grouped", "sparse")),
+                                          testing::Values("latent", "fp8", "grouped", "wide_norm",
+                                                          "sparse")),
                          [](const testing::TestParamInfo<DeviceAndModel>& info) {
                            return std::get<0>(info.param) + "_" + std::get<1>(info.param);
                          });

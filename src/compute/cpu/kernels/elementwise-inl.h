@@ -83,18 +83,25 @@ inline void scale(const float* in, float factor, int64_t count, float* out) {
   });
 }
 
-inline void rms_norm(const float* in, const float* gain, float epsilon, int64_t count, float* out) {
+inline float sum_of_squares(const float* in, int64_t count) {
   Floats squares = hn::Zero(kFloats);
   for_each_vector(0, count, [&](auto at) HWY_ATTR {
     const Floats values = at.load(kFloats, in);
     squares = hn::MulAdd(values, values, squares);
   });
-  const float mean = hn::ReduceSum(kFloats, squares) / static_cast<float>(count);
-  const float factor = 1 / std::sqrt(mean + epsilon);
+  return hn::ReduceSum(kFloats, squares);
+}
+
+inline void normalize(const float* in, float factor, const float* gain, int64_t count, float* out) {
   for_each_vector(0, count, [=](auto at) HWY_ATTR {
     const Floats unit = at.load(kFloats, in) * hn::Set(kFloats, factor);
     at.store(kFloats, unit * at.load(kFloats, gain), out);
   });
+}
+
+inline void rms_norm(const float* in, const float* gain, float epsilon, int64_t count, float* out) {
+  const float mean = sum_of_squares(in, count) / static_cast<float>(count);
+  normalize(in, 1 / std::sqrt(mean + epsilon), gain, count, out);
 }
 
 inline void swiglu(const float* gate, const float* up, int64_t count, float* out) {

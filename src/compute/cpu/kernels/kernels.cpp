@@ -27,6 +27,8 @@ Kernels kernels(std::string_view instruction_set) {
           .weigh_positive = weigh_positive,
           .blend = blend,
           .scale = scale,
+          .sum_of_squares = sum_of_squares,
+          .normalize = normalize,
           .rms_norm = rms_norm,
           .swiglu = swiglu,
           .all_finite = all_finite,

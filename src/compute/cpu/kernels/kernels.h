@@ -92,6 +92,9 @@ struct Kernels {
   void (*blend)(const float* a, float a_scale, const float* b, float b_scale, int64_t count,
                 float* out);
   void (*scale)(const float* in, float factor, int64_t count, float* out);
+  float (*sum_of_squares)(const float* in, int64_t count);
+  // out = in * factor * gain
+  void (*normalize)(const float* in, float factor, const float* gain, int64_t count, float* out);
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int64_t count, float* out);
   // out = silu(gate) * up
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);

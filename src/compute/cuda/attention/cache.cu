@@ -131,8 +131,8 @@ struct VectorPlace {
   int first;
 };
 
-// A token's vectors are its queries, then its keys, then its values.
-template <int Width>
+// A token's vectors are its queries, then its keys, then its values. RoPE turns the first `Rope`.
+template <int Width, int Rope>
 struct GqaStoreKernel {
   static constexpr int kThreads = 128;
   using Place = VectorPlace<kThreads, Width>;
@@ -154,7 +154,8 @@ struct GqaStoreKernel {
                        : stored < kv_heads ? key[row][stored].data
                                            : value[row][stored - kv_heads].data;
     const Vector values = live ? load_vector(from + first) : Vector{};
-    const Vector rotated = rotate_half_split<Width>(values, rope[tokens[row].position].data, first);
+    const Vector turned = rotate_half_split<Rope>(values, rope[tokens[row].position].data, first);
+    const Vector rotated = Rope == Width || first < Rope ? turned : values;
     if (live && stored < 0) store_vector(&query[row][vector][first], rotated);
     const Vector kept = stored < kv_heads ? rotated : values;
     EntryWriter(cache, Fp8Entry::gqa(kv_heads, Width), tokens[row].slot)
@@ -254,11 +255,11 @@ void launch_vectors(Queue& queue, int64_t tokens, const Kernel& kernel) {
   launch_threads(queue, tokens * kernel.vectors() * Kernel::Place::kLanes, kernel);
 }
 
-template <int Width>
+template <int Width, int Rope>
 void launch_gqa_store(Queue& queue, const GqaStore& op) {
   launch_vectors(queue, op.tokens.shape[0],
-                 GqaStoreKernel<Width>{op.tokens, op.query.as<BF16>(), op.key.as<BF16>(),
-                                       op.value.as<BF16>(), op.rope, op.cache});
+                 GqaStoreKernel<Width, Rope>{op.tokens, op.query.as<BF16>(), op.key.as<BF16>(),
+                                             op.value.as<BF16>(), op.rope, op.cache});
 }
 
 }  // namespace
@@ -271,8 +272,11 @@ void launch_mla_store(Queue& queue, const MlaStore& op) {
 }
 
 void launch_gqa_store(Queue& queue, const GqaStore& op) {
-  if (op.query.shape[2] == 64) return launch_gqa_store<64>(queue, op);
-  launch_gqa_store<128>(queue, op);
+  const bool whole = op.rope.shape[1] == op.query.shape[2];
+  if (op.query.shape[2] == 64) {
+    return whole ? launch_gqa_store<64, 64>(queue, op) : launch_gqa_store<64, 32>(queue, op);
+  }
+  whole ? launch_gqa_store<128, 128>(queue, op) : launch_gqa_store<128, 64>(queue, op);
 }
 
 void launch_index_store(Queue& queue, const IndexStore& op) {

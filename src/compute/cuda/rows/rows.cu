@@ -72,6 +72,49 @@ void launch_rms_norm_by(Queue& queue, const RmsNorm& op) {
                                 {op.gain.data, op.epsilon, op.rounded, queue.power_of_two_scales}});
 }
 
+// Block (x, y) takes token x's query if y is 0, and else its key.
+struct QkSquaresKernel {
+  static constexpr int kThreads = 256;
+  using Shared = BlockReducer<kThreads>;
+
+  View<const BF16, 2> query;
+  View<const BF16, 2> key;
+  View<float, 2> out;
+
+  SHOAL_DEVICE void run(Shared& block) const {
+    const int64_t token = block_index().x;
+    const int64_t part = block_index().y;
+    const View<const BF16, 1> row = part == 0 ? query[token] : key[token];
+    float squares = 0;
+    for (int i = thread_index() * kVector; i < row.shape[0]; i += kThreads * kVector) {
+      squares += sum_of_squares(load_vector(&row[i]));
+    }
+    squares = block.reduce(squares, Sum());
+    if (thread_index() == 0) out[token][part] = squares;
+  }
+};
+
+// Blocks (x, y) take token x: a thread for each eight values of its query, and then of its key.
+struct QkNormKernel {
+  static constexpr int kThreads = 128;
+
+  QkNorm op;
+  View<BF16, 2> query;
+  View<BF16, 2> key;
+
+  SHOAL_DEVICE void run() const {
+    const int64_t token = block_index().x;
+    const int64_t first = (block_index().y * kThreads + thread_index()) * kVector;
+    if (first >= query.shape[1] + key.shape[1]) return;
+    const bool is_key = first >= query.shape[1];
+    const int64_t column = is_key ? first - query.shape[1] : first;
+    BF16* values = (is_key ? key[token].data : query[token].data) + column;
+    const Vector gains = load_vector((is_key ? op.key_gain.data : op.query_gain.data) + column);
+    const float scale = 1 / sqrtf(op.mean_square(token, is_key ? 1 : 0) + op.epsilon);
+    store_vector(values, normalized(load_vector(values), scale, gains));
+  }
+};
+
 // A block a row.
 struct CopyRowsKernel {
   static constexpr int kThreads = 256;
@@ -106,6 +149,17 @@ void launch_rms_norm(Queue& queue, const RmsNorm& op) {
     return launch_rms_norm_by<kWarpSize>(queue, op);
   }
   launch_rms_norm_by<RmsNormKernel<kWarpSize>::kThreads>(queue, op);
+}
+
+void launch_qk_squares(Queue& queue, const QkSquares& op) {
+  launch(queue, {op.query.shape[0], 2},
+         QkSquaresKernel{op.query.as<BF16>(), op.key.as<BF16>(), op.out});
+}
+
+void launch_qk_norm(Queue& queue, const QkNorm& op) {
+  const int64_t vectors = (op.query.shape[1] + op.key.shape[1]) / kVector;
+  launch(queue, {op.query.shape[0], ceil_div(vectors, QkNormKernel::kThreads)},
+         QkNormKernel{op, op.query.as<BF16>(), op.key.as<BF16>()});
 }
 
 void launch_copy_rows(Queue& queue, View<const BF16, 3> in, const int32_t* indices,

@@ -7,7 +7,7 @@ namespace shoal {
 ModelConfig read_qwen3(const ModelKeys& keys) {
   ModelConfig model = read_decoder(keys);
   GqaSpec gqa = read_gqa(keys, /*usual_head_dim=*/128);
-  gqa.qk_norm = true;
+  gqa.qk_norm = QkNormSpan::kEachHead;
   set_attention(model, gqa);
   return model;
 }

@@ -9,7 +9,7 @@ namespace shoal {
 ModelConfig read_qwen3_moe(const ModelKeys& keys) {
   ModelConfig model = read_decoder(keys);
   GqaSpec gqa = read_gqa(keys);
-  gqa.qk_norm = true;
+  gqa.qk_norm = QkNormSpan::kEachHead;
   set_attention(model, gqa);
 
   const bool newer = keys.has("num_local_experts") && !keys.has("num_experts");
