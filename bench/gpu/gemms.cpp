@@ -49,7 +49,8 @@ FfnShape experts_of(const GpuOptions& options, int64_t count, int64_t width) {
 
 Cost cost_of(const FfnShape& shape, int64_t experts, int64_t tokens, int64_t top_k) {
   const int64_t weights = 3 * shape.hidden * shape.width;
-  return {experts * weights + 4 * tokens * shape.hidden, 2 * tokens * top_k * weights};
+  return {experts * weights * bits_of(shape.format) / 8 + 4 * tokens * shape.hidden,
+          2 * tokens * top_k * weights};
 }
 
 // Token t takes the top_k experts from t * top_k, among `used` from `first`.
@@ -132,8 +133,14 @@ void time_moe_layer(const Stopwatch& watch) {
   const int64_t top_k = model.top_k;
   const int64_t experts = options.size(256, 16);
   const int64_t most = options.size(16384, 1);
-  for (const int64_t width : options.cases<int64_t>({2048, 256})) {
-    const FfnShape shape = experts_of(options, experts, width);
+  using Case = std::pair<int64_t, WeightFormat>;
+  for (const auto [width, format] : options.cases<Case>({{2048, kFp8},
+                                                         {256, kFp8},
+                                                         {256, WeightFormat::kInt4},
+                                                         {256, WeightFormat::kMxfp4},
+                                                         {256, WeightFormat::kNvfp4}})) {
+    FfnShape shape = experts_of(options, experts, width);
+    shape.format = format;
     const auto device = open_cuda_device(options.module, 0);
     device->reserve({.max_tokens = most,
                      .hidden = shape.hidden,
@@ -164,7 +171,8 @@ void time_moe_layer(const Stopwatch& watch) {
         device->ops().run(Combine{rows, route.slots, route.weights, {}, out});
       });
       arrays.require_result(out);
-      watch.print(fmt::format("MoE layer, width {}, {} tokens", shape.width, tokens),
+      watch.print(fmt::format("MoE layer, {}, width {}, {} tokens", format_name(format),
+                              shape.width, tokens),
                   cost_of(shape, used, tokens, top_k), seconds);
     }
   }

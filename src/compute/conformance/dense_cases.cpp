@@ -111,6 +111,7 @@ void linear_takes_any_shape_and_number_of_rows(Trial& trial) {
                                    {{128, 64}, 256, kMxfp4},
                                    {{130, 3, 65}, 291, kNvfp4},
                                    {{128, 64}, 256, kNvfp4},
+                                   {{72, 67}, 296, kNvfp4},
                                    {{130, 3, 65}, 259, kRowFp8},
                                    {{128, 64}, 256, kRowFp8}}) {
     trial.describe(
@@ -122,15 +123,18 @@ void linear_takes_any_shape_and_number_of_rows(Trial& trial) {
 }
 
 void linear_takes_more_rows_than_any_tile(Trial& trial) {
-  for (const MatrixShape& shape :
-       {MatrixShape{{72}, 144, kBf16}, {{72}, 144, kFp8}, {{72}, 144, kInt4}}) {
+  for (const MatrixShape& shape : {MatrixShape{{72}, 144, kBf16},
+                                   {{72}, 144, kFp8},
+                                   {{72}, 144, kInt4},
+                                   {{72}, 144, kRowFp8}}) {
     trial.expect_like_reference(workload_with(1300, shape),
                                 [&](Rig& rig) { return linear(rig, shape, {257, 1300}); });
   }
 }
 
 void linear_takes_a_narrow_matrix_with_long_rows(Trial& trial) {
-  for (const MatrixShape& shape : {MatrixShape{{72}, 1096, kBf16}, {{72}, 2192, kFp8}}) {
+  for (const MatrixShape& shape :
+       {MatrixShape{{72}, 1096, kBf16}, {{72}, 2192, kFp8}, {{72}, 2208, kMxfp4}}) {
     trial.expect_like_reference(workload_with(130, shape),
                                 [&](Rig& rig) { return linear(rig, shape, {1, 19, 130}); });
   }

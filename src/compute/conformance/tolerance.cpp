@@ -40,6 +40,9 @@ double summing(int64_t terms) {
 }
 
 double Precision::gemm(int64_t columns, WeightFormat format) const {
+  // A back end that quantises activations does so for FP8 alone, and widens these weights.
+  if (has_short_groups(format) && quantizes_activations)
+    return 2 * rounding(operand) + summing(columns);
   if (has_short_groups(format)) return rounding_to_int8(group_columns(format)) + summing(columns);
   const bool quantized = quantizes_activations && has_fp8_codes(format);
   return rounding(quantized ? DType::kFp8 : operand) + summing(columns);

@@ -17,6 +17,7 @@ add_library(shoal_cuda_host OBJECT
   cuda_ops.cpp
   fa3/fa3_attention.cpp
   gemm/gemm_ops.cpp
+  gemm/nibble_packing.cpp
   queue.cpp
   driver/cudart_runtime.cpp
   driver/driver.cpp

@@ -142,7 +142,7 @@ void CudaOps::run(const Linear& linear) {
                   op.out.shape[1]);
   require_vectors(queue_, op.in);
   require(queue_, op.out.type == DType::kBF16 || !has_fp8_codes(op.weight->shape().format),
-          "only BF16 weights give an FP32 output");
+          "FP8 weights give no FP32 output");
   run_linear(queue_, op);
 }
 

@@ -15,10 +15,11 @@ namespace {
 constexpr int64_t kMaxExpandedRows = 256 * kMiB / 2 / (kMlaNope + kMlaValue);
 constexpr int64_t kMaxIndexScores = 256 * kMiB / 4;
 
-constexpr std::array kKernelFormats{WeightFormat::kBF16, WeightFormat::kBlockFp8};
-constexpr FormatList kFormatList{
-    "CUDA", kKernelFormats,
-    "serve a BF16 or block-FP8 checkpoint with no --quantization, or use --device cpu"};
+constexpr std::array kKernelFormats{WeightFormat::kBF16,   WeightFormat::kBlockFp8,
+                                    WeightFormat::kRowFp8, WeightFormat::kInt4,
+                                    WeightFormat::kMxfp4,  WeightFormat::kNvfp4};
+constexpr FormatList kFormatList{"CUDA", kKernelFormats,
+                                 "serve a BF16, FP8 or 4-bit checkpoint, or use --device cpu"};
 
 void require(bool holds, std::string_view subject, int64_t value, std::string_view rule) {
   if (holds) return;
@@ -41,20 +42,30 @@ void require_at_most(std::string_view subject, int64_t value, int64_t limit) {
 // Kernels copy 16 bytes at a time.
 int64_t column_multiple(WeightFormat format) {
   kFormatList.require(format);
-  return 128 / bits_of(format);
+  return has_fp8_codes(format) ? 16 : 8;
 }
 
 bool heads_stay_fp8(const MlaUpShape& shape) {
-  return has_fp8_codes(shape.format) && shape.nope == kFp8Block && shape.value == kFp8Block;
+  return MatrixLayout{.format = shape.format}.is_block_fp8() && shape.nope == kFp8Block &&
+         shape.value == kFp8Block;
+}
+
+WeightFormat format_of_heads(const MlaUpShape& shape) {
+  return heads_stay_fp8(shape) ? shape.format : WeightFormat::kBF16;
+}
+
+// Where each part has a multiple of `part_rows`.
+MatrixLayout stacked(int64_t rows, int64_t columns, WeightFormat format, int64_t part_rows) {
+  return {rows, columns, format, bits_of(format) == 4 ? 8 : std::gcd(kFp8Block, part_rows)};
 }
 
 }  // namespace
 
 void check_supported(const MatrixShape& shape) {
   require_multiple("a matrix's input width", shape.columns, column_multiple(shape.format));
-  if (!has_fp8_codes(shape.format)) return;
+  if (!has_scales(shape.format)) return;
   for (size_t part = 0; part + 1 < shape.part_rows.size(); ++part) {
-    require_multiple("the output width of a fused FP8 projection", shape.part_rows[part], 8);
+    require_multiple("the output width of a fused, quantised projection", shape.part_rows[part], 8);
   }
 }
 
@@ -71,15 +82,16 @@ void check_supported(const MlaUpShape& shape) {
   require_multiple("v_head_dim", shape.value, 8);
 }
 
-int64_t MatrixLayout::value_bytes() const { return rows * row_bytes(); }
-
-int64_t MatrixLayout::scale_bytes() const {
-  return fp8 ? 4 * ceil_div(rows, scale_rows) * column_blocks() : 0;
+std::array<int64_t, 3> MatrixLayout::array_bytes(int64_t count) const {
+  return {ceil_div(count, line_rows()) * line_bytes(),
+          ceil_div(count, scale_rows) * column_blocks() * block_scale_bytes(),
+          factor_rows() > 0 ? 4 * ceil_div(count, factor_rows()) : 0};
 }
 
 int64_t MatrixLayout::bytes() const {
-  return round_up(value_bytes(), kAllocationAlignment) +
-         round_up(scale_bytes(), kAllocationAlignment);
+  int64_t sum = 0;
+  for (const int64_t bytes : array_bytes(rows)) sum += round_up(bytes, kAllocationAlignment);
+  return sum;
 }
 
 MatrixLayout layout_of(const MatrixShape& shape) {
@@ -87,25 +99,23 @@ MatrixLayout layout_of(const MatrixShape& shape) {
   for (size_t part = 0; part + 1 < shape.part_rows.size(); ++part) {
     scale_rows = std::gcd(scale_rows, shape.part_rows[part]);
   }
-  return {shape.rows(), shape.columns, has_fp8_codes(shape.format), scale_rows};
+  return stacked(shape.rows(), shape.columns, shape.format, scale_rows);
 }
 
 MatrixLayout gate_up_layout(const FfnShape& shape) {
-  return {shape.count * 2 * shape.width, shape.hidden, has_fp8_codes(shape.format),
-          std::gcd(kFp8Block, shape.width)};
+  return stacked(shape.count * 2 * shape.width, shape.hidden, shape.format, shape.width);
 }
 
 MatrixLayout down_layout(const FfnShape& shape) {
-  return {shape.count * shape.hidden, shape.width, has_fp8_codes(shape.format),
-          std::gcd(kFp8Block, shape.hidden)};
+  return stacked(shape.count * shape.hidden, shape.width, shape.format, shape.hidden);
 }
 
 MatrixLayout expand_layout(const MlaUpShape& shape) {
-  return {shape.heads * (shape.nope + shape.value), shape.latent, heads_stay_fp8(shape)};
+  return {shape.heads * (shape.nope + shape.value), shape.latent, format_of_heads(shape)};
 }
 
 MatrixLayout absorb_layout(const MlaUpShape& shape) {
-  return {shape.heads * shape.latent, shape.nope, heads_stay_fp8(shape)};
+  return {shape.heads * shape.latent, shape.nope, format_of_heads(shape)};
 }
 
 int64_t ScratchLayout::add_region(int64_t bytes) {

@@ -3,6 +3,7 @@
 // The CUDA back end's limits and memory layouts. The memory plan and the kernels' launchers call
 // the same functions, so the plan cannot drift from what is used.
 
+#include <array>
 #include <cstdint>
 
 #include "base/arithmetic.h"
@@ -50,19 +51,40 @@ void check_supported(const MatrixShape& shape);
 void check_supported(const FfnShape& shape);
 void check_supported(const MlaUpShape& shape);
 
-// A packed matrix: row-major values and, for FP8, scales of [rows / scale_rows, column blocks].
-// They are allocated apart, because CUDA rounds a large allocation up to a multiple of 2 MiB and
-// the values alone usually are one.
+// A packed matrix. Its arrays are allocated apart, because CUDA rounds a large allocation up to a
+// multiple of 2 MiB and the values alone usually are one.
+//
+//            values            scales                                 factors
+//   BF16     row-major
+//   FP8      row-major         FP32 [rows / scale_rows, blocks]       FP32 [rows], if by channel
+//   4 bits   see nibbles.h     [rows / 8, blocks, 8, a row's bytes]   FP32 [rows / 8], in NVFP4
 struct MatrixLayout {
   int64_t rows = 0;
   int64_t columns = 0;
-  bool fp8 = false;                // Otherwise BF16.
+  WeightFormat format = WeightFormat::kBF16;
   int64_t scale_rows = kFp8Block;  // Less when a stacked part starts inside a block.
 
-  constexpr int64_t row_bytes() const { return fp8 ? columns : 2 * columns; }
+  constexpr bool is_fp8() const { return has_fp8_codes(format); }
+  constexpr bool is_block_fp8() const { return is_fp8() && factor_rows() == 0; }
+  constexpr bool is_4_bits() const { return bits_of(format) == 4; }
   constexpr int64_t column_blocks() const { return ceil_div(columns, kFp8Block); }
-  int64_t value_bytes() const;
-  int64_t scale_bytes() const;
+  // A line of values is one row, or in 4 bits two.
+  constexpr int64_t line_rows() const { return is_4_bits() ? 2 : 1; }
+  constexpr int64_t line_bytes() const {
+    return is_4_bits() ? column_blocks() * kFp8Block : columns * bits_of(format) / 8;
+  }
+  // Of one block of columns in `scale_rows` rows.
+  constexpr int64_t block_scale_bytes() const {
+    if (!is_4_bits()) return is_fp8() ? 4 : 0;
+    return scale_rows * kFp8Block / group_columns(format) * bytes_per_scale(format);
+  }
+  // The rows that share a factor, or 0.
+  constexpr int64_t factor_rows() const {
+    return has_row_scales(format) ? 1 : has_factor(format) ? scale_rows : 0;
+  }
+
+  // The bytes of values, scales and factors in this many rows.
+  std::array<int64_t, 3> array_bytes(int64_t count) const;
   int64_t bytes() const;
 };
 

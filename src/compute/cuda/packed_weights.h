@@ -7,8 +7,7 @@
 namespace shoal::cuda {
 
 struct DeviceMatrix {
-  Buffer values;
-  Buffer scales;
+  std::array<Buffer, 3> arrays;  // Values, scales and factors.
   MatrixView view;
 };
 
@@ -26,11 +25,10 @@ struct PackedFfns final : Ffns {
     std::vector<std::span<std::byte>> pieces;
     for (const DeviceMatrix* all : {&gate_up, &down}) {
       const MatrixLayout& layout = all->view.layout;
-      const int64_t rows = layout.rows / shape().count;
-      const int64_t values = rows * layout.row_bytes();
-      const int64_t scales = rows / layout.scale_rows * layout.column_blocks() * 4;
-      pieces.emplace_back(all->values.get() + index * values, values);
-      if (layout.fp8) pieces.emplace_back(all->scales.get() + index * scales, scales);
+      const auto bytes = layout.array_bytes(layout.rows / shape().count);
+      for (size_t i = 0; i < bytes.size(); ++i) {
+        if (bytes[i] > 0) pieces.emplace_back(all->arrays[i].get() + index * bytes[i], bytes[i]);
+      }
     }
     return pieces;
   }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "compute/cuda/gemm/nibble_packing.h"
 
 namespace shoal::cuda {
 namespace {
@@ -14,7 +15,7 @@ constexpr int64_t kStageBytes = 16 * kMiB;
 void convert(const MatrixSource& source, int64_t row, int64_t column, const MatrixLayout& layout,
              std::byte* out, int64_t index) {
   const int64_t element = row * source.row_stride + column;
-  if (layout.fp8) {
+  if (layout.is_fp8()) {
     out[index] = source.data[element];
     return;
   }
@@ -23,11 +24,12 @@ void convert(const MatrixSource& source, int64_t row, int64_t column, const Matr
   reinterpret_cast<BF16*>(out)[index] = to_bf16(value);
 }
 
-void convert_row(const MatrixSource& source, int64_t row, const MatrixLayout& layout,
-                 std::byte* out) {
-  if (has_codes_of(source.format, layout.fp8 ? DType::kFp8 : DType::kBF16)) {
+void convert_line(const MatrixSource& source, int64_t row, const MatrixLayout& layout,
+                  std::byte* out) {
+  if (layout.is_4_bits()) return pack_nibble_line(source, layout.format, row, out);
+  if (has_codes_of(source.format, layout.is_fp8() ? DType::kFp8 : DType::kBF16)) {
     std::memcpy(out, source.data + row * source.row_stride * bits_of(source.format) / 8,
-                layout.row_bytes());
+                layout.line_bytes());
     return;
   }
   for (int64_t i = 0; i < source.columns; ++i) convert(source, row, i, layout, out, i);
@@ -71,28 +73,39 @@ std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixS
 }
 
 DeviceMatrix WeightPacker::allocate(const MatrixLayout& layout) {
-  DeviceMatrix matrix{device_.allocate(layout.value_bytes()),
-                      device_.allocate(layout.scale_bytes())};
-  matrix.view = {layout, matrix.values.get(), reinterpret_cast<float*>(matrix.scales.get())};
+  DeviceMatrix matrix;
+  std::ranges::transform(layout.array_bytes(layout.rows), matrix.arrays.begin(),
+                         [&](int64_t bytes) { return device_.allocate(bytes); });
+  const auto& [values, scales, factors] = matrix.arrays;
+  matrix.view = {layout, values.get(), scales.get(), reinterpret_cast<float*>(factors.get())};
   return matrix;
 }
 
 void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const MatrixSource& source) {
   const MatrixLayout& layout = matrix.view.layout;
   SHOAL_CHECK(source.columns == layout.columns && first_row + source.rows <= layout.rows &&
-                  (has_fp8_codes(source.format) || !layout.fp8),
+                  (can_pack(layout.format, source.format) || !has_scales(layout.format)),
               "a {} x {} {} part starts at row {} of a {} x {} matrix", source.rows, source.columns,
               format_name(source.format), first_row, layout.rows, layout.columns);
-  write_rows(matrix.values.get() + first_row * layout.row_bytes(), source.rows, layout.row_bytes(),
-             [&](int64_t row, std::byte* out) { convert_row(source, row, layout, out); });
-  if (!layout.fp8) return;
-
-  const int64_t row_bytes = 4 * layout.column_blocks();
-  write_rows(matrix.scales.get() + first_row / layout.scale_rows * row_bytes,
-             ceil_div(source.rows, layout.scale_rows), row_bytes, [&](int64_t row, std::byte* out) {
-               const int64_t block = row * layout.scale_rows / kFp8Block;
-               std::memcpy(out, source.scales + block * source.scale_stride, row_bytes);
-             });
+  const auto write = [&](size_t array, int64_t rows_each, const RowWriter& write_one) {
+    const int64_t bytes = layout.array_bytes(rows_each)[array];
+    if (bytes == 0) return;
+    write_rows(matrix.arrays[array].get() + layout.array_bytes(first_row)[array],
+               ceil_div(source.rows, rows_each), bytes, write_one);
+  };
+  write(0, layout.line_rows(),
+        [&](int64_t line, std::byte* out) { convert_line(source, line, layout, out); });
+  write(1, layout.scale_rows, [&](int64_t index, std::byte* out) {
+    if (layout.is_4_bits()) return pack_nibble_scales(source, layout.format, index, out);
+    for (int64_t block = 0; block < layout.column_blocks(); ++block) {
+      reinterpret_cast<float*>(out)[block] =
+          layout.is_block_fp8() ? source.group_scale(index * layout.scale_rows, block * kFp8Block)
+                                : 1;
+    }
+  });
+  write(2, layout.factor_rows(), [&](int64_t index, std::byte* out) {
+    *reinterpret_cast<float*>(out) = layout.is_fp8() ? source.group_scale(index, 0) : source.factor;
+  });
 }
 
 // If it stays FP8, a head's W_UK is one row of scale blocks, so its transpose is one column of
@@ -101,17 +114,17 @@ void WeightPacker::write_transposed_keys(DeviceMatrix& matrix, const MlaUpShape&
                                          const MatrixSource& source) {
   static_assert(kMlaNope == kFp8Block && kMlaValue == kFp8Block);
   const MatrixLayout& layout = matrix.view.layout;
-  write_rows(matrix.values.get(), layout.rows, layout.row_bytes(),
+  write_rows(matrix.arrays[0].get(), layout.rows, layout.line_bytes(),
              [&](int64_t row, std::byte* out) {
                const int64_t first_key_row = row / kMlaLatent * (shape.nope + shape.value);
                for (int64_t i = 0; i < shape.nope; ++i) {
                  convert(source, first_key_row + i, row % kMlaLatent, layout, out, i);
                }
              });
-  if (!layout.fp8) return;
+  if (!layout.is_fp8()) return;
 
   constexpr int64_t kHeadBytes = 4 * (kMlaLatent / kFp8Block);
-  write_rows(matrix.scales.get(), layout.rows / kMlaLatent, kHeadBytes,
+  write_rows(matrix.arrays[1].get(), layout.rows / kMlaLatent, kHeadBytes,
              [&](int64_t head, std::byte* out) {
                std::memcpy(out, source.scales + 2 * head * source.scale_stride, kHeadBytes);
              });

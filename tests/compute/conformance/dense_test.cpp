@@ -128,12 +128,16 @@ TEST_P(Contract, IntegerCodesKeepTheirValuesAndNeverSaturate) {
                     .weight = weight.get(),
                     .out = rig->activations<2>({2, kRows})};
     rig->run(op);
-    const std::vector<float> out = rig->read("out", op.out).values;
+    const Result out = rig->read("out", op.out);
+    const auto stored = [&](int sum) {
+      const auto value = static_cast<float>(32 * 127 * sum);
+      return out.type == DType::kBF16 ? to_float(to_bf16(value)) : value;
+    };
     for (int row = 0; row < kRows; ++row) {
       const int even = bits == 8 ? row - row / 128 * 256 : row % 16 - 8;
       const int odd = bits == 8 ? even : row / 16 - 8;
-      EXPECT_EQ(out[row], 32 * 127 * (odd + even)) << row;
-      EXPECT_EQ(out[kRows + row], 32 * 127 * (odd - even)) << row;
+      EXPECT_EQ(out.values[row], stored(odd + even)) << row;
+      EXPECT_EQ(out.values[kRows + row], stored(odd - even)) << row;
     }
   }
 }

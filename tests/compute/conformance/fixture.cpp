@@ -7,10 +7,10 @@
 namespace shoal::conformance {
 namespace {
 
-// The cases have these sizes so that they suit no tile, and CUDA lacks kernels for some formats.
+// The cases have these sizes so that they suit no tile, and CUDA has no INT8 kernels.
 constexpr const char* kExpectedOnCuda =
-    ".* is (6|21|22|37|131|133|259), but on CUDA it must be .*|"
-    "the CUDA back end has no (INT[48]|MXFP4|NVFP4|channel-FP8) weights";
+    ".* is (5|6|21|22|37|131|133|259|291), but on CUDA it must be .*|"
+    "the CUDA back end has no INT8 weights";
 
 void judge(const Trial& trial, const std::string& backend) {
   for (const Mismatch& mismatch : trial.mismatches) ADD_FAILURE() << mismatch.text;

@@ -54,7 +54,8 @@ INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::Values("cuda"), backend_name);
 TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
   for (const MatrixShape& shape : {MatrixShape{{500}, 144, WeightFormat::kBF16},
                                    MatrixShape{{200, 72}, 144, WeightFormat::kBlockFp8},
-                                   MatrixShape{{500}, 144, WeightFormat::kBlockFp8}}) {
+                                   MatrixShape{{500}, 144, WeightFormat::kBlockFp8},
+                                   MatrixShape{{264}, 144, WeightFormat::kNvfp4}}) {
     Workload workload = workload_of(kTwoPasses);
     workload.deterministic = true;
     workload.matrices = {shape};
@@ -91,6 +92,9 @@ TEST_P(GpuKernels, EveryTileGivesTheSameBitsForTheSameSpans) {
     return std::array{rig.read("linear", linear.out).values, rig.read("ffn", gated.out).values};
   };
   using namespace cuda;
+  for (const WeightFormat format : {WeightFormat::kRowFp8, WeightFormat::kInt4}) {
+    EXPECT_TRUE(results(format, {kHugeTile}) == results(format, {kMediumTile}));
+  }
   for (const WeightFormat format : kFormats) {
     const auto whole = results(format, {kBroadTile});
     for (const GemmTile& tile : {kLargeTile, kHugeTile}) {

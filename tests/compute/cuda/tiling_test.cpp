@@ -53,7 +53,7 @@ TEST_F(GpuTiling, DecodeGetsTheSmallTileAndPrefillTheLarge) {
 TEST_F(GpuTiling, EverySizeHasACutWhosePartialSumsFit) {
   for (int trial = 0; trial < 5000; ++trial) {
     const MatrixLayout weights{draw(1, 1100 << trial % 5), int64_t{16} * draw(1, 4096),
-                               trial % 2 == 0};
+                               trial % 2 == 0 ? WeightFormat::kBlockFp8 : WeightFormat::kBF16};
     const int64_t rows = draw(1, 2 << trial % 13);
     const int64_t steps = steps_of(weights);
     const int sms = draw(1, kH100Multiprocessors);
@@ -82,7 +82,7 @@ TEST_F(GpuTiling, ExpertsGetTheTileOfTheRowsThatTheyExpect) {
 TEST_F(GpuTiling, TheLargestExpertCallsHaveTilesThatAreEachVisitedOnce) {
   const FfnShape experts{384, 7168, 2048, WeightFormat::kBlockFp8};
   const MatrixLayout weights = gate_up_layout(experts);
-  ASSERT_GT(weights.value_bytes(), int64_t{1} << 33);
+  ASSERT_GT(weights.bytes(), int64_t{1} << 33);
   ASSERT_LT(weights.rows, int64_t{1} << 31);
   const int64_t pairs = kRowsPerPass * kMaxTopK;
   for (const GemmTile& tile : {kSmallTile, kBroadTile, kHugeTile}) {

@@ -39,8 +39,6 @@ def served(checkpoint):
         if device == "cuda":
             if family.startswith("odd_sizes"):
                 pytest.skip("CUDA takes only sizes that suit tensor cores")
-            if family.endswith("int4"):
-                pytest.skip("CUDA has no INT4 weights")
             skip_without_a_gpu()
         draw = random.Random(0)
         prompts = [[draw.randrange(509) for _ in range(length)] for length in PROMPT_LENGTHS]

@@ -10,7 +10,8 @@ namespace shoal::cuda {
 struct MatrixView {
   MatrixLayout layout;
   const std::byte* values = nullptr;
-  const float* scales = nullptr;
+  const std::byte* scales = nullptr;
+  const float* factors = nullptr;
 };
 
 // One token's choices need no sort: row r is a tile of its own, for expert slots[r] - first_slot.
@@ -37,7 +38,7 @@ struct Gemm {
   bool gated = false;           // out = silu(that GEMM) * the GEMM with the next `width` rows
   const float* bias = nullptr;  // Not if gated, and then `out` is BF16.
 
-  Activations<3> out;  // [rows, heads, width], BF16, or with BF16 weights also FP32
+  Activations<3> out;  // [rows, heads, width], BF16, or unless the weights are FP8 also FP32
   const int32_t* out_rows = nullptr;
   // If these exist, they get `out` in FP8, as [rows, heads * width], and `out` may be left
   // unwritten if it is gated. Rows are not scattered, and several heads must be whole runs side by

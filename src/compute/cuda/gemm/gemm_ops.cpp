@@ -41,7 +41,7 @@ void cut_dense(const Queue& queue, Gemm& gemm) {
 // Runs `gemm` on `in`. FP8 weights take `rounded`, which is made at `scratch` if it is null.
 void multiply(Queue& queue, Gemm gemm, const ConstActivations<2>& in, RoundedRows rounded,
               std::byte* scratch) {
-  if (gemm.weights.layout.fp8) {
+  if (gemm.weights.layout.is_fp8()) {
     if (!rounded.exist()) {
       rounded = quantized_scratch(scratch, in);
       launch_quantize(queue, in.as<BF16>(), nullptr, rounded);
@@ -65,7 +65,7 @@ struct FfnGemms {
                 .gated = true,
                 .out = one_head(activated)},
         down{.weights = ffns.down.view, .group_rows = ffns.shape().hidden, .out = one_head(out)} {
-    if (down.weights.layout.fp8) {
+    if (down.weights.layout.is_fp8()) {
       gate_up.rounded = quantized_scratch(scratch + layout.rounded, activated);
     }
   }

@@ -167,6 +167,23 @@ SHOAL_DEVICE void unpack_fp8(uint16_t pair, float& low, float& high) {
   high = __half2float(__ushort_as_half(static_cast<uint16_t>(halves >> 16)));
 }
 
+// On both BF16 halves, rounding to the nearest and keeping subnormals.
+SHOAL_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
+  uint32_t sum;
+  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+SHOAL_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// Each hexadecimal digit of `order` names a byte of the result: 0 to 3 of `word`, or 4 for zero.
+SHOAL_DEVICE uint32_t pick_bytes(uint32_t word, uint32_t order) {
+  return __byte_perm(word, 0, order);
+}
+
 // 2^x to about 22 bits. Exact at 0 and at -infinity.
 SHOAL_DEVICE float fast_exp2(float x) {
   float power;

@@ -148,6 +148,23 @@ inline void unpack_fp8(uint16_t pair, float& low, float& high) {
   high = to_float(static_cast<Fp8>(pair >> 8));
 }
 
+inline uint32_t on_halves(uint32_t a, uint32_t b, const auto& op) {
+  const auto half = [](uint32_t pair, int shift) {
+    return to_float(static_cast<BF16>(pair >> shift & 0xFFFF));
+  };
+  return pack_bf16(op(half(a, 0), half(b, 0)), op(half(a, 16), half(b, 16)));
+}
+inline uint32_t add_pairs(uint32_t a, uint32_t b) { return on_halves(a, b, std::plus()); }
+inline uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return on_halves(a, b, std::multiplies());
+}
+inline uint32_t pick_bytes(uint32_t word, uint32_t order) {
+  uint32_t picked = 0;
+  for (int i = 0; i < 4; ++i)
+    picked |= (uint64_t{word} >> 8 * (order >> 4 * i & 7) & 0xFF) << 8 * i;
+  return picked;
+}
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 uint64_t nanoseconds();

@@ -87,7 +87,8 @@ GemmCut choose_fixed_cut(int64_t rows, const MatrixLayout& weights, int multipro
   const int64_t spans =
       std::min(kMostSpans, kMostBlocks / ceil_div(weights.rows, kSmallTile.columns));
   const GemmCut whole = choose_cut({rows, weights.rows, steps}, multiprocessors);
-  if (spans < 8 || steps < 2 * kFewestSteps || (weights.fp8 && weights.scale_rows != kFp8Block)) {
+  if (spans < 8 || steps < 2 * kFewestSteps ||
+      (has_scales(weights.format) && weights.scale_rows != kFp8Block)) {
     return whole;
   }
   const auto span_steps = static_cast<int32_t>(std::max(kFewestSteps, ceil_div(steps, spans)));

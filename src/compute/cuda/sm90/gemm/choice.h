@@ -60,7 +60,7 @@ GemmCut choose_expert_cut(const FfnShape& experts, int64_t tokens, int64_t top_k
                           int multiprocessors);
 
 constexpr int64_t steps_of(const MatrixLayout& weights) {
-  return ceil_div(weights.row_bytes(), kPanelBytes);
+  return ceil_div(weights.line_bytes(), kPanelBytes);
 }
 
 }  // namespace shoal::cuda

@@ -43,7 +43,7 @@ struct GemmEpilogue {
 
   SHOAL_DEVICE void store_values(const Shape::Sums& sums) const {
     if (work.stores_runs) return store_runs(sums);
-    if constexpr (!Gated && Shape::kTypes == Operands::kBF16) {
+    if constexpr (!Gated && (Shape::kTypes == Operands::kBF16 || Shape::kHasNibbles)) {
       if (work.gemm.out.type == DType::kF32) return store_singly<float>(sums);
     }
     store_singly<BF16>(sums);

@@ -1,4 +1,4 @@
-// Every GEMM: dense, per head and per expert, in BF16 and in block-scaled FP8.
+// Every GEMM: dense, per head and per expert, with BF16, FP8 or 4-bit weights.
 //
 // Blocks are persistent and take the output's tiles in turn. A block's first warpgroup loads
 // (loader.cuh) and runs ahead, into the next tile too. One or two more multiply with wgmma and
@@ -6,7 +6,7 @@
 // and then added with its scales, while the tensor cores serve the SM's other multiplier.
 //
 // With few rows the operands swap places, since wgmma's A has 64 rows and its B may have 16. They
-// also swap to widen FP8 weights in registers, which only A may come from.
+// also swap to widen weights in registers, which only A may come from.
 //
 // The largest tile asks more of L2 than it gives. So two blocks with the same columns may form a
 // cluster, in which each loads half of the weights for both, and a stage is free when both are
@@ -24,6 +24,7 @@
 #include "compute/cuda/rows/rows.h"
 #include "compute/cuda/sm90/gemm/epilogue.cuh"
 #include "compute/cuda/sm90/gemm/loader.cuh"
+#include "compute/cuda/sm90/gemm/widen.cuh"
 
 namespace shoal::cuda {
 namespace {
@@ -69,11 +70,25 @@ struct GemmKernel {
           if (work.spans > 1 && !join_spans(tile, sums[0])) return;
         }
         if (tile.is_idle) return;
+        if constexpr (Shape::kTypes == Operands::kFp8 || Shape::kHasNibbles) {
+          if (work.factor_rows > 0) apply_factors(tile, multiplier, sums);
+        }
         if (work.gemm.gated) {
           return GemmEpilogue<Shape, true>{work, shared, tile, multiplier, out_row}.store(sums);
         }
         GemmEpilogue<Shape, false>{work, shared, tile, multiplier, out_row}.store(sums);
       });
+    }
+  }
+
+  SHOAL_DEVICE void apply_factors(const OutputTile& tile, int multiplier, Sums& sums) const {
+    constexpr int kFactorRows = Shape::kHasNibbles ? 8 : 1;
+    SHOAL_UNROLL
+    for (int i = 0; i < Shape::kParts * Shape::kSumColumns / 2; ++i) {
+      const int part = i / (Shape::kSumColumns / 2);
+      const int index = i % (Shape::kSumColumns / 2);
+      const int32_t row = work.weight_row(tile, Shape::place(multiplier, part, index).column);
+      sums[part][index] *= work.gemm.weights.factors[row / kFactorRows];
     }
   }
 
@@ -232,30 +247,26 @@ struct GemmKernel {
     }
   }
 
-  static SHOAL_DEVICE void add_scaled_block(Stage& stage, const Shape::Scales& scales,
-                                            int multiplier, Sums& sums)
-    requires(Shape::kTypes == Operands::kWidenedWeights)
+  SHOAL_DEVICE void add_scaled_block(Stage& stage, const Shape::Scales& scales, int multiplier,
+                                     Sums& sums) const
+    requires(Shape::kInPanels == 2)
   {
     const int first_row = multiplier * kWarpgroupRows + thread_in_warpgroup() / kWarpSize * 16;
-    uint32_t wide[kPanelChunks][4];  // A chunk of codes widens to one step.
-    SHOAL_UNROLL
-    for (int chunk = 0; chunk < kPanelChunks; ++chunk) {
-      SHOAL_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Place place = place_in_a(lane_index(), i);
-        const int row = first_row + place.row;
-        float low = 0;
-        float high = 0;
-        unpack_fp8(reinterpret_cast<const uint16_t*>(&stage.weights.at(row, chunk))[place.column],
-                   low, high);
-        wide[chunk][i] = pack_bf16(low * scales.weights[row / 8], high * scales.weights[row / 8]);
-      }
+    WideWeights wide;
+    if constexpr (!Shape::kHasNibbles) {
+      widen_fp8(stage.weights, scales.weights, first_row, wide);
+    } else if (work.nibbles == NibbleType::kInt4) {
+      widen_nibbles<NibbleType::kInt4>(stage.weights, scales.weights, first_row, wide);
+    } else if (work.nibbles == NibbleType::kMxfp4) {
+      widen_nibbles<NibbleType::kMxfp4>(stage.weights, scales.weights, first_row, wide);
+    } else {
+      widen_nibbles<NibbleType::kNvfp4>(stage.weights, scales.weights, first_row, wide);
     }
     pin(wide);
     pin(sums);
     begin_wgmmas();
     SHOAL_UNROLL
-    for (int step = 0; step < kPanelChunks; ++step) {
+    for (int step = 0; step < kWideSteps; ++step) {
       wgmma_bf16(sums[0], wide[step],
                  stage.in[step / kPanelSteps].operand() + step % kPanelSteps * kStepBytes, true);
     }
@@ -267,13 +278,21 @@ struct GemmKernel {
 
 // A gated box takes eight rows of gate and the same eight of up by turns.
 BoxedArray weight_boxes(const Gemm& gemm, int32_t columns) {
-  const int64_t rows = gemm.weights.layout.rows;
-  const int64_t bytes = gemm.weights.layout.row_bytes();
-  if (!gemm.gated) return {gemm.weights.values, bytes, {{{rows, bytes, columns}, {}, {}}}};
+  const MatrixLayout& layout = gemm.weights.layout;
+  const auto line_rows = static_cast<int32_t>(layout.line_rows());
+  const int64_t bytes = layout.line_bytes();
+  if (!gemm.gated) {
+    return {gemm.weights.values,
+            bytes,
+            {{{ceil_div(layout.rows, line_rows), bytes, columns / line_rows}, {}, {}}}};
+  }
   const int64_t width = gemm.out.shape[2];
+  const int32_t lines = 8 / line_rows;
   return {gemm.weights.values,
           bytes,
-          {{{8, bytes, 8}, {2, width * bytes, 2}, {(rows - width) / 8, 8 * bytes, columns / 16}}}};
+          {{{lines, bytes, lines},
+            {2, width / line_rows * bytes, 2},
+            {(layout.rows - width) / 8, lines * bytes, columns / 16}}}};
 }
 
 BoxedArray input_boxes(const ConstActivations<3>& in, int32_t rows) {
@@ -296,7 +315,8 @@ template <Operands Types, const GemmTile& Tile, bool Swapped, Spans Split = Span
 void launch_tiled(Queue& queue, Gemm gemm) {
   using Shape = GemmShape<Types, Tile.rows, Tile.columns, Swapped, Split>;
   const Activations<3>& out = gemm.out;
-  const int64_t steps = ceil_div(gemm.weights.layout.row_bytes(), kPanelBytes);
+  const MatrixLayout& layout = gemm.weights.layout;
+  const int64_t steps = ceil_div(layout.line_bytes(), kPanelBytes);
   const int64_t spans = Split == Spans::kApart ? gemm.cut.spans(steps) : 1;
   const int64_t row_tiles = most_row_tiles(gemm);
   const int64_t column_tiles = ceil_div(out.shape[2] * (gemm.gated ? 2 : 1), Tile.columns);
@@ -321,7 +341,12 @@ void launch_tiled(Queue& queue, Gemm gemm) {
       .blocks = static_cast<int32_t>(blocks),
       .stores_runs = out.type == DType::kBF16 && gemm.bias == nullptr &&
                      (first | out.stride[0] | out.stride[1] | out.shape[2]) % 8 == 0,
-      .power_of_two_scales = queue.power_of_two_scales};
+      .power_of_two_scales = queue.power_of_two_scales,
+      .nibbles = is_integer(layout.format)   ? NibbleType::kInt4
+                 : has_factor(layout.format) ? NibbleType::kNvfp4
+                                             : NibbleType::kMxfp4,
+      .block_scale_bytes = static_cast<int32_t>(layout.block_scale_bytes()),
+      .factor_rows = static_cast<int32_t>(layout.factor_rows())};
   if (spans > 1 || gemm.rounded.exist()) {
     const GemmScratch layout;
     work.partials = region<float>(queue.gemm_scratch(), layout.partials);
@@ -334,8 +359,9 @@ void launch_tiled(Queue& queue, Gemm gemm) {
 template <Operands Types>
 void launch_typed(Queue& queue, const Gemm& gemm) {
   const GemmTile& tile = gemm.cut.tile;
-  constexpr Spans kSplit = Types == Operands::kWidenedWeights ? Spans::kOne : Spans::kApart;
-  if constexpr (Types != Operands::kWidenedWeights) {
+  constexpr Spans kSplit = Types == Operands::kWidenedFp8 ? Spans::kOne : Spans::kApart;
+  constexpr bool kWidens = Types == Operands::kWidenedFp8 || Types == Operands::kWidenedNibbles;
+  if constexpr (!kWidens) {
     if (gemm.cut.in_turn) {
       if (tile == kMediumTile)
         return launch_tiled<Types, kMediumTile, true, Spans::kInTurn>(queue, gemm);
@@ -345,7 +371,7 @@ void launch_typed(Queue& queue, const Gemm& gemm) {
   if (tile == kSmallTile) return launch_tiled<Types, kSmallTile, true, kSplit>(queue, gemm);
   if (tile == kMediumTile) return launch_tiled<Types, kMediumTile, true, kSplit>(queue, gemm);
   if (tile == kBroadTile) return launch_tiled<Types, kBroadTile, true, kSplit>(queue, gemm);
-  if constexpr (Types != Operands::kWidenedWeights) {
+  if constexpr (!kWidens) {
     if (Types == Operands::kBF16 || gemm.weights.layout.scale_rows == kFp8Block) {
       if (tile == kHugeTile) return launch_tiled<Types, kHugeTile, false>(queue, gemm);
       return launch_tiled<Types, kLargeTile, false>(queue, gemm);
@@ -359,14 +385,16 @@ void launch_typed(Queue& queue, const Gemm& gemm) {
 // each.
 bool rounds_own_output(const Gemm& gemm) {
   const MatrixLayout& layout = gemm.weights.layout;
-  if (gemm.cut.tile == kHugeTile) return gemm.gated && layout.fp8 && layout.scale_rows == kFp8Block;
+  if (gemm.cut.tile == kHugeTile)
+    return gemm.gated && layout.is_fp8() && layout.scale_rows == kFp8Block;
   const int64_t runs = gemm.out.shape[1] * ceil_div(gemm.out.shape[2], kFp8Block);
   return gemm.cut.tile == kSmallTile && most_row_tiles(gemm) * runs <= GemmScratch::kRuns;
 }
 
 void launch_kernel(Queue& queue, const Gemm& gemm) {
   if (gemm.in.type == DType::kFp8) return launch_typed<Operands::kFp8>(queue, gemm);
-  if (gemm.weights.layout.fp8) return launch_typed<Operands::kWidenedWeights>(queue, gemm);
+  if (gemm.weights.layout.is_fp8()) return launch_typed<Operands::kWidenedFp8>(queue, gemm);
+  if (gemm.weights.layout.is_4_bits()) return launch_typed<Operands::kWidenedNibbles>(queue, gemm);
   launch_typed<Operands::kBF16>(queue, gemm);
 }
 

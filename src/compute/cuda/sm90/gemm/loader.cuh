@@ -32,8 +32,8 @@ class GemmLoader {
       }
     }
     if constexpr (Shape::kTypes != Operands::kBF16) {
-      prefetch_line(weight_scales(work, tile, 0) + tile.first_step);
-      prefetch_line(weight_scales(work, tile, Shape::kColumns - 8) + tile.first_step);
+      prefetch_line(weight_scales(work, tile, 0));
+      prefetch_line(weight_scales(work, tile, Shape::kColumns - 8));
     }
   }
 
@@ -54,7 +54,7 @@ class GemmLoader {
           if (work.gemm.in_rows == nullptr) load_input(work, tile, step, stage, filled);
         }
         if (work.gemm.in_rows != nullptr) gather(work.gemm, sources, step, stage);
-        copy_scales(sources, step, shared.scales[turn.stage]);
+        copy_scales(work, sources, step, step - tile.first_step, shared.scales[turn.stage]);
         arrive_after_copies(filled);
       }
     });
@@ -74,7 +74,7 @@ class GemmLoader {
   struct Sources {
     int32_t rows[Fill::kRounds];
     const float* in_scales;
-    const float* weight_scales;
+    const std::byte* weight_scales;
   };
 
   static SHOAL_DEVICE int32_t in_row(const Gemm& gemm, const OutputTile& tile, int row) {
@@ -82,21 +82,17 @@ class GemmLoader {
     return gemm.in_rows != nullptr ? gemm.in_rows[live] : live;
   }
 
-  static SHOAL_DEVICE int32_t weight_row(const GemmWork& work, const OutputTile& tile, int column) {
-    const Gemm& gemm = work.gemm;
-    column += tile.first_column;
-    const int32_t output = gemm.gated ? gated_output(column) : column;
-    const int32_t half = gemm.gated && is_up_column(column) ? work.width() : 0;
-    return static_cast<int32_t>(gemm.first_row + tile.group * gemm.group_rows) + half +
-           (output < work.width() ? output : work.width() - 1);
-  }
-
-  static SHOAL_DEVICE const float* weight_scales(const GemmWork& work, const OutputTile& tile,
-                                                 int column) {
+  // Of the tile's first step.
+  static SHOAL_DEVICE const std::byte* weight_scales(const GemmWork& work, const OutputTile& tile,
+                                                     int column) {
     const MatrixView& weights = work.gemm.weights;
     const int64_t block =
-        weight_row(work, tile, column) / static_cast<int32_t>(weights.layout.scale_rows);
-    return weights.scales + block * work.steps;
+        work.weight_row(tile, column) / static_cast<int32_t>(weights.layout.scale_rows);
+    return weights.scales + (block * work.steps + tile.first_step) * scale_bytes(work);
+  }
+
+  static SHOAL_DEVICE int scale_bytes(const GemmWork& work) {
+    return Shape::kHasNibbles ? work.block_scale_bytes : 4;
   }
 
   // Of the tile's box of weights. See weight_boxes().
@@ -107,8 +103,9 @@ class GemmLoader {
 
   static SHOAL_DEVICE Corner weight_corner(const GemmWork& work, const OutputTile& tile,
                                            int column) {
-    const int32_t row = weight_row(work, tile, 0);
-    return work.gemm.gated ? Corner{0, (row + column / 2) / 8} : Corner{row + column, 0};
+    const int32_t row = work.weight_row(tile, 0);
+    return work.gemm.gated ? Corner{0, (row + column / 2) / 8}
+                           : Corner{(row + column) / Shape::kLineRows, 0};
   }
 
   static SHOAL_DEVICE Sources find_sources(const GemmWork& work, const OutputTile& tile) {
@@ -121,7 +118,11 @@ class GemmLoader {
     if constexpr (Shape::kTypes == Operands::kFp8) {
       sources.in_scales = gemm.in_scales + int64_t{in_row(gemm, tile, thread_index())} * work.steps;
     }
-    if constexpr (Shape::kTypes != Operands::kBF16) {
+    if constexpr (Shape::kHasNibbles) {
+      const int byte = thread_index() * kChunkBytes;
+      sources.weight_scales =
+          weight_scales(work, tile, byte / scale_bytes(work) * 8) + byte % scale_bytes(work);
+    } else if constexpr (Shape::kTypes != Operands::kBF16) {
       sources.weight_scales = weight_scales(work, tile, thread_index() * 8);
     }
     return sources;
@@ -172,13 +173,18 @@ class GemmLoader {
     }
   }
 
-  static SHOAL_DEVICE void copy_scales(const Sources& sources, int step, Shape::Scales& scales) {
+  // The step is the tile's `nth`.
+  static SHOAL_DEVICE void copy_scales(const GemmWork& work, const Sources& sources, int step,
+                                       int nth, Shape::Scales& scales) {
     const int mine = thread_index();
-    if (Shape::kTypes == Operands::kFp8 && mine < Shape::kRows) {
-      copy_async<4>(&scales.in[mine], sources.in_scales + step, true);
+    if constexpr (Shape::kTypes == Operands::kFp8) {
+      if (mine < Shape::kRows) copy_async<4>(&scales.in[mine], sources.in_scales + step, true);
     }
-    if (Shape::kTypes != Operands::kBF16 && mine < Shape::kColumns / 8) {
-      copy_async<4>(&scales.weights[mine], sources.weight_scales + step, true);
+    constexpr int kBytes = sizeof(scales.weights[0]);
+    if (Shape::kTypes != Operands::kBF16 &&
+        mine * kBytes < Shape::kColumns / 8 * scale_bytes(work)) {
+      copy_async<kBytes>(&scales.weights[mine], sources.weight_scales + nth * scale_bytes(work),
+                         true);
     }
   }
 };

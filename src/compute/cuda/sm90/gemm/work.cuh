@@ -8,7 +8,8 @@
 
 namespace shoal::cuda {
 
-enum class Operands { kBF16, kFp8, kWidenedWeights };
+// The last two have BF16 input, and weights that are widened to it in registers.
+enum class Operands { kBF16, kFp8, kWidenedFp8, kWidenedNibbles };
 // Who sums the spans of a tile's inner dimension: there is only one, or they may have a block each,
 // or one block takes all.
 enum class Spans { kOne, kApart, kInTurn };
@@ -38,16 +39,22 @@ struct GemmShape {
   using Sum = float[kSumColumns / 2];
   using Sums = Sum[kParts];
 
-  // A stage has 128 bytes of each weight row, which for FP8 weights is one scale block.
-  static constexpr int kInPanels = Types == Operands::kWidenedWeights ? 2 : 1;
+  // A stage has 128 bytes of each line of weights. Unless they are BF16, that is 128 columns.
+  static constexpr bool kHasNibbles = Types == Operands::kWidenedNibbles;
+  static constexpr int kLineRows = kHasNibbles ? 2 : 1;
+  static constexpr int kInPanels = kHasNibbles || Types == Operands::kWidenedFp8 ? 2 : 1;
   struct Stage {
-    Panel<Columns> weights;
+    Panel<Columns / kLineRows> weights;
     Panel<Rows> in[kInPanels];
   };
-  struct alignas(16) Scales {
+  struct alignas(16) BlockScales {
     float in[Rows];
     float weights[Columns / 8];
   };
+  struct NibbleScales {
+    Chunk weights[Columns / 2];  // Up to eight bytes a column, as they lie in memory.
+  };
+  using Scales = std::conditional_t<kHasNibbles, NibbleScales, BlockScales>;
   static_assert(sizeof(Stage) % kSwizzleBytes == 0);
 
   // Unswapped results pass through these, 64 columns of a warp's rows at a time.
@@ -74,6 +81,8 @@ struct GemmShape {
   }
 };
 
+enum class NibbleType { kInt4, kMxfp4, kNvfp4 };
+
 struct OutputTile : RowTile {
   int32_t head = 0;
   int32_t first_column = 0;
@@ -97,11 +106,24 @@ struct GemmWork {
   int32_t blocks;
   bool stores_runs;  // Whether the output is BF16 with no bias, in aligned runs of eight values.
   bool power_of_two_scales;
+  // These three repeat what the weights' layout says, since a kernel cannot read its tables.
+  NibbleType nibbles;
+  int32_t block_scale_bytes;
+  int32_t factor_rows;
   float* partials;  // These three are GemmScratch's.
   uint32_t* span_counters;
   uint32_t* run_counters;
 
   SHOAL_DEVICE int32_t width() const { return static_cast<int32_t>(gemm.out.shape[2]); }
+
+  // Columns past the edge repeat the last one.
+  SHOAL_DEVICE int32_t weight_row(const OutputTile& tile, int column) const {
+    column += tile.first_column;
+    const int32_t output = gemm.gated ? gated_output(column) : column;
+    const int32_t half = gemm.gated && is_up_column(column) ? width() : 0;
+    return static_cast<int32_t>(gemm.first_row + tile.group * gemm.group_rows) + half +
+           (output < width() ? output : width() - 1);
+  }
 
   template <class Shape>
   SHOAL_DEVICE bool has_lone_token() const {
