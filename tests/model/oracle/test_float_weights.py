@@ -11,6 +11,7 @@ import torch
 from breadth import TEST_ALL
 from damage import spoil
 from full_size_configs import MODELS
+from gpus import skip_without_a_gpu
 from instruction_sets import EVERY_CPU, FASTEST_CPU
 from prompt_errors import errors, worst_cpu_median
 from shoal_process import Server, run, write_config
@@ -119,6 +120,15 @@ def test_a_checkpoint_agrees_with_transformers_on_its_decoded_weights(tmp_path, 
     exact, *rounded = errors(tmp_path, weights, *flags, devices=["reference", *cpus])
     assert exact.max() < 0.001
     assert max(each.median() for each in rounded) < 0.05
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_checkpoint_agrees_with_transformers_on_cuda(tmp_path, name):
+    """The bounds are those of test_small_checkpoints.py. FP8 weights take FP8 inputs there."""
+    skip_without_a_gpu()
+    flags = ["--max-total-tokens", 4096]
+    bound = 0.15 if "FP8" in name else 0.05
+    assert errors(tmp_path, write(tmp_path, name), *flags, devices=["cuda"]).median() < bound
 
 
 @pytest.mark.parametrize("family", ["v3", "qwen3"][: None if TEST_ALL else 1])
