@@ -39,7 +39,7 @@ SHOAL_DEVICE Grid block_index() { return {blockIdx.x, blockIdx.y, blockIdx.z}; }
 SHOAL_DEVICE void sync_block() { __syncthreads(); }
 // In place of sync_block(), it also lets each block of the cluster use the others' mbarriers.
 SHOAL_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 SHOAL_DEVICE void sync_warp() { __syncwarp(); }
 
