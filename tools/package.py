@@ -181,6 +181,10 @@ def main() -> None:
         version = f"as in xformers {settings['XFORMERS_USED_VERSION']}"
         licence = Path(settings["FLASH_ATTN_USED_SOURCE"]) / "LICENSE"
         components.add(Component("flash-attention", version, "BSD-3-Clause", (licence,)))
+        version = settings["SGL_DEEP_GEMM_USED_VERSION"]
+        source = Path(settings["SGL_DEEP_GEMM_USED_SOURCE"])
+        licence = source / f"sgl_deep_gemm-{version}.dist-info/licenses/LICENSE"
+        components.add(Component("sgl-deep-gemm", version, "Apache-2.0", (licence,)))
     write_licences(components, args.folder / "licenses")
     for name in ("LICENSE", "NOTICE", "README.md"):
         shutil.copy(ROOT / name, args.folder)

@@ -155,6 +155,7 @@ def test_the_cuda_module_comes_with_nccl_and_their_licences(package):
     assert int(found) == int("{}{:0>2}{:0>2}".format(*pinned.groups()))
     for name in ["nccl", "cuda-cudart-static", "cuda-nvtx-dev"]:
         assert "NVIDIA" in next((package / "licenses" / name).iterdir()).read_text()
+    assert "Apache License" in (package / "licenses/sgl-deep-gemm/LICENSE").read_text()
 
 
 def test_everything_bundled_has_its_licence(package):

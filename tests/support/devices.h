@@ -1,6 +1,7 @@
 #pragma once
 
-// Back ends by name: "reference", "cuda", "cuda_fa3", "cpu", or "cpu_" and an instruction set.
+// Back ends by name: "reference", "cuda", "cuda_fa3", "cuda_deep_gemm", "cpu", or "cpu_" and an
+// instruction set.
 
 #include <optional>
 #include <string>
@@ -20,6 +21,9 @@ inline std::unique_ptr<Device> open_device(const std::string& name, int threads 
   if (name == "reference") return make_reference_device();
   if (name == "cuda") return open_cuda_device(cuda_module_path(), 0);
   if (name == "cuda_fa3") return open_cuda_device(cuda_module_path(), 0, {.fa3 = true});
+  if (name == "cuda_deep_gemm") {
+    return open_cuda_device(cuda_module_path(), 0, {.deep_gemm = {true, true, true}});
+  }
   if (name == "cpu") return make_cpu_device({.threads = threads});
   return make_cpu_device({threads, name.substr(kCpuPrefix.size())});
 }

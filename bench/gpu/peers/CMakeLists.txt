@@ -6,6 +6,7 @@ project(shoal_peers LANGUAGES CXX)
 cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../../..)
 include(${root}/cmake/targets.cmake)
 include(${root}/cmake/source_package.cmake)
+include(${root}/src/compute/cuda/deep_gemm/deep_gemm.cmake)
 include(cublas_headers.cmake)
 find_package(fmt REQUIRED)
 
@@ -17,12 +18,7 @@ enable_language(CUDA)
 include_directories(${root} ${root}/src)
 
 # Each library has its own CUTLASS, and the flags that it compiles itself with.
-source_package(sgl_deep_gemm VERSION 0.2.5 WHEEL PATTERNS deep_gemm/include/* *.dist-info/licenses/*
-  SHA256 e13778e53f682b806dd2c799b5ad81701114d9346044643a8df7589a845f34e6)
-add_library(deep_gemm OBJECT deep_gemm_kernels.cu)
-target_include_directories(deep_gemm SYSTEM PRIVATE ${SGL_DEEP_GEMM_USED_SOURCE}/deep_gemm/include)
-target_compile_options(deep_gemm PRIVATE -w --expt-relaxed-constexpr --expt-extended-lambda
-  --ptxas-options=--register-usage-level=10)
+add_deep_gemm_kernels(deep_gemm deep_gemm_kernels.cu)
 
 source_package(flashinfer_python VERSION 0.7.2.post1 WHEEL
   PATTERNS flashinfer/data/include/* flashinfer/data/cutlass/include/*
@@ -42,11 +38,18 @@ target_include_directories(flashinfer SYSTEM
 target_compile_definitions(flashinfer PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 target_compile_options(flashinfer PRIVATE -w --expt-relaxed-constexpr --use_fast_math)
 
+# The product's launcher, and the errors that it throws.
+add_library(launcher OBJECT ${root}/src/compute/cuda/deep_gemm/launcher.cpp
+  ${root}/src/base/error.cpp ${root}/src/base/line_queue.cpp ${root}/src/base/standard_streams.cpp)
+target_include_directories(launcher SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(launcher PRIVATE fmt::fmt)
+
 add_library(gpu_bench_peers MODULE attention_cases.cpp checks.cpp cold_product.cpp cublas.cpp
   deep_gemm.cpp gemm_cases.cpp module.cpp rows.cu stream.cpp)
 target_include_directories(gpu_bench_peers SYSTEM
   PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CUBLAS_INCLUDE_DIR})
-target_link_libraries(gpu_bench_peers PRIVATE deep_gemm flashinfer fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(gpu_bench_peers PRIVATE deep_gemm flashinfer launcher fmt::fmt
+  ${CMAKE_DL_LIBS})
 target_link_options(gpu_bench_peers PRIVATE
   LINKER:--no-undefined LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map)
 target_compile_options(gpu_bench_peers PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

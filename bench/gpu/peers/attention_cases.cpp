@@ -9,8 +9,8 @@
 namespace shoal::bench {
 
 std::vector<PeerTime> time_deep_gemm(const IndexCase& work) {
-  if (work.heads != deep::kIndexHeads || work.width != deep::kIndexWidth ||
-      work.page_size != deep::kIndexPage) {
+  if (work.heads != deep::kIndexHeads || work.width != deep::kKeyWidth ||
+      work.page_size != deep::kPageKeys) {
     throw std::runtime_error("deep_gemm_kernels.cu has no kernel for this shape");
   }
   const int64_t sequences = std::ssize(work.lengths);
@@ -26,17 +26,18 @@ std::vector<PeerTime> time_deep_gemm(const IndexCase& work) {
   }
   const int64_t entries = pages * work.page_size;
   const int64_t copies = copies_to_stay_cold(entries * (work.width + 4));
-  const int64_t score_stride = round_up(longest, deep::kIndexSpan);
+  const int64_t score_stride = round_up(longest, deep::kKeySpan);
 
   Stream stream;
   const Fp8* keys = random_array<Fp8>(stream, copies * entries * work.width);
   const float* scales = random_array<float>(stream, copies * entries, {0.5F, 1.5F});
-  deep::IndexScores op{
-      .sequences = sequences,
+  deep::IndexCall op{
+      .queries = sequences,
       .pages = pages,
+      .weight_stride = work.heads,
       .table_stride = table_stride,
       .score_stride = score_stride,
-      .queries = random_array<Fp8>(stream, sequences * work.heads * work.width),
+      .query_codes = random_array<Fp8>(stream, sequences * work.heads * work.width),
       .head_weights = random_array<float>(stream, sequences * work.heads),
       .lengths = stream.upload(std::vector<int32_t>(work.lengths.begin(), work.lengths.end())),
       .page_table = stream.upload(table),

@@ -112,18 +112,19 @@ void check_product(Stream& stream, const Product& op) {
   }
 }
 
-void check_scores(Stream& stream, const deep::IndexScores& op) {
+void check_scores(Stream& stream, const deep::IndexCall& op) {
   constexpr int64_t kHeads = deep::kIndexHeads;
-  constexpr int64_t kWidth = deep::kIndexWidth;
-  constexpr int64_t kPage = deep::kIndexPage;
-  const std::vector<int32_t> lengths = stream.download(op.lengths, op.sequences);
+  constexpr int64_t kWidth = deep::kKeyWidth;
+  constexpr int64_t kPage = deep::kPageKeys;
+  const std::vector<int32_t> lengths = stream.download(op.lengths, op.queries);
   for (int spot = 0; spot < kSpots; ++spot) {
-    const int64_t sequence = place_of(spot, 0, op.sequences);
+    const int64_t sequence = place_of(spot, 0, op.queries);
     const int64_t position = place_of(spot, 1, lengths[sequence]);
     const int32_t* page = op.page_table + sequence * op.table_stride + position / kPage;
     const int64_t entry = stream.download(page, 1)[0] * kPage + position % kPage;
     const auto key = floats(stream, op.keys + entry * kWidth, kWidth);
-    const auto queries = floats(stream, op.queries + sequence * kHeads * kWidth, kHeads * kWidth);
+    const auto queries =
+        floats(stream, op.query_codes + sequence * kHeads * kWidth, kHeads * kWidth);
     const auto weights = floats(stream, op.head_weights + sequence * kHeads, kHeads);
     const float scale = floats(stream, op.key_scales + entry, 1)[0];
     Sum score;

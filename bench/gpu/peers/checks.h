@@ -12,7 +12,7 @@ namespace shoal::bench {
 
 void check_rounding(Stream& stream, const BF16* in, const RoundedInput& out, bool swiglu);
 void check_product(Stream& stream, const Product& op);
-void check_scores(Stream& stream, const deep::IndexScores& op);
+void check_scores(Stream& stream, const deep::IndexCall& op);
 // The keys are read from what they were joined from: see join_keys().
 void check_attention(Stream& stream, const PromptAttention& op, const BF16* expanded,
                      const BF16* rope);

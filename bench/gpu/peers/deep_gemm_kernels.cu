@@ -1,39 +1,16 @@
-#include <deep_gemm/impls/sm90_bf16_gemm.cuh>
-#include <deep_gemm/impls/sm90_fp8_gemm_1d2d.cuh>
-#include <deep_gemm/impls/sm90_fp8_paged_mqa_logits.cuh>
-
 #include "bench/gpu/peers/deep_gemm_kernels.h"
+#include "compute/cuda/deep_gemm/templates.cuh"
 
 namespace shoal::bench::deep {
 namespace {
 
-using deep_gemm::GemmType;
 using enum Form;
 using enum Multicast;
 
 template <Form kForm, int kGroups, int kN, int kK, int kTileM, int kTileN, Multicast kCast = kNone>
-GemmKernel gemm(int64_t rows) {
-  constexpr Tile kTile{kTileM, kTileN, kCast};
-  constexpr int kStages = pipeline_of({kForm, kGroups, 0, kN, kK}, kTile).stages;
-  constexpr auto kByRows = cute::UMMA::Major::K;
-  constexpr GemmType kType = kForm == kContiguous ? GemmType::MGroupedContiguous
-                             : kForm == kMasked   ? GemmType::MGroupedMasked
-                                                  : GemmType::Normal;
-  GemmKernel kernel{{kForm, kGroups, rows, kN, kK}, kTile};
-  if constexpr (kForm == kBf16) {
-    kernel.entry = reinterpret_cast<const void*>(
-        &deep_gemm::sm90_bf16_gemm_impl<
-            kByRows, kByRows, 0, kN, kK, kGroups, kTileM, kTileN, kStepBytes / 2, kStepBytes,
-            kStepBytes, kTile.out_swizzle(), kStages, kLoadThreads, kTile.math_threads(),
-            kTile.cluster(), kCast == kInput, kSms, kType, false, cutlass::bfloat16_t>);
-  } else {
-    kernel.entry = reinterpret_cast<const void*>(
-        &deep_gemm::sm90_fp8_gemm_1d2d_impl<kByRows, 0, kN, kK, kGroups, kTileM, kTileN, kStepBytes,
-                                            kStepBytes, kStepBytes, kTile.out_swizzle(), kStages,
-                                            kLoadThreads, kTile.math_threads(), kTile.cluster(),
-                                            kCast == kInput, kSms, kType, cutlass::bfloat16_t>);
-  }
-  return kernel;
+ShapedKernel gemm(int64_t rows) {
+  constexpr GemmBuild kBuild{kForm, {kTileM, kTileN, kCast}, kSms, kGroups, kK};
+  return {{kForm, kGroups, rows, kN, kK}, {kBuild, gemm_instance<kBuild, kN, kK>()}};
 }
 
 }  // namespace
@@ -41,7 +18,7 @@ GemmKernel gemm(int64_t rows) {
 // The first for a shape is what DeepGEMM's host code picks on 132 SMs, by its model of the traffic
 // through L1 and L2. A second is there if that model rates it the same, or for a large product of
 // R1's, in case the model is wrong.
-std::vector<GemmKernel> gemm_kernels() {
+std::vector<ShapedKernel> gemm_kernels() {
   return {
       // Form, groups, N, K, the tile, and the rows.
       // DeepSeek-R1.
@@ -116,16 +93,8 @@ std::vector<GemmKernel> gemm_kernels() {
   };
 }
 
-const void* index_schedule_kernel() {
-  return reinterpret_cast<const void*>(
-      &deep_gemm::sched::sm90_paged_mqa_logits_metadata<kMostIndexSequences, kIndexSpan, kSms>);
-}
-
-const void* index_scores_kernel() {
-  return reinterpret_cast<const void*>(
-      &deep_gemm::sm90_fp8_paged_mqa_logits<1, kIndexHeads, kIndexWidth, kIndexPage, true, false,
-                                            kIndexStages, kIndexStages, kIndexSpan, kLoadThreads,
-                                            128 * kIndexGroups, float>);
+IndexKernels index_kernels() {
+  return {kSms, kIndexHeads, schedule_instance<kSms>(), scores_instance<kIndexHeads>()};
 }
 
 }  // namespace shoal::bench::deep

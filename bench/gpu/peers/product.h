@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/number_formats.h"
+#include "compute/cuda/deep_gemm/tiling.h"
 
 namespace shoal::bench {
 
@@ -18,12 +19,11 @@ struct RoundedInput {
   int64_t slab_rows = 0;
 
   int64_t blocks() const { return columns / kFp8Block; }
-  int64_t scale_stride() const { return round_up(slab_rows, 4); }
+  int64_t scale_stride() const { return cuda::deep::scale_stride(slab_rows); }
   int64_t scale_rows() const { return rows / slab_rows * blocks(); }
 };
 
-// The last two are DeepGEMM's FP8 layouts for experts: one run of rows, and a slab for each group.
-enum class Form { kFp8, kBf16, kContiguous, kMasked };
+using cuda::deep::Form;
 
 struct ProductShape {
   Form form = Form::kFp8;

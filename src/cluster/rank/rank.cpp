@@ -68,19 +68,23 @@ Rank::Rank(const Invocation& call, const ModelConfig& model, int64_t number,
       number_(number),
       ties_(std::move(ties)),
       back_end_(back_end_of(call, number)),
-      plan_(plan_to_serve(call.options.plan, model, back_end_, number)) {
+      plan_(plan_to_serve(call.options.plan, model, back_end_, number)),
+      libraries_(libraries_in_effect(back_end_, plan_.workload, plan_.limits.page_size,
+                                     plan_.limits.draft_tokens)) {
   place_experts(call.options.balancing, plan_);
   if (number == 0) {
     for (const auto& [label, value] : describe_layout(plan_)) call.log.info("{}: {}", label, value);
     call.log.info("memory: {}", memory_summary(plan_));
     for (const std::string& warning : plan_.warnings) call.log.warn("{}", warning);
+    for (const std::string& line : idle_library_flags(call.options.device, libraries_))
+      call.log.warn("{}", line);
   }
   begin_bounded("checking its kernels");
   device_ = back_end_.open();
   if (number == 0) call.log.info("device: {}", device_->description());
-  // Ranks that are threads share their device, but each must learn whether the library is sound.
-  if (call.options.device.self_check &&
-      (number == 0 || !call.options.cluster.in_process || uses_fa3()))
+  // Ranks that are threads share their device, but each must learn whether a library is sound.
+  if (call.options.device.self_check && (number == 0 || !call.options.cluster.in_process ||
+                                         libraries_.fa3 || libraries_.deep_gemm.any()))
     check_kernels();
   deadline_.reset();
   if (call.options.plan.role != Role::kWhole)
@@ -103,23 +107,35 @@ void Rank::judge(const conformance::Mismatches& found, const char* remedy) const
   call_.log.warn("{}: {}; please report it", text, worst->text);
 }
 
+// Keeps the most libraries with which no result is wrong. Gives what is found then, or with none.
+conformance::Mismatches Rank::drop_wrong_libraries(conformance::Mismatches found) {
+  const auto wrong = std::ranges::find(found, true, &conformance::Mismatch::gross);
+  if (wrong == found.end()) return found;
+  const std::string text = wrong->text;
+  const auto [fa3, deep_gemm] = libraries_;
+  std::vector<KernelLibraries> fewer;
+  if (fa3 && deep_gemm.any()) fewer = {{.fa3 = true}, {.deep_gemm = deep_gemm}};
+  if (fa3 || deep_gemm.any()) fewer.emplace_back();
+  for (const KernelLibraries& kept : fewer) {
+    found = check::check_kernels(plan_, back_end_.open_with(kept));
+    if (std::ranges::any_of(found, &conformance::Mismatch::gross)) continue;
+    const auto warn = [&](const char* library, const char* ours) {
+      call_.log.warn(
+          "{} failed the self-check of rank {}, so Shoal's own {} serve: {}; please report it",
+          library, number_, ours, text);
+    };
+    if (fa3 && !kept.fa3) warn("FlashAttention-3", "attention kernels");
+    if (deep_gemm.any() && !kept.deep_gemm.any()) warn("DeepGEMM", "kernels");
+    libraries_ = kept;
+    device_ = back_end_.open_with(kept);
+    break;
+  }
+  return found;
+}
+
 void Rank::check_kernels() {
   const auto started = std::chrono::steady_clock::now();
-  conformance::Mismatches found = check::check_kernels(plan_, back_end_.open());
-  if (const auto wrong = std::ranges::find(found, true, &conformance::Mismatch::gross);
-      wrong != found.end() && uses_fa3()) {
-    const std::string text = wrong->text;
-    back_end_.open = std::exchange(back_end_.open_without_fa3, nullptr);
-    found = check::check_kernels(plan_, back_end_.open());
-    device_ = back_end_.open();
-    if (std::ranges::none_of(found, &conformance::Mismatch::gross)) {
-      call_.log.warn(
-          "FlashAttention-3 failed the self-check of rank {}, so Shoal's own attention kernels "
-          "serve: {}; please report it",
-          number_, text);
-    }
-  }
-  judge(found,
+  judge(drop_wrong_libraries(check::check_kernels(plan_, back_end_.open())),
         "run `shoal check` on this machine, and report this message with its output; "
         "--skip-self-check starts without the check");
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - started;
@@ -229,10 +245,10 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
 }
 
 RankReport Rank::report() const {
-  if (!port_) return {plan_, back_end_.name, uses_fa3(), links_, {}, {}, {}, {}};
+  if (!port_) return {plan_, back_end_.name, libraries_, links_, {}, {}, {}, {}};
   return {plan_,
           back_end_.name,
-          uses_fa3(),
+          libraries_,
           links_,
           port_->remote_pools(),
           cache_settings_,

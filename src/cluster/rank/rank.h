@@ -38,8 +38,8 @@ Error stalled(const std::string& doing, double seconds);
 // What the engine and the routes need to know of the ranks.
 struct RankReport {
   MemoryPlan plan;
-  std::string device;  // As --device spells it.
-  bool uses_fa3 = false;
+  std::string device;         // As --device spells it.
+  KernelLibraries libraries;  // Those that serve.
   RankLinks links;
   // For disaggregation:
   transfer::RemotePools remote_pools;
@@ -75,7 +75,7 @@ class Rank {
  private:
   void begin_bounded(const std::string& doing);
   void judge(const conformance::Mismatches& found, const char* remedy) const;
-  bool uses_fa3() const { return back_end_.open_without_fa3 && !plan_.workload.deterministic; }
+  conformance::Mismatches drop_wrong_libraries(conformance::Mismatches found);
   void check_kernels();
   void check_links(const Peers& peers);
   MemoryPlan plan_with(const PlanOptions& options, int64_t allocated_bytes) const;
@@ -88,6 +88,7 @@ class Rank {
   RankLinks links_;
   BackEnd back_end_;
   MemoryPlan plan_;
+  KernelLibraries libraries_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Fabric> fabric_;
   std::optional<Runner> runner_;

@@ -1,20 +1,23 @@
 # What needs no toolkit, so that `shoal plan` needs no GPU.
 shoal_library(cuda_loader SOURCES cuda_module.cpp cuda_sizing.cpp fa3/scratch.cpp
-  sm90/gemm/choice.cpp
+  deep_gemm/scratch.cpp sm90/gemm/choice.cpp
   PUBLIC shoal_ops PRIVATE ${CMAKE_DL_LIBS})
 
 # The toolkit's and NCCL's headers. The host code needs nothing else of them until it is linked.
 find_path(CUDA_INCLUDE_DIR cuda_runtime_api.h PATH_SUFFIXES targets/x86_64-linux/include REQUIRED
   HINTS ${CMAKE_PREFIX_PATH})
 find_path(NCCL_INCLUDE_DIR nccl_device.h REQUIRED)
+include(deep_gemm/deep_gemm.cmake)
 include(fa3/fa3.cmake)
 
 # The module and the tests' emulator both link these. Each adds the kernels, a CUDA runtime,
-# library_function(), make_nccl_window() and FlashAttention-3's launchers.
+# library_function(), make_nccl_window(), FlashAttention-3's launchers and DeepGEMM's kernels.
 add_library(shoal_cuda_host OBJECT
   attention/mla.cpp
   cuda_device.cpp
   cuda_ops.cpp
+  deep_gemm/deep_gemm_ops.cpp
+  deep_gemm/launcher.cpp
   fa3/fa3_attention.cpp
   gemm/gemm_ops.cpp
   gemm/nibble_packing.cpp
@@ -43,6 +46,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   comm/exchange.cu
   comm/node_sum.cu
   comm/padded_link.cu
+  deep_gemm/glue.cu
   fa3/lists.cu
   sm90/gemm/gemm.cu
   gemm/quantize.cu
@@ -64,10 +68,12 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 
+add_deep_gemm_kernels(shoal_deep_gemm deep_gemm/kernels.cu)
 add_fa3_kernels()
 add_library(shoal_cuda MODULE driver/libraries.cpp driver/module.cpp fa3/linkage.cpp
   nccl/nccl_port.cu)
-target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels shoal_fa3)
+target_link_libraries(shoal_cuda PRIVATE shoal_cuda_host shoal_cuda_kernels shoal_deep_gemm
+  shoal_fa3)
 target_include_directories(shoal_cuda PRIVATE sm90)
 set(nvcc_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
 # Only NCCL's own device code may have a stack.

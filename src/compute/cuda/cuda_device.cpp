@@ -28,7 +28,10 @@ class FaultNamingFence final : public Fence {
 class CudaDevice final : public Device {
  public:
   CudaDevice(std::unique_ptr<Runtime> runtime, const CudaOptions& options)
-      : runtime_(std::move(runtime)), fa3_(options.fa3) {
+      : runtime_(std::move(runtime)),
+        fa3_(options.fa3),
+        deep_gemm_(options.deep_gemm_failed ? DeepGemmUse{} : options.deep_gemm),
+        sizing_(options.deep_gemm) {
     queue_.forced_cut = options.forced_cut;
   }
 
@@ -52,7 +55,7 @@ class CudaDevice final : public Device {
     sizing_.check_supported(workload);
     const int64_t bytes = sizing_.scratch_bytes(workload);
     queue_.set_scratch(allocate(bytes), bytes);
-    ops_.set_workload(workload, fa3_);
+    ops_.set_workload(workload, fa3_, deep_gemm_);
   }
 
   int64_t allocated_bytes() const override { return allocated_bytes_; }
@@ -93,6 +96,7 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Runtime> runtime_;
   bool fa3_;
+  DeepGemmUse deep_gemm_;
   CudaSizing sizing_;
   Queue queue_{*runtime_};
   CudaOps ops_{queue_};

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "compute/cuda/deep_gemm/use.h"
 #include "compute/ops/fabric.h"
 #include "compute/ops/gpu_survey.h"
 
@@ -24,6 +25,8 @@ struct GemmCut;
 struct CudaOptions {
   bool dependent_launch = true;  // A kernel's blocks are placed while the one before it runs.
   bool fa3 = false;              // FlashAttention-3 takes the attention that it can.
+  DeepGemmUse deep_gemm;
+  bool deep_gemm_failed = false;  // Its scratch stays as planned, but ours take its calls.
   // For the benchmark's sweep: dense GEMMs take this in place of their own choice.
   const cuda::GemmCut* forced_cut = nullptr;
 };

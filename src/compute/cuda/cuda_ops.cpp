@@ -91,14 +91,20 @@ bool can_round_for(const MlaValues& values, const Linear& next) {
 #define SHOAL_IN_FA3 " in FlashAttention-3, which --attention-backend shoal avoids"
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the literals are joined.
 #define SHOAL_LABEL(in_library, text) ((in_library) ? text SHOAL_IN_FA3 : (text))
+#define SHOAL_DEEP_GEMM_LABEL(library, flag, text) \
+  ((library) != nullptr ? text " in DeepGEMM, which --" flag " shoal avoids" : (text))
 
-void CudaOps::set_workload(const Workload& workload, bool fa3) {
+void CudaOps::set_workload(const Workload& workload, bool fa3, const DeepGemmUse& deep_gemm) {
   attention_ = AttentionScratch(workload);
   index_ = IndexScratch(workload);
   if (!workload.moe.empty()) routing_ = workload.moe[0];  // Layers agree on their choices.
   queue_.power_of_two_scales = workload.power_of_two_scales;
   queue_.deterministic = workload.deterministic;
   if (fa3) fa3_.emplace(queue_, workload);
+  if (deep::is_built_for(queue_.multiprocessors()) &&
+      deep::scratch_bytes(workload, deep_gemm) > 0) {
+    deep_gemm_.emplace(queue_, workload, deep_gemm);
+  }
 }
 
 void CudaOps::run(const Embed& op) {
@@ -138,19 +144,23 @@ void CudaOps::run(const Linear& linear) {
     op.rounded = rounded_input_of(queue_, op);
     run_mla_values(queue_, *values, op.rounded);
   }
-  queue_.begin_op("Linear ({} tokens, {} in, {} out)", op.in.shape[0], op.in.shape[1],
-                  op.out.shape[1]);
+  deep::DeepGemmOps* library = deep_gemm_for(op);
+  queue_.begin_op(
+      SHOAL_DEEP_GEMM_LABEL(library, "fp8-gemm-backend", "Linear ({} tokens, {} in, {} out)"),
+      op.in.shape[0], op.in.shape[1], op.out.shape[1]);
   require_vectors(queue_, op.in);
   require(queue_, op.out.type == DType::kBF16 || !has_fp8_codes(op.weight->shape().format),
           "FP8 weights give no FP32 output");
-  run_linear(queue_, op);
+  run_linear(queue_, op, library);
 }
 
 void CudaOps::run(const FeedForward& op) {
-  queue_.begin_op("FeedForward ({} tokens, hidden {}, width {})", op.in.shape[0], op.in.shape[1],
-                  op.weights->shape().width);
+  deep::DeepGemmOps* library = deep_gemm_for(op);
+  queue_.begin_op(SHOAL_DEEP_GEMM_LABEL(library, "fp8-gemm-backend",
+                                        "FeedForward ({} tokens, hidden {}, width {})"),
+                  op.in.shape[0], op.in.shape[1], op.weights->shape().width);
   require_vectors(queue_, op.in);
-  run_feed_forward(queue_, op);
+  run_feed_forward(queue_, op, library);
 }
 
 void CudaOps::run(const GatherRows& op) {
@@ -257,10 +267,13 @@ void CudaOps::run(const IndexStore& op) {
 }
 
 void CudaOps::run(const IndexSelect& op) {
-  queue_.begin_op("IndexSelect ({} tokens of {} sequences, top {})", op.selected.shape[0],
-                  op.sequences.rows.shape[0], op.selected.shape[1]);
+  deep::DeepGemmOps* library = deep_gemm_for(op);
+  queue_.begin_op(SHOAL_DEEP_GEMM_LABEL(library, "dsa-paged-mqa-logits-backend",
+                                        "IndexSelect ({} tokens of {} sequences, top {})"),
+                  op.selected.shape[0], op.sequences.rows.shape[0], op.selected.shape[1]);
   require_index_codes(queue_, op.query_codes, op.cache);
   require(queue_, index_.rows > 0, "the workload has no indexer");
+  if (library != nullptr) return library->run(op);
   launch_index_select(queue_, op, index_);
 }
 
@@ -273,10 +286,12 @@ void CudaOps::run(const Route& op) {
 }
 
 void CudaOps::run(const RunExperts& op) {
-  queue_.begin_op("RunExperts ({} tokens, {} each of {} experts)", op.slots.shape[0],
-                  op.slots.shape[1], op.weights->shape().count);
+  deep::DeepGemmOps* library = deep_gemm_for(op);
+  queue_.begin_op(SHOAL_DEEP_GEMM_LABEL(library, "moe-runner-backend",
+                                        "RunExperts ({} tokens, {} each of {} experts)"),
+                  op.slots.shape[0], op.slots.shape[1], op.weights->shape().count);
   require_vectors(queue_, op.in);
-  run_experts(queue_, op, routing_);
+  run_experts(queue_, op, routing_, library);
 }
 
 void CudaOps::run(const Combine& op) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "compute/cuda/deep_gemm/deep_gemm_ops.h"
 #include "compute/cuda/fa3/fa3_attention.h"
 #include "compute/cuda/queue.h"
 #include "compute/ops/ops.h"
@@ -12,7 +13,7 @@ class CudaOps final : public Ops {
  public:
   explicit CudaOps(Queue& queue) : queue_(queue) {}
 
-  void set_workload(const Workload& workload, bool fa3);
+  void set_workload(const Workload& workload, bool fa3, const DeepGemmUse& deep_gemm);
 
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
@@ -42,11 +43,17 @@ class CudaOps final : public Ops {
   void run(const AcceptDrafts& op) override;
 
  private:
+  // Null unless it takes `op`.
+  deep::DeepGemmOps* deep_gemm_for(const auto& op) {
+    return deep_gemm_ && deep_gemm_->takes(op) ? &*deep_gemm_ : nullptr;
+  }
+
   Queue& queue_;
   MoeWorkload routing_{.routed_experts = 1, .top_k = 1};
   AttentionScratch attention_{Workload{}};
   IndexScratch index_{Workload{}};
   std::optional<Fa3Attention> fa3_;
+  std::optional<deep::DeepGemmOps> deep_gemm_;
 };
 
 }  // namespace shoal::cuda

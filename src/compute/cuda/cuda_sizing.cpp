@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "compute/cuda/deep_gemm/scratch.h"
 #include "compute/cuda/fa3/scratch.h"
 
 namespace shoal {
@@ -244,7 +245,7 @@ int64_t CudaSizing::packed_bytes(const MlaUpShape& shape) const {
 }
 
 int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
-  int64_t bytes = 0;
+  int64_t bytes = cuda::deep::scratch_bytes(workload, deep_gemm_);
   const auto fit = [&](const cuda::ScratchLayout& layout) {
     bytes = std::max(bytes, layout.bytes());
   };

@@ -7,12 +7,15 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
+#include "compute/cuda/deep_gemm/use.h"
 #include "compute/ops/sizing.h"
 
 namespace shoal {
 
 class CudaSizing final : public Sizing {
  public:
+  explicit CudaSizing(const DeepGemmUse& deep_gemm = {}) : deep_gemm_(deep_gemm) {}
+
   DType activation_type() const override { return DType::kBF16; }
   DType cache_type() const override { return DType::kBF16; }
   bool quantizes_activations() const override { return true; }
@@ -23,6 +26,9 @@ class CudaSizing final : public Sizing {
   int64_t packed_bytes(const FfnShape& shape) const override;
   int64_t packed_bytes(const MlaUpShape& shape) const override;
   int64_t scratch_bytes(const Workload& workload) const override;
+
+ private:
+  DeepGemmUse deep_gemm_;
 };
 
 namespace cuda {

@@ -29,6 +29,7 @@ struct Launch {
   int shared_bytes = 0;
   std::span<const std::byte> argument;  // Copied before launch() returns.
   const char* range = nullptr;          // Its name in a profile, if one is being taken.
+  void** parameters = nullptr;          // A library's kernel takes these in place of `argument`.
 };
 
 class Queue;

@@ -11,6 +11,7 @@
 #include "compute/cpu/cpu_sizing.h"
 #include "compute/cuda/cuda_module.h"
 #include "compute/cuda/cuda_sizing.h"
+#include "compute/cuda/deep_gemm/scratch.h"
 #include "compute/reference/reference_device.h"
 #include "compute/reference/reference_sizing.h"
 #include "compute/ucc/ucc_fabric.h"
@@ -19,16 +20,71 @@
 namespace shoal {
 namespace {
 
+// A flag of SGLang's that can choose DeepGEMM.
+struct DeepGemmFlag {
+  std::string_view spec;
+  std::string_view value;
+  std::string DeviceOptions::* option;
+  bool DeepGemmUse::* use;
+  std::string_view help;
+  std::string_view needs;
+
+  std::string_view name() const { return spec.substr(0, spec.find('=')); }
+};
+
+constexpr DeepGemmFlag kDeepGemmFlags[] = {
+    {"fp8-gemm-backend=NAME", "deep_gemm", &DeviceOptions::fp8_gemm_backend, &DeepGemmUse::dense,
+     "on a GPU, deep_gemm gives DeepGEMM the dense FP8 GEMMs that suit it; any other name keeps "
+     "Shoal's own kernels",
+     "block-FP8 weights and steps of over 64 tokens"},
+    {"moe-runner-backend=NAME", "deep_gemm", &DeviceOptions::moe_runner_backend,
+     &DeepGemmUse::experts, "the same for experts", "block-FP8 experts that get over 64 rows each"},
+    {"dsa-paged-mqa-logits-backend=NAME", "deepgemm", &DeviceOptions::index_backend,
+     &DeepGemmUse::index, "the same for the indexer's scores in decode, with the name deepgemm",
+     "an indexer of 32 or 64 heads, pages of a multiple of 64 tokens and no speculation"}};
+
+DeepGemmUse wanted_deep_gemm(const DeviceOptions& options) {
+  DeepGemmUse use;
+  for (const DeepGemmFlag& flag : kDeepGemmFlags)
+    use.*flag.use = options.*flag.option == flag.value;
+  return use;
+}
+
+void declare_deep_gemm_flags(FlagTable& flags, DeviceOptions& device) {
+  for (const DeepGemmFlag& flag : kDeepGemmFlags) {
+    flags.text(flag.spec, device.*flag.option, flag.help).shared(Sharing::kRanksAndNodes);
+    flags.then([&] {
+      std::string& name = device.*flag.option;
+      name = lower_case(name);
+      if (name == "deep_gemm" || name == "deepgemm") {
+        name = flag.value;
+      } else if (name != "auto" && name != "shoal") {
+        flags.note(
+            fmt::format("--{} {} is served as shoal", flag.name(), std::exchange(name, "shoal")));
+      }
+    });
+  }
+}
+
+BackEnd gpu_with(const DeepGemmUse& deep_gemm, int64_t memory_bytes) {
+  return {
+      "cuda", {.gpu = true, .memory_bytes = memory_bytes}, std::make_shared<CudaSizing>(deep_gemm)};
+}
+
 BackEnd local_gpu(const DeviceOptions& options) {
   const int ordinal = options.first_gpu;
   const std::filesystem::path module = cuda_module_path();
-  BackEnd gpu = imagined_gpu(cuda_memory(module, ordinal).free_bytes);
-  const auto opener = [&](bool fa3) {
-    return [=] { return open_cuda_device(module, ordinal, {options.dependent_launch, fa3}); };
+  const CudaMemory card = cuda_memory(module, ordinal);
+  const DeepGemmUse planned =
+      cuda::deep::is_built_for(card.multiprocessors) ? wanted_deep_gemm(options) : DeepGemmUse{};
+  BackEnd gpu = gpu_with(planned, card.free_bytes);
+  gpu.libraries = {options.attention_backend != "shoal", planned};
+  gpu.open_with = [=](const KernelLibraries& libraries) {
+    return open_cuda_device(
+        module, ordinal,
+        {options.dependent_launch, libraries.fa3, planned, !libraries.deep_gemm.any()});
   };
-  const bool fa3 = options.attention_backend != "shoal";
-  gpu.open = opener(fa3);
-  if (fa3) gpu.open_without_fa3 = opener(false);
+  gpu.open = std::bind_front(gpu.open_with, gpu.libraries);
   gpu.connect = [=](Device& device, Bootstrap& bootstrap, int64_t group_ranks) {
     return connect_cuda_devices(module, device, bootstrap, group_ranks, options.custom_all_reduce);
   };
@@ -68,6 +124,7 @@ void declare_device_flags(FlagTable& flags, DeviceOptions& device) {
     flags.note(fmt::format("--attention-backend {} is served as fa3",
                            std::exchange(device.attention_backend, "fa3")));
   });
+  declare_deep_gemm_flags(flags, device);
   flags.integer("cpu-threads=N", device.cpu_threads, 1, 1024, "threads of each CPU rank")
       .by_default("its share of the cores");
   flags
@@ -116,8 +173,33 @@ BackEnd choose_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog
           [cpu] { return make_cpu_device(cpu); }, connect};
 }
 
-BackEnd imagined_gpu(int64_t memory_bytes) {
-  return {"cuda", {.gpu = true, .memory_bytes = memory_bytes}, std::make_shared<CudaSizing>()};
+BackEnd imagined_gpu(const DeviceOptions& options, int64_t memory_bytes) {
+  return gpu_with(wanted_deep_gemm(options), memory_bytes);
+}
+
+KernelLibraries libraries_in_effect(const BackEnd& back_end, const Workload& workload,
+                                    int64_t page_size, int64_t decode_tokens) {
+  KernelLibraries used{back_end.libraries.fa3 && !workload.deterministic};
+  for (const DeepGemmFlag& flag : kDeepGemmFlags) {
+    DeepGemmUse alone;
+    alone.*flag.use = back_end.libraries.deep_gemm.*flag.use;
+    used.deep_gemm.*flag.use = cuda::deep::scratch_bytes(workload, alone) > 0;
+  }
+  used.deep_gemm.index &= cuda::deep::suits_index_call(page_size, decode_tokens);
+  return used;
+}
+
+std::vector<std::string> idle_library_flags(const DeviceOptions& options,
+                                            const KernelLibraries& in_effect) {
+  std::vector<std::string> lines;
+  for (const DeepGemmFlag& flag : kDeepGemmFlags) {
+    if (options.*flag.option != flag.value || in_effect.deep_gemm.*flag.use) continue;
+    lines.push_back(
+        fmt::format("--{} {} has no effect: it needs a GPU of 132, 114 or 78 SMs, outside "
+                    "deterministic mode, with {}",
+                    flag.name(), flag.value, flag.needs));
+  }
+  return lines;
 }
 
 GpuSurvey survey_local_gpus() { return survey_gpus(cuda_module_path()); }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 
+#include "compute/cuda/deep_gemm/use.h"
 #include "compute/ops/fabric.h"
 #include "compute/ops/gpu_survey.h"
 #include "compute/ops/hardware.h"
@@ -23,7 +24,16 @@ struct DeviceOptions {
   bool dependent_launch = true;
   bool custom_all_reduce = true;
   std::string attention_backend = "fa3";
+  std::string fp8_gemm_backend = "auto";
+  std::string moe_runner_backend = "auto";
+  std::string index_backend = "auto";
   bool self_check = true;
+};
+
+// The libraries whose kernels a GPU uses beside ours.
+struct KernelLibraries {
+  bool fa3 = false;
+  DeepGemmUse deep_gemm;
 };
 
 // The flags that choose a device, and then those that only a server acts on.
@@ -45,14 +55,23 @@ struct BackEnd {
   std::function<int64_t()> free_bytes;
   // For any GPU.
   std::function<void(Device&, bool on)> set_profiling;
-  // If `open` uses FlashAttention-3: the same device with our own attention kernels alone.
-  std::function<std::unique_ptr<Device>()> open_without_fa3;
+  // Those that `open` uses, and the same device with fewer of them. Its sizing stays the same.
+  KernelLibraries libraries;
+  std::function<std::unique_ptr<Device>(const KernelLibraries&)> open_with;
 };
 
 // What --device asks for, for one of the `node_ranks` ranks that share this machine.
 BackEnd choose_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog::logger& log);
 
-BackEnd imagined_gpu(int64_t memory_bytes);
+BackEnd imagined_gpu(const DeviceOptions& options, int64_t memory_bytes);
+
+// Those of a back end's libraries that will get any of these calls. A sequence has
+// `decode_tokens` tokens in a decode step.
+KernelLibraries libraries_in_effect(const BackEnd& back_end, const Workload& workload,
+                                    int64_t page_size, int64_t decode_tokens);
+// A line for each flag that asks for DeepGEMM in vain.
+std::vector<std::string> idle_library_flags(const DeviceOptions& options,
+                                            const KernelLibraries& in_effect);
 
 // Throws an Error for a missing module or driver, and takes no memory on any GPU.
 GpuSurvey survey_local_gpus();

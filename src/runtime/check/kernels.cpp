@@ -138,7 +138,10 @@ class KernelChecks {
     const std::string sizes = fmt::format("({} heads of {})", index.heads, index.width);
     compare("IndexStore " + sizes,
             [&](Rig& rig) { return index.store(rig, decode_, call.pairing); });
-    compare("IndexSelect " + sizes, [&](Rig& rig) { return index.select(rig, decode_, 4); });
+    const Batch one_token_each{{{1, 140}, kPadding, {1, 12}, {1, 250}}, page_size_};
+    for (const Batch* batch : {&decode_, &one_token_each}) {
+      compare("IndexSelect " + sizes, [&](Rig& rig) { return index.select(rig, *batch, 4); });
+    }
   }
 
   void grouped_attention(const GqaWorkload& call) {

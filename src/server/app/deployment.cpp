@@ -114,8 +114,7 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   settings.model_info = model_info(options, server, model);
   settings.server_info = server_info(call, plan, text.replies, device, port);
   settings.server_info["disaggregation_bootstrap_port"] = bootstrap_port;
-  settings.server_info["attention_backend"] =
-      std::ranges::all_of(ranks, &RankReport::uses_fa3) ? "fa3" : "shoal";
+  settings.server_info.update(libraries_info(ranks));
   settings.server_info["transports"] = transports_info(options, ranks);
   settings.role = engine.role;
   if (device == "cuda") {

@@ -89,13 +89,13 @@ BackEnd planned_back_end(const Invocation& call, const PlanQuestion& question) {
     if (question.gpus) throw invalid("--gpus does not say which card", "add --gpu or --gpu-memory");
     return local_back_end(call.options, 0, call.log);
   }
-  if (call.options.device.name.value_or("cuda") != "cuda") {
-    throw invalid(
-        fmt::format("a GPU was named together with --device {}", *call.options.device.name),
-        "drop one of the two");
+  const DeviceOptions& device = call.options.device;
+  if (device.name.value_or("cuda") != "cuda") {
+    throw invalid(fmt::format("a GPU was named together with --device {}", *device.name),
+                  "drop one of the two");
   }
-  if (question.card_memory) return imagined_gpu(parse_memory(*question.card_memory));
-  return imagined_gpu(question.card_mib.value() * 99 / 100 * kMiB);  // The driver keeps 1%.
+  if (question.card_memory) return imagined_gpu(device, parse_memory(*question.card_memory));
+  return imagined_gpu(device, question.card_mib.value() * 99 / 100 * kMiB);  // The driver keeps 1%.
 }
 
 // Throws an Error unless a node has a GPU for each of its ranks.

@@ -102,6 +102,23 @@ Json server_info(const Invocation& call, const MemoryPlan& plan, const api::Repl
   return info;
 }
 
+Json libraries_info(const std::vector<RankReport>& ranks) {
+  bool fa3 = true;
+  DeepGemmUse deep_gemm{true, true, true};
+  for (const RankReport& rank : ranks) {
+    fa3 &= rank.libraries.fa3;
+    deep_gemm.dense &= rank.libraries.deep_gemm.dense;
+    deep_gemm.experts &= rank.libraries.deep_gemm.experts;
+    deep_gemm.index &= rank.libraries.deep_gemm.index;
+  }
+  const char* dense = deep_gemm.dense ? "deep_gemm" : "shoal";
+  return {{"attention_backend", fa3 ? "fa3" : "shoal"},
+          {"fp8_gemm_backend", dense},
+          {"fp8_gemm_runner_backend", dense},  // SGLang's name for it.
+          {"moe_runner_backend", deep_gemm.experts ? "deep_gemm" : "shoal"},
+          {"dsa_paged_mqa_logits_backend", deep_gemm.index ? "deepgemm" : "shoal"}};
+}
+
 Json transports_info(const Options& options, const std::vector<RankReport>& ranks) {
   Json kv;
   if (options.plan.role != Role::kWhole) {

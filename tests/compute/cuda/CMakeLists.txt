@@ -7,7 +7,7 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
 -fsanitize-trap=all")
 shoal_library(cuda_emulator
   SOURCES ${kernels} emulator/async_copy.cpp emulator/cudart.cpp emulator/driver.cpp
-    emulator/fa3.cpp
+    emulator/deep_gemm.cpp emulator/fa3.cpp
     emulator/gpu.cpp emulator/nccl.cpp emulator/nccl_port.cpp emulator/nvml.cpp emulator/simt.cpp
     emulator/tensor_cores.cpp emulator/thread_block.cpp
   PUBLIC shoal_cuda_host)
@@ -15,7 +15,8 @@ target_include_directories(shoal_cuda_emulator PUBLIC ${PROJECT_SOURCE_DIR}/test
 target_compile_options(shoal_cuda_emulator PRIVATE -ftls-model=initial-exec)
 
 shoal_test(gpu
-  SOURCES emulator_test.cpp host_code_test.cpp launches_test.cpp module_test.cpp node_sum_test.cpp
+  SOURCES deep_gemm_test.cpp emulator_test.cpp
+    host_code_test.cpp launches_test.cpp module_test.cpp node_sum_test.cpp
     schedule_test.cpp self_check_test.cpp sizing_test.cpp tiling_test.cpp window_test.cpp
   LINK shoal_check shoal_cpu shoal_cuda_emulator shoal_cuda_loader shoal_families shoal_runner shoal_scheduler)
 target_include_directories(gpu_test PRIVATE ${PROJECT_SOURCE_DIR})
@@ -24,7 +25,8 @@ if(SHOAL_CUDA)
 endif()
 
 # These need a CUDA device, real or emulated, and the conformance suite's rig.
-target_sources(conformance_test PRIVATE kernels_test.cpp large_test.cpp)
+target_sources(conformance_test PRIVATE deep_gemm_conformance_test.cpp kernels_test.cpp
+  large_test.cpp)
 
 shoal_test(gpu_serving
   SOURCES serving_test.cpp

@@ -5,6 +5,7 @@
 #include "bench/gpu/short_r1.h"
 #include "compute/cuda/cuda_device.h"
 #include "compute/cuda/cuda_sizing.h"
+#include "compute/cuda/deep_gemm/kernels.h"
 #include "compute/cuda/driver/cudart_runtime.h"
 #include "compute/cuda/emulator/machine.h"
 #include "runtime/check/kernels.h"
@@ -27,6 +28,18 @@ conformance::Mismatches check_small_model(const char* overrides) {
   const MemoryPlan plan = gpu_plan(parse_model_config(kLatentModel, overrides),
                                    {.max_running_requests = 2, .chunked_prefill_size = 8});
   return check::check_kernels(plan, make_device(open_runtime(0)));
+}
+
+void run_steps_of_every_size(const MemoryPlan& plan, Device& device) {
+  Runner runner(plan, device, nullptr, *dummy_source());
+  for (int64_t tokens = 1; tokens <= plan.limits.context_length; tokens += 1 + tokens / 16) {
+    StepPlan step;
+    StepRow& row = step.rows.emplace_back(std::make_shared<Request>(scored_request(tokens, 1, 0)));
+    row.tokens.assign(tokens, TokenRef::known(0));
+    row.pages.assign(ceil_div(tokens, plan.limits.page_size), PageId{1});
+    row.samples = true;
+    runner.launch(std::move(step));
+  }
 }
 
 class GpuSelfCheck : public testing::Test {
@@ -64,6 +77,26 @@ TEST_F(GpuSelfCheck, ItTriesEachOpThatFlashAttentionTakes) {
   EXPECT_THAT(wrong_ops("{}", same_bits), testing::IsEmpty());
 }
 
+TEST_F(GpuSelfCheck, ItTriesEachKernelOfDeepGemmThatAStepLaunches) {
+  machine().computes = false;
+  ModelConfig model = parse_model_config(kLatentModel, R"({
+      "model_type": "deepseek_v32", "index_n_heads": 32, "index_head_dim": 128, "index_topk": 32,
+      "hidden_size": 256, "moe_intermediate_size": 128, "intermediate_size": 2048,
+      "max_position_embeddings": 4096, "num_hidden_layers": 3,
+      "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})");
+  const CudaOptions options{.deep_gemm = {true, true, true}};
+  const MemoryPlan plan =
+      make_plan(model, {.max_total_tokens = 1 << 14}, {.gpu = true, .memory_bytes = 80 * kGiB},
+                CudaSizing(options.deep_gemm));
+  check::check_kernels(plan, make_device(open_runtime(0), options));
+  const std::set<const void*> checked = std::exchange(machine().kernels, {});
+  run_steps_of_every_size(plan, *make_device(open_runtime(0), options));
+  const deep::Entries library = deep::entries();
+  EXPECT_THAT(machine().kernels,
+              testing::IsSupersetOf({library.gemms[0], library.gemms[3], library.scores[1]}));
+  EXPECT_THAT(machine().kernels, IsSubsetOf(checked));
+}
+
 TEST_F(GpuSelfCheck, ATensorMapWithAWrongStrideIsAGrossError) {
   machine().faults = {"wrong-stride"};
   EXPECT_THAT(check_small_model(kGrouped),
@@ -86,17 +119,7 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
     check::check_kernels(plan, make_device(open_runtime(0)));
     const std::set<const void*> checked = std::exchange(machine().kernels, {});
 
-    const std::unique_ptr<Device> device = make_device(open_runtime(0));
-    Runner runner(plan, *device, nullptr, *dummy_source());
-    for (int64_t tokens = 1; tokens <= plan.limits.context_length; tokens += 1 + tokens / 16) {
-      StepPlan step;
-      StepRow& row =
-          step.rows.emplace_back(std::make_shared<Request>(scored_request(tokens, 1, 0)));
-      row.tokens.assign(tokens, TokenRef::known(0));
-      row.pages.assign(ceil_div(tokens, plan.limits.page_size), PageId{1});
-      row.samples = true;
-      runner.launch(std::move(step));
-    }
+    run_steps_of_every_size(plan, *make_device(open_runtime(0)));
     EXPECT_GT(machine().kernels.size(), 10U);
     EXPECT_THAT(machine().kernels, IsSubsetOf(checked)) << plan.model.model_type;
   }

@@ -29,10 +29,10 @@ def serve(tmp_path_factory):
     return start
 
 
-def scores(server):
+def scores(server, prompt=(5, 80, 17, 33)):
     """The prompt's log-probabilities, and those of two decode steps."""
     sampling = {"max_new_tokens": 3, "logit_bias": {"9": 100}}
-    reply = server.generate([5, 80, 17, 33], sampling, return_logprob=True, logprob_start_len=0)
+    reply = server.generate(list(prompt), sampling, return_logprob=True, logprob_start_len=0)
     found = reply["meta_info"]
     return [row[0] for row in found["input_token_logprobs"][1:] + found["output_token_logprobs"]]
 
@@ -77,6 +77,64 @@ def test_a_fault_in_flash_attention_names_the_flag_that_avoids_it(serve):
     assert re.search(
         r"MlaDecode \(.*\) in FlashAttention-3, which --attention-backend shoal", error
     )
+
+
+DEEP_GEMM = {
+    "fp8_gemm_backend": "deep_gemm",
+    "moe_runner_backend": "deep_gemm",
+    "dsa_paged_mqa_logits_backend": "deepgemm",
+}
+DEEP_GEMM_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in DEEP_GEMM.items()]
+DEEP_GEMM_CONFIG = GPU_CONFIG | {
+    "model_type": "deepseek_v32",
+    "num_hidden_layers": 1,
+    "first_k_dense_replace": 0,
+    "hidden_size": 256,
+    "num_attention_heads": 1,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 64,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+def test_deep_gemm_serves_when_chosen_and_ours_take_over_if_it_is_wrong(tmp_path):
+    model = write_config(tmp_path, DEEP_GEMM_CONFIG)
+    flags = [*SMALL, *DEEP_GEMM_FLAGS, "--chunked-prefill-size", 128, "--page-size", 64]
+    flags += ["--max-total-tokens", 1024]
+
+    def run(fault, *more):
+        env = machine(fault)
+        with Server(
+            model, *flags, *more, device="cuda", program=EMULATED_PROGRAM, env=env
+        ) as server:
+            info = server.call("/server_info")
+            found = scores(server, range(3, 73))
+            return found, {name: info[name] for name in DEEP_GEMM}, "".join(server.log)
+
+    ours, in_effect, log = run("wrong-deep-gemm")
+    assert set(in_effect.values()) == {"shoal"}
+    assert "DeepGEMM failed the self-check" in log
+    assert "FlashAttention-3 failed" not in log
+    theirs, in_effect, log = run("", "--skip-self-check")
+    assert in_effect == DEEP_GEMM
+    assert "gemm has no effect" not in log
+    assert theirs != ours
+    assert theirs == pytest.approx(ours, abs=0.05)
+
+
+def test_a_flag_that_deep_gemm_cannot_serve_gets_a_warning(serve):
+    with serve(*QUICK, *DEEP_GEMM_FLAGS, "--moe-runner-backend", "triton") as server:
+        info = server.call("/server_info")
+        assert {info[name] for name in DEEP_GEMM} == {"shoal"}
+        log = "".join(server.log)
+        assert "--fp8-gemm-backend deep_gemm has no effect: it needs" in log
+        assert "--moe-runner-backend triton is served as shoal" in log
 
 
 def test_tensor_parallel_groups_pass_the_self_check_and_match_one_rank(serve, one_rank):

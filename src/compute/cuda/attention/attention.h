@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compute/cuda/queue.h"
+#include "compute/cuda/sm90/attention/tiling.h"
 #include "compute/ops/index_ops.h"
 
 namespace shoal::cuda {
@@ -28,6 +29,10 @@ void launch_mla_store(Queue& queue, const MlaStore& op);
 void launch_gqa_store(Queue& queue, const GqaStore& op);
 void launch_index_store(Queue& queue, const IndexStore& op);
 void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch& layout);
+// Its second half. `scores` has a row for each of the pass's tokens, of which only those with more
+// keys than are selected are read.
+void launch_choose_keys(Queue& queue, const TokenPass& pass, View<const float, 2> scores,
+                        View<int32_t, 2> selected);
 
 // slots[position] = that position's cache entry.
 void launch_list_slots(Queue& queue, const PageId* pages, int64_t page_size,

@@ -267,6 +267,11 @@ struct ChooseKernel {
 
 }  // namespace
 
+void launch_choose_keys(Queue& queue, const TokenPass& pass, View<const float, 2> scores,
+                        View<int32_t, 2> selected) {
+  launch(queue, {pass.tokens}, ChooseKernel{pass, scores, selected});
+}
+
 void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch& layout) {
   static_assert(IndexScratch::kKeyMultiple % ScoreKernel::kKeys == 0);
   const View<float, 2> scores(region<float>(queue.scratch(layout), layout.scores),
@@ -280,7 +285,7 @@ void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch
                       .grain = ScoreKernel::kKeys / kTileKeys};
                   schedule.blocks = blocks_for_line(schedule.longest_line(layout.keys), room);
                   launch(queue, {schedule.blocks}, ScoreKernel{op, schedule, scores});
-                  launch(queue, {pass.tokens}, ChooseKernel{pass, scores, op.selected});
+                  launch_choose_keys(queue, pass, scores, op.selected);
                 });
 }
 

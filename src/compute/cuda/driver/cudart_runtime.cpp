@@ -174,7 +174,8 @@ class CudartRuntime final : public Runtime {
                                     .attrs = attributes,
                                     .numAttrs = count};
     if (launch.range != nullptr) nvtxRangePushA(launch.range);
-    const cudaError_t status = cudaLaunchKernelExC(&config, launch.entry, &argument);
+    const cudaError_t status = cudaLaunchKernelExC(
+        &config, launch.entry, launch.parameters != nullptr ? launch.parameters : &argument);
     if (launch.range != nullptr) nvtxRangePop();
     check_cuda(status, "launching a kernel");
   }

@@ -15,13 +15,6 @@ void in_passes(int64_t rows, const Pass& pass, int64_t most = kRowsPerPass) {
   for (int64_t first = 0; first < rows; first += most) pass(first, std::min(most, rows - first));
 }
 
-RoundedRows quantized_scratch(std::byte* scratch, const ConstActivations<2>& like) {
-  const auto [rows, columns] = like.shape;
-  const QuantizedScratch layout(rows, columns, WeightFormat::kBlockFp8);
-  return {{region<Fp8>(scratch, layout.values), like.shape},
-          {region<float>(scratch, layout.scales), {rows, ceil_div(columns, kFp8Block)}}};
-}
-
 Activations<3> codes_of(const RoundedRows& rounded) {
   return one_head(
       Activations<2>(reinterpret_cast<std::byte*>(rounded.codes.data), DType::kFp8, rounded.codes));
@@ -135,15 +128,29 @@ void run_expert_pass(Queue& queue, const RunExperts& op, const MoeWorkload& rout
 
 }  // namespace
 
+RoundedRows quantized_scratch(std::byte* scratch, const ConstActivations<2>& like) {
+  const auto [rows, columns] = like.shape;
+  const QuantizedScratch layout(rows, columns, WeightFormat::kBlockFp8);
+  return {{region<Fp8>(scratch, layout.values), like.shape},
+          {region<float>(scratch, layout.scales), {rows, ceil_div(columns, kFp8Block)}}};
+}
+
 RoundedRows rounded_input_of(const Queue& queue, const Linear& op) {
   const auto [rows, columns] = op.in.shape;
   return quantized_scratch(queue.scratch(QuantizedScratch(rows, columns, WeightFormat::kBlockFp8)),
                            op.in);
 }
 
-void run_linear(Queue& queue, const Linear& op) {
+void run_linear(Queue& queue, const Linear& op, deep::DeepGemmOps* library) {
   const MatrixView& weights = packed(op.weight).matrix.view;
   in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
+    if (library != nullptr) {
+      return library->run(Linear{op.in.rows(first, rows),
+                                 op.weight,
+                                 {},
+                                 op.out.rows(first, rows),
+                                 op.rounded.rows(first, rows)});
+    }
     Gemm gemm{.weights = weights, .bias = op.bias.data, .out = one_head(op.out.rows(first, rows))};
     cut_dense(queue, gemm);
     multiply(
@@ -152,9 +159,13 @@ void run_linear(Queue& queue, const Linear& op) {
   });
 }
 
-void run_feed_forward(Queue& queue, const FeedForward& op) {
+void run_feed_forward(Queue& queue, const FeedForward& op, deep::DeepGemmOps* library) {
   const FfnShape& shape = op.weights->shape();
   in_passes(op.in.shape[0], [&](int64_t first, int64_t rows) {
+    if (library != nullptr) {
+      return library->run(FeedForward{op.in.rows(first, rows), op.weights, op.out.rows(first, rows),
+                                      op.rounded.rows(first, rows)});
+    }
     const FfnScratch layout(shape, rows, 1);
     FfnGemms ffn(packed(op.weights), queue.scratch(layout), layout, op.out.rows(first, rows));
     cut_dense(queue, ffn.gate_up);
@@ -163,7 +174,8 @@ void run_feed_forward(Queue& queue, const FeedForward& op) {
   });
 }
 
-void run_experts(Queue& queue, const RunExperts& op, const MoeWorkload& routing) {
+void run_experts(Queue& queue, const RunExperts& op, const MoeWorkload& routing,
+                 deep::DeepGemmOps* library) {
   const bool shares_rows = op.in_rows.data != nullptr;
   SHOAL_CHECK(!shares_rows || !has_fp8_codes(op.weights->shape().format) || op.rounded.exist(),
               "rows that tokens share must come in the experts' format");
@@ -177,6 +189,7 @@ void run_experts(Queue& queue, const RunExperts& op, const MoeWorkload& routing)
       if (op.in.data != nullptr) part.in = op.in.rows(first, rows);
       part.rounded = op.rounded.rows(first, rows);
     }
+    if (library != nullptr) return library->run(part);
     run_expert_pass(queue, part, routing);
   };
   in_passes(op.slots.shape[0], pass, op.in.data == nullptr ? kQuantizedRowsPerPass : kRowsPerPass);

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "compute/cuda/emulator/deep_gemm.h"
 #include "compute/cuda/emulator/functions.h"
 #include "compute/cuda/emulator/gpu.h"
 #include "compute/cuda/emulator/machine.h"
@@ -332,6 +333,11 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   machine().kernels.insert(func);
   ++machine().launches;
   machine().last_blocks = int64_t{config->gridDim.x} * config->gridDim.y * config->gridDim.z;
+  if (Work library = deep::stand_in_for(func, *config, cluster_of(*config), args)) {
+    gpu().enqueue(config->stream, std::move(library));
+    config->stream->ends_in_kernel = true;
+    return cudaSuccess;
+  }
   const auto& entry = *static_cast<const EntryPoint*>(func);
   // Aligned as its most demanding member may be.
   std::vector<TensorMap> argument(ceil_div(entry.argument_bytes, int64_t{sizeof(TensorMap)}));

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "compute/cuda/driver/libraries.h"
+#include "compute/cuda/emulator/deep_gemm.h"
 #include "compute/cuda/emulator/functions.h"
 #include "compute/cuda/emulator/machine.h"
 #include "compute/cuda/tensor_map.h"
@@ -22,6 +23,9 @@ CUresult encode_map(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                     CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
                     CUtensorMapFloatOOBfill /*fill*/) {
   if (machine().fails("cuTensorMapEncodeTiled")) return CUDA_ERROR_UNKNOWN;
+  if (rank < BoxedArray::kRank) {
+    return deep::encode_for_stand_ins(map, type, rank, data, sizes, strides, box, swizzle);
+  }
   bool allowed = type == CU_TENSOR_MAP_DATA_TYPE_UINT8 && rank == BoxedArray::kRank &&
                  swizzle == CU_TENSOR_MAP_SWIZZLE_128B && box[0] == 128 && sizes[0] % 16 == 0 &&
                  reinterpret_cast<intptr_t>(map) % 64 == 0 &&
