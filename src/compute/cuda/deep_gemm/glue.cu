@@ -115,7 +115,7 @@ SHOAL_DEVICE void copy_part(T* to, const T* from, int32_t first, int64_t width) 
 
 struct GatherCodes {
   static constexpr int kLaneColumns = sizeof(Chunk);
-  static constexpr int kRuns = kTurns * kWarpSize * kLaneColumns / kFp8Block;
+  static constexpr int kRuns = kTurns * kWarpSize * kLaneColumns / int{kFp8Block};
 
   RoundedRows in;
   const int32_t* sources;
