@@ -195,7 +195,7 @@ void time_sparse_attention(const Stopwatch& watch, Comparison& peers) {
     workload.index.emplace_back(index).max_tokens = batch.rows();
     workload.mla[0].top_k = index.top_k;
     workload.fp8_cache = true;
-    const auto device = open_cuda_device(options.module, 0);
+    const auto device = options.open_device();
     device->reserve(workload);
     Arrays arrays(*device);
     const int64_t entries = batch.pages() * kPageSize;

@@ -5,7 +5,6 @@
 #include "base/arithmetic.h"
 #include "bench/gpu/arrays.h"
 #include "bench/gpu/sections.h"
-#include "compute/cuda/cuda_module.h"
 
 namespace shoal::bench {
 namespace {
@@ -70,7 +69,7 @@ void time_dense(const Stopwatch& watch, Comparison& peers) {
   const GpuOptions& options = watch.options();
   for (MatrixShape shape : options.cases(model_of(options).matrices)) {
     shape.columns = options.size(shape.columns, 128);
-    const auto device = open_cuda_device(options.module, 0);
+    const auto device = options.open_device();
     device->reserve({.max_tokens = 4096, .hidden = shape.columns, .matrices = {shape}});
     Arrays arrays(*device);
     const int64_t bytes = device->sizing().packed_bytes(shape);
@@ -102,7 +101,7 @@ void time_grouped(const Stopwatch& watch, Comparison& peers) {
   for (const auto [groups, rows] : options.cases<std::array<int64_t, 2>>({{4, 256}, {8, 4096}})) {
     const FfnShape shape = experts_of(options, groups, 2048);
     const int64_t tokens = groups * options.size(rows, 2);
-    const auto device = open_cuda_device(options.module, 0);
+    const auto device = options.open_device();
     device->reserve({.max_tokens = tokens,
                      .hidden = shape.hidden,
                      .moe = {MoeWorkload{shape, groups, 1, tokens}}});
@@ -141,7 +140,7 @@ void time_moe_layer(const Stopwatch& watch) {
                                                          {256, WeightFormat::kNvfp4}})) {
     FfnShape shape = experts_of(options, experts, width);
     shape.format = format;
-    const auto device = open_cuda_device(options.module, 0);
+    const auto device = options.open_device();
     device->reserve({.max_tokens = most,
                      .hidden = shape.hidden,
                      .moe = {MoeWorkload{shape, experts, top_k, most}}});

@@ -32,7 +32,7 @@ constexpr Section kSections[] = {
     {"sparse", time_sparse_attention}, {"moe", alone<time_moe_layer>, true},
     {"step", alone<time_decode_step>}, {"deterministic", alone<time_deterministic_step>},
     {"shard", alone<time_shard_step>}, {"sparse-layer", alone<time_sparse_layer>},
-    {"tiles", alone<sweep_tiles>}};
+    {"norms", alone<time_norms>},      {"tiles", alone<sweep_tiles>}};
 
 std::vector<Section> choose_sections(const std::vector<std::string>& names,
                                      const std::string& model) {
@@ -60,6 +60,7 @@ std::vector<Section> choose_sections(const std::vector<std::string>& names,
   for (const Section& section : remaining) words.emplace_back(section.name);
   words.insert(words.end(), {"--model", options.model, "--without", peer});
   words.insert(words.end(), options.without.begin(), options.without.end());
+  if (options.deep_gemm) words.emplace_back("--deep-gemm");
   std::vector<char*> arguments(words.size() + 1);
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
   execv("/proc/self/exe", arguments.data());
@@ -75,6 +76,8 @@ void benchmark(const std::vector<std::string>& words) {
   flags.text("sections+NAME", names, "the sections to run").by_default("all").bare();
   flags.choice("model=NAME", options.model, {"r1", "v4-flash"},
                "whose shapes the dense, grouped and moe sections take");
+  flags.sets("deep-gemm", options.deep_gemm,
+             "in dense, grouped, moe and sparse, time the back end with its DeepGEMM flags");
   flags.sets("no-peers", options.no_peers, "do not load the library peers");
   flags.text("without+PEER", options.without, "leave out the library peers whose names start so");
   flags.sets("list", lists, "print the sections' names");

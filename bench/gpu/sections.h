@@ -17,6 +17,8 @@ void time_mla_decode(const Stopwatch& watch, Comparison& peers);
 void time_mla_prefill(const Stopwatch& watch, Comparison& peers);
 void time_sparse_attention(const Stopwatch& watch, Comparison& peers);
 
+void time_norms(const Stopwatch& watch);
+
 void time_decode_step(const Stopwatch& watch);
 void time_deterministic_step(const Stopwatch& watch);
 void time_shard_step(const Stopwatch& watch);

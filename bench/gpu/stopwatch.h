@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "bench/gpu/method.h"
-#include "compute/ops/device.h"
+#include "compute/cuda/cuda_module.h"
 
 namespace shoal::bench {
 
@@ -14,8 +14,13 @@ struct GpuOptions {
   // Runs each call once at a small size and prints no figure, which even the emulator can do.
   bool rehearse = false;
   std::string model = "r1";
+  bool deep_gemm = false;  // The back end gives it all that it takes.
   bool no_peers = false;
   std::vector<std::string> without;  // Peers whose names start so are left out.
+
+  std::unique_ptr<Device> open_device() const {
+    return open_cuda_device(module, 0, {.deep_gemm = {deep_gemm, deep_gemm, deep_gemm}});
+  }
 
   int64_t size(int64_t real, int64_t small) const { return rehearse ? small : real; }
   // The first case alone, in a rehearsal.

@@ -40,7 +40,7 @@ void require_no_signs(const Piece& piece, std::span<const float> scales) {
 // Rounds a whole matrix of one block, and gives its scale. What is not finite becomes NaN.
 float round_block(const MatrixSource& block, std::byte* codes, int64_t stride) {
   std::array<std::array<float, kFp8Block>, kFp8Block> values{};
-  uint32_t largest = std::bit_cast<uint32_t>(0x1p-100F);  // As bits, so that the loop vectorises.
+  auto largest = std::bit_cast<uint32_t>(0x1p-100F);  // As bits, so that the loop vectorises.
   for (int64_t row = 0; row < block.rows; ++row) {
     block.read_row(row, values[row].data());
     for (const float value : values[row])

@@ -91,7 +91,7 @@ struct RouteKernel {
     const auto for_own_groups = [&](const auto& visit) {
       for (int first = 0; first < groups; first += kThreads / kLanes) {
         const int group = first + lane_index() / kLanes;
-        visit(group, group < groups ? size : 0, shared.biased + group * size);
+        visit(group, group < groups ? size : 0, &shared.biased[group < groups ? group * size : 0]);
       }
       sync_warp();
     };

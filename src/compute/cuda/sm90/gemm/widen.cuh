@@ -54,7 +54,7 @@ SHOAL_DEVICE void widen_nibbles(Panel<Lines>& codes, const Chunk* scales, int fi
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + place_in_a(lane_index(), half).row;
     const Chunk words = codes.at(row / 2, row % 2 * 4 + lane_index() % 4);
-    const uint32_t* own = reinterpret_cast<const uint32_t*>(scales) + row * kScaleWords;
+    const uint32_t* own = reinterpret_cast<const uint32_t*>(scales) + int64_t{row} * kScaleWords;
     const uint32_t row_scales[2] = {own[0], own[kScaleWords - 1]};
     SHOAL_UNROLL
     for (int pair = 0; pair < 2 * kWideSteps; ++pair) {
