@@ -98,7 +98,7 @@ void declare_speculation_flags(FlagTable& flags, PlanOptions& plan) {
   flags.then([&] {
     const auto& [algorithm, steps, tokens] = asked;
     if (algorithm.empty()) {
-      if (steps || tokens)
+      if ((steps || tokens) && !flags.refused(&algorithm))
         flags.note("speculation's flags have no effect without --speculative-algorithm");
       return;
     }

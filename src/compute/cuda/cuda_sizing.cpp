@@ -77,7 +77,6 @@ void check_supported(const FfnShape& shape) {
 }
 
 void check_supported(const MlaUpShape& shape) {
-  kFormatList.require(shape.format);
   require_equal("kv_lora_rank", shape.latent, kMlaLatent);
   require_multiple("qk_nope_head_dim", shape.nope, 8);
   require_multiple("v_head_dim", shape.value, 8);
@@ -240,7 +239,6 @@ int64_t CudaSizing::packed_bytes(const FfnShape& shape) const {
 }
 
 int64_t CudaSizing::packed_bytes(const MlaUpShape& shape) const {
-  cuda::kFormatList.require(shape.format);
   return cuda::expand_layout(shape).bytes() + cuda::absorb_layout(shape).bytes();
 }
 

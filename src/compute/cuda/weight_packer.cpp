@@ -24,6 +24,21 @@ void convert(const MatrixSource& source, int64_t row, int64_t column, const Matr
   reinterpret_cast<BF16*>(out)[index] = to_bf16(value);
 }
 
+// The values that a source has once it is rounded to an integer format.
+std::vector<BF16> rounded_values(const MatrixSource& source, WeightFormat format) {
+  std::vector<BF16> values(source.rows * source.columns);
+  std::array<int8_t, kLargestGroup> codes{};
+  for (int64_t row = 0; row < source.rows; ++row) {
+    for (int64_t first = 0; first < source.columns; first += group_columns(format)) {
+      const float scale = source.read_group(row, first, format, codes.data());
+      for (int64_t i = 0; i < std::min(group_columns(format), source.columns - first); ++i) {
+        values[row * source.columns + first + i] = to_bf16(static_cast<float>(codes[i]) * scale);
+      }
+    }
+  }
+  return values;
+}
+
 void convert_line(const MatrixSource& source, int64_t row, const MatrixLayout& layout,
                   std::byte* out) {
   if (layout.is_4_bits()) return pack_nibble_line(source, layout.format, row, out);
@@ -62,8 +77,15 @@ std::unique_ptr<Ffns> WeightPacker::pack(const FfnShape& shape, const FfnReader&
   return result;
 }
 
-std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixSource& source) {
+std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixSource& stored) {
   check_supported(shape);
+  MatrixSource source = stored;
+  std::vector<BF16> rounded;
+  if (is_integer(shape.format)) {
+    rounded = rounded_values(stored, shape.format);
+    source = {reinterpret_cast<const std::byte*>(rounded.data()), WeightFormat::kBF16, stored.rows,
+              stored.columns, stored.columns};
+  }
   auto result = std::make_unique<PackedMlaUp>(shape);
   result->expand = allocate(expand_layout(shape));
   result->absorb = allocate(absorb_layout(shape));

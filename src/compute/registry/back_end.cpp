@@ -66,9 +66,11 @@ void declare_deep_gemm_flags(FlagTable& flags, DeviceOptions& device) {
   }
 }
 
-BackEnd gpu_with(const DeepGemmUse& deep_gemm, int64_t memory_bytes) {
-  return {
-      "cuda", {.gpu = true, .memory_bytes = memory_bytes}, std::make_shared<CudaSizing>(deep_gemm)};
+BackEnd gpu_with(const DeviceOptions& options, const DeepGemmUse& deep_gemm, int64_t memory_bytes) {
+  return {.name = "cuda",
+          .hardware = {.gpu = true, .memory_bytes = memory_bytes},
+          .sizing = std::make_shared<CudaSizing>(deep_gemm),
+          .libraries = {options.attention_backend != "shoal", deep_gemm}};
 }
 
 BackEnd local_gpu(const DeviceOptions& options) {
@@ -77,8 +79,7 @@ BackEnd local_gpu(const DeviceOptions& options) {
   const CudaMemory card = cuda_memory(module, ordinal);
   const DeepGemmUse planned =
       cuda::deep::is_built_for(card.multiprocessors) ? wanted_deep_gemm(options) : DeepGemmUse{};
-  BackEnd gpu = gpu_with(planned, card.free_bytes);
-  gpu.libraries = {options.attention_backend != "shoal", planned};
+  BackEnd gpu = gpu_with(options, planned, card.free_bytes);
   gpu.open_with = [=](const KernelLibraries& libraries) {
     return open_cuda_device(
         module, ordinal,
@@ -174,7 +175,7 @@ BackEnd choose_back_end(const DeviceOptions& options, int64_t node_ranks, spdlog
 }
 
 BackEnd imagined_gpu(const DeviceOptions& options, int64_t memory_bytes) {
-  return gpu_with(wanted_deep_gemm(options), memory_bytes);
+  return gpu_with(options, wanted_deep_gemm(options), memory_bytes);
 }
 
 KernelLibraries libraries_in_effect(const BackEnd& back_end, const Workload& workload,

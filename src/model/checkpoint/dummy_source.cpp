@@ -38,9 +38,13 @@ float deviation_of(const TensorName& name) {
 class DummySource final : public TensorSource {
  public:
   MatrixSource matrix(const TensorName& name, WeightFormat format) override {
-    return whole(name, format)
-        .part(name.own_rows.first, name.own_rows.count, name.own_columns.first,
-              name.own_columns.count);
+    // All scales are equal, so a share may start inside a group.
+    MatrixSource share = whole(name, format);
+    share.data += (name.own_rows.first * share.row_stride + name.own_columns.first) *
+                  bits_of(share.format) / 8;
+    share.rows = name.own_rows.count;
+    share.columns = name.own_columns.count;
+    return share;
   }
 
   std::vector<float> vector(const TensorName& name) override {

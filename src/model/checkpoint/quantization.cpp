@@ -66,7 +66,13 @@ WeightFormat Quantization::format_of(const std::vector<std::string>& modules) co
       modules.begin() + 1, modules.end(),
       [&](const std::string& module) { return stored_format(module) == first; });
   if (alike) return has_short_groups(first) ? first : at_load.value_or(first);
-  return is_integer(stored) ? WeightFormat::kInt8 : at_load.value_or(WeightFormat::kBF16);
+  return is_integer(stored) && bits_of(stored) == 8 ? stored
+                                                    : at_load.value_or(WeightFormat::kBF16);
+}
+
+WeightFormat Quantization::format_for_fp32(const std::string& module) const {
+  const WeightFormat format = format_of({module});
+  return has_fp8_codes(format) ? WeightFormat::kBF16 : format;
 }
 
 void Quantization::apply_flag(const std::string& wanted) {

@@ -33,6 +33,8 @@ struct Quantization {
   WeightFormat stored_format(const std::string& module) const;
   // For modules that are packed together, and so share a format.
   WeightFormat format_of(const std::vector<std::string>& modules) const;
+  // For one whose output is FP32, which a GPU's FP8 GEMM does not give.
+  WeightFormat format_for_fp32(const std::string& module) const;
   WeightFormat main_format() const {
     const WeightFormat most = experts.value_or(stored);
     return has_short_groups(most) ? most : at_load.value_or(most);

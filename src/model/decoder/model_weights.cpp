@@ -14,7 +14,7 @@ std::shared_ptr<Matrix> declare_head(const ModelConfig& model, const Layout& lay
   const bool tied = model.tied_embeddings;
   // A tied head has no codes of its own.
   const WeightFormat format = tied ? model.quantization.at_load.value_or(WeightFormat::kBF16)
-                                   : model.quantization.format_of({model.names.head});
+                                   : model.quantization.format_for_fp32(model.names.head);
   if (tied && layout.head_tp == 1 && !is_integer(format)) return embedding;
   const int64_t rows = head_rows(model.vocab, layout.head_tp);
   const Range own{first_of_part(layout.rank % layout.head_tp, rows, model.vocab), rows};
@@ -28,7 +28,7 @@ MtpWeights declare_mtp(const WeightDeclarer& weights) {
   const TensorNames::Mtp& names = weights.model().names.mtp;
   const int64_t hidden = weights.model().hidden;
   return {weights.gain(names.embedding_norm, hidden), weights.gain(names.hidden_norm, hidden),
-          weights.matrix({{names.join, hidden}}, 2 * hidden),
+          weights.into_fp32(names.join, hidden, 2 * hidden),
           weights.gain(names.final_norm, hidden)};
 }
 

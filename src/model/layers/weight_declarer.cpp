@@ -72,6 +72,12 @@ std::unique_ptr<Matrix> WeightDeclarer::attention_output(const std::string& modu
       {{rows}, own.count, model_.quantization.format_of({prefix_ + module})});
 }
 
+std::unique_ptr<Matrix> WeightDeclarer::into_fp32(const std::string& module, int64_t rows,
+                                                  int64_t columns) const {
+  return supplier_.matrix({{prefix_ + module + ".weight", rows, columns}},
+                          {{rows}, columns, model_.quantization.format_for_fp32(prefix_ + module)});
+}
+
 std::unique_ptr<Matrix> WeightDeclarer::unquantized(const std::string& module, int64_t rows,
                                                     int64_t columns) const {
   return supplier_.matrix({{prefix_ + module + ".weight", rows, columns}}, {{rows}, columns});

@@ -65,6 +65,7 @@ class WeightDeclarer {
   std::unique_ptr<Matrix> matrix(const std::vector<Projection>& parts, int64_t columns) const;
   // Back to the hidden size, from columns that the attention group splits.
   std::unique_ptr<Matrix> attention_output(const std::string& module, int64_t columns) const;
+  std::unique_ptr<Matrix> into_fp32(const std::string& module, int64_t rows, int64_t columns) const;
   std::unique_ptr<Matrix> unquantized(const std::string& module, int64_t rows,
                                       int64_t columns) const;
   // `whole` has every rank's heads, and no format.

@@ -61,6 +61,28 @@ class SparseFfns {
   HostMatrix down_;
 };
 
+// kv_b_proj has 4-bit integers only if a checkpoint stores them, so back ends are given codes.
+struct StoredCodes {
+  StoredCodes(const MatrixSource& values, WeightFormat format) : source(values) {
+    if (!is_integer(format) || bits_of(format) != 4) return;
+    const int64_t group = group_columns(format);
+    const int64_t groups = ceil_div(values.columns, group);
+    std::array<int8_t, kLargestGroup> codes{};
+    for (int64_t i = 0; i < values.rows * groups; ++i) {
+      scales.push_back(values.read_group(i / groups, i % groups * group, format, codes.data()));
+      for (int64_t at = 0; at < group; at += 2) {
+        bytes.push_back(static_cast<std::byte>((codes[at] + 8) | (codes[at + 1] + 8) << 4));
+      }
+    }
+    source = {bytes.data(),   format,        values.rows, values.columns,
+              groups * group, scales.data(), groups};
+  }
+
+  std::vector<std::byte> bytes;
+  std::vector<float> scales;
+  MatrixSource source;
+};
+
 // As they come from other ranks.
 RoundedRows rounded_rows(DeviceArrays& arrays, std::span<const float> values, int64_t width) {
   std::vector<Fp8> codes(values.size());
@@ -245,7 +267,8 @@ void GemmChecks::mla_projections(const MlaWorkload& mla) {
   const int64_t head_rows = shape.nope + shape.value;
   const HostMatrix matrix =
       HostMatrix::overlapping(random_, shape.heads * head_rows, shape.latent, shape.format);
-  const auto weights = device_.pack(shape, matrix.source());
+  const StoredCodes stored(matrix.source(), shape.format);
+  const auto weights = device_.pack(shape, stored.source);
 
   // `reference` takes the last heads, from one whose rows start a block of scales.
   const int64_t step = kFp8Block / std::gcd(head_rows, kFp8Block);
@@ -253,7 +276,7 @@ void GemmChecks::mla_projections(const MlaWorkload& mla) {
   MlaUpShape last = shape;
   last.heads -= first;
   const auto last_weights = reference_.device().pack(
-      last, matrix.source().part(first * head_rows, last.heads * head_rows, 0, shape.latent));
+      last, stored.source.part(first * head_rows, last.heads * head_rows, 0, shape.latent));
 
   const auto compare_op = [&]<class Op>(const char* name, int64_t in_width, int64_t out_width,
                                         int64_t inner) {

@@ -341,6 +341,10 @@ void run_plan(const Invocation& call, const ServerOptions& server, const PlanQue
     } else {
       plan = plan_or_explain(planned);
       place_experts(call.options.balancing, plan);
+      const KernelLibraries libraries = libraries_in_effect(
+          planned.back_end, plan.workload, plan.limits.page_size, plan.limits.draft_tokens);
+      std::ranges::copy(idle_library_flags(call.options.device, libraries),
+                        std::back_inserter(plan.warnings));
     }
   });
   refusals.throw_if_any();

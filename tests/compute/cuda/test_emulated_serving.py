@@ -5,7 +5,7 @@ import re
 
 import pytest
 from gpus import EMULATED_PROGRAM, GPU_CONFIG, machine
-from shoal_process import SANITIZED, Server, write_config
+from shoal_process import SANITIZED, Server, run, write_config
 
 pytestmark = pytest.mark.skipif(SANITIZED, reason="the emulator takes minutes under sanitizers")
 
@@ -52,6 +52,42 @@ def refusal(serve, *flags, env):
 def test_one_gpu_scores_as_the_reference_does(serve, one_rank):
     with serve(*QUICK, device="reference") as server:
         assert one_rank == pytest.approx(scores(server), abs=0.05)
+
+
+def compressed(form, **weights):
+    """compressed-tensors' description of a model with every projection in one format."""
+    group = {"targets": ["Linear"], "weights": {"symmetric": True, **weights}}
+    keys = {"quant_method": "compressed-tensors", "format": form, "config_groups": {"all": group}}
+    return {"quantization_config": keys}
+
+
+INT4 = compressed("pack-quantized", type="int", num_bits=4, strategy="group", group_size=32)
+INT4["quantization_config"]["ignore"] = ["re:.*kv_a_proj_with_mqa"]
+CHANNEL_FP8 = compressed("float-quantized", type="float", num_bits=8, strategy="channel")
+DRAFTS = ["--speculative-algorithm", "NEXTN", "--disable-cuda-graph"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags"),
+    [
+        (INT4, ["--max-total-tokens", 1024]),
+        ({}, [*QUICK, "--quantization", "int4"]),
+        ({}, [*QUICK, "--quantization", "fp8", "--tp", 2]),  # Shares start inside blocks.
+        (CHANNEL_FP8 | {"num_nextn_predict_layers": 1}, [*QUICK, *DRAFTS]),
+    ],
+)
+def test_quantised_weights_score_as_the_reference_does(serve, keys, flags):
+    bound = 0.15 if "fp8" in flags or "NEXTN" in flags else 0.05  # FP8 weights take FP8 inputs.
+    flags = [*flags, "--json-model-override-args", json.dumps(keys)]
+    with serve(*flags) as gpu, serve(*flags, "--skip-self-check", device="reference") as reference:
+        assert scores(gpu) == pytest.approx(scores(reference), abs=bound)
+
+
+@pytest.mark.parametrize(("quantization", "warns"), [("fp8", False), ("int4", True)])
+def test_plan_warns_of_a_flag_that_deep_gemm_cannot_serve(tmp_path, quantization, warns):
+    flags = ["--gpu", "h200", "--fp8-gemm-backend", "deep_gemm", "--quantization", quantization]
+    result = run("plan", write_config(tmp_path, GPU_CONFIG), *flags)
+    assert (result.returncode, "deep_gemm has no effect" in result.stdout) == (0, warns)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_8_bits_that_the_config_does_not_mention_need_the_flag(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "ignore", "flags", "cause"),
     [
-        ({}, [], "--gpu h200 --quantization w8a8_int8", "the CUDA back end has no INT8 weights"),
+        ({}, ["re:.*o_proj"], "--gpu h200 --quantization w8a8_int8", "has no INT8 weights"),
         ({"group_size": 128}, [], "--tp 2", "whole INT4 blocks of 128"),
         ({"symmetric": False}, [], "", "zero points are not supported"),
         ({"actorder": "group"}, [], "", "adjacent columns"),
