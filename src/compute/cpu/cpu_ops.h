@@ -20,6 +20,7 @@ class CpuOps final : public Ops {
   // row_ops.cpp
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
+  void run(const MixStreams& op) override;
   void run(const RmsNorm& op) override;
   void run(const GatherRows& op) override;
   void run(const Combine& op) override;
@@ -45,6 +46,9 @@ class CpuOps final : public Ops {
   // paged_attention.cpp
   void run(const MlaDecode& op) override;
   void run(const GqaAttention& op) override;
+  void run(const WindowStore& op) override;
+  void run(const PoolKeys& op) override;
+  void run(const WindowAttention& op) override;
 
   // mla_prefill.cpp
   void run(const MlaPrefill& op) override;

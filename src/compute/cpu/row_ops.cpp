@@ -103,6 +103,13 @@ void CpuOps::run(const Combine& op) {
   });
 }
 
+void CpuOps::run(const MixStreams& /*op*/) { SHOAL_CHECK(false, "MixStreams has no kernel"); }
+void CpuOps::run(const WindowStore& /*op*/) { SHOAL_CHECK(false, "WindowStore has no kernel"); }
+void CpuOps::run(const PoolKeys& /*op*/) { SHOAL_CHECK(false, "PoolKeys has no kernel"); }
+void CpuOps::run(const WindowAttention& /*op*/) {
+  SHOAL_CHECK(false, "WindowAttention has no kernel");
+}
+
 void CpuOps::run(const AcceptDrafts& op) {
   for (int64_t row = 0; row < op.rows.shape[0]; ++row) op.run_row(row);
 }

@@ -307,6 +307,13 @@ void CudaOps::run(const Sample& op) {
   launch_sample(queue_, op);
 }
 
+void CudaOps::run(const MixStreams& /*op*/) { SHOAL_CHECK(false, "MixStreams has no kernel"); }
+void CudaOps::run(const WindowStore& /*op*/) { SHOAL_CHECK(false, "WindowStore has no kernel"); }
+void CudaOps::run(const PoolKeys& /*op*/) { SHOAL_CHECK(false, "PoolKeys has no kernel"); }
+void CudaOps::run(const WindowAttention& /*op*/) {
+  SHOAL_CHECK(false, "WindowAttention has no kernel");
+}
+
 void CudaOps::run(const AcceptDrafts& op) {
   queue_.begin_op("AcceptDrafts ({} rows, {} passes)", op.rows.shape[0], op.next_tokens.shape[0]);
   launch_accept_drafts(queue_, op);

@@ -17,6 +17,7 @@ class CudaOps final : public Ops {
 
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
+  void run(const MixStreams& op) override;
   void run(const RmsNorm& op) override;
   void run(const Linear& linear) override;
   void run(const FeedForward& op) override;
@@ -31,6 +32,9 @@ class CudaOps final : public Ops {
   void run(const QkNorm& op) override;
   void run(const GqaStore& op) override;
   void run(const GqaAttention& op) override;
+  void run(const WindowStore& op) override;
+  void run(const PoolKeys& op) override;
+  void run(const WindowAttention& op) override;
   void run(const IndexStore& op) override;
   void run(const IndexSelect& op) override;
 

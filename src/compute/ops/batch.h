@@ -13,7 +13,8 @@ namespace shoal {
 struct StepToken {
   TokenRef token;
   int32_t position = 0;
-  int64_t slot = 0;  // Its cache entry: page * page_size + offset.
+  int64_t slot = 0;         // Its cache entry: page * page_size + offset.
+  int64_t window_slot = 0;  // The same in its window page, if the model has any.
 
   // The default value is padding: it writes to the reserved page and goes to no expert.
   constexpr bool is_padding() const { return slot == 0; }
@@ -37,6 +38,9 @@ struct Sequences {
   View<const Sequence, 1> rows;
   View<const PageId, 1> pages;  // The step's page list. Entries of no sequence are arbitrary.
   int64_t max_tokens = 1;       // No sequence has more query tokens.
+  // The window page beside each of `pages`, if the model has any. Those that lie wholly before a
+  // sequence's window are arbitrary.
+  View<const PageId, 1> window_pages;
 };
 
 // One layer's cache: [pages, page_size, width], dense. Unwritten entries may hold NaN.

@@ -25,7 +25,8 @@ struct Embed {
   View<const TokenId, 1> last_sampled_tokens;  // Resolves TokenRef.
   const Matrix* table = nullptr;               // [vocab, hidden], one part, never FP8
   View<TokenId, 2> token_pool;  // [pages, page_size], dense; null data records nothing
-  View<float, 2> residual;      // [tokens, hidden]
+  View<float, 2> residual;      // [tokens, streams * hidden]: each stream gets the same row
+  View<StepToken, 1> resolved;  // [tokens] or null: `tokens`, each with a known id
 };
 
 // residual += delta, then out = gain * residual / sqrt(mean(residual^2) + epsilon).

@@ -26,6 +26,7 @@ struct AcceptDrafts {
   View<StepToken, 2> next_tokens;      // [passes, rows]
   View<Sequence, 2> next_sequences;    // [passes, rows]
   View<SamplingRow, 2> next_sampling;  // [passes, rows]
+  View<const PageId, 1> window_pages;  // See Sequences.
 
   // One row's work, which is the same few integer steps on every back end.
   constexpr void run_row(int64_t r) const {
@@ -47,6 +48,8 @@ struct AcceptDrafts {
       const TokenId drawn = sampled[row.first_sampled + kept];
       if (pass == 0) token.token = TokenRef::known(drawn == kNonFiniteLogits ? 0 : drawn);
       token.slot = slot_of(&pages[sequence.first_page], page_size, token.position);
+      if (window_pages.data == nullptr) continue;
+      token.window_slot = slot_of(&window_pages[sequence.first_page], page_size, token.position);
     }
   }
 };

@@ -51,6 +51,7 @@ class ForwardingDevice : public Device, private Ops {
 
   void run(const Embed& op) override { show(op); }
   void run(const AddNorm& op) override { show(op); }
+  void run(const MixStreams& op) override { show(op); }
   void run(const RmsNorm& op) override { show(op); }
   void run(const Linear& op) override { show(op); }
   void run(const FeedForward& op) override { show(op); }
@@ -64,6 +65,9 @@ class ForwardingDevice : public Device, private Ops {
   void run(const QkNorm& op) override { show(op); }
   void run(const GqaStore& op) override { show(op); }
   void run(const GqaAttention& op) override { show(op); }
+  void run(const WindowStore& op) override { show(op); }
+  void run(const PoolKeys& op) override { show(op); }
+  void run(const WindowAttention& op) override { show(op); }
   void run(const IndexStore& op) override { show(op); }
   void run(const IndexSelect& op) override { show(op); }
   void run(const Route& op) override { show(op); }

@@ -14,13 +14,13 @@ struct IndexCache {
 
 // Makes index queries and keys ready to be scored, and stores each key at its token's slot.
 //  1. The key gets a layer norm.
-//  2. The first `rope` values of the key and of each query head are rotated.
+//  2. In the key and in each query head, as many values as `rope` is wide are rotated.
 //  3. Each is multiplied by the orthonormal Walsh-Hadamard matrix, which spreads outliers.
 //  4. If the cache is FP8, each is rounded with one power_of_two_scale(). Otherwise its scale is 1.
 struct IndexStore {
   View<const StepToken, 1> tokens;
   ConstActivations<3> query;  // [tokens, heads, width]; the width is a power of two
-  ConstActivations<2> key;    // [tokens, width]
+  ConstActivations<2> key;    // [tokens, width], or null if PoolKeys stores the keys
   View<const float, 1> gain;
   View<const float, 1> bias;
   float epsilon = 0;
@@ -29,6 +29,7 @@ struct IndexStore {
   IndexCache cache;
   Activations<3> query_codes;   // [tokens, heads, width], dense, of the cache's type
   View<float, 2> head_weights;  // [tokens, heads]: each is multiplied by its query's scale
+  int64_t first_rotated = 0;
 };
 
 // A token gives each position j up to its own the score
@@ -42,6 +43,8 @@ struct IndexSelect {
   Sequences sequences;
   // [tokens, top_k]: min(top_k, position + 1) positions, rising. The rest is not written.
   View<int32_t, 2> selected;
+  // Above 1, keys are pooled entries, of which position p has (p + 1) / ratio: perhaps none.
+  int64_t ratio = 1;
 };
 
 }  // namespace shoal

@@ -10,7 +10,7 @@ namespace shoal {
 // Routing picks logical experts. A slot is a physical place that holds a copy of one.
 inline constexpr int32_t kNoSlot = -1;
 
-enum class Scoring { kSoftmax, kSigmoid };
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
 // A group of experts scores its best member, or the sum of its best two.
 enum class GroupScore { kMax, kTopTwoSum };
@@ -37,6 +37,10 @@ struct Route {
   View<const int32_t, 1> slot_of_expert;  // [tables * experts]; tokens take turns over the tables
   View<int32_t, 2> slots;                 // [tokens, top_k], dense
   View<float, 2> weights;                 // [tokens, top_k], dense
+  // [vocab, top_k], dense, or null. With it a token's id, which must be known, gives its experts,
+  // and the scores only weight them. An expert that a row repeats gets the sum of its weights at
+  // its first place, and kNoSlot with weight 0 at the others.
+  View<const int32_t, 2> experts_of_token;
 
   constexpr const int32_t* table_of(int64_t token) const {
     return slot_of_expert.data + token * logits.shape[1] % slot_of_expert.shape[0];

@@ -6,6 +6,8 @@
 #include "compute/ops/index_ops.h"
 #include "compute/ops/moe_ops.h"
 #include "compute/ops/sampling_ops.h"
+#include "compute/ops/stream_ops.h"
+#include "compute/ops/window_ops.h"
 
 namespace shoal {
 
@@ -20,6 +22,7 @@ class Ops {
 
   virtual void run(const Embed& op) = 0;
   virtual void run(const AddNorm& op) = 0;
+  virtual void run(const MixStreams& op) = 0;
   virtual void run(const RmsNorm& op) = 0;
   virtual void run(const Linear& op) = 0;
   virtual void run(const FeedForward& op) = 0;
@@ -34,6 +37,9 @@ class Ops {
   virtual void run(const QkNorm& op) = 0;
   virtual void run(const GqaStore& op) = 0;
   virtual void run(const GqaAttention& op) = 0;
+  virtual void run(const WindowStore& op) = 0;
+  virtual void run(const PoolKeys& op) = 0;
+  virtual void run(const WindowAttention& op) = 0;
   virtual void run(const IndexStore& op) = 0;
   virtual void run(const IndexSelect& op) = 0;
 

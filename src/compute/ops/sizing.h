@@ -48,8 +48,32 @@ struct IndexWorkload {
   int64_t rope = 0;
   int64_t max_tokens = 0;  // Rows of one IndexSelect call.
   Pairing pairing{};
+  int64_t ratio = 1;  // Above 1, PoolKeys stores the keys, and a query's last values are rotated.
 
   bool operator==(const IndexWorkload&) const = default;
+};
+
+struct WindowWorkload {
+  int64_t heads = 0;
+  int64_t width = 0;
+  int64_t rope = 0;
+  int64_t window_tokens = 0;
+  int64_t ratio = 0;       // 0: there are no pooled entries.
+  int64_t top_k = 0;       // 0: every pooled entry is read.
+  int64_t max_tokens = 0;  // Rows of one WindowAttention call.
+
+  bool operator==(const WindowWorkload&) const = default;
+};
+
+struct PoolWorkload {
+  int64_t width = 0;
+  int64_t rope = 0;
+  int64_t ratio = 0;
+  int64_t series = 1;
+  bool for_index = false;
+  int64_t max_tokens = 0;  // Rows of one PoolKeys call.
+
+  bool operator==(const PoolWorkload&) const = default;
 };
 
 struct MoeWorkload {
@@ -59,6 +83,7 @@ struct MoeWorkload {
   int64_t max_tokens = 0;       // Rows of one RunExperts call.
   int64_t dispatched_rows = 0;  // Or this many from other ranks, each for one expert.
   RoutingRule rule;
+  bool routes_by_token = false;
 
   bool operator==(const MoeWorkload&) const = default;
 };
@@ -82,6 +107,9 @@ struct Workload {
   bool fp8_cache = false;
   bool deterministic = false;        // A row's bits must not depend on the other rows.
   bool power_of_two_scales = false;  // For a GEMM's input, if the back end rounds it to FP8.
+  std::vector<WindowWorkload> window;
+  std::vector<PoolWorkload> pools;
+  int64_t streams = 0;  // Above 0, MixStreams is called.
 };
 
 // Layers that make the same call list it once.

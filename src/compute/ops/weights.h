@@ -62,6 +62,8 @@ struct FfnShape {
   int64_t hidden = 0;
   int64_t width = 0;
   WeightFormat format = WeightFormat::kBF16;
+  // Above 0, gate x is cut to at most this, and up x to at most this in magnitude. NaN stays NaN.
+  float limit = 0;
 
   bool operator==(const FfnShape&) const = default;
 };

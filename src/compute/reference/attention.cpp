@@ -8,25 +8,12 @@
 namespace shoal::reference {
 namespace {
 
-// In these two, `entry` gives the cache's shape whether or not it is FP8.
-void store(const std::vector<float>& values, const Fp8Entry& entry, const KvLayer& cache,
-           int64_t slot) {
-  const int64_t first = slot * cache.shape[2];
-  if (cache.type == DType::kFp8) return entry.write(values.data(), cache.data + first);
-  std::ranges::copy(values, cache.as<float>().data + first);
-}
-
 // A sequence's entries: [length, values].
-std::vector<float> load(const Fp8Entry& entry, const KvLayer& cache, const PageId* pages,
-                        int64_t length) {
+std::vector<float> entries_of(const Fp8Entry& entry, const KvLayer& cache, const PageId* pages,
+                              int64_t length) {
   std::vector<float> values(length * entry.values());
   for (int64_t j = 0; j < length; ++j) {
-    const int64_t first = slot_of(pages, cache.shape[1], j) * cache.shape[2];
-    if (cache.type == DType::kFp8) {
-      entry.read(cache.data + first, &values[j * entry.values()]);
-    } else {
-      std::copy_n(cache.as<float>().data + first, entry.values(), &values[j * entry.values()]);
-    }
+    load(entry, cache, slot_of(pages, cache.shape[1], j), &values[j * entry.values()]);
   }
   return values;
 }
@@ -57,7 +44,7 @@ void attend_in_place(const Op& op, const Fp8Entry& entry,
   for (int64_t s = 0; s < op.sequences.rows.shape[0]; ++s) {
     const Sequence& sequence = op.sequences.rows[s];
     const std::vector<float> entries =
-        load(entry, op.cache, op.sequences.pages.data + sequence.first_page, sequence.length);
+        entries_of(entry, op.cache, op.sequences.pages.data + sequence.first_page, sequence.length);
     for (int64_t t = 0; t < sequence.tokens; ++t) {
       const int64_t row = sequence.first_token + t;
       int64_t keys = sequence.length == 0 ? 0 : sequence.length - sequence.tokens + t + 1;
@@ -85,6 +72,19 @@ const PlainMatrix& plain(const MlaUp* weights) {
 }
 
 }  // namespace
+
+void store(const std::vector<float>& values, const Fp8Entry& entry, const KvLayer& cache,
+           int64_t slot) {
+  const int64_t first = slot * cache.shape[2];
+  if (cache.type == DType::kFp8) return entry.write(values.data(), cache.data + first);
+  std::ranges::copy(values, cache.as<float>().data + first);
+}
+
+void load(const Fp8Entry& entry, const KvLayer& cache, int64_t slot, float* out) {
+  const int64_t first = slot * cache.shape[2];
+  if (cache.type == DType::kFp8) return entry.read(cache.data + first, out);
+  std::copy_n(cache.as<float>().data + first, entry.values(), out);
+}
 
 void rotate(float* values, View<const float, 1> cos_sin, Pairing pairing) {
   const int64_t pairs = cos_sin.shape[0] / 2;
@@ -173,7 +173,7 @@ void ReferenceOps::run(const MlaPrefill& op) {
   const auto keys = all.slice(1, shape.latent, key_width);
   const auto values = all.slice(1, shape.latent + key_width, shape.value);
   const Fp8Entry layout = Fp8Entry::mla(shape.latent, key_width - shape.nope);
-  const std::vector<float> entries = load(layout, op.cache, op.pages.data, op.length);
+  const std::vector<float> entries = entries_of(layout, op.cache, op.pages.data, op.length);
   for (int64_t j = 0; j < op.length; ++j) {
     const float* entry = &entries[j * layout.values()];
     std::copy_n(entry, shape.latent, latents[j].data);

@@ -11,6 +11,12 @@ float dot(const float* a, const float* b, int64_t count) {
   return sum;
 }
 
+float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
+
+float log_add_exp(float a, float b) {
+  return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
+}
+
 void rms_norm(const float* in, View<const float, 1> gain, float epsilon, float* out) {
   const int64_t width = gain.shape[0];
   const float scale = 1 / std::sqrt(dot(in, in, width) / static_cast<float>(width) + epsilon);
@@ -26,12 +32,17 @@ void multiply(View<const float, 2> in, const PlainMatrix& weight, int64_t first_
   }
 }
 
-void apply_ffn(View<const float, 2> in, const PlainFfns::One& ffn, View<float, 2> out) {
+void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, View<float, 2> out) {
+  const PlainFfns::One& ffn = ffns.ffns[index];
   const std::array shape{in.shape[0], ffn.gate.values.rows};
   std::vector<float> gate(shape[0] * shape[1]);
   std::vector<float> up(gate.size());
   multiply(in, ffn.gate, 0, {gate.data(), shape});
   multiply(in, ffn.up, 0, {up.data(), shape});
+  if (const float limit = ffns.shape().limit; limit > 0) {
+    for (float& value : gate) value = std::min(value, limit);
+    for (float& value : up) value = std::clamp(value, -limit, limit);
+  }
   for (size_t i = 0; i < up.size(); ++i) up[i] *= gate[i] / (1 + std::exp(-gate[i]));
   multiply({up.data(), shape}, ffn.down, 0, out);
 }
@@ -41,7 +52,12 @@ void ReferenceOps::run(const Embed& op) {
   for (int64_t t = 0; t < op.tokens.shape[0]; ++t) {
     const TokenId token = op.tokens[t].token.resolve(op.last_sampled_tokens.data);
     if (op.token_pool.data != nullptr) op.token_pool.data[op.tokens[t].slot] = token;
-    table.read_row(token, op.residual[t].data);
+    for (int64_t first = 0; first < op.residual.shape[1]; first += table.columns) {
+      table.read_row(token, &op.residual[t][first]);
+    }
+    if (op.resolved.data == nullptr) continue;
+    op.resolved[t] = op.tokens[t];
+    op.resolved[t].token = TokenRef::known(token);
   }
 }
 
@@ -79,8 +95,7 @@ void ReferenceOps::run(const Linear& op) {
 }
 
 void ReferenceOps::run(const FeedForward& op) {
-  apply_ffn(op.in.as<float>(), static_cast<const PlainFfns*>(op.weights)->ffns[0],
-            op.out.as<float>());
+  apply_ffn(op.in.as<float>(), *static_cast<const PlainFfns*>(op.weights), 0, op.out.as<float>());
 }
 
 void ReferenceOps::run(const GatherRows& op) {

@@ -64,21 +64,24 @@ std::vector<float> scores_of(const IndexSelect& op, int64_t token, const PageId*
 
 }  // namespace
 
+void store(const std::vector<float>& key, const IndexCache& cache, int64_t slot) {
+  cache.scales.data[slot] = encode(hadamard(key), cache.keys, slot);
+}
+
 void ReferenceOps::run(const IndexStore& op) {
   const auto [tokens, heads, width] = op.query.shape;
   for (int64_t t = 0; t < tokens; ++t) {
-    const auto prepare = [&](std::vector<float> values) {
-      rotate(values.data(), op.rope[op.tokens[t].position], op.pairing);
-      return hadamard(values);
+    const auto rotated = [&](std::vector<float> values) {
+      rotate(&values[op.first_rotated], op.rope[op.tokens[t].position], op.pairing);
+      return values;
     };
     for (int64_t head = 0; head < heads; ++head) {
       const float* query = op.query.as<float>()[t][head].data;
       op.head_weights[t][head] *=
-          encode(prepare({query, query + width}), op.query_codes, t * heads + head);
+          encode(hadamard(rotated({query, query + width})), op.query_codes, t * heads + head);
     }
-    const int64_t slot = op.tokens[t].slot;
-    op.cache.scales.data[slot] =
-        encode(prepare(layer_norm(op.key.as<float>()[t].data, op)), op.cache.keys, slot);
+    if (op.key.data == nullptr) continue;
+    store(rotated(layer_norm(op.key.as<float>()[t].data, op)), op.cache, op.tokens[t].slot);
   }
 }
 
@@ -87,7 +90,7 @@ void ReferenceOps::run(const IndexSelect& op) {
     const Sequence& sequence = op.sequences.rows[s];
     for (int64_t t = 0; t < sequence.tokens && sequence.length > 0; ++t) {
       const int64_t token = sequence.first_token + t;
-      const int64_t keys = sequence.length - sequence.tokens + t + 1;
+      const int64_t keys = (sequence.length - sequence.tokens + t + 1) / op.ratio;
       std::vector<int32_t> best =
           rank_descending(scores_of(op, token, &op.sequences.pages[sequence.first_page], keys));
       best.resize(std::min(keys, op.selected.shape[1]));

@@ -25,27 +25,48 @@ void exclude_weak_groups(const RoutingRule& rule, std::span<float> choice) {
   }
 }
 
-void route_token(const Route& op, int64_t t) {
+std::vector<float> expert_scores(const Route& op, int64_t t) {
   std::vector<float> scores(op.logits[t].data, op.logits[t].data + op.logits.shape[1]);
-  if (op.rule.scoring == Scoring::kSoftmax) {
-    softmax(scores);
-  } else {
-    for (float& score : scores) score = 1 / (1 + std::exp(-score));
+  switch (op.rule.scoring) {
+    case Scoring::kSoftmax:
+      softmax(scores);
+      break;
+    case Scoring::kSigmoid:
+      std::ranges::transform(scores, scores.begin(), sigmoid);
+      break;
+    case Scoring::kSqrtSoftplus:
+      for (float& score : scores) score = std::sqrt(log_add_exp(score, 0));
+      break;
   }
-  std::vector<float> choice = scores;
+  return scores;
+}
+
+// The token's experts come first.
+std::vector<int32_t> choose(const Route& op, int64_t t, std::vector<float> choice) {
+  if (op.experts_of_token.data != nullptr) {
+    const auto row = op.experts_of_token[op.tokens[t].token.resolve(nullptr)];
+    return {row.data, row.data + row.shape[0]};
+  }
   if (op.bias.data != nullptr) {
     for (int64_t e = 0; e < std::ssize(choice); ++e) choice[e] += op.bias[e];
   }
   exclude_weak_groups(op.rule, choice);
+  return rank_descending(choice);
+}
 
-  const std::vector<int32_t> order = rank_descending(choice);
+void route_token(const Route& op, int64_t t) {
+  const std::vector<float> scores = expert_scores(op, t);
+  const std::vector<int32_t> order = choose(op, t, scores);
+
   const int64_t top_k = op.slots.shape[1];
   float sum = 0;
   for (int64_t k = 0; k < top_k; ++k) sum += scores[order[k]];
   const float divisor = op.rule.normalize ? sum + 1e-20F : 1;
   for (int64_t k = 0; k < top_k; ++k) {
-    op.slots[t][k] = op.table_of(t)[order[k]];
-    op.weights[t][k] = scores[order[k]] / divisor * op.rule.scale;
+    const int64_t first = std::ranges::find(order, order[k]) - order.begin();
+    op.slots[t][k] = first == k ? op.table_of(t)[order[k]] : kNoSlot;
+    op.weights[t][k] = 0;
+    op.weights[t][first] += scores[order[k]] / divisor * op.rule.scale;
   }
 }
 
@@ -79,10 +100,10 @@ void ReferenceOps::run(const Route& op) {
 }
 
 void ReferenceOps::run(const RunExperts& op) {
-  const auto& ffns = static_cast<const PlainFfns*>(op.weights)->ffns;
+  const auto& ffns = *static_cast<const PlainFfns*>(op.weights);
   const int64_t top_k = op.slots.shape[1];
   const int64_t hidden = op.in.shape[1];
-  for (int64_t expert = 0; expert < std::ssize(ffns); ++expert) {
+  for (int64_t expert = 0; expert < ffns.shape().count; ++expert) {
     std::vector<int64_t> picks;  // t * top_k + k
     std::vector<float> rows;
     for (int64_t pick = 0; pick < op.slots.elements(); ++pick) {
@@ -93,7 +114,7 @@ void ReferenceOps::run(const RunExperts& op) {
     }
     if (picks.empty()) continue;
     const View<float, 2> batch(rows.data(), {std::ssize(picks), hidden});
-    apply_ffn(batch, ffns[expert], batch);
+    apply_ffn(batch, ffns, expert, batch);
     for (int64_t i = 0; i < std::ssize(picks); ++i) {
       std::copy_n(batch[i].data, hidden, op.out.as<float>().data + picks[i] * hidden);
     }

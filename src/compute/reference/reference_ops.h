@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compute/ops/device.h"
+#include "compute/ops/fp8_cache.h"
 
 namespace shoal::reference {
 
@@ -42,10 +43,18 @@ float dot(const float* a, const float* b, int64_t count);
 void rms_norm(const float* in, View<const float, 1> gain, float epsilon, float* out);
 void rotate(float* values, View<const float, 1> cos_sin, Pairing pairing);
 void softmax(std::span<float> values);
+float sigmoid(float value);
+float log_add_exp(float a, float b);  // log(exp(a) + exp(b))
 // out[t, r] = in[t] . weight[first_row + r], for each column r of out.
 void multiply(View<const float, 2> in, const PlainMatrix& weight, int64_t first_row,
               View<float, 2> out);
-void apply_ffn(View<const float, 2> in, const PlainFfns::One& ffn, View<float, 2> out);
+void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, View<float, 2> out);
+// In these two, `entry` gives the cache's shape whether or not it is FP8.
+void store(const std::vector<float>& values, const Fp8Entry& entry, const KvLayer& cache,
+           int64_t slot);
+void load(const Fp8Entry& entry, const KvLayer& cache, int64_t slot, float* out);
+// Steps 3 and 4 of IndexStore.
+void store(const std::vector<float>& key, const IndexCache& cache, int64_t slot);
 // Indices by falling value, with ties to the lowest index.
 std::vector<int32_t> rank_descending(std::span<const float> values);
 bool all_finite(View<const float, 1> values);
@@ -54,6 +63,7 @@ class ReferenceOps final : public Ops {
  public:
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
+  void run(const MixStreams& op) override;
   void run(const RmsNorm& op) override;
   void run(const Linear& op) override;
   void run(const FeedForward& op) override;
@@ -68,6 +78,9 @@ class ReferenceOps final : public Ops {
   void run(const QkNorm& op) override;
   void run(const GqaStore& op) override;
   void run(const GqaAttention& op) override;
+  void run(const WindowStore& op) override;
+  void run(const PoolKeys& op) override;
+  void run(const WindowAttention& op) override;
   void run(const IndexStore& op) override;
   void run(const IndexSelect& op) override;
 

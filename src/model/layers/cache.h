@@ -18,12 +18,27 @@ struct EntryPart {
   bool operator==(const EntryPart&) const = default;
 };
 
-// State that a layer caches for each token, as an array of [pages, page_size, width].
+// How long cached state is held. Each kind has page ids of its own.
+enum class PageKind {
+  kFull,    // As long as its request.
+  kWindow,  // While the page's positions are among the request's last StepLimits::window_tokens.
+};
+
+// State that a layer caches, as an array of [pages, entries, width].
 struct CacheArray {
   std::string name;  // For messages: "the <name>'s type".
   DType type = DType::kF32;
   int64_t width = 0;
   std::vector<EntryPart> parts;  // Empty if every rank of an attention group has the same entry.
+  PageKind kind = PageKind::kFull;
+  // A page has an entry for every so many tokens. Or else it has a fixed number of them, which are
+  // a recurrence's states: see kKeptStates.
+  int64_t tokens_per_entry = 1;
+  int64_t states = 0;
+
+  int64_t entries(int64_t page_size) const {
+    return states > 0 ? states : page_size / tokens_per_entry;
+  }
 
   bool operator==(const CacheArray&) const = default;
 };
@@ -38,10 +53,10 @@ inline CacheArray kv_array(const Fp8Entry& entry, const Workload& workload, cons
 struct CachePool {
   CacheArray array;
   std::vector<int64_t> layers;  // Rising.
-  Activations<3> memory;        // [layers * pages, page_size, width]
+  Activations<3> memory;        // [layers * pages of its kind, entries, width]
 };
 
-// One page id indexes every array. Page 0 is the reserved one.
+// One page id indexes every array of its kind. Page 0 is the reserved one.
 struct KvPools {
   std::vector<CachePool> pools;
   std::vector<std::vector<Activations<3>>> layers;  // Each one's arrays, as it declared them.

@@ -31,7 +31,9 @@ struct MemoryPlan {
   int64_t rank_memory_bytes = 0;
   RankBytes bytes;
   int64_t kv_bytes_per_token = 0;
-  int64_t kv_pages = 0;  // Those that requests can have. The reserved page comes on top.
+  int64_t kv_pages = 0;      // Those that requests can have. The reserved page comes on top.
+  int64_t window_pages = 0;  // Likewise.
+  int64_t window_page_bytes = 0;
   std::vector<std::string> warnings;  // Limits that work, but not as their flags suggest.
 
   int64_t kv_tokens() const { return kv_pages * limits.page_size; }

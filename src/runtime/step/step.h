@@ -38,6 +38,9 @@ struct StepRow {
   // sample, the token after the last of `tokens`.
   int64_t next_drafts = 0;
   TokenId following = 0;
+  // If the model has window pages, one beside each of `pages`. Those that lie wholly before the
+  // row's window may be the reserved page.
+  std::vector<PageId> window_pages;
 
   int64_t length() const { return first_position + std::ssize(tokens); }
   int64_t token_rows() const { return std::ssize(tokens) + std::ssize(drafts); }
@@ -70,7 +73,7 @@ struct ExpertOrders {
 };
 
 // A step with no rows still runs, because a rank's experts serve other ranks.
-// A row may read pages that an earlier row of the same step writes.
+// A row may read pages that an earlier row of the same step writes, but not such window pages.
 struct StepPlan {
   StepId id{};
   std::vector<StepRow> rows;

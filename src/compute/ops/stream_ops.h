@@ -1,0 +1,49 @@
+#pragma once
+
+// A residual of several streams, joined by manifold-constrained hyper-connections.
+
+#include "compute/ops/dense_ops.h"
+
+namespace shoal {
+
+inline constexpr int64_t kMaxStreams = 4;
+
+// How a sublayer reads n streams and writes back to them. A token's logits are `weight` times its
+// streams, laid end to end and RMS-normed without a gain. They have up to three parts, and each
+// part is multiplied by its own `scale` before `base` is added.
+//  - n to read with: sigmoid + epsilon.
+//  - n to write with: 2 * sigmoid.
+//  - n x n to mix with: a softmax of each row + epsilon. Then `rounds` times, each column is
+//    divided by its sum + epsilon, and between two of those so is each row.
+// The model's last connection only reads, and has only the first part.
+struct HyperConnection {
+  View<const float, 2> weight;  // [n * (n + 2), n * hidden] or [n, n * hidden], dense
+  View<const float, 1> base;    // One for each of those rows.
+  View<const float, 1> scale;   // [3] or [1]
+  float epsilon = 0;
+  int32_t rounds = 0;
+
+  constexpr bool writes() const { return scale.shape[0] == 3; }
+};
+
+// AddNorm for streams. All of it is FP32, and a token's result never depends on the other rows.
+//  1. With a delta, let d = delta + apart. Stream k becomes write[k] * d plus the sum over j of
+//     mix[j, k] * stream j. If `mixes` is false, d is simply added to each stream.
+//  2. out = RMS norm of the streams' sum, weighted as `next` reads them.
+//  3. If `next` writes, its weights for that replace those in `coefficients`.
+struct MixStreams {
+  View<float, 2> residual;    // [tokens, n * hidden], dense
+  ConstActivations<2> delta;  // [tokens, hidden] or null
+  ConstActivations<2> apart;  // [tokens, hidden] or null
+  bool mixes = true;
+  View<float, 2> coefficients;  // [tokens, n + n * n], dense: write, then mix
+  HyperConnection next;
+  View<const float, 1> gain;  // [hidden]
+  float epsilon = 0;          // Of both norms.
+  Activations<2> out;         // [tokens, hidden]; may be `delta` itself
+  RoundedRows rounded;
+
+  constexpr int64_t streams() const { return residual.shape[1] / gain.shape[0]; }
+};
+
+}  // namespace shoal
