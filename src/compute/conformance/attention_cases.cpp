@@ -17,11 +17,6 @@ constexpr Mla odd_mla(int64_t heads, WeightFormat format = WeightFormat::kBF16) 
 // GLM-5's heads, which cut through the scale blocks of FP8 weights.
 constexpr Mla glm_mla(WeightFormat format) { return {{3, 512, 192, 256, format}, 64, false, 64}; }
 
-constexpr auto with_fp8_cache(auto attention) {
-  attention.fp8 = true;
-  return attention;
-}
-
 constexpr Mla sparse(Mla mla, int64_t top_k) {
   mla.top_k = top_k;
   return mla;

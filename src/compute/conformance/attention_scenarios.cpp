@@ -189,4 +189,113 @@ Results Gqa::attend(Rig& rig, const Batch& batch) const {
                    attention_variance(rig.precision(), head_dim, batch.workload().max_length))};
 }
 
+Workload Window::workload(const Batch& batch) const {
+  Workload workload = batch.workload();
+  workload.window.emplace_back(*this).max_tokens = batch.rows();
+  workload.fp8_cache = fp8;
+  return workload;
+}
+
+Results Window::store(Rig& rig, const WindowBatch& batch) const {
+  Random random(9);
+  const int64_t rows = batch.rows();
+  const WindowStore op{
+      .tokens = rig.list(batch.tokens),
+      .query = rig.activations<3>({rows, heads, width}, batch.random_rows(random, heads * width)),
+      .key = rig.activations<2>({rows, width}, batch.random_rows(random, width)),
+      .gain = rig.list(random.normals(width, 0.2F, 1)),
+      .epsilon = 0.25F,
+      .rope = batch.random_rope(rig, random, rope),
+      .window = batch.window.place_cache(rig, layout(), fp8 && !rig.is_reference())};
+  rig.run(op);
+  const double variance = summing(width + 2);
+  return {rig.read("query", op.query, variance), read_cache(rig, op.window, layout(), variance)};
+}
+
+Results Window::attend(Rig& rig, const WindowBatch& batch) const {
+  Random random(10);
+  const Shape<3> shape{batch.rows(), heads, width};
+  std::vector<float> recent = batch.window.random_cache(random, width);
+  if (const StepToken& faulty = batch.tokens[batch.sequences.back().first_token];
+      batch.sequences.size() > 1 && !faulty.is_padding()) {
+    recent[faulty.window_slot * width + width - 1] = kNan;
+  }
+  // Sinks range from those that take almost nothing to those that outweigh all the keys.
+  WindowAttention op{.query = rig.activations<3>(shape, batch.random_rows(random, heads * width)),
+                     .window = batch.window.place_cache(rig, layout(), fp8, recent),
+                     .window_tokens = window_tokens,
+                     .sequences = batch.place_with_window(rig),
+                     .sinks = rig.list(random.normals(heads, 2, 4)),
+                     .softmax_scale = softmax_scale(width),
+                     .rope = batch.random_rope(rig, random, rope),
+                     .out = rig.activations<3>(shape)};
+  if (ratio > 0) {
+    const Batch entries = batch.pooled(ratio);
+    op.pooled = entries.place_cache(rig, layout(), fp8, entries.random_cache(random, width));
+    if (top_k > 0) op.selected = entries.random_selection(rig, random, top_k);
+  }
+  rig.run(op);
+  const int64_t keys = window_tokens + op.pooled_entries(batch.workload().max_length - 1);
+  return {rig.read("out", op.out, attention_variance(rig.precision(), width, keys))};
+}
+
+Workload Pooling::workload(const Batch& batch) const {
+  Workload workload = batch.workload();
+  workload.pools.emplace_back(*this).max_tokens = batch.rows();
+  workload.fp8_cache = fp8;
+  return workload;
+}
+
+PoolKeys Pooling::place(Rig& rig, const WindowBatch& batch) const {
+  Random random(11);
+  const int64_t channels = series * width;
+  const Shape<3> kept{batch.window.pages, kKeptStates, 2 * channels};
+  std::vector<float> states(Extents<3>::dense(kept).elements(), kNan);
+  for (int64_t s = 0; s < std::ssize(batch.sequences); ++s) {
+    const int64_t before = batch.sequences[s].length - batch.sequences[s].tokens - 1;
+    if (before < 0) continue;
+    const int64_t page = batch.window.slot(s, before) / batch.page_size;
+    std::ranges::copy(random.normals(kept[2]),
+                      &states[(page * kKeptStates + before % kKeptStates) * kept[2]]);
+  }
+  const View<float, 2> projected =
+      rig.floats<2>({batch.rows(), 2 * channels}, batch.random_rows(random, 2 * channels));
+  PoolKeys op{
+      .values = projected.slice(1, 0, channels),
+      .gates = projected.slice(1, channels, channels),
+      .bias = rig.floats<2>({ratio, channels}, random.normals(ratio * channels), Strides::kDense),
+      .gain = rig.list(random.normals(width, 0.2F, 1)),
+      .epsilon = 0.25F,
+      .rope = batch.random_rope(rig, random, rope),
+      .sequences = batch.place_with_window(rig),
+      .states = rig.floats<3>(kept, states, Strides::kDense)};
+  const Batch entries = batch.pooled(ratio);
+  if (for_index) {
+    op.index = empty_index(rig, entries, width);
+  } else {
+    op.cache =
+        entries.place_cache(rig, Fp8Entry::mla(width - rope, rope), fp8 && !rig.is_reference());
+  }
+  return op;
+}
+
+Results Pooling::read(Rig& rig, const PoolKeys& op) const {
+  // Each position rounds a logarithm that may be as large as 8, and that is a relative error in the
+  // weights after it.
+  const double pooling = summing(8 * 8 * series * ratio);
+  const double variance = pooling + 2 * summing(width);
+  Results results{for_index
+                      ? read_index(rig, op.index, variance)
+                      : read_cache(rig, op.cache, Fp8Entry::mla(width - rope, rope), variance),
+                  rig.read("states", op.states, pooling)};
+  results[1].width = series * width;  // Means and logarithms each have their own size.
+  return results;
+}
+
+Results Pooling::pool(Rig& rig, const WindowBatch& batch) const {
+  const PoolKeys op = place(rig, batch);
+  rig.run(op);
+  return read(rig, op);
+}
+
 }  // namespace shoal::conformance

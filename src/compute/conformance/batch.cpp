@@ -4,14 +4,23 @@
 #include <cmath>
 
 namespace shoal::conformance {
+namespace {
+
+constexpr PageId kWildPage{0x7FFF7FFF};
+
+std::vector<int32_t> shuffled_pages(int64_t pages, uint64_t seed) {
+  std::vector<int32_t> ids = Random(seed).permutation(pages);
+  std::erase(ids, static_cast<int32_t>(kReservedPage));
+  return ids;
+}
+
+}  // namespace
 
 Batch::Batch(const std::vector<Chunk>& chunks, int64_t tokens_per_page, int64_t capacity)
     : page_size(tokens_per_page) {
-  constexpr PageId kWildPage{0x7FFF7FFF};
   for (const Chunk& chunk : chunks) pages += ceil_div(chunk.length, page_size) + 1;
   pages = std::max(pages + 1, capacity);
-  std::vector<int32_t> free_pages = Random(pages).permutation(pages);
-  std::erase(free_pages, static_cast<int32_t>(kReservedPage));
+  std::vector<int32_t> free_pages = shuffled_pages(pages, pages);
 
   for (const auto& [count, length] : chunks) {
     page_list.push_back(kWildPage);
@@ -31,6 +40,21 @@ Batch::Batch(const std::vector<Chunk>& chunks, int64_t tokens_per_page, int64_t 
 
 int64_t Batch::slot(int64_t sequence, int64_t position) const {
   return slot_of(&page_list[sequences[sequence].first_page], page_size, position);
+}
+
+int64_t Batch::first_key(const Sequence& sequence) const {
+  if (window_tokens == 0) return 0;
+  return std::max<int64_t>(sequence.length - sequence.tokens + 1 - window_tokens, 0);
+}
+
+Batch Batch::pooled(int64_t ratio) const {
+  Batch entries = *this;
+  entries.page_size /= ratio;
+  for (Sequence& sequence : entries.sequences) sequence.length /= static_cast<int32_t>(ratio);
+  for (StepToken& token : entries.tokens) {
+    token.position = static_cast<int32_t>((token.position + 1) / ratio - 1);
+  }
+  return entries;
 }
 
 Workload Batch::workload() const {
@@ -55,7 +79,8 @@ std::vector<float> Batch::random_rows(Random& random, int64_t width) const {
 std::vector<float> Batch::random_cache(Random& random, int64_t width) const {
   std::vector<float> values(pages * page_size * width, kNan);
   for (int64_t sequence = 0; sequence < std::ssize(sequences); ++sequence) {
-    for (int64_t position = 0; position < sequences[sequence].length; ++position) {
+    for (int64_t position = first_key(sequences[sequence]); position < sequences[sequence].length;
+         ++position) {
       std::generate_n(&values[slot(sequence, position) * width], width,
                       [&] { return random.normal(); });
     }
@@ -96,6 +121,36 @@ View<int32_t, 2> Batch::random_selection(Rig& rig, Random& random, int64_t top_k
     std::ranges::copy(positions, &selected[row * top_k]);
   }
   return {rig.list(selected).data, {rows(), top_k}};
+}
+
+WindowBatch::WindowBatch(const std::vector<Chunk>& chunks, int64_t tokens_per_page,
+                         int64_t window_size, int64_t capacity)
+    : Batch(chunks, tokens_per_page, capacity), window(*this) {
+  window.window_tokens = window_size;
+  std::vector<int64_t> held;  // Places in the page list.
+  for (const Sequence& sequence : sequences) {
+    for (int64_t page = window.first_key(sequence) / page_size;
+         page < ceil_div(sequence.length, page_size); ++page) {
+      held.push_back(sequence.first_page + page);
+    }
+  }
+  window.pages = std::max(std::ssize(held) + 2, capacity);
+  const std::vector<int32_t> free_pages = shuffled_pages(window.pages, pages + 1);
+  std::ranges::fill(window.page_list, kWildPage);
+  for (size_t i = 0; i < held.size(); ++i) window.page_list[held[i]] = PageId{free_pages[i]};
+
+  for (int64_t s = 0; s < std::ssize(sequences); ++s) {
+    for (StepToken& token :
+         std::span(tokens).subspan(sequences[s].first_token, sequences[s].tokens)) {
+      if (!token.is_padding()) token.window_slot = window.slot(s, token.position);
+    }
+  }
+}
+
+Sequences WindowBatch::place_with_window(Rig& rig) const {
+  Sequences placed = place(rig);
+  placed.window_pages = rig.list(window.page_list);
+  return placed;
 }
 
 }  // namespace shoal::conformance

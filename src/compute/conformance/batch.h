@@ -20,8 +20,11 @@ struct Batch {
 
   int64_t rows() const { return std::ssize(tokens); }
   int64_t slot(int64_t sequence, int64_t position) const;
+  int64_t first_key(const Sequence& sequence) const;
   Workload workload() const;
   Sequences place(Rig& rig) const;
+  // The same pages as a cache of pooled entries sees them: lengths and positions count entries.
+  Batch pooled(int64_t ratio) const;
 
   // [rows, width], with NaN in the rows of padding.
   std::vector<float> random_rows(Random& random, int64_t width) const;
@@ -39,6 +42,17 @@ struct Batch {
   std::vector<StepToken> tokens;
   std::vector<Sequence> sequences;
   std::vector<PageId> page_list;
+  int64_t window_tokens = 0;  // Above 0, a sequence has keys only from first_key() on.
+};
+
+// A batch that also has window pages. Those wholly before a sequence's window have wild ids.
+struct WindowBatch : Batch {
+  WindowBatch(const std::vector<Chunk>& chunks, int64_t tokens_per_page, int64_t window_size,
+              int64_t capacity = 0);
+
+  Sequences place_with_window(Rig& rig) const;
+
+  Batch window;  // The same sequences, on their window pages.
 };
 
 }  // namespace shoal::conformance

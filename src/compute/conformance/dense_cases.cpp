@@ -12,16 +12,6 @@ constexpr WeightFormat kMxfp4 = WeightFormat::kMxfp4;
 constexpr WeightFormat kNvfp4 = WeightFormat::kNvfp4;
 constexpr WeightFormat kRowFp8 = WeightFormat::kRowFp8;
 
-// Given four rows or more, the second has one NaN and the third one infinity.
-std::vector<float> rows_with_faults(Random& random, int64_t rows, int64_t width) {
-  std::vector<float> values = random.normals(rows * width);
-  if (rows >= 4) {
-    values[width + random.below(width)] = kNan;
-    values[2 * width + random.below(width)] = kInfinity;
-  }
-  return values;
-}
-
 void embed_copies_rows_and_records_tokens(Trial& trial) {
   const Batch batch({{40, 50}, kPadding, {1, 4}, {3, 3}, kPadding}, 16);
   for (const auto [vocab, hidden] : {Shape<2>{131, 37}, {1000, 1024}}) {
@@ -30,6 +20,17 @@ void embed_copies_rows_and_records_tokens(Trial& trial) {
     workload.hidden = hidden;
     trial.expect_like_reference(workload,
                                 [&](Rig& rig) { return embed(rig, batch, vocab, hidden); });
+  }
+}
+
+void embed_fills_every_stream_and_resolves_tokens(Trial& trial) {
+  const WindowBatch batch({{7, 50}, kPadding, {1, 4}, {3, 3}}, 16, 8);
+  for (const auto [streams, hidden] : {Shape<2>{3, 37}, {4, 1024}}) {
+    Workload workload = batch.workload();
+    workload.hidden = hidden;
+    workload.streams = streams;
+    trial.expect_like_reference(
+        workload, [&](Rig& rig) { return embed(rig, batch, workload.vocab, hidden, streams); });
   }
 }
 
@@ -182,6 +183,28 @@ void packing_rounds_wider_sources_to_bf16(Trial& trial) {
   });
 }
 
+// The first number of rows is the largest.
+void expect_feed_forward(Trial& trial, const FfnShape& shape,
+                         const std::vector<int64_t>& row_counts) {
+  trial.describe(fmt::format("{} x {} {}", shape.hidden, shape.width, format_name(shape.format)));
+  Workload workload = workload_of(row_counts[0]);
+  workload.dense_ffns = {shape};
+  trial.expect_like_reference(workload, [&](Rig& rig) {
+    Random random(9);
+    const Ffns* weights = rig.random_weights(shape, random);
+    Results results;
+    for (const int64_t tokens : row_counts) {
+      const Shape<2> rows{tokens, shape.hidden};
+      const FeedForward op{rig.activations<2>(rows, rows_with_faults(random, tokens, shape.hidden)),
+                           weights, rig.activations<2>(rows)};
+      rig.run(op);
+      results.push_back(
+          rig.read(fmt::format("{} rows", tokens), op.out, rig.precision().ffn(shape)));
+    }
+    return results;
+  });
+}
+
 void feed_forward_takes_any_shape_and_number_of_rows(Trial& trial) {
   const std::vector<int64_t> few{40, 1, 3, 9};
   for (const auto& [shape, row_counts] : {std::pair{FfnShape{1, 37, 67, kBf16}, few},
@@ -195,24 +218,17 @@ void feed_forward_takes_any_shape_and_number_of_rows(Trial& trial) {
                                           {{1, 512, 384, kBf16}, few},
                                           {{1, 512, 384, kFp8}, few},
                                           {{1, 64, 72, kBf16}, {1100}}}) {
-    trial.describe(fmt::format("{} x {} {}", shape.hidden, shape.width, format_name(shape.format)));
-    Workload workload = workload_of(row_counts[0]);
-    workload.dense_ffns = {shape};
-    trial.expect_like_reference(workload, [&](Rig& rig) {
-      Random random(9);
-      const Ffns* weights = rig.random_weights(shape, random);
-      Results results;
-      for (const int64_t tokens : row_counts) {
-        const Shape<2> rows{tokens, shape.hidden};
-        const FeedForward op{
-            rig.activations<2>(rows, rows_with_faults(random, tokens, shape.hidden)), weights,
-            rig.activations<2>(rows)};
-        rig.run(op);
-        results.push_back(
-            rig.read(fmt::format("{} rows", tokens), op.out, rig.precision().ffn(shape)));
-      }
-      return results;
-    });
+    expect_feed_forward(trial, shape, row_counts);
+  }
+}
+
+// A limit of 1 cuts a third of the ups and a sixth of the gates.
+void feed_forward_cuts_gates_and_ups_to_its_limit(Trial& trial) {
+  for (const FfnShape& shape : {FfnShape{1, 37, 67, kBf16, 1},
+                                {1, 128, 128, kBf16, 1},
+                                {1, 256, 128, kFp8, 1},
+                                {1, 128, 128, kMxfp4, 1}}) {
+    expect_feed_forward(trial, shape, {40, 1, 5});
   }
 }
 
@@ -238,13 +254,42 @@ void norms_round_their_rows_for_fp8_weights(Trial& trial) {
 
 }  // namespace
 
+std::vector<float> rows_with_faults(Random& random, int64_t rows, int64_t width) {
+  std::vector<float> values = random.normals(rows * width);
+  if (rows >= 4) {
+    values[width + random.below(width)] = kNan;
+    values[2 * width + random.below(width)] = kInfinity;
+  }
+  return values;
+}
+
+RoundedOutput::RoundedOutput(Rig& rig, const Shape<2>& shape)
+    : rig_(rig),
+      rounds_(rig.device().sizing().quantizes_activations()),
+      codes_(rig.typed<2>(DType::kFp8, shape)),
+      scales_(rig.floats<2>({shape[0], ceil_div(shape[1], kFp8Block)}, {}, Strides::kDense)) {}
+
+RoundedRows RoundedOutput::rows() const {
+  return rounds_ ? RoundedRows{codes_.as<Fp8>(), scales_} : RoundedRows{};
+}
+
+Result RoundedOutput::read(const Activations<2>& plain, double variance) const {
+  variance += rounding(rig_.precision().activation) + kFp8SubnormalVariance;
+  Result result = rig_.read("rounded rows", rounds_ ? codes_ : plain, variance);
+  const std::vector<float> factors = rig_.read("scales", scales_).values;
+  for (int64_t i = 0; rounds_ && i < codes_.elements(); ++i) {
+    result.values[i] *= factors[i / result.width * scales_.shape[1] + i % result.width / kFp8Block];
+  }
+  return result;
+}
+
 Workload workload_with(int64_t tokens, const MatrixShape& shape) {
   Workload workload = workload_of(tokens);
   workload.matrices = {shape};
   return workload;
 }
 
-Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden) {
+Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden, int64_t streams) {
   Random random(1);
   const Matrix* table = rig.random_weights(MatrixShape{{vocab}, hidden}, random);
   std::vector<StepToken> tokens = batch.tokens;
@@ -253,13 +298,25 @@ Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden) {
     token.token = token.position % 3 == 0 ? TokenRef::last_sampled(token.position % 2)
                                           : TokenRef::known(random.below(vocab));
   }
-  const Embed op{.tokens = rig.list(tokens),
-                 .last_sampled_tokens = rig.list<TokenId>({static_cast<TokenId>(vocab - 1), 7}),
-                 .table = table,
-                 .token_pool = rig.integers<2>({batch.pages, batch.page_size}),
-                 .residual = rig.floats<2>({batch.rows(), hidden})};
+  Embed op{.tokens = rig.list(tokens),
+           .last_sampled_tokens = rig.list<TokenId>({static_cast<TokenId>(vocab - 1), 7}),
+           .table = table,
+           .token_pool = rig.integers<2>({batch.pages, batch.page_size}),
+           .residual = rig.floats<2>({batch.rows(), std::max<int64_t>(streams, 1) * hidden}, {},
+                                     streams > 0 ? Strides::kDense : Strides::kGaps)};
+  if (streams > 0) op.resolved = rig.list(std::vector<StepToken>(batch.rows(), {{}, -1, -1, -1}));
   rig.run(op);
-  return {rig.read("residual", op.residual), rig.read("token pool", op.token_pool)};
+  Results results{rig.read("residual", op.residual), rig.read("token pool", op.token_pool)};
+  if (streams == 0) return results;
+  Result& resolved = results.emplace_back("resolved tokens", std::vector<float>{}, 4);
+  constexpr TokenId kUnresolved[] = {-1, -1};
+  for (const auto& [token, position, slot, window_slot] : rig.fetch(op.resolved)) {
+    for (const int64_t field :
+         {int64_t{token.resolve(kUnresolved)}, int64_t{position}, slot, window_slot}) {
+      resolved.values.push_back(static_cast<float>(field));
+    }
+  }
+  return results;
 }
 
 Results add_norm(Rig& rig, int64_t tokens, int64_t hidden, bool with_delta) {
@@ -290,23 +347,13 @@ Results rounded_norms(Rig& rig, int64_t width) {
   Results results;
   for (const bool in_place : {false, true}) {
     const Activations<2> out = rig.activations<2>(shape, values);
-    const Activations<2> codes = rig.typed<2>(DType::kFp8, shape);
-    const auto scales = rig.floats<2>({3, ceil_div(width, kFp8Block)}, {}, Strides::kDense);
-    const bool rounds = rig.device().sizing().quantizes_activations();
-    const RoundedRows rounded = rounds ? RoundedRows{codes.as<Fp8>(), scales} : RoundedRows{};
+    const RoundedOutput rounded(rig, shape);
     if (in_place) {
-      rig.run(RmsNorm{out.split_heads(1), gain, 0.25F, rounded});
+      rig.run(RmsNorm{out.split_heads(1), gain, 0.25F, rounded.rows()});
     } else {
-      rig.run(AddNorm{rig.floats<2>(shape, values), {}, gain, 0.25F, out, rounded});
+      rig.run(AddNorm{rig.floats<2>(shape, values), {}, gain, 0.25F, out, rounded.rows()});
     }
-    // A back end that does not round gives its plain output, to compare with.
-    const double variance = summing(width) + rounding(rig.precision().activation);
-    Result& result = results.emplace_back(
-        rig.read("rounded rows", rounds ? codes : out, variance + kFp8SubnormalVariance));
-    const std::vector<float> factors = rig.read("scales", scales).values;
-    for (int64_t i = 0; rounds && i < 3 * width; ++i) {
-      result.values[i] *= factors[i / width * scales.shape[1] + i % width / kFp8Block];
-    }
+    results.push_back(rounded.read(out, summing(width)));
   }
   return results;
 }
@@ -320,6 +367,7 @@ Results gather_rows(Rig& rig, int64_t width, const std::vector<int32_t>& indices
 
 std::vector<Case> dense_cases() {
   return {SHOAL_CASE(embed_copies_rows_and_records_tokens),
+          SHOAL_CASE(embed_fills_every_stream_and_resolves_tokens),
           SHOAL_CASE(embed_replays_on_another_batch),
           SHOAL_CASE(add_norm_updates_the_residual_and_normalises_it),
           SHOAL_CASE(rms_norm_treats_each_group_alone),
@@ -331,6 +379,7 @@ std::vector<Case> dense_cases() {
           SHOAL_CASE(the_output_head_takes_more_rows_than_a_step_has),
           SHOAL_CASE(packing_rounds_wider_sources_to_bf16),
           SHOAL_CASE(feed_forward_takes_any_shape_and_number_of_rows),
+          SHOAL_CASE(feed_forward_cuts_gates_and_ups_to_its_limit),
           SHOAL_CASE(feed_forward_takes_gates_that_overflow_exp),
           SHOAL_CASE(norms_round_their_rows_for_fp8_weights)};
 }

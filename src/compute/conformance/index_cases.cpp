@@ -64,6 +64,25 @@ void index_select_takes_more_tokens_than_its_scratch_holds(Trial& trial) {
   trial.expect_like_reference(workload, [&](Rig& rig) { return kFewHeads.select(rig, batch, 4); });
 }
 
+// The first positions have no entry yet, and a page of 5 tokens holds just one.
+void the_indexer_takes_pooled_keys(Trial& trial) {
+  for (const auto& [indexer, page_size] :
+       {std::pair{Indexer{{3, 16, 21, 6, 0, Pairing::kInterleaved, 5}}, 5},
+        {Indexer{{64, 128, 40, 64, 0, Pairing::kInterleaved, 4}}, 128}}) {
+    const auto full = static_cast<int32_t>(indexer.top_k * indexer.ratio);
+    const Batch decode({{1, 1}, {1, full + 3}, kPadding, {1, full + 5}, {1, 1031}}, page_size);
+    const Batch prefill({{6, 6}, {19, full + 14}, kPadding, {3, 517}}, page_size);
+    for (const Batch& batch : {decode, prefill}) {
+      trial.describe(fmt::format("{} heads, {} rows", indexer.heads, batch.rows()));
+      trial.expect_like_reference(indexer.workload(batch), [&](Rig& rig) {
+        Results results = indexer.store(rig, batch, indexer.pairing);
+        results.push_back(indexer.select(rig, batch, 4)[0]);
+        return results;
+      });
+    }
+  }
+}
+
 void the_indexer_replays_on_another_batch(Trial& trial) {
   const Batch first({{1, 3}, {1, 20}, kPadding, kPadding}, 16, 80);
   const Batch second({{1, 900}, kPadding, {1, 1}, {1, 130}}, 16, 80);
@@ -85,45 +104,59 @@ Workload Indexer::workload(const Batch& batch) const {
   return workload;
 }
 
-Results Indexer::store(Rig& rig, const Batch& batch, Pairing pairs) const {
+IndexCache empty_index(Rig& rig, const Batch& batch, int64_t width) {
   const DType type = rig.is_reference() ? DType::kF32 : DType::kFp8;
+  return {rig.typed<3>(type, {batch.pages, batch.page_size, width}),
+          rig.floats<2>({batch.pages, batch.page_size}, {}, Strides::kDense)};
+}
+
+Result read_index(Rig& rig, const IndexCache& cache, double variance) {
+  return decoded(rig.read("keys", cache.keys, variance + kFp8SubnormalVariance),
+                 rig.read("scales", cache.scales).values, cache.keys.shape[1]);
+}
+
+Results Indexer::store(Rig& rig, const Batch& batch, Pairing pairs) const {
   const int64_t rows = batch.rows();
+  const IndexCache cache = empty_index(rig, batch.pooled(ratio), width);
   Random random(1);
-  const IndexStore op{
+  IndexStore op{
       .tokens = rig.list(batch.tokens),
       .query = rig.activations<3>({rows, heads, width}, batch.random_rows(random, heads * width)),
-      .key = rig.activations<2>({rows, width}, random.normals(rows * width, 3, 2)),
-      .gain = rig.list(random.normals(width, 0.2F, 1)),
-      .bias = rig.list(random.normals(width, 0.5F)),
-      .epsilon = 0.25F,
       .rope = batch.random_rope(rig, random, rope),
       .pairing = pairs,
-      .cache = {rig.typed<3>(type, {batch.pages, batch.page_size, width}),
-                rig.floats<2>({batch.pages, batch.page_size}, {}, Strides::kDense)},
-      .query_codes = rig.typed<3>(type, {rows, heads, width}),
-      .head_weights = rig.floats<2>({rows, heads}, random.normals(rows * heads))};
+      .cache = cache,
+      .query_codes = rig.typed<3>(cache.keys.type, {rows, heads, width}),
+      .head_weights = rig.floats<2>({rows, heads}, random.normals(rows * heads)),
+      .first_rotated = ratio > 1 ? width - rope : 0};
+  if (ratio == 1) {
+    op.key = rig.activations<2>({rows, width}, random.normals(rows * width, 3, 2));
+    op.gain = rig.list(random.normals(width, 0.2F, 1));
+    op.bias = rig.list(random.normals(width, 0.5F));
+    op.epsilon = 0.25F;
+  }
   rig.run(op);
-  const double variance = 2 * summing(width) + kFp8SubnormalVariance;
-  return {decoded(rig.read("queries", op.query_codes, variance),
+  const double variance = 2 * summing(width);
+  return {decoded(rig.read("queries", op.query_codes, variance + kFp8SubnormalVariance),
                   rig.read("weights", op.head_weights).values),
-          decoded(rig.read("keys", op.cache.keys, variance),
-                  rig.read("scales", op.cache.scales).values, batch.page_size)};
+          read_index(rig, cache, variance)};
 }
 
 Results Indexer::select(Rig& rig, const Batch& batch, float most) const {
   const int64_t rows = batch.rows();
+  const Batch keys = batch.pooled(ratio);
   Random random(2);
-  std::vector<float> scales = rounded(batch.random_cache(random, 1), 1);
+  std::vector<float> scales = rounded(keys.random_cache(random, 1), 1);
   for (float& scale : scales) scale = std::exp2(scale - 7);
   const IndexSelect op{
       .query_codes = rig.typed<3>(DType::kFp8, {rows, heads, width},
                                   rounded(batch.random_rows(random, heads * width), most)),
       .head_weights = rig.floats<2>({rows, heads}, rounded(batch.random_rows(random, heads), most)),
-      .cache = {rig.typed<3>(DType::kFp8, {batch.pages, batch.page_size, width},
-                             rounded(batch.random_cache(random, width), most)),
-                rig.floats<2>({batch.pages, batch.page_size}, scales, Strides::kDense)},
+      .cache = {rig.typed<3>(DType::kFp8, {keys.pages, keys.page_size, width},
+                             rounded(keys.random_cache(random, width), most)),
+                rig.floats<2>({keys.pages, keys.page_size}, scales, Strides::kDense)},
       .sequences = batch.place(rig),
-      .selected = rig.integers<2>({rows, top_k})};
+      .selected = rig.integers<2>({rows, top_k}),
+      .ratio = ratio};
   rig.run(op);
   return {rig.read("selected", op.selected)};
 }
@@ -133,6 +166,7 @@ std::vector<Case> index_cases() {
           SHOAL_CASE(index_select_keeps_exactly_the_best_keys_of_each_token),
           SHOAL_CASE(index_select_breaks_ties_alike_in_a_long_sequence),
           SHOAL_CASE(index_select_takes_more_tokens_than_its_scratch_holds),
+          SHOAL_CASE(the_indexer_takes_pooled_keys),
           SHOAL_CASE(the_indexer_replays_on_another_batch)};
 }
 

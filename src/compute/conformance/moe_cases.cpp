@@ -19,11 +19,14 @@ constexpr Router kV2{160, 6, {Scoring::kSoftmax, 8, 3, GroupScore::kMax, false, 
 constexpr Router kV3{256, 8, {Scoring::kSigmoid, 8, 4, GroupScore::kTopTwoSum, true, 2.5F}};
 constexpr Router kKimi{384, 8, {Scoring::kSigmoid, 1, 1, GroupScore::kTopTwoSum, true, 2.827F}};
 constexpr Router kQwen{128, 8, {.normalize = true}};
+constexpr RoutingRule kV4Rule{.scoring = Scoring::kSqrtSoftplus, .normalize = true, .scale = 1.5F};
+constexpr Router kV4{256, 6, kV4Rule};
+constexpr Router kV4ByToken{256, 6, kV4Rule, true};
 constexpr Router kOdd{15, 5, {Scoring::kSigmoid, 5, 2, GroupScore::kTopTwoSum, false, 1}};
 
 void route_follows_each_models_rule(Trial& trial) {
   constexpr int64_t kTokens = 100;
-  for (const Router& router : {kV2Lite, kV2, kV3, kKimi, kQwen, kOdd}) {
+  for (const Router& router : {kV2Lite, kV2, kV3, kKimi, kQwen, kV4, kV4ByToken, kOdd}) {
     // With a mean of -2 every rank is negative, so a group put out with 0 would win.
     for (const float bias_mean : {0.0F, -2.0F}) {
       trial.describe(fmt::format("{} experts, bias near {}", router.experts, bias_mean));
@@ -42,6 +45,21 @@ void route_follows_each_models_rule(Trial& trial) {
   }
 }
 
+// log(1 + exp(x)) would give 0 for the first and infinity for the last.
+void route_takes_the_softplus_of_logits_far_from_zero(Trial& trial) {
+  for (Router router : {kV4, kV4ByToken}) {
+    router.rule.normalize = false;
+    trial.expect_like_reference(router.workload(4), [&](Rig& rig) {
+      Random random(3);
+      std::vector<float> logits;
+      for (const float mean : {-20.0F, -8.0F, 15.0F, 100.0F}) {
+        std::ranges::copy(random.normals(router.experts, 1, mean), std::back_inserter(logits));
+      }
+      return router.route(rig, logits, {});
+    });
+  }
+}
+
 void route_breaks_many_ties_alike(Trial& trial) {
   for (const Router& router : {kV2Lite, kV2, kV3, kKimi, kOdd}) {
     trial.expect_like_reference(router.workload(20), [&](Rig& rig) {
@@ -54,12 +72,14 @@ void route_breaks_many_ties_alike(Trial& trial) {
 }
 
 void route_replays_on_another_batch(Trial& trial) {
-  const auto route = [](uint64_t seed, int64_t padding) {
-    return [=](Rig& rig) {
-      return kV3.route(rig, Random(seed).normals(4 * kV3.experts), {}, {padding});
+  for (const Router& router : {kV3, kV4ByToken}) {
+    const auto route = [&](uint64_t seed, int64_t padding) {
+      return [=](Rig& rig) {
+        return router.route(rig, Random(seed).normals(4 * router.experts), {}, {padding});
+      };
     };
-  };
-  trial.expect_replay_like_reference(kV3.workload(4), route(3, 0), route(4, 3));
+    trial.expect_replay_like_reference(router.workload(4), route(3, 0), route(4, 3));
+  }
 }
 
 // Token t picks slot pick(t, k). This rank's slots start at 2.
@@ -67,7 +87,9 @@ using Pick = std::function<int32_t(int64_t t, int64_t k)>;
 
 Results run_experts(Rig& rig, const MoeWorkload& moe, const Pick& pick) {
   Random random(5);
-  const auto [shape, routed, top_k, tokens, dispatched, rule] = moe;
+  const FfnShape& shape = moe.experts;
+  const int64_t top_k = moe.top_k;
+  const int64_t tokens = moe.max_tokens;
   std::vector<int32_t> slots(tokens * top_k);
   for (int64_t i = 0; i < std::ssize(slots); ++i) slots[i] = pick(i / top_k, i % top_k);
   std::vector<float> in = random.normals(tokens * shape.hidden);
@@ -110,6 +132,24 @@ void experts_write_only_the_rows_that_this_rank_holds(Trial& trial) {
       const Workload workload = workload_with(tokens, shape, 9, 5);
       trial.expect_like_reference(
           workload, [&](Rig& rig) { return run_experts(rig, workload.moe[0], scattered(9)); });
+    }
+  }
+}
+
+// As routing by token leaves them, when a token's row repeats an expert.
+void experts_keep_to_their_limit_and_skip_a_tokens_empty_slots(Trial& trial) {
+  const auto with_holes = [](int64_t t, int64_t k) {
+    return k > 0 && (t + k) % 3 == 0 ? kNoSlot : scattered(7)(t, k);
+  };
+  for (const FfnShape& shape : {FfnShape{4, 37, 67, kBf16, 1},
+                                {4, 128, 128, kBf16, 1},
+                                {4, 128, 128, kFp8, 1},
+                                {4, 256, 128, WeightFormat::kMxfp4, 1}}) {
+    for (const int64_t tokens : {1, 40}) {
+      trial.describe(fmt::format("{} tokens, {}", tokens, format_name(shape.format)));
+      const Workload workload = workload_with(tokens, shape, 7, 4);
+      trial.expect_like_reference(
+          workload, [&](Rig& rig) { return run_experts(rig, workload.moe[0], with_holes); });
     }
   }
 }
@@ -199,13 +239,19 @@ void combine_replays_on_another_routing(Trial& trial) {
 }  // namespace
 
 Workload Router::workload(int64_t tokens) const {
-  return workload_with(tokens, {experts, 128, 128}, experts, top_k);
+  Workload workload = workload_with(tokens, {experts, 128, 128}, experts, top_k);
+  workload.moe[0].rule = rule;
+  workload.moe[0].routes_by_token = by_token;
+  return workload;
 }
 
 Results Router::route(Rig& rig, const std::vector<float>& logits, const std::vector<float>& bias,
                       const std::vector<int64_t>& padding) const {
   const int64_t rows = std::ssize(logits) / experts;
-  std::vector<StepToken> tokens(rows, StepToken{.slot = 16});
+  constexpr int64_t kVocab = 16;
+  Random random(rows);
+  std::vector<StepToken> tokens(rows);
+  for (StepToken& token : tokens) token = {TokenRef::known(random.below(kVocab)), 0, 16};
   for (const int64_t row : padding) tokens[row] = {};
   std::vector<int32_t> slot_of_expert(3 * experts);
   std::iota(slot_of_expert.begin(), slot_of_expert.end(), 1000);
@@ -216,6 +262,14 @@ Results Router::route(Rig& rig, const std::vector<float>& logits, const std::vec
            .slots = rig.integers<2>({rows, top_k}),
            .weights = rig.floats<2>({rows, top_k}, {}, Strides::kDense)};
   if (!bias.empty()) op.bias = rig.list(bias);
+  if (by_token) {
+    std::vector<int32_t> table(kVocab * top_k);
+    for (int64_t i = 0; i < std::ssize(table); ++i) {
+      const bool repeats = i % top_k > 0 && random.below(4) == 0;
+      table[i] = repeats ? table[i - 1 - random.below(i % top_k)] : random.below(experts);
+    }
+    op.experts_of_token = {rig.list(table).data, {kVocab, top_k}};
+  }
   rig.run(op);
   // A weight carries the error of the softmax's sum, and of exp(), whose argument is rounded
   // and may be as large as 8.
@@ -275,9 +329,11 @@ Results combine_and_norm(Rig& rig, const Shape<3>& shape, const std::function<vo
 
 std::vector<Case> moe_cases() {
   return {SHOAL_CASE(route_follows_each_models_rule),
+          SHOAL_CASE(route_takes_the_softplus_of_logits_far_from_zero),
           SHOAL_CASE(route_breaks_many_ties_alike),
           SHOAL_CASE(route_replays_on_another_batch),
           SHOAL_CASE(experts_write_only_the_rows_that_this_rank_holds),
+          SHOAL_CASE(experts_keep_to_their_limit_and_skip_a_tokens_empty_slots),
           SHOAL_CASE(experts_take_every_token_on_one_expert_and_none_on_the_others),
           SHOAL_CASE(experts_write_nothing_when_no_token_comes),
           SHOAL_CASE(experts_take_a_few_tokens_each_on_hundreds_of_experts),

@@ -10,12 +10,56 @@ namespace shoal::conformance {
 inline constexpr WeightFormat kBf16 = WeightFormat::kBF16;
 inline constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
 
+// Given four rows or more, the second has one NaN and the third one infinity.
+std::vector<float> rows_with_faults(Random& random, int64_t rows, int64_t width);
+
+// Room for the rounded rows that a norm writes beside its output.
+class RoundedOutput {
+ public:
+  RoundedOutput(Rig& rig, const Shape<2>& shape);
+
+  RoundedRows rows() const;
+  // A back end that does not round gives its plain output, to compare with.
+  Result read(const Activations<2>& plain, double variance) const;
+
+ private:
+  Rig& rig_;
+  bool rounds_;
+  Activations<2> codes_;
+  View<float, 2> scales_;
+};
+
 Workload workload_with(int64_t tokens, const MatrixShape& shape);
-Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden);
+// With streams, it also asks for the resolved tokens.
+Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden, int64_t streams = 0);
 Results add_norm(Rig& rig, int64_t tokens, int64_t hidden, bool with_delta);
 Results rms_norm(Rig& rig, const Shape<3>& shape);
 Results rounded_norms(Rig& rig, int64_t width);
 Results gather_rows(Rig& rig, int64_t width, const std::vector<int32_t>& indices);  // Of 9 rows.
+
+constexpr auto with_fp8_cache(auto attention) {
+  attention.fp8 = true;
+  return attention;
+}
+
+// One MixStreams call.
+struct Mixing {
+  enum class Delta { kNone, kMixed, kWithApart, kAdded };
+
+  int64_t streams;
+  int64_t hidden;
+  Delta delta = Delta::kMixed;
+  bool is_last = false;  // Its connection only reads.
+  bool rounds_rows = false;
+  int32_t rounds = 3;  // So few that one more or fewer would show.
+
+  Workload workload(int64_t tokens) const;
+
+  // With Delta::kMixed the output overwrites the delta.
+  MixStreams place(Rig& rig, int64_t tokens, uint64_t seed = 1) const;
+
+  Results mix(Rig& rig, int64_t tokens, uint64_t seed = 1) const;
+};
 
 struct Mla {
   MlaUpShape up;
@@ -59,6 +103,33 @@ struct Gqa : GqaWorkload {
   Results attend(Rig& rig, const Batch& batch) const;
 };
 
+// In these two, a batch's pages must hold whole groups.
+struct Window : WindowWorkload {
+  bool fp8 = false;
+
+  Fp8Entry layout() const { return Fp8Entry::mla(width - rope, rope); }
+
+  Workload workload(const Batch& batch) const;
+
+  Results store(Rig& rig, const WindowBatch& batch) const;
+
+  // If there are several sequences, the last may have at most a window of tokens.
+  Results attend(Rig& rig, const WindowBatch& batch) const;
+};
+
+struct Pooling : PoolWorkload {
+  bool fp8 = false;
+
+  Workload workload(const Batch& batch) const;
+
+  // The op on seeded rows, with a seeded state before each sequence and NaN in all the others.
+  PoolKeys place(Rig& rig, const WindowBatch& batch) const;
+  // The entries, then the states.
+  Results read(Rig& rig, const PoolKeys& op) const;
+
+  Results pool(Rig& rig, const WindowBatch& batch) const;
+};
+
 struct Indexer : IndexWorkload {
   Workload workload(const Batch& batch) const;
 
@@ -69,10 +140,15 @@ struct Indexer : IndexWorkload {
   Results select(Rig& rig, const Batch& batch, float most) const;
 };
 
+// An index cache with nothing in it, and its keys times their scales, less the reserved page.
+IndexCache empty_index(Rig& rig, const Batch& batch, int64_t width);
+Result read_index(Rig& rig, const IndexCache& cache, double variance);
+
 struct Router {
   int64_t experts;
   int64_t top_k;
   RoutingRule rule;
+  bool by_token = false;  // The table repeats an expert in many of its rows.
 
   Workload workload(int64_t tokens) const;
 

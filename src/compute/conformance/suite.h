@@ -54,6 +54,8 @@ std::vector<Case> dense_cases();
 std::vector<Case> index_cases();
 std::vector<Case> moe_cases();
 std::vector<Case> sampling_cases();
+std::vector<Case> stream_cases();
+std::vector<Case> window_cases();
 
 }  // namespace shoal::conformance
 

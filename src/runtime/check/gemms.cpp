@@ -22,6 +22,9 @@ constexpr int64_t kMostExpertBytes = 512 * kMiB;
 // Where the last block of scales starts, which is also where a group of integer codes does.
 int64_t last_block_of(int64_t size) { return (size - 1) / kFp8Block * kFp8Block; }
 
+// Wide enough that a limit cuts many gates and ups.
+float input_spread(const FfnShape& shape) { return shape.limit > 0 ? shape.limit : 1; }
+
 // FFNs of which only the last block of units is ever active, so that `reference` needs no others.
 class SparseFfns {
  public:
@@ -40,8 +43,8 @@ class SparseFfns {
   Result on_reference(Rig& reference, int64_t index, std::span<const float> in) const {
     const int64_t hidden = shape_.hidden;
     const int64_t units = shape_.width - first_;
-    const auto weights =
-        reference.device().pack({1, hidden, units, shape_.format}, [&](int64_t, FfnPart part) {
+    const auto weights = reference.device().pack(
+        {1, hidden, units, shape_.format, shape_.limit}, [&](int64_t, FfnPart part) {
           const MatrixSource whole = (*this)(index, part);
           return part == FfnPart::kDown ? whole.part(0, hidden, first_, units)
                                         : whole.part(first_, units, 0, hidden);
@@ -114,8 +117,8 @@ int64_t GemmChecks::cut(int64_t size) const {
   return device_.is_host() ? std::min(size, kFp8Block + size % kFp8Block) : size;
 }
 
-std::vector<float> GemmChecks::seeded_rows(int64_t width) {
-  std::vector<float> values = random_.normals(kSeededRows * width);
+std::vector<float> GemmChecks::seeded_rows(int64_t width, float spread) {
+  std::vector<float> values = random_.normals(kSeededRows * width, spread);
   for (float& value : values) value = to_float(to_bf16(value));
   return values;
 }
@@ -206,7 +209,7 @@ void GemmChecks::feed_forward(FfnShape shape, int64_t most_rows) {
   shape.width = cut(shape.width);
   const SparseFfns ffns(random_, shape);
   const auto weights = device_.pack(shape, std::cref(ffns));
-  const std::vector<float> values = seeded_rows(shape.hidden);
+  const std::vector<float> values = seeded_rows(shape.hidden, input_spread(shape));
   DeviceArrays arrays(device_);
   most_rows = telling_row_counts(device_, most_rows).back();
   const Activations<2> in = arrays.repeated(most_rows, shape.hidden, values);
@@ -226,7 +229,7 @@ void GemmChecks::experts(const MoeWorkload& moe) {
   shape.width = cut(shape.width);
   const SparseFfns ffns(random_, shape);
   const auto weights = device_.pack(shape, std::cref(ffns));
-  const std::vector<float> values = seeded_rows(shape.hidden);
+  const std::vector<float> values = seeded_rows(shape.hidden, input_spread(shape));
   Result expected = ffns.on_reference(reference_, 0, std::span(values).first(shape.hidden));
   std::ranges::copy(
       ffns.on_reference(reference_, shape.count - 1, std::span(values).subspan(shape.hidden))

@@ -29,7 +29,7 @@ class GemmChecks {
   };
 
   int64_t cut(int64_t size) const;
-  std::vector<float> seeded_rows(int64_t width);
+  std::vector<float> seeded_rows(int64_t width, float spread = 1);
   // `run` computes the first so many rows of `out`.
   void compare_rows(const std::string& op, const Activations<2>& out,
                     const std::vector<Expected>& expected, double variance,

@@ -13,16 +13,18 @@ using conformance::kPadding;
 using conformance::Results;
 using conformance::Rig;
 using conformance::Shape;
+using conformance::WindowBatch;
 
 constexpr int64_t kRows = 3;
 constexpr int64_t kChosenKeys = 64;
+constexpr int64_t kLongest = 256;
 
 // The plan's, with room for the batches below however small its limits are.
 Workload workload_for(const MemoryPlan& plan) {
   constexpr int64_t kTokens = 80;
   Workload workload = plan.workload;
   workload.max_tokens = std::max(workload.max_tokens, kTokens);
-  workload.max_length = std::max<int64_t>(workload.max_length, 256);
+  workload.max_length = std::max(workload.max_length, kLongest);
   workload.max_logit_rows = std::max<int64_t>(workload.max_logit_rows, 4);
   workload.vocab = std::max<int64_t>(workload.vocab, 16);
   for (MlaWorkload& mla : workload.mla) {
@@ -33,7 +35,14 @@ Workload workload_for(const MemoryPlan& plan) {
   for (IndexWorkload& index : workload.index) {
     index.top_k = std::max(index.top_k, kChosenKeys);
     index.max_tokens = std::max<int64_t>(index.max_tokens, 8);
+    workload.max_length = std::max(workload.max_length, kLongest * index.ratio);
   }
+  for (WindowWorkload& window : workload.window) {
+    window.max_tokens = std::max(window.max_tokens, kTokens);
+    if (window.top_k > 0) window.top_k = std::max(window.top_k, kChosenKeys);
+    workload.max_length = std::max(workload.max_length, 2 * kLongest);
+  }
+  for (PoolWorkload& pool : workload.pools) pool.max_tokens = std::max(pool.max_tokens, kTokens);
   return workload;
 }
 
@@ -51,10 +60,12 @@ Results accept_drafts(Rig& rig) {
       .last_kept = rig.integers<1>({1}),
       .next_tokens = {rig.list<StepToken>({{{}, 3, 5 * 4 + 3}}).data, one},
       .next_sequences = {rig.list<Sequence>({{0, 1, 4, 0}}).data, one},
-      .next_sampling = {rig.list<SamplingRow>({{.request_index = 0, .length = 4}}).data, one}};
+      .next_sampling = {rig.list<SamplingRow>({{.request_index = 0, .length = 4}}).data, one},
+      .window_pages = rig.list<PageId>({PageId{1}, PageId{7}})};
   rig.run(op);
   const StepToken next = rig.fetch(op.next_tokens[0])[0];
-  return {rig.read("last kept", op.last_kept), {"next slot", {static_cast<float>(next.slot)}}};
+  return {rig.read("last kept", op.last_kept),
+          {"next slots", {static_cast<float>(next.slot), static_cast<float>(next.window_slot)}}};
 }
 
 class KernelChecks {
@@ -68,8 +79,11 @@ class KernelChecks {
 
   conformance::Mismatches run() {
     rows();
+    if (work_.streams > 0) streams();
     gemms();
     for (const MlaWorkload& call : work_.mla) latent_attention(call);
+    for (const WindowWorkload& call : work_.window) window_attention(call);
+    for (const PoolWorkload& call : work_.pools) pooling(call);
     for (const IndexWorkload& call : work_.index) indexer(call);
     for (const GqaWorkload& call : work_.gqa) grouped_attention(call);
     for (const MoeWorkload& call : work_.moe) routing(call);
@@ -85,21 +99,31 @@ class KernelChecks {
   }
 
   void rows() {
-    const ModelConfig& model = plan_.model;
     const int64_t hidden = work_.hidden;
     const auto named = [&](const char* op) { return fmt::format("{} (hidden {})", op, hidden); };
-    compare(named("Embed"), [&](Rig& rig) { return embed(rig, decode_, 8, hidden); });
+    compare(named("Embed"),
+            [&](Rig& rig) { return embed(rig, decode_, 8, hidden, work_.streams); });
     compare(named("GatherRows"), [&](Rig& rig) { return gather_rows(rig, hidden, {8, 0, 3}); });
     compare(named("AddNorm"), [&](Rig& rig) { return add_norm(rig, kRows, hidden, true); });
     std::vector<Shape<3>> norms{{kRows, 1, hidden}};
     for (const NormWorkload& norm : work_.norms) norms.push_back({kRows, norm.groups, norm.width});
-    const bool rounds =
-        rig_.precision().quantizes_activations && has_fp8_codes(model.quantization.stored);
     for (const Shape<3>& shape : norms) {
       const std::string op = fmt::format("RmsNorm ({} groups of {})", shape[1], shape[2]);
       compare(op, [&](Rig& rig) { return rms_norm(rig, shape); });
-      if (rounds && shape[1] == 1)
+      if (rounds_rows() && shape[1] == 1)
         compare(op, [&](Rig& rig) { return rounded_norms(rig, shape[2]); });
+    }
+  }
+
+  void streams() {
+    using Delta = conformance::Mixing::Delta;
+    const std::string op =
+        fmt::format("MixStreams ({} streams of {})", work_.streams, work_.hidden);
+    for (const Delta delta : {Delta::kNone, Delta::kMixed, Delta::kWithApart, Delta::kAdded}) {
+      const conformance::Mixing mixing{work_.streams, work_.hidden, delta,
+                                       delta == Delta::kWithApart, rounds_rows()};
+      const int64_t tokens = delta == Delta::kMixed ? prefill_.rows() : kRows;
+      compare(op, [&](Rig& rig) { return mixing.mix(rig, tokens); });
     }
   }
 
@@ -132,14 +156,43 @@ class KernelChecks {
     compare("MlaPrefill " + sizes, [&](Rig& rig) { return mla.prefill(rig, prefill_); });
   }
 
+  void window_attention(const WindowWorkload& call) {
+    conformance::Window window{call, work_.fp8_cache};
+    if (call.top_k > 0) window.top_k = kChosenKeys;
+    const std::string sizes = fmt::format("({} heads of {}, ratio {}, {} cache)", call.heads,
+                                          call.width, call.ratio, cache_name());
+    const int64_t page_size = page_size_for(call.ratio);
+    const WindowBatch decode({{1, 400}, kPadding, {2, 12}, {1, 2}}, page_size, call.window_tokens);
+    compare("WindowStore " + sizes, [&](Rig& rig) { return window.store(rig, decode); });
+    compare("WindowAttention " + sizes, [&](Rig& rig) { return window.attend(rig, decode); });
+    window.heads = std::min<int64_t>(call.heads, 8);  // `reference` would take long over more.
+    const WindowBatch prefill({{40, 280}}, page_size, call.window_tokens);
+    compare("WindowAttention " + sizes, [&](Rig& rig) { return window.attend(rig, prefill); });
+  }
+
+  void pooling(const PoolWorkload& call) {
+    const conformance::Pooling pooling{call, work_.fp8_cache};
+    const std::string op =
+        fmt::format("PoolKeys ({} series of {}, ratio {})", call.series, call.width, call.ratio);
+    const int64_t page_size = page_size_for(call.ratio);
+    for (const WindowBatch& batch :
+         {WindowBatch({{1, 128}, kPadding, {1, 1}, {1, 130}}, page_size, 2),
+          WindowBatch({{40, 141}, {3, 5}}, page_size, 2)}) {
+      compare(op, [&](Rig& rig) { return pooling.pool(rig, batch); });
+    }
+  }
+
   void indexer(const IndexWorkload& call) {
     conformance::Indexer index{call};
     index.top_k = kChosenKeys;
     const std::string sizes = fmt::format("({} heads of {})", index.heads, index.width);
+    const auto ratio = static_cast<int32_t>(call.ratio);
+    const int64_t page_size = ratio == 1 ? page_size_ : page_size_for(ratio);
+    const Batch drafts{{{1, 140 * ratio}, kPadding, {2, 12}, {1, 2}}, page_size};
+    const Batch one_token_each{{{1, 140 * ratio}, kPadding, {1, 12}, {1, 250 * ratio}}, page_size};
     compare("IndexStore " + sizes,
-            [&](Rig& rig) { return index.store(rig, decode_, call.pairing); });
-    const Batch one_token_each{{{1, 140}, kPadding, {1, 12}, {1, 250}}, page_size_};
-    for (const Batch* batch : {&decode_, &one_token_each}) {
+            [&](Rig& rig) { return index.store(rig, drafts, call.pairing); });
+    for (const Batch* batch : {&drafts, &one_token_each}) {
       compare("IndexSelect " + sizes, [&](Rig& rig) { return index.select(rig, *batch, 4); });
     }
   }
@@ -158,7 +211,8 @@ class KernelChecks {
   }
 
   void routing(const MoeWorkload& call) {
-    const conformance::Router router{call.routed_experts, call.top_k, call.rule};
+    const conformance::Router router{call.routed_experts, call.top_k, call.rule,
+                                     call.routes_by_token};
     const std::string sizes = fmt::format("({} of {} experts)", router.top_k, router.experts);
     compare("Route " + sizes, [&](Rig& rig) {
       conformance::Random random(1);
@@ -181,6 +235,15 @@ class KernelChecks {
     compare("Sample " + sizes, [&](Rig& rig) { return draws.run(rig); });
     compare("Logprobs " + sizes, [&](Rig& rig) { return logprobs(rig, vocab, 5); });
     if (plan_.limits.mtp) compare("AcceptDrafts", accept_drafts);
+  }
+
+  bool rounds_rows() const {
+    return rig_.precision().quantizes_activations && has_fp8_codes(plan_.model.quantization.stored);
+  }
+
+  // A page holds whole groups.
+  int64_t page_size_for(int64_t ratio) const {
+    return round_up(std::min<int64_t>(plan_.limits.page_size, 128), std::max<int64_t>(ratio, 1));
   }
 
   std::string_view cache_name() const {

@@ -1,0 +1,110 @@
+#include <cmath>
+
+#include "compute/conformance/scenarios.h"
+#include "compute/conformance/suite.h"
+
+namespace shoal::conformance {
+namespace {
+
+using Delta = Mixing::Delta;
+
+void expect_mixing(Trial& trial, const Mixing& mixing, int64_t tokens) {
+  trial.describe(fmt::format("{} tokens, {} x {}, delta {}, last {}", tokens, mixing.streams,
+                             mixing.hidden, static_cast<int>(mixing.delta), mixing.is_last));
+  trial.expect_like_reference(mixing.workload(tokens),
+                              [&](Rig& rig) { return mixing.mix(rig, tokens); });
+}
+
+void mix_streams_writes_each_kind_of_delta_and_reads_the_next_input(Trial& trial) {
+  for (const auto [streams, hidden] : {Shape<2>{1, 37}, {3, 37}, {4, 256}}) {
+    for (const Delta delta : {Delta::kNone, Delta::kMixed, Delta::kWithApart, Delta::kAdded}) {
+      for (const bool is_last : {false, true}) {
+        expect_mixing(trial, {streams, hidden, delta, is_last}, 5);
+      }
+    }
+  }
+}
+
+void mix_streams_takes_real_widths_and_any_number_of_rows(Trial& trial) {
+  for (const auto [tokens, hidden] : {Shape<2>{1, 4096}, {4, 7168}, {70, 256}}) {
+    expect_mixing(trial, {.streams = 4, .hidden = hidden, .rounds_rows = true, .rounds = 20},
+                  tokens);
+  }
+}
+
+void mix_streams_replays_on_other_rows(Trial& trial) {
+  const Mixing mixing{4, 256};
+  trial.expect_replay_like_reference(
+      mixing.workload(3), [&](Rig& rig) { return mixing.mix(rig, 3, 1); },
+      [&](Rig& rig) { return mixing.mix(rig, 3, 2); });
+}
+
+}  // namespace
+
+Workload Mixing::workload(int64_t tokens) const {
+  Workload workload = workload_of(tokens);
+  workload.hidden = hidden;
+  workload.streams = streams;
+  return workload;
+}
+
+MixStreams Mixing::place(Rig& rig, int64_t tokens, uint64_t seed) const {
+  Random random(seed);
+  const int64_t width = streams * hidden;
+  const int64_t logits = is_last ? streams : streams * (streams + 2);
+  const int64_t weights = streams * (streams + 1);
+  const Shape<2> rows{tokens, hidden};
+  const bool mixes = delta == Delta::kMixed || delta == Delta::kWithApart;
+  const float spread = 1 / std::sqrt(static_cast<float>(width));
+  MixStreams op{
+      .residual =
+          rig.floats<2>({tokens, width}, rows_with_faults(random, tokens, width), Strides::kDense),
+      .mixes = delta != Delta::kAdded,
+      .coefficients =
+          rig.floats<2>({tokens, weights}, random.normals(mixes ? tokens * weights : 0, 0.1F, 0.4F),
+                        Strides::kDense),
+      .next = {.weight = rig.floats<2>({logits, width}, random.normals(logits * width, spread),
+                                       Strides::kDense),
+               .base = rig.list(random.normals(logits, 0.5F)),
+               .scale = rig.list(is_last ? std::vector{0.7F} : std::vector{0.7F, 0.5F, 1.0F}),
+               .epsilon = 0.01F,
+               .rounds = rounds},
+      .gain = rig.list(random.normals(hidden, 0.2F, 1)),
+      .epsilon = 0.25F,
+      .out =
+          rig.activations<2>(rows, random.normals(delta == Delta::kMixed ? tokens * hidden : 0))};
+  if (delta == Delta::kMixed) {
+    op.delta = op.out;
+  } else if (delta != Delta::kNone) {
+    op.delta = rig.activations<2>(rows, random.normals(tokens * hidden));
+  }
+  if (delta == Delta::kWithApart)
+    op.apart = rig.activations<2>(rows, random.normals(tokens * hidden));
+  return op;
+}
+
+Results Mixing::mix(Rig& rig, int64_t tokens, uint64_t seed) const {
+  MixStreams op = place(rig, tokens, seed);
+  const RoundedOutput rounded(rig, op.out.shape);
+  if (rounds_rows) op.rounded = rounded.rows();
+  rig.run(op);
+  // A logit has the errors of its product and of the streams' norm, and they become relative errors
+  // in its weight. So does the rounding of exp()'s argument, which may be as large as 8.
+  const double weights = 2 * summing(streams * hidden) + summing(8 * 8);
+  const double out = weights + summing(hidden);
+  Results results{
+      rig.read("residual", op.residual, delta == Delta::kNone ? 0 : summing(streams + 2)),
+      rig.read("coefficients", op.coefficients,
+               is_last ? 0 : weights + summing(2 * streams * rounds)),
+      rig.read("out", op.out, out)};
+  if (rounds_rows) results.push_back(rounded.read(op.out, out));
+  return results;
+}
+
+std::vector<Case> stream_cases() {
+  return {SHOAL_CASE(mix_streams_writes_each_kind_of_delta_and_reads_the_next_input),
+          SHOAL_CASE(mix_streams_takes_real_widths_and_any_number_of_rows),
+          SHOAL_CASE(mix_streams_replays_on_other_rows)};
+}
+
+}  // namespace shoal::conformance
