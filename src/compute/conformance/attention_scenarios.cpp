@@ -212,7 +212,7 @@ Results Window::store(Rig& rig, const WindowBatch& batch) const {
   return {rig.read("query", op.query, variance), read_cache(rig, op.window, layout(), variance)};
 }
 
-Results Window::attend(Rig& rig, const WindowBatch& batch) const {
+WindowAttention Window::place(Rig& rig, const WindowBatch& batch) const {
   Random random(10);
   const Shape<3> shape{batch.rows(), heads, width};
   std::vector<float> recent = batch.window.random_cache(random, width);
@@ -234,6 +234,11 @@ Results Window::attend(Rig& rig, const WindowBatch& batch) const {
     op.pooled = entries.place_cache(rig, layout(), fp8, entries.random_cache(random, width));
     if (top_k > 0) op.selected = entries.random_selection(rig, random, top_k);
   }
+  return op;
+}
+
+Results Window::attend(Rig& rig, const WindowBatch& batch) const {
+  const WindowAttention op = place(rig, batch);
   rig.run(op);
   const int64_t keys = window_tokens + op.pooled_entries(batch.workload().max_length - 1);
   return {rig.read("out", op.out, attention_variance(rig.precision(), width, keys))};

@@ -153,4 +153,11 @@ Sequences WindowBatch::place_with_window(Rig& rig) const {
   return placed;
 }
 
+Sequences WindowBatch::place_part(Rig& rig, int64_t first, int64_t count) const {
+  Sequence part = sequences[0];
+  part.length += static_cast<int32_t>(first + count - part.tokens);
+  part.tokens = static_cast<int32_t>(count);
+  return {rig.list<Sequence>({part}), rig.list(page_list), count, rig.list(window.page_list)};
+}
+
 }  // namespace shoal::conformance

@@ -51,6 +51,8 @@ struct WindowBatch : Batch {
               int64_t capacity = 0);
 
   Sequences place_with_window(Rig& rig) const;
+  // Some of the first sequence's tokens, as a call of their own.
+  Sequences place_part(Rig& rig, int64_t first, int64_t count) const;
 
   Batch window;  // The same sequences, on their window pages.
 };

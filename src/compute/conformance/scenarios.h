@@ -114,6 +114,8 @@ struct Window : WindowWorkload {
   Results store(Rig& rig, const WindowBatch& batch) const;
 
   // If there are several sequences, the last may have at most a window of tokens.
+  WindowAttention place(Rig& rig, const WindowBatch& batch) const;
+
   Results attend(Rig& rig, const WindowBatch& batch) const;
 };
 

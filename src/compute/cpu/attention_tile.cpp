@@ -8,12 +8,13 @@
 namespace shoal::cpu {
 
 TileAttention::TileAttention(const Context& context, const ConstActivations<3>& query,
-                             float softmax_scale, const Activations<3>& out)
+                             float softmax_scale, const Activations<3>& out, const float* sinks)
     : kernels_(context.kernels),
       scratch_(context.scratch),
       query_(query.as<float>()),
       softmax_scale_(softmax_scale),
-      out_(out.as<float>()) {
+      out_(out.as<float>()),
+      sinks_(sinks) {
   SHOAL_CHECK(query.shape[0] * query.shape[1] <= std::ssize(scratch_.states),
               "{} tokens of {} heads exceed the reserved workload", query.shape[0], query.shape[1]);
 }
@@ -103,7 +104,9 @@ void TileAttention::fold(const QueryBlock& block, int64_t row, int64_t tile,
     total = {std::max(total.max, part.max), total.sum * old_scale + part.sum * new_scale};
     kernels_.blend(out, old_scale, values, new_scale, value_width(), out);
   }
-  if (keys_left <= kTileKeys) kernels_.scale(out, 1 / total.sum, value_width(), out);
+  if (keys_left > kTileKeys) return;
+  if (sinks_ != nullptr) total.sum += std::exp(sinks_[head] - total.max * softmax_scale_);
+  kernels_.scale(out, 1 / total.sum, value_width(), out);
 }
 
 void TileAttention::attend_and_fold(const QueryBlock& block, int64_t tile, const TileSource& source,

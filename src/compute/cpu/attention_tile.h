@@ -44,8 +44,9 @@ struct TileSource {
 // The steps that the attention ops share. `out` holds the running sums until the last tile.
 class TileAttention {
  public:
+  // `sinks` are WindowAttention's, or null.
   TileAttention(const Context& context, const ConstActivations<3>& query, float softmax_scale,
-                const Activations<3>& out);
+                const Activations<3>& out, const float* sinks = nullptr);
 
   void pack(const KeyRows& rows, const TilePanels& panels) const;
 
@@ -71,6 +72,7 @@ class TileAttention {
   View<const float, 3> query_;
   float softmax_scale_;
   View<float, 3> out_;
+  const float* sinks_;
 };
 
 }  // namespace shoal::cpu

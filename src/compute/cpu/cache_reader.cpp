@@ -6,22 +6,32 @@
 namespace shoal::cpu {
 namespace {
 
-TileEntries find_entries(const KvLayer& cache, const KeyList& keys, int64_t first, int64_t count) {
+// Adds `count` entries: those of the positions from `first`, or of `selected` from there.
+void add_entries(const KvLayer& cache, const PageId* pages, const int32_t* selected, int64_t first,
+                 int64_t count, TileEntries& entries) {
   const int64_t page_size = cache.shape[1];
-  const int64_t bytes = cache.shape[2] * size_of(cache.type);
-  TileEntries entries{.count = count, .bytes = bytes};
   for (int64_t key = 0; key < count;) {
-    const int64_t position = keys.selected != nullptr ? keys.selected[first + key] : first + key;
-    const int64_t adjacent = keys.selected != nullptr ? 1 : page_size - position % page_size;
-    const std::byte* entry = cache.data + slot_of(keys.pages, page_size, position) * bytes;
-    for (const int64_t end = std::min(count, key + adjacent); key < end; ++key, entry += bytes) {
-      entries.starts[key] = entry;
+    const int64_t position = selected != nullptr ? selected[first + key] : first + key;
+    const int64_t adjacent = selected != nullptr ? 1 : page_size - position % page_size;
+    const std::byte* entry = cache.data + slot_of(pages, page_size, position) * entries.bytes;
+    for (const int64_t end = std::min(count, key + adjacent); key < end; ++key) {
+      entries.starts[entries.count++] = entry;
+      entry += entries.bytes;
     }
   }
-  return entries;
 }
 
 }  // namespace
+
+TileEntries CacheReader::find_entries(const KeyList& keys, int64_t tile, int64_t count) const {
+  const int64_t first = tile * kTileKeys;
+  const int64_t in_window = std::clamp<int64_t>(keys.window_keys - first, 0, count);
+  TileEntries entries{.bytes = cache_.shape[2] * size_of(cache_.type)};
+  add_entries(window_, keys.window_pages, nullptr, keys.window_start + first, in_window, entries);
+  add_entries(cache_, keys.pages, keys.selected, first + in_window - keys.window_keys,
+              count - in_window, entries);
+  return entries;
+}
 
 std::span<const std::byte> TileEntries::adjacent(int64_t first, int64_t most) const {
   most = std::min(most, count - first);
@@ -33,7 +43,7 @@ std::span<const std::byte> TileEntries::adjacent(int64_t first, int64_t most) co
 
 TileEntries CacheReader::upcoming(const KeyList& keys, int64_t tile, int64_t count) const {
   if (heads() > 1 || keys.selected != nullptr) return {};
-  return find_entries(cache_, keys, tile * kTileKeys, count);
+  return find_entries(keys, tile, count);
 }
 
 int64_t CacheReader::value_offset() const {
@@ -43,7 +53,7 @@ int64_t CacheReader::value_offset() const {
 
 TileRows CacheReader::find(const KeyList& keys, int64_t tile, int64_t count, int64_t head,
                            int worker) const {
-  const auto entries = find_entries(cache_, keys, tile * kTileKeys, count).starts;
+  const auto entries = find_entries(keys, tile, count).starts;
   TileRows rows{};
   if (cache_.type != DType::kFp8) {
     for (int64_t key = 0; key < count; ++key) {

@@ -21,17 +21,23 @@ struct TileEntries {
 };
 
 // The keys of a query: a sequence's positions in order, or those in `selected` if it is not null.
+// With a window, its positions come before those.
 struct KeyList {
   const PageId* pages = nullptr;
   const int32_t* selected = nullptr;
+  const PageId* window_pages = nullptr;
+  int64_t window_start = 0;
+  int64_t window_keys = 0;
 };
 
 // Finds a KV head's keys and values as BF16, in the cache or widened from it.
 class CacheReader {
  public:
-  // `entry` gives the cache's shape, whether or not it is FP8.
-  CacheReader(const Context& context, const KvLayer& cache, const Fp8Entry& entry)
-      : context_(context), cache_(cache), entry_(entry) {}
+  // `entry` gives the cache's shape, whether or not it is FP8. A window has the same type and
+  // shape.
+  CacheReader(const Context& context, const KvLayer& cache, const Fp8Entry& entry,
+              const KvLayer& window = {})
+      : context_(context), cache_(cache), window_(window), entry_(entry) {}
 
   int64_t heads() const { return is_latent() ? 1 : entry_.vectors / 2; }
   // From a key to its value. MLA's value is the start of its key.
@@ -43,10 +49,12 @@ class CacheReader {
 
  private:
   bool is_latent() const { return entry_.vectors == 1; }
+  TileEntries find_entries(const KeyList& keys, int64_t tile, int64_t count) const;
   void widen(const std::byte* entry, int64_t vector, BF16* out) const;
 
   const Context& context_;
   KvLayer cache_;
+  KvLayer window_;
   Fp8Entry entry_;
 };
 

@@ -24,6 +24,10 @@ class Carver {
     return take<float>(rows * round_up(columns, kBlockColumns));
   }
 
+  View<float, 2> take_rows(int64_t rows, int64_t columns) {
+    return {take<float>(rows * columns).data(), {rows, columns}};
+  }
+
   int64_t used() const { return used_; }
 
  private:
@@ -66,6 +70,11 @@ AttentionSizes attention_sizes(const Workload& workload) {
     grow(sizes.window_heads, up.heads);
     grow(sizes.window_key, up.nope + mla.rope);
     grow(sizes.window_value, up.value);
+  }
+  for (const WindowWorkload& window : workload.window) {
+    grow(sizes.heads, window.heads);
+    grow(sizes.key, window.width);
+    grow(sizes.value, window.width);
   }
   for (const IndexWorkload& index : workload.index) {
     grow(sizes.index_heads, index.heads);
@@ -118,9 +127,10 @@ void lay_out_attention(const Workload& workload, int threads, Carver& carver, Sc
   }
   if (!workload.index.empty()) {
     const int64_t rows = std::min(workload.max_tokens, kIndexRows);
-    const int64_t keys = round_up(workload.max_length, kPanelRows);
+    const int64_t ratio = std::ranges::min(workload.index, {}, &IndexWorkload::ratio).ratio;
+    const int64_t keys = round_up(workload.max_length / ratio, kPanelRows);
     scratch.index_queries = carver.take_operands(rows * sizes.index_heads, sizes.index_width);
-    scratch.index_scores = {carver.take<float>(rows * keys).data(), {rows, keys}};
+    scratch.index_scores = carver.take_rows(rows, keys);
   }
   const int64_t heads = std::min(sizes.window_heads, 2 * int64_t{threads});
   for (int64_t i = 0; i < heads * kWindowTiles; ++i) {
@@ -128,15 +138,26 @@ void lay_out_attention(const Workload& workload, int threads, Carver& carver, Sc
   }
 }
 
+View<float, 2> take_pooled(const Workload& workload, Carver& carver) {
+  int64_t tokens = 0;
+  int64_t width = 0;
+  for (const PoolWorkload& pool : workload.pools) {
+    grow(tokens, pool.max_tokens);
+    grow(width, pool.width);
+  }
+  return carver.take_rows(tokens, width);
+}
+
 WorkerScratch take_worker(const Workload& workload, Carver& carver) {
   const AttentionSizes sizes = attention_sizes(workload);
   int64_t experts = 0;
   for (const MoeWorkload& moe : workload.moe) grow(experts, moe.routed_experts);
+  const int64_t merged = workload.streams > 0 ? workload.hidden : 0;
   const bool widens = workload.fp8_cache || !workload.index.empty();
   return {.sums = carver.take<float>(std::max(2 * kBatchRows, sizes.index_heads) * kPanelRows),
           .operands = carver.take_operands(kQueryRows, sizes.key),
           .probabilities = carver.take_operands(kQueryRows, kTileKeys),
-          .row = carver.take<float>(std::max(sizes.entry, 3 * experts)),
+          .row = carver.take<float>(std::max({sizes.entry, 3 * experts, merged})),
           .expanded = carver.take<BF16>(kTileKeys * sizes.expanded),
           .widened = carver.take<BF16>(widens ? kTileKeys * (sizes.key + sizes.value) : 0),
           .tile = {carver.take<BF16>(panel_elements(sizes.key)),
@@ -165,6 +186,9 @@ Scratch Scratch::lay_out(const Workload& workload, int threads, std::byte* memor
   Scratch scratch;
   lay_out_gemms(workload, carver, scratch);
   lay_out_attention(workload, threads, carver, scratch);
+  scratch.pooled = take_pooled(workload, carver);
+  scratch.stream_logits =
+      carver.take_rows(workload.max_tokens, workload.streams * (workload.streams + 2));
   for (int i = 0; i < threads; ++i) scratch.workers.push_back(take_worker(workload, carver));
   for (int64_t i = 0; i < std::min<int64_t>(threads, workload.max_logit_rows); ++i) {
     const int64_t vocab = workload.vocab;

@@ -86,10 +86,10 @@ struct WorkerScratch {
   std::span<float> sums;           // [kBatchRows, 2 * kPanelRows], or [index heads, kPanelRows]
   std::span<float> operands;       // Up to kQueryRows queries, latents or rows of one head.
   std::span<float> probabilities;  // [kQueryRows, kTileKeys]
-  std::span<float> row;            // One cache entry, or one token's routing scores.
-  std::span<BF16> expanded;        // [kTileKeys, nope + rope + value]
-  std::span<BF16> widened;         // Up to kTileKeys FP8 entries of one head, or index keys.
-  TilePanels tile;                 // Only one panel of each.
+  std::span<float> row;      // One cache entry, or one token's routing scores or merged streams.
+  std::span<BF16> expanded;  // [kTileKeys, nope + rope + value]
+  std::span<BF16> widened;   // Up to kTileKeys FP8 entries of one head, or index keys.
+  TilePanels tile;           // Only one panel of each.
   TileResult result;
 };
 
@@ -114,7 +114,9 @@ struct Scratch {
   std::vector<TileResult> results;    // For the tiles of a sequence that threads share.
   std::vector<TilePanels> window;     // [some heads, kWindowTiles]
   std::span<float> index_queries;     // [kIndexRows] operands of [index heads, width]
-  View<float, 2> index_scores;        // [up to kIndexRows, max_length in whole panels]
+  View<float, 2> index_scores;        // [up to kIndexRows, the most keys, in whole panels]
+  View<float, 2> pooled;              // [tokens, width]: the means of the groups that they end
+  View<float, 2> stream_logits;       // [tokens, a hyper-connection's rows]
   std::vector<WorkerScratch> workers;
   std::vector<SamplerScratch> samplers;
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/thread_pool.h"
 #include "compute/ops/ops.h"
@@ -13,6 +15,8 @@ struct Context {
   const Scratch& scratch;
 };
 
+inline float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
+
 class CpuOps final : public Ops {
  public:
   explicit CpuOps(const Context& context) : context_(context) {}
@@ -20,11 +24,13 @@ class CpuOps final : public Ops {
   // row_ops.cpp
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
-  void run(const MixStreams& op) override;
   void run(const RmsNorm& op) override;
   void run(const GatherRows& op) override;
   void run(const Combine& op) override;
   void run(const AcceptDrafts& op) override;
+
+  // mix_streams.cpp
+  void run(const MixStreams& op) override;
 
   // gemms.cpp
   void run(const Linear& op) override;
@@ -38,7 +44,11 @@ class CpuOps final : public Ops {
   void run(const QkSquares& op) override;
   void run(const QkNorm& op) override;
   void run(const GqaStore& op) override;
+  void run(const WindowStore& op) override;
   void run(const IndexStore& op) override;
+
+  // pool_keys.cpp
+  void run(const PoolKeys& op) override;
 
   // index_select.cpp
   void run(const IndexSelect& op) override;
@@ -46,8 +56,6 @@ class CpuOps final : public Ops {
   // paged_attention.cpp
   void run(const MlaDecode& op) override;
   void run(const GqaAttention& op) override;
-  void run(const WindowStore& op) override;
-  void run(const PoolKeys& op) override;
   void run(const WindowAttention& op) override;
 
   // mla_prefill.cpp

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <numeric>
 
 #include "base/error.h"
@@ -95,6 +96,8 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
   const int64_t hidden = weights.shape().hidden;
   const int64_t width = weights.shape().width;
   const WeightFormat format = weights.shape().format;
+  const float limit =
+      weights.shape().limit > 0 ? weights.shape().limit : std::numeric_limits<float>::infinity();
 
   const auto gate = [&](const Batch& batch, int64_t panel, float* sums) {
     const Operands in = batch.operands(context.scratch.inputs, hidden, format);
@@ -102,7 +105,7 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
     float* ups = sums + batch.rows * kPanelRows;
     kernels.multiply(in, ffns[batch.expert].gate.panel(panel), sums, kPanelRows);
     kernels.multiply(in, ffns[batch.expert].up.panel(panel), ups, kPanelRows);
-    kernels.swiglu(sums, ups, batch.rows * kPanelRows, sums);
+    kernels.swiglu(sums, ups, limit, batch.rows * kPanelRows, sums);
     for (int64_t row = 0; row < batch.rows; ++row) {
       kernels.store_operands(sums + row * kPanelRows, kPanelRows, out, row, panel * kPanelRows);
     }

@@ -131,7 +131,7 @@ void CpuOps::run(const IndexSelect& op) {
   for (const Sequence& sequence : std::span(op.sequences.rows.data, op.sequences.rows.shape[0])) {
     for (int64_t t = 0; t < sequence.tokens && sequence.length > 0; ++t) {
       const int64_t token = sequence.first_token + t;
-      const int64_t keys = sequence.length - sequence.tokens + t + 1;
+      const int64_t keys = (sequence.length - sequence.tokens + t + 1) / op.ratio;
       if (keys > op.selected.shape[1]) {
         scan.add(token, keys, &op.sequences.pages[sequence.first_page]);
       } else {

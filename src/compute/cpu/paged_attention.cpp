@@ -1,10 +1,12 @@
 // Attention straight from the cache. Absorbed MLA is the case of one KV head whose value is the
 // start of its key. When it is sparse, each token is a sequence of its own, of the chosen keys.
+// So it is with a window, whose keys come before the pooled ones.
 
 #include <algorithm>
 #include <utility>
 
 #include "compute/cpu/attention_tile.h"
+#include "compute/cpu/entries.h"
 
 namespace shoal::cpu {
 namespace {
@@ -102,27 +104,37 @@ void zero_rows(View<float, 3> out, int64_t first, int64_t end) {
   }
 }
 
-template <class Op>
-void attend(const Context& context, const Op& op, const CacheReader& cache,
-            View<const int32_t, 2> selected = {}) {
+// Tokens that attend causally over one list, of which they are the last.
+struct TokenRun {
+  int64_t first_token;
+  int64_t tokens;
+  int64_t length;
+  KeyList keys;
+};
+
+// `runs_of(sequence, visit)` visits the TokenRuns of a sequence that is not padding.
+template <class Op, class Runs>
+void attend_runs(const Context& context, const Op& op, const CacheReader& cache, const float* sinks,
+                 const Runs& runs_of) {
   const std::span<const Sequence> sequences(op.sequences.rows.data, op.sequences.rows.shape[0]);
   const int64_t group = op.query.shape[1] / cache.heads();
-  const auto keys_of = [&](int64_t length) {
-    return selected.data == nullptr ? length : std::min(length, selected.shape[1]);
-  };
 
   // Work is counted in queries times tiles. No task should take more than half a thread's share.
   int64_t work = 0;
   for (const Sequence& sequence : sequences) {
-    work += sequence.tokens * op.query.shape[1] * ceil_div(keys_of(sequence.length), kTileKeys);
+    if (sequence.length == 0) continue;
+    runs_of(sequence, [&](const TokenRun& run) {
+      work += run.tokens * op.query.shape[1] * ceil_div(run.length, kTileKeys);
+    });
   }
   const int64_t threads = context.pool.threads();
   const int64_t task_limit = threads == 1 ? work : work / (2 * threads);
   const int64_t block_rows = std::clamp(task_limit, kFewestQueryRows, kQueryRows);
 
-  const TileAttention attention(context, op.query, op.softmax_scale, op.out);
+  const TileAttention attention(context, op.query, op.softmax_scale, op.out, sinks);
   TaskQueue queue(context, attention, cache);
-  const auto add = [&](int64_t first_token, int64_t tokens, int64_t length, const KeyList& keys) {
+  const auto add = [&](const TokenRun& run) {
+    const auto& [first_token, tokens, length, keys] = run;
     for (int64_t head = 0; head < cache.heads(); ++head) {
       for (int64_t first = 0; first < tokens * group; first += block_rows) {
         const QueryBlock block{.first_token = first_token,
@@ -140,20 +152,31 @@ void attend(const Context& context, const Op& op, const CacheReader& cache,
       }
     }
   };
-  for (const auto& [first_token, tokens, length, first_page] : sequences) {
-    const PageId* pages = op.sequences.pages.data + first_page;
-    if (length == 0) {
-      zero_rows(op.out.template as<float>(), first_token, first_token + tokens);
-    } else if (selected.data == nullptr) {
-      add(first_token, tokens, length, {pages});
+  for (const Sequence& sequence : sequences) {
+    if (sequence.length > 0) {
+      runs_of(sequence, add);
     } else {
-      for (int64_t t = 0; t < tokens; ++t) {
-        add(first_token + t, 1, keys_of(length - tokens + t + 1),
-            {pages, selected[first_token + t].data});
-      }
+      zero_rows(op.out.template as<float>(), sequence.first_token,
+                sequence.first_token + sequence.tokens);
     }
   }
   queue.flush();
+}
+
+template <class Op>
+void attend(const Context& context, const Op& op, const CacheReader& cache,
+            View<const int32_t, 2> selected = {}) {
+  attend_runs(context, op, cache, nullptr, [&](const Sequence& sequence, const auto& visit) {
+    const auto& [first_token, tokens, length, first_page] = sequence;
+    const PageId* pages = op.sequences.pages.data + first_page;
+    if (selected.data == nullptr) return visit({first_token, tokens, length, {pages}});
+    for (int64_t t = 0; t < tokens; ++t) {
+      visit({first_token + t,
+             1,
+             std::min(length - tokens + t + 1, selected.shape[1]),
+             {pages, selected[first_token + t].data}});
+    }
+  });
 }
 
 }  // namespace
@@ -167,6 +190,38 @@ void CpuOps::run(const MlaDecode& op) {
 void CpuOps::run(const GqaAttention& op) {
   const int64_t width = op.query.shape[2];
   attend(context_, op, {context_, op.cache, Fp8Entry::gqa(kv_heads_of(op.cache, width), width)});
+}
+
+void CpuOps::run(const WindowAttention& op) {
+  const auto [tokens, heads, width] = op.out.shape;
+  const CacheReader cache(context_, op.pooled.data != nullptr ? op.pooled : op.window,
+                          window_entry(width, op.rope), op.window);
+  attend_runs(context_, op, cache, op.sinks.data, [&](const Sequence& sequence, const auto& visit) {
+    for (int64_t t = 0; t < sequence.tokens; ++t) {
+      const int64_t token = sequence.first_token + t;
+      const int64_t position = sequence.length - sequence.tokens + t;
+      const int64_t recent = std::min(position + 1, op.window_tokens);
+      const KeyList keys{
+          .pages = op.sequences.pages.data + sequence.first_page,
+          .selected = op.selected.data != nullptr ? op.selected[token].data : nullptr,
+          .window_pages = op.sequences.window_pages.data + sequence.first_page,
+          .window_start = position + 1 - recent,
+          .window_keys = recent};
+      visit({token, 1, recent + op.pooled_entries(position), keys});
+    }
+  });
+
+  for (const Sequence& sequence : std::span(op.sequences.rows.data, op.sequences.rows.shape[0])) {
+    if (sequence.length == 0) continue;
+    context_.pool.for_each_row(
+        sequence.tokens, heads * op.rope.shape[1], [&](int64_t t, int /*worker*/) {
+          const View<const float, 1> angles = op.rope[sequence.length - sequence.tokens + t];
+          for (int64_t head = 0; head < heads; ++head) {
+            rotate_last(op.out.as<float>()[sequence.first_token + t][head].data, width, angles,
+                        Turn::kBack);
+          }
+        });
+  }
 }
 
 }  // namespace shoal::cpu

@@ -10,11 +10,16 @@ namespace {
 // The rank of an expert or a group that cannot be picked, or has been.
 constexpr float kOut = -std::numeric_limits<float>::infinity();
 
+float sqrt_softplus(float logit) {
+  return std::sqrt(std::max(logit, 0.0F) + std::log1p(std::exp(-std::abs(logit))));
+}
+
 void score_experts(const Kernels& kernels, Scoring scoring, const float* logits,
                    std::span<float> scores) {
   const int64_t experts = std::ssize(scores);
-  if (scoring == Scoring::kSigmoid) {
-    for (int64_t e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
+  if (scoring != Scoring::kSoftmax) {
+    std::transform(logits, logits + experts, scores.begin(),
+                   scoring == Scoring::kSigmoid ? sigmoid : sqrt_softplus);
     return;
   }
   const double sum =
@@ -47,6 +52,22 @@ void drop_groups(const Kernels& kernels, const RoutingRule& rule, std::span<floa
   }
 }
 
+// Writes the best experts. `scratch` has room for the ranks of the experts and of their groups.
+void choose_experts(const Kernels& kernels, const Route& op, std::span<const float> scores,
+                    std::span<float> scratch, std::span<int32_t> chosen) {
+  const int64_t experts = std::ssize(scores);
+  const std::span<float> ranks = scratch.first(experts);
+  std::ranges::copy(scores, ranks.begin());
+  if (op.bias.data != nullptr) {
+    kernels.blend(scores.data(), 1, op.bias.data, 1, experts, ranks.data());
+  }
+  if (op.rule.kept_groups < op.rule.groups) drop_groups(kernels, op.rule, ranks, &scratch[experts]);
+  for (int32_t& expert : chosen) {
+    expert = static_cast<int32_t>(kernels.argmax(ranks.data(), experts));
+    ranks[expert] = kOut;
+  }
+}
+
 void route_token(const Kernels& kernels, const Route& op, int64_t t, std::span<float> scratch) {
   const int64_t experts = op.logits.shape[1];
   const int64_t top_k = op.slots.shape[1];
@@ -64,26 +85,26 @@ void route_token(const Kernels& kernels, const Route& op, int64_t t, std::span<f
   }
 
   const std::span<float> scores = scratch.first(experts);
-  const std::span<float> ranks = scratch.subspan(experts, experts);
   score_experts(kernels, op.rule.scoring, op.logits[t].data, scores);
-  std::ranges::copy(scores, ranks.begin());
-  if (op.bias.data != nullptr) {
-    kernels.blend(scores.data(), 1, op.bias.data, 1, experts, ranks.data());
-  }
-  if (op.rule.kept_groups < op.rule.groups) {
-    drop_groups(kernels, op.rule, ranks, &scratch[2 * experts]);
+  // `slots` holds experts until the last loop.
+  if (op.experts_of_token.data != nullptr) {
+    std::copy_n(op.experts_of_token[op.tokens[t].token.resolve(nullptr)].data, top_k, slots);
+  } else {
+    choose_experts(kernels, op, scores, scratch.subspan(experts), {slots, slots + top_k});
   }
 
   float sum = 0;
-  for (int64_t k = 0; k < top_k; ++k) {
-    const int64_t expert = kernels.argmax(ranks.data(), experts);
-    ranks[expert] = kOut;
-    slots[k] = op.table_of(t)[expert];
-    weights[k] = scores[expert];
-    sum += scores[expert];
-  }
+  for (int64_t k = 0; k < top_k; ++k) sum += scores[slots[k]];
   const float divisor = op.rule.normalize ? sum + 1e-20F : 1;
-  for (int64_t k = 0; k < top_k; ++k) weights[k] = weights[k] / divisor * op.rule.scale;
+  for (int64_t k = 0; k < top_k; ++k) {
+    const int64_t first = std::find(slots, slots + k, slots[k]) - slots;
+    weights[k] = 0;
+    weights[first] += scores[slots[k]] / divisor * op.rule.scale;
+    if (first < k) slots[k] = kNoSlot;
+  }
+  for (int64_t k = 0; k < top_k; ++k) {
+    if (slots[k] != kNoSlot) slots[k] = op.table_of(t)[slots[k]];
+  }
 }
 
 }  // namespace

@@ -20,16 +20,23 @@ void CpuOps::run(const Embed& op) {
     op.token_pool.data[op.tokens[t].slot] = resolve(t);
   }
 
-  context_.pool.for_each_row(op.tokens.shape[0], table.columns, [&](int64_t t, int /*worker*/) {
-    const TokenId id = resolve(t);
-    SHOAL_CHECK(id >= 0 && id < table.rows, "the token is {} of {}", id, table.rows);
-    const PanelLayout layout{context_.kernels.strip_rows, table.columns};
-    const BF16* row = reinterpret_cast<const BF16*>(table.data) + layout.row_offset(id);
-    float* out = op.residual[t].data;
-    for (int64_t column = 0; column < table.columns; ++column) {
-      out[column] = to_float(row[layout.column_offset(column)]);
-    }
-  });
+  context_.pool.for_each_row(
+      op.tokens.shape[0], op.residual.shape[1], [&](int64_t t, int /*worker*/) {
+        const TokenId id = resolve(t);
+        SHOAL_CHECK(id >= 0 && id < table.rows, "the token is {} of {}", id, table.rows);
+        const PanelLayout layout{context_.kernels.strip_rows, table.columns};
+        const BF16* row = reinterpret_cast<const BF16*>(table.data) + layout.row_offset(id);
+        float* out = op.residual[t].data;
+        for (int64_t column = 0; column < table.columns; ++column) {
+          out[column] = to_float(row[layout.column_offset(column)]);
+        }
+        for (int64_t first = table.columns; first < op.residual.shape[1]; first += table.columns) {
+          std::copy_n(out, table.columns, out + first);
+        }
+        if (op.resolved.data == nullptr) return;
+        op.resolved[t] = op.tokens[t];
+        op.resolved[t].token = TokenRef::known(id);
+      });
 }
 
 void CpuOps::run(const AddNorm& op) {
@@ -101,13 +108,6 @@ void CpuOps::run(const Combine& op) {
       std::copy_n(sums.data(), count, op.out.as<float>()[t].data + first);
     }
   });
-}
-
-void CpuOps::run(const MixStreams& /*op*/) { SHOAL_CHECK(false, "MixStreams has no kernel"); }
-void CpuOps::run(const WindowStore& /*op*/) { SHOAL_CHECK(false, "WindowStore has no kernel"); }
-void CpuOps::run(const PoolKeys& /*op*/) { SHOAL_CHECK(false, "PoolKeys has no kernel"); }
-void CpuOps::run(const WindowAttention& /*op*/) {
-  SHOAL_CHECK(false, "WindowAttention has no kernel");
 }
 
 void CpuOps::run(const AcceptDrafts& op) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "compute/conformance/batch.h"
 #include "compute/conformance/fixture.h"
+#include "compute/conformance/scenarios.h"
 
 namespace shoal::conformance {
 namespace {
@@ -162,6 +162,45 @@ TEST_P(CpuInvariance, MlaPrefillGivesTheSameBitsInAnyChunks) {
                          length, weights, 0.2F, prompt.out.rows(first, count)});
     });
     return rig.read("out", prompt.out);
+  });
+}
+
+TEST_P(CpuInvariance, WindowAttentionGivesTheSameBitsInPrefillAndDecode) {
+  const WindowBatch batch({{90, 700}}, 10, 140);
+  for (const Window& window :
+       {Window{{20, 22, 6, 140, 2}}, with_fp8_cache(Window{{3, 22, 6, 140, 2, 150}})}) {
+    expect_invariant(window.workload(batch), batch.rows(),
+                     [&](Rig& rig, const Chunking& in_chunks) {
+                       const WindowAttention whole = window.place(rig, batch);
+                       in_chunks([&](int64_t first, int64_t count) {
+                         WindowAttention op = whole;
+                         op.query = op.query.rows(first, count);
+                         op.out = op.out.rows(first, count);
+                         if (window.top_k > 0) op.selected = op.selected.rows(first, count);
+                         op.sequences = batch.place_part(rig, first, count);
+                         rig.run(op);
+                       });
+                       return rig.read("out", whole.out);
+                     });
+  }
+}
+
+TEST_P(CpuInvariance, MixStreamsGivesTheSameBitsInAnyBatch) {
+  constexpr int64_t kRows = 100;
+  const Mixing mixing{4, 2999};
+  expect_invariant(mixing.workload(kRows), kRows, [&](Rig& rig, const Chunking& in_chunks) {
+    MixStreams whole = mixing.place(rig, kRows);
+    whole.residual = rig.floats<2>(whole.residual.shape,
+                                   Random(5).normals(whole.residual.elements()), Strides::kDense);
+    in_chunks([&](int64_t first, int64_t count) {
+      MixStreams op = whole;
+      op.residual = op.residual.rows(first, count);
+      op.coefficients = op.coefficients.rows(first, count);
+      op.delta = op.out = op.out.rows(first, count);
+      rig.run(op);
+      rig.run(op);  // So that the output depends on the new coefficients too.
+    });
+    return rig.read("out", whole.out);
   });
 }
 

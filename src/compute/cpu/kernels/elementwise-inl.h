@@ -104,12 +104,17 @@ inline void rms_norm(const float* in, const float* gain, float epsilon, int64_t 
   normalize(in, 1 / std::sqrt(mean + epsilon), gain, count, out);
 }
 
-inline void swiglu(const float* gate, const float* up, int64_t count, float* out) {
+inline void swiglu(const float* gate, const float* up, float limit, int64_t count, float* out) {
   constexpr float kLargestExponent = 88;  // Keeps exp() finite.
   for_each_vector(0, count, [=](auto at) HWY_ATTR {
-    const Floats x = at.load(kFloats, gate);
+    // Min() and Max() may drop a NaN.
+    const Floats most = hn::Set(kFloats, limit);
+    const Floats gates = at.load(kFloats, gate);
+    const Floats ups = at.load(kFloats, up);
+    const Floats x = hn::IfThenElse(gates > most, most, gates);
+    const Floats y = hn::IfThenElse(hn::Abs(ups) > most, hn::CopySign(most, ups), ups);
     const Floats decay = hn::Exp(kFloats, hn::Min(hn::Neg(x), hn::Set(kFloats, kLargestExponent)));
-    at.store(kFloats, x / (hn::Set(kFloats, 1) + decay) * at.load(kFloats, up), out);
+    at.store(kFloats, x / (hn::Set(kFloats, 1) + decay) * y, out);
   });
 }
 

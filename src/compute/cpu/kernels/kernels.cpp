@@ -9,6 +9,7 @@
 #include "compute/cpu/kernels/gemm-inl.h"
 #include "compute/cpu/kernels/panels-inl.h"
 #include "compute/cpu/kernels/softmax-inl.h"
+#include "compute/cpu/kernels/streams-inl.h"
 
 // No target attributes here: this runs before anyone knows what the machine has.
 namespace shoal::cpu::HWY_NAMESPACE {
@@ -31,10 +32,13 @@ Kernels kernels(std::string_view instruction_set) {
           .normalize = normalize,
           .rms_norm = rms_norm,
           .swiglu = swiglu,
+          .mix_streams = mix_streams,
+          .dot_rows = dot_rows,
           .all_finite = all_finite,
           .max = max,
           .argmax = argmax,
           .exponentiate = exponentiate,
+          .add_to_means = add_to_means,
           .gumbel_scores = gumbel_scores,
           .keep_preceding = keep_preceding};
 }

@@ -64,6 +64,10 @@ struct Precedence {
   double weight = 0;
 };
 
+// The largest tile of dot_rows(), whose sums fit in 16 registers beside their factors.
+inline constexpr int64_t kDotRows = 4;
+inline constexpr int64_t kDotWeightRows = 3;
+
 // Counts are in elements, and no kernel reads or writes past them.
 struct Kernels {
   std::string_view instruction_set;
@@ -96,14 +100,23 @@ struct Kernels {
   // out = in * factor * gain
   void (*normalize)(const float* in, float factor, const float* gain, int64_t count, float* out);
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int64_t count, float* out);
-  // out = silu(gate) * up
-  void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  // out = silu(min(gate, limit)) * clamp(up, -limit, limit). NaN stays NaN.
+  void (*swiglu)(const float* gate, const float* up, float limit, int64_t count, float* out);
+
+  // Step 1 of MixStreams, with a token's coefficients, on its [n, hidden] streams.
+  void (*mix_streams)(const float* delta, const float* coefficients, View<float, 2> streams);
+  // out = in * transpose(weights), in FP32, for up to kDotRows and kDotWeightRows rows. No sum
+  // depends on the other rows.
+  void (*dot_rows)(View<const float, 2> in, View<const float, 2> weights, View<float, 2> out);
 
   bool (*all_finite)(const float* in, int64_t count);
   float (*max)(const float* in, int64_t count);
   int64_t (*argmax)(const float* in, int64_t count);  // The lowest index. No input may be NaN.
   // out = exp((in - max) * factor), unless `out` is null. Returns the sum.
   double (*exponentiate)(const float* in, float max, float factor, int64_t count, float* out);
+  // Adds values of weight exp(gate) to weighted means, and to the logarithms of their weights.
+  void (*add_to_means)(const float* values, const float* gates, int64_t count, float* means,
+                       float* logs);
   // Turns uniform draws into (logit - max) * factor - log(-log(draw)).
   void (*gumbel_scores)(const float* logits, float max, float factor, int64_t count, float* draws);
   // Measures what precedes `token`, and sets all other scores, its own too, to -infinity.

@@ -1,4 +1,4 @@
-// The passes over scores and logits that attention and sampling are made of.
+// The passes over scores and logits that attention, pooling and sampling are made of.
 
 #if defined(SHOAL_CPU_SOFTMAX_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHOAL_CPU_SOFTMAX_INL_H
@@ -59,6 +59,23 @@ inline double exponentiate(const float* in, float max, float factor, int64_t cou
     const Floats powers = hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(kFloats, x));
     if (out != nullptr) at.store(kFloats, powers, out);
     return powers;
+  });
+}
+
+inline void add_to_means(const float* values, const float* gates, int64_t count, float* means,
+                         float* logs) {
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    const Floats one = hn::Set(kFloats, 1);
+    const Floats gate = at.load(kFloats, gates);
+    const Floats log = at.load(kFloats, logs);
+    const Floats mean = at.load(kFloats, means);
+    const Floats lead = gate - log;
+    const Floats lesser = hn::Exp(kFloats, hn::Neg(hn::Abs(lead)));  // If the greater weighs 1.
+    const auto keep_nan = [&](Floats x)
+                              HWY_ATTR { return hn::IfThenElse(hn::IsNaN(lead), lead, x); };
+    const Floats share = keep_nan(hn::IfThenElse(gate > log, one, lesser) / (one + lesser));
+    at.store(kFloats, hn::MulAdd(share, at.load(kFloats, values) - mean, mean), means);
+    at.store(kFloats, keep_nan(hn::Max(gate, log) + hn::Log1p(kFloats, lesser)), logs);
   });
 }
 
