@@ -64,7 +64,9 @@ class Steps {
                     .page_size = plan.limits.page_size,
                     .max_running = plan.limits.requests,
                     .prefill_tokens = plan.limits.prefill_tokens,
-                    .headroom_tokens = 0}) {}
+                    .headroom_tokens = 0,
+                    .window_tokens = plan.limits.window_tokens,
+                    .window_pages = plan.window_pages}) {}
 
   // They replace all earlier requests. It returns once each has its first token.
   void prefill(int64_t requests, int64_t tokens) {

@@ -55,7 +55,7 @@ TEST_P(GpuPort, MovesPagesBetweenDeviceMemory) {
   ASSERT_EQ(pull_all(*reader.port, source.start()).get(), "");
 
   const std::span<char> memory = stand_in::contents_of(reader.pool.address);
-  const size_t page_bytes = reader.pool.page_size * reader.pool.entry_bytes;
+  const size_t page_bytes = reader.pool.entries * reader.pool.entry_bytes;
   int64_t wrong = 0;
   for (size_t i = 0; i < memory.size(); ++i) {
     const bool is_reserved = i / page_bytes % reader.pool.pages == 0;

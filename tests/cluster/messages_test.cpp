@@ -33,6 +33,7 @@ TEST(ControlMessages, AStepOutOfBoundsIsRefusedByItsPart) {
       {"a request index", [](StepRow& row) { row.request_index = 4; }},
       {"a token", [](StepRow& row) { row.tokens[0] = TokenRef::known(100); }},
       {"drafts", [](StepRow& row) { row.drafts = {1}; }},
+      {"window pages", [](StepRow& row) { row.window_pages.resize(2); }},
       {"a position", [](StepRow& row) { row.first_position = 49; }},
       {"a scored position", [](StepRow& row) { row.scored = 3; }},
       {"a request", [](StepRow& row) { row.request = std::make_shared<Request>(Request{{-1}}); }}};

@@ -17,7 +17,7 @@ inline constexpr int kPages = 16;
 inline Pool sample_pool() {
   return {.layers = 32,
           .pages = kPages + 1,
-          .page_size = 64,
+          .entries = 64,
           .entry_bytes = 1152,
           .parts = {{.bytes = 1152}}};
 }

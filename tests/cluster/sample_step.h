@@ -17,7 +17,8 @@ inline StepPlan sample_step() {
                     .tokens = {TokenRef::known(5), TokenRef::last_sampled(2)},
                     .pages = {PageId{4}},
                     .first_scored = 1,
-                    .scored = 2}}};
+                    .scored = 2,
+                    .window_pages = {PageId{3}}}}};
 }
 
 }  // namespace shoal::cluster

@@ -71,6 +71,7 @@ void StepReceiver::complete(StepRow& row) {
               row.next_drafts >= 0 && row.next_drafts <= (row.samples ? bounds_.drafts : 0) &&
               row.reach() <= bounds_.longest_request,
           "drafts");
+  require(row.window_pages.empty() || row.window_pages.size() == row.pages.size(), "window pages");
   const int64_t end = std::min(row.length() + 1, std::ssize(request->prompt));
   require(row.scored == 0 ||
               (request->logprobs && row.scored > 0 && row.first_scored > row.first_position &&

@@ -13,7 +13,8 @@ struct Get {
   int64_t bytes = 0;
 };
 
-// Walks a pull's bytes by read, layer and page, and then by token where it takes parts of entries.
+// Walks a pull's bytes by read, layer and page, and then by entry where it takes only parts of
+// them.
 class Cursor {
  public:
   bool done(const Pull& pull) const { return read_ == std::ssize(pull.reads); }
@@ -22,7 +23,7 @@ class Cursor {
     const Read& read = pull.reads[read_];
     const Pool& into = own[read.into];
     const auto place = [&](const Pool& pool, const std::vector<PageId>& pages, int64_t offset) {
-      return pool.address_of(layer_, pages[page_]) + token_ * pool.entry_bytes + offset;
+      return pool.address_of(layer_, pages[page_]) + entry_ * pool.entry_bytes + offset;
     };
     const auto here = [&] {
       return Get{&read, place(read.from, pull.from_pages, read.from_offset),
@@ -30,16 +31,16 @@ class Cursor {
     };
     Get get = here();
     if (read.bytes == into.entry_bytes && read.bytes == read.from.entry_bytes) {
-      const int64_t page_bytes = read.bytes * into.page_size;
+      const int64_t page_bytes = read.bytes * into.entries;
       get.bytes = page_bytes;
       while (++page_ < std::ssize(pull.from_pages) && get.bytes < kLongestGet &&
              here().from == get.from + get.bytes && here().into == get.into + get.bytes) {
         get.bytes += page_bytes;
       }
     } else {
-      ++token_;
+      ++entry_;
     }
-    carry(token_, into.page_size, page_);
+    carry(entry_, into.entries, page_);
     carry(page_, std::ssize(pull.from_pages), layer_);
     carry(layer_, into.layers, read_);
     return get;
@@ -55,7 +56,7 @@ class Cursor {
   int64_t read_ = 0;
   int64_t layer_ = 0;
   int64_t page_ = 0;
-  int64_t token_ = 0;
+  int64_t entry_ = 0;
 };
 
 }  // namespace shoal::transfer

@@ -56,7 +56,7 @@ class KvReceiver final : public TransferEndpoint {
     });
   }
 
-  void pin(RequestId id, int64_t group, std::vector<PageId> pages) override {
+  void pin(RequestId id, int64_t group, PageLists pages) override {
     post([this, id, group, pages = std::move(pages)] {
       if (!transfers_.contains(id)) return;
       Transfer& transfer = transfers_.at(id);
@@ -81,10 +81,10 @@ class KvReceiver final : public TransferEndpoint {
     size_t tokens = 0;  // That its commit must have.
     bool scored = false;
     int64_t group = 0;
-    std::vector<PageId> pages;
-    int64_t announced = 0;
-    int64_t pulls = 0;   // That ranks have not answered.
-    bool ended = false;  // It is only waiting for those.
+    PageLists pages;
+    int64_t announced = 0;  // Of its full pages.
+    int64_t pulls = 0;      // That ranks have not answered.
+    bool ended = false;     // It is only waiting for those.
     int64_t bytes = 0;
     Clock::time_point pulling_since;
     Clock::duration pulling{};
@@ -239,25 +239,37 @@ class KvReceiver final : public TransferEndpoint {
 
   void take(RequestId id, const Peer& peer, const Pages& more) {
     Transfer& transfer = transfers_.at(id);
-    const int64_t count = std::ssize(more.pages);
+    const std::vector<PageId>& full = transfer.pages.full;
+    const int64_t count = std::ssize(more.pages.full);
+    const int64_t left = std::ssize(full) - transfer.announced;
     require(more.group >= 0 && more.group < std::ssize(peer.offer.groups), "an unknown group");
-    require(count > 0 && count <= std::ssize(transfer.pages) - transfer.announced,
+    require(count > 0 && count <= left &&
+                more.pages.window.size() == (count == left ? transfer.pages.window.size() : 0),
             "the wrong number of pages");
-    const auto into =
-        transfer.pages.begin() + std::exchange(transfer.announced, transfer.announced + count);
+    const int64_t first = std::exchange(transfer.announced, transfer.announced + count);
     if (transfer.pulls == 0) transfer.pulling_since = Clock::now();
 
+    const std::vector<RemotePools>& group = peer.offer.groups[more.group];
+    start_pulls(id, group, PageKind::kFull, more.pages.full, std::span(full).subspan(first, count));
+    if (!more.pages.window.empty())
+      start_pulls(id, group, PageKind::kWindow, more.pages.window, transfer.pages.window);
+  }
+
+  // One for each rank of the request's own group.
+  void start_pulls(RequestId id, std::span<const RemotePools> group, PageKind kind,
+                   const std::vector<PageId>& from, std::span<const PageId> into) {
+    Transfer& transfer = transfers_.at(id);
     const std::vector<RemotePools>& ranks = options.groups[transfer.group];
     for (int64_t rank = 0; rank < std::ssize(ranks); ++rank) {
       const int64_t number = transfer.group * std::ssize(ranks) + rank;
-      Pull pull = plan_pull(ranks[rank], peer.offer.groups[more.group], number);
-      const auto [lowest, highest] = std::ranges::minmax(more.pages);
+      Pull pull = plan_pull(ranks[rank], group, number, kind);
+      const auto [lowest, highest] = std::ranges::minmax(from);
       for (const Read& read : pull.reads) {
         require(lowest > kReservedPage && static_cast<int64_t>(highest) < read.from.pages,
                 "a page that it lacks");
       }
-      pull.from_pages = more.pages;
-      pull.into_pages.assign(into, into + count);
+      pull.from_pages = from;
+      pull.into_pages.assign(into.begin(), into.end());
       transfer.bytes += pull.bytes();
       ++transfer.pulls;
       own_.pull_on(number, std::move(pull), [this, id, box = mailbox](std::string problem) {
@@ -277,7 +289,7 @@ class KvReceiver final : public TransferEndpoint {
     transfer.pulling += Clock::now() - transfer.pulling_since;
     if (transfer.ended) {
       release(id);
-    } else if (transfer.announced == std::ssize(transfer.pages)) {
+    } else if (transfer.announced == std::ssize(transfer.pages.full)) {
       tell(peers_.at(transfer.peer), Done{transfer.room});
     }
   }
@@ -285,7 +297,7 @@ class KvReceiver final : public TransferEndpoint {
   void take(RequestId id, const Peer& /*peer*/, const Commit& commit) {
     const Transfer& transfer = transfers_.at(id);
     const Output& first = commit.first;
-    require(!transfer.pages.empty() && transfer.announced == std::ssize(transfer.pages) &&
+    require(!transfer.pages.full.empty() && transfer.announced == std::ssize(transfer.pages.full) &&
                 transfer.pulls == 0,
             "a token before its pages");
     const auto is_token = [&](TokenId token) { return token >= 0 && token < own_.vocab; };
@@ -312,14 +324,14 @@ class KvReceiver final : public TransferEndpoint {
     peer.requests.erase(transfer.room);
     tell(peer, Drop{transfer.room, why});
     change_status([&](KvTransferStatus& status) {
-      ++(transfer.pages.empty() ? status.failed_waiting : status.failed_moving);
+      ++(transfer.pages.full.empty() ? status.failed_waiting : status.failed_moving);
     });
     host.drop(id, why);
     if (transfer.pulls == 0) release(id);
   }
 
   void release(RequestId id) {
-    const bool had_pages = !transfers_.extract(id).mapped().pages.empty();
+    const bool had_pages = !transfers_.extract(id).mapped().pages.full.empty();
     change_status(
         [&](KvTransferStatus& status) { --(had_pages ? status.moving : status.waiting); });
     host.give_back(id);

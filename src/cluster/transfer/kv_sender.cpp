@@ -37,7 +37,7 @@ class KvSender final : public TransferEndpoint {
     });
   }
 
-  void pin(RequestId id, int64_t group, std::vector<PageId> pages) override {
+  void pin(RequestId id, int64_t group, PageLists pages) override {
     with(id, [this, group, pages = std::move(pages)](Room room, Meeting& meeting) {
       send(*meeting.link, Pages{room, group, pages});
     });

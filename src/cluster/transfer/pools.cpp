@@ -5,35 +5,36 @@
 namespace shoal::transfer {
 namespace {
 
-// `memory` is [layers * pages, page_size, width].
-Pool pool_of(const ConstActivations<3>& memory, int64_t layers, std::vector<EntryPart> parts = {}) {
-  const auto [all_pages, page_size, width] = memory.shape;
+// `memory` is [layers * pages, entries, width].
+Pool pool_of(const ConstActivations<3>& memory, int64_t layers, const CacheArray& array = {}) {
+  const auto [all_pages, entries, width] = memory.shape;
   const int64_t bytes = width * size_of(memory.type);
-  if (parts.empty()) parts = {{0, 0, bytes}};
   return {reinterpret_cast<uint64_t>(memory.data),
           layers,
           all_pages / layers,
-          page_size,
+          entries,
           bytes,
-          std::move(parts)};
+          array.parts.empty() ? std::vector<EntryPart>{{0, 0, bytes}} : array.parts,
+          array.kind};
 }
 
 }  // namespace
 
 std::vector<Pool> pools_of(const MemoryPlan& plan, const KvPools& kv) {
-  const auto [pages, page_size] = kv.tokens.shape;
+  const auto [full_pages, page_size] = kv.tokens.shape;
   static_assert(sizeof(TokenId) == size_of(DType::kF32));
   std::vector<Pool> pools{pool_of(
-      {reinterpret_cast<const std::byte*>(kv.tokens.data), DType::kF32, {pages, page_size, 1}}, 1)};
+      {reinterpret_cast<const std::byte*>(kv.tokens.data), DType::kF32, {full_pages, page_size, 1}},
+      1)};
   std::vector<Pool> of_mtp;
   for (const CachePool& cache : kv.pools) {
+    const int64_t pages = cache.memory.shape[0] / std::ssize(cache.layers);
     const int64_t mtp = std::ranges::count(cache.layers, plan.model.layer_count());
     const int64_t others = std::ssize(cache.layers) - mtp;
     if (others > 0)
-      pools.push_back(pool_of(cache.memory.rows(0, others * pages), others, cache.array.parts));
+      pools.push_back(pool_of(cache.memory.rows(0, others * pages), others, cache.array));
     if (mtp == 0) continue;
-    of_mtp.push_back(
-        pool_of(cache.memory.rows(others * pages, mtp * pages), mtp, cache.array.parts));
+    of_mtp.push_back(pool_of(cache.memory.rows(others * pages, mtp * pages), mtp, cache.array));
     // No sum between ranks follows the MTP layer's stores.
     of_mtp.back().settled = plan.layout.attention_rank() == 0;
   }
@@ -43,11 +44,12 @@ std::vector<Pool> pools_of(const MemoryPlan& plan, const KvPools& kv) {
 
 int64_t Pull::bytes() const {
   int64_t total = 0;
-  for (const Read& read : reads) total += read.from.layers * read.from.page_size * read.bytes;
+  for (const Read& read : reads) total += read.from.layers * read.from.entries * read.bytes;
   return total * std::ssize(from_pages);
 }
 
-Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64_t turn) {
+Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64_t turn,
+               PageKind kind) {
   Pull pull;
   // Adds the read that `fits` gives for the first rank for which it gives one.
   const auto add = [&](int64_t into, const auto& fits) {
@@ -56,7 +58,8 @@ Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64
       const RemotePools& rank = group[(turn + i) % group.size()];
       if (rank.pools.size() != own.pools.size()) continue;
       const Pool& theirs = rank.pools[into];
-      if (!theirs.settled || theirs.layers != mine.layers || theirs.page_size != mine.page_size)
+      if (!theirs.settled || theirs.kind != kind || theirs.layers != mine.layers ||
+          theirs.entries != mine.entries)
         continue;
       std::optional<Read> read = fits(theirs);
       if (!read) continue;
@@ -80,6 +83,7 @@ Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64
 
   for (int64_t into = 0; into < std::ssize(own.pools); ++into) {
     const Pool& mine = own.pools[into];
+    if (mine.kind != kind) continue;
     const auto whole = [&](const Pool& theirs) -> std::optional<Read> {
       if (theirs.parts != mine.parts || theirs.entry_bytes != mine.entry_bytes) return std::nullopt;
       return Read{.bytes = mine.entry_bytes};

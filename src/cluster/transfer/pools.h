@@ -11,21 +11,22 @@
 
 namespace shoal::transfer {
 
-// [layers, pages, page_size, entry_bytes]
+// [layers, pages, entries, entry_bytes]
 struct Pool {
   uint64_t address = 0;
   int64_t layers = 0;
   int64_t pages = 0;
-  int64_t page_size = 0;
+  int64_t entries = 0;
   int64_t entry_bytes = 0;
   std::vector<EntryPart> parts;
+  PageKind kind = PageKind::kFull;
   // Whether a step's entries are sure to be in it once the group's first rank has done the step.
   bool settled = true;
   std::string key;  // Random bytes, without which it cannot be read.
 
-  int64_t bytes() const { return layers * pages * page_size * entry_bytes; }
+  int64_t bytes() const { return layers * pages * entries * entry_bytes; }
   uint64_t address_of(int64_t layer, PageId page) const {
-    return address + (layer * pages + static_cast<int64_t>(page)) * page_size * entry_bytes;
+    return address + (layer * pages + static_cast<int64_t>(page)) * entries * entry_bytes;
   }
 };
 
@@ -53,7 +54,7 @@ struct Read {
   int64_t bytes = 0;
 };
 
-// One rank's share of moving some pages.
+// One rank's share of moving some pages of one kind.
 struct Pull {
   std::vector<std::string> workers;
   std::vector<Read> reads;
@@ -65,6 +66,7 @@ struct Pull {
 
 // Where `own` finds its entries among an attention group's ranks. Of those that have the same, it
 // takes the first from number `turn` on. Throws an Error if none has some part.
-Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64_t turn);
+Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64_t turn,
+               PageKind kind = PageKind::kFull);
 
 }  // namespace shoal::transfer

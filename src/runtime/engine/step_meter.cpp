@@ -19,6 +19,10 @@ void StepMeter::record(StepCounts counts, Clock::duration took, const SchedulerL
   if (++steps_ < steps_per_line_ && busy_ < kLongestRun) return;
 
   std::string remarks;
+  if (load.window_pages > 0) {
+    remarks +=
+        fmt::format(", window pages {}% used", 100 * load.held_window_pages / load.window_pages);
+  }
   if (const int64_t prompt_tokens = load.prompt_tokens - load_before_.prompt_tokens) {
     recent_.cache_hit_rate = static_cast<double>(load.cached_tokens - load_before_.cached_tokens) /
                              static_cast<double>(prompt_tokens);

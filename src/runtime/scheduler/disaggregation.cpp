@@ -6,14 +6,20 @@
 
 namespace shoal {
 
-// Brings the job's pin up to its first `pages`.
+// Brings the job's pin up to its first `pages`. With the prompt's last go the window pages that
+// decoding starts from.
 void Scheduler::pin(ScheduledRequest& job, int64_t pages) {
-  std::vector<PageId>& held = pinned_[job.id];
+  PageLists& held = pinned_[job.id];
   if (job.pages_pinned >= pages) return;
-  const PinnedPages& pinned = newly_pinned_.emplace_back(
-      job.id, std::vector(job.pages.begin() + job.pages_pinned, job.pages.begin() + pages));
-  for (const PageId page : pinned.pages) pool_.hold(held.emplace_back(page));
+  PageLists more{.full = {job.pages.begin() + job.pages_pinned, job.pages.begin() + pages}};
+  for (const PageId page : more.full) pool_.hold(held.full.emplace_back(page));
+  const int64_t prompt = std::ssize(job.request->prompt);
+  if (has_windows() && pages == pages_for(prompt)) {
+    for (int64_t i = window_start(prompt); i < pages; ++i) more.window.push_back(job.window.at(i));
+    windows_.pin(held.window = more.window);
+  }
   job.pages_pinned = pages;
+  newly_pinned_.push_back({job.id, std::move(more)});
 }
 
 // For a job that starts again in new pages. The pool may lack room for both sets, and the old may
@@ -21,13 +27,34 @@ void Scheduler::pin(ScheduledRequest& job, int64_t pages) {
 // read.
 void Scheduler::void_pinned(ScheduledRequest& job) {
   if (job.role != DisaggregationRole::kSends || job.pages_pinned == 0) return;
-  pool_.release(std::exchange(pinned_[job.id], {}));
+  pool_.release(std::exchange(pinned_[job.id].full, {}));
   job.pages_void = true;
+}
+
+// For when nothing runs and the next job does not fit. A preempted job's pin lasts until that job
+// has run, so if no other pages are coming, one such job gives its pin up. Returns whether one did.
+bool Scheduler::void_pins_that_block() {
+  if (in_flight_.size() > 1) return false;
+  std::optional<Place> last;
+  for (const auto& [id, pages] : pinned_) {
+    if (pages.full.empty()) continue;
+    const auto known = places_.find(id);
+    if (known == places_.end() || waiting_.at(known->second).role != DisaggregationRole::kSends)
+      return false;
+    if (!last || *last < known->second) last = known->second;
+  }
+  if (!last) return false;
+  ScheduledRequest& job = waiting_.at(*last);
+  void_pinned(job);
+  job.isolated = true;  // Its next pins would hold pages of the tree without their ancestors.
+  job.match = {};
+  return true;
 }
 
 void Scheduler::await_pages(ScheduledRequest& job, StepPlan& step) {
   SHOAL_CHECK(job.planned == 0);
   step.started.pop_back();  // Its pin says so instead, since there may be no step.
+  if (has_windows()) windows_.extend(job.window, std::ssize(job.pages));
   pin(job, std::ssize(job.pages));
   receiving_.insert(running_.extract(job.place()));
 }
@@ -53,7 +80,10 @@ void Scheduler::handle(Received& received, Effects& effects) {
 }
 
 void Scheduler::handle(const Unpinned& unpinned, Effects& /*effects*/) {
-  if (const auto held = pinned_.extract(unpinned.id)) pool_.release(held.mapped());
+  const auto held = pinned_.extract(unpinned.id);
+  if (!held) return;
+  pool_.release(held.mapped().full);
+  windows_.unpin(held.mapped().window);
 }
 
 }  // namespace shoal

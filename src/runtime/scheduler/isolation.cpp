@@ -12,7 +12,7 @@ namespace shoal {
 // The pages that it found in the cache stay there, or one bad request would cost all others their
 // common prefix.
 void Scheduler::isolate(ScheduledRequest& job) {
-  for (int64_t i = job.pages_matched; i < job.pages_in_tree; ++i) pool_.forget(job.pages[i]);
+  for (int64_t i = job.pages_matched; i < job.pages_in_tree; ++i) forget_page(job.pages[i]);
   job.isolated = job.on_trial = true;
   requeue(job.place());
 }
@@ -28,7 +28,7 @@ void Scheduler::end_trial(ScheduledRequest& job) {
     if (!hit) break;
     cached.push_back(*hit);
   }
-  for (const PageId page : cached) pool_.forget(page);
+  for (const PageId page : cached) forget_page(page);
 }
 
 }  // namespace shoal

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "runtime/cache/window_pages.h"
 
 namespace shoal {
 
@@ -23,7 +24,10 @@ int64_t Scheduler::ScheduledRequest::positions_to_plan() const {
   return std::min(length(), allowed_length() - (draws ? 1 : 0)) - planned;
 }
 
-Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), pool_(options.pages) {
+Scheduler::Scheduler(const SchedulerOptions& options)
+    : options_(options), pool_(options.pages), windows_(options.window_pages) {
+  SHOAL_CHECK(options.window_pages >= least_window_pages(options.window_tokens, options.page_size),
+              "{} window pages are too few", options.window_pages);
   for (int64_t request_index = options.max_running - 1; request_index >= 0; --request_index) {
     free_indices_.push_back(static_cast<int32_t>(request_index));
   }
@@ -37,6 +41,9 @@ SchedulerLoad Scheduler::load() const {
   load.held_pages = pool_.capacity() - pool_.available();
   load.cached_pages = pool_.cached();
   load.evicted_pages = pool_.evictions();
+  load.window_pages = windows_.capacity();
+  load.held_window_pages = windows_.held();
+  load.evictable_window_pages = windows_.evictable();
   return load;
 }
 
@@ -78,6 +85,7 @@ void Scheduler::handle(const Cancel& cancel, Effects& /*effects*/) {
 void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
   SHOAL_CHECK(places_.empty());
   pool_.forget_all();
+  windows_.detach_all();
 }
 
 void Scheduler::handle(StepResult& result, Effects& effects) {
@@ -86,17 +94,24 @@ void Scheduler::handle(StepResult& result, Effects& effects) {
   const StepInFlight step = std::move(in_flight_.front());
   in_flight_.pop_front();
   for (const std::vector<PageId>& pages : step.pages_to_release) pool_.release(pages);
+  windows_.release(step.window_pages_to_release);
   free_indices_.insert(free_indices_.end(), step.indices_to_release.begin(),
                        step.indices_to_release.end());
 
   for (size_t i = 0; i < result.rows.size(); ++i) {
     const RowOwner& owner = step.owners[i];
-    const auto found = running_.find(owner.place);
-    if (found != running_.end() && found->second.preemptions == owner.preemptions &&
-        !owner.is_void) {
-      take_row(found->second, owner, result.rows[i], effects);
-    }
+    if (ScheduledRequest* job = still_running(owner); job != nullptr && !owner.is_void)
+      take_row(*job, owner, result.rows[i], effects);
+    if (!has_windows()) continue;
+    if (ScheduledRequest* job = still_running(owner)) slide_window(*job, owner, step.id);
   }
+}
+
+// Null if it has ended or been preempted since the row was planned.
+Scheduler::ScheduledRequest* Scheduler::still_running(const RowOwner& owner) {
+  const auto found = running_.find(owner.place);
+  const bool runs = found != running_.end() && found->second.preemptions == owner.preemptions;
+  return runs ? &found->second : nullptr;
 }
 
 void Scheduler::take_row(ScheduledRequest& job, const RowOwner& owner, RowResult& row,
@@ -153,6 +168,7 @@ void Scheduler::take_row(ScheduledRequest& job, const RowOwner& owner, RowResult
 std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
   if (std::ssize(in_flight_) == kMaxStepsInFlight || awaits_results(terms)) return std::nullopt;
   make_room_for_urgent_jobs();
+  if (has_windows()) protect_coming_hits();
   StepPlan step{.id = StepId{steps_planned_}};
   in_flight_.push_back({.id = step.id});
 
@@ -186,9 +202,11 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
       admitting = false;
     } else if (job->role == DisaggregationRole::kReceives) {
       await_pages(*job, step);
-    } else if (const int64_t count = std::min(job->positions_to_plan(), budget); count > 0) {
-      add_row(*job, count, step);
+    } else if (const int64_t wanted = std::min(job->positions_to_plan(), budget); wanted > 0) {
+      const int64_t count = std::min(wanted, window_reach(*job) - job->planned);
+      if (count > 0) add_row(*job, count, step);
       budget -= count;
+      admitting &= count == wanted;
     }
   }
 
@@ -213,6 +231,7 @@ void Scheduler::make_room_for_urgent_jobs() {
   if (!options_.preemption_margin) return;
   int64_t request_indices = std::ssize(free_indices_);
   int64_t pages = pool_.available() - headroom_of_running();
+  int64_t window_pages = windows_.unclaimed();
   for (const StepInFlight& step : in_flight_) {
     request_indices += std::ssize(step.indices_to_release);
     for (const std::vector<PageId>& coming : step.pages_to_release) pages += std::ssize(coming);
@@ -223,12 +242,15 @@ void Scheduler::make_room_for_urgent_jobs() {
     if (budget <= 0 || running_.empty() || !displaces(place, running_.rbegin()->first)) return;
     request_indices -= 1;
     pages -= pages_to_admit(job) + headroom_of(job);
-    budget -= job.length() - std::ssize(job.match.pages) * options_.page_size;
+    window_pages -= window_claim(job);
+    budget -= job.length() - job.pages_matched * options_.page_size;
     int64_t victims = 0;
-    for (auto last = running_.rbegin(); request_indices < 0 || pages < 0; ++last, ++victims) {
+    for (auto last = running_.rbegin(); std::min({request_indices, pages, window_pages}) < 0;
+         ++last, ++victims) {
       if (last == running_.rend() || !displaces(place, last->first)) return;
       request_indices += 1;
       pages += std::ssize(last->second.pages) + headroom_of(last->second);
+      window_pages += last->second.window.claim;
     }
     while (victims-- > 0) preempt_last();
   }
@@ -236,6 +258,7 @@ void Scheduler::make_room_for_urgent_jobs() {
 
 // Finds a page for the job's next position. If it fails, the job may have been preempted.
 bool Scheduler::grow(ScheduledRequest& job) {
+  if (has_windows() && window_reach(job) == job.planned) return false;
   if (std::ssize(job.pages) >= pages_for(job.planned + 1)) return true;
   while (pool_.available() == 0) {
     const bool pages_are_coming = std::ranges::any_of(
@@ -245,7 +268,7 @@ bool Scheduler::grow(ScheduledRequest& job) {
     preempt_last();
     if (is_last) return false;
   }
-  job.pages.push_back(pool_.take());
+  job.pages.push_back(take_page());
   return true;
 }
 
@@ -285,18 +308,20 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   const auto chosen = choose_next();
   const int64_t headroom = headroom_pages + headroom_of(chosen->second);
   const bool alone = running_.empty() && receiving_.empty();
-  if (pages_to_admit(chosen->second) + (alone ? 0 : headroom) > pool_.available()) {
-    return nullptr;
+  while (pages_to_admit(chosen->second) + (alone ? 0 : headroom) > pool_.available()) {
+    if (!alone || !void_pins_that_block()) return nullptr;
   }
+  if (has_windows() && !open_window(chosen->second, step.id)) return nullptr;
   headroom_pages = headroom;
   for (auto ahead = waiting_.begin(); ahead != chosen; ++ahead) ++ahead->second.overtaken;
 
   ScheduledRequest job = dequeue(chosen);
   job.pages = std::exchange(job.match, {}).pages;
+  job.pages.resize(job.pages_matched);
   for (const PageId page : job.pages) pool_.hold(page);
-  job.pages_matched = job.pages_in_tree = std::ssize(job.pages);
+  job.pages_in_tree = job.pages_matched;
   job.planned = job.pages_in_tree * options_.page_size;
-  while (std::ssize(job.pages) < pages_for(job.length())) job.pages.push_back(pool_.take());
+  while (std::ssize(job.pages) < pages_for(job.length())) job.pages.push_back(take_page());
   job.request_index = free_indices_.back();
   free_indices_.pop_back();
   if (!job.cached_tokens) {
@@ -309,7 +334,7 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   return &running_.emplace(place, std::move(job)).first->second;
 }
 
-// Brings a waiting job's match up to date, at the cost of what has changed. Returns its pages.
+// Brings a waiting job's match up to date, at the cost of what has changed. Returns pages_matched.
 int64_t Scheduler::match_prefix(ScheduledRequest& job) {
   // A token's logits come from the position before it, so that position must be computed.
   const bool scores_more = job.next_scored < std::ssize(job.request->prompt);
@@ -321,14 +346,15 @@ int64_t Scheduler::match_prefix(ScheduledRequest& job) {
     if (!hit) break;
     pages.push_back(*hit);
   }
-  return std::ssize(pages);
+  return job.pages_matched = has_windows() ? longest_with_window(pages) : std::ssize(pages);
 }
 
 // What it would take from the available pages. Those that another job holds cost nothing.
 int64_t Scheduler::pages_to_admit(ScheduledRequest& job) {
-  match_prefix(job);
+  const int64_t matched = match_prefix(job);
   return pages_for(job.length()) -
-         std::ranges::count_if(job.match.pages, [&](PageId page) { return pool_.is_held(page); });
+         std::ranges::count_if(std::span(job.match.pages).first(matched),
+                               [&](PageId page) { return pool_.is_held(page); });
 }
 
 void Scheduler::add_row(ScheduledRequest& job, int64_t count, StepPlan& step) {
@@ -345,6 +371,7 @@ void Scheduler::add_row(ScheduledRequest& job, int64_t count, StepPlan& step) {
                              ? TokenRef::known(job.tokens[position])
                              : TokenRef::last_sampled(job.request_index));
   }
+  if (has_windows()) add_window_pages(job, row, step.id);
   row.first_scored = std::min(std::max(job.next_scored, job.planned + 1), prompt_length);
   row.scored = std::max<int64_t>(0, std::min(end + 1, prompt_length) - row.first_scored);
 
@@ -357,6 +384,17 @@ void Scheduler::add_row(ScheduledRequest& job, int64_t count, StepPlan& step) {
 }
 
 // Pages
+
+PageId Scheduler::take_page() {
+  const PageId page = pool_.take();
+  windows_.detach(page);
+  return page;
+}
+
+void Scheduler::forget_page(PageId page) {
+  pool_.forget(page);
+  windows_.detach(page);
+}
 
 PageContent Scheduler::content_of(const ScheduledRequest& job, std::span<const PageId> pages,
                                   int64_t index) const {
@@ -374,6 +412,8 @@ void Scheduler::share_full_pages(ScheduledRequest& job) {
   for (; job.pages_in_tree < full; ++job.pages_in_tree) {
     PageId& page = job.pages[job.pages_in_tree];
     const PageId twin = pool_.remember(content_of(job, job.pages, job.pages_in_tree), page);
+    if (has_windows() && job.pages_in_tree >= job.window.first)
+      windows_.attach(twin, job.window.at(job.pages_in_tree));
     if (twin == page) continue;
     pool_.hold(twin);
     release_after_last_step(job, {std::exchange(page, twin)}, std::nullopt);
@@ -408,6 +448,7 @@ Scheduler::ScheduledRequest Scheduler::dequeue(Requests::iterator waiting) {
 }
 
 void Scheduler::vacate(ScheduledRequest& job) {
+  if (has_windows()) close_window(job);
   release_after_last_step(job, std::exchange(job.pages, {}), job.request_index);
 }
 

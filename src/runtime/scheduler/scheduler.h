@@ -7,7 +7,9 @@
 #include <variant>
 
 #include "runtime/cache/page_pool.h"
+#include "runtime/cache/window_pool.h"
 #include "runtime/scheduler/draft_proposer.h"
+#include "runtime/step/kv_transfer.h"
 #include "runtime/step/step.h"
 
 namespace shoal {
@@ -27,6 +29,9 @@ struct SchedulerOptions {
   // A waiting request takes the place of running ones whose priority is lower by more than this.
   std::optional<uint64_t> preemption_margin;
   DraftOptions drafts;
+  // A row reads the window pages of this many positions before its first. 0: the model has none.
+  int64_t window_tokens = 0;
+  int64_t window_pages = 0;  // At least least_window_pages().
 };
 
 // A request's part in disaggregation. Either way, pages are pinned to the transfer until Unpinned.
@@ -46,7 +51,7 @@ struct Submit {
 // A request's next pages.
 struct PinnedPages {
   RequestId id{};
-  std::vector<PageId> pages;
+  PageLists pages;
 };
 
 // The pinned pages now hold the prompt. `first` is what computing it gave.
@@ -92,6 +97,9 @@ struct SchedulerLoad {
   int64_t held_pages = 0;
   int64_t cached_pages = 0;
   int64_t waiting_tokens = 0;
+  int64_t window_pages = 0;
+  int64_t held_window_pages = 0;
+  int64_t evictable_window_pages = 0;
 
   // Totals since the start. The last two count each request once, when it first runs.
   DraftCounts drafts;
@@ -151,6 +159,7 @@ class Scheduler {
     int64_t pages_pinned = 0;
     bool pages_void = false;  // It took back pages that it had pinned.
     std::optional<int64_t> output_limit;
+    int64_t pages_matched = 0;  // Those of its match that it can reuse, or did.
 
     // While it waits:
     PrefixMatch match;
@@ -159,7 +168,8 @@ class Scheduler {
     // While it runs:
     int32_t request_index = 0;
     std::vector<PageId> pages;
-    int64_t pages_matched = 0;
+    HeldWindow window;
+    int64_t pages_to_branch = 0;  // Its whole match, with or without a window.
     int64_t pages_in_tree = 0;
     int64_t planned = 0;  // Positions in the cache, once the steps in flight have finished.
     int64_t unread = 0;   // Tokens that those steps draw.
@@ -190,6 +200,7 @@ class Scheduler {
     StepId id{};
     std::vector<RowOwner> owners;
     std::vector<std::vector<PageId>> pages_to_release;
+    std::vector<PageId> window_pages_to_release;
     std::vector<int32_t> indices_to_release;
     bool speculates = false;  // It checks drafts or makes them.
   };
@@ -198,6 +209,7 @@ class Scheduler {
   void handle(const Cancel& cancel, Effects& effects);
   void handle(FlushCache flush, Effects& effects);
   void handle(StepResult& result, Effects& effects);
+  ScheduledRequest* still_running(const RowOwner& owner);
   void take_row(ScheduledRequest& job, const RowOwner& owner, RowResult& row, Effects& effects);
 
   void isolate(ScheduledRequest& job);
@@ -215,6 +227,20 @@ class Scheduler {
   void await_pages(ScheduledRequest& job, StepPlan& step);
   void pin(ScheduledRequest& job, int64_t pages);
   void void_pinned(ScheduledRequest& job);
+  bool void_pins_that_block();
+
+  bool has_windows() const { return options_.window_tokens > 0; }
+  int64_t window_start(int64_t position) const;
+  int64_t window_claim(const ScheduledRequest& job) const;
+  int64_t longest_with_window(std::span<const PageId> pages) const;
+  std::vector<PageId> window_of_hit(const ScheduledRequest& job) const;
+  void protect_coming_hits();
+  bool open_window(ScheduledRequest& job, StepId step);
+  int64_t window_reach(const ScheduledRequest& job) const;
+  void add_window_pages(ScheduledRequest& job, StepRow& row, StepId step);
+  void slide_window(ScheduledRequest& job, const RowOwner& owner, StepId step);
+  void close_window(ScheduledRequest& job);
+  void cache_window_pages(const ScheduledRequest& job, int64_t end, bool stops);
 
   void make_room_for_urgent_jobs();
   bool grow(ScheduledRequest& job);
@@ -223,6 +249,8 @@ class Scheduler {
   int64_t match_prefix(ScheduledRequest& job);
   int64_t pages_to_admit(ScheduledRequest& job);
   void add_row(ScheduledRequest& job, int64_t count, StepPlan& step);
+  PageId take_page();
+  void forget_page(PageId page);
   void share_full_pages(ScheduledRequest& job);
   void preempt_last();
   void requeue(Place place);
@@ -245,11 +273,12 @@ class Scheduler {
 
   SchedulerOptions options_;
   PagePool pool_;
+  WindowPool windows_;
   std::vector<int32_t> free_indices_;
   Requests waiting_;
   Requests running_;
   Requests receiving_;  // They have request indices and pages, and cannot be preempted.
-  std::unordered_map<RequestId, std::vector<PageId>> pinned_;
+  std::unordered_map<RequestId, PageLists> pinned_;
   std::vector<PinnedPages> newly_pinned_;
   std::unordered_map<RequestId, Place> places_;
   std::deque<StepInFlight> in_flight_;

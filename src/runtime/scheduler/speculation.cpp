@@ -34,8 +34,8 @@ void Scheduler::add_drafts(StepPlan& step, const DraftBudget& terms) {
       if (row.length() < std::ssize(job.tokens)) row.following = job.tokens[row.length()];
       continue;
     }
-    const int64_t spare =
-        (std::ssize(job.pages) + pool_.available()) * options_.page_size - row.length();
+    const int64_t reach = (std::ssize(job.pages) + pool_.available()) * options_.page_size;
+    const int64_t spare = std::min(reach, window_reach(job)) - row.length();
     if (row.tokens.size() == 1) {
       const std::span<const TokenId> drafts = job.proposer.to_check(row.length(), terms);
       const int64_t count =
@@ -49,9 +49,10 @@ void Scheduler::add_drafts(StepPlan& step, const DraftBudget& terms) {
       mtp_rows -= row.next_drafts > 0 ? 1 : 0;
     }
     while (std::ssize(row.pages) < pages_for(row.reach())) {
-      if (job.pages.size() == row.pages.size()) job.pages.push_back(pool_.take());
+      if (job.pages.size() == row.pages.size()) job.pages.push_back(take_page());
       row.pages.push_back(job.pages[row.pages.size()]);
     }
+    if (has_windows()) add_window_pages(job, row, step.id);
     flight.owners[i].drafts = drafts;
     flight.speculates |= drafts > 0 || row.next_drafts > 0;
   }

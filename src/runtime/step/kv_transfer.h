@@ -25,6 +25,13 @@ struct BootstrapInfo {
   Room room;
 };
 
+// Some of a prompt's pages, in order. The window pages that decoding starts from come all at once,
+// with the last of the full ones.
+struct PageLists {
+  std::vector<PageId> full;
+  std::vector<PageId> window;
+};
+
 struct KvTransferStatus {
   int64_t waiting = 0;  // For the decode server to have pages for them.
   int64_t moving = 0;
@@ -62,8 +69,8 @@ class KvTransfer {
  public:
   virtual ~KvTransfer() = default;
   virtual void open(RequestId id, const BootstrapInfo& bootstrap, const Request& request) = 0;
-  // Its next pages, in attention group `group`: full ones for prefill, all empty ones for decode.
-  virtual void pin(RequestId id, int64_t group, std::vector<PageId> pages) = 0;
+  // Its next pages, in attention group `group`: filled ones for prefill, all empty ones for decode.
+  virtual void pin(RequestId id, int64_t group, PageLists pages) = 0;
   virtual void computed(RequestId /*id*/, const Output& /*first*/) {}  // Prefill only.
   // The request has ended, for this reason unless it was handed over.
   virtual void close(RequestId id, const Finish& why) = 0;

@@ -17,7 +17,9 @@ EngineOptions basic_options(const Options& options, const ServerOptions& server,
                              .prefix_cache = server.prefix_cache,
                              .lookahead = server.queue.lookahead,
                              .preemption_margin = server.queue.preemption_margin,
-                             .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()}};
+                             .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()},
+                             .window_tokens = plan.limits.window_tokens,
+                             .window_pages = plan.window_pages};
   scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
                                                    server.conservativeness);
   return {.scheduler = scheduler,

@@ -35,7 +35,9 @@ inline Scheduler scheduler_for(const MemoryPlan& plan) {
                     .max_running = plan.limits.requests,
                     .prefill_tokens = plan.limits.prefill_tokens,
                     .headroom_tokens = 0,
-                    .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()}});
+                    .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()},
+                    .window_tokens = plan.limits.window_tokens,
+                    .window_pages = plan.window_pages});
 }
 
 // Its output is forced, so that rounding cannot send two back ends down different paths.

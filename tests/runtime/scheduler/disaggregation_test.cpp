@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "runtime/cache/window_pages.h"
 #include "runtime/scheduler/simulation.h"
 
 namespace shoal {
@@ -17,6 +18,8 @@ class DisaggregatedRun {
     int64_t preempted = 0;
     int64_t reused = 0;
     int64_t voided = 0;
+    int64_t preempted_senders = 0;
+    int64_t window_copies = 0;
   };
 
   explicit DisaggregatedRun(uint64_t seed) : random_(seed) {}
@@ -24,8 +27,10 @@ class DisaggregatedRun {
   void run(Coverage& seen) {
     for (int turn = 0; turn < 600; ++turn) act(seen, true);
     for (int turn = 0; turn < 100'000 && is_busy(); ++turn) act(seen, false);
-    EXPECT_EQ(prefill_.free_pages(), kPages);
-    EXPECT_EQ(decode_.free_pages(), kPages);
+    EXPECT_EQ(prefill_.free_pages(), prefill_pages_);
+    EXPECT_EQ(decode_.free_pages(), decode_pages_);
+    EXPECT_EQ(prefill_.load().held_window_pages + decode_.load().held_window_pages, 0);
+    seen.preempted_senders += prefill_.load().preemptions;
     for (const auto& [id, request] : requests_) {
       const Output& output = decode_.output(id);
       std::vector<TokenId> expected = HashModel::expected(request).tokens;
@@ -39,27 +44,32 @@ class DisaggregatedRun {
   }
 
  private:
-  static constexpr int64_t kPages = 24;
+  static constexpr int64_t kLongestPrompt = 12;
 
   struct Transfer {
     RequestId sender{};
-    std::vector<PageId> into;
-    std::vector<PageId> from;
+    PageLists into;
+    PageLists from;
     size_t copied = 0;
+    size_t windows_copied = 0;
   };
 
   int64_t between(int64_t least, int64_t most) {
     return least + static_cast<int64_t>(random_() % (most - least + 1));
   }
 
-  SchedulerOptions options(bool prefix_cache) {
-    return {.pages = kPages,
+  SchedulerOptions options(int64_t pages, bool prefix_cache) {
+    const int64_t least = least_window_pages(window_tokens_, page_size_);
+    return {.pages = pages,
             .page_size = page_size_,
             .max_running = between(1, 6),
             .prefill_tokens = between(1, 12),
             .prefix_cache = prefix_cache,
             .headroom_tokens = 0,
-            .drafts = drafts_};
+            .preemption_margin = 0,
+            .drafts = drafts_,
+            .window_tokens = window_tokens_,
+            .window_pages = between(least, 5 * least)};
   }
 
   bool is_busy() const {
@@ -74,9 +84,10 @@ class DisaggregatedRun {
     Simulation& side = roll % 2 == 0 ? prefill_ : decode_;
     if (roll < 6) {
       Request request{.sampling = {.max_new_tokens = between(0, 11), .seed = random_()}};
-      for (int64_t left = between(1, 12); left > 0; --left)
+      for (int64_t left = between(1, kLongestPrompt); left > 0; --left)
         request.prompt.push_back(between(0, 9) == 0 ? 1 : 2);
       if (between(0, 5) == 0) request.prompt.back() = HashModel::kBadToken;
+      request.priority = between(0, highest_priority_);
       requests_[decode_.submit(request, DisaggregationRole::kReceives)] = request;
     } else if (roll < 8 && !transfers_.empty()) {
       const auto& [id, transfer] = *pick_transfer();
@@ -107,19 +118,27 @@ class DisaggregatedRun {
       receivers_[sender] = pinned.id;
     }
     for (const PinnedPages& pinned : prefill_.take_pinned()) {
-      std::ranges::copy(pinned.pages,
-                        std::back_inserter(transfers_.at(receivers_.at(pinned.id)).from));
+      PageLists& from = transfers_.at(receivers_.at(pinned.id)).from;
+      std::ranges::copy(pinned.pages.full, std::back_inserter(from.full));
+      std::ranges::copy(pinned.pages.window, std::back_inserter(from.window));
     }
   }
 
   // Copies go on after a cancellation, from pages that may hold anything by then.
   void advance(std::map<RequestId, Transfer>::iterator entry, Coverage& seen) {
     auto& [id, transfer] = *entry;
-    if (transfer.copied < transfer.from.size()) {
-      decode_.model().copy_page(prefill_.model(), transfer.from[transfer.copied],
-                                transfer.into.at(transfer.copied));
+    if (transfer.copied < transfer.from.full.size()) {
+      decode_.model().copy_page(prefill_.model(), transfer.from.full[transfer.copied],
+                                transfer.into.full.at(transfer.copied));
       ++transfer.copied;
       seen.late_copies += cancelled_.contains(id) ? 1 : 0;
+      return;
+    }
+    if (const size_t next = transfer.windows_copied; next < transfer.from.window.size()) {
+      decode_.model().copy_window_page(prefill_.model(), transfer.from.window[next],
+                                       transfer.into.window.at(next));
+      ++transfer.windows_copied;
+      ++seen.window_copies;
       return;
     }
     const std::optional<Finish>& sent = prefill_.output(transfer.sender).finish;
@@ -130,7 +149,8 @@ class DisaggregatedRun {
       prefill_.apply(Unpinned{transfer.sender});
     }
     if (!cancelled_.contains(id)) {
-      if (transfer.copied < transfer.into.size()) return;
+      if (transfer.copied < transfer.into.full.size()) return;
+      EXPECT_EQ(transfer.from.window.size(), transfer.into.window.size());
       prefill_.apply(Unpinned{transfer.sender});
       seen.voided += prefill_.output(transfer.sender).pages_void ? 1 : 0;
       decode_.apply(Received{id, prefill_.output(transfer.sender)});
@@ -142,8 +162,12 @@ class DisaggregatedRun {
   std::mt19937_64 random_;
   int64_t page_size_ = between(1, 4);
   DraftOptions drafts_ = between(0, 1) == 0 ? DraftOptions{} : DraftOptions{2, between(0, 3)};
-  Simulation prefill_{options(true)};
-  Simulation decode_{options(false)};
+  int64_t window_tokens_ = between(0, 1) * between(1, 6);
+  int64_t highest_priority_ = between(0, 2);
+  int64_t prefill_pages_ = between(ceil_div(kLongestPrompt + 1, page_size_), 24);
+  int64_t decode_pages_ = 24;
+  Simulation prefill_{options(prefill_pages_, true)};
+  Simulation decode_{options(decode_pages_, false)};
   std::map<RequestId, Request> requests_;
   std::map<RequestId, Transfer> transfers_;
   std::map<RequestId, RequestId> receivers_;
@@ -156,7 +180,9 @@ TEST(DisaggregationRole, GivesEveryRequestItsOwnTokensAndBothSidesEveryPageBack)
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     DisaggregatedRun(seed).run(seen);
   }
-  EXPECT_GT(std::min({seen.finished, seen.late_copies, seen.preempted, seen.reused}), 100);
+  EXPECT_GT(std::min({seen.finished, seen.late_copies, seen.preempted, seen.reused,
+                      seen.preempted_senders, seen.window_copies}),
+            100);
   EXPECT_GT(seen.voided, 10);
 }
 

@@ -2,9 +2,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <numeric>
 #include <random>
 
+#include "runtime/cache/window_pages.h"
 #include "runtime/scheduler/simulation.h"
 
 namespace shoal {
@@ -15,17 +15,6 @@ using testing::ElementsAre;
 SchedulerOptions small(int64_t pages) {
   return {
       .pages = pages, .page_size = 4, .max_running = 4, .prefill_tokens = 64, .headroom_tokens = 0};
-}
-
-Request counting(int64_t length, int64_t max_new_tokens, TokenId first = 0) {
-  Request request{.prompt = std::vector<TokenId>(length), .sampling = {max_new_tokens}};
-  std::iota(request.prompt.begin(), request.prompt.end(), first);
-  return request;
-}
-
-Request with_priority(int64_t priority, Request request) {
-  request.priority = priority;
-  return request;
 }
 
 std::vector<float> logprobs_of(const Output& output) {
@@ -292,7 +281,10 @@ TEST(Scheduler, ANanLeavesTheSoundPrefixThatItFoundInTheCache) {
 class RandomRun {
  public:
   RandomRun(uint64_t seed, bool with_nans)
-      : random_(seed), options_(pick_options()), with_nans_(with_nans), sim_(options_) {
+      : random_(seed),
+        options_(seed % 2 == 0 ? pick_options() : with_window(pick_options())),
+        with_nans_(with_nans),
+        sim_(options_) {
     if (with_nans) sim_.model().draft_bad_tokens();
   }
 
@@ -309,6 +301,7 @@ class RandomRun {
     EXPECT_EQ(sim_.load().waiting + sim_.load().running, 0);
     EXPECT_EQ(sim_.load().waiting_tokens, 0);
     EXPECT_EQ(sim_.free_pages(), options_.pages);
+    EXPECT_EQ(sim_.load().held_window_pages, 0);
     seen.recovered += sim_.load().recovered;
     for (const auto& [id, request] : requests_) check(id, request, seen);
   }
@@ -333,6 +326,19 @@ class RandomRun {
             .lookahead = between(0, 1) == 0 ? between(2, 6) : 1,
             .preemption_margin = between(0, 1) == 0 ? std::optional<uint64_t>(1) : std::nullopt,
             .drafts = pick_drafts()};
+  }
+
+  // Some pages are longer than their ring of states, and most pools are scarce.
+  SchedulerOptions with_window(SchedulerOptions options) {
+    if (between(0, 2) == 0) {
+      options.page_size = between(9, 16);
+      options.pages = between(2, 10);
+    }
+    options.window_tokens = between(1, between(1, 3) * options.page_size);
+    const int64_t least = least_window_pages(options.window_tokens, options.page_size);
+    options.window_pages = least + between(0, between(0, 6) * least);
+    options.drafts.most = std::min(options.drafts.most, HashModel::kMostDraftsWithWindow);
+    return options;
   }
 
   Request pick_request() {
@@ -444,27 +450,32 @@ class RandomRun {
   std::set<RequestId> cancelled_;
 };
 
-TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
-  RandomRun::Coverage seen;
-  for (uint64_t seed = 0; seed < 3000 && !HasFailure(); ++seed) {
+// Without and with window pages.
+std::array<RandomRun::Coverage, 2> run_seeds(bool with_nans) {
+  std::array<RandomRun::Coverage, 2> seen;
+  for (uint64_t seed = 0; seed < 4000 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    RandomRun(seed, false).run(seen);
+    RandomRun(seed, with_nans).run(seen[seed % 2]);
   }
-  EXPECT_GT(std::min({seen.finished, seen.cancelled, seen.preempted, seen.reused, seen.overtaken}),
-            1000);
-  for (const DraftCounts& drafts : seen.drafts) {
-    EXPECT_GT(std::min(drafts.kept, drafts.checked - drafts.kept), 1000);
+  return seen;
+}
+
+TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
+  for (const RandomRun::Coverage& seen : run_seeds(false)) {
+    EXPECT_GT(
+        std::min({seen.finished, seen.cancelled, seen.preempted, seen.reused, seen.overtaken}),
+        1000);
+    for (const DraftCounts& drafts : seen.drafts) {
+      EXPECT_GT(std::min(drafts.kept, drafts.checked - drafts.kept), 1000);
+    }
+    EXPECT_EQ(seen.recovered, 0);
   }
-  EXPECT_EQ(seen.recovered, 0);
 }
 
 TEST(Scheduler, FailsOnlyTheRequestsThatHoldANanThemselves) {
-  RandomRun::Coverage seen;
-  for (uint64_t seed = 0; seed < 3000 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(testing::Message() << "seed " << seed);
-    RandomRun(seed, true).run(seen);
+  for (const RandomRun::Coverage& seen : run_seeds(true)) {
+    EXPECT_GT(std::min({seen.failed, seen.recovered, seen.reused}), 1000);
   }
-  EXPECT_GT(std::min({seen.failed, seen.recovered, seen.reused}), 1000);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/arithmetic.h"
 
@@ -30,8 +31,12 @@ struct Prefix {
 
 StepResult HashModel::run(const StepPlan& step, std::optional<RequestId> unmasked) {
   StepResult result{.id = step.id};
+  std::vector<WindowRead> windows;
+  windows.reserve(step.rows.size());
+  for (const StepRow& row : step.rows) windows.push_back(read_window(row));
   for (const StepRow& row : step.rows) {
-    RowResult& out = result.rows.emplace_back(run(row, row.owner == unmasked));
+    const WindowRead& window = windows[result.rows.size()];
+    RowResult& out = result.rows.emplace_back(run(row, window, row.owner == unmasked));
     if (mtp_) run_mtp(row, out);
   }
   return result;
@@ -41,11 +46,33 @@ void HashModel::copy_page(HashModel& source, PageId from, PageId into) {
   for (int64_t i = 0; i < page_size_; ++i) slots_[{into, i}] = source.slots_[{from, i}];
 }
 
+void HashModel::copy_window_page(HashModel& source, PageId from, PageId into) {
+  for (int64_t i = 0; i < page_size_; ++i)
+    window_slots_[{into, i}] = source.window_slots_[{from, i}];
+  for (int64_t i = 0; i < kKeptStates; ++i) states_[{into, i}] = source.states_[{from, i}];
+}
+
 HashModel::Slot& HashModel::slot_at(const StepRow& row, int64_t position) {
   return slots_[{row.pages.at(position / page_size_), position % page_size_}];
 }
 
-RowResult HashModel::run(const StepRow& row, bool is_unmasked) {
+HashModel::Slot& HashModel::window_slot_at(const StepRow& row, int64_t position) {
+  return window_slots_[{row.window_pages.at(position / page_size_), position % page_size_}];
+}
+
+uint64_t& HashModel::state_at(const StepRow& row, int64_t position) {
+  return states_[{row.window_pages.at(position / page_size_), position % kKeptStates}];
+}
+
+HashModel::WindowRead HashModel::read_window(const StepRow& row) {
+  WindowRead read;
+  for (int64_t back = std::min(window_tokens_, row.first_position); back > 0; --back)
+    read.slots.push_back(window_slot_at(row, row.first_position - back));
+  if (!read.slots.empty()) read.state = state_at(row, row.first_position - 1);
+  return read;
+}
+
+RowResult HashModel::run(const StepRow& row, const WindowRead& window, bool is_unmasked) {
   RowResult out;
   std::vector<TokenId> fed;
   std::vector<TokenId> by_index(row.request_index + 1, -1);
@@ -59,9 +86,16 @@ RowResult HashModel::run(const StepRow& row, bool is_unmasked) {
   bool is_nan = std::ranges::count(fed, kBadToken) > 0;
   for (int64_t position = 0; position < row.first_position + row.token_rows(); ++position) {
     Slot& slot = slot_at(row, position);
-    if (position >= row.first_position) {
-      const TokenId token = fed[position - row.first_position];
+    const int64_t back = row.first_position - position;
+    if (back == 0) prefix.last = window.state.value_or(prefix.last);
+    if (back <= 0) {
+      const TokenId token = fed[-back];
       slot = {is_nan ? 0 : prefix.hash_of_next(token), token, -1, is_nan};
+      if (window_tokens_ > 0) state_at(row, position) = (window_slot_at(row, position) = slot).hash;
+    } else if (back <= std::ssize(window.slots)) {
+      const Slot& recent = *(window.slots.end() - back);
+      prefix.sum += recent.hash - slot.hash;
+      is_nan |= recent.is_nan;
     }
     is_nan |= slot.is_nan;
     prefix.add(slot.hash);
@@ -91,9 +125,14 @@ void HashModel::run_mtp(const StepRow& row, RowResult& out) {
                                       : row.following;
     if (position >= row.first_position) slot.next_token = next;
     EXPECT_EQ(slot.next_token, next) << "at position " << position;
+    if (window_tokens_ == 0 || position < row.first_position - window_tokens_) continue;
+    Slot& recent = window_slot_at(row, position);
+    if (position >= row.first_position) recent.next_token = next;
+    EXPECT_EQ(recent.next_token, next) << "in the window, at position " << position;
   }
   for (int64_t pass = 0; pass < row.next_drafts; ++pass) {
     if (pass > 0) slot_at(row, kept_length - 1 + pass).next_token = -1;
+    if (pass > 0 && window_tokens_ > 0) window_slot_at(row, kept_length - 1 + pass).next_token = -1;
     prefix.add(prefix.hash_of_next(next));
     next = prefix.draw(row.request->sampling.seed);
     out.next_drafts.push_back(mix_bits(prefix.last) % 4 == 0 ? (next + 1) % kVocab : next);
@@ -125,8 +164,19 @@ Output HashModel::expected(const Request& request) {
   return output;
 }
 
+Request counting(int64_t length, int64_t max_new_tokens, TokenId first) {
+  Request request{.prompt = std::vector<TokenId>(length), .sampling = {max_new_tokens}};
+  std::iota(request.prompt.begin(), request.prompt.end(), first);
+  return request;
+}
+
+Request with_priority(int64_t priority, Request request) {
+  request.priority = priority;
+  return request;
+}
+
 Simulation::Simulation(const SchedulerOptions& options)
-    : options_(options), scheduler_(options), model_(options.page_size, options.drafts.mtp()) {}
+    : options_(options), scheduler_(options), model_(options) {}
 
 RequestId Simulation::submit(Request request, DisaggregationRole role) {
   const RequestId id{next_id_++};
@@ -210,6 +260,8 @@ void Simulation::check(const StepPlan& step) const {
     for (const PageId page : row.pages) {
       EXPECT_TRUE(page > kReservedPage && static_cast<int64_t>(page) <= options_.pages);
     }
+    EXPECT_EQ(row.window_pages.size(), options_.window_tokens > 0 ? row.pages.size() : 0);
+    if (!row.window_pages.empty()) check_window(step, row);
     const auto written = std::span(row.pages).subspan(row.first_position / options_.page_size);
     for (const StepPlan& earlier : in_flight_) {
       for (const StepRow& other : earlier.rows) {
@@ -221,6 +273,24 @@ void Simulation::check(const StepPlan& step) const {
   }
   EXPECT_LE(prefill_tokens, options_.prefill_tokens);
   EXPECT_LE(step.size().drafting_rows, options_.drafts.mtp_rows);
+}
+
+void Simulation::check_window(const StepPlan& step, const StepRow& row) const {
+  const auto from = [&](int64_t position) {
+    return std::span(row.window_pages).subspan(std::max<int64_t>(position, 0) / options_.page_size);
+  };
+  for (const PageId page : from(row.first_position - options_.window_tokens)) {
+    EXPECT_TRUE(page > kReservedPage && static_cast<int64_t>(page) <= options_.window_pages);
+  }
+  const auto written = from(row.first_position);
+  const auto expect_no_stranger_in = [&](const StepPlan& plan) {
+    for (const StepRow& other : plan.rows) {
+      if (other.request == row.request) continue;
+      EXPECT_EQ(std::ranges::find_first_of(written, other.window_pages), written.end());
+    }
+  };
+  expect_no_stranger_in(step);
+  std::ranges::for_each(in_flight_, expect_no_stranger_in);
 }
 
 }  // namespace shoal

@@ -15,15 +15,24 @@ namespace shoal {
 //
 // kBadToken's embedding is NaN. As in a kernel that masks by multiplying, that spoils every slot
 // of its row, earlier ones too, and every row that reads one of them.
+//
+// With a window, a row's first hash continues from a state in a window page, and its answers depend
+// on the window's slots too. All rows of a step read those before any writes.
 class HashModel {
  public:
   static constexpr TokenId kVocab = 5;  // Small, so that outputs often repeat other prompts.
   static constexpr TokenId kBadToken = 9999;
+  static constexpr int64_t kKeptStates = 8;
+  static constexpr int64_t kMostDraftsWithWindow = kKeptStates - 2;
 
-  HashModel(int64_t page_size, bool mtp) : page_size_(page_size), mtp_(mtp) {}
+  explicit HashModel(const SchedulerOptions& options)
+      : page_size_(options.page_size),
+        window_tokens_(options.window_tokens),
+        mtp_(options.drafts.mtp()) {}
   // The row of `unmasked` draws other tokens than it should.
   StepResult run(const StepPlan& step, std::optional<RequestId> unmasked = {});
   void copy_page(HashModel& source, PageId from, PageId into);
+  void copy_window_page(HashModel& source, PageId from, PageId into);
   void draft_bad_tokens() { drafts_bad_tokens_ = true; }  // Now and then.
 
   // What a request must give, computed with no scheduler.
@@ -37,16 +46,32 @@ class HashModel {
     bool is_nan = false;
   };
 
+  // Of the positions before a row's first.
+  struct WindowRead {
+    std::vector<Slot> slots;
+    std::optional<uint64_t> state;
+  };
+
   Slot& slot_at(const StepRow& row, int64_t position);
-  RowResult run(const StepRow& row, bool is_unmasked);
+  Slot& window_slot_at(const StepRow& row, int64_t position);
+  uint64_t& state_at(const StepRow& row, int64_t position);
+  WindowRead read_window(const StepRow& row);
+  RowResult run(const StepRow& row, const WindowRead& window, bool is_unmasked);
   void run_mtp(const StepRow& row, RowResult& out);
 
   int64_t page_size_;
+  int64_t window_tokens_;
   bool mtp_;
   bool drafts_bad_tokens_ = false;
   std::map<std::pair<PageId, int64_t>, Slot> slots_;
+  std::map<std::pair<PageId, int64_t>, Slot> window_slots_;
+  std::map<std::pair<PageId, int64_t>, uint64_t> states_;
   std::map<int32_t, TokenId> last_sampled_;
 };
+
+// Its prompt counts up from `first`.
+Request counting(int64_t length, int64_t max_new_tokens, TokenId first = 0);
+Request with_priority(int64_t priority, Request request);
 
 // A scheduler in front of a HashModel, with the test in charge of time. It checks every step
 // against the limits, and that no page in use by a step in flight is written by a stranger.
@@ -74,6 +99,7 @@ class Simulation {
 
  private:
   void check(const StepPlan& step) const;
+  void check_window(const StepPlan& step, const StepRow& row) const;
 
   SchedulerOptions options_;
   Scheduler scheduler_;

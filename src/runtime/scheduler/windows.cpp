@@ -1,0 +1,133 @@
+// The scheduler's part in window pages. A running request claims enough of them to make progress,
+// and holds no more than that once its steps have finished. So a shortage cuts a chunk, drops
+// drafts or costs a step's wait, but preempts no one.
+
+#include <algorithm>
+
+#include "runtime/cache/window_pages.h"
+#include "runtime/scheduler/scheduler.h"
+
+namespace shoal {
+namespace {
+
+// So many requests at the head of the queue keep the pages that they will hit from eviction.
+constexpr int64_t kWatchedRequests = 128;
+// A chat template may write a prompt's last few tokens otherwise once the turn is history.
+constexpr int64_t kRewrittenTokens = 8;
+
+}  // namespace
+
+int64_t Scheduler::window_start(int64_t position) const {
+  return first_window_page(position, options_.window_tokens, options_.page_size);
+}
+
+int64_t Scheduler::window_claim(const ScheduledRequest& job) const {
+  return std::min(least_window_pages(options_.window_tokens, options_.page_size),
+                  pages_for(job.final_length()));
+}
+
+// Hits
+
+// The most of these tree pages after which a row would find its whole window cached.
+int64_t Scheduler::longest_with_window(std::span<const PageId> pages) const {
+  int64_t hit = std::ssize(pages);
+  for (int64_t index = hit - 1; index >= window_start(hit * options_.page_size); --index) {
+    if (windows_.beside(pages[index]) == kReservedPage) hit = index;
+  }
+  return hit;
+}
+
+// For a waiting job whose match is up to date.
+std::vector<PageId> Scheduler::window_of_hit(const ScheduledRequest& job) const {
+  std::vector<PageId> pages;
+  for (int64_t i = window_start(job.pages_matched * options_.page_size); i < job.pages_matched; ++i)
+    pages.push_back(windows_.beside(job.match.pages[i]));
+  return pages;
+}
+
+void Scheduler::protect_coming_hits() {
+  std::vector<PageId> wanted;
+  auto next = waiting_.begin();
+  for (int64_t seen = 0; seen < kWatchedRequests && next != waiting_.end(); ++seen, ++next) {
+    match_prefix(next->second);
+    std::ranges::copy(window_of_hit(next->second), std::back_inserter(wanted));
+  }
+  windows_.want(wanted);
+}
+
+// False if the job has to wait: for its claim, or for the step that writes its hit's window.
+bool Scheduler::open_window(ScheduledRequest& job, StepId step) {
+  std::vector<PageId> cached = window_of_hit(job);
+  const auto is_unwritten = [&](PageId page) { return windows_.is_written_in(page, step); };
+  if (windows_.spare() < window_claim(job) || std::ranges::any_of(cached, is_unwritten))
+    return false;
+  const int64_t start = job.role == DisaggregationRole::kReceives
+                            ? job.length()
+                            : job.pages_matched * options_.page_size;
+  job.window = windows_.open(window_claim(job), window_start(start), std::move(cached));
+  job.pages_to_branch = std::ssize(job.match.pages);
+  return true;
+}
+
+// Rows
+
+// The job's row may write to the positions before this.
+int64_t Scheduler::window_reach(const ScheduledRequest& job) const {
+  return has_windows() ? windows_.furthest_end(job.window) * options_.page_size : INT64_MAX;
+}
+
+// Gives the row a window page beside each of its pages that has none yet.
+void Scheduler::add_window_pages(ScheduledRequest& job, StepRow& row, StepId step) {
+  windows_.extend(job.window, std::ssize(row.pages));
+  if (row.window_pages.empty())
+    row.window_pages.resize(window_start(row.first_position), kReservedPage);
+  for (int64_t index = std::ssize(row.window_pages); index < std::ssize(row.pages); ++index) {
+    const PageId page = row.window_pages.emplace_back(job.window.at(index));
+    if (index >= row.first_position / options_.page_size) windows_.note_write(page, step);
+  }
+}
+
+// After one of the job's rows has finished. What stays serves its row in flight, a rewind, and a
+// hit that ends with its last page in the tree.
+void Scheduler::slide_window(ScheduledRequest& job, const RowOwner& owner, StepId step) {
+  const bool rests = job.last_step == step;
+  int64_t position = std::min(rests ? job.planned : owner.end, std::ssize(job.tokens) - 1);
+  if (shares_pages(job)) position = std::min(position, job.pages_in_tree * options_.page_size);
+  cache_window_pages(job, window_start(position), false);
+  windows_.narrow(job.window, window_start(position),
+                  rests ? pages_for(job.planned) : job.window.end());
+}
+
+void Scheduler::close_window(ScheduledRequest& job) {
+  cache_window_pages(job, job.window.end(), true);
+  const std::vector<PageId> pages = windows_.close(job.window);
+  if (const auto step = std::ranges::find(in_flight_, job.last_step, &StepInFlight::id);
+      step != in_flight_.end()) {
+    std::ranges::copy(pages, std::back_inserter(step->window_pages_to_release));
+  } else {
+    windows_.release(pages);
+  }
+}
+
+// Leaves the job's window pages before index `end` in the cache. Those are kept longest that a hit
+// needs where the job's hit ended, where it left the tree, where its prompt ends and where it
+// stops.
+void Scheduler::cache_window_pages(const ScheduledRequest& job, int64_t end, bool stops) {
+  const int64_t size = options_.page_size;
+  const int64_t prompt = std::ssize(job.request->prompt);
+  for (int64_t index = job.window.first; index < std::min(end, job.pages_in_tree); ++index) {
+    // Whether a hit of `least` to `most` pages needs this one.
+    const auto serves = [&](int64_t least, int64_t most) {
+      return index >= window_start(least * size) && index < most;
+    };
+    const PageId page = windows_.attach(job.pages[index], job.window.at(index));
+    if (serves(job.pages_matched, job.pages_matched) ||
+        serves(job.pages_to_branch, job.pages_to_branch) ||
+        serves(std::max<int64_t>(prompt - kRewrittenTokens, 0) / size, prompt / size) ||
+        (stops && serves(job.pages_in_tree, job.pages_in_tree))) {
+      windows_.keep(page);
+    }
+  }
+}
+
+}  // namespace shoal
