@@ -26,9 +26,10 @@ RemotePools pools_of_rank(int64_t rank, int64_t ranks) {
       make_plan(model_with_three_kinds_of_entry(), {.layout = {.tp = ranks}, .page_size = 1},
                 {false, 64 * kGiB}, device->sizing());
   plan.layout.rank = rank;
+  plan.kv_pages = 0;
   const LoadedWeights loaded =
       load_weights(plan.model, plan.layout, false, *dummy_source(), *device, [](int64_t) {});
-  KvPools kv = declare_caches(plan, loaded.weights.layers, device->sizing(), 1,
+  KvPools kv = declare_caches(plan, loaded.weights.layers, device->sizing(),
                               [](int64_t) { return nullptr; });
   kv.tokens = {nullptr, {1, 1}};
   return {std::to_string(rank), pools_of(plan, kv)};

@@ -24,12 +24,21 @@ def hadamard(values):
 
 
 def indexers(model):
-    found = [getattr(layer.self_attn, "indexer", None) for layer in model.get_decoder().layers]
-    return [indexer for indexer in found if indexer is not None]
+    return [module for name, module in model.named_modules() if name.endswith(".indexer")]
+
+
+def pools_keys(model):
+    return model.config.model_type == "deepseek_v4"
 
 
 def reindex(model, *, rounded=False, other_pairing=False, relu=True):
     """Replaces each indexer's forward pass. With no option it chooses what transformers does."""
+    if pools_keys(model):
+        for indexer in indexers(model) if rounded else []:
+            indexer.scorer.register_forward_pre_hook(
+                lambda _, given: (*(through_fp8(hadamard(x)) for x in given[:2]), given[2])
+            )
+        return
     interleaved = (model.config.model_type == "glm_moe_dsa") != other_pairing
 
     def prepare(values, cos, sin):
@@ -76,8 +85,25 @@ def round_inputs(model):
             module.register_forward_pre_hook(lambda _, inputs: through_bf16(inputs[0]))
 
 
+def round_pooled_cache(model, rounding):
+    def entries(values):
+        plain, rotated = values.tensor_split([-model.config.qk_rope_head_dim], -1)
+        return torch.cat([rounding(plain), through_bf16(rotated)], -1)
+
+    cache = {"past_key_values": RoundingCache(entries)}
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        attention.register_forward_pre_hook(lambda _, a, k: (a, k | cache), with_kwargs=True)
+        if attention.compressor:  # It needs no cache for a whole prompt.
+            attention.compressor.register_forward_pre_hook(lambda _, a: (*a[:3], None, a[4]))
+            attention.compressor.register_forward_hook(lambda _, __, o: (entries(o[0]), o[1]))
+
+
 def round_cache(model, rounding):
-    """MLA's rotated values are BF16 under either rounding."""
+    """The rotated values of MLA and of V4 are BF16 under either rounding."""
+    if pools_keys(model):
+        round_pooled_cache(model, rounding)
+        return
     if not hasattr(model.config, "kv_lora_rank"):
         model.forward = functools.partial(model.forward, past_key_values=RoundingCache(rounding))
         return

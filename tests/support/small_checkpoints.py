@@ -5,6 +5,7 @@ import re
 
 import torch
 import transformers
+import v4_checkpoints
 from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compress_weights, compression
 from safetensors.torch import save_file
 
@@ -71,6 +72,30 @@ MINIMAX_FP8 = {
     "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
 }
 INT4_EXPERTS = {"quantization_config": compression(GROUPS_OF_32, ONLY_EXPERTS)}
+V4 = COMMON | {
+    "model_type": "deepseek_v4",
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 128,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "sliding_window": 128,
+    "compress_ratios": [0, 4, 128],
+    "compress_rope_theta": 160000,
+    "rope_scaling": YARN,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "num_hash_layers": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "scoring_func": "sqrtsoftplus",
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 1.0,
+}
+del V4["intermediate_size"]
 VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
@@ -102,6 +127,10 @@ FAMILIES = {
     },
     "kimi_k25_int4": V3 | INT4_EXPERTS | {"model_type": "kimi_k25", "n_group": 1, "topk_group": 1},
     "v32": V3 | INDEXER | {"model_type": "deepseek_v32"},
+    "v4_fp8": V4
+    | INDEXER
+    | {"quantization_config": FP8["quantization_config"] | {"scale_fmt": "ue8m0"}}
+    | {"expert_dtype": "fp4", "index_topk": 64},
     "glm5_fp8": V3
     | INDEXER
     | FP8
@@ -154,6 +183,26 @@ FAMILIES = {
         "qk_rope_head_dim": 10,
         "v_head_dim": 19,
     },
+    # Its window spans pages, and its groups do not divide it.
+    "odd_sizes_v4": V4
+    | {
+        "hidden_size": 139,
+        "num_attention_heads": 6,
+        "head_dim": 40,
+        "qk_rope_head_dim": 10,
+        "q_lora_rank": 45,
+        "o_groups": 3,
+        "o_lora_rank": 19,
+        "sliding_window": 61,
+        "compress_ratios": [128, 4, 4],
+        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 12},
+        "hc_mult": 3,
+        "hc_sinkhorn_iters": 2,
+        "moe_intermediate_size": 37,
+        "index_n_heads": 21,
+        "index_head_dim": 32,
+        "index_topk": 101,
+    },
 }
 
 # DeepSeek-R1's own widths, in one dense layer and one with an eighth of its experts.
@@ -180,6 +229,9 @@ class Weights(dict):
         self.config = config
         self.hidden = config["hidden_size"]
         self.generator = torch.Generator().manual_seed(0)
+        if config["model_type"] == "deepseek_v4":
+            v4_checkpoints.fill(self)
+            return
         tied = config["tie_word_embeddings"]
         self.matrix("model.embed_tokens", config["vocab_size"], self.hidden, 2 if tied else 16)
         mtp_layers = config.get("num_nextn_predict_layers", 0)
@@ -344,6 +396,9 @@ def write_checkpoint(folder, family):
     if description.get("quant_method") == "compressed-tensors":
         save(folder, config, compress_weights(weights, description))
         return weights
+    if description and config["model_type"] == "deepseek_v4":
+        save(folder, config, v4_checkpoints.quantized(weights))
+        return weights
     stored = dict(weights)
     quantized = re.compile(r"(?<!weights)(?<!eh)_proj|\.wq_b|\.wk|\.w\d")
     projections = list(filter(quantized.search, weights))
@@ -366,7 +421,9 @@ def load_oracle(folder, weights):
         config["model_type"] = "deepseek_v3"
     if "rotary_dim" in config:  # Transformers 5.27 does this itself, and 5.17 ignores the key.
         config["partial_rotary_factor"] = config["rotary_dim"] / config["head_dim"]
-    save(folder, config, {name: tensor.float() for name, tensor in weights.items()})
+    config.pop("expert_dtype", None)
+    widened = {name: x.float() if x.is_floating_point() else x for name, x in weights.items()}
+    save(folder, config, widened)
     sees = config["model_type"] == "kimi_k25"
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     model, report = kind.from_pretrained(

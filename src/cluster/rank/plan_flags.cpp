@@ -49,6 +49,10 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
                "the most tokens in a rank's KV cache")
       .by_default("GPU all that fit, CPU four contexts");
   flags
+      .real("swa-full-tokens-ratio=SHARE", plan.window_ratio, 0, 1,
+            "for a model with windowed layers, its window pages for each full page")
+      .by_default("what running requests and their prefixes need, up to a quarter of KV's memory");
+  flags
       .mapped("kv-cache-dtype=TYPE", plan.fp8_kv,
               {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8_e4m3", true}},
               "the KV cache's number format")
@@ -57,7 +61,7 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
   flags
       .integer("page-size|page=N", plan.page_size, 1, kMaxPageSize,
                "tokens in a page of the KV cache")
-      .by_default("GPU 64, CPU 16");
+      .by_default("GPU 64, CPU 16, or the model's largest pooled group");
   flags
       .integer("max-running-requests=N", plan.max_running_requests, 1, kMaxCount,
                "the most requests that run at once, divided among DP attention groups")

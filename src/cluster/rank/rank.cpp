@@ -195,7 +195,8 @@ void Rank::size_kv(MemoryPlan& plan, int64_t allocated_bytes) {
   PlanOptions options = call_.options.plan;
   if (back_end_.free_bytes) plan = plan_with(options, allocated_bytes);
   const int64_t pages = ties_.least_of(plan.kv_pages);
-  if (pages < plan.kv_pages) {
+  options.window_pages = plan.window_pages > 0 ? ties_.least_of(plan.window_pages) : 0;
+  if (pages < plan.kv_pages || options.window_pages < plan.window_pages) {
     options.max_total_tokens = pages * plan.limits.page_size;
     plan = plan_with(options, allocated_bytes);
   }

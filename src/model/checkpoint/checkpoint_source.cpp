@@ -206,8 +206,12 @@ class CheckpointSource final : public TensorSource {
   }
 
   StoredWeight find_vector(const TensorName& name) {
-    const Piece values = find_floats(name.name, {name.rows});
-    return {{}, {cut(values, {0, name.rows}, {0, values.tensor.element_bytes()})}};
+    const auto shape =
+        name.columns > 0 ? std::vector{name.rows, name.columns} : std::vector{name.rows};
+    const Piece values =
+        name.id_limit > 0 ? find_ids(name.name, shape) : find_floats(name.name, shape);
+    return {{},
+            {cut(values, {0, name.rows}, {0, name.row_values() * values.tensor.element_bytes()})}};
   }
 
   StoredWeight find_matrix(const TensorUse& use) {
@@ -272,6 +276,14 @@ class CheckpointSource final : public TensorSource {
                     kMismatchRemedy);
     }
     return {name, std::move(tensor), {}};
+  }
+
+  Piece find_ids(const std::string& name, const std::vector<int64_t>& shape) {
+    Piece piece = find(name, shape);
+    if (piece.tensor.integer_bytes >= 4) return piece;
+    throw invalid(fmt::format("{}: {} is {}, but its ids must be I32 or I64",
+                              piece.tensor.file->path(), name, piece.tensor.type_name),
+                  "convert the checkpoint again, and leave that tensor's type as it is");
   }
 
   Piece find_floats(const std::string& name, const std::vector<int64_t>& shape) {

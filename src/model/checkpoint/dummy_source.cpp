@@ -48,7 +48,17 @@ class DummySource final : public TensorSource {
   }
 
   std::vector<float> vector(const TensorName& name) override {
-    return std::vector<float>(name.rows, name.name.ends_with("bias") ? 0 : 1);
+    std::vector<float> values(name.rows * name.row_values(), name.name.ends_with("bias") ? 0 : 1);
+    if (name.columns == 0) return values;
+    const uint64_t seed = std::hash<std::string>{}(name.name);
+    const float deviation = deviation_of(name);
+    for (uint64_t i = 0; i < values.size(); ++i) {
+      // A row's ids are consecutive, so that they differ.
+      const uint64_t id = mix_bits(seed + i / name.columns) + i % name.columns;
+      values[i] = name.id_limit > 0 ? static_cast<float>(id % name.id_limit)
+                                    : deviation * random_value(seed + i);
+    }
+    return values;
   }
 
  private:

@@ -41,6 +41,15 @@ void require_finite(const std::string& name, std::span<const float> vector) {
   require_finite_rows(name, DType::kF32, vector.data(), 1, std::ssize(vector), 0);
 }
 
+void require_ids(const std::string& name, std::span<const float> ids, int64_t limit) {
+  for (const float id : ids) {
+    if (id >= 0 && id < static_cast<float>(limit)) continue;
+    throw invalid(fmt::format("the checkpoint's {} holds the id {}, and config.json allows 0 to {}",
+                              name, id, limit - 1),
+                  "use the config.json that was published with these weights");
+  }
+}
+
 void require_finite_values(const std::string& name, const MatrixSource& matrix) {
   if (const auto type = format_row(matrix.format).code_type) {
     require_finite_rows(name, *type, matrix.data, matrix.rows, matrix.columns, matrix.row_stride);

@@ -22,7 +22,7 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
 // The element types that no DType stands for, with their bytes.
 constexpr std::pair<std::string_view, int64_t> kIntegerTypes[] = {
-    {"I8", 1}, {"U8", 1}, {"F8_E8M0", 1}, {"I32", 4}};
+    {"I8", 1}, {"U8", 1}, {"F8_E8M0", 1}, {"I32", 4}, {"I64", 8}};
 
 bool is_entry(const nlohmann::json& entry) {
   const auto lists_sizes = [&](const char* key) {

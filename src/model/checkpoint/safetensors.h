@@ -18,7 +18,7 @@ struct StoredTensor {
   int64_t bytes = 0;
   DType type = DType::kF32;
   std::vector<int64_t> shape;
-  int64_t integer_bytes = 0;   // 1 or 4 for integers and E8M0, and then `type` means nothing.
+  int64_t integer_bytes = 0;   // Set for integers and E8M0, and then `type` means nothing.
   std::string_view type_name;  // As safetensors spells it.
 
   int64_t element_bytes() const { return integer_bytes > 0 ? integer_bytes : size_of(type); }

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -28,6 +30,15 @@ constexpr auto kE8M0Values = values_of_bytes([](uint32_t byte) {
   if (byte == 255) return std::numeric_limits<float>::quiet_NaN();
   return byte == 0 ? 0x1p-127F : std::bit_cast<float>(byte << 23);
 });
+
+template <class Integer>
+void widen_integers(const std::byte* data, std::span<float> values) {
+  for (float& value : values) {
+    Integer stored = 0;
+    std::memcpy(&stored, std::exchange(data, data + sizeof stored), sizeof stored);
+    value = static_cast<float>(stored);
+  }
+}
 
 void require_no_signs(const Piece& piece, std::span<const float> scales) {
   uint32_t bits = 0;
@@ -59,6 +70,8 @@ float round_block(const MatrixSource& block, std::byte* codes, int64_t stride) {
 void widen_piece(const Piece& piece, const std::byte* data, std::vector<float>& values) {
   const StoredTensor& tensor = piece.tensor;
   values.resize(piece.slice.bytes() / tensor.element_bytes());
+  if (tensor.integer_bytes == 4) return widen_integers<int32_t>(data, values);
+  if (tensor.integer_bytes == 8) return widen_integers<int64_t>(data, values);
   if (tensor.element_bytes() > 1) {
     for (int64_t i = 0; i < std::ssize(values); ++i)
       values[i] = load_as_float(tensor.type, data, i);

@@ -26,7 +26,7 @@ struct StoredWeight {
   const TensorCoding* coding = nullptr;
 };
 
-// Bytes that are no floats are read as E8M0.
+// Single bytes that are no floats are read as E8M0.
 void widen_piece(const Piece& piece, const std::byte* data, std::vector<float>& values);
 
 class WeightDecoder {

@@ -26,11 +26,14 @@ struct TensorName {
   Range own_rows{0, rows};
   Range own_columns{0, columns};
   TensorRole role = TensorRole::kOther;
+  int64_t id_limit = 0;  // Above 0, it holds integers that must be below this, and not negative.
+
+  int64_t row_values() const { return columns > 0 ? columns : 1; }
 };
 
 struct TensorUse {
   TensorName name;
-  std::optional<WeightFormat> format;  // Unset for a vector.
+  std::optional<WeightFormat> format;  // Unset for what is read by vector().
 };
 
 // Where weights' values come from. Each call throws an Error that names the file at fault.
@@ -43,7 +46,8 @@ class TensorSource {
   virtual void begin_reading(const std::vector<TensorUse>& /*uses*/) {}
   // This rank's rows and columns. They are valid until the next call.
   virtual MatrixSource matrix(const TensorName& name, WeightFormat format) = 0;
-  virtual std::vector<float> vector(const TensorName& name) = 0;  // All of it.
+  // All of a tensor that is not packed, row after row.
+  virtual std::vector<float> vector(const TensorName& name) = 0;
   virtual void end_reading() {}
 
   // Of these tensors and their scales. Empty for weights that are made up.

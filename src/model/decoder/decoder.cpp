@@ -4,12 +4,13 @@ namespace shoal {
 
 void Decoder::embed(const Pass& pass) const {
   pass.ops.run(Embed{pass.tokens, pass.tables.last_sampled_tokens, weights_.embedding.get(),
-                     pass.kv.tokens, pass.live(pass.space.residual)});
+                     pass.kv.tokens, pass.live(pass.space.residual),
+                     pass.live(pass.space.resolved)});
 }
 
 void Decoder::forward(const Pass& pass, const Pass& wanted) const {
   embed(pass);
-  run_layers({0, model_.layer_count()}, weights_.final_gain, pass, wanted).finish();
+  run_layers({0, model_.layer_count()}, weights_.final_norm, pass, wanted).finish();
 }
 
 // Equal halves pause equally often. So the first always reaches a layer first, and has written the
@@ -17,35 +18,31 @@ void Decoder::forward(const Pass& pass, const Pass& wanted) const {
 void Decoder::forward_halves(const Pass& first, const Pass& second) const {
   embed(first);
   embed(second);
-  LayerCoroutine ahead = run_layers({0, model_.layer_count()}, weights_.final_gain, first, first);
+  LayerCoroutine ahead = run_layers({0, model_.layer_count()}, weights_.final_norm, first, first);
   LayerCoroutine behind =
-      run_layers({0, model_.layer_count()}, weights_.final_gain, second, second);
+      run_layers({0, model_.layer_count()}, weights_.final_norm, second, second);
   while (ahead.advance()) SHOAL_CHECK(behind.advance());
   behind.finish();
 }
 
-LayerCoroutine Decoder::run_layers(Range layers, const Vector& final_gain, const Pass& pass,
-                                   const Pass& wanted) const {
-  const auto add_and_norm = [&](const Pass& rows, const Vector& gain, bool adds = true) {
-    const Workspace& space = rows.space;
-    rows.ops.run(AddNorm{rows.live(space.residual),
-                         adds ? rows.live(space.delta) : Activations<2>{}, gain,
-                         model_.norm_epsilon, rows.live(space.normed), rows.live(space.rounded)});
-  };
-
-  pass.comm.begin(pass.tokens);
+LayerCoroutine Decoder::run_layers(Range layers, const ResidualNorm& final_norm, const Pass& pass,
+                                   const Pass& wanted, Addends first) const {
+  pass.comm.begin(pass.routed_tokens());
+  Addends addends = first;
   for (int64_t i = layers.first; layers.holds(i); ++i) {
     const Layer& layer = weights_.layers[i];
-    add_and_norm(pass, layer.attention_gain, i > layers.first);
+    layer.attention_norm.run(pass, addends);
     layer.attention->attend(pass);
     layer.attention->project(pass);
     pass.comm.sum_attention(pass.live(pass.space.delta));
     const Pass& rows = layers.holds(i + 1) ? pass : wanted;
-    add_and_norm(rows, layer.ffn_gain);
-    for (LayerCoroutine ffn = layer.ffn->run(rows, layer.ffn_gain); ffn.advance();)
+    const auto delta = rows.live(rows.space.delta);
+    layer.ffn_norm.run(rows, {delta});
+    for (LayerCoroutine ffn = layer.ffn->run(rows); ffn.advance();)
       co_await LayerCoroutine::Pause{};
+    addends = {delta, layer.ffn->apart(rows)};
   }
-  add_and_norm(wanted, final_gain);
+  final_norm.run(wanted, addends);
 }
 
 void Decoder::logits(Ops& ops, Comm& comm, const Workspace& space,

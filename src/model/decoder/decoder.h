@@ -22,10 +22,11 @@ class Decoder {
   void logits(Ops& ops, Comm& comm, const Workspace& space, View<const int32_t, 1> token_rows,
               std::span<const int64_t> group_rows) const;
 
-  // The MTP layer reads a position's hidden state, from space.normed, with the token after that
-  // position, which is what pass.tokens holds. This writes its cache entries and nothing more.
+  // The MTP layer reads a position's hidden state, from space.normed, or its streams, with the
+  // token after that position, which is what pass.tokens holds. This writes its cache entries and
+  // nothing more.
   void store_mtp_entries(const Pass& pass, const DraftSpace& draft) const;
-  // This runs all of it on the given rows of space.normed, and leaves its own hidden states there.
+  // This runs all of it on the given rows of those, and leaves its own in their place.
   void forward_mtp(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
 
   const Ffns* experts_of(int64_t layer) const { return weights_.layers[layer].ffn->experts(); }
@@ -33,9 +34,15 @@ class Decoder {
  private:
   void embed(const Pass& pass) const;
   // From space.residual to space.normed.
-  LayerCoroutine run_layers(Range layers, const Vector& final_gain, const Pass& pass,
-                            const Pass& wanted) const;
-  void join_mtp_input(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
+  LayerCoroutine run_layers(Range layers, const ResidualNorm& final_norm, const Pass& pass,
+                            const Pass& wanted, Addends first = {}) const;
+  Addends join_mtp_input(const Pass& pass, const DraftSpace& draft,
+                         View<const int32_t, 1> rows) const;
+  Addends join_mtp_streams(const Pass& pass, const DraftSpace& draft,
+                           View<const int32_t, 1> rows) const;
+  void embed_for_mtp(const Pass& pass, const Activations<2>& out,
+                     const RoundedRows& rounded = {}) const;
+  void keep_streams(const Pass& pass, const DraftSpace& draft) const;
 
   const ModelConfig& model_;
   const ModelWeights& weights_;

@@ -9,7 +9,9 @@ namespace shoal {
 
 // The MTP layer's own working memory. Nothing in it outlives a step but `every_row`.
 struct DraftSpace {
-  Activations<2> joined;       // [tokens, 2 * hidden]: a token's embedding, then a hidden state
+  // [tokens, 2 * hidden]: a token's embedding, then a hidden state. Or else rows of `streams`.
+  Activations<2> joined;
+  Activations<2> streams;      // [tokens, streams * hidden], if the residual has several
   View<int32_t, 1> every_row;  // [tokens]: 0, 1, 2, ...
   View<int32_t, 1> last_kept;  // [drafting_rows]
 };

@@ -13,6 +13,10 @@ class Lister final : public WeightSupplier {
     for (const TensorName& part : parts) uses.push_back({part, std::nullopt});
     return {};
   }
+  View<const int32_t, 2> ids(const TensorName& name) override {
+    uses.push_back({name, std::nullopt});
+    return {};
+  }
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
                                  const MatrixShape& shape) override {
     for (const TensorName& part : parts) uses.push_back({part, shape.format});
@@ -49,14 +53,17 @@ class Packer final : public WeightSupplier {
     for (const TensorName& part : parts) {
       const std::vector<float> more = source_.vector(part);
       require_finite(part.name, more);
-      const auto own = std::span(more).subspan(part.own_rows.first, part.own_rows.count);
+      const auto own = std::span(more).subspan(part.own_rows.first * part.row_values(),
+                                               part.own_rows.count * part.row_values());
       values.insert(values.end(), own.begin(), own.end());
     }
-    const int64_t bytes = size * int64_t{sizeof(float)};
-    std::byte* memory = vectors_.emplace_back(device_.allocate(bytes)).get();
-    device_.upload(memory, values.data(), bytes);
-    wait_for(device_);
-    return {reinterpret_cast<const float*>(memory), {size}};
+    return {upload(values), {size}};
+  }
+
+  View<const int32_t, 2> ids(const TensorName& name) override {
+    const std::vector<float> values = source_.vector(name);
+    require_ids(name.name, values, name.id_limit);
+    return {upload(std::vector<int32_t>(values.begin(), values.end())), {name.rows, name.columns}};
   }
 
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
@@ -75,6 +82,15 @@ class Packer final : public WeightSupplier {
   }
 
  private:
+  template <class T>
+  const T* upload(const std::vector<T>& values) {
+    const int64_t bytes = std::ssize(values) * int64_t{sizeof(T)};
+    std::byte* memory = vectors_.emplace_back(device_.allocate(bytes)).get();
+    device_.upload(memory, values.data(), bytes);
+    wait_for(device_);
+    return reinterpret_cast<const T*>(memory);
+  }
+
   MatrixSource read(const TensorName& name, WeightFormat format) {
     const MatrixSource values = source_.matrix(name, format);
     // A NaN in one token's row harms only that token, and the trial step finds one in the head.

@@ -25,11 +25,19 @@ std::shared_ptr<Matrix> declare_head(const ModelConfig& model, const Layout& lay
 
 // Its embedding table and output head are copies of the model's, and are not read.
 MtpWeights declare_mtp(const WeightDeclarer& weights) {
-  const TensorNames::Mtp& names = weights.model().names.mtp;
-  const int64_t hidden = weights.model().hidden;
-  return {weights.gain(names.embedding_norm, hidden), weights.gain(names.hidden_norm, hidden),
-          weights.into_fp32(names.join, hidden, 2 * hidden),
-          weights.gain(names.final_norm, hidden)};
+  const ModelConfig& model = weights.model();
+  const TensorNames::Mtp& names = model.names.mtp;
+  const int64_t hidden = model.hidden;
+  MtpWeights mtp{weights.gain(names.embedding_norm, hidden),
+                 weights.gain(names.hidden_norm, hidden)};
+  if (model.streams) {
+    mtp.join = weights.into_fp32(names.hidden_join, hidden, hidden);
+    mtp.embedding_join = weights.matrix({{names.embedding_join, hidden}}, hidden);
+  } else {
+    mtp.join = weights.into_fp32(names.join, hidden, 2 * hidden);
+  }
+  mtp.final_norm = {weights, names.final_norm, model.names.connections.last, /*is_last=*/true};
+  return mtp;
 }
 
 }  // namespace
@@ -43,8 +51,10 @@ ModelWeights declare_weights(const ModelConfig& model, const Layout& layout, boo
   for (int64_t index = 0; index < model.layer_count(); ++index) {
     weights.layers.push_back(declare_layer({model, layout, index, supplier}));
   }
-  weights.final_gain =
-      supplier.vector({{model.names.final_norm + ".weight", model.hidden}}, model.hidden);
+  weights.final_norm = {{model, layout, supplier},
+                        model.names.final_norm,
+                        model.names.connections.last,
+                        /*is_last=*/true};
   weights.head = declare_head(model, layout, weights.embedding, supplier);
   if (with_mtp) {
     const WeightDeclarer mtp(model, layout, model.layer_count(), supplier);

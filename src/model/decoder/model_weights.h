@@ -8,15 +8,18 @@ namespace shoal {
 struct MtpWeights {
   Vector embedding_gain;
   Vector hidden_gain;
-  std::unique_ptr<Matrix> join;  // [hidden, 2 * hidden]: the embedding's half comes first.
-  Vector final_gain;
+  // [hidden, 2 * hidden]: the embedding's half comes first. With streams it is [hidden, hidden] and
+  // takes each stream, and the embedding has a matrix of its own.
+  std::unique_ptr<Matrix> join;
+  std::unique_ptr<Matrix> embedding_join;
+  ResidualNorm final_norm;
 };
 
 // One rank's weights.
 struct ModelWeights {
   std::shared_ptr<Matrix> embedding;
   std::vector<Layer> layers;  // The MTP layer is the last, if it is loaded.
-  Vector final_gain;
+  ResidualNorm final_norm;
   std::shared_ptr<Matrix> head;
   MtpWeights mtp;
 };

@@ -4,41 +4,84 @@
 
 namespace shoal {
 
-// Starts the layer's residual stream.
-void Decoder::join_mtp_input(const Pass& pass, const DraftSpace& draft,
-                             View<const int32_t, 1> rows) const {
-  const MtpWeights& mtp = weights_.mtp;
-  const auto residual = pass.live(pass.space.residual);
-  const auto joined = pass.live(draft.joined);
-  const auto embedded = joined.slice(1, 0, model_.hidden);
-  const auto hidden = joined.slice(1, model_.hidden, model_.hidden);
+// space.residual serves as scratch.
+void Decoder::embed_for_mtp(const Pass& pass, const Activations<2>& out,
+                            const RoundedRows& rounded) const {
+  const View<float, 2> embedded(pass.space.residual.data, out.shape);
+  pass.ops.run(Embed{pass.tokens,
+                     pass.tables.last_sampled_tokens,
+                     weights_.embedding.get(),
+                     {},
+                     embedded,
+                     pass.live(pass.space.resolved)});
   pass.ops.run(
-      Embed{pass.tokens, pass.tables.last_sampled_tokens, weights_.embedding.get(), {}, residual});
-  pass.ops.run(AddNorm{residual, {}, mtp.embedding_gain, model_.norm_epsilon, embedded});
+      AddNorm{embedded, {}, weights_.mtp.embedding_gain, model_.norm_epsilon, out, rounded});
+}
+
+// Starts the layer's residual, but for what it returns.
+Addends Decoder::join_mtp_input(const Pass& pass, const DraftSpace& draft,
+                                View<const int32_t, 1> rows) const {
+  if (model_.streams) return join_mtp_streams(pass, draft, rows);
+  const MtpWeights& mtp = weights_.mtp;
+  const auto joined = pass.live(draft.joined);
+  const auto hidden = joined.slice(1, model_.hidden, model_.hidden);
+  embed_for_mtp(pass, joined.slice(1, 0, model_.hidden));
   pass.ops.run(GatherRows{pass.space.normed, pass.live(rows), hidden});
   pass.ops.run(RmsNorm{hidden.split_heads(1), mtp.hidden_gain, model_.norm_epsilon});
-  pass.ops.run(Linear{joined, mtp.join.get(), {}, residual});
+  pass.ops.run(Linear{joined, mtp.join.get(), {}, pass.live(pass.space.residual)});
+  return {};
+}
+
+Addends Decoder::join_mtp_streams(const Pass& pass, const DraftSpace& draft,
+                                  View<const int32_t, 1> rows) const {
+  const Workspace& space = pass.space;
+  const auto normed = pass.live(space.normed);
+  const auto delta = pass.live(space.delta);
+  embed_for_mtp(pass, normed, pass.live(space.rounded));
+  pass.ops.run(
+      Linear{normed, weights_.mtp.embedding_join.get(), {}, delta, pass.live(space.rounded)});
+  pass.ops.run(GatherRows{draft.streams, pass.live(rows), pass.live(draft.joined)});
+
+  const std::array each{pass.tokens.shape[0] * model_.streams->count, model_.hidden};
+  const Activations<2> in(draft.joined.data, draft.joined.type, each);
+  const View<float, 2> out(space.residual.data, each);
+  const int64_t tile = draft.joined.shape[0];  // No GEMM has more rows than a step.
+  for (int64_t first = 0; first < each[0]; first += tile) {
+    const int64_t count = std::min(tile, each[0] - first);
+    pass.ops.run(
+        Linear{in.rows(first, count), weights_.mtp.join.get(), {}, out.rows(first, count)});
+  }
+  return {.delta = delta, .mixes = false};
+}
+
+// Norms each stream out of space.residual, which the MTP layer is about to need.
+void Decoder::keep_streams(const Pass& pass, const DraftSpace& draft) const {
+  if (!model_.streams) return;
+  const std::array each{pass.tokens.shape[0] * model_.streams->count, model_.hidden};
+  pass.ops.run(AddNorm{{pass.space.residual.data, each},
+                       {},
+                       weights_.mtp.hidden_gain,
+                       model_.norm_epsilon,
+                       {draft.streams.data, draft.streams.type, each}});
 }
 
 void Decoder::store_mtp_entries(const Pass& pass, const DraftSpace& draft) const {
-  join_mtp_input(pass, draft, draft.every_row);
+  keep_streams(pass, draft);
+  const Addends addends = join_mtp_input(pass, draft, draft.every_row);
   Workspace space = pass.space;
   space.normed = space.delta;  // The model's hidden states are still needed for drafting.
-  const Layer& layer = weights_.layers[model_.layer_count()];
-  pass.ops.run(AddNorm{pass.live(space.residual),
-                       {},
-                       layer.attention_gain,
-                       model_.norm_epsilon,
-                       pass.live(space.normed),
-                       pass.live(space.rounded)});
   // With no runs it only stores, which needs no other rank.
-  layer.attention->attend({pass.ops, pass.comm, space, pass.tables, pass.kv, pass.tokens});
+  const Pass storing{pass.ops, pass.comm, space, pass.tables, pass.kv, pass.tokens};
+  const Layer& layer = weights_.layers[model_.layer_count()];
+  layer.attention_norm.run(storing, addends);
+  layer.attention->attend(storing);
 }
 
 void Decoder::forward_mtp(const Pass& pass, const DraftSpace& draft,
                           View<const int32_t, 1> rows) const {
-  join_mtp_input(pass, draft, rows);
-  run_layers({model_.layer_count(), 1}, weights_.mtp.final_gain, pass, pass).finish();
+  const Addends addends = join_mtp_input(pass, draft, rows);
+  run_layers({model_.layer_count(), 1}, weights_.mtp.final_norm, pass, pass, addends).finish();
+  keep_streams(pass, draft);
 }
 
 }  // namespace shoal

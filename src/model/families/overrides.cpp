@@ -39,10 +39,16 @@ std::vector<std::string> apply_overrides(nlohmann::json& config, std::string_vie
   }
   // A file may say the same thing in two ways, and an override of either must win.
   constexpr std::pair<const char*, const char*> kHiddenBy[] = {
-      {"first_k_dense_replace", "mlp_layer_types"},     {"moe_layer_freq", "mlp_layer_types"},
-      {"index_topk_pattern", "indexer_types"},          {"index_topk_freq", "indexer_types"},
-      {"index_topk_freq", "index_topk_pattern"},        {"index_skip_topk_offset", "indexer_types"},
-      {"index_skip_topk_offset", "index_topk_pattern"}, {"num_local_experts", "num_experts"},
+      {"first_k_dense_replace", "mlp_layer_types"},
+      {"moe_layer_freq", "mlp_layer_types"},
+      {"index_topk_pattern", "indexer_types"},
+      {"index_topk_freq", "indexer_types"},
+      {"index_topk_freq", "index_topk_pattern"},
+      {"index_skip_topk_offset", "indexer_types"},
+      {"index_skip_topk_offset", "index_topk_pattern"},
+      {"num_local_experts", "num_experts"},
+      {"compress_ratios", "layer_types"},
+      {"num_hash_layers", "mlp_layer_types"},
       {"quantization_config", "compression_config"}};
   for (const auto& [key, other] : kHiddenBy) {
     if (changes.contains(key)) config.erase(other);

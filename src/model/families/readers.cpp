@@ -8,8 +8,6 @@
 namespace shoal {
 namespace {
 
-constexpr int64_t kMostHeadsWidth = 1 << 20;
-
 TensorNames usual_names() {
   return {.embedding = "model.embed_tokens",
           .final_norm = "model.norm",
@@ -48,7 +46,7 @@ TensorNames usual_names() {
 }
 
 // Keys that would change the arithmetic of these families in transformers or in SGLang.
-void refuse_variants(const ModelKeys& keys) {
+void refuse_variants(const ModelKeys& keys, bool own_layers) {
   if (keys.text("hidden_act", "silu") != "silu") {
     throw keys.wrong("hidden_act", "only silu is supported");
   }
@@ -59,13 +57,17 @@ void refuse_variants(const ModelKeys& keys) {
     return keys.wrong(key, "that is not supported",
                       "to serve without it, set it to null with --json-model-override-args");
   };
-  for (const char* key : {"swiglu_limit", "num_hash_layers", "final_logit_softcapping"}) {
+  const auto refuse_number = [&](const char* key) {
     if (keys.number(key).value_or(0) != 0) throw unsupported(key);
-  }
+  };
+  refuse_number("final_logit_softcapping");
   for (const char* key : {"llama_4_scaling", "dual_chunk_attention_config", "per_layer_config"}) {
     if (const auto section = keys.section(key); section && !section->names().empty())
       throw unsupported(key);
   }
+  if (own_layers) return;
+  refuse_number("swiglu_limit");
+  refuse_number("num_hash_layers");
   for (const std::string& type : keys.texts("layer_types")) {
     if (type != "full_attention" && type != "deepseek_sparse_attention") {
       throw keys.wrong("layer_types", fmt::format("{:?} layers are not supported", type),
@@ -135,20 +137,20 @@ std::vector<bool> read_expert_layers(const ConfigKeys& keys, int64_t usual_first
 }  // namespace
 
 ModelConfig read_decoder(const ModelKeys& keys, const DecoderDefaults& usual) {
-  refuse_variants(keys);
+  refuse_variants(keys, usual.own_layers);
   ModelConfig model{
       .vocab = keys.size("vocab_size"), .hidden = keys.size("hidden_size"), .names = usual_names()};
   const int64_t layers = keys.size("num_hidden_layers");
   keys.check_limit("the number of layers", layers, 1 << 10);
   keys.check_limit("the hidden size", model.hidden, 1 << 17);
-  const LayerSpec dense{.ffn = DenseFfnSpec{keys.size("intermediate_size")}};
+  const LayerSpec dense{.ffn = DenseFfnSpec{usual.own_layers ? 0 : keys.size("intermediate_size")}};
   model.layers.assign(layers, dense);
   if (keys.size("num_nextn_predict_layers", 0, 0) > 0) model.mtp = dense;
 
   model.max_positions = keys.size("max_position_embeddings");
   model.norm_epsilon = static_cast<float>(keys.positive("rms_norm_eps", usual.epsilon));
   model.tied_embeddings = keys.flag("tie_word_embeddings", false);
-  model.rope = read_rope(keys, model.max_positions, usual.theta);
+  model.rope = read_rope(keys, model.max_positions, usual.theta, usual.yarn_enlarges);
   if (!usual.partial_rope) refuse_partial_rope(keys);
   if (model.rope.scaling != RopeConfig::Scaling::kLlama3) {
     const double stretched = model.rope.factor * static_cast<double>(model.rope.original_length);
@@ -156,6 +158,16 @@ ModelConfig read_decoder(const ModelKeys& keys, const DecoderDefaults& usual) {
         std::max(model.max_positions, static_cast<int64_t>(std::min(stretched, 0x1p24)));
   }
   return model;
+}
+
+IndexerSpec read_indexer(const ModelKeys& keys, int64_t rope, bool interleaved) {
+  const IndexerSpec indexer{keys.size("index_n_heads"), keys.size("index_head_dim"), interleaved};
+  if (!std::has_single_bit(static_cast<uint64_t>(indexer.head_dim)) || indexer.head_dim < rope) {
+    throw keys.wrong("index_head_dim", "must be a power of two, and at least qk_rope_head_dim");
+  }
+  keys.check_limit("the width of all index heads", indexer.heads * indexer.head_dim,
+                   kMostHeadsWidth);
+  return indexer;
 }
 
 MlaSpec read_mla(const ModelKeys& keys) {
@@ -197,17 +209,10 @@ void set_attention(ModelConfig& model, const AttentionSpec& attention) {
 
 void read_sparse_attention(const ModelKeys& keys, bool usually_interleaved, ModelConfig& model) {
   MlaSpec mla = read_mla(keys);
-  const IndexerSpec indexer{keys.size("index_n_heads"), keys.size("index_head_dim"),
-                            keys.flag("indexer_rope_interleave", usually_interleaved)};
-  if (!std::has_single_bit(static_cast<uint64_t>(indexer.head_dim)) ||
-      indexer.head_dim < mla.rope) {
-    throw keys.wrong("index_head_dim", "must be a power of two, and at least qk_rope_head_dim");
-  }
-  keys.check_limit("the width of all index heads", indexer.heads * indexer.head_dim,
-                   kMostHeadsWidth);
+  mla.indexer =
+      read_indexer(keys, mla.rope, keys.flag("indexer_rope_interleave", usually_interleaved));
   mla.top_k = keys.size("index_topk");
   mla.query_rank = keys.size("q_lora_rank");
-  mla.indexer = indexer;
   set_attention(model, mla);
 
   mla.indexer.reset();

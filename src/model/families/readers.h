@@ -7,16 +7,23 @@
 
 namespace shoal {
 
+inline constexpr int64_t kMostHeadsWidth = 1 << 20;
+
 struct DecoderDefaults {
   double epsilon = 1e-6;
   double theta = 10000;
+  bool yarn_enlarges = true;  // See read_rope().
   bool partial_rope = false;  // The family applies read_rotated_width(). Others refuse its factor.
+  // It has no dense FFN, and itself reads layer_types, num_hash_layers and swiglu_limit.
+  bool own_layers = false;
 };
 
 // The sizes, RoPE and tensor names that transformers' decoders share. Every layer, the MTP layer
 // too, has a dense FFN, and its attention is yet to be set.
 ModelConfig read_decoder(const ModelKeys& keys, const DecoderDefaults& usual = {});
 
+// `rope` of each head's values turn.
+IndexerSpec read_indexer(const ModelKeys& keys, int64_t rope, bool interleaved);
 MlaSpec read_mla(const ModelKeys& keys);
 // Unless the family has a usual head_dim, the heads divide the hidden size.
 GqaSpec read_gqa(const ModelKeys& keys, std::optional<int64_t> usual_head_dim = {});

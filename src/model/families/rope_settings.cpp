@@ -23,6 +23,19 @@ constexpr std::array kKnownKeys{"rope_type",        "rope_theta",
                                 "attn_factor",      "extrapolation_factor",
                                 "truncate",         "finetuned"};
 
+// Transformers saves DeepSeek-V4's as two sections. The published form has the scaling once, since
+// only layers that pool apply it, and has their theta apart.
+json published_form(json section, json& object, const ConfigKeys& keys) {
+  const auto plain = keys.section("main");
+  if (!plain || !keys.section("compress")) return section;
+  if (plain->text("rope_type", "default") != "default")
+    throw plain->wrong("rope_type", "only default is supported");
+  json scaled = std::move(section["compress"]);
+  if (scaled.contains("rope_theta")) object["compress_rope_theta"] = scaled["rope_theta"];
+  scaled["rope_theta"] = section["main"]["rope_theta"];
+  return scaled;
+}
+
 // Takes RoPE's settings out of a config or of its overrides, with transformers' precedence.
 json take_settings(json& object, const std::string& source) {
   const ConfigKeys keys(object, source);
@@ -31,8 +44,9 @@ json take_settings(json& object, const std::string& source) {
     if (keys.has(key)) settings[key] = object[key];
   }
   for (const char* key : {kSection, "rope_scaling"}) {
-    if (!keys.section(key)) continue;
-    json section = object[key];
+    const auto found = keys.section(key);
+    if (!found) continue;
+    json section = published_form(object[key], object, *found);
     if (section.contains("type") && section["rope_type"].is_null())
       section["rope_type"] = section["type"];
     section.erase("type");
@@ -47,12 +61,12 @@ json take_settings(json& object, const std::string& source) {
 }
 
 // What the cosines and sines are multiplied by. "attn_factor" is SGLang's, and comes on top.
-double yarn_amplitude(const ConfigKeys& keys, const RopeConfig& rope) {
+double yarn_amplitude(const ConfigKeys& keys, const RopeConfig& rope, bool enlarges) {
   const double usual =
       rope.mscale == 0 || rope.mscale_all_dim == 0
           ? rope.yarn_magnitude(1)
           : rope.yarn_magnitude(rope.mscale) / rope.yarn_magnitude(rope.mscale_all_dim);
-  return keys.positive("attention_factor", usual) * keys.positive("attn_factor", 1);
+  return keys.positive("attention_factor", enlarges ? usual : 1) * keys.positive("attn_factor", 1);
 }
 
 void require_one(const ConfigKeys& keys, const char* key) {
@@ -93,25 +107,27 @@ void refuse_partial_rope(const ConfigKeys& config) {
   require_one(config.section(kSection).value(), kRotatedShare);
 }
 
-int64_t read_rotated_width(const ConfigKeys& config, int64_t head_dim) {
+int64_t read_rotated_width(const ConfigKeys& config, int64_t head_dim, const char* key,
+                           int64_t usual) {
   const auto fits = [&](int64_t width) { return width > 0 && width <= head_dim && width % 2 == 0; };
   const std::string rule =
       fmt::format("RoPE must turn an even number of a head's {} values", head_dim);
-  const int64_t listed = config.size("rotary_dim", head_dim);
-  if (!fits(listed)) throw config.wrong("rotary_dim", rule);
+  const int64_t listed = config.size(key, usual);
+  if (!fits(listed)) throw config.wrong(key, rule);
   const ConfigKeys keys = config.section(kSection).value();
   if (!keys.has(kRotatedShare)) return listed;
   const double share = std::min(keys.positive(kRotatedShare), 2.0);
   const auto width = static_cast<int64_t>(share * static_cast<double>(head_dim));
   if (!fits(width)) throw keys.wrong(kRotatedShare, rule);
   // Transformers goes by the factor, and SGLang by the count.
-  if (config.has("rotary_dim") && width != listed) {
-    throw config.wrong("rotary_dim", fmt::format("{} makes it {}", kRotatedShare, width));
+  if (config.has(key) && width != listed) {
+    throw config.wrong(key, fmt::format("{} makes it {}", kRotatedShare, width));
   }
   return width;
 }
 
-RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions, double usual_theta) {
+RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions, double usual_theta,
+                     bool enlarges) {
   const ConfigKeys keys = config.section(kSection).value();
   check_keys(keys);
   RopeConfig rope;
@@ -142,7 +158,7 @@ RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions, double usu
   rope.factor = keys.positive("factor");
   rope.original_length = keys.size(kOriginalLength, max_positions);
   rope.mscale_all_dim = keys.number("mscale_all_dim").value_or(0);
-  if (rope.scaling == Scaling::kYarn) rope.attention_factor = yarn_amplitude(keys, rope);
+  if (rope.scaling == Scaling::kYarn) rope.attention_factor = yarn_amplitude(keys, rope, enlarges);
   return rope;
 }
 

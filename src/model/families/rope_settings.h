@@ -15,9 +15,12 @@ void merge_rope_settings(nlohmann::json& config, nlohmann::json& overrides,
                          const std::string& source);
 
 // These read what merge_rope_settings left.
-RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions, double usual_theta);
+// YaRN enlarges queries and keys by default, unless `enlarges` is false.
+RopeConfig read_rope(const ConfigKeys& config, int64_t max_positions, double usual_theta,
+                     bool enlarges = true);
 void refuse_partial_rope(const ConfigKeys& config);
-// How many of a head's values turn, by partial_rotary_factor or by rotary_dim.
-int64_t read_rotated_width(const ConfigKeys& config, int64_t head_dim);
+// How many of a head's values turn, by partial_rotary_factor or by the count at `key`.
+int64_t read_rotated_width(const ConfigKeys& config, int64_t head_dim, const char* key,
+                           int64_t usual);
 
 }  // namespace shoal

@@ -15,7 +15,7 @@ class DenseFfnSublayer final : public FfnSublayer {
     add_call(workload.dense_ffns, weights_->shape());
   }
 
-  LayerCoroutine run(const Pass& pass, const Vector& /*gain*/) const override {
+  LayerCoroutine run(const Pass& pass) const override {
     const FfnRows group = group_rows(pass);
     const Spread spread = pass.comm.layout().dense_tp > 1 ? Spread::kEveryRow : Spread::kShare;
     for (const FfnTile& tile : pass.comm.enter_ffn(spread, group)) {

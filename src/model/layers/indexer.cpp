@@ -12,29 +12,37 @@ DType index_type(const Workload& workload, const Sizing& sizing) {
 
 }  // namespace
 
-Indexer::Indexer(const MlaSpec& mla, const WeightDeclarer& weights)
-    : spec_(*mla.indexer), layer_(weights.layer()), rope_(mla.rope) {
+Indexer::Indexer(const IndexerSpec& spec, int64_t query_rank, int64_t rope, int64_t ratio,
+                 const WeightDeclarer& weights)
+    : spec_(spec), layer_(weights.layer()), rope_(rope), ratio_(ratio) {
   const TensorNames::Indexer& names = weights.model().names.indexer;
   const int64_t hidden = weights.model().hidden;
-  query_weight_ = weights.matrix({{names.query, spec_.heads * spec_.head_dim}}, mla.query_rank);
-  key_weight_ = weights.matrix({{names.key, spec_.head_dim}}, hidden);
-  key_gain_ = weights.gain(names.key_norm, spec_.head_dim);
-  key_bias_ = weights.biases({{names.key_norm, spec_.head_dim}});
-  head_weight_ = weights.unquantized(names.head_weights, spec_.heads, hidden);
+  query_weight_ = weights.matrix({{names.query, spec_.heads * spec_.head_dim}}, query_rank);
+  if (ratio == 1) {
+    key_weight_ = weights.matrix({{names.key, spec_.head_dim}}, hidden);
+    key_gain_ = weights.gain(names.key_norm, spec_.head_dim);
+    key_bias_ = weights.biases({{names.key_norm, spec_.head_dim}});
+  }
+  head_weight_ = weights.unquantized({{names.head_weights, spec_.heads}}, hidden);
+}
+
+IndexCache Indexer::cache_of(std::span<const Activations<3>> arrays) {
+  const Activations<3>& scales = arrays[1];
+  return {arrays[0], {scales.as<float>().data, {scales.shape[0], scales.shape[1]}}};
 }
 
 void Indexer::declare_calls(const StepLimits& limits, int64_t top_k, Workload& workload) const {
   add_call(workload.matrices, query_weight_->shape());
-  add_call(workload.matrices, key_weight_->shape());
+  if (key_weight_) add_call(workload.matrices, key_weight_->shape());
   add_call(workload.matrices, head_weight_->shape());
   add_call(workload.index,
-           {spec_.heads, spec_.head_dim, top_k, rope_, limits.absorbed_tokens, pairing()});
+           {spec_.heads, spec_.head_dim, top_k, rope_, limits.absorbed_tokens, pairing(), ratio_});
 }
 
 void Indexer::declare_buffers(SharedBuffers& buffers) {
   const int64_t tokens = buffers.limits().tokens;
   query_ = buffers.rows("index query", spec_.heads * spec_.head_dim);
-  key_ = buffers.rows("index key", spec_.head_dim);
+  if (key_weight_) key_ = buffers.rows("index key", spec_.head_dim);
   place(query_codes_, index_type(buffers.workload(), buffers.sizing()),
         buffers.named("index query codes"), {tokens, spec_.heads, spec_.head_dim});
   place(head_weights_, buffers.named("index head weights"), {tokens, spec_.heads});
@@ -42,26 +50,32 @@ void Indexer::declare_buffers(SharedBuffers& buffers) {
 
 std::vector<CacheArray> Indexer::cache_arrays(const Workload& workload,
                                               const Sizing& sizing) const {
-  return {{"index", index_type(workload, sizing), spec_.head_dim}, {"index scale", DType::kF32, 1}};
+  return {{.name = "index",
+           .type = index_type(workload, sizing),
+           .width = spec_.head_dim,
+           .tokens_per_entry = ratio_},
+          {.name = "index scale", .width = 1, .tokens_per_entry = ratio_}};
 }
 
 // Constant factors of a score are left out.
 void Indexer::select(const Pass& pass, std::span<const Activations<3>> arrays,
                      const ConstActivations<2>& compressed_query, const RoundedRows& rounded,
                      View<int32_t, 2> selected) const {
-  const Activations<3>& scales = arrays[1];
-  const IndexCache cache{arrays[0], {scales.as<float>().data, {scales.shape[0], scales.shape[1]}}};
+  const IndexCache cache = cache_of(arrays);
   const auto normed = pass.live(pass.space.normed);
   pass.ops.run(Linear{compressed_query, query_weight_.get(), {}, pass.live(query_), rounded});
-  pass.ops.run(
-      Linear{normed, key_weight_.get(), {}, pass.live(key_), pass.live(pass.space.rounded)});
+  if (key_weight_) {
+    pass.ops.run(
+        Linear{normed, key_weight_.get(), {}, pass.live(key_), pass.live(pass.space.rounded)});
+  }
   pass.ops.run(Linear{normed, head_weight_.get(), {}, pass.live(head_weights_)});
   pass.ops.run(IndexStore{pass.tokens, pass.live(query_).split_heads(spec_.heads), pass.live(key_),
                           key_gain_, key_bias_, kIndexNormEpsilon, pass.tables.rope[layer_],
-                          pairing(), cache, pass.live(query_codes_), pass.live(head_weights_)});
+                          pairing(), cache, pass.live(query_codes_), pass.live(head_weights_),
+                          key_weight_ ? 0 : spec_.head_dim - rope_});
   for (const AttentionRun& run : pass.runs) {
     pass.ops.run(IndexSelect{run.of(query_codes_), run.of(head_weights_), cache, run.sequences,
-                             run.of(selected)});
+                             run.of(selected), ratio_});
   }
 }
 

@@ -4,17 +4,24 @@
 
 namespace shoal {
 
-// Chooses the keys that sparse MLA reads. It is whole on every rank, and every rank of an attention
-// group does the same sums on the same inputs, so they choose alike.
+// Chooses the keys that sparse attention reads. It is whole on every rank, and every rank of an
+// attention group does the same sums on the same inputs, so they choose alike.
 class Indexer {
  public:
-  Indexer(const MlaSpec& mla, const WeightDeclarer& weights);
+  static constexpr int64_t kKernels = 12;  // At most, in a decode graph.
+
+  // With a ratio above 1, its keys are pooled entries, which its owner stores.
+  Indexer(const IndexerSpec& spec, int64_t query_rank, int64_t rope, int64_t ratio,
+          const WeightDeclarer& weights);
+
+  // `arrays` are those of cache_arrays().
+  static IndexCache cache_of(std::span<const Activations<3>> arrays);
 
   void declare_calls(const StepLimits& limits, int64_t top_k, Workload& workload) const;
   void declare_buffers(SharedBuffers& buffers);
   std::vector<CacheArray> cache_arrays(const Workload& workload, const Sizing& sizing) const;
 
-  // Adds the pass's keys to `arrays`, which are those of cache_arrays(), and fills `selected`.
+  // Adds the pass's keys to `arrays`, unless they are pooled, and fills `selected`.
   // `rounded` is of `compressed_query`.
   void select(const Pass& pass, std::span<const Activations<3>> arrays,
               const ConstActivations<2>& compressed_query, const RoundedRows& rounded,
@@ -28,9 +35,10 @@ class Indexer {
   IndexerSpec spec_;
   int64_t layer_;
   int64_t rope_;
+  int64_t ratio_;
 
   std::unique_ptr<Matrix> query_weight_;
-  std::unique_ptr<Matrix> key_weight_;
+  std::unique_ptr<Matrix> key_weight_;  // Null for pooled keys.
   Vector key_gain_;
   Vector key_bias_;
   std::unique_ptr<Matrix> head_weight_;

@@ -10,9 +10,19 @@ Layer declare_layer(const WeightDeclarer& weights) {
   const ModelConfig& model = weights.model();
   const LayerSpec& spec = model.layer(weights.layer());
   const auto declare = [&](const auto& kind) { return declare_sublayer(kind, weights); };
-  return {weights.gain(model.names.attention_norm, model.hidden),
-          std::visit(declare, spec.attention), weights.gain(model.names.ffn_norm, model.hidden),
+  const TensorNames& names = model.names;
+  return {{weights, names.attention_norm, names.connections.attention},
+          std::visit(declare, spec.attention),
+          {weights, names.ffn_norm, names.connections.ffn},
           std::visit(declare, spec.ffn)};
+}
+
+CacheNeeds cache_needs(const ModelConfig& model) {
+  CacheNeeds needs;
+  for (int64_t index = 0; index < model.layer_count() + (model.mtp ? 1 : 0); ++index) {
+    std::visit([&](const auto& kind) { add_needs(kind, needs); }, model.layer(index).attention);
+  }
+  return needs;
 }
 
 Layout make_layout(const ModelConfig& model, const LayoutOptions& options) {

@@ -4,6 +4,7 @@
 
 #include "model/layers/layer_coroutine.h"
 #include "model/layers/pass.h"
+#include "model/layers/residual.h"
 #include "model/layers/shared_buffers.h"
 #include "model/layers/weight_declarer.h"
 
@@ -41,26 +42,37 @@ class AttentionSublayer : public Sublayer {
 
 class FfnSublayer : public Sublayer {
  public:
-  // From space.normed to space.delta. `gain` is that of the norm before it.
-  virtual LayerCoroutine run(const Pass& pass, const Vector& gain) const = 0;
+  // From space.normed to space.delta.
+  virtual LayerCoroutine run(const Pass& pass) const = 0;
+  // Any more of its output, which is whole on every rank and so must stay out of their sum.
+  virtual Activations<2> apart(const Pass& /*pass*/) const { return {}; }
   // This rank's routed experts, if it has any.
   virtual const Ffns* experts() const { return nullptr; }
 
  protected:
   static FfnRows group_rows(const Pass& pass) {
-    return {pass.tokens, pass.live(pass.space.normed), pass.live(pass.space.delta),
+    return {pass.routed_tokens(), pass.live(pass.space.normed), pass.live(pass.space.delta),
             pass.live(pass.space.rounded)};
   }
 };
 
 struct Layer {
-  Vector attention_gain;
+  ResidualNorm attention_norm;
   std::unique_ptr<AttentionSublayer> attention;
-  Vector ffn_gain;
+  ResidualNorm ffn_norm;
   std::unique_ptr<FfnSublayer> ffn;
 };
 
 Layer declare_layer(const WeightDeclarer& weights);
+
+// What the layers' cached state asks of pages and of steps.
+struct CacheNeeds {
+  int64_t page_multiple = 1;  // Of tokens.
+  int64_t window_tokens = 0;  // See StepLimits.
+  int64_t most_draft_tokens = INT64_MAX;
+};
+
+CacheNeeds cache_needs(const ModelConfig& model);
 
 // Throws an Error, with the numbers and the nearest values that would work, unless every layer
 // divides over the ranks.

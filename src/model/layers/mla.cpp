@@ -11,7 +11,6 @@ namespace {
 
 // The published code builds MLA's two inner norms with this, whatever rms_norm_eps says.
 constexpr float kLatentNormEpsilon = 1e-6F;
-constexpr int64_t kIndexerKernels = 12;
 
 float corrected_softmax_scale(const MlaSpec& spec, const RopeConfig& rope) {
   const double correction = rope.yarn_magnitude(rope.mscale_all_dim);
@@ -40,7 +39,7 @@ class MlaSublayer final : public AttentionSublayer {
     latent_gain_ = weights.gain(names.kv_norm, spec.latent);
     kv_up_ = weights.mla_up(names.kv_up, {spec.heads, spec.latent, spec.nope, spec.value});
     out_ = weights.attention_output(names.out, spec.heads * spec.value);
-    if (spec.indexer) indexer_.emplace(spec, weights);
+    if (spec.indexer) indexer_.emplace(*spec.indexer, spec.query_rank, spec.rope, 1, weights);
   }
 
   AttentionTraits traits() const override {
@@ -48,7 +47,7 @@ class MlaSublayer final : public AttentionSublayer {
     return {.heads = heads_,
             .rope_width = spec_.rope,
             .takes_long_rows = !sparse,
-            .extra_kernels = indexer_ ? kIndexerKernels : 0};
+            .extra_kernels = indexer_ ? Indexer::kKernels : 0};
   }
 
   void declare_calls(const StepLimits& limits, Workload& workload) const override {

@@ -14,21 +14,24 @@ class MoeSublayer final : public FfnSublayer {
         moe_(*weights.model().moe),
         layer_(weights.layer()),
         hidden_(weights.model().hidden),
-        epsilon_(weights.model().norm_epsilon),
         ranks_(weights.layout().ranks),
         choices_(choices_per_rank(weights.layout(), moe_.top_k)),
         gathers_(weights.layout().exchange == ExpertExchange::kGather) {
     const TensorNames::Moe& names = weights.model().names.moe;
     const Layout& layout = weights.layout();
-    router_ = weights.unquantized(names.router, moe_.experts, hidden_);
+    router_ = weights.unquantized({{names.router, moe_.experts}}, hidden_);
     if (spec.router_bias) router_bias_ = weights.vector(names.router_bias, moe_.experts);
+    if (spec.routes_by_token) {
+      experts_of_token_ =
+          weights.ids(names.experts_of_token, weights.model().vocab, moe_.top_k, moe_.experts);
+    }
     const balance::Placement placement = layout.placement_of(layer_, moe_.experts);
     const auto own = placement.begin() + layout.slots().first;
-    experts_ = weights.ffns(names.experts, spec.width, layout.expert_tp,
+    experts_ = weights.ffns(names.experts, spec.width, layout.expert_tp, spec.limit,
                             {own, own + layout.experts_per_rank});
     if (spec.shared_width == 0) return;
     const bool splits = gathers_ && weights.model().quantization.splits(spec.shared_width, ranks_);
-    shared_ = weights.ffns(names.shared, spec.shared_width, splits ? ranks_ : 1);
+    shared_ = weights.ffns(names.shared, spec.shared_width, splits ? ranks_ : 1, spec.limit);
     shared_stays_apart_ = gathers_ && !splits;
   }
 
@@ -38,8 +41,9 @@ class MoeSublayer final : public FfnSublayer {
     add_call(workload.matrices, router_->shape());
     if (shared_) add_call(workload.dense_ffns, shared_->shape());
     const int64_t arriving = ranks_ * limits.round_tokens();
-    add_call(workload.moe, {experts_->shape(), moe_.experts, moe_.top_k,
-                            std::max(limits.tokens, arriving), arriving * choices_, routing_});
+    add_call(workload.moe,
+             {experts_->shape(), moe_.experts, moe_.top_k, std::max(limits.tokens, arriving),
+              arriving * choices_, routing_, experts_of_token_.shape[0] > 0});
   }
 
   void declare_buffers(SharedBuffers& buffers) override {
@@ -47,18 +51,17 @@ class MoeSublayer final : public FfnSublayer {
     place(logits_, buffers.named("router logits"), {tokens, moe_.experts});
     place(slots_, buffers.named("expert slots"), {tokens, moe_.top_k});
     place(slot_weights_, buffers.named("expert weights"), {tokens, moe_.top_k});
+    if (shared_stays_apart_) shared_rows_ = buffers.rows("shared expert rows", hidden_);
     if (!gathers_) return;
     place(results_, buffers.sizing().activation_type(), buffers.named("expert rows"),
           {tokens, moe_.top_k, hidden_});
   }
 
-  LayerCoroutine run(const Pass& pass, const Vector& gain) const override {
+  LayerCoroutine run(const Pass& pass) const override {
     const FfnRows group = group_rows(pass);
     const Spread spread = gathers_ ? Spread::kEveryRow : Spread::kDispatch;
     if (shared_stays_apart_) {
-      // It goes straight to the residual. This norm's output is not read.
-      pass.ops.run(FeedForward{group.in, shared_.get(), group.out, group.rounded});
-      pass.ops.run(AddNorm{pass.live(pass.space.residual), group.out, gain, epsilon_, group.out});
+      pass.ops.run(FeedForward{group.in, shared_.get(), apart(pass), group.rounded});
     }
     for (const FfnTile& tile : pass.comm.enter_ffn(spread, group)) {
       route(pass, tile);
@@ -69,6 +72,8 @@ class MoeSublayer final : public FfnSublayer {
     }
     pass.comm.leave_ffn(spread, group);
   }
+
+  Activations<2> apart(const Pass& pass) const override { return pass.live(shared_rows_); }
 
  private:
   bool combines_shared() const { return shared_ && !shared_stays_apart_; }
@@ -81,7 +86,7 @@ class MoeSublayer final : public FfnSublayer {
       pass.ops.run(Linear{tile.in, router_.get(), {}, logits});
       pass.ops.run(Route{tile.tokens, logits, router_bias_, routing_,
                          pass.tables.slot_of_expert[layer_], slots,
-                         pass.lasting(slot_weights_).rows(0, rows)});
+                         pass.lasting(slot_weights_).rows(0, rows), experts_of_token_});
     }
     pass.comm.start_dispatch(tile, slots, results_.rows(0, rows));
     if (combines_shared() && rows > 0) {
@@ -110,17 +115,18 @@ class MoeSublayer final : public FfnSublayer {
   MoeConfig moe_;
   int64_t layer_;
   int64_t hidden_;
-  float epsilon_;
   int64_t ranks_;
   int64_t choices_;  // The most that a token can have on this rank.
   bool gathers_;
-  bool shared_stays_apart_ = false;  // It is whole on every rank, so it must stay out of their sum.
+  bool shared_stays_apart_ = false;
 
   std::unique_ptr<Matrix> router_;
   Vector router_bias_;
+  View<const int32_t, 2> experts_of_token_;
   std::unique_ptr<Ffns> experts_;
   std::unique_ptr<Ffns> shared_;
 
+  Activations<2> shared_rows_;  // Null unless it stays apart.
   View<float, 2> logits_;
   View<int32_t, 2> slots_;
   View<float, 2> slot_weights_;

@@ -11,20 +11,27 @@ namespace shoal {
 // The memory between layers, with a row for each token of the largest step.
 struct Workspace {
   View<float, 2> residual;
+  View<float, 2> coefficients;  // See MixStreams. Null with one stream.
+  View<StepToken, 1> resolved;  // See Embed. Null unless some layer routes by token id.
   Activations<2> normed;
   RoundedRows rounded;        // Of `normed`.
   Activations<2> delta;       // What attention or the FFN adds to the residual.
   Activations<2> head_input;  // [logit_rows, hidden]
   View<float, 2> logits;      // [logit_rows, vocab]
-  int64_t first_row = 0;      // Of the step's, where the first four start.
+  int64_t first_row = 0;      // Of the step's, where all but the last two start.
 
   // For the part of a step that starts at this row.
   Workspace from_row(int64_t first) const {
     const int64_t left = residual.shape[0] - first;
-    return {residual.rows(first, left),
-            normed.rows(first, left),
+    const auto rest = [&](const auto& all) {
+      return all.data == nullptr ? all : all.rows(first, left);
+    };
+    return {rest(residual),
+            rest(coefficients),
+            rest(resolved),
+            rest(normed),
             rounded.rows(first, left),
-            delta.rows(first, left),
+            rest(delta),
             head_input,
             logits,
             first_row + first};
@@ -71,6 +78,9 @@ struct Pass {
     return all.rows(0, tokens.shape[0]);
   }
 
+  View<const StepToken, 1> routed_tokens() const {
+    return space.resolved.data == nullptr ? tokens : live(space.resolved);
+  }
   // A step's two halves take turns at each pause. So of a layer's buffer whose values must outlast
   // a pause, each half has its own rows: these.
   template <class Rows>

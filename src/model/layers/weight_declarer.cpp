@@ -20,7 +20,9 @@ WeightDeclarer::WeightDeclarer(const ModelConfig& model, const Layout& layout, i
     : model_(model),
       layout_(layout),
       layer_(layer),
-      prefix_(fmt::format("{}.{}.", model.names.layers, layer)),
+      prefix_(layer < model.layer_count() || model.names.mtp.layer.empty()
+                  ? fmt::format("{}.{}.", model.names.layers, layer)
+                  : model.names.mtp.layer + "."),
       supplier_(supplier) {}
 
 // With fewer ways than the attention group has ranks, neighbours hold the same part.
@@ -32,9 +34,21 @@ Vector WeightDeclarer::vector(const std::string& tensor, int64_t size) const {
   return supplier_.vector({{prefix_ + tensor, size}}, size);
 }
 
-Vector WeightDeclarer::gain_share(const Projection& norm) const {
-  const Range own = attention_share(norm.rows, norm.row_ways);
-  return supplier_.vector({{prefix_ + norm.module + ".weight", norm.rows, 0, own}}, own.count);
+Vector WeightDeclarer::vector_share(const std::string& tensor, int64_t size, int64_t ways) const {
+  const Range own = attention_share(size, ways);
+  return supplier_.vector({{prefix_ + tensor, size, 0, own}}, own.count);
+}
+
+View<const float, 2> WeightDeclarer::floats(const std::string& tensor, int64_t rows,
+                                            int64_t columns) const {
+  return {supplier_.vector({{prefix_ + tensor, rows, columns}}, rows * columns).data,
+          {rows, columns}};
+}
+
+View<const int32_t, 2> WeightDeclarer::ids(const std::string& tensor, int64_t rows, int64_t columns,
+                                           int64_t limit) const {
+  return supplier_.ids(
+      {.name = prefix_ + tensor, .rows = rows, .columns = columns, .id_limit = limit});
 }
 
 Vector WeightDeclarer::biases(const std::vector<Projection>& parts) const {
@@ -63,6 +77,21 @@ std::unique_ptr<Matrix> WeightDeclarer::matrix(const std::vector<Projection>& pa
   return supplier_.matrix(names, shape);
 }
 
+std::vector<std::unique_ptr<Matrix>> WeightDeclarer::grouped(const Projection& whole,
+                                                             int64_t columns,
+                                                             int64_t groups) const {
+  const std::string module = prefix_ + whole.module;
+  const int64_t rows = whole.rows / groups;
+  const Range own = attention_share(groups, layout_.attention_tp);
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  for (int64_t group = own.first; own.holds(group); ++group) {
+    matrices.push_back(
+        supplier_.matrix({{module + ".weight", whole.rows, columns, {group * rows, rows}}},
+                         {{rows}, columns, model_.quantization.format_of({module})}));
+  }
+  return matrices;
+}
+
 std::unique_ptr<Matrix> WeightDeclarer::attention_output(const std::string& module,
                                                          int64_t columns) const {
   const int64_t rows = model_.hidden;
@@ -78,9 +107,15 @@ std::unique_ptr<Matrix> WeightDeclarer::into_fp32(const std::string& module, int
                           {{rows}, columns, model_.quantization.format_for_fp32(prefix_ + module)});
 }
 
-std::unique_ptr<Matrix> WeightDeclarer::unquantized(const std::string& module, int64_t rows,
+std::unique_ptr<Matrix> WeightDeclarer::unquantized(const std::vector<Projection>& parts,
                                                     int64_t columns) const {
-  return supplier_.matrix({{prefix_ + module + ".weight", rows, columns}}, {{rows}, columns});
+  MatrixShape shape{.columns = columns};
+  std::vector<TensorName> names;
+  for (const Projection& part : parts) {
+    names.push_back({prefix_ + part.module + ".weight", part.rows, columns});
+    shape.part_rows.push_back(part.rows);
+  }
+  return supplier_.matrix(names, shape);
 }
 
 std::unique_ptr<MlaUp> WeightDeclarer::mla_up(const std::string& module,
@@ -98,7 +133,7 @@ std::unique_ptr<MlaUp> WeightDeclarer::mla_up(const std::string& module,
 }
 
 std::unique_ptr<Ffns> WeightDeclarer::ffns(const std::string& module, int64_t width, int64_t ways,
-                                           const std::vector<int32_t>& experts) const {
+                                           float limit, const std::vector<int32_t>& experts) const {
   const TensorNames::FfnParts& parts = model_.names.ffn_parts;
   const Range own{layout_.rank % ways * (width / ways), width / ways};
   const std::string first = prefix_ + module + (experts.empty() ? "." : ".0.");
@@ -106,7 +141,7 @@ std::unique_ptr<Ffns> WeightDeclarer::ffns(const std::string& module, int64_t wi
       model_.quantization.format_of({first + parts.gate, first + parts.up, first + parts.down});
   return supplier_.ffns(
       {prefix_ + module, parts, model_.hidden, width, own, experts},
-      {std::max<int64_t>(std::ssize(experts), 1), model_.hidden, own.count, format});
+      {std::max<int64_t>(std::ssize(experts), 1), model_.hidden, own.count, format, limit});
 }
 
 }  // namespace shoal

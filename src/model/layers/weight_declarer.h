@@ -30,6 +30,7 @@ class WeightSupplier {
  public:
   virtual ~WeightSupplier() = default;
   virtual Vector vector(const std::vector<TensorName>& parts, int64_t size) = 0;
+  virtual View<const int32_t, 2> ids(const TensorName& name) = 0;
   virtual std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
                                          const MatrixShape& shape) = 0;
   virtual std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) = 0;
@@ -49,6 +50,9 @@ class WeightDeclarer {
  public:
   WeightDeclarer(const ModelConfig& model, const Layout& layout, int64_t layer,
                  WeightSupplier& supplier);
+  // For weights that are in no layer.
+  WeightDeclarer(const ModelConfig& model, const Layout& layout, WeightSupplier& supplier)
+      : model_(model), layout_(layout), layer_(-1), supplier_(supplier) {}
 
   const ModelConfig& model() const { return model_; }
   const Layout& layout() const { return layout_; }
@@ -58,21 +62,30 @@ class WeightDeclarer {
   Vector gain(const std::string& module, int64_t size) const {
     return vector(module + ".weight", size);
   }
-  // This rank's share of a gain whose values the attention group splits.
-  Vector gain_share(const Projection& norm) const;
+  // This rank's share of a tensor whose values the attention group splits `ways` ways.
+  Vector vector_share(const std::string& tensor, int64_t size, int64_t ways) const;
+  Vector gain_share(const Projection& norm) const {
+    return vector_share(norm.module + ".weight", norm.rows, norm.row_ways);
+  }
+  View<const float, 2> floats(const std::string& tensor, int64_t rows, int64_t columns) const;
+  // Each must be below `limit`.
+  View<const int32_t, 2> ids(const std::string& tensor, int64_t rows, int64_t columns,
+                             int64_t limit) const;
   Vector biases(const std::vector<Projection>& parts) const;
   // The parts are stacked, for one GEMM.
   std::unique_ptr<Matrix> matrix(const std::vector<Projection>& parts, int64_t columns) const;
+  // A module of `groups` matrices, which the attention group shares out whole. Gives this rank's.
+  std::vector<std::unique_ptr<Matrix>> grouped(const Projection& whole, int64_t columns,
+                                               int64_t groups) const;
   // Back to the hidden size, from columns that the attention group splits.
   std::unique_ptr<Matrix> attention_output(const std::string& module, int64_t columns) const;
   std::unique_ptr<Matrix> into_fp32(const std::string& module, int64_t rows, int64_t columns) const;
-  std::unique_ptr<Matrix> unquantized(const std::string& module, int64_t rows,
-                                      int64_t columns) const;
+  std::unique_ptr<Matrix> unquantized(const std::vector<Projection>& parts, int64_t columns) const;
   // `whole` has every rank's heads, and no format.
   std::unique_ptr<MlaUp> mla_up(const std::string& module, const MlaUpShape& whole) const;
   // The width is split `ways` ways. With `experts`, there is one FFN for each.
   std::unique_ptr<Ffns> ffns(const std::string& module, int64_t width, int64_t ways,
-                             const std::vector<int32_t>& experts = {}) const;
+                             float limit = 0, const std::vector<int32_t>& experts = {}) const;
 
  private:
   Range attention_share(int64_t size, int64_t ways) const;

@@ -59,6 +59,8 @@ struct PlanOptions {
   int64_t max_prefill_tokens = 16384;
   std::optional<int64_t> page_size;
   std::optional<double> mem_fraction_static;
+  std::optional<double> window_ratio;   // Window pages for each full page.
+  std::optional<int64_t> window_pages;  // Once the ranks have agreed on them.
   bool graphs = true;
   std::optional<int64_t> graph_max_batch;
   std::vector<int64_t> graph_batches;

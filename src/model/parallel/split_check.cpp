@@ -121,11 +121,16 @@ void SplitCheck::add_attention_flaw(std::string cause) {
                         fmt::format("use --attn-dp-size {}", options_.tp)});
 }
 
-bool SplitCheck::heads(const char* kind, int64_t count, bool may_replicate) {
-  const int64_t ways = attention_ways();
-  if (count % ways == 0 || (may_replicate && ways % count == 0)) return true;
-  add_attention_flaw(fmt::format("{} {} heads do not divide over {} ranks", count, kind, ways));
+bool SplitCheck::attention_parts(std::string_view parts, int64_t count) {
+  if (count % attention_ways() == 0) return true;
+  add_attention_flaw(
+      fmt::format("{} {} do not divide over {} ranks", count, parts, attention_ways()));
   return false;
+}
+
+bool SplitCheck::heads(const char* kind, int64_t count, bool may_replicate) {
+  return (may_replicate && attention_ways() % count == 0) ||
+         attention_parts(fmt::format("{} heads", kind), count);
 }
 
 bool SplitCheck::attention_width(const char* what, int64_t width, int64_t ways) {

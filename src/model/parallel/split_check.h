@@ -23,7 +23,8 @@ class SplitCheck {
       : model_(model), options_(options), layout_(derive_layout(model, options)) {}
 
   int64_t attention_ways() const { return layout_.attention_tp; }
-  // These two return false for a flaw. `kind` is as in "KV", and `what` as in "a KV projection".
+  // These three return false for a flaw. `kind` is as in "KV", and `what` as in "a KV projection".
+  bool attention_parts(std::string_view parts, int64_t count);
   bool heads(const char* kind, int64_t count, bool may_replicate = false);
   bool attention_width(const char* what, int64_t width, int64_t ways);
   void expert_width(int64_t width);

@@ -19,7 +19,14 @@ Workspace declare_workspace(const MemoryPlan& plan, std::span<Layer> layers, con
   Workspace space;
   SharedBuffers buffers(limits, plan.workload, sizing);
   const auto declare = [&] {
-    place(space.residual, buffers.named("residual"), {limits.tokens, hidden});
+    place(space.residual, buffers.named("residual"), {limits.tokens, plan.model.residual_width()});
+    if (const int64_t streams = plan.workload.streams; streams > 0) {
+      place(space.coefficients, buffers.named("stream coefficients"),
+            {limits.tokens, streams * (streams + 1)});
+    }
+    if (std::ranges::any_of(plan.workload.moe, &MoeWorkload::routes_by_token)) {
+      place(space.resolved, buffers.named("resolved tokens"), {limits.tokens});
+    }
     space.normed = buffers.rows("normed", hidden);
     space.rounded = buffers.rounded_rows("normed", hidden);
     space.delta = buffers.rows("delta", hidden);
@@ -70,6 +77,7 @@ StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limit
   place(arrays.sequences, allocate, {limits.sequences});
   place(arrays.pages, allocate,
         {limits.requests * ceil_div(limits.context_length, limits.page_size)});
+  if (limits.window_tokens > 0) place(arrays.window_pages, allocate, arrays.pages.shape);
   place(arrays.logit_rows, allocate, {limits.tokens});
   place(arrays.sampling, allocate, {limits.draws()});
   place(arrays.biases, allocate,
@@ -84,7 +92,10 @@ StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limit
 }
 
 KvPools declare_caches(const MemoryPlan& plan, std::span<const Layer> layers, const Sizing& sizing,
-                       int64_t pages, const Allocate& allocate) {
+                       const Allocate& allocate) {
+  const auto pages_of = [&](const CachePool& pool) {
+    return 1 + (pool.array.kind == PageKind::kWindow ? plan.window_pages : plan.kv_pages);
+  };
   KvPools kv;
   struct Place {
     int64_t layer, pool, index;
@@ -100,11 +111,13 @@ KvPools declare_caches(const MemoryPlan& plan, std::span<const Layer> layers, co
   }
   for (CachePool& pool : kv.pools) {
     place(pool.memory, pool.array.type, allocate,
-          {std::ssize(pool.layers) * pages, plan.limits.page_size, pool.array.width});
+          {std::ssize(pool.layers) * pages_of(pool), pool.array.entries(plan.limits.page_size),
+           pool.array.width});
   }
   kv.layers.resize(layers.size());
   for (const auto [layer, pool, index] : places) {
     const Activations<3>& memory = kv.pools[pool].memory;
+    const int64_t pages = pages_of(kv.pools[pool]);
     if (memory.data != nullptr) kv.layers[layer].push_back(memory.rows(index * pages, pages));
   }
   return kv;

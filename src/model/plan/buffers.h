@@ -8,13 +8,16 @@
 
 namespace shoal {
 
+inline int64_t aligned(int64_t bytes) { return round_up(bytes, kAllocationAlignment); }
+
 // What the host tells the device in a step, and what comes back. The device has one copy at
 // fixed addresses; the host has one for each step in flight.
 struct StepArrays {
   View<StepToken, 1> tokens;
   View<Sequence, 1> sequences;
   View<PageId, 1> pages;
-  View<int32_t, 1> logit_rows;  // The token rows whose logits are needed.
+  View<PageId, 1> window_pages;  // Null if the model has none.
+  View<int32_t, 1> logit_rows;   // The token rows whose logits are needed.
   View<SamplingRow, 1> sampling;
   View<LogitBias, 1> biases;
   View<MaskWord, 2> masks;  // [draws, mask_words(vocab)]
@@ -32,8 +35,9 @@ Tables declare_tables(const MemoryPlan& plan, std::span<const Layer> layers,
                       const Allocate& allocate);
 StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limits,
                                const Allocate& allocate);
-// The layers' caches, of `pages` pages. The pool of tokens is not among them.
+// The layers' caches, with the reserved page on top of the plan's. The pool of tokens is not among
+// them.
 KvPools declare_caches(const MemoryPlan& plan, std::span<const Layer> layers, const Sizing& sizing,
-                       int64_t pages, const Allocate& allocate);
+                       const Allocate& allocate);
 
 }  // namespace shoal

@@ -12,16 +12,12 @@
 #include "model/plan/exchange.h"
 #include "model/plan/reserve.h"
 #include "model/plan/resolve_limits.h"
+#include "model/plan/size_kv.h"
 
 namespace shoal {
 namespace {
 
-constexpr int64_t kCpuKvContexts = 4;
 constexpr int64_t kShortRequestTokens = 256;
-constexpr int64_t kUsualCachePools = 3;  // Room is left to align at least this many.
-constexpr int64_t kMaxKvPages = INT32_MAX - 1;
-
-int64_t aligned(int64_t bytes) { return round_up(bytes, kAllocationAlignment); }
 
 class WeightCounter final : public WeightSupplier {
  public:
@@ -31,6 +27,10 @@ class WeightCounter final : public WeightSupplier {
   Vector vector(const std::vector<TensorName>& /*parts*/, int64_t size) override {
     bytes_ += aligned(size * int64_t{sizeof(float)});
     return {nullptr, {size}};
+  }
+  View<const int32_t, 2> ids(const TensorName& name) override {
+    bytes_ += aligned(name.rows * name.columns * int64_t{sizeof(int32_t)});
+    return {nullptr, {name.rows, name.columns}};
   }
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& /*parts*/,
                                  const MatrixShape& shape) override {
@@ -66,7 +66,10 @@ Workload workload_of(const MemoryPlan& plan, const PlanOptions& options,
                 .fp8_cache = options.fp8_kv,
                 .deterministic = options.deterministic,
                 .power_of_two_scales = model.quantization.power_of_two_scales};
-  if (weights.mtp.join) add_call(work.matrices, weights.mtp.join->shape());
+  if (model.streams) work.streams = model.streams->count;
+  for (const Matrix* join : {weights.mtp.join.get(), weights.mtp.embedding_join.get()}) {
+    if (join != nullptr) add_call(work.matrices, join->shape());
+  }
   for (const Layer& layer : weights.layers) {
     layer.attention->declare_calls(limits, work);
     layer.ffn->declare_calls(limits, work);
@@ -98,70 +101,6 @@ int64_t fixed_workspace_bytes(const MemoryPlan& plan, std::span<Layer> layers,
   return bytes;
 }
 
-// Gives the KV pool what the other parts leave, within the flags' caps.
-void size_kv(MemoryPlan& plan, std::span<const Layer> layers, const PlanOptions& options,
-             const Hardware& hardware, const Sizing& sizing) {
-  const std::vector<CachePool> pools =
-      declare_caches(plan, layers, sizing, 1, [](int64_t) { return nullptr; }).pools;
-  for (const CachePool& pool : pools) {
-    plan.kv_bytes_per_token +=
-        std::ssize(pool.layers) * pool.array.width * size_of(pool.array.type);
-  }
-  const int64_t padding = std::max(std::ssize(pools), kUsualCachePools) * kAllocationAlignment;
-
-  RankBytes& bytes = plan.bytes;
-  const int64_t page_size = plan.limits.page_size;
-  const int64_t kv_page = page_size * plan.kv_bytes_per_token;
-  const int64_t token_page = page_size * int64_t{sizeof(TokenId)};
-  const int64_t memory = plan.rank_memory_bytes;
-
-  const int64_t room = memory - bytes.total() - padding - kAllocationAlignment;
-  int64_t pages = room / (kv_page + token_page) - 1;
-  if (pages < 1) {
-    throw DoesNotFit(
-        ErrorKind::kInvalid,
-        fmt::format("the model does not fit: each of {} {} has {}, and needs {} before any KV "
-                    "(weights {}, workspaces {}, exchange buffers {}, reserve {})",
-                    plan.layout.world_size(), hardware.gpu ? "GPUs" : "CPU ranks",
-                    format_bytes(memory), format_bytes(bytes.total()), format_bytes(bytes.weights),
-                    format_bytes(bytes.workspace), format_bytes(bytes.exchange),
-                    format_bytes(bytes.reserve)),
-        bytes.weights + bytes.reserve < memory
-            ? "lower --chunked-prefill-size, --max-running-requests or --context-length"
-            : fmt::format("use {}, or a smaller model",
-                          hardware.gpu ? "more or larger GPUs" : "more memory"));
-  }
-  if (const auto fraction = options.mem_fraction_static) {
-    const auto cap = static_cast<int64_t>(*fraction * static_cast<double>(memory));
-    pages = std::min(pages, (cap - bytes.weights - padding) / kv_page - 1);
-    if (pages < 1) {
-      const double least =
-          static_cast<double>(bytes.weights + 3 * kv_page) / static_cast<double>(memory);
-      throw invalid(
-          fmt::format("--mem-fraction-static {} allows {} for weights and KV, and the weights "
-                      "alone take {}",
-                      *fraction, format_bytes(cap), format_bytes(bytes.weights)),
-          fmt::format("use {:.2f} or more, or drop the flag", std::ceil(least * 100) / 100));
-    }
-  }
-  if (options.max_total_tokens) {
-    if (*options.max_total_tokens < page_size) {
-      throw invalid(
-          fmt::format("--max-total-tokens {} is less than one page", *options.max_total_tokens),
-          fmt::format("use {} or more, or lower --page-size", page_size));
-    }
-    pages = std::min(pages, *options.max_total_tokens / page_size);
-  } else if (!hardware.gpu) {
-    pages = std::min(pages, kCpuKvContexts * ceil_div(plan.limits.context_length, page_size));
-  }
-  plan.kv_pages = std::min(pages, +kMaxKvPages);
-  declare_caches(plan, layers, sizing, plan.kv_pages + 1, [&](int64_t more) {
-    bytes.kv += aligned(more);
-    return nullptr;
-  });
-  bytes.workspace += aligned((plan.kv_pages + 1) * token_page);
-}
-
 std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions& options) {
   const StepLimits& limits = plan.limits;
   std::vector<std::string> warnings;
@@ -181,6 +120,21 @@ std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions&
   if (options.max_total_tokens && plan.kv_pages < *options.max_total_tokens / limits.page_size) {
     warnings.push_back(fmt::format("--max-total-tokens asks for {}, and only {} fit",
                                    *options.max_total_tokens, plan.kv_tokens()));
+  }
+  if (options.window_ratio && plan.window_pages == 0) {
+    warnings.emplace_back(
+        "this model has no windowed layer, so --swa-full-tokens-ratio does nothing");
+  }
+  if (options.max_running_requests && plan.windowed_requests() < limits.requests) {
+    warnings.push_back(fmt::format(
+        "the {} window pages hold about {} requests, so --max-running-requests will hardly be "
+        "reached; raise --swa-full-tokens-ratio for more",
+        plan.window_pages, plan.windowed_requests()));
+  }
+  if (limits.draft_tokens < options.draft_tokens) {
+    warnings.push_back(
+        fmt::format("this model can undo {} drafts a step, so a request gets no more, and not {}",
+                    limits.draft_tokens - 1, options.draft_tokens - 1));
   }
   const int64_t sent = ceil_div(limits.draws(), plan.layout.attention_tp);
   if (plan.layout.exchange == ExpertExchange::kLowLatency && sent > options.dispatch_tokens) {

@@ -41,6 +41,10 @@ struct MemoryPlan {
   int64_t total_kv_tokens() const {
     return kv_tokens() * layout.attention_groups * layout.replicas;
   }
+  // Those whose windows fit at once.
+  int64_t windowed_requests() const {
+    return window_pages == 0 ? INT64_MAX : window_pages / limits.least_window_pages();
+  }
   int64_t longest_request() const { return std::min(limits.context_length, kv_tokens()); }
 };
 

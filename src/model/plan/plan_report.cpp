@@ -44,7 +44,8 @@ const char* exchange_name(ExpertExchange exchange) {
 // Requests of `length` tokens that one attention group can hold at once.
 int64_t requests_that_fit(const MemoryPlan& plan, int64_t length) {
   if (length > plan.longest_request()) return 0;
-  return std::min(plan.limits.requests, plan.kv_pages / ceil_div(length, plan.limits.page_size));
+  return std::min({plan.limits.requests, plan.windowed_requests(),
+                   plan.kv_pages / ceil_div(length, plan.limits.page_size)});
 }
 
 }  // namespace
@@ -93,6 +94,12 @@ std::vector<std::pair<std::string, std::string>> describe_layout(const MemoryPla
   lines.emplace_back("KV", fmt::format("{} a rank in pages of {}, at {} bytes a token",
                                        count_of(plan.kv_tokens(), "token"), limits.page_size,
                                        grouped(plan.kv_bytes_per_token)));
+  if (plan.window_pages > 0) {
+    lines.emplace_back(
+        "windows", fmt::format("{} a rank, of {} each; a request holds about {}",
+                               count_of(plan.window_pages, "page"),
+                               format_bytes(plan.window_page_bytes), limits.least_window_pages()));
+  }
   lines.emplace_back("longest request", count_of(plan.longest_request(), "token"));
   return lines;
 }
@@ -154,6 +161,8 @@ nlohmann::ordered_json plan_json(const MemoryPlan& plan, int64_t request_length)
           {"kv_bytes_per_token", plan.kv_bytes_per_token},
           {"kv_tokens_per_rank", plan.kv_tokens()},
           {"kv_tokens_total", plan.total_kv_tokens()},
+          {"window_pages_per_rank", plan.window_pages},
+          {"window_page_bytes", plan.window_page_bytes},
           {"longest_request", plan.longest_request()},
           {"request_length", request_length},
           {"requests_that_fit_per_dp", requests_that_fit(plan, request_length)},

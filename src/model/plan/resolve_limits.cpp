@@ -1,8 +1,11 @@
 #include "model/plan/resolve_limits.h"
 
+#include <numeric>
+
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/nearest.h"
+#include "model/layers/layer.h"
 
 namespace shoal {
 namespace {
@@ -31,6 +34,17 @@ int64_t resolve_context(const ModelConfig& model, const PlanOptions& options) {
                   "lower it, or insist with SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN=1");
   }
   return length;
+}
+
+int64_t resolve_page_size(const ModelConfig& model, const PlanOptions& options, int64_t usual) {
+  const int64_t multiple = cache_needs(model).page_multiple;
+  const int64_t size = options.page_size.value_or(std::lcm(usual, multiple));
+  if (size % multiple == 0) return size;
+  throw invalid(
+      fmt::format(
+          "--page-size {} does not hold whole groups of the {} tokens that this model pools", size,
+          multiple),
+      fmt::format("use {}, or drop the flag", round_up(size, multiple)));
 }
 
 int64_t per_group(const char* flag, int64_t total, int64_t groups) {
@@ -106,6 +120,7 @@ PlanOptions without_refused_limits(const ModelConfig& model, PlanOptions options
   };
   std::optional<int64_t>& requests = options.max_running_requests;
   drop_unless(options.context_length, [&] { resolve_context(model, options); });
+  drop_unless(options.page_size, [&] { resolve_page_size(model, options, 1); });
   drop_unless(requests, [&] { per_group("--max-running-requests", *requests, groups); });
   if (options.chunked_prefill_size &&
       !refusals.attempt([&] { resolve_prefill(options, groups, 0); })) {
@@ -120,9 +135,11 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   const int64_t groups = layout.attention_groups;
   StepLimits limits;
   limits.context_length = resolve_context(model, options);
-  limits.draft_tokens = options.draft_tokens;
+  const CacheNeeds needs = cache_needs(model);
+  limits.draft_tokens = std::min(options.draft_tokens, needs.most_draft_tokens);
   limits.mtp = options.mtp;
-  limits.page_size = options.page_size.value_or(usual.page_size);
+  limits.page_size = resolve_page_size(model, options, usual.page_size);
+  limits.window_tokens = needs.window_tokens;
   limits.requests =
       per_group("--max-running-requests",
                 options.max_running_requests.value_or(usual.requests * groups), groups);
@@ -134,10 +151,10 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   if (layout.exchange != ExpertExchange::kNormal) {
     limits.graph_batches = resolve_graph_batches(options, usual.graph_batch, limits.requests);
   }
-  limits.verify_batches = resolve_verify_batches(limits.graph_batches, options.draft_tokens);
+  limits.verify_batches = resolve_verify_batches(limits.graph_batches, limits.draft_tokens);
 
   const int64_t graph_rows =
-      (limits.graph_batches.empty() ? 0 : limits.graph_batches.back()) * options.draft_tokens;
+      (limits.graph_batches.empty() ? 0 : limits.graph_batches.back()) * limits.draft_tokens;
   if (options.experts.overlap_tokens && layout.exchange != ExpertExchange::kGather) {
     limits.lanes = 2;
     limits.overlap_tokens = *options.experts.overlap_tokens * layout.attention_tp;

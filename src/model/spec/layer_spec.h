@@ -50,6 +50,24 @@ struct GqaSpec {
   bool operator==(const GqaSpec&) const = default;
 };
 
+// Attention over the last few tokens, and over entries that each pool a group of tokens. A token
+// has one vector, which is key and value for every head.
+struct WindowSpec {
+  int64_t heads = 0;
+  int64_t query_rank = 0;
+  int64_t width = 0;
+  int64_t rope = 0;
+  int64_t window_tokens = 0;
+  int64_t out_groups = 0;  // Of heads. Each is projected to out_rank values by itself.
+  int64_t out_rank = 0;
+  int64_t ratio = 0;  // The tokens in a group. 0: nothing is pooled.
+  // With an indexer, groups overlap and each token reads top_k entries. Without, it reads them all.
+  std::optional<IndexerSpec> indexer;
+  int64_t top_k = 0;
+
+  bool operator==(const WindowSpec&) const = default;
+};
+
 struct DenseFfnSpec {
   int64_t width = 0;
 
@@ -62,11 +80,13 @@ struct MoeSpec {
   int64_t shared_width = 0;  // 0: no shared expert.
   RoutingRule routing;
   bool router_bias = false;
+  bool routes_by_token = false;  // A table of token ids picks the experts.
+  float limit = 0;               // See FfnShape.
 
   bool operator==(const MoeSpec&) const = default;
 };
 
-using AttentionSpec = std::variant<MlaSpec, GqaSpec>;
+using AttentionSpec = std::variant<MlaSpec, GqaSpec, WindowSpec>;
 using FfnSpec = std::variant<DenseFfnSpec, MoeSpec>;
 
 struct LayerSpec {

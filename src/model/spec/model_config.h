@@ -19,6 +19,13 @@ struct MoeConfig {
   int64_t groups = 1;  // Of consecutive experts, which placement keeps on one node.
 };
 
+// A residual of several streams. See HyperConnection.
+struct StreamsConfig {
+  int64_t count = 0;
+  int32_t rounds = 0;
+  float epsilon = 0;
+};
+
 // A config.json, checked, with its family's spellings and defaults resolved. Ranks compare it field
 // by field, so it is plain data.
 struct ModelConfig {
@@ -34,11 +41,13 @@ struct ModelConfig {
   std::vector<LayerSpec> layers;
   std::optional<LayerSpec> mtp;  // The first multi-token prediction layer.
   std::optional<MoeConfig> moe;  // Set if any layer has experts.
+  std::optional<StreamsConfig> streams;
   Quantization quantization;
   TensorNames names;
   std::vector<TokenId> eos_tokens;
 
   int64_t layer_count() const { return std::ssize(layers); }
+  int64_t residual_width() const { return (streams ? streams->count : 1) * hidden; }
   // The MTP layer's index is layer_count().
   const LayerSpec& layer(int64_t index) const {
     return index < layer_count() ? layers[index] : mtp.value();

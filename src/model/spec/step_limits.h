@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/window_pages.h"
+
 namespace shoal {
 
 // The most that one attention group's step may hold. The scheduler stays within these, and every
@@ -38,6 +40,7 @@ struct StepLimits {
   int32_t index_of_draw(int32_t request_index, int64_t drafts) const {
     return static_cast<int32_t>(drafts * requests + request_index);
   }
+  int64_t least_window_pages() const { return shoal::least_window_pages(window_tokens, page_size); }
   int64_t round_tokens() const { return std::max(normal_tokens, low_latency_tokens); }
 };
 

@@ -15,6 +15,22 @@ struct TensorNames {
   struct Gqa {
     std::string query, key, value, out, query_norm, key_norm;
   };
+  struct Window {
+    std::string query_down, query_norm, query_up, key, key_norm, out_down, out_up;
+    std::string sinks;  // A tensor's whole name.
+  };
+  // Within a pooler of keys. The bias is a tensor's whole name.
+  struct PoolParts {
+    std::string values, gates, norm, bias;
+  };
+  struct Pools {
+    std::string keys, index_keys;
+    PoolParts parts;
+  };
+  // A hyper-connection's tensors add "fn", "base" and "scale" to these.
+  struct Connections {
+    std::string attention, ffn, last;
+  };
   struct Indexer {
     std::string query, key, key_norm, head_weights;
   };
@@ -24,10 +40,12 @@ struct TensorNames {
   };
   struct Moe {
     std::string router, experts, shared;
-    std::string router_bias;  // A tensor's whole name.
+    std::string router_bias, experts_of_token;  // Tensors' whole names.
   };
   struct Mtp {
     std::string embedding_norm, hidden_norm, join, final_norm;
+    std::string embedding_join, hidden_join;  // With streams, in place of `join`.
+    std::string layer;                        // If it is not `layers`.N.
   };
 
   std::string embedding;
@@ -40,6 +58,9 @@ struct TensorNames {
   FfnParts ffn_parts;
   Mla mla;
   Gqa gqa;
+  Window window;
+  Pools pools;
+  Connections connections;
   Indexer indexer;
   Moe moe;
   Mtp mtp;

@@ -157,8 +157,8 @@ std::vector<MtpDrafter::Drafting> MtpDrafter::stage_passes(const StagedStep& ste
     for (int64_t pass = 0; pass < row.next_drafts; ++pass) {
       const int64_t i = pass * rows + r;
       const auto position = static_cast<int32_t>(row.length() - 1 + pass);
-      host.tokens[i] = {TokenRef::last_sampled(request_index), position,
-                        slot_of(row.pages.data(), limits_.page_size, position)};
+      host.tokens[i] =
+          step_token(row, TokenRef::last_sampled(request_index), position, limits_.page_size);
       host.sequences[i].length = position + 1;
       host.sequences[i].first_page = sampling.first_page;
       host.sampling[i] = draft_sampling(sampling, request_index, position + 2);
@@ -195,10 +195,12 @@ void MtpDrafter::run_pass(int64_t pass, const std::vector<int64_t>& group_rows) 
                          space_.last_kept.rows(0, rows),
                          {arrays_.tokens.data, shape},
                          {arrays_.sequences.data, shape},
-                         {arrays_.sampling.data, shape}});
+                         {arrays_.sampling.data, shape},
+                         step.window_pages});
   }
   const auto own = [&](const auto& array) { return array.rows(pass * rows, rows); };
-  const AttentionRun run{.tokens = rows, .sequences = {own(arrays_.sequences), step.pages}};
+  const AttentionRun run{.tokens = rows,
+                         .sequences = {own(arrays_.sequences), step.pages, 1, step.window_pages}};
   Comm comm = parts_.peers.comm(group_rows, true);
   parts_.decoder.forward_mtp(
       {ops, comm, parts_.space, parts_.tables, parts_.kv, own(arrays_.tokens), {&run, 1}}, space_,

@@ -67,7 +67,7 @@ void Runner::allocate_kv() {
   const Allocate on_device = allocator(&Device::allocate);
   const int64_t pages = plan_.kv_pages + 1;
   const int64_t page_size = plan_.limits.page_size;
-  kv_ = declare_caches(plan_, loaded_.weights.layers, device_.sizing(), pages, on_device);
+  kv_ = declare_caches(plan_, loaded_.weights.layers, device_.sizing(), on_device);
   std::byte* token_pool = on_device(pages * page_size * int64_t{sizeof(TokenId)});
   kv_.tokens = {reinterpret_cast<TokenId*>(token_pool), {pages, page_size}};
 }
@@ -108,6 +108,7 @@ void Runner::try_weights(bool in_graph) {
   StepRow& row = step.rows.emplace_back(request);
   row.tokens = {TokenRef::known(token)};
   row.pages = {PageId{1}};
+  if (plan_.window_pages > 0) row.window_pages = row.pages;
   row.samples = true;
   step.groups.assign(plan_.layout.attention_groups,
                      {.tokens = 1, .logit_rows = 1, .decodes = in_graph});
@@ -168,6 +169,11 @@ PendingStep Runner::launch(StepPlan step) {
     for (const PageId page : row.pages) {
       SHOAL_CHECK(page > kReservedPage && static_cast<int64_t>(page) <= plan_.kv_pages,
                   "page {} is not among the {}", static_cast<int64_t>(page), plan_.kv_pages);
+    }
+    for (const PageId page : row.window_pages) {
+      SHOAL_CHECK(page >= kReservedPage && static_cast<int64_t>(page) <= plan_.window_pages,
+                  "window page {} is not among the {}", static_cast<int64_t>(page),
+                  plan_.window_pages);
     }
   }
   const int64_t turn = launched_++ % kMaxStepsInFlight;

@@ -23,6 +23,11 @@ const LogprobParams* logprobs_of(const StepRow& row) {
 
 }  // namespace
 
+StepToken step_token(const StepRow& row, TokenRef token, int64_t position, int64_t page_size) {
+  return {token, narrow(position), slot_of(row.pages.data(), page_size, position),
+          row.window_pages.empty() ? 0 : slot_of(row.window_pages.data(), page_size, position)};
+}
+
 StagedStep::StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLimits& limits,
                        const StepArrays& host, const StepArrays& device)
     : plan_(std::move(plan)),
@@ -58,6 +63,7 @@ void StagedStep::add_row(const StepRow& row) {
               row.reach(), row.pages.size());
   const int64_t first_page = pages_;
   for (int64_t i = 0; i < pages; ++i) append(host_.pages, pages_, row.pages[i]);
+  if (limits_.window_tokens > 0) add_window_pages(row, {first_page, pages});
 
   const bool is_long = std::ssize(row.tokens) >= limits_.long_row_tokens;
   const int64_t length = row.first_position + row.token_rows();
@@ -70,11 +76,20 @@ void StagedStep::add_row(const StepRow& row) {
       const TokenRef token = position < row.length()
                                  ? row.tokens[position - row.first_position]
                                  : TokenRef::known(row.drafts[position - row.length()]);
-      append(host_.tokens, tokens_,
-             {token, narrow(position), slot_of(row.pages.data(), limits_.page_size, position)});
+      append(host_.tokens, tokens_, step_token(row, token, position, limits_.page_size));
     }
   }
   if (row.samples) add_sampling_rows(row, first_page);
+}
+
+void StagedStep::add_window_pages(const StepRow& row, Range pages) {
+  const int64_t first_read =
+      first_window_page(row.first_position, limits_.window_tokens, limits_.page_size);
+  SHOAL_CHECK(pages.count <= std::ssize(row.window_pages) &&
+                  std::count(&row.window_pages[first_read], row.window_pages.data() + pages.count,
+                             kReservedPage) == 0,
+              "a row from position {} to {} lacks a window page", row.first_position, row.reach());
+  std::copy_n(row.window_pages.begin(), pages.count, &host_.window_pages[pages.first]);
 }
 
 void StagedStep::add_padding_row() {
@@ -103,7 +118,8 @@ void StagedStep::add_sequence(Sequence sequence) {
   if (is_long || runs.empty() || runs.back().long_length > 0 ||
       runs.back().tokens + sequence.tokens > limits_.absorbed_tokens) {
     runs.push_back({.first_token = tokens_ - (in_second ? half_ : 0),
-                    .sequences = {device_.sequences.rows(sequences_, 0), device_.pages},
+                    .sequences = {device_.sequences.rows(sequences_, 0), device_.pages, 1,
+                                  device_.window_pages},
                     .long_length = is_long ? sequence.length : 0,
                     .long_first_page = is_long ? sequence.first_page : 0});
   }
@@ -176,6 +192,7 @@ void StagedStep::upload(Device& device) const {
   copy(&StepArrays::tokens, tokens_);
   copy(&StepArrays::sequences, sequences_);
   copy(&StepArrays::pages, pages_);
+  if (limits_.window_tokens > 0) copy(&StepArrays::window_pages, pages_);
   copy(&StepArrays::logit_rows, logit_rows());
   copy(&StepArrays::sampling, sampling_rows_);
   copy(&StepArrays::biases, biases_);

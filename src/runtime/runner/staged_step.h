@@ -17,6 +17,8 @@ struct Bucket {
   auto operator<=>(const Bucket&) const = default;
 };
 
+StepToken step_token(const StepRow& row, TokenRef token, int64_t position, int64_t page_size);
+
 // A StepPlan written out as the arrays that kernels read, and their answers read back.
 //
 // Logit rows are numbered with the sampling rows first, then the scored prompt positions. They are
@@ -49,6 +51,7 @@ class StagedStep {
 
  private:
   void add_row(const StepRow& row);
+  void add_window_pages(const StepRow& row, Range pages);
   void add_padding_row();
   void widen_run();
   void add_sequence(Sequence sequence);

@@ -175,7 +175,7 @@ void declare_ignored_flags(FlagTable& flags) {
       "trust-mm-content-hashes allowed-media-domains+ media-url-max-file-size-mb= "
       "encoder-transfer-backend= encoder-bootstrap-port= enable-adaptive-dispatch-to-encoder "
       "language-model-only asr-max-buffer-seconds= asr-max-concurrent-sessions= "
-      "hybrid-kvcache-ratio* swa-full-tokens-ratio= disable-hybrid-swa-memory "
+      "hybrid-kvcache-ratio* disable-hybrid-swa-memory "
       "max-mamba-cache-size= mamba-ssm-dtype= mamba-full-memory-ratio= mamba-backend= "
       "mamba-radix-cache-strategy|mamba-scheduler-strategy= mamba-track-interval= "
       "enable-int8-mamba-checkpoint int8-mamba-ckpt-size= enable-mamba-cache-stochastic-rounding "

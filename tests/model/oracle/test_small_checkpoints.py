@@ -136,7 +136,7 @@ def test_r1s_own_widths_agree_with_transformers_on_cuda(checkpoint, served):
 
 
 @pytest.mark.parametrize("device", ["reference", *EVERY_CPU, "cuda"])
-@pytest.mark.parametrize("family", ["v3", "v32", "llama", "qwen3", "odd_sizes_fp8"])
+@pytest.mark.parametrize("family", ["v3", "v32", "v4_fp8", "llama", "qwen3", "odd_sizes_fp8"])
 def test_an_fp8_cache_agrees_with_transformers_given_its_rounding(
     checkpoint, served, family, device
 ):

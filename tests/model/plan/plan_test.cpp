@@ -22,6 +22,10 @@ class ParameterCounter final : public WeightSupplier {
     count += size;
     return {};
   }
+  View<const int32_t, 2> ids(const TensorName& name) override {
+    count += name.rows * name.columns;
+    return {};
+  }
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& /*parts*/,
                                  const MatrixShape& shape) override {
     count += shape.rows() * shape.columns;
@@ -63,6 +67,10 @@ constexpr const char* kV32 =
 constexpr const char* kQwen = R"({"model_type": "qwen3_moe", "hidden_size": 2048, "head_dim": 128,
   "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128, "num_hidden_layers": 48,
   "moe_intermediate_size": 768, "quantization_config": null})";
+constexpr const char* kV4 = R"({"model_type": "deepseek_v4", "hidden_size": 4096, "head_dim": 512,
+  "num_hidden_layers": 9, "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128, 4], "o_groups": 8,
+  "o_lora_rank": 1024, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512,
+  "num_attention_heads": 64, "expert_dtype": "fp4"})";
 
 TEST(MemoryPlan, DeclaresThePublishedNumberOfParameters) {
   for (const auto& [overrides, published] :
@@ -97,6 +105,23 @@ TEST(MemoryPlan, GivesACpuFourContextsOfKvOrWhatFits) {
   EXPECT_EQ(tokens(100, 1), 4 * 163'840);
   EXPECT_LT(tokens(40, 1), 4 * 163'840);
   EXPECT_EQ(tokens(80, 2), tokens(40, 1));  // A node's ranks share its memory.
+}
+
+TEST(MemoryPlan, GivesWindowsMemoryByRequestsAndNotByContext) {
+  const auto plan_with = [](int64_t requests, int64_t context, std::optional<double> ratio = {}) {
+    return make_plan(
+        parse_model_config(kV3, kV4),
+        {.context_length = context, .max_running_requests = requests, .window_ratio = ratio},
+        {true, 139 * kGiB}, CudaSizing());
+  };
+  const MemoryPlan plan = plan_with(32, 4096);
+  EXPECT_GE(plan.windowed_requests(), 32);
+  EXPECT_EQ(plan_with(32, 160'000).window_pages, plan.window_pages);
+  EXPECT_GT(plan_with(64, 4096).window_pages, plan.window_pages);
+  // Four layers pool fours, with an index key and its scale, and three pool 128 tokens.
+  EXPECT_EQ(plan.kv_bytes_per_token, 4 * (1024 + 128 + 4) / 4 + 3 * 1024 / 128);
+  const MemoryPlan tenth = plan_with(32, 4096, 0.1);
+  EXPECT_NEAR(tenth.window_pages, tenth.kv_pages / 10.0, 3);
 }
 
 TEST(MemoryPlan, RefusesAnAllToAllToExpertsOfWhichOnlySomeTakeFp8Rows) {
@@ -143,8 +168,9 @@ class RandomFlags {
             .max_total_tokens = maybe(3'000'000),
             .max_running_requests = maybe(50'000),
             .chunked_prefill_size = maybe(70'000),
-            .page_size = any<std::optional<int64_t>>({{}, {}, 1, 64}),
+            .page_size = any<std::optional<int64_t>>({{}, {}, 1, 256}),
             .mem_fraction_static = any<std::optional<double>>({{}, {}, 0.5, 0.85, 1.0}),
+            .window_ratio = any<std::optional<double>>({{}, {}, 0.001, 1.0}),
             .graph_max_batch = maybe(1024),
             .dispatch_tokens = any({1, 128, 480}),
             .fp8_kv = any({true, false}),
@@ -165,7 +191,9 @@ void expect_sound(const MemoryPlan& plan, const PlanOptions& options) {
             options.mem_fraction_static.value_or(1) * static_cast<double>(plan.rank_memory_bytes));
   EXPECT_GT(plan.kv_tokens(), 0);
   EXPECT_LE(plan.kv_tokens(), options.max_total_tokens.value_or(INT64_MAX));
-  EXPECT_GE(bytes.kv, (plan.kv_tokens() + limits.page_size) * plan.kv_bytes_per_token);
+  EXPECT_GE(bytes.kv, (plan.kv_tokens() + limits.page_size) * plan.kv_bytes_per_token +
+                          plan.window_pages * plan.window_page_bytes);
+  EXPECT_GE(plan.window_pages, limits.least_window_pages());
   EXPECT_GE(parameters(plan.model, plan.layout) * plan.layout.ranks,
             parameters(plan.model, make_layout(plan.model, {})));
 
@@ -187,7 +215,8 @@ TEST(MemoryPlan, EitherFitsOrIsRefusedWithARemedy) {
   for (uint64_t seed = 0; seed < 1500 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomFlags random(seed);
-    ModelConfig model = parse_model_config(kV3, random.any({"{}", kKimi, kV2Lite, kV32, kQwen}));
+    ModelConfig model =
+        parse_model_config(kV3, random.any({"{}", kKimi, kV2Lite, kV32, kQwen, kV4}));
     model.layers.resize(random.any<int64_t>({4, 9, model.layer_count()}));
     const PlanOptions options = random.options();
     const Hardware hardware{random.any({true, true, false}),

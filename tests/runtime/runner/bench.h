@@ -28,6 +28,14 @@ inline constexpr const char* kWideNorm = R"({"model_type": "minimax_m2", "num_at
   "num_key_value_heads": 2, "head_dim": 64, "rotary_dim": 32, "num_local_experts": 16})";
 inline constexpr const char* kSparse =
     R"({"model_type": "deepseek_v32", "index_n_heads": 8, "index_head_dim": 128, "index_topk": 32})";
+inline constexpr const char* kWindowed = R"({"model_type": "deepseek_v4", "head_dim": 512,
+  "o_groups": 2, "o_lora_rank": 128, "compress_ratios": [4, 128], "num_hash_layers": 1,
+  "index_n_heads": 8, "index_head_dim": 128, "index_topk": 32})";
+inline constexpr const char* kSmallWindowed = R"({"model_type": "deepseek_v4", "hidden_size": 16,
+  "num_hidden_layers": 3, "num_attention_heads": 8, "head_dim": 6, "qk_rope_head_dim": 2,
+  "q_lora_rank": 8, "o_groups": 8, "o_lora_rank": 2, "sliding_window": 7, "num_hash_layers": 2,
+  "compress_ratios": [0, 4, 128], "compress_rate_csa": 2, "compress_rate_hca": 4,
+  "index_n_heads": 24, "index_head_dim": 4, "index_topk": 5, "moe_intermediate_size": 8})";
 
 inline Scheduler scheduler_for(const MemoryPlan& plan) {
   return Scheduler({.pages = plan.kv_pages,

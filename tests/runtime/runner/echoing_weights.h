@@ -10,12 +10,14 @@ class EchoingWeights final : public TensorSource {
  public:
   MatrixSource matrix(const TensorName& name, WeightFormat format) override {
     MatrixSource source = dummy_->matrix(name, format);
-    if (!name.name.ends_with("eh_proj.weight")) return source;
+    const bool echoes =
+        name.name.ends_with("eh_proj.weight") || name.name.ends_with(".e_proj.weight");
+    if (!echoes && !name.name.ends_with(".h_proj.weight")) return source;
     std::vector<float> row(name.columns);
     join_.clear();
     for (int64_t r = 0; r < name.rows; ++r) {
       source.read_row(r, row.data());
-      row[r] += 4;
+      row[r] += echoes ? 4 : 0;
       for (const float value : row) join_.push_back(to_bf16(value / 4));
     }
     source.data = reinterpret_cast<const std::byte*>(join_.data());

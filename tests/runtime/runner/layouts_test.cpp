@@ -144,28 +144,18 @@ TEST(Layouts, EveryOneRunsLayersOfMixedKinds) {
   }
 }
 
-TEST(Layouts, EveryOneMaySkipTheLastFfnForRowsWithNoLogits) {
-  // Nothing may come before the long prompt: a step whose first row has logits skips nothing.
-  Load load = uneven_load({0, 0, 2, 0, 0, 0, 0, 0}, 170);
-  load[1].front().logprobs->prompt_start = 163;
-  load[2].front().logprobs->prompt_start.reset();
-  const Logprobs2d expected = Replica({}, {}).run(load);  // Counting the load skips nothing.
-  for (const LayoutOptions& layout : every_layout(4)) {
-    Replica replica({.counts_load = false}, layout);
-    EXPECT_LT(errors_between(replica.run(load), expected).back(), 2e-5) << name_of(layout);
-  }
-}
-
 class Deterministic : public testing::TestWithParam<std::string> {};
 
 TEST_P(Deterministic, LayoutsThatSplitNoSumGiveOneRanksBits) {
   const Load load = uneven_load(kUneven, 170);
-  const Setting setting{.device = GetParam(), .deterministic = true};
-  const Logprobs2d expected = Replica(setting, {}).run(load);
-  for (const LayoutOptions& layout : every_layout(8, splits_no_sum)) {
-    Setting varied = setting;
-    varied.restless = layout.redundant_experts > 0;
-    EXPECT_TRUE(Replica(varied, layout).run(load) == expected) << name_of(layout);
+  for (const char* model : {kSmall, kSmallWindowed}) {
+    const Setting setting{.device = GetParam(), .model = model, .deterministic = true};
+    const Logprobs2d expected = Replica(setting, {}).run(load);
+    for (const LayoutOptions& layout : every_layout(8, splits_no_sum)) {
+      Setting varied = setting;
+      varied.restless = layout.redundant_experts > 0;
+      EXPECT_TRUE(Replica(varied, layout).run(load) == expected) << name_of(layout);
+    }
   }
 }
 
@@ -185,22 +175,51 @@ TEST_P(Deterministic, EveryLayoutGivesARequestTheSameBitsInAnyBatchAndGroup) {
 INSTANTIATE_TEST_SUITE_P(, Deterministic, testing::ValuesIn(whole_model_backends()),
                          [](const auto& info) { return info.param; });
 
-TEST(Layouts, EveryOneDraftsWhatOneRankDraftsAndGivesTheSameOutput) {
+class OfModel : public testing::TestWithParam<const char*> {};
+
+TEST_P(OfModel, EveryLayoutDraftsWhatOneRankDraftsAndGivesTheSameOutput) {
   Load load = uneven_load({0, 1, 2, 0, 0, 0, 0, 9}, 150);
   uint64_t seed = 0;
   for (std::vector<Request>& requests : load) {
     for (Request& request : requests) request.sampling = {.max_new_tokens = 12, .seed = ++seed};
   }
-  const Logprobs2d expected = Replica({}, {}).run(load);
-  Replica one_rank({.mtp = true}, {});
+  const Logprobs2d expected = Replica({.model = GetParam()}, {}).run(load);
+  Replica one_rank({.model = GetParam(), .mtp = true}, {});
   one_rank.run(load);
   ASSERT_GT(one_rank.drafts.at(RequestId{0}).size(), 3);
   for (const LayoutOptions& layout : every_layout(4)) {
-    Replica replica({.mtp = true, .restless = layout.redundant_experts > 0}, layout);
+    Replica replica({.model = GetParam(), .mtp = true, .restless = layout.redundant_experts > 0},
+                    layout);
     EXPECT_LT(errors_between(replica.run(load), expected).back(), 2e-5) << name_of(layout);
     EXPECT_EQ(replica.drafts, one_rank.drafts) << name_of(layout);
   }
 }
+
+TEST_P(OfModel, EveryLayoutMaySkipTheLastFfnForRowsWithNoLogits) {
+  // Nothing may come before the long prompt: a step whose first row has logits skips nothing.
+  Load load = uneven_load({0, 0, 2, 0, 0, 0, 0, 0}, 170);
+  load[1].front().logprobs->prompt_start = 163;
+  load[2].front().logprobs->prompt_start.reset();
+  // Counting the load skips nothing.
+  const Logprobs2d expected = Replica({.model = GetParam()}, {}).run(load);
+  for (const LayoutOptions& layout : every_layout(4)) {
+    Replica replica({.model = GetParam(), .counts_load = false}, layout);
+    EXPECT_LT(errors_between(replica.run(load), expected).back(), 2e-5) << name_of(layout);
+  }
+}
+
+// Eight values do not split 16 ways, so each rank holds the shared expert whole.
+TEST_P(OfModel, AWholeSharedExpertIsAddedOnce) {
+  const Load load = uneven_load(kUneven, 20);
+  const Setting setting{.model = GetParam()};
+  const LayoutOptions layout{.tp = 16, .dp = 2, .ep = 4, .dp_attention = true};
+  EXPECT_LT(
+      errors_between(Replica(setting, layout).run(load), Replica(setting, {}).run(load)).back(),
+      2e-5);
+}
+
+INSTANTIATE_TEST_SUITE_P(, OfModel, testing::Values(kSmall, kSmallWindowed),
+                         [](const auto& info) { return info.index == 0 ? "latent" : "windowed"; });
 
 // Kimi-K2's decode cluster, with narrow layers. 481 tokens are one more than a round holds.
 TEST(Layouts, NinetySixRanksWith480SlotsAgreeWithOne) {
@@ -231,13 +250,6 @@ TEST(Layouts, NinetySixRanksWith480SlotsAgreeWithOne) {
     setting.restless = restless;
     EXPECT_LT(errors_between(Replica(setting, layout).run(load), expected).back(), 2e-5);
   }
-}
-
-// Eight values do not split 16 ways, so each rank holds the shared expert whole.
-TEST(Layouts, AWholeSharedExpertIsAddedOnce) {
-  const Load load = uneven_load(kUneven, 20);
-  const LayoutOptions layout{.tp = 16, .dp = 2, .ep = 4, .dp_attention = true};
-  EXPECT_LT(errors_between(Replica({}, layout).run(load), Replica({}, {}).run(load)).back(), 2e-5);
 }
 
 class GpuLayouts : public testing::TestWithParam<std::string> {

@@ -27,9 +27,14 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
   }
 
   void watch(const Embed& op) {
-    record(op, op.tokens, op.last_sampled_tokens, op.table, op.token_pool, op.residual);
+    record(op, op.tokens, op.last_sampled_tokens, op.table, op.token_pool, op.residual,
+           op.resolved);
   }
   void watch(const AddNorm& op) { record(op, op.residual, op.delta, op.gain, op.epsilon, op.out); }
+  void watch(const MixStreams& op) {
+    record(op, op.residual, op.delta, op.apart, op.mixes, op.coefficients, op.next.weight, op.gain,
+           op.out);
+  }
   void watch(const RmsNorm& op) { record(op, op.values, op.gain, op.epsilon); }
   void watch(const Linear& op) { record(op, op.in, op.weight, op.bias, op.out); }
   void watch(const FeedForward& op) { record(op, op.in, op.weights, op.out); }
@@ -51,13 +56,24 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
     record(op, op.tokens, op.query, op.key, op.value, op.rope, op.cache);
   }
   void watch(const GqaAttention& op) { record_attention(op); }
+  void watch(const WindowStore& op) {
+    record(op, op.tokens, op.query, op.key, op.gain, op.rope, op.window);
+  }
+  void watch(const PoolKeys& op) {
+    record(op, op.values, op.gates, op.bias, op.gain, op.rope, op.sequences, op.states, op.cache,
+           op.index.keys);
+  }
+  void watch(const WindowAttention& op) {
+    record(op, op.query, op.window, op.pooled, op.selected, op.sequences, op.sinks, op.rope,
+           op.out);
+  }
   void watch(const IndexStore& op) {
     record(op, op.tokens, op.query, op.key, op.gain, op.bias, op.rope, op.cache.keys,
            op.cache.scales, op.query_codes, op.head_weights);
   }
   void watch(const IndexSelect& op) {
-    record(op, op.query_codes, op.head_weights, op.cache.keys, op.cache.scales, op.sequences.rows,
-           op.sequences.pages, op.sequences.max_tokens, op.selected);
+    record(op, op.query_codes, op.head_weights, op.cache.keys, op.cache.scales, op.sequences,
+           op.selected);
   }
   void watch(const Route& op) {
     record(op, op.tokens, op.logits, op.bias, op.slot_of_expert, op.slots, op.weights);
@@ -90,6 +106,11 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
     }
   }
 
+  static std::string describe(const Sequences& sequences) {
+    return describe(sequences.rows) + describe(sequences.pages) + describe(sequences.max_tokens) +
+           describe(sequences.window_pages);
+  }
+
   template <class Op>
   void record(const Op& op, const auto&... arguments) {
     calls.push_back(std::string(typeid(Op).name()) + (describe(arguments) + ...));
@@ -97,8 +118,7 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
   }
 
   void record_attention(const auto& op, const auto&... more) {
-    record(op, op.query, op.cache, op.sequences.rows, op.sequences.pages, op.sequences.max_tokens,
-           op.softmax_scale, op.out, more...);
+    record(op, op.query, op.cache, op.sequences, op.softmax_scale, op.out, more...);
   }
 };
 

@@ -24,12 +24,13 @@ StepRow decode_row(int32_t request_index, int64_t position, std::vector<PageId> 
           .request_index = request_index,
           .first_position = position,
           .tokens = {TokenRef::last_sampled(request_index)},
-          .pages = std::move(pages),
-          .samples = true};
+          .pages = pages,
+          .samples = true,
+          .window_pages = std::move(pages)};
 }
 
 TEST(Runner, TwoDecodeBatchesInOneBucketMakeTheSameCalls) {
-  for (const char* model : {"{}", kGrouped, kWideNorm, kSparse}) {
+  for (const char* model : {"{}", kGrouped, kWideNorm, kSparse, kSmallWindowed}) {
     RecordingDevice device;
     Bench bench(device, model, {.graph_batches = {1, 4}});
     const auto calls_of = [&](std::vector<StepRow> rows) {
@@ -104,16 +105,20 @@ TEST(Runner, TheLastFfnSkipsTheRowsBeforeTheFirstWithLogits) {
   EXPECT_EQ(device.routed_rows, (std::vector<int64_t>{40, 1}));
 }
 
+class AnyLimits : public testing::TestWithParam<bool> {};
+
 // The runner aborts if a step has more tokens, rows or pages than the plan gave it room for.
-TEST(Runner, AnyLimitsAndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory) {
+TEST_P(AnyLimits, AndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory) {
   const auto solo_device = make_reference_device();
-  Bench solo(*solo_device, kTiny, {});
+  const bool windowed = GetParam();
+  const char* model = windowed ? kSmallWindowed : kTiny;
+  Bench solo(*solo_device, model, {});
   std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): the run must repeat.
   const auto between = [&](int64_t least, int64_t most) {
     return least + static_cast<int64_t>(random() % (most - least + 1));
   };
   for (int round = 0; round < 24; ++round) {
-    const int64_t page_size = between(1, 20);
+    const int64_t page_size = windowed ? 4 * between(1, 5) : between(1, 20);
     const bool huge_steps = round % 8 == 0;  // They pass the tiles of attention and of the logits.
     const PlanOptions options{.context_length = 200,
                               .max_total_tokens = huge_steps ? 8000 : between(220, 600),
@@ -121,11 +126,12 @@ TEST(Runner, AnyLimitsAndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory)
                               .chunked_prefill_size = -1,
                               .max_prefill_tokens = huge_steps ? 3000 : between(1, 300),
                               .page_size = page_size,
+                              .window_ratio = round % 4 == 2 ? std::optional(0.1) : std::nullopt,
                               .graph_max_batch = between(1, 8),
                               .mtp = round % 3 == 1,
-                              .draft_tokens = round % 3 == 0 ? 1 : between(2, 5)};
+                              .draft_tokens = round % 3 == 0 ? 1 : between(2, windowed ? 9 : 5)};
     const auto device = make_reference_device();
-    Bench bench(*device, kTiny, options);
+    Bench bench(*device, model, options);
     std::vector<Request> requests(huge_steps ? 160 : between(1, 12));
     for (Request& request : requests) {
       request = scored_request(between(1, huge_steps ? 30 : 170), between(0, 30), between(0, 3));
@@ -141,6 +147,9 @@ TEST(Runner, AnyLimitsAndAnyBatchGiveEachRequestItsSoloResultInThePlannedMemory)
     }
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(, AnyLimits, testing::Bool(),
+                         [](const auto& info) { return info.param ? "windowed" : "latent"; });
 
 // The output head then gets more rows than a rank's step has tokens, or choices of experts.
 TEST(Runner, EveryAttentionGroupMayScoreAPromptAtOnce) {
@@ -164,17 +173,15 @@ class WholeModel : public testing::TestWithParam<DeviceAndModel> {};
 // comparisons with transformers use.
 TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
   const auto& [device_name, model_name] = GetParam();
-  const std::map<std::string, const char*> models{{"latent", "{}"},
-                                                  {"fp8", kFp8},
-                                                  {"grouped", kGrouped},
-                                                  {"wide_norm", kWideNorm},
-                                                  {"sparse", kSparse}};
+  const std::map<std::string, const char*> models{{"latent", "{}"},      {"fp8", kFp8},
+                                                  {"grouped", kGrouped}, {"wide_norm", kWideNorm},
+                                                  {"sparse", kSparse},   {"windowed", kWindowed}};
   const char* model = models.at(model_name);
   if (const auto reason = why_unavailable(device_name)) GTEST_SKIP() << *reason;
   const std::unique_ptr<Device> device = open_device(device_name, 2);
   const PlanOptions options{.max_running_requests = 4,
-                            .chunked_prefill_size = 192,
-                            .page_size = 64,
+                            .chunked_prefill_size = model == kWindowed ? 128 : 192,
+                            .page_size = model == kWindowed ? 128 : 64,
                             .graph_batches = {4},
                             .fp8_kv = model_name == "sparse"};
   const std::vector requests{scored_request(20, 12, 1), scored_request(200, 8, 2),
@@ -197,7 +204,7 @@ TEST_P(WholeModel, AgreesWithTheReferenceThroughChunksAndGraphs) {
 INSTANTIATE_TEST_SUITE_P(Devices, WholeModel,
                          testing::Combine(testing::Values("cpu", "cuda"),
                                           testing::Values("latent", "fp8", "grouped", "wide_norm",
-                                                          "sparse")),
+                                                          "sparse", "windowed")),
                          [](const testing::TestParamInfo<DeviceAndModel>& info) {
                            return std::get<0>(info.param) + "_" + std::get<1>(info.param);
                          });

@@ -26,16 +26,19 @@ class Speculation : public testing::TestWithParam<Case> {};
 TEST_P(Speculation, ChangesNoBitInOrOutOfGraphs) {
   const auto& [device_name, drafter] = GetParam();
   if (const auto reason = why_unavailable(device_name)) GTEST_SKIP() << *reason;
-  const char* model = drafter == "ngram" ? kGrouped : drafter == "mtp" ? kFp8 : kSparse;
+  const std::map<std::string, const char*> models{
+      {"ngram", kGrouped}, {"mtp", kFp8}, {"sparse_mtp", kSparse}, {"windowed_mtp", kWindowed}};
+  const char* model = models.at(drafter);
+  const int64_t page_size = model == kWindowed ? 128 : 64;
   // The third request ends early. Until it does, the batch is too large for any graph.
   PlanOptions options{.max_running_requests = 3,
-                      .chunked_prefill_size = 64,
-                      .page_size = 64,
+                      .chunked_prefill_size = page_size,
+                      .page_size = page_size,
                       .graph_batches = {2},
                       .fp8_kv = model == kSparse,
                       .deterministic = true};
-  const std::vector requests{repetitive_request(54, 24, 1), repetitive_request(2, 28, 2),
-                             repetitive_request(12, 8, 3)};
+  const std::vector requests{repetitive_request(page_size - 10, 24, 1),
+                             repetitive_request(2, 28, 2), repetitive_request(12, 8, 3)};
   const Logprobs2d expected = Bench(*open_device(device_name), model, options).run(requests);
 
   options.mtp = drafter != "ngram";
@@ -53,37 +56,41 @@ TEST_P(Speculation, ChangesNoBitInOrOutOfGraphs) {
   EXPECT_EQ(kept_of_two, (std::set<int64_t>{0, 1, 2}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Devices, Speculation,
-                         testing::Combine(testing::ValuesIn(cpu_backends_and({"reference",
-                                                                              "cuda"})),
-                                          testing::Values("ngram", "mtp", "sparse_mtp")),
-                         [](const testing::TestParamInfo<Case>& info) {
-                           return std::get<0>(info.param) + "_" + std::get<1>(info.param);
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    Devices, Speculation,
+    testing::Combine(testing::ValuesIn(cpu_backends_and({"reference", "cuda"})),
+                     testing::Values("ngram", "mtp", "sparse_mtp", "windowed_mtp")),
+    [](const testing::TestParamInfo<Case>& info) {
+      return std::get<0>(info.param) + "_" + std::get<1>(info.param);
+    });
 
 StepRow drafted_row(int32_t request_index, int64_t position, std::vector<TokenId> drafts) {
+  const std::vector pages{PageId{2 * request_index + 1}, PageId{2 * request_index + 2}};
   return {.request = std::make_shared<Request>(Request{.prompt = {1}}),
           .request_index = request_index,
           .first_position = position,
           .tokens = {TokenRef::known(5)},
-          .pages = {PageId{2 * request_index + 1}, PageId{2 * request_index + 2}},
+          .pages = pages,
           .samples = true,
           .drafts = std::move(drafts),
-          .next_drafts = 2};
+          .next_drafts = 2,
+          .window_pages = pages};
 }
 
 TEST(Drafts, AreCheckedAndMadeInsideGraphsHoweverTheyFallAmongTheRows) {
-  RecordingDevice device;
-  Bench bench(device, kSparse, {.graph_batches = {2}, .mtp = true, .draft_tokens = 4});
-  const auto calls_of = [&](std::vector<StepRow> rows) {
-    device.calls.clear();
-    const int64_t replays = device.replays;
-    bench.runner.launch({.rows = std::move(rows)})();
-    EXPECT_EQ(device.replays - replays, 5);  // Forward, sample, the MTP cache, and two drafts.
-    return device.calls;
-  };
-  const auto one = calls_of({drafted_row(0, 15, {1, 2, 3})});
-  EXPECT_EQ(one, calls_of({drafted_row(3, 2, {}), drafted_row(1, 20, {7})}));
+  for (const char* model : {kSparse, kSmallWindowed}) {
+    RecordingDevice device;
+    Bench bench(device, model, {.graph_batches = {2}, .mtp = true, .draft_tokens = 4});
+    const auto calls_of = [&](std::vector<StepRow> rows) {
+      device.calls.clear();
+      const int64_t replays = device.replays;
+      bench.runner.launch({.rows = std::move(rows)})();
+      EXPECT_EQ(device.replays - replays, 5);  // Forward, sample, the MTP cache, and two drafts.
+      return device.calls;
+    };
+    const auto one = calls_of({drafted_row(0, 15, {1, 2, 3})});
+    EXPECT_EQ(one, calls_of({drafted_row(3, 2, {}), drafted_row(1, 20, {7})}));
+  }
 }
 
 // What a server that only decodes relies on: no state of the MTP layer is kept outside the pages.

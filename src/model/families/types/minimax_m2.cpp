@@ -33,7 +33,7 @@ ModelConfig read_minimax_m2(const ModelKeys& keys) {
   refuse_minimax_variants(keys);
   ModelConfig model = read_decoder(keys, {.theta = 5e6, .partial_rope = true});
   GqaSpec gqa = read_gqa(keys, /*usual_head_dim=*/128);
-  gqa.unrotated = gqa.head_dim - read_rotated_width(keys, gqa.head_dim);
+  gqa.unrotated = gqa.head_dim - read_rotated_width(keys, gqa.head_dim, "rotary_dim", gqa.head_dim);
   gqa.qk_norm = QkNormSpan::kAllHeads;
   set_attention(model, gqa);
 

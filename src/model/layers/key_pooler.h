@@ -1,0 +1,34 @@
+#pragma once
+
+#include "model/layers/layer.h"
+
+namespace shoal {
+
+// Pools groups of tokens into cache entries. See PoolKeys. It is whole on every rank.
+class KeyPooler {
+ public:
+  // `shape` needs no max_tokens. Its weights are within `module`.
+  KeyPooler(const PoolWorkload& shape, const std::string& module, const WeightDeclarer& weights);
+
+  // Its values, then its gates. Its owner stacks them with others' for one GEMM.
+  const std::vector<Projection>& projections() const { return projections_; }
+  int64_t projected_width() const { return 2 * shape_.series * shape_.width; }
+
+  void declare_calls(const StepLimits& limits, Workload& workload) const;
+  // Holds the groups that are unfinished.
+  CacheArray state_array() const;
+
+  // `projected` is [tokens, projected_width()]. One of `cache` and `index` is null.
+  void pool(const Pass& pass, View<const float, 2> projected, const Activations<3>& states,
+            const KvLayer& cache, const IndexCache& index) const;
+
+ private:
+  PoolWorkload shape_;
+  int64_t layer_;
+  float epsilon_;
+  std::vector<Projection> projections_;
+  View<const float, 2> bias_;
+  Vector gain_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,132 @@
+#include "model/plan/size_kv.h"
+
+#include <cmath>
+
+#include "base/units.h"
+#include "model/plan/buffers.h"
+
+namespace shoal {
+namespace {
+
+constexpr int64_t kCpuKvContexts = 4;
+constexpr int64_t kUsualCachePools = 3;  // Room is left to align at least this many.
+constexpr int64_t kMaxKvPages = INT32_MAX - 1;
+// By default, window pages take at most this share of the caches' memory,
+constexpr double kMostWindowShare = 0.25;
+// and are enough for every running request, and for this many cached prefixes for each.
+constexpr int64_t kCachedWindows = 4;
+
+// Memory for the caches, and what a full page costs of it.
+struct KvBudget {
+  int64_t bytes = 0;
+  int64_t page_bytes = 0;
+};
+
+int64_t page_cap(const MemoryPlan& plan, const PlanOptions& options, const Hardware& hardware) {
+  const int64_t page_size = plan.limits.page_size;
+  if (!options.max_total_tokens) {
+    return hardware.gpu ? kMaxKvPages
+                        : kCpuKvContexts * ceil_div(plan.limits.context_length, page_size);
+  }
+  if (*options.max_total_tokens < page_size) {
+    throw invalid(
+        fmt::format("--max-total-tokens {} is less than one page", *options.max_total_tokens),
+        fmt::format("use {} or more, or lower --page-size", page_size));
+  }
+  return std::min(*options.max_total_tokens / page_size, +kMaxKvPages);
+}
+
+// Each lies beside a full page, so there is no use for more than `full_pages`.
+int64_t window_pages_for(const MemoryPlan& plan, const PlanOptions& options, const KvBudget& budget,
+                         int64_t full_pages) {
+  const StepLimits& limits = plan.limits;
+  const auto bytes = static_cast<double>(budget.bytes);
+  const auto each = static_cast<double>(plan.window_page_bytes);
+  if (const auto ratio = options.window_ratio) {
+    const double fitting = bytes / (static_cast<double>(budget.page_bytes) + *ratio * each);
+    return static_cast<int64_t>(*ratio * std::min(fitting, static_cast<double>(full_pages)));
+  }
+  const int64_t cached = kCachedWindows * ceil_div(limits.window_tokens, limits.page_size);
+  const int64_t wanted = limits.requests * (limits.least_window_pages() + cached) +
+                         2 * ceil_div(limits.prefill_tokens, limits.page_size);
+  return std::min({wanted, full_pages, static_cast<int64_t>(kMostWindowShare * bytes / each)});
+}
+
+DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
+  const RankBytes& bytes = plan.bytes;
+  const int64_t memory = plan.rank_memory_bytes;
+  return {ErrorKind::kInvalid,
+          fmt::format("the model does not fit: each of {} {} has {}, and needs {} before any KV "
+                      "(weights {}, workspaces {}, exchange buffers {}, reserve {})",
+                      plan.layout.world_size(), hardware.gpu ? "GPUs" : "CPU ranks",
+                      format_bytes(memory), format_bytes(bytes.total()),
+                      format_bytes(bytes.weights), format_bytes(bytes.workspace),
+                      format_bytes(bytes.exchange), format_bytes(bytes.reserve)),
+          bytes.weights + bytes.reserve < memory
+              ? "lower --chunked-prefill-size, --max-running-requests or --context-length"
+              : fmt::format("use {}, or a smaller model",
+                            hardware.gpu ? "more or larger GPUs" : "more memory")};
+}
+
+}  // namespace
+
+void size_kv(MemoryPlan& plan, std::span<const Layer> layers, const PlanOptions& options,
+             const Hardware& hardware, const Sizing& sizing) {
+  const int64_t page_size = plan.limits.page_size;
+  const std::vector<CachePool> pools =
+      declare_caches(plan, layers, sizing, [](int64_t) { return nullptr; }).pools;
+  int64_t kv_page = 0;
+  for (const auto& [array, users, memory] : pools) {
+    (array.kind == PageKind::kWindow ? plan.window_page_bytes : kv_page) +=
+        std::ssize(users) * array.entries(page_size) * array.width * size_of(array.type);
+  }
+  plan.kv_bytes_per_token = kv_page / page_size;
+
+  RankBytes& bytes = plan.bytes;
+  const int64_t padding = std::max(std::ssize(pools), kUsualCachePools) * kAllocationAlignment;
+  const int64_t token_page = page_size * int64_t{sizeof(TokenId)};
+  const int64_t memory = plan.rank_memory_bytes;
+  // Each kind has a reserved page besides.
+  const auto full_pages = [&](const KvBudget& budget) {
+    return (budget.bytes - (plan.window_pages + 1) * plan.window_page_bytes) / budget.page_bytes -
+           1;
+  };
+  plan.window_pages = plan.limits.least_window_pages();
+  std::vector<KvBudget> budgets{
+      {memory - bytes.total() - padding - kAllocationAlignment, kv_page + token_page}};
+  if (full_pages(budgets[0]) < 1) throw too_large(plan, hardware);
+  if (const auto fraction = options.mem_fraction_static) {
+    const auto cap = static_cast<int64_t>(*fraction * static_cast<double>(memory));
+    budgets.push_back({cap - bytes.weights - padding, std::max<int64_t>(kv_page, 1)});
+    if (full_pages(budgets[1]) < 1) {
+      const int64_t least =
+          bytes.weights + 3 * kv_page + (plan.window_pages + 1) * plan.window_page_bytes;
+      throw invalid(
+          fmt::format("--mem-fraction-static {} allows {} for weights and KV, and the weights "
+                      "alone take {}",
+                      *fraction, format_bytes(cap), format_bytes(bytes.weights)),
+          fmt::format(
+              "use {:.2f} or more, or drop the flag",
+              std::ceil(static_cast<double>(least) / static_cast<double>(memory) * 100) / 100));
+    }
+  }
+
+  plan.kv_pages = page_cap(plan, options, hardware);
+  if (plan.window_pages > 0) {
+    int64_t wanted = kMaxKvPages;
+    for (const KvBudget& budget : budgets) {
+      const int64_t most = (budget.bytes - 2 * budget.page_bytes) / plan.window_page_bytes - 1;
+      wanted = std::min({wanted, most, window_pages_for(plan, options, budget, plan.kv_pages)});
+    }
+    plan.window_pages = std::max(plan.window_pages, options.window_pages.value_or(wanted));
+  }
+  for (const KvBudget& budget : budgets)
+    plan.kv_pages = std::min(plan.kv_pages, full_pages(budget));
+  declare_caches(plan, layers, sizing, [&](int64_t more) {
+    bytes.kv += aligned(more);
+    return nullptr;
+  });
+  bytes.workspace += aligned((plan.kv_pages + 1) * token_page);
+}
+
+}  // namespace shoal
