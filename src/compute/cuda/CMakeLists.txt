@@ -42,6 +42,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   attention/attention.cu
   attention/cache.cu
   attention/index.cu
+  attention/pool_keys.cu
   attention/widen.cu
   comm/exchange.cu
   comm/node_sum.cu
@@ -53,6 +54,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   moe/combine.cu
   moe/group_pairs.cu
   moe/route.cu
+  rows/mix_streams.cu
   rows/rows.cu
   sampling/accept_drafts.cu
   sampling/logprobs.cu

@@ -68,6 +68,13 @@ void require_gqa_cache(const Queue& queue, const KvLayer& cache, int64_t width) 
   require_cache(queue, cache, Fp8Entry::gqa(kv_heads_of(cache, width), width));
 }
 
+void require_window_cache(const Queue& queue, const KvLayer& cache, int64_t width,
+                          const RopeTable& rope) {
+  require(queue, width == kWindowWidth && rope.shape[1] == kMlaRope,
+          "entries must be 512 wide, with 64 values rotated");
+  require_cache(queue, cache, Fp8Entry::mla(kWindowWidth - kMlaRope, kMlaRope));
+}
+
 void require_index_codes(const Queue& queue, const ConstActivations<3>& query,
                          const IndexCache& cache) {
   require(queue,
@@ -127,6 +134,14 @@ void CudaOps::run(const AddNorm& op) {
   if (combine) return launch_combine_and_norm(queue_, *combine, op);
   if (sum) return launch_node_sum(queue_, *sum, &op);
   launch_add_norm(queue_, op);
+}
+
+void CudaOps::run(const MixStreams& op) {
+  queue_.begin_op("MixStreams ({} tokens, {} streams, hidden {})", op.residual.shape[0],
+                  op.streams(), op.gain.shape[0]);
+  require_vectors(queue_, op.residual, op.delta, op.apart, op.next.weight, op.gain, op.out);
+  require(queue_, op.streams() == kStreams, "there must be 4 streams");
+  launch_mix_streams(queue_, op);
 }
 
 void CudaOps::run(const RmsNorm& op) {
@@ -258,11 +273,61 @@ void CudaOps::run(const GqaAttention& op) {
                    attention_);
 }
 
+void CudaOps::run(const WindowStore& op) {
+  const auto [tokens, heads, width] = op.query.shape;
+  queue_.enter_layer(op.window.data);
+  queue_.begin_op("WindowStore ({} tokens, {} heads of {})", tokens, heads, width);
+  require_vectors(queue_, op.query, op.key, op.gain);
+  require_window_cache(queue_, op.window, width, op.rope);
+  launch_window_store(queue_, op);
+}
+
+void CudaOps::run(const PoolKeys& op) {
+  const int64_t width = op.gain.shape[0];
+  queue_.begin_op("PoolKeys ({} tokens, groups of {}, width {})", op.values.shape[0], op.ratio(),
+                  width);
+  require_vectors(queue_, op.gain);
+  if (op.is_for_index()) {
+    require(
+        queue_,
+        op.index.keys.type == DType::kFp8 && width == kIndexWidth && op.rope.shape[1] == kMlaRope,
+        "the index must be FP8 and 128 wide, with 64 values rotated");
+  } else {
+    require_window_cache(queue_, op.cache, width, op.rope);
+  }
+  launch_pool_keys(queue_, op);
+}
+
+void CudaOps::run(const WindowAttention& op) {
+  const auto [tokens, heads, width] = op.query.shape;
+  queue_.begin_op("WindowAttention ({} tokens of {} sequences, {} heads)", tokens,
+                  op.sequences.rows.shape[0], heads);
+  const bool pools = op.pooled.data != nullptr;
+  const KvLayer& entries = pools ? op.pooled : op.window;
+  require_vectors(queue_, op.query, op.out);
+  require_window_cache(queue_, op.window, width, op.rope);
+  require_window_cache(queue_, entries, width, op.rope);
+  require(queue_, entries.type == op.window.type, "both caches must have one type");
+  const int64_t ratio = pools ? op.window.shape[1] / op.pooled.shape[1] : 0;
+  launch_attention(queue_,
+                   {.form = AttentionForm::kWindow,
+                    .query = op.query.as<BF16>(),
+                    .cache = entries,
+                    .sequences = op.sequences,
+                    .selected = op.selected,
+                    .softmax_scale = op.softmax_scale,
+                    .out = op.out.as<BF16>(),
+                    .window = {op.window, static_cast<int32_t>(op.window_tokens),
+                               static_cast<int32_t>(ratio), op.sinks.data, op.rope}},
+                   attention_);
+}
+
 void CudaOps::run(const IndexStore& op) {
   queue_.begin_op("IndexStore ({} tokens, {} heads)", op.query.shape[0], op.query.shape[1]);
   require_vectors(queue_, op.query, op.key, op.gain, op.bias);
   require_index_codes(queue_, op.query_codes, op.cache);
-  require(queue_, op.rope.shape[1] == kMlaRope, "64 values must be rotated");
+  require(queue_, op.rope.shape[1] == kMlaRope && op.first_rotated % kMlaRope == 0,
+          "the first 64 values or the last must be rotated");
   launch_index_store(queue_, op);
 }
 
@@ -305,13 +370,6 @@ void CudaOps::run(const Combine& op) {
 void CudaOps::run(const Sample& op) {
   queue_.begin_op("Sample ({} rows, vocabulary {})", op.rows.shape[0], op.logits.shape[1]);
   launch_sample(queue_, op);
-}
-
-void CudaOps::run(const MixStreams& /*op*/) { SHOAL_CHECK(false, "MixStreams has no kernel"); }
-void CudaOps::run(const WindowStore& /*op*/) { SHOAL_CHECK(false, "WindowStore has no kernel"); }
-void CudaOps::run(const PoolKeys& /*op*/) { SHOAL_CHECK(false, "PoolKeys has no kernel"); }
-void CudaOps::run(const WindowAttention& /*op*/) {
-  SHOAL_CHECK(false, "WindowAttention has no kernel");
 }
 
 void CudaOps::run(const AcceptDrafts& op) {

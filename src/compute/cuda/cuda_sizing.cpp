@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "compute/cuda/deep_gemm/scratch.h"
 #include "compute/cuda/fa3/scratch.h"
+#include "compute/cuda/sm90/attention/tiling.h"
 
 namespace shoal {
 namespace cuda {
@@ -136,17 +137,22 @@ QuantizedScratch::QuantizedScratch(int64_t rows, int64_t columns, WeightFormat f
   scales = add_region(4 * rows * ceil_div(columns, kFp8Block));
 }
 
+SortScratch::SortScratch(int64_t pairs, int64_t experts, int64_t tile_rows)
+    : most_tiles(max_grouped_tiles(pairs, experts, tile_rows)) {
+  sorted_tokens = add_region(4 * pairs);
+  sorted_pairs = add_region(4 * pairs);
+  tiles = add_region(kTileBytes * most_tiles);
+  live_pairs = add_region(4);
+  live_tiles = add_region(4);
+}
+
 FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8) {
   const int64_t pairs = tokens * top_k;
   const QuantizedScratch input(input_is_fp8 ? 0 : tokens, shape.hidden, shape.format);
   quantized = add_region(input.bytes());
   activated = add_region(2 * pairs * shape.width);
   rounded = add_region(QuantizedScratch(pairs, shape.width, shape.format).bytes());
-  sorted_tokens = add_region(4 * pairs);
-  sorted_pairs = add_region(4 * pairs);
-  tiles = add_region(kTileBytes * max_grouped_tiles(pairs, shape.count, kSmallestTileRows));
-  live_pairs = add_region(4);
-  live_tiles = add_region(4);
+  sort = add_region(SortScratch(pairs, shape.count, kSmallestTileRows).bytes());
 }
 
 AttentionScratch::AttentionScratch(const Workload& workload)
@@ -166,6 +172,12 @@ AttentionScratch::AttentionScratch(const Workload& workload)
     if (mla.top_k > 0 && workload.fp8_cache) {
       max_sequences = std::max(max_sequences, mla.max_absorbed_tokens);
     }
+  }
+  for (const WindowWorkload& window : workload.window) {
+    slot_values = int64_t{64} * kWindowWidth;
+    const int64_t entries = window.ratio > 0 ? max_length / window.ratio : 0;
+    most_keys = std::max(most_keys, window_keys_for(window.window_tokens, 64) +
+                                        (window.top_k > 0 ? window.top_k : entries));
   }
   if (slot_values == 0) return;
   const int64_t spans = ceil_div(most_keys, kSpanKeys);
@@ -188,10 +200,17 @@ AttentionScratch::AttentionScratch(const Workload& workload)
 
 IndexScratch::IndexScratch(const Workload& workload) {
   if (workload.index.empty()) return;
-  keys = round_up(workload.max_length, kKeyMultiple);
-  for (const IndexWorkload& index : workload.index) rows = std::max(rows, index.max_tokens);
+  for (const IndexWorkload& index : workload.index) {
+    rows = std::max(rows, index.max_tokens);
+    keys = std::max(keys, round_up(ceil_div(workload.max_length, index.ratio), kKeyMultiple));
+  }
   rows = std::min(rows, std::max<int64_t>(kMaxIndexScores / keys, 1));
   scores = add_region(4 * rows * keys);
+}
+
+StreamScratch::StreamScratch(int64_t tokens, int64_t hidden)
+    : slices(ceil_div(hidden, kSliceColumns)) {
+  parts = add_region(4 * tokens * slices * kParts);
 }
 
 SamplingScratch::SamplingScratch(int64_t rows, int64_t vocab) {
@@ -216,6 +235,16 @@ void CudaSizing::check_supported(const Workload& workload) const {
     cuda::require_equal("index_head_dim", index.width, cuda::kIndexWidth);
     cuda::require_at_most("index_n_heads", index.heads, cuda::kMaxIndexHeads);
   }
+  for (const WindowWorkload& window : workload.window) {
+    cuda::require_equal("head_dim", window.width, cuda::kWindowWidth);
+    cuda::require_equal("qk_rope_head_dim", window.rope, cuda::kMlaRope);
+  }
+  for (const PoolWorkload& pool : workload.pools) {
+    cuda::require_equal("qk_rope_head_dim", pool.rope, cuda::kMlaRope);
+    cuda::require_equal(pool.for_index ? "index_head_dim" : "head_dim", pool.width,
+                        pool.for_index ? cuda::kIndexWidth : cuda::kWindowWidth);
+  }
+  if (workload.streams > 0) cuda::require_equal("hc_mult", workload.streams, cuda::kStreams);
   for (const GqaWorkload& gqa : workload.gqa) {
     cuda::require(gqa.head_dim == 64 || gqa.head_dim == 128, "head_dim", gqa.head_dim, "64 or 128");
     cuda::require(gqa.unrotated == 0 || gqa.unrotated == gqa.rope(), "rotary_dim", gqa.rope(),
@@ -262,6 +291,7 @@ int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
   fit(cuda::Fa3PagedScratch(workload));
   fit(cuda::Fa3PrefillScratch(workload));
   fit(cuda::IndexScratch(workload));
+  if (workload.streams > 0) fit(cuda::StreamScratch(workload.max_tokens, workload.hidden));
   fit(cuda::SamplingScratch(workload.max_logit_rows, workload.vocab));
   return cuda::GemmScratch().bytes() + bytes;
 }

@@ -37,6 +37,8 @@ inline constexpr int kMlaLatent = 512;
 inline constexpr int kMlaRope = 64;
 inline constexpr int kMlaNope = 128;  // These two bind only the expanded form.
 inline constexpr int kMlaValue = 128;
+inline constexpr int kWindowWidth = 512;  // Of which kMlaRope are rotated.
+inline constexpr int kStreams = 4;
 inline constexpr int kIndexWidth = 128;
 inline constexpr int kMaxIndexHeads = 64;
 inline constexpr int kMaxExperts = 1024;
@@ -139,19 +141,26 @@ constexpr int64_t max_grouped_tiles(int64_t rows, int64_t groups, int64_t tile_r
   return started + (rows - started) / tile_rows;
 }
 
-// One pass of `tokens` tokens through `top_k` FFNs each. A pair is one token and one FFN.
-struct FfnScratch : ScratchLayout {
+// The sort by expert. A pair is one token and one FFN.
+struct SortScratch : ScratchLayout {
   static constexpr int64_t kTileBytes = 12;
 
-  FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8 = false);
-  int64_t quantized = 0;      // A QuantizedScratch of the input
-  int64_t activated = 0;      // BF16 [pairs, width]
-  int64_t rounded = 0;        // A QuantizedScratch of that
+  SortScratch(int64_t pairs, int64_t experts, int64_t tile_rows);
+  int64_t most_tiles = 0;
   int64_t sorted_tokens = 0;  // int32 [pairs]
   int64_t sorted_pairs = 0;   // int32 [pairs]
   int64_t tiles = 0;
   int64_t live_pairs = 0;  // int32
   int64_t live_tiles = 0;  // int32
+};
+
+// One pass of `tokens` tokens through `top_k` FFNs each.
+struct FfnScratch : ScratchLayout {
+  FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8 = false);
+  int64_t quantized = 0;  // A QuantizedScratch of the input
+  int64_t activated = 0;  // BF16 [pairs, width]
+  int64_t rounded = 0;    // A QuantizedScratch of that
+  int64_t sort = 0;       // A SortScratch, for any tile
 };
 
 // Attention's partial results, and MLA prefill's expanded keys and values. Both are sized by the
@@ -185,6 +194,16 @@ struct IndexScratch : ScratchLayout {
   int64_t rows = 0;
   int64_t keys = 0;
   int64_t scores = 0;  // float [rows, keys]
+};
+
+// What MixStreams' first kernel leaves for its second.
+struct StreamScratch : ScratchLayout {
+  static constexpr int kSliceColumns = 128;
+  static constexpr int kParts = 32;
+
+  StreamScratch(int64_t tokens, int64_t hidden);
+  int64_t slices = 0;
+  int64_t parts = 0;  // float [tokens, slices, kParts]
 };
 
 struct SamplingScratch : ScratchLayout {

@@ -41,7 +41,7 @@ constexpr DeepGemmFlag kDeepGemmFlags[] = {
      &DeepGemmUse::experts, "the same for experts", "block-FP8 experts that get over 64 rows each"},
     {"dsa-paged-mqa-logits-backend=NAME", "deepgemm", &DeviceOptions::index_backend,
      &DeepGemmUse::index, "the same for the indexer's scores in decode, with the name deepgemm",
-     "an indexer of 32 or 64 heads, pages of a multiple of 64 tokens and no speculation"}};
+     "an indexer of 32 or 64 heads, pages of a multiple of 64 index keys and no speculation"}};
 
 DeepGemmUse wanted_deep_gemm(const DeviceOptions& options) {
   DeepGemmUse use;
@@ -186,7 +186,9 @@ KernelLibraries libraries_in_effect(const BackEnd& back_end, const Workload& wor
     alone.*flag.use = back_end.libraries.deep_gemm.*flag.use;
     used.deep_gemm.*flag.use = cuda::deep::scratch_bytes(workload, alone) > 0;
   }
-  used.deep_gemm.index &= cuda::deep::suits_index_call(page_size, decode_tokens);
+  for (const IndexWorkload& index : workload.index) {
+    used.deep_gemm.index &= cuda::deep::suits_index_call(page_size / index.ratio, decode_tokens);
+  }
   return used;
 }
 

@@ -53,9 +53,9 @@ inline Call linear_call(const char* name, int64_t tokens, const MatrixShape& sha
           }};
 }
 
-inline Call feed_forward_call(const char* name, bool rounded) {
+inline Call feed_forward_call(const char* name, bool rounded, float limit) {
   constexpr int64_t kTokens = 70;
-  const FfnShape shape{1, 256, 384, kFp8};
+  const FfnShape shape{1, 256, 384, kFp8, limit};
   Workload workload = workload_of(kTokens);
   workload.dense_ffns = {shape};
   workload.power_of_two_scales = rounded;
@@ -108,8 +108,9 @@ inline Workload workload_with(const MoeWorkload& moe) {
   return workload;
 }
 
-inline Call index_call(const char* name, int64_t heads, int64_t page_size, int64_t tokens_a_pass) {
-  const Indexer indexer{{heads, 128, 40, 64}};
+inline Call index_call(const char* name, int64_t heads, int64_t page_size, int64_t tokens_a_pass,
+                       int64_t ratio = 1) {
+  const Indexer indexer{{heads, 128, 40 / ratio, 64, 0, Pairing::kInterleaved, ratio}};
   const auto select = [=](const std::vector<Chunk>& chunks) {
     return [=](Rig& rig) { return indexer.select(rig, Batch(chunks, page_size, 40), 4); };
   };
@@ -123,15 +124,15 @@ inline std::vector<Call> calls() {
   const MatrixShape wide{{5632, 136}, 128, kFp8};
   const MoeWorkload few{{6, 256, 128, kFp8}, 9, 4, 150};
   const MoeWorkload many{{70, 256, 128, kFp8}, 72, 8, 600};
-  const MoeWorkload inbox{{3, 512, 128, kFp8}, 6, 4, 0, 300};
+  const MoeWorkload inbox{{3, 512, 128, kFp8, 1}, 6, 4, 0, 300};
   return {
       linear_call("LinearInSmallTiles", 67, {{200}, 2304, kFp8}, false),
       linear_call("LinearInMediumTiles", 129, wide, false),
       linear_call("LinearInLargeTiles", 321, wide, false),
       linear_call("LinearOfRoundedRows", 67, {{72}, 2304, kFp8}, true),
       linear_call("LinearInTwoPasses", 8195, {{8}, 128, kFp8}, true),
-      feed_forward_call("FeedForward", false),
-      feed_forward_call("FeedForwardOfRoundedRows", true),
+      feed_forward_call("FeedForward", false, 0),
+      feed_forward_call("FeedForwardOfRoundedRowsWithALimit", true, 1),
       {"ExpertsReplayedOnAnotherRouting", workload_with(few),
        experts_scenario(few, {{0, 30}, {3, 128}, {4, 1}, {6, 261}, {8, 30}}),
        experts_scenario(few, {{2, 200}, {7, 5}})},
@@ -140,7 +141,8 @@ inline std::vector<Call> calls() {
       {"ExpertsOfDispatchedRows", workload_with(inbox),
        experts_scenario(inbox, {{2, 140}, {4, 17}})},
       index_call("IndexScores", 64, 64, 5),
-      index_call("IndexScoresOfLargePagesInPasses", 32, 128, 2)};
+      index_call("IndexScoresOfLargePagesInPasses", 32, 128, 2),
+      index_call("IndexScoresOfPooledKeys", 64, 256, 5, 4)};
 }
 
 }  // namespace shoal::conformance::deep

@@ -94,7 +94,8 @@ TEST_F(DeepGemm, OursKeepOtherShapes) {
       linear_call("ragged scales", 70, {{72, 128}, 128, kBlocks}, false),
       linear_call("odd outputs", 70, {{67}, 128, kBlocks}, false),
       conformance::deep::index_call("few heads", 8, 64, 5),
-      conformance::deep::index_call("small pages", 64, 32, 5)};
+      conformance::deep::index_call("small pages", 64, 32, 5),
+      conformance::deep::index_call("few pooled keys a page", 64, 128, 5, 4)};
   for (const MoeWorkload& moe : {thin, odd_tiles}) {
     others.push_back({"experts", conformance::deep::workload_with(moe),
                       conformance::deep::experts_scenario(moe, {{2, 100}})});

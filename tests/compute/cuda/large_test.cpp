@@ -7,6 +7,7 @@
 
 #include "compute/conformance/batch.h"
 #include "compute/conformance/fixture.h"
+#include "compute/conformance/scenarios.h"
 
 namespace shoal::conformance {
 namespace {
@@ -36,6 +37,8 @@ class Spreader {
   View<float, 2> operator()(const View<float, 2>& near) {
     return (*this)(Activations<2>(near)).as<float>();
   }
+
+  bool spreads() const { return spreads_; }
 
   void bring_back() {
     for (const auto& [near, far, bytes] : rows_) device_.upload(near, far, bytes);
@@ -265,6 +268,65 @@ TEST_P(LargeOffsets, TheIndexerReachesFarPages) {
   const std::vector<float> near = select_on(1);
   EXPECT_GT(std::ranges::max(near), 0);
   EXPECT_EQ(select_on(kFar / (kTokens * 128) + 1), near);
+}
+
+TEST_P(LargeOffsets, StreamsAndWindowsReachFarRowsAndPages) {
+  const Mixing mixing{4, 128, Mixing::Delta::kWithApart};
+  const Window window{{2, 512, 64, 128, 2}};
+  const Pooling pooling{{512, 64, 2, 1}};
+  const WindowBatch batch({{2, 2}}, 128, 128);
+  Workload workload = window.workload(batch);
+  workload.streams = mixing.streams;
+  workload.hidden = mixing.hidden;
+  expect_far_like_near(workload, [&](Rig& rig, Random& random, Spreader& far) -> Results {
+    MixStreams mix = mixing.place(rig, 2);
+    const Activations<2> mixed = mix.out;
+    mix.delta = far(rig.activations<2>({2, 128}, random.normals(256)));
+    mix.apart = mix.delta;
+    mix.out = far(mix.out);
+    rig.run(mix);
+
+    // One page is the sequence's in every array.
+    const int64_t page = far.spreads() ? kFar / (kKeptStates * 1024) + 1 : 1;
+    std::vector<Buffer> pools;
+    const auto pool_of = [&](DType type, int64_t entries, int64_t width) {
+      const Shape<3> shape{page + 1, entries, width};
+      const int64_t bytes = Extents<3>::dense(shape).elements() * size_of(type);
+      return Activations<3>(pools.emplace_back(rig.device().allocate(bytes)).get(), type, shape);
+    };
+    constexpr int64_t kPageSize = 32;
+    const auto pages = rig.list<PageId>({static_cast<PageId>(page)});
+    PoolKeys pool = pooling.place(rig, batch);
+    pool.values = pool.gates = far(rig.floats<2>({2, 512}, random.normals(1024)));
+    pool.sequences = {rig.list<Sequence>({{0, 2, 2}}), pages, 2, pages};
+    pool.states = pool_of(DType::kF32, kKeptStates, 1024).as<float>();
+    pool.cache = pool_of(DType::kBF16, kPageSize / 2, 512);
+    const WindowStore store{
+        rig.list<StepToken>({{.position = 0, .window_slot = page * kPageSize},
+                             {.position = 1, .window_slot = page * kPageSize + 1}}),
+        far(rig.activations<3>({2, 2, 512}, random.normals(2048))),
+        far(rig.activations<2>({2, 512}, random.normals(1024))),
+        pool.gain,
+        0.1F,
+        pool.rope,
+        pool_of(DType::kBF16, kPageSize, 512)};
+    const auto out = rig.activations<3>({2, 2, 512});
+    rig.run(store);
+    rig.run(pool);
+    rig.run(WindowAttention{store.query,
+                            store.window,
+                            128,
+                            pool.cache,
+                            {},
+                            pool.sequences,
+                            rig.list(random.normals(2)),
+                            0.05F,
+                            pool.rope,
+                            far(out)});
+    far.bring_back();
+    return {
+        rig.read("mixed", mixed), rig.read("out", out), {"state", rig.fetch(pool.states[page][1])}};
+  });
 }
 
 TEST_P(LargeOffsets, SamplingReachesFarLogits) {

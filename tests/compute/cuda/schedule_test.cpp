@@ -113,7 +113,9 @@ TEST_F(GpuSchedule, PiecesCoverEachRowsKeysOnceAndAreCutOnlyAtTheGrain) {
         ASSERT_EQ(piece.first_tile % grain, 0);
         ASSERT_TRUE(piece.first_tile == 0 || &piece == &own.front());
         tile = piece.end_tile;
-        if (tile * kTileKeys >= piece.sequence.length && tile == piece.unit_tiles) {
+        const int32_t length = piece.sequence.length;
+        if (tile * kTileKeys >= (call.top_k > 0 ? std::min(call.top_k, length) : length) &&
+            tile == piece.unit_tiles) {
           rows += piece.rows;
         } else {
           ASSERT_EQ(&piece, &own.back());

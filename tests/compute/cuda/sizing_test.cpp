@@ -75,6 +75,13 @@ TEST(GpuSizing, ARefusalGivesTheNumberAndTheRule) {
   EXPECT_THAT(checking(workload), refused_with("head_dim is 96", "64 or 128"));
   workload.gqa = {GqaWorkload{6, 2, 128, 96}};
   EXPECT_THAT(checking(workload), refused_with("rotary_dim is 32", "head_dim or half of it"));
+
+  workload = {.hidden = 576, .window = {WindowWorkload{8, 256, 64, 128}}};
+  EXPECT_THAT(checking(workload), refused_with("head_dim is 256", "must be 512"));
+  workload = {.hidden = 576, .pools = {PoolWorkload{64, 64, 4, 2, true}}};
+  EXPECT_THAT(checking(workload), refused_with("index_head_dim is 64", "must be 128"));
+  workload = {.hidden = 576, .streams = 2};
+  EXPECT_THAT(checking(workload), refused_with("hc_mult is 2", "must be 4"));
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
 #include "compute/cuda/attention/merge.cuh"
@@ -6,6 +7,14 @@
 
 namespace shoal::cuda {
 namespace {
+
+// The most tokens that a tile of rows can have. With fixed spans only the shape may decide.
+int64_t tile_tokens(const Attention& op, int64_t tile_rows, bool fixed_spans) {
+  const int64_t heads = op.query.shape[1];
+  if (op.selected.data != nullptr || heads % tile_rows == 0) return 1;
+  const int64_t most = tile_rows % heads == 0 ? tile_rows / heads : tile_rows / heads + 2;
+  return fixed_spans ? most : std::min(most, op.sequences.max_tokens);
+}
 
 template <class Kernel>
 void launch_flash(Queue& queue, const Attention& op, const AttentionScratch& layout) {
@@ -19,6 +28,11 @@ void launch_flash(Queue& queue, const Attention& op, const AttentionScratch& lay
       .kv_heads = op.kv_heads,
       .top_k = op.selected.data != nullptr ? static_cast<int32_t>(op.selected.shape[1]) : 0,
       .grain = layout.fixed_spans ? kSpanTiles : 1};
+  if constexpr (Kernel::kHasWindow) {
+    schedule.ratio = op.window.ratio > 0 ? op.window.ratio : std::numeric_limits<int32_t>::max();
+    schedule.window_keys = static_cast<int32_t>(
+        window_keys_for(op.window.tokens, tile_tokens(op, Kernel::kRows, layout.fixed_spans)));
+  }
   std::byte* scratch = queue.scratch(layout);
   Partials partials{layout.fixed_spans,
                     static_cast<int32_t>(layout.block_slots),
@@ -34,7 +48,8 @@ void launch_flash(Queue& queue, const Attention& op, const AttentionScratch& lay
   const bool is_prefill = op.sequences.max_tokens >= kPrefillTokens && !op.mostly_empty;
   const int64_t units = schedule.top_k > 0 ? schedule.numbers() : tokens * heads / Kernel::kRows;
   if ((is_prefill && units >= sms) || line > kMaxLine) {
-    const int64_t blocks = layout.fixed_spans ? sms : schedule.numbers();  // Spans need slots.
+    // Spans need slots. A window's units are short and alike, and gain from following each other.
+    const int64_t blocks = layout.fixed_spans || Kernel::kHasWindow ? sms : schedule.numbers();
     schedule.blocks = static_cast<int32_t>(blocks);
     return launch(queue, {blocks}, Kernel{op, schedule, partials});
   }
@@ -44,7 +59,7 @@ void launch_flash(Queue& queue, const Attention& op, const AttentionScratch& lay
   const int64_t rows = std::min<int64_t>(Kernel::kRows, op.sequences.max_tokens * group);
   launch(queue,
          {schedule.blocks, ceil_div(rows * Kernel::kValueWidth, kVector * MergeKernel::kThreads)},
-         MergeKernel{partials, schedule.group, op.out});
+         MergeKernel{partials, schedule.group, op.out, op.window});
 }
 
 template <class Form>
@@ -65,6 +80,8 @@ void launch_attention(Queue& queue, const Attention& attention, const AttentionS
       return launch_form<GqaForm<128>>(queue, attention, layout);
     case AttentionForm::kMlaAbsorbed:
       return launch_form<AbsorbedMlaForm>(queue, attention, layout);
+    case AttentionForm::kWindow:
+      return launch_form<WindowForm>(queue, attention, layout);
     case AttentionForm::kMlaExpanded:
       return launch_flash<FlashKernel<ExpandedMlaForm, Bf16Keys>>(queue, attention, layout);
   }

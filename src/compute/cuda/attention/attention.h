@@ -3,10 +3,20 @@
 #include "compute/cuda/queue.h"
 #include "compute/cuda/sm90/attention/tiling.h"
 #include "compute/ops/index_ops.h"
+#include "compute/ops/window_ops.h"
 
 namespace shoal::cuda {
 
-enum class AttentionForm { kGqa64, kGqa128, kMlaAbsorbed, kMlaExpanded };
+enum class AttentionForm { kGqa64, kGqa128, kMlaAbsorbed, kMlaExpanded, kWindow };
+
+// What WindowAttention has beside its pooled entries.
+struct AttentionWindow {
+  ConstActivations<3> cache;
+  int32_t tokens = 0;
+  int32_t ratio = 0;  // 0 if there are no pooled entries.
+  const float* sinks = nullptr;
+  RopeTable rope;
+};
 
 // Causal attention over a paged cache.
 struct Attention {
@@ -21,18 +31,21 @@ struct Attention {
   float softmax_scale = 0;
   View<BF16, 3> out;          // [tokens, heads, value width]
   bool mostly_empty = false;  // Few of the rows belong to a sequence.
+  AttentionWindow window;     // Only in kWindow.
 };
 
 void launch_attention(Queue& queue, const Attention& attention, const AttentionScratch& layout);
 
 void launch_mla_store(Queue& queue, const MlaStore& op);
 void launch_gqa_store(Queue& queue, const GqaStore& op);
+void launch_window_store(Queue& queue, const WindowStore& op);
+void launch_pool_keys(Queue& queue, const PoolKeys& op);
 void launch_index_store(Queue& queue, const IndexStore& op);
 void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch& layout);
 // Its second half. `scores` has a row for each of the pass's tokens, of which only those with more
 // keys than are selected are read.
 void launch_choose_keys(Queue& queue, const TokenPass& pass, View<const float, 2> scores,
-                        View<int32_t, 2> selected);
+                        const IndexSelect& op);
 
 // slots[position] = that position's cache entry.
 void launch_list_slots(Queue& queue, const PageId* pages, int64_t page_size,

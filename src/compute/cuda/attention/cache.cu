@@ -1,71 +1,10 @@
 // Kernels that write the caches or list their entries.
 
 #include "compute/cuda/attention/attention.h"
-#include "compute/cuda/kernel/fp8.cuh"
-#include "compute/cuda/kernel/norm.cuh"
+#include "compute/cuda/attention/entries.cuh"
 
 namespace shoal::cuda {
 namespace {
-
-// Both rotate the eight values from `first` of `Width`. `cos` is a row of a RopeTable.
-template <int Width>
-SHOAL_DEVICE Vector rotate_interleaved(const Vector& values, const float* cos, int first) {
-  Vector rotated;
-  SHOAL_UNROLL
-  for (int i = 0; i < kVector; ++i) {
-    const int angle = (first + i) / 2;
-    const float partner = i % 2 == 0 ? -values.at[i ^ 1] : values.at[i ^ 1];
-    rotated.at[i] = values.at[i] * cos[angle] + partner * cos[Width / 2 + angle];
-  }
-  return rotated;
-}
-
-// Collective: neighbouring lanes hold the rest.
-template <int Width>
-SHOAL_DEVICE Vector rotate_half_split(const Vector& values, const float* cos, int first) {
-  constexpr int kHalf = Width / 2;
-  Vector rotated;
-  SHOAL_UNROLL
-  for (int i = 0; i < kVector; ++i) {
-    const int angle = first % kHalf + i;
-    const float other = shuffle(values.at[i], lane_index() ^ (kHalf / kVector));
-    const float partner = first < kHalf ? -other : other;
-    rotated.at[i] = values.at[i] * cos[angle] + partner * cos[kHalf + angle];
-  }
-  return rotated;
-}
-
-// A cache entry that threads fill eight values at a time. `layout` gives its shape in either type.
-struct EntryWriter {
-  SHOAL_DEVICE EntryWriter(const KvLayer& cache, const Fp8Entry& shape, int64_t slot)
-      : layout(shape),
-        is_fp8(cache.type == DType::kFp8),
-        entry(cache.data + slot * cache.shape[2] * (is_fp8 ? 1 : 2)) {}
-
-  // Collective: `Lanes` lanes hold a run of a vector. Those that are not `live` write nothing.
-  template <int Lanes>
-  SHOAL_DEVICE void write(bool live, int64_t vector, int first, const Vector& values) const {
-    const int64_t index = vector * layout.width + first;
-    if (!is_fp8) {
-      if (live) store_vector(reinterpret_cast<BF16*>(entry) + index, values);
-      return;
-    }
-    const float scale = power_of_two_scale_of<Lanes>(values.at);
-    if (!live) return;
-    store_codes(entry + index, values, scale);
-    if (first % kFp8Block != 0) return;
-    *reinterpret_cast<float*>(entry + layout.scale_offset(vector, first / kFp8Block)) = scale;
-  }
-
-  SHOAL_DEVICE BF16* plain() const {
-    const int64_t offset = is_fp8 ? layout.plain_offset() : 2 * layout.vectors * layout.width;
-    return reinterpret_cast<BF16*>(entry + offset);
-  }
-
-  Fp8Entry layout;
-  bool is_fp8;
-  std::byte* entry;
-};
 
 // Blocks (x, y) take token x. The first norms the latent, and the others rotate.
 struct MlaStoreKernel {
@@ -163,7 +102,33 @@ struct GqaStoreKernel {
   }
 };
 
-// A token's vectors are its queries, then its key.
+// A warp for each of a token's heads, and one for its key.
+struct WindowStoreKernel {
+  static constexpr int kThreads = 128;
+
+  WindowStore op;
+  View<BF16, 3> query;
+  View<const BF16, 2> key;
+
+  constexpr int64_t vectors() const { return query.shape[1] + 1; }
+
+  SHOAL_DEVICE void prefetch() const { prefetch_gains<kThreads>(op.gain.data, kWindowWidth); }
+
+  SHOAL_DEVICE void run() const {
+    const int64_t row = block_index().x;
+    const int64_t head = (block_index().y * kThreads + thread_index()) / kWarpSize;
+    if (head >= vectors()) return;
+    const bool is_key = head == query.shape[1];
+    const StepToken token = op.tokens[row];
+    WindowVector values(is_key ? key[row].data : query[row][head].data);
+    values.norm_and_rotate(is_key ? op.gain.data : nullptr, op.epsilon,
+                           op.rope[token.position].data);
+    if (is_key) return values.store(op.window, token.window_slot);
+    values.store(query[row][head].data);
+  }
+};
+
+// A token's vectors are its queries, then its key if there is one.
 struct IndexStoreKernel {
   static constexpr int kThreads = 128;
   using Place = VectorPlace<kThreads, kIndexWidth>;
@@ -172,20 +137,22 @@ struct IndexStoreKernel {
   View<const BF16, 3> query;
   View<const BF16, 2> key;
 
-  constexpr int64_t vectors() const { return query.shape[1] + 1; }
+  constexpr int64_t vectors() const { return query.shape[1] + (key.data != nullptr ? 1 : 0); }
 
   SHOAL_DEVICE void run() const {
     const auto [live, row, head, first] = Place(query.shape[0], vectors());
     const bool is_key = head == query.shape[1];
     Vector values = load_vector((is_key ? key[row].data : query[row][head].data) + first);
-    const Vector normed = layer_norm(values, first);
-    if (is_key) values = normed;
+    if (key.data != nullptr) {
+      const Vector normed = layer_norm(values, first);
+      if (is_key) values = normed;
+    }
 
     const float* cos = op.rope[op.tokens[row].position].data;
     const Vector rotated = op.pairing == Pairing::kInterleaved
                                ? rotate_interleaved<kMlaRope>(values, cos, first % kMlaRope)
                                : rotate_half_split<kMlaRope>(values, cos, first % kMlaRope);
-    if (first < kMlaRope) values = rotated;
+    if (first - first % kMlaRope == op.first_rotated) values = rotated;
     hadamard(values);
 
     const float scale = power_of_two_scale_of<Place::kLanes>(values.at);
@@ -214,24 +181,6 @@ struct IndexStoreKernel {
                         load_vector(&op.gain[first]));
     add_scaled(values, 1, load_vector(&op.bias[first]));
     return values;
-  }
-
-  // The first three rounds of butterflies are within a thread, and the rest between lanes.
-  static SHOAL_DEVICE void hadamard(Vector& values) {
-    SHOAL_UNROLL
-    for (int distance = 1; distance < kIndexWidth; distance *= 2) {
-      const Vector before = values;
-      SHOAL_UNROLL
-      for (int i = 0; i < kVector; ++i) {
-        const float other = distance < kVector
-                                ? before.at[(i ^ distance) % kVector]
-                                : shuffle(before.at[i], lane_index() ^ (distance / kVector));
-        const bool is_high = ((lane_index() * kVector + i) & distance) != 0;
-        values.at[i] = is_high ? other - before.at[i] : other + before.at[i];
-      }
-    }
-    SHOAL_UNROLL
-    for (float& value : values.at) value *= 1 / sqrtf(kIndexWidth);
   }
 };
 
@@ -277,6 +226,13 @@ void launch_gqa_store(Queue& queue, const GqaStore& op) {
     return whole ? launch_gqa_store<64, 64>(queue, op) : launch_gqa_store<64, 32>(queue, op);
   }
   whole ? launch_gqa_store<128, 128>(queue, op) : launch_gqa_store<128, 64>(queue, op);
+}
+
+void launch_window_store(Queue& queue, const WindowStore& op) {
+  const WindowStoreKernel kernel{op, op.query.as<BF16>(), op.key.as<BF16>()};
+  launch(queue,
+         {op.tokens.shape[0], ceil_div(kernel.vectors() * kWarpSize, WindowStoreKernel::kThreads)},
+         kernel);
 }
 
 void launch_index_store(Queue& queue, const IndexStore& op) {

@@ -35,19 +35,23 @@ struct GqaForm {
   }
 };
 
-// The value is the latent part of the key, so it is loaded once.
-struct AbsorbedMlaForm {
-  static constexpr int kKeyPanels = (kMlaLatent + kMlaRope) / kPanelValues;
-  static constexpr int kValuePanels = kMlaLatent / kPanelValues;
+// The value is the first part of the key, or all of it, so it is loaded once.
+template <int KeyWidth, int ValueWidth>
+struct SharedEntryForm {
+  static constexpr int kKeyPanels = KeyWidth / kPanelValues;
+  static constexpr int kValuePanels = ValueWidth / kPanelValues;
   static constexpr int kFirstValuePanel = 0;
   static constexpr int kPanels = kKeyPanels;
   static constexpr int kVectors = 1;
-  static constexpr int kVectorWidth = kMlaLatent;
+  static constexpr int kVectorWidth = KeyWidth - kMlaRope;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& /*op*/, const KeyPlace& key, int panel) {
     return key.values() + panel * kPanelValues;
   }
 };
+
+using AbsorbedMlaForm = SharedEntryForm<kMlaLatent + kMlaRope, kMlaLatent>;
+using WindowForm = SharedEntryForm<kWindowWidth, kWindowWidth>;
 
 // The rotary part of the key, which all heads share, comes straight from the cache.
 struct ExpandedMlaForm {

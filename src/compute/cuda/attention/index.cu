@@ -46,10 +46,10 @@ struct ScoreKernel {
   }
 
   SHOAL_DEVICE void score_piece(Shared& shared, const Piece& piece) const {
-    const int32_t visible = piece.visible_keys(piece.rows - 1, 1);
+    const int32_t visible = schedule.visible_keys(piece, piece.rows - 1);
     const int32_t first = piece.first_tile * kTileKeys;
     const int32_t end = visible < piece.end_tile * kTileKeys ? visible : piece.end_tile * kTileKeys;
-    if (visible <= schedule.idle_length || first >= end) return;
+    if (visible <= schedule.idle_keys || first >= end) return;
 
     const PageId* pages = op.sequences.pages.data + piece.sequence.first_page;
     const int64_t token = piece.token(0, 1);
@@ -169,6 +169,7 @@ struct ChooseKernel {
   TokenPass pass;
   View<const float, 2> scores;
   View<int32_t, 2> selected;
+  int32_t ratio;
 
   static SHOAL_DEVICE uint32_t rank(float score) {
     return static_cast<uint32_t>(rank_of(score, 0) >> 32);
@@ -178,7 +179,7 @@ struct ChooseKernel {
     const auto token = static_cast<int32_t>(block_index().x);
     if (warp_index() == 0) {
       const int32_t length = find_token(pass, token).length;
-      if (lane_index() == 0) shared.keys = length;
+      if (lane_index() == 0) shared.keys = length / ratio;
     }
     sync_block();
     const int32_t keys = shared.keys;
@@ -268,8 +269,9 @@ struct ChooseKernel {
 }  // namespace
 
 void launch_choose_keys(Queue& queue, const TokenPass& pass, View<const float, 2> scores,
-                        View<int32_t, 2> selected) {
-  launch(queue, {pass.tokens}, ChooseKernel{pass, scores, selected});
+                        const IndexSelect& op) {
+  launch(queue, {pass.tokens},
+         ChooseKernel{pass, scores, op.selected, static_cast<int32_t>(op.ratio)});
 }
 
 void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch& layout) {
@@ -277,16 +279,17 @@ void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch
   const View<float, 2> scores(region<float>(queue.scratch(layout), layout.scores),
                               {layout.rows, layout.keys});
   const int64_t room = int64_t{ScoreKernel::kBlocksPerSm} * queue.multiprocessors();
-  for_each_pass(op.sequences.rows, {}, op.selected.shape[0], layout.rows,
-                [&](const TokenPass& pass) {
-                  Schedule<ScoreKernel::kTokens> schedule{
-                      .pass = pass,
-                      .idle_length = static_cast<int32_t>(op.selected.shape[1]),
-                      .grain = ScoreKernel::kKeys / kTileKeys};
-                  schedule.blocks = blocks_for_line(schedule.longest_line(layout.keys), room);
-                  launch(queue, {schedule.blocks}, ScoreKernel{op, schedule, scores});
-                  launch_choose_keys(queue, pass, scores, op.selected);
-                });
+  for_each_pass(
+      op.sequences.rows, {}, op.selected.shape[0], layout.rows, [&](const TokenPass& pass) {
+        Schedule<ScoreKernel::kTokens> schedule{
+            .pass = pass,
+            .ratio = static_cast<int32_t>(op.ratio),
+            .idle_keys = static_cast<int32_t>(op.selected.shape[1]),
+            .grain = ScoreKernel::kKeys / kTileKeys};
+        schedule.blocks = blocks_for_line(schedule.longest_line(layout.keys * op.ratio), room);
+        launch(queue, {schedule.blocks}, ScoreKernel{op, schedule, scores});
+        launch_choose_keys(queue, pass, scores, op);
+      });
 }
 
 }  // namespace shoal::cuda

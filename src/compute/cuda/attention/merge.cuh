@@ -1,7 +1,6 @@
 #pragma once
 
-#include "compute/cuda/attention/partials.cuh"
-#include "compute/cuda/kernel/vectors.cuh"
+#include "compute/cuda/attention/window.cuh"
 
 namespace shoal::cuda {
 
@@ -25,6 +24,7 @@ struct MergeKernel {
   Partials partials;
   int32_t group;
   View<BF16, 3> out;
+  AttentionWindow window;
 
   SHOAL_DEVICE void run() const {
     const auto block = static_cast<int32_t>(block_index().x);
@@ -39,8 +39,19 @@ struct MergeKernel {
                      load_vector(partials.values_of(owner, slot, row) + column)};
     };
     Partial all = partials.fixed_spans ? join_spans(cut, read) : join_pieces(cut, read);
-    SHOAL_UNROLL
-    for (float& value : all.values.at) value *= all.sum.inverse();
+    float (&values)[kVector] = all.values.at;
+    if (window.sinks != nullptr) {
+      const WindowResult result(window, cut.head, row, group, all.sum);
+      SHOAL_UNROLL
+      for (int i = 0; i < kVector; i += 2) {
+        const FloatPair pair = result(column, i, values[i], values[i + 1]);
+        values[i] = pair.low;
+        values[i + 1] = pair.high;
+      }
+    } else {
+      SHOAL_UNROLL
+      for (float& value : values) value *= all.sum.inverse();
+    }
     store_vector(&out[cut.head.token(row, group)][cut.head.head(row, group)][column], all.values);
   }
 

@@ -13,8 +13,8 @@ struct QueryTile {
   int32_t first_row = 0;  // Among the sequence's.
   int32_t rows = 0;       // 0 if there is no such tile.
 
-  // At most 0 for padding.
-  constexpr int32_t visible_keys(int row, int32_t group) const {
+  // Those up to the row's own. At most 0 for padding.
+  constexpr int32_t positions(int row, int32_t group) const {
     return sequence.length - sequence.tokens + (first_row + row) / group + 1;
   }
 };

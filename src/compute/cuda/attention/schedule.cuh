@@ -64,8 +64,11 @@ struct Schedule {
   TokenPass pass;
   int32_t group = 1;  // Rows for each token and KV head.
   int32_t kv_heads = 1;
-  int32_t top_k = 0;        // Unless 0, each token is a sequence of at most this many keys.
-  int32_t idle_length = 0;  // A sequence no longer than this has no work on its keys.
+  int32_t top_k =
+      0;  // Unless 0, each token is a sequence of its own, with at most this many entries.
+  int32_t ratio = 1;        // Positions for each entry.
+  int32_t window_keys = 0;  // These come before the entries.
+  int32_t idle_keys = 0;    // A sequence with no more than this has no work on its keys.
   int32_t grain = 1;        // Units are cut at multiples of this many key tiles.
   int32_t blocks = 1;
 
@@ -78,13 +81,20 @@ struct Schedule {
   };
 
   constexpr int32_t keys_of(int32_t length) const {
-    return top_k > 0 && length > top_k ? top_k : length;
+    if (length <= 0) return 0;
+    const int32_t entries = ratio == 1 ? length : length / ratio;
+    return window_keys + (top_k > 0 && entries > top_k ? top_k : entries);
+  }
+
+  constexpr int32_t visible_keys(const QueryTile& tile, int row) const {
+    return keys_of(tile.positions(row, group));
   }
 
   constexpr Units units_of(const Sequence& sequence, int32_t team) const {
     const int32_t row_tiles = ((top_k > 0 ? 1 : sequence.tokens) * group + TileRows - 1) / TileRows;
+    const int32_t keys = keys_of(sequence.length);
     return {row_tiles, (top_k > 0 ? sequence.tokens : kv_heads) * teams_for(row_tiles, team),
-            sequence.length > idle_length ? key_tiles_of(keys_of(sequence.length)) : 0};
+            keys > idle_keys ? key_tiles_of(keys) : 0};
   }
 
   // A bound that the host knows.
@@ -161,10 +171,11 @@ struct Schedule {
     const int32_t per_head = static_cast<int32_t>(numbers()) / kv_heads;
     const int32_t tile = per_head - 1 - number % per_head;
     const int32_t row_tiles = (group + TileRows - 1) / TileRows;
-    Piece piece{top_k > 0 ? token_tile(find_token(pass, tile / row_tiles), tile % row_tiles)
-                          : find_tile(pass, tile, group, TileRows),
+    Piece piece{top_k > 0
+                    ? tile_of(find_token(pass, tile / row_tiles), tile % row_tiles, group, TileRows)
+                    : find_tile(pass, tile, group, TileRows),
                 number / per_head};
-    piece.unit_tiles = piece.end_tile = key_tiles_of(piece.visible_keys(piece.rows - 1, group));
+    piece.unit_tiles = piece.end_tile = key_tiles_of(visible_keys(piece, piece.rows - 1));
     return piece;
   }
 
@@ -180,18 +191,13 @@ struct Schedule {
     return units.count * units.cost();
   }
 
-  SHOAL_DEVICE QueryTile token_tile(Sequence token, int32_t row_tile) const {
-    token.length = keys_of(token.length);
-    return tile_of(token, row_tile, group, TileRows);
-  }
-
   SHOAL_DEVICE Piece piece_of(const Sequence& sequence, const Units& units, int32_t block,
                               const Cursor& at) const {
     const int32_t teams = teams_for(units.row_tiles, at.share.team);
     const int32_t row_tile = at.unit % teams * at.share.team + block % at.share.team;
     const int32_t outer = at.unit / teams;
-    return {top_k > 0 ? token_tile(token_of(sequence, sequence.first_token + outer), row_tile)
-                      : tile_of(sequence, row_tile, group, TileRows),
+    return {tile_of(top_k > 0 ? token_of(sequence, sequence.first_token + outer) : sequence,
+                    row_tile, group, TileRows),
             top_k > 0 ? 0 : outer, units.key_tiles, at.share.cut(0, units.key_tiles),
             at.share.cut(1, units.key_tiles)};
   }

@@ -114,7 +114,7 @@ Operand DeepGemmOps::dense_input(const ConstActivations<2>& in, const RoundedRow
     room.codes = rounded.codes;
     launch_gather_rows(queue_, rounded, nullptr, {}, room);
   } else {
-    launch_round_rows(queue_, in.as<BF16>(), false, {}, room);
+    launch_round_rows(queue_, in.as<BF16>(), room);
   }
   return room;
 }
@@ -146,7 +146,7 @@ void DeepGemmOps::run_gated(const Operand& in, const PackedFfns& ffns, const Gro
   const View<BF16, 2> gate_up(region<BF16>(scratch, layout.gate_up), {rows, 2 * width});
   const Operand activated = operand_at(scratch + layout.activated, rows, width);
   multiply(in, ffns.gate_up.view, groups, gate_up);
-  launch_round_rows(queue_, gate_up, true, groups.live, activated);
+  launch_swiglu(queue_, gate_up, ffns.shape().limit, groups.live, activated);
   multiply(activated, ffns.down.view, groups, out);
 }
 
@@ -175,18 +175,7 @@ void DeepGemmOps::run(const RunExperts& op) {
   const auto [tokens, top_k] = op.slots.shape;
   const ExpertScratch layout(shape, tokens, top_k, op.in.data == nullptr);
   std::byte* scratch = queue_.scratch(layout);
-  const GroupPairs sort{
-      .slots = op.slots,
-      .first_slot = op.first_slot,
-      .experts = static_cast<int32_t>(shape.count),
-      .tile_rows = kGroupTile.m,
-      .in_rows = op.in_rows.data,
-      .sorted_tokens = region<int32_t>(scratch, layout.sorted_tokens),
-      .sorted_pairs = region<int32_t>(scratch, layout.sorted_pairs),
-      .tiles = {region<RowTile>(scratch, layout.tiles), std::array{layout.most_tiles}},
-      .live_pairs = region<int32_t>(scratch, layout.live_pairs),
-      .live_tiles = region<int32_t>(scratch, layout.live_tiles)};
-  launch_group_pairs(queue_, sort);
+  const SortedPairs sort = launch_sort_pairs(queue_, op, kGroupTile.m, scratch + layout.sort);
 
   // By the workload's count, so that the self-check's few experts meet the kernel that will serve.
   const GemmKernel& kernel = *std::ranges::find_if(gemms_, [&](const GemmKernel& each) {
@@ -206,10 +195,10 @@ void DeepGemmOps::run(const RunExperts& op) {
   std::byte* gated = scratch + layout.gated;
   const Operand in =
       operand_at(gated + GatedScratch(shape, layout.rows).input, layout.rows, shape.hidden);
-  launch_gather_rows(queue_, rounded, sort.sorted_tokens, live, in);
+  launch_gather_rows(queue_, rounded, sort.tokens, live, in);
   const View<BF16, 2> out(region<BF16>(scratch, layout.out), {layout.rows, shape.hidden});
   run_gated(in, packed(op.weights), {&kernel, shape.count, ends.data, live}, gated, out);
-  launch_scatter_rows(queue_, out, sort.sorted_pairs, live,
+  launch_scatter_rows(queue_, out, sort.pairs, live,
                       {op.out.as<BF16>().data, {tokens * top_k, shape.hidden}});
 }
 
@@ -217,31 +206,31 @@ void DeepGemmOps::run(const IndexSelect& op) {
   const IndexKernels& kernels =
       *std::ranges::find(indexers_, op.query_codes.shape[1], &IndexKernels::heads);
   const auto [pages, page_size] = op.cache.scales.shape;
-  const auto [tokens, top_k] = op.selected.shape;
   std::byte* scratch = queue_.scratch(scores_);
   const View<float, 2> scores(region<float>(scratch, scores_.scores), {scores_.rows, scores_.keys});
   const PageTable table{
       {region<int32_t>(scratch, scores_.table), {scores_.rows, scores_.keys / kPageKeys}},
       region<int32_t>(scratch, scores_.lengths)};
-  for_each_pass(op.sequences.rows, {}, tokens, scores_.rows, [&](const TokenPass& pass) {
-    launch_fill_page_table(queue_, pass, op.sequences.pages.data, page_size, top_k, table);
-    const IndexCall call{.queries = pass.tokens,
-                         .pages = pages * page_size / kPageKeys,
-                         .weight_stride = op.head_weights.stride[0],
-                         .table_stride = table.pages.stride[0],
-                         .score_stride = scores.stride[0],
-                         .query_codes = op.query_codes.as<Fp8>()[pass.first_token].data,
-                         .head_weights = op.head_weights[pass.first_token].data,
-                         .keys = op.cache.keys.as<Fp8>().data,
-                         .key_scales = op.cache.scales.data,
-                         .lengths = table.lengths,
-                         .page_table = table.pages.data,
-                         .schedule = region<int32_t>(scratch, scores_.schedule),
-                         .scores = scores.data};
-    launcher_.schedule(kernels, call);
-    launcher_.score(kernels, call);
-    launch_choose_keys(queue_, pass, scores, op.selected);
-  });
+  for_each_pass(
+      op.sequences.rows, {}, op.selected.shape[0], scores_.rows, [&](const TokenPass& pass) {
+        launch_fill_page_table(queue_, pass, op, table);
+        const IndexCall call{.queries = pass.tokens,
+                             .pages = pages * page_size / kPageKeys,
+                             .weight_stride = op.head_weights.stride[0],
+                             .table_stride = table.pages.stride[0],
+                             .score_stride = scores.stride[0],
+                             .query_codes = op.query_codes.as<Fp8>()[pass.first_token].data,
+                             .head_weights = op.head_weights[pass.first_token].data,
+                             .keys = op.cache.keys.as<Fp8>().data,
+                             .key_scales = op.cache.scales.data,
+                             .lengths = table.lengths,
+                             .page_table = table.pages.data,
+                             .schedule = region<int32_t>(scratch, scores_.schedule),
+                             .scores = scores.data};
+        launcher_.schedule(kernels, call);
+        launcher_.score(kernels, call);
+        launch_choose_keys(queue_, pass, scores, op);
+      });
 }
 
 }  // namespace shoal::cuda::deep

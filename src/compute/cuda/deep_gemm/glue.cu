@@ -1,8 +1,7 @@
-#include <numbers>
-
 #include "compute/cuda/attention/query_tiles.cuh"
 #include "compute/cuda/deep_gemm/glue.h"
 #include "compute/cuda/deep_gemm/kernels.h"
+#include "compute/cuda/kernel/activations.cuh"
 #include "compute/cuda/kernel/fp8.cuh"
 #include "compute/cuda/kernel/launch.cuh"
 
@@ -63,6 +62,7 @@ struct RoundRows {
   View<const BF16, 2> in;
   Operand out;
   bool power_of_two;
+  SwiGlu swiglu{0};
 
   SHOAL_DEVICE void move(int32_t row, int32_t /*sorted*/, int32_t first) const {
     const int64_t width = out.codes.shape[1];
@@ -83,10 +83,7 @@ struct RoundRows {
       if constexpr (Gated) {
         const Vector up = to_vector(ups[turn]);
         SHOAL_UNROLL
-        for (int i = 0; i < kVector; ++i) {
-          const float decay = fast_exp2(-values.at[i] * std::numbers::log2e_v<float>);
-          values.at[i] *= fast_reciprocal(1 + decay) * up.at[i];
-        }
+        for (int i = 0; i < kVector; ++i) values.at[i] = swiglu(values.at[i], up.at[i]);
       }
       const float scale = run_scale_of(values.at, power_of_two);
       if (column >= width) continue;
@@ -175,13 +172,14 @@ struct PageTableKernel {
   const PageId* pages;
   int32_t page_size;
   int32_t top_k;
+  int32_t ratio;
   PageTable table;
 
   SHOAL_DEVICE void run() const {
     const auto token = static_cast<int32_t>(block_index().x);
     const Sequence own = find_token(pass, token);
-    const bool scored = own.length > top_k;
-    const int32_t length = scored ? own.length : 1;
+    const bool scored = own.length / ratio > top_k;
+    const int32_t length = scored ? own.length / ratio : 1;
     if (thread_index() == 0) table.lengths[token] = length;
     for (int32_t page = thread_index(); page <= (length - 1) / kPageKeys; page += kThreads) {
       const int64_t slot =
@@ -193,12 +191,14 @@ struct PageTableKernel {
 
 }  // namespace
 
-void launch_round_rows(Queue& queue, View<const BF16, 2> in, bool gated, const LiveRows& live,
-                       const Operand& out) {
-  const bool power_of_two = queue.power_of_two_scales;
-  if (gated)
-    return launch_row_parts(queue, RoundRows<true>{in, out, power_of_two}, live, out.codes);
-  launch_row_parts(queue, RoundRows<false>{in, out, power_of_two}, live, out.codes);
+void launch_round_rows(Queue& queue, View<const BF16, 2> in, const Operand& out) {
+  launch_row_parts(queue, RoundRows<false>{in, out, queue.power_of_two_scales}, {}, out.codes);
+}
+
+void launch_swiglu(Queue& queue, View<const BF16, 2> in, float limit, const LiveRows& live,
+                   const Operand& out) {
+  launch_row_parts(queue, RoundRows<true>{in, out, queue.power_of_two_scales, SwiGlu(limit)}, live,
+                   out.codes);
 }
 
 void launch_gather_rows(Queue& queue, const RoundedRows& in, const int32_t* sources,
@@ -215,11 +215,12 @@ void launch_list_group_ends(Queue& queue, const LiveRows& live, View<int32_t, 1>
   launch_threads(queue, ends.shape[0], GroupEndsKernel{live, ends});
 }
 
-void launch_fill_page_table(Queue& queue, const TokenPass& pass, const PageId* pages,
-                            int64_t page_size, int64_t top_k, const PageTable& table) {
+void launch_fill_page_table(Queue& queue, const TokenPass& pass, const IndexSelect& op,
+                            const PageTable& table) {
   launch(queue, {pass.tokens},
-         PageTableKernel{pass, pages, static_cast<int32_t>(page_size), static_cast<int32_t>(top_k),
-                         table});
+         PageTableKernel{
+             pass, op.sequences.pages.data, static_cast<int32_t>(op.cache.keys.shape[1]),
+             static_cast<int32_t>(op.selected.shape[1]), static_cast<int32_t>(op.ratio), table});
 }
 
 }  // namespace shoal::cuda::deep

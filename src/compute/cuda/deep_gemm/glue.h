@@ -4,6 +4,7 @@
 
 #include "compute/cuda/moe/moe.h"
 #include "compute/cuda/sm90/attention/tiling.h"
+#include "compute/ops/index_ops.h"
 
 namespace shoal::cuda::deep {
 
@@ -20,9 +21,10 @@ struct LiveRows {
   const int32_t* live_tiles = nullptr;
 };
 
-// `in` is as wide as `out`, or if `gated` holds gate and then up, and out = silu(gate) * up.
-void launch_round_rows(Queue& queue, View<const BF16, 2> in, bool gated, const LiveRows& live,
-                       const Operand& out);
+void launch_round_rows(Queue& queue, View<const BF16, 2> in, const Operand& out);
+// `in` holds gate and then up, and `limit` is as in FfnShape.
+void launch_swiglu(Queue& queue, View<const BF16, 2> in, float limit, const LiveRows& live,
+                   const Operand& out);
 // The sort's row r is in[sources[r]], or in[r] if that is null. Codes that are in place stay.
 void launch_gather_rows(Queue& queue, const RoundedRows& in, const int32_t* sources,
                         const LiveRows& live, const Operand& out);
@@ -39,7 +41,7 @@ struct PageTable {
   int32_t* lengths = nullptr;
 };
 
-void launch_fill_page_table(Queue& queue, const TokenPass& pass, const PageId* pages,
-                            int64_t page_size, int64_t top_k, const PageTable& table);
+void launch_fill_page_table(Queue& queue, const TokenPass& pass, const IndexSelect& op,
+                            const PageTable& table);
 
 }  // namespace shoal::cuda::deep

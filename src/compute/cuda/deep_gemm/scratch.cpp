@@ -46,8 +46,8 @@ bool suits(const FfnShape& experts, const MoeWorkload& routing, int64_t rows, in
 bool suits_index(int64_t heads) { return std::ranges::count(kHeadCounts, heads) > 0; }
 
 // It reads a sequence's keys again for each token, while ours shares them among four.
-bool suits_index_call(int64_t page_size, int64_t sequence_tokens) {
-  return page_size % kPageKeys == 0 && sequence_tokens == 1;
+bool suits_index_call(int64_t page_keys, int64_t sequence_tokens) {
+  return page_keys % kPageKeys == 0 && sequence_tokens == 1;
 }
 
 OperandScratch::OperandScratch(int64_t rows, int64_t columns) {
@@ -68,16 +68,12 @@ GatedScratch::GatedScratch(const FfnShape& shape, int64_t rows) {
 }
 
 ExpertScratch::ExpertScratch(const FfnShape& shape, int64_t tokens, int64_t top_k,
-                             bool input_is_fp8)
-    : most_tiles(max_grouped_tiles(tokens * top_k, shape.count, kGroupTile.m)),
-      rows(most_tiles * kGroupTile.m) {
+                             bool input_is_fp8) {
+  const SortScratch sorted(tokens * top_k, shape.count, kGroupTile.m);
+  rows = sorted.most_tiles * kGroupTile.m;
   const QuantizedScratch input(input_is_fp8 ? 0 : tokens, shape.hidden, shape.format);
   quantized = add_region(input.bytes());
-  sorted_tokens = add_region(4 * tokens * top_k);
-  sorted_pairs = add_region(4 * tokens * top_k);
-  tiles = add_region(FfnScratch::kTileBytes * most_tiles);
-  live_pairs = add_region(4);
-  live_tiles = add_region(4);
+  sort = add_region(sorted.bytes());
   ends = add_region(int64_t{4} * kMostGroups);
   const GatedScratch ffn(shape, rows);
   gated = add_region(std::max(ffn.bytes(), ffn.input + 2 * rows * shape.hidden));
@@ -86,7 +82,7 @@ ExpertScratch::ExpertScratch(const FfnShape& shape, int64_t tokens, int64_t top_
 
 ScoreScratch::ScoreScratch(const Workload& workload)
     : rows(std::min<int64_t>(IndexScratch(workload).rows, kMostQueries)),
-      keys(round_up(workload.max_length, kKeySpan)) {
+      keys(round_up(IndexScratch(workload).keys, kKeySpan)) {
   scores = add_region(4 * rows * keys);
   table = add_region(4 * rows * (keys / kPageKeys));
   lengths = add_region(4 * rows);

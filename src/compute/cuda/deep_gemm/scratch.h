@@ -15,7 +15,7 @@ bool suits(const FfnShape& ffn, int64_t rows);
 bool suits(const FfnShape& experts, const MoeWorkload& routing, int64_t rows, int64_t top_k,
            bool dispatched);
 bool suits_index(int64_t heads);
-bool suits_index_call(int64_t page_size, int64_t sequence_tokens);
+bool suits_index_call(int64_t page_keys, int64_t sequence_tokens);
 
 // FP8 rows, with their scales transposed.
 struct OperandScratch : ScratchLayout {
@@ -41,14 +41,9 @@ struct GatedScratch : ScratchLayout {
 // One pass of `tokens` tokens. Each expert's rows start at a multiple of a tile's.
 struct ExpertScratch : ScratchLayout {
   ExpertScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, bool input_is_fp8);
-  int64_t most_tiles = 0;
   int64_t rows = 0;
-  int64_t quantized = 0;  // These six are as in FfnScratch.
-  int64_t sorted_tokens = 0;
-  int64_t sorted_pairs = 0;
-  int64_t tiles = 0;
-  int64_t live_pairs = 0;
-  int64_t live_tiles = 0;
+  int64_t quantized = 0;  // These two are as in FfnScratch.
+  int64_t sort = 0;
   int64_t ends = 0;   // int32 [kMostGroups]
   int64_t gated = 0;  // A GatedScratch
   int64_t out = 0;    // BF16 [rows, hidden], over that one's `input` and `gate_up`

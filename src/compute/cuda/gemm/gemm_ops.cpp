@@ -56,6 +56,7 @@ struct FfnGemms {
         gate_up{.weights = ffns.gate_up.view,
                 .group_rows = 2 * ffns.shape().width,
                 .gated = true,
+                .limit = ffns.shape().limit,
                 .out = one_head(activated)},
         down{.weights = ffns.down.view, .group_rows = ffns.shape().hidden, .out = one_head(out)} {
     if (down.weights.layout.is_fp8()) {
@@ -78,26 +79,13 @@ struct FfnGemms {
 // and both GEMMs' blocks work through that list. The first gathers its rows by token, and the
 // second scatters its rows by pair, so no permuted copy is made.
 void group_pairs(Queue& queue, const RunExperts& op, const FfnScratch& layout, FfnGemms& ffn) {
-  std::byte* scratch = queue.scratch(layout);
-  const int64_t experts = op.weights->shape().count;
-  const int tile_rows = ffn.gate_up.cut.tile.rows;
-  const int64_t tiles = max_grouped_tiles(op.slots.elements(), experts, tile_rows);
-  const GroupPairs groups{.slots = op.slots,
-                          .first_slot = op.first_slot,
-                          .experts = static_cast<int32_t>(experts),
-                          .tile_rows = tile_rows,
-                          .in_rows = op.in_rows.data,
-                          .sorted_tokens = region<int32_t>(scratch, layout.sorted_tokens),
-                          .sorted_pairs = region<int32_t>(scratch, layout.sorted_pairs),
-                          .tiles = {region<RowTile>(scratch, layout.tiles), std::array{tiles}},
-                          .live_pairs = region<int32_t>(scratch, layout.live_pairs),
-                          .live_tiles = region<int32_t>(scratch, layout.live_tiles)};
-  launch_group_pairs(queue, groups);
+  const SortedPairs groups =
+      launch_sort_pairs(queue, op, ffn.gate_up.cut.tile.rows, queue.scratch(layout) + layout.sort);
   ffn.gate_up.row_tiles = ffn.down.row_tiles = groups.tiles;
   ffn.gate_up.live_tiles = ffn.down.live_tiles = groups.live_tiles;
   ffn.gate_up.live_rows = groups.live_pairs;
-  ffn.gate_up.in_rows = groups.sorted_tokens;
-  ffn.down.out_rows = groups.sorted_pairs;
+  ffn.gate_up.in_rows = groups.tokens;
+  ffn.down.out_rows = groups.pairs;
 }
 
 void run_expert_pass(Queue& queue, const RunExperts& op, const MoeWorkload& routing) {

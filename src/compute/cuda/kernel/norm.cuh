@@ -25,12 +25,13 @@ SHOAL_DEVICE Vector normalized(Vector values, float scale, const Vector& gains) 
   return values;
 }
 
+inline constexpr int kLineFloats = 32;  // In a line of L2.
+
 // For a kernel's prefetch(): gains come from memory, where the row comes from L2.
 template <int Threads>
 SHOAL_DEVICE void prefetch_gains(const float* gain, int64_t width) {
-  constexpr int kLineValues = 32;
   if ((block_index().x | block_index().y) != 0) return;
-  for (int i = thread_index() * kLineValues; i < width; i += Threads * kLineValues) {
+  for (int i = thread_index() * kLineFloats; i < width; i += Threads * kLineFloats) {
     prefetch_line(gain + i);
   }
 }

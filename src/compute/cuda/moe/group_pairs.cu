@@ -13,7 +13,10 @@ struct GroupPairsKernel {
     int32_t counters[kThreads];
   };
 
-  GroupPairs op;
+  RunExperts op;
+  int32_t experts;
+  int32_t tile_rows;
+  SortedPairs sorted;
 
   // Calls visit(pair, expert) on this thread's share of the pairs that the rank holds.
   template <class Visit>
@@ -21,7 +24,7 @@ struct GroupPairsKernel {
     const auto pairs = static_cast<int32_t>(op.slots.shape[0] * op.slots.shape[1]);
     for (int32_t pair = thread_index(); pair < pairs; pair += kThreads) {
       const int32_t expert = op.slots.data[pair] - op.first_slot;  // Negative for kNoSlot.
-      if (expert >= 0 && expert < op.experts) visit(pair, expert);
+      if (expert >= 0 && expert < experts) visit(pair, expert);
     }
   }
 
@@ -33,17 +36,17 @@ struct GroupPairsKernel {
     sync_block();
 
     const int32_t rows = shared.counters[mine];
-    const int32_t tiles = (rows + op.tile_rows - 1) / op.tile_rows;
+    const int32_t tiles = (rows + tile_rows - 1) / tile_rows;
     const auto row_scan = shared.block.scan(rows);
     const auto tile_scan = shared.block.scan(tiles);
     for (int32_t tile = 0; tile < tiles; ++tile) {
-      const int32_t done = tile * op.tile_rows;
-      op.tiles[tile_scan.before + tile] = {mine, row_scan.before + done,
-                                           rows - done < op.tile_rows ? rows - done : op.tile_rows};
+      const int32_t done = tile * tile_rows;
+      sorted.tiles[tile_scan.before + tile] = {mine, row_scan.before + done,
+                                               rows - done < tile_rows ? rows - done : tile_rows};
     }
     if (mine == 0) {
-      *op.live_pairs = row_scan.total;
-      *op.live_tiles = tile_scan.total;
+      *sorted.live_pairs = row_scan.total;
+      *sorted.live_tiles = tile_scan.total;
     }
 
     shared.counters[mine] = row_scan.before;
@@ -51,16 +54,26 @@ struct GroupPairsKernel {
     const auto top_k = static_cast<int32_t>(op.slots.shape[1]);
     for_local_pairs([&](int32_t pair, int32_t expert) {
       const int32_t place = atomic_add(&shared.counters[expert], 1);
-      op.sorted_pairs[place] = pair;
-      op.sorted_tokens[place] = op.in_rows != nullptr ? op.in_rows[pair / top_k] : pair / top_k;
+      sorted.pairs[place] = pair;
+      sorted.tokens[place] = static_cast<int32_t>(op.row_of(pair / top_k));
     });
   }
 };
 
 }  // namespace
 
-void launch_group_pairs(Queue& queue, const GroupPairs& groups) {
-  launch(queue, {1}, GroupPairsKernel{groups});
+SortedPairs launch_sort_pairs(Queue& queue, const RunExperts& op, int32_t tile_rows,
+                              std::byte* scratch) {
+  const auto experts = static_cast<int32_t>(op.weights->shape().count);
+  const SortScratch layout(op.slots.elements(), experts, tile_rows);
+  const SortedPairs sorted{
+      .tokens = region<int32_t>(scratch, layout.sorted_tokens),
+      .pairs = region<int32_t>(scratch, layout.sorted_pairs),
+      .tiles = {region<RowTile>(scratch, layout.tiles), std::array{layout.most_tiles}},
+      .live_pairs = region<int32_t>(scratch, layout.live_pairs),
+      .live_tiles = region<int32_t>(scratch, layout.live_tiles)};
+  launch(queue, {1}, GroupPairsKernel{op, experts, tile_rows, sorted});
+  return sorted;
 }
 
 }  // namespace shoal::cuda

@@ -34,6 +34,9 @@ struct RouteKernel {
     }
     commit_copies();
     const bool is_padding = op.tokens[token].is_padding();
+    const bool looks_up = has_table() && !is_padding && lane_index() < op.slots.shape[1];
+    const int32_t listed =
+        looks_up ? op.experts_of_token[op.tokens[token].token.resolve(nullptr)][lane_index()] : 0;
     wait_for_copies<0>();
     if (is_padding) return write(token, kNoSlot, 0);
     const Rank highest =
@@ -42,21 +45,37 @@ struct RouteKernel {
 
     sync_warp();
     score(shared, shared.scores[index_of(highest)]);
-    if (op.rule.kept_groups < op.rule.groups) exclude_weak_groups(shared);
+    if (!has_table() && op.rule.kept_groups < op.rule.groups) exclude_weak_groups(shared);
 
+    const int32_t chosen = has_table() ? listed : choose(shared);
+    float sum = 0;
+    int32_t uses = 0;
+    bool is_repeat = false;
+    for (int k = 0; k < op.slots.shape[1]; ++k) {
+      const int32_t expert = shuffle(chosen, k);
+      sum += shared.scores[expert];
+      uses += expert == chosen ? 1 : 0;
+      is_repeat |= expert == chosen && k < lane_index();
+    }
+    if (is_repeat) return write(token, kNoSlot, 0);
+    const float divisor = op.rule.normalize ? sum + 1e-20F : 1;
+    write(token, shared.slots[chosen],
+          shared.scores[chosen] / divisor * op.rule.scale * static_cast<float>(uses));
+  }
+
+  // Collective: lane k gets the k-th best expert.
+  SHOAL_DEVICE int32_t choose(const Shared& shared) const {
     Rank previous = kAboveAllRanks;
     int32_t chosen = 0;
-    float sum = 0;
     for (int k = 0; k < op.slots.shape[1]; ++k) {
       previous =
           warp_reduce(highest_rank_below<kThreads>(previous, shared.biased, experts()), Max());
-      sum += shared.scores[index_of(previous)];
       if (k == lane_index()) chosen = index_of(previous);
     }
-    const float divisor = op.rule.normalize ? sum + 1e-20F : 1;
-    write(token, shared.slots[chosen], shared.scores[chosen] / divisor * op.rule.scale);
+    return chosen;
   }
 
+  SHOAL_DEVICE bool has_table() const { return op.experts_of_token.data != nullptr; }
   SHOAL_DEVICE bool has_bias() const { return op.bias.data != nullptr; }
 
   SHOAL_DEVICE void write(int64_t token, int32_t slot, float weight) const {
@@ -65,18 +84,26 @@ struct RouteKernel {
     op.weights[token][lane_index()] = weight;
   }
 
-  SHOAL_DEVICE void score(Shared& shared, float largest) const {
+  // Only a softmax reads the last two.
+  SHOAL_DEVICE float score_of(float logit, float largest, float sum) const {
+    if (op.rule.scoring == Scoring::kSqrtSoftplus) {
+      return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+    }
     const bool softmax = op.rule.scoring == Scoring::kSoftmax;
+    const float power = expf(softmax ? logit - largest : -logit);
+    return (softmax ? power : 1) / (softmax ? sum : 1 + power);
+  }
+
+  SHOAL_DEVICE void score(Shared& shared, float largest) const {
     float sum = 0;
-    if (softmax) {
+    if (op.rule.scoring == Scoring::kSoftmax) {
       for_each_value<kThreads>(shared.scores, experts(),
                                [&](float logit, int /*e*/) { sum += expf(logit - largest); });
     }
     sum = warp_reduce(sum, Sum());
     sync_warp();
     for_each_value<kThreads>(shared.scores, experts(), [&](float logit, int e) {
-      const float power = expf(softmax ? logit - largest : -logit);
-      const float value = (softmax ? power : 1) / (softmax ? sum : 1 + power);
+      const float value = score_of(logit, largest, sum);
       shared.scores[e] = value;
       shared.biased[e] += value;
     });

@@ -6,7 +6,7 @@
 
 namespace shoal::cuda {
 
-// What both norms share. `Threads` neighbouring threads take turns over a row, and keep their first
+// What the norms share. `Threads` neighbouring threads take turns over a row, and keep their first
 // turns in registers.
 struct RowNorm {
   static constexpr int kHeldTurns = 2;
@@ -16,10 +16,10 @@ struct RowNorm {
   RoundedRows rounded;
   bool power_of_two_scales;
 
-  // Collective. A thread's values at a column are update(column, those of `in`), which must leave
-  // them in `in`. add_up() sums over the threads.
-  template <int Threads, class In>
-  SHOAL_DEVICE void run(int64_t row, const In* in, View<BF16, 1> out, const auto& update,
+  // Collective. A thread's values at a column are update(column, read(column)), which must leave
+  // them for read() to find again. add_up() sums over the threads.
+  template <int Threads>
+  SHOAL_DEVICE void run(int64_t row, const auto& read, View<BF16, 1> out, const auto& update,
                         const auto& add_up) const {
     const auto width = static_cast<int>(out.shape[0]);
     const auto column = [](int turn) {
@@ -28,7 +28,7 @@ struct RowNorm {
     Vector held[kHeldTurns] = {};
     SHOAL_UNROLL
     for (int turn = 0; turn < kHeldTurns; ++turn) {
-      if (column(turn) < width) held[turn] = load_vector(in + column(turn));
+      if (column(turn) < width) held[turn] = read(column(turn));
     }
     float squares = 0;
     SHOAL_UNROLL
@@ -38,7 +38,7 @@ struct RowNorm {
     }
     SHOAL_UNROLL_BY(1)
     for (int turn = kHeldTurns; column(turn) < width; ++turn) {
-      squares += sum_of_squares(update(column(turn), load_vector(in + column(turn))));
+      squares += sum_of_squares(update(column(turn), read(column(turn))));
     }
     Vector gains[kHeldTurns] = {};
     SHOAL_UNROLL
@@ -60,8 +60,7 @@ struct RowNorm {
     SHOAL_UNROLL_BY(1)
     for (int turn = kHeldTurns; turn * Threads * kVector < width; ++turn) {
       const int at = column(turn);
-      store(at, at < width ? load_vector(in + at) : Vector{},
-            at < width ? load_vector(gain + at) : Vector{});
+      store(at, at < width ? read(at) : Vector{}, at < width ? load_vector(gain + at) : Vector{});
     }
   }
 };
@@ -93,8 +92,9 @@ struct AddNormRows {
       }
       return values;
     };
-    norm.run<kThreads>(row, residual[row].data, out[row], add_delta,
-                       [&](float squares) { return block.reduce(squares, Sum()); });
+    norm.run<kThreads>(
+        row, [&](int column) { return load_vector(&residual[row][column]); }, out[row], add_delta,
+        [&](float squares) { return block.reduce(squares, Sum()); });
   }
 };
 

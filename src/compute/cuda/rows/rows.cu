@@ -10,16 +10,20 @@ struct EmbedKernel {
 
   Embed op;
   const BF16* table;
+  int64_t hidden;
 
   SHOAL_DEVICE void run() const {
     const int64_t row = block_index().x;
-    const int64_t hidden = op.residual.shape[1];
-    const TokenId token = op.tokens[row].token.resolve(op.last_sampled_tokens.data);
-    if (thread_index() == 0 && op.token_pool.data != nullptr) {
-      op.token_pool.data[op.tokens[row].slot] = token;
-    }
+    StepToken step = op.tokens[row];
+    const TokenId token = step.token.resolve(op.last_sampled_tokens.data);
+    step.token = TokenRef::known(token);
+    if (thread_index() == 0 && op.token_pool.data != nullptr) op.token_pool.data[step.slot] = token;
+    if (thread_index() == 0 && op.resolved.data != nullptr) op.resolved[row] = step;
     for (int i = thread_index() * kVector; i < hidden; i += kThreads * kVector) {
-      store_vector(&op.residual[row][i], load_vector(table + token * hidden + i));
+      const Vector values = load_vector(table + token * hidden + i);
+      for (int64_t column = i; column < op.residual.shape[1]; column += hidden) {
+        store_vector(&op.residual[row][column], values);
+      }
     }
   }
 };
@@ -56,7 +60,8 @@ struct RmsNormKernel {
     if (item >= values.shape[0] * groups) return;
     const View<BF16, 1> row = values[item / groups][item % groups];
     norm.run<RowThreads>(
-        item, row.data, row, [](int /*column*/, const Vector& read) { return read; },
+        item, [&](int column) { return load_vector(&row[column]); }, row,
+        [](int /*column*/, const Vector& read) { return read; },
         [&](float squares) {
           return RowThreads == kThreads ? block.reduce(squares, Sum())
                                         : warp_reduce(squares, Sum());
@@ -136,7 +141,7 @@ struct CopyRowsKernel {
 }  // namespace
 
 void launch_embed(Queue& queue, const Embed& op, const BF16* table) {
-  launch(queue, {op.tokens.shape[0]}, EmbedKernel{op, table});
+  launch(queue, {op.tokens.shape[0]}, EmbedKernel{op, table, op.table->shape().columns});
 }
 
 void launch_add_norm(Queue& queue, const AddNorm& op) {

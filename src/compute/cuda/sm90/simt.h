@@ -191,6 +191,25 @@ SHOAL_DEVICE float fast_exp2(float x) {
   return power;
 }
 
+// Within 2^-22 for x from 1 to 2.
+SHOAL_DEVICE float fast_log2(float x) {
+  float exponent;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(x));
+  return exponent;
+}
+
+// Unlike fminf() and fmaxf(), these give NaN if `value` is NaN.
+SHOAL_DEVICE float at_most(float value, float limit) {
+  float least;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(value), "f"(limit));
+  return least;
+}
+SHOAL_DEVICE float at_least(float value, float limit) {
+  float most;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(most) : "f"(value), "f"(limit));
+  return most;
+}
+
 // To about 23 bits.
 SHOAL_DEVICE float fast_reciprocal(float x) {
   float reciprocal;

@@ -166,6 +166,9 @@ inline uint32_t pick_bytes(uint32_t word, uint32_t order) {
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float fast_log2(float x) { return std::log2(x); }
+inline float at_most(float value, float limit) { return value > limit ? limit : value; }
+inline float at_least(float value, float limit) { return value < limit ? limit : value; }
 inline float fast_reciprocal(float x) { return 1 / x; }
 uint64_t nanoseconds();
 inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }

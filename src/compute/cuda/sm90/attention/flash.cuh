@@ -8,7 +8,7 @@
 // one's softmax runs beside the other's GEMMs. A piece's first keys come while the last one's
 // results are stored.
 //
-// The absorbed form's 512 values a row are more than a warpgroup's registers hold. There the two
+// With 512 values, a row has more than a warpgroup's registers hold. There the two
 // share 64 rows and take half the values each: the leader computes the softmax, and hands its
 // terms to the follower, thread to thread.
 //
@@ -17,11 +17,12 @@
 // spans of partials.cuh a row's result depends on its position alone.
 //
 // In sparse attention each token is a sequence of its own, whose keys are the selected positions.
+// window.cuh says how a window joins them.
 
 #include <cmath>
 #include <numbers>
 
-#include "compute/cuda/attention/softmax.cuh"
+#include "compute/cuda/attention/window.cuh"
 #include "compute/cuda/kernel/ring.cuh"
 #include "compute/cuda/sm90/attention/key_loaders.cuh"
 
@@ -31,6 +32,7 @@ template <class Form, template <class> class Loader>
 struct FlashKernel {
   static constexpr int kMultipliers = 2;
   static constexpr int kThreads = (1 + kMultipliers) * kWarpgroupSize;
+  static constexpr bool kHasWindow = std::is_same_v<Form, WindowForm>;
   static constexpr int kValueWidth = Form::kValuePanels * kPanelValues;
   static constexpr bool kSharesRows = kValueWidth > 256;
   static constexpr int kRows = kSharesRows ? kWarpgroupRows : kMultipliers * kWarpgroupRows;
@@ -49,9 +51,12 @@ struct FlashKernel {
   using Stage = KeyStage<Form>;
   using HeldQueries = uint32_t[kSharesRows ? 1 : kQuerySteps][4];  // Where registers allow.
 
+  struct NoWindow {};
+
   struct Task : Piece {
     int32_t end_key;  // The first that is past the piece, or that no row sees.
     int32_t visible[kRows];
+    std::conditional_t<kHasWindow, TileWindow<kRows>, NoWindow> window;
 
     constexpr int32_t first_key() const { return first_tile * kTileKeys; }
     constexpr bool has_keys() const { return first_key() < end_key; }
@@ -180,11 +185,12 @@ struct FlashKernel {
 
   SHOAL_DEVICE void post(const Piece& piece, Task& task) const {
     for (int row = lane_index(); row < kRows; row += kWarpSize) {
-      task.visible[row] = piece.visible_keys(row, schedule.group);
+      task.visible[row] = schedule.visible_keys(piece, row);
     }
+    if constexpr (kHasWindow) task.window.set(piece, schedule, op.window.tokens);
     if (lane_index() != 0) return;
     static_cast<Piece&>(task) = piece;
-    const int32_t visible = piece.visible_keys(piece.rows - 1, schedule.group);
+    const int32_t visible = schedule.visible_keys(piece, piece.rows - 1);
     task.end_key = visible < piece.end_tile * kTileKeys ? visible : piece.end_tile * kTileKeys;
   }
 
@@ -225,21 +231,37 @@ struct FlashKernel {
     turn.advance();
   }
 
-  // Rows past the task's keys get its first key's place.
+  // Rows past the task's keys get the place of one that it has.
   SHOAL_DEVICE void find_keys(const Task& task, int32_t first_key,
                               KeyPlace (&places)[Keys::kOwnRows]) const {
-    const PageId* pages = op.sequences.pages.data + task.sequence.first_page;
-    // Unsigned 32-bit values let the compiler narrow slot_of's division.
-    const auto page_size = static_cast<uint32_t>(op.cache.shape[1]);
-    SHOAL_UNROLL
-    for (int own = 0; own < Keys::kOwnRows; ++own) {
-      const int32_t wanted = first_key + Keys::row(own);
-      const int32_t key = wanted < task.end_key ? wanted : task.first_key();
-      const auto position = static_cast<uint32_t>(
-          op.selected.data != nullptr ? op.selected[task.sequence.first_token][key] : key);
-      const int64_t first = slot_of(pages, page_size, position) * op.cache.shape[2];
-      places[own] = {op.cache.data + first * Keys::kValueBytes, position, task.kv_head};
+    if (first_key >= task.end_key) first_key = task.first_key();
+    const auto find_in = [&](const auto& cache, const auto& pages, const auto& index_of_key) {
+      SHOAL_UNROLL
+      for (int own = 0; own < Keys::kOwnRows; ++own) {
+        const int32_t key = first_key + Keys::row(own);
+        places[own] =
+            place_of(task, cache, pages, index_of_key(key < task.end_key ? key : first_key));
+      }
+    };
+    if constexpr (kHasWindow) {
+      if (first_key < schedule.window_keys) {
+        return find_in(op.window.cache, op.sequences.window_pages, [&](int32_t key) {
+          return task.window.position_of(key, schedule.window_keys);
+        });
+      }
     }
+    find_in(op.cache, op.sequences.pages, [&](int32_t key) {
+      if constexpr (kHasWindow) key -= schedule.window_keys;
+      return op.selected.data != nullptr ? op.selected[task.sequence.first_token][key] : key;
+    });
+  }
+
+  // Unsigned 32-bit values let the compiler narrow slot_of's division.
+  static SHOAL_DEVICE KeyPlace place_of(const Task& task, const ConstActivations<3>& cache,
+                                        const View<const PageId, 1>& pages, uint32_t index) {
+    const int64_t slot = slot_of(pages.data + task.sequence.first_page,
+                                 static_cast<uint32_t>(cache.shape[1]), index);
+    return {cache.data + slot * cache.shape[2] * Keys::kValueBytes, index, task.kv_head};
   }
 
   // Sums the piece, or each of its spans, with add_tile(key, running).
@@ -277,6 +299,11 @@ struct FlashKernel {
       const int32_t ends[2] = {task.visible[first_row + row_of(0)] - key,
                                task.visible[first_row + row_of(1)] - key};
       scale_and_mask(scores, op.softmax_scale * std::numbers::log2e_v<float>, ends);
+      if constexpr (kHasWindow) {
+        if (key < schedule.window_keys) {
+          task.window.mask(scores, {row_of(0), row_of(1)}, key, schedule.window_keys);
+        }
+      }
       TileWeights weights;
       weigh(scores, running.maximum, weights);
       if constexpr (kSharesRows) hand_over(shared.handover, turns.handover, weights, running);
@@ -442,11 +469,19 @@ struct FlashKernel {
                       [&](int at, float low, float high) { store_pair(to + at, low, high); });
         continue;
       }
-      const float inverse = sum.inverse();
       BF16* to = &op.out[task.token(row, schedule.group)][task.head(row, schedule.group)][column];
-      for_each_pair(running, half, [&](int at, float low, float high) {
-        store_pair(to + at, low * inverse, high * inverse);
-      });
+      if constexpr (kHasWindow) {
+        const WindowResult result(op.window, task, row, schedule.group, sum);
+        for_each_pair(running, half, [&](int at, float low, float high) {
+          const FloatPair pair = result(first_value + at, column - first_value, low, high);
+          store_pair(to + at, pair.low, pair.high);
+        });
+      } else {
+        const float inverse = sum.inverse();
+        for_each_pair(running, half, [&](int at, float low, float high) {
+          store_pair(to + at, low * inverse, high * inverse);
+        });
+      }
     }
   }
 };

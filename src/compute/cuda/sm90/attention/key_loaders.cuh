@@ -69,7 +69,8 @@ class Fp8Keys {
     if constexpr (kHasPlain) copy_plain(op, stage[Form::kPanels - 1]);
     if (row(0) < rows) prefetch(op, places[0]);
     SHOAL_UNROLL
-    for (int run = 0; run < kRuns; ++run) widen(runs_[run], &stage[run * kRunPanels]);
+    for (int run = 0; run < kRuns; ++run)
+      widen(runs_[run], chunks_of(run), &stage[run * kRunPanels]);
     if constexpr (kHasPlain) wait_for_copies<0>();
     fence_async_proxy();
     arrive(filled);
@@ -78,11 +79,18 @@ class Fp8Keys {
 
  private:
   static constexpr int kRunCodes = Form::kVectorWidth < kFp8Block ? Form::kVectorWidth : kFp8Block;
-  static constexpr int kVectorRuns = Form::kVectorWidth / kRunCodes;
+  static constexpr int kVectorRuns = (Form::kVectorWidth + kRunCodes - 1) / kRunCodes;
   static constexpr int kRuns = Form::kVectors * kVectorRuns;
   static constexpr int kRunPanels = kRunCodes / kPanelValues;
   static constexpr int kRunChunks = kRunCodes / kChunkBytes / 2;
-  static constexpr bool kHasPlain = Form::kPanels > kRuns* kRunPanels;
+  static constexpr bool kHasPlain =
+      Form::kPanels > Form::kVectors* Form::kVectorWidth / kPanelValues;
+
+  // A thread's. A vector's last run may be short.
+  static constexpr int chunks_of(int run) {
+    const int left = Form::kVectorWidth - run % kVectorRuns * kRunCodes;
+    return left < kRunCodes ? left / kChunkBytes / 2 : kRunChunks;
+  }
 
   // This thread's half of the codes that share a scale.
   struct Run {
@@ -109,7 +117,7 @@ class Fp8Keys {
   }
 
   static SHOAL_DEVICE const Chunk* plain_of(const std::byte* entry) {
-    constexpr int64_t kOffset = Fp8Entry::mla(kMlaLatent, kMlaRope).plain_offset();
+    constexpr int64_t kOffset = Fp8Entry::mla(Form::kVectorWidth, kMlaRope).plain_offset();
     return reinterpret_cast<const Chunk*>(entry + kOffset);
   }
 
@@ -118,7 +126,7 @@ class Fp8Keys {
     const bool back = thread_index() % 2 == 1;
     SHOAL_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      prefetch_line(find_run(op, key, run).codes + (back ? 2 * kRunChunks - 1 : 0));
+      prefetch_line(find_run(op, key, run).codes + (back ? 2 * chunks_of(run) - 1 : 0));
     }
     prefetch_line(back ? find_run(op, key, kRuns - 1).scale : find_run(op, key, 0).scale);
     if constexpr (kHasPlain) prefetch_line(plain_of(key.entry) + (back ? kPanelChunks - 1 : 0));
@@ -129,7 +137,7 @@ class Fp8Keys {
     if (entry_ == nullptr) return fetched;
     const RunPlace from = find_run(op, key, run);
     SHOAL_UNROLL
-    for (int own = 0; own < kRunChunks; ++own) fetched.codes[own] = from.codes[chunk(own)];
+    for (int own = 0; own < chunks_of(run); ++own) fetched.codes[own] = from.codes[chunk(own)];
     fetched.scale = *from.scale;
     return fetched;
   }
@@ -146,9 +154,9 @@ class Fp8Keys {
   }
 
   // A chunk of codes widens to two.
-  static SHOAL_DEVICE void widen(const Run& run, Panel<kTileKeys>* panels) {
+  static SHOAL_DEVICE void widen(const Run& run, int chunks, Panel<kTileKeys>* panels) {
     SHOAL_UNROLL
-    for (int own = 0; own < kRunChunks; ++own) {
+    for (int own = 0; own < chunks; ++own) {
       SHOAL_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int word = 2 * half;

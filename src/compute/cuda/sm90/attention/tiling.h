@@ -36,6 +36,11 @@ constexpr int32_t key_tiles_of(int32_t keys) {
   return keys > 0 ? (keys + kTileKeys - 1) / kTileKeys : 0;
 }
 
+// Key tiles that hold the windows of this many consecutive tokens: see attention/window.cuh.
+constexpr int64_t window_keys_for(int64_t window_tokens, int64_t tokens) {
+  return round_up(window_tokens + tokens - 1, kTileKeys);
+}
+
 // The part of a sequence among `tokens` rows from `first`, which it counts from.
 constexpr Sequence clip(const Sequence& sequence, int32_t first, int32_t tokens) {
   const int32_t begin = sequence.first_token > first ? sequence.first_token : first;

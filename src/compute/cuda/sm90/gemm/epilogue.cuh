@@ -2,8 +2,6 @@
 
 // Writes a multiplier's sums, through SwiGLU or with a bias, and perhaps rounded to FP8.
 
-#include <numbers>
-
 #include "compute/cuda/kernel/fp8.cuh"
 #include "compute/cuda/sm90/gemm/work.cuh"
 
@@ -31,7 +29,8 @@ struct GemmEpilogue {
                                          : tile.first_row + row;
   }
 
-  SHOAL_DEVICE void store(const Shape::Sums& sums) const {
+  SHOAL_DEVICE void store(Shape::Sums& sums) const {
+    if constexpr (Gated) activate(sums);
     if constexpr (Gated && Shape::kTypes == Operands::kFp8 && Shape::kColumns == 2 * kFp8Block) {
       if (work.gemm.rounded.exist()) return store_codes(sums);
     }
@@ -49,13 +48,14 @@ struct GemmEpilogue {
     store_singly<BF16>(sums);
   }
 
-  static SHOAL_DEVICE float value(const Shape::Sum& sum, int index) {
-    if constexpr (Gated) {
-      const float gate = sum[index];
-      return gate * fast_reciprocal(1 + fast_exp2(-gate * std::numbers::log2e_v<float>)) *
-             sum[index + kToUp];
-    } else {
-      return sum[index];
+  // Each result takes its gate's place.
+  SHOAL_DEVICE void activate(Shape::Sums& sums) const {
+    SHOAL_UNROLL
+    for (auto& sum : sums) {
+      SHOAL_UNROLL
+      for (int i = 0; i < Shape::kSumColumns / 2; ++i) {
+        if ((i & kToUp) == 0) sum[i] = work.swiglu(sum[i], sum[i | kToUp]);
+      }
     }
   }
 
@@ -99,7 +99,7 @@ struct GemmEpilogue {
         const int further = Shape::kSwapped ? nth * 8 : nth / 2 * 8 + nth % 2;
         const int offset = Gated ? gated_output(further) : further;
         if ((Gated && is_up_column(further)) || offset >= room) continue;
-        const float result = value(sums[index / kCount], index % kCount);
+        const float result = sums[index / kCount][index % kCount];
         store_one(out + offset, bias != nullptr ? result + bias[offset] : result);
       }
     }
@@ -128,7 +128,7 @@ struct GemmEpilogue {
         output_of(multiplier * kWarpgroupRows + thread_in_warpgroup() / 32 * 16) +
         lane_index() % 4 / 2 * 4 + (Gated ? 0 : 8 * right);
     const auto piece = [&](int index) {
-      return transpose_matrix(pack_bf16(value(sums[0], index), value(sums[0], index + 1)));
+      return transpose_matrix(pack_bf16(sums[0][index], sums[0][index + 1]));
     };
     SHOAL_UNROLL
     for (int i = 0; i < Shape::kSumColumns / 2; i += 2 * kToRight) {
@@ -170,7 +170,7 @@ struct GemmEpilogue {
         for (int i = 0; i < 4; ++i) {
           const int index = first + (2 * step + i / 2) * kToNext + i % 2 * 2;
           const auto& sum = sums[index / kCount];
-          pairs[i] = pack_bf16(value(sum, index % kCount), value(sum, index % kCount + 1));
+          pairs[i] = pack_bf16(sum[index % kCount], sum[index % kCount + 1]);
         }
         outbox.store_a(pairs, step);
       }
@@ -227,7 +227,7 @@ struct GemmEpilogue {
       for (int i = 0; i < kCount; i += 2) {
         const auto& sum = sums[i / (kCount / 2)];
         const int index = i % (kCount / 2) * 4 + 2 * half;
-        unpack_bf16(pack_bf16(value(sum, index), value(sum, index + 1)), values[i], values[i + 1]);
+        unpack_bf16(pack_bf16(sum[index], sum[index + 1]), values[i], values[i + 1]);
       }
       const float scale = run_scale_of(values, work.power_of_two_scales);
       const int row = Shape::place(multiplier, 0, 2 * half).row;

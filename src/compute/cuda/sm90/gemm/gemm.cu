@@ -22,6 +22,7 @@
 
 #include "base/error.h"
 #include "compute/cuda/rows/rows.h"
+#include "compute/cuda/sm90/gemm/choice.h"
 #include "compute/cuda/sm90/gemm/epilogue.cuh"
 #include "compute/cuda/sm90/gemm/loader.cuh"
 #include "compute/cuda/sm90/gemm/widen.cuh"
@@ -316,7 +317,7 @@ void launch_tiled(Queue& queue, Gemm gemm) {
   using Shape = GemmShape<Types, Tile.rows, Tile.columns, Swapped, Split>;
   const Activations<3>& out = gemm.out;
   const MatrixLayout& layout = gemm.weights.layout;
-  const int64_t steps = ceil_div(layout.line_bytes(), kPanelBytes);
+  const int64_t steps = steps_of(layout);
   const int64_t spans = Split == Spans::kApart ? gemm.cut.spans(steps) : 1;
   const int64_t row_tiles = most_row_tiles(gemm);
   const int64_t column_tiles = ceil_div(out.shape[2] * (gemm.gated ? 2 : 1), Tile.columns);
@@ -334,6 +335,7 @@ void launch_tiled(Queue& queue, Gemm gemm) {
       .weight_map = queue.map(weight_boxes(gemm, Shape::kBoxColumns)),
       .in_map = gemm.in_rows != nullptr ? TensorMap{} : queue.map(input_boxes(gemm.in, Tile.rows)),
       .gemm = gemm,
+      .swiglu = SwiGlu(gemm.limit),
       .row_tiles = static_cast<int32_t>(row_tiles),
       .column_tiles = static_cast<int32_t>(column_tiles),
       .steps = static_cast<int32_t>(steps),

@@ -45,7 +45,7 @@ struct RowTile {
   int32_t first_row = 0;
   int32_t rows = 0;
 };
-static_assert(sizeof(RowTile) == FfnScratch::kTileBytes);
+static_assert(sizeof(RowTile) == SortScratch::kTileBytes);
 
 struct TileIndex {
   int32_t row = 0;

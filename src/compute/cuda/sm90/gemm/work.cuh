@@ -3,6 +3,7 @@
 // What a GEMM's loading and multiplying warpgroups agree on: its tiles and its stages.
 
 #include "compute/cuda/gemm/gemm.h"
+#include "compute/cuda/kernel/activations.cuh"
 #include "compute/cuda/kernel/panel.cuh"
 #include "compute/cuda/kernel/ring.cuh"
 
@@ -99,6 +100,7 @@ struct GemmWork {
   TensorMap weight_map;
   TensorMap in_map;  // Unused if rows are gathered.
   Gemm gemm;
+  SwiGlu swiglu;
   int32_t row_tiles;  // Unless the device lists them.
   int32_t column_tiles;
   int32_t steps;
