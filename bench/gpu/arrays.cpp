@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "compute/ops/fp8_cache.h"
 
 namespace shoal::bench {
 namespace {
@@ -40,18 +39,17 @@ void Arrays::fill_randomly(std::byte* to, DType type, int64_t count) {
   fill([](float value) { return value; });
 }
 
-KvLayer Arrays::mla_cache(int64_t pages, int64_t page_size, bool fp8) {
-  constexpr Fp8Entry kEntry = Fp8Entry::mla(512, 64);
-  if (!fp8) return random<3>(DType::kBF16, {pages, page_size, kEntry.values()});
-  std::vector<std::byte> pattern(kPatternEntries * kEntry.bytes());
-  std::vector<float> values(kEntry.values());
+KvLayer Arrays::cache(const Fp8Entry& layout, int64_t pages, int64_t page_size, bool fp8) {
+  if (!fp8) return random<3>(DType::kBF16, {pages, page_size, layout.values()});
+  std::vector<std::byte> pattern(kPatternEntries * layout.bytes());
+  std::vector<float> values(layout.values());
   for (int64_t entry = 0; entry < kPatternEntries; ++entry) {
     for (float& value : values) value = uniform(draws_++);
-    kEntry.write(values.data(), &pattern[entry * kEntry.bytes()]);
+    layout.write(values.data(), &pattern[entry * layout.bytes()]);
   }
-  const KvLayer cache = zeros<3>(DType::kFp8, {pages, page_size, kEntry.bytes()});
-  repeat(pattern, cache.data, cache.elements());
-  return cache;
+  const KvLayer layer = zeros<3>(DType::kFp8, {pages, page_size, layout.bytes()});
+  repeat(pattern, layer.data, layer.elements());
+  return layer;
 }
 
 MatrixSource Arrays::source(int64_t rows, int64_t columns, WeightFormat format) {

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "compute/ops/device.h"
+#include "compute/ops/fp8_cache.h"
 #include "model/checkpoint/tensor_source.h"
 
 namespace shoal::bench {
@@ -27,6 +28,10 @@ class Arrays {
     return array;
   }
 
+  View<float, 2> floats(int64_t rows, int64_t width) {
+    return random<2>(DType::kF32, {rows, width}).as<float>();
+  }
+
   template <class T>
   View<T, 1> list(const std::vector<T>& values) {
     const auto bytes = std::as_bytes(std::span(values));
@@ -35,7 +40,7 @@ class Arrays {
     return {reinterpret_cast<T*>(array), std::array<int64_t, 1>{std::ssize(values)}};
   }
 
-  KvLayer mla_cache(int64_t pages, int64_t page_size, bool fp8);
+  KvLayer cache(const Fp8Entry& layout, int64_t pages, int64_t page_size, bool fp8);
 
   const Matrix* weights(const MatrixShape& shape);
   const Ffns* weights(const FfnShape& shape);

@@ -1,11 +1,8 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-#include <numbers>
-
 #include "base/arithmetic.h"
 #include "bench/gpu/arrays.h"
+#include "bench/gpu/batch.h"
 #include "bench/gpu/sections.h"
 #include "compute/cuda/cuda_module.h"
 #include "compute/ops/fp8_cache.h"
@@ -13,88 +10,20 @@
 namespace shoal::bench {
 namespace {
 
-constexpr int64_t kPageSize = 64;
 constexpr int64_t kLatent = 512;
 constexpr int64_t kRope = 64;
 constexpr int64_t kHeadWidth = 128;
+constexpr Fp8Entry kMlaEntry = Fp8Entry::mla(kLatent, kRope);
 constexpr float kSoftmaxScale = 0.135F;
 
 using Pair = std::array<int64_t, 2>;
 
-// Sequences whose pages alternate.
-struct Batch {
-  std::string name;
-  std::vector<int64_t> lengths;
-  int64_t tokens = 1;  // Of each.
-
-  int64_t rows() const { return std::ssize(lengths) * tokens; }
-  int64_t longest() const { return std::ranges::max(lengths); }
-
-  // Counts at most `most` of each sequence.
-  int64_t keys(int64_t most) const {
-    int64_t sum = 0;
-    for (const int64_t length : lengths) sum += std::min(length, most);
-    return sum;
-  }
-
-  int64_t pages() const {
-    int64_t sum = 0;
-    for (const int64_t length : lengths) sum += ceil_div(length, kPageSize);
-    return sum;
-  }
-
-  Workload workload(int64_t heads) const {
-    return {.max_tokens = rows(),
-            .max_length = longest(),
-            .mla = {MlaWorkload{
-                {heads, kLatent, kHeadWidth, kHeadWidth, WeightFormat::kBlockFp8}, kRope, rows()}}};
-  }
-
-  Sequences place(Arrays& arrays) const {
-    std::vector<Sequence> all;
-    std::vector<PageId> page_list;
-    for (const int64_t length : lengths) {
-      all.push_back({static_cast<int32_t>(std::ssize(all) * tokens), static_cast<int32_t>(tokens),
-                     static_cast<int32_t>(length), std::ssize(page_list)});
-      page_list.resize(page_list.size() + ceil_div(length, kPageSize));
-    }
-    int32_t next = 0;
-    for (int64_t page = 0; page * kPageSize < longest(); ++page) {
-      for (const Sequence& sequence : all) {
-        if (page * kPageSize < sequence.length)
-          page_list[sequence.first_page + page] = PageId{next++};
-      }
-    }
-    return {arrays.list(all), arrays.list(page_list), tokens};
-  }
-};
-
-Batch equal_lengths(int64_t sequences, int64_t keys) {
-  return {fmt::format("{} x {}", sequences, keys), std::vector(sequences, keys)};
-}
-
-Batch one_long(int64_t keys, int64_t others, int64_t other_keys) {
-  Batch batch = equal_lengths(others, other_keys);
-  batch.name = fmt::format("{} among {}", keys, batch.name);
-  batch.lengths.insert(batch.lengths.begin() + others / 2, keys);
-  return batch;
-}
-
-// As many in each doubling of the length, in a fixed order that looks random.
-Batch spread_lengths(int64_t sequences, int64_t shortest, int64_t longest) {
-  Batch batch{fmt::format("{} of {} to {}", sequences, shortest, longest)};
-  const double range = static_cast<double>(longest) / static_cast<double>(shortest);
-  for (int64_t i = 0; i < sequences; ++i) {
-    const double place = std::fmod(static_cast<double>(i) * std::numbers::phi, 1);
-    batch.lengths.push_back(std::llround(static_cast<double>(shortest) * std::pow(range, place)));
-  }
-  return batch;
-}
-
-// A rehearsal has two small ones in their place.
-std::vector<Batch> batches(const GpuOptions& options, std::vector<Batch> real) {
-  if (options.rehearse) return {one_long(256, 2, 70), spread_lengths(3, 70, 256)};
-  return real;
+Workload mla_workload(const Batch& batch, int64_t heads) {
+  return {
+      .max_tokens = batch.rows(),
+      .max_length = batch.longest(),
+      .mla = {MlaWorkload{
+          {heads, kLatent, kHeadWidth, kHeadWidth, WeightFormat::kBlockFp8}, kRope, batch.rows()}}};
 }
 
 // With `selected`, the cache is FP8.
@@ -103,10 +32,10 @@ Line time_absorbed(const Stopwatch& watch, Device& device, std::string_view kind
   Arrays arrays(device);
   const bool sparse = selected.data != nullptr;
   const int64_t keys = batch.keys(sparse ? selected.shape[1] : batch.longest());
-  const int64_t bytes =
-      keys * (sparse ? Fp8Entry::mla(kLatent, kRope).bytes() : 2 * (kLatent + kRope));
+  const int64_t bytes = keys * (sparse ? kMlaEntry.bytes() : 2 * (kLatent + kRope));
   std::vector<KvLayer> caches(watch.cold_copies(bytes));
-  for (KvLayer& cache : caches) cache = arrays.mla_cache(batch.pages(), kPageSize, sparse);
+  for (KvLayer& cache : caches)
+    cache = arrays.cache(kMlaEntry, batch.pages(), batch.page_size, sparse);
   MlaDecode op{.query = arrays.random<3>(DType::kBF16, {batch.rows(), heads, kLatent + kRope}),
                .sequences = batch.place(arrays),
                .softmax_scale = kSoftmaxScale,
@@ -126,12 +55,12 @@ Line time_absorbed(const Stopwatch& watch, Device& device, std::string_view kind
 // The time includes expanding the keys and values. The FLOPS are those of causal attention alone.
 Line time_expanded(const Stopwatch& watch, int64_t heads, int64_t tokens, bool fa3) {
   const Batch batch{.lengths = {tokens}, .tokens = tokens};
-  const Workload workload = batch.workload(heads);
+  const Workload workload = mla_workload(batch, heads);
   const auto device = open_cuda_device(watch.options().module, 0, {.fa3 = fa3});
   device->reserve(workload);
   Arrays arrays(*device);
   const MlaPrefill op{arrays.random<3>(DType::kBF16, {tokens, heads, kHeadWidth + kRope}),
-                      arrays.mla_cache(batch.pages(), kPageSize, false),
+                      arrays.cache(kMlaEntry, batch.pages(), batch.page_size, false),
                       batch.place(arrays).pages,
                       tokens,
                       arrays.weights(workload.mla[0].up),
@@ -155,7 +84,7 @@ void time_mla_decode(const Stopwatch& watch, Comparison& peers) {
                            equal_lengths(128, 4096), one_long(65536, 63, 4096),
                            spread_lengths(128, 256, 32768)})) {
       const auto time = [&](std::string_view kind) {
-        Workload workload = batch.workload(heads);
+        Workload workload = mla_workload(batch, heads);
         workload.deterministic = kind == "deterministic";
         const auto device = open_cuda_device(options.module, 0, {.fa3 = kind == "FA3"});
         device->reserve(workload);
@@ -191,19 +120,19 @@ void time_sparse_attention(const Stopwatch& watch, Comparison& peers) {
                          equal_lengths(32, 4096), one_long(131072, 31, 4096),
                          spread_lengths(64, 4096, 65536)})) {
     const int64_t sequences = batch.rows();
-    Workload workload = batch.workload(kHeads);
+    Workload workload = mla_workload(batch, kHeads);
     workload.index.emplace_back(index).max_tokens = batch.rows();
     workload.mla[0].top_k = index.top_k;
     workload.fp8_cache = true;
     const auto device = options.open_device();
     device->reserve(workload);
     Arrays arrays(*device);
-    const int64_t entries = batch.pages() * kPageSize;
+    const int64_t entries = batch.pages() * batch.page_size;
     const int64_t bytes = entries * (index.width + 4);
     std::vector<IndexCache> caches(watch.cold_copies(bytes));
     for (IndexCache& cache : caches) {
-      cache = {arrays.random<3>(DType::kFp8, {batch.pages(), kPageSize, index.width}),
-               {arrays.list(std::vector(entries, 1.0F)).data, {batch.pages(), kPageSize}}};
+      cache = {arrays.random<3>(DType::kFp8, {batch.pages(), batch.page_size, index.width}),
+               {arrays.list(std::vector(entries, 1.0F)).data, {batch.pages(), batch.page_size}}};
     }
     IndexSelect op{
         .query_codes = arrays.random<3>(DType::kFp8, {sequences, index.heads, index.width}),
@@ -218,7 +147,7 @@ void time_sparse_attention(const Stopwatch& watch, Comparison& peers) {
                     {bytes, 2 * entries * index.heads * index.width},
                     seconds};
     watch.print(ours);
-    peers.time_peers(ours, IndexCase{batch.lengths, index.heads, index.width, kPageSize});
+    peers.time_peers(ours, IndexCase{batch.lengths, index.heads, index.width, batch.page_size});
     watch.print(time_absorbed(watch, *device, "sparse FP8", batch, kHeads, op.selected));
   }
 }

@@ -18,12 +18,12 @@ struct Model {
   std::vector<MatrixShape> matrices;  // Four in FP8, the router's and the head's.
 };
 
-// Both have 256 experts of width 2,048. A sigmoid stands in for V4-Flash's scoring.
+// Both have 256 experts of width 2,048.
 Model model_of(const GpuOptions& options) {
   if (options.model == "v4-flash") {
     return {4096,
             6,
-            {Scoring::kSigmoid, 1, 1, GroupScore::kMax, true, 1.5F},
+            {Scoring::kSqrtSoftplus, 1, 1, GroupScore::kMax, true, 1.5F},
             {{{1536}, 4096, kFp8},
              {{32768}, 1024, kFp8},
              {{4096}, 8192, kFp8},

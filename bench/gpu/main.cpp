@@ -26,13 +26,21 @@ void alone(const Stopwatch& watch, Comparison& /*peers*/) {
   kRun(watch);
 }
 
-constexpr Section kSections[] = {
-    {"dense", time_dense, true},       {"grouped", time_grouped, true},
-    {"decode", time_mla_decode},       {"prefill", time_mla_prefill},
-    {"sparse", time_sparse_attention}, {"moe", alone<time_moe_layer>, true},
-    {"step", alone<time_decode_step>}, {"deterministic", alone<time_deterministic_step>},
-    {"shard", alone<time_shard_step>}, {"sparse-layer", alone<time_sparse_layer>},
-    {"norms", alone<time_norms>},      {"tiles", alone<sweep_tiles>}};
+constexpr Section kSections[] = {{"dense", time_dense, true},
+                                 {"grouped", time_grouped, true},
+                                 {"decode", time_mla_decode},
+                                 {"prefill", time_mla_prefill},
+                                 {"sparse", time_sparse_attention},
+                                 {"moe", alone<time_moe_layer>, true},
+                                 {"step", alone<time_decode_step>},
+                                 {"deterministic", alone<time_deterministic_step>},
+                                 {"shard", alone<time_shard_step>},
+                                 {"sparse-layer", alone<time_sparse_layer>},
+                                 {"norms", alone<time_norms>},
+                                 {"window", alone<time_window_attention>, true},
+                                 {"window-writes", alone<time_window_writes>, true},
+                                 {"streams", alone<time_streams>, true},
+                                 {"tiles", alone<sweep_tiles>}};
 
 std::vector<Section> choose_sections(const std::vector<std::string>& names,
                                      const std::string& model) {

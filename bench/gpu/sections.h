@@ -1,7 +1,7 @@
 #pragma once
 
 // The parts of the GPU benchmark. Each prints a line a case. Those for GEMMs take the shapes of the
-// options' model, and the others have DeepSeek-R1's.
+// options' model, and those for windows and streams DeepSeek-V4's, and the others DeepSeek-R1's.
 
 #include "bench/gpu/comparison.h"
 #include "bench/gpu/stopwatch.h"
@@ -17,7 +17,11 @@ void time_mla_decode(const Stopwatch& watch, Comparison& peers);
 void time_mla_prefill(const Stopwatch& watch, Comparison& peers);
 void time_sparse_attention(const Stopwatch& watch, Comparison& peers);
 
+void time_window_attention(const Stopwatch& watch);
+void time_window_writes(const Stopwatch& watch);
+
 void time_norms(const Stopwatch& watch);
+void time_streams(const Stopwatch& watch);
 
 void time_decode_step(const Stopwatch& watch);
 void time_deterministic_step(const Stopwatch& watch);
