@@ -31,22 +31,24 @@ Usage head_gemm(int64_t rows, const MlaUpShape& shape, int64_t head_rows) {
   return gemm(rows, shape.heads * head_rows * shape.latent, cpu::head_format(shape));
 }
 
-// The query-key pairs of a sequence's last `tokens` positions, with at most `most` keys a query.
-int64_t pairs_of(int64_t tokens, int64_t length, int64_t most = INT64_MAX) {
+// The query-key pairs of a sequence's tokens, each of which has `keys_of(position)` keys.
+int64_t pairs_of(int64_t tokens, int64_t length, const auto& keys_of) {
   int64_t pairs = 0;
-  for (int64_t keys = length; keys > std::max<int64_t>(length - tokens, 0); --keys) {
-    pairs += std::min(keys, most);
+  for (int64_t position = std::max<int64_t>(length - tokens, 0); position < length; ++position) {
+    pairs += keys_of(position);
   }
   return pairs;
 }
 
-int64_t pairs_of(const Sequences& sequences, int64_t most = INT64_MAX) {
+int64_t pairs_of(const Sequences& sequences, const auto& keys_of) {
   int64_t pairs = 0;
-  for (int64_t i = 0; i < sequences.rows.shape[0]; ++i) {
-    pairs += pairs_of(sequences.rows[i].tokens, sequences.rows[i].length, most);
+  for (const Sequence& sequence : std::span(sequences.rows.data, sequences.rows.shape[0])) {
+    pairs += pairs_of(sequence.tokens, sequence.length, keys_of);
   }
   return pairs;
 }
+
+int64_t causal(int64_t position) { return position + 1; }
 
 Usage attention(const auto& op, int64_t pairs) {
   const int64_t widths = op.query.shape[2] + op.out.shape[2];
@@ -62,18 +64,42 @@ class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
   void watch(const Sample& op) { record("sampling", op); }
   void watch(const Logprobs& op) { record("sampling", op); }
   void watch(const GqaAttention& op) {
-    record("attention", op, attention(op, pairs_of(op.sequences)));
+    record("attention", op, attention(op, pairs_of(op.sequences, causal)));
   }
 
   void watch(const MlaDecode& op) {
     const int64_t most = op.selected.data != nullptr ? op.selected.shape[1] : INT64_MAX;
-    record("attention", op, attention(op, pairs_of(op.sequences, most)));
+    const auto keys_of = [&](int64_t position) { return std::min(position + 1, most); };
+    record("attention", op, attention(op, pairs_of(op.sequences, keys_of)));
   }
 
+  void watch(const WindowAttention& op) {
+    const int64_t pairs = pairs_of(op.sequences, [&](int64_t position) {
+      return std::min(position + 1, op.window_tokens) + op.pooled_entries(position);
+    });
+    record("attention", op, attention(op, pairs));
+  }
+
+  // A token that keeps all its keys needs no scores.
   void watch(const IndexSelect& op) {
     const auto [tokens, heads, width] = op.query_codes.shape;
-    record(kIndexScan, op,
-           {.operations = {static_cast<double>(2 * pairs_of(op.sequences) * heads * width)}});
+    const int64_t pairs = pairs_of(op.sequences, [&](int64_t position) {
+      const int64_t keys = (position + 1) / op.ratio;
+      return keys > op.selected.shape[1] ? keys : 0;
+    });
+    record(kIndexScan, op, {.operations = {static_cast<double>(2 * pairs * heads * width)}});
+  }
+
+  void watch(const PoolKeys& op) {
+    const int64_t bias = std::min(op.values.shape[0], op.ratio()) * op.bias.shape[1];
+    record("pooling", op, {.weight_bytes = static_cast<double>(bias * sizeof(float))});
+  }
+
+  void watch(const MixStreams& op) {
+    const int64_t weights = op.next.weight.elements();
+    record("streams", op,
+           {.operations = {static_cast<double>(2 * op.residual.shape[0] * weights)},
+            .weight_bytes = static_cast<double>(weights * sizeof(float))});
   }
 
   void watch(const Linear& op) {
@@ -99,7 +125,7 @@ class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
   void watch(const MlaPrefill& op) {
     const MlaUpShape& shape = op.weights->shape();
     Usage usage = head_gemm(op.query.shape[0], shape, shape.nope + shape.value);
-    record("attention", op, usage += attention(op, pairs_of(op.query.shape[0], op.length)));
+    record("attention", op, usage += attention(op, pairs_of(op.query.shape[0], op.length, causal)));
   }
 
   void watch(const RunExperts& op) {
