@@ -111,14 +111,15 @@ MemoryPlan plan_for(const BenchOptions& options, const Sizing& sizing) {
             ? Quantization{.at_load = options.weights}
             : Quantization{.stored = *options.weights, .exceptions = {model.names.head}};
   }
-  constexpr int64_t kLargestPage = 64;
+  constexpr int64_t kLargestPage = 128;
   const int64_t streams = std::ranges::max(options.streams);
   const int64_t decoded = round_up(options.context + options.steps, kLargestPage);
   const int64_t prompt = round_up(options.prompt, kLargestPage);
-  const PlanOptions plan{.context_length = std::max(prompt, decoded),
-                         .max_total_tokens = std::max(prompt, streams * decoded),
-                         .max_running_requests = streams,
-                         .deterministic = options.deterministic};
+  PlanOptions plan{.context_length = std::max(prompt, decoded),
+                   .max_total_tokens = std::max(prompt, streams * decoded),
+                   .max_running_requests = streams,
+                   .deterministic = options.deterministic};
+  plan.window_ratio = 1;  // So that a window page can have its full page's id.
   return make_plan(model, plan, {.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
                    sizing);
 }
@@ -171,6 +172,7 @@ class Driver {
     for (int64_t i = 0; i < ceil_div(row.length(), plan_.limits.page_size); ++i) {
       row.pages.push_back(static_cast<PageId>(first_page + i));
     }
+    if (plan_.window_pages > 0) row.window_pages = row.pages;
     return row;
   }
 

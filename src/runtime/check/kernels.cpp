@@ -133,7 +133,12 @@ class KernelChecks {
       const bool routes = std::ranges::any_of(work_.moe, [&](const MoeWorkload& moe) {
         return shape == MatrixShape{{moe.routed_experts}, work_.hidden};
       });
-      checks.linear(shape, work_.max_tokens, routes);
+      const bool feeds_pooling = std::ranges::any_of(work_.pools, [&](const PoolWorkload& pool) {
+        const std::vector<int64_t> values_and_gates(2, pool.series * pool.width);
+        return shape.format == WeightFormat::kBF16 &&
+               std::ranges::search(shape.part_rows, values_and_gates);
+      });
+      checks.linear(shape, work_.max_tokens, routes || feeds_pooling);
     }
     const Layout& layout = plan_.layout;
     checks.linear(plan_.head, work_.max_logit_rows * ceil_div(layout.head_tp, layout.attention_tp),
