@@ -98,8 +98,8 @@ class Mixer {
 
 void CpuOps::run(const MixStreams& op) {
   const auto [tokens, width] = op.residual.shape;
-  SHOAL_CHECK(tokens <= context_.scratch.stream_logits.shape[0],
-              "{} tokens exceed the reserved workload", tokens);
+  SHOAL_CHECK(tokens <= context_.scratch.stream_logits.shape[0] && op.streams() <= kMaxStreams,
+              "{} tokens of {} streams exceed the reserved workload", tokens, op.streams());
   ThreadPool& pool = context_.pool;
   const Mixer mixer(context_, op);
   const int64_t blocks = ceil_div(tokens, kDotRows);

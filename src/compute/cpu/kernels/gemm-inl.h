@@ -26,7 +26,7 @@ inline constexpr int64_t kPairElements = 2 * kStripRows;  // One pair of columns
 inline constexpr int kTileRows = 6;
 
 // So few rows wait for memory, and fetch from every strip at once. With more, a tile fetches from
-// the strips that it is on, and an FP8 block is decoded once into BF16.
+// the strips that it is on.
 inline constexpr int kFewRows = 4;
 
 // The strips of a tile: as many as the registers hold beside their weights and one input.
@@ -203,16 +203,20 @@ inline bool multiply_shifted(const float* in, int64_t rows, const Block<Fp8>& bl
 template <class Operand>
 void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lookahead ahead,
                     float* out, int64_t out_stride) {
-  if (rows <= kFewRows) {
+  // Where a table decodes straight to operands, any one tile does without the copy in L1.
+  constexpr bool kHasTable = HWY_TARGET <= HWY_AVX3_DL && std::is_same_v<Operand, BF16>;
+  constexpr int kDirectRows = kHasTable ? kTileRows : kFewRows;
+  if (rows <= kDirectRows) {
     // Narrow vectors decode more slowly than memory delivers. Intel stalls on subnormal factors.
     if constexpr (kLanes < 16 && std::is_same_v<Operand, float>) {
       if (__builtin_cpu_is("amd") && multiply_shifted(in, rows, block, ahead, out, out_stride))
         return;
     }
-    return with_rows<kFewRows>(rows, [&](auto height) HWY_ATTR {
+    return with_rows<kDirectRows>(rows, [&](auto height) HWY_ATTR {
       multiply_tile<height>(in, block, ahead, out, out_stride);
     });
   }
+  // More rows share a block that is decoded once, into BF16.
   constexpr int64_t kStride = kStripRows * kBlockColumns;
   alignas(kLineBytes) BF16 decoded[kStrips * kStride];
   for (int64_t strip = 0; strip < kStrips; ++strip) {
@@ -251,6 +255,8 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
   const int64_t stride = PanelLayout{kStripRows, panel.stored_columns}.strip_elements();
   const auto* weights = static_cast<const Weight*>(panel.data);
   const bool is_one_pass = in.rows <= kFewRows && tile_strips(static_cast<int>(in.rows)) == kStrips;
+  // Wide vectors read FP8 fastest from a whole block ahead, as measured on Zen 5.
+  const bool fetches_near = is_one_pass && (kLanes < 16 || !std::is_same_v<Weight, Fp8>);
   for (int64_t column = 0; column < panel.columns; column += kBlockColumns) {
     const int64_t end = std::min(column + kBlockColumns, panel.columns);
     Block<Weight> block{weights + column * kStripRows, stride, ceil_div(end - column, 2), 1,
@@ -258,7 +264,7 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
     if constexpr (std::is_same_v<Weight, Fp8>) block.scale = fp8_block_scale(panel, column);
     // After the last block comes the next panel, which the same thread is likely to take.
     const Weight* next = weights + (end < panel.columns ? end * kStripRows : kStrips * stride);
-    if (is_one_pass) next = block.weights + kFetchAheadBytes / kBytes;
+    if (fetches_near) next = block.weights + kFetchAheadBytes / kBytes;
     Lookahead ahead{reinterpret_cast<const char*>(next), stride * kBytes, kPairElements * kBytes};
     if (const int64_t share = ceil_div(std::ssize(panel.upcoming), kStrips)) {
       ahead = {reinterpret_cast<const char*>(panel.upcoming.data()), share,
