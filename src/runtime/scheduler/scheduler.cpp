@@ -202,11 +202,11 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
       admitting = false;
     } else if (job->role == DisaggregationRole::kReceives) {
       await_pages(*job, step);
-    } else if (const int64_t wanted = std::min(job->positions_to_plan(), budget); wanted > 0) {
-      const int64_t count = std::min(wanted, window_reach(*job) - job->planned);
-      if (count > 0) add_row(*job, count, step);
+    } else if (const int64_t count =
+                   std::min({job->positions_to_plan(), budget, window_reach(*job) - job->planned});
+               count > 0) {
+      add_row(*job, count, step);
       budget -= count;
-      admitting &= count == wanted;
     }
   }
 

@@ -110,8 +110,7 @@ void Scheduler::close_window(ScheduledRequest& job) {
 }
 
 // Leaves the job's window pages before index `end` in the cache. Those are kept longest that a hit
-// needs where the job's hit ended, where it left the tree, where its prompt ends and where it
-// stops.
+// needs where the job left the tree, where its prompt ends and where it stops.
 void Scheduler::cache_window_pages(const ScheduledRequest& job, int64_t end, bool stops) {
   const int64_t size = options_.page_size;
   const int64_t prompt = std::ssize(job.request->prompt);
@@ -121,8 +120,7 @@ void Scheduler::cache_window_pages(const ScheduledRequest& job, int64_t end, boo
       return index >= window_start(least * size) && index < most;
     };
     const PageId page = windows_.attach(job.pages[index], job.window.at(index));
-    if (serves(job.pages_matched, job.pages_matched) ||
-        serves(job.pages_to_branch, job.pages_to_branch) ||
+    if (serves(job.pages_to_branch, job.pages_to_branch) ||
         serves(std::max<int64_t>(prompt - kRewrittenTokens, 0) / size, prompt / size) ||
         (stops && serves(job.pages_in_tree, job.pages_in_tree))) {
       windows_.keep(page);

@@ -62,6 +62,20 @@ TEST(WindowPages, TheLeastPoolServesAnyRequestInShorterChunks) {
   }
 }
 
+TEST(WindowPages, ThoseOfRejectedDraftsReturnWithTheirStep) {
+  SchedulerOptions options = windowed(100);
+  options.drafts = {.most = 6, .mtp_rows = 1};
+  Simulation sim(options);
+  sim.submit(counting(3, 20 * kPage));
+  int64_t most = 0;
+  while (sim.launch_step() != nullptr) {
+    most = std::max(most, sim.load().held_window_pages);
+    sim.finish_step();
+    EXPECT_LE(sim.load().held_window_pages, 2);
+  }
+  EXPECT_EQ(most, 3);
+}
+
 TEST(WindowPages, RequestsWaitForTheirClaimAndAShortOneClaimsLess) {
   for (const auto& [new_tokens, running] : {std::pair{5 * kPage, 2}, {5, 5}}) {
     Simulation sim(windowed(5));
