@@ -23,7 +23,9 @@ CHAT = [
 
 def render(probe, messages, thinking=False, **fields):
     variables = {"thinking": thinking}
-    return probe("render", "", deepseek_v32=True, messages=messages, variables=variables, **fields)
+    return probe(
+        "render", "", encoder="deepseek_v32", messages=messages, variables=variables, **fields
+    )
 
 
 @pytest.mark.parametrize(

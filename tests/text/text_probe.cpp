@@ -19,16 +19,18 @@ using Strings = std::vector<std::string>;
 std::optional<ChatPrompt> render(const Json& request) {
   std::optional<std::filesystem::path> file;
   if (request.contains("file")) file = request["file"].get<std::string>();
-  const auto chat = request.contains("deepseek_v32")
-                        ? ChatTemplate::deepseek_v32()
+  const auto chat = request.contains("encoder")
+                        ? ChatTemplate::built_in(request["encoder"].get<std::string>())
                         : ChatTemplate::read(request.at("folder").get<std::string>(), file);
   if (!chat) return std::nullopt;
-  return chat->render({.messages = request.at("messages"),
-                       .tools = request.value("tools", Json()),
-                       .variables = request.value("variables", Json()),
-                       .add_generation_prompt = request.value("add_generation_prompt", true),
-                       .continue_final_message = request.value("continue_final_message", false),
-                       .allow_special_tokens = request.value("allow_special_tokens", false)});
+  return chat->render(
+      {.messages = request.at("messages"),
+       .tools = request.value("tools", Json()),
+       .variables = request.value("variables", Json()),
+       .add_generation_prompt = request.value("add_generation_prompt", true),
+       .continue_final_message = request.value("continue_final_message", false),
+       .allow_special_tokens = request.value("allow_special_tokens", false),
+       .response_schema = request.contains("schema") ? &request["schema"] : nullptr});
 }
 
 Json stream(const Tokenizer& tokenizer, const Json& request) {

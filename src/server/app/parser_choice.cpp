@@ -18,7 +18,7 @@ struct KnownFormat {
 
 // The first that fits counts.
 constexpr std::array<KnownFormat, 10> kKnownFormats{{
-    {"deepseekv4", "deepseek-v4", {"<｜DSML｜tool_calls>"}},
+    {"deepseekv4", "deepseek-v4", {"<｜DSML｜tool_calls>"}, {"deepseek_v4"}},
     {"deepseekv32", "deepseek-v3", {"<｜DSML｜function_calls>"}, {"deepseek_v32"}},
     {"deepseekv3", "deepseek-v3", {"<｜tool▁call▁begin｜>function<｜tool▁sep｜>"}, {"deepseek_v3"}},
     {"deepseekv31", "deepseek-v3", {"<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"}},

@@ -76,8 +76,8 @@ TextModel load_text_model(const Invocation& call, const ServerOptions& server,
     const std::filesystem::path folder = files.tokenizer_folder();
     text.tokenizer = load_tokenizer(folder);
     text.chat_template = ChatTemplate::load(folder, options.chat_template);
-    if (!text.chat_template && model.prompt_encoder == "deepseek_v32")
-      text.chat_template = ChatTemplate::deepseek_v32();
+    if (!text.chat_template && !model.prompt_encoder.empty())
+      text.chat_template = ChatTemplate::built_in(model.prompt_encoder);
   }
   const GenerationConfig generation = read_generation_config(files.config_folder());
   text.eos_tokens = eos_tokens(model, generation, text.tokenizer);

@@ -268,8 +268,12 @@ ReasoningStart reasoning_start(const ReasoningFormat& format, bool is_guess, con
                                std::string_view prompt) {
   if (const std::optional<ReasoningStart> start = reasoning_start_after(prompt)) return *start;
   if (input.continue_final_message) {
+    const Json& last = input.messages.back();
+    const std::string reasoning = last.value("reasoning_content", "");
+    if (!has_text(last) && !reasoning.empty() && prompt.ends_with(reasoning))
+      return ReasoningStart::kInside;
     ReasoningSplitter written(ReasoningStart::kTagged, format.also_end);
-    written.push(input.messages.back()["content"].get_ref<const std::string&>());
+    written.push(last["content"].get_ref<const std::string&>());
     return written.has_reasoning() && !written.is_over() ? ReasoningStart::kInside
                                                          : ReasoningStart::kNever;
   }
@@ -296,7 +300,8 @@ std::string tail_of(const Tokenizer& tokenizer, std::span<const TokenId> prompt)
   return tokenizer.decode(prompt.last(std::min(prompt.size(), kTailTokens)), false);
 }
 
-RenderedChat render_chat(const Service& service, Conversation& chat, const std::string& field) {
+RenderedChat render_chat(const Service& service, Conversation& chat, const std::string& field,
+                         const std::optional<Constraint>& constraint) {
   const Tokenizer& tokenizer = service.tokenizer_for(field);
   if (!service.chat_template && chat.tokens.empty()) {
     throw invalid_field(field,
@@ -306,6 +311,9 @@ RenderedChat render_chat(const Service& service, Conversation& chat, const std::
   const ReplyOptions& options = service.options.replies;
   ChatInput& input = chat.input;
   input.allow_special_tokens = options.special_tokens_in_messages;
+  if (constraint && constraint->pattern.contains("is_content") &&
+      constraint->pattern.contains("json_schema"))
+    input.response_schema = &constraint->pattern.at("json_schema");
   add_default_variables(options.template_defaults, input.variables);
   const ReasoningFormat* reasoning = options.reasoning_format;
   if (reasoning != nullptr && reasoning->stays_in_content) chat.separate_reasoning = false;

@@ -118,7 +118,7 @@ class Preparer {
     auto& [content, field] = prompt.content;
     const std::optional<Constraint>& constraint = prompt.output->constraint;
     if (auto* chat = std::get_if<Conversation>(&content)) {
-      RenderedChat rendered = render_chat(service_, *chat, field);
+      RenderedChat rendered = render_chat(service_, *chat, field, constraint);
       prepared.tokens =
           chat->tokens.empty() ? encode(rendered.prompt, false, field) : std::move(chat->tokens);
       prepared.text_options.shown_special_tokens = std::move(rendered.markers);
@@ -306,9 +306,9 @@ PreparedRequest prepare(const Service& service, GenerationRequest request, Memor
 }
 
 int64_t count_prompt_tokens(const Service& service, Named<Prompt::Content> chat,
-                            MemoryClaim& memory) {
+                            const std::optional<Constraint>& constraint, MemoryClaim& memory) {
   const RenderedChat rendered =
-      render_chat(service, std::get<Conversation>(chat.value), chat.field);
+      render_chat(service, std::get<Conversation>(chat.value), chat.field, constraint);
   EncodeLimits limits;
   limits.will_use = [&, held = memory.bytes()](int64_t bytes) {
     memory.resize(held + bytes, "tokenising the prompt");

@@ -43,7 +43,7 @@ PreparedRequest prepare(const Service& service, GenerationRequest request, Memor
 
 // The tokens of a conversation's prompt, even if that is longer than the context.
 int64_t count_prompt_tokens(const Service& service, Named<Prompt::Content> chat,
-                            MemoryClaim& memory);
+                            const std::optional<Constraint>& constraint, MemoryClaim& memory);
 
 // What holding an Output's tokens, text and scores takes.
 int64_t held_bytes(const Output& output);

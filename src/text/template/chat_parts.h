@@ -22,11 +22,11 @@ class PartMarker {
   // `message` is the one that declares them, if it is not the request.
   jinja::Value tools(const nlohmann::ordered_json& list, std::optional<size_t> message = {});
   jinja::Value documents(const nlohmann::ordered_json& list);
+  jinja::Value literal(const nlohmann::ordered_json& json) const;
 
   std::vector<ChatPart> missing_from(const MarkedText& prompt) const;
 
  private:
-  jinja::Value literal(const nlohmann::ordered_json& json) const;
   jinja::Value message(const nlohmann::ordered_json& json, size_t index);
   jinja::Value call(const nlohmann::ordered_json& json, size_t message, size_t index);
   Mark expect(ChatPart part, bool literal = true);

@@ -8,6 +8,7 @@
 #include "base/text_file.h"
 #include "text/template/chat_parts.h"
 #include "text/template/deepseek_v32_prompt.h"
+#include "text/template/deepseek_v4_prompt.h"
 #include "text/template/jinja/evaluator.h"
 #include "text/template/jinja/parser.h"
 #include "text/template/typescript_tools.h"
@@ -190,6 +191,13 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
                 kTemplateRemedy);
 }
 
+ChatTemplate ChatTemplate::built_in(std::string_view encoder) {
+  ChatTemplate chat(nullptr);
+  chat.is_v4_ = encoder == "deepseek_v4";
+  SHOAL_CHECK(chat.is_v4_ || encoder == "deepseek_v32", "no encoder is named {}", encoder);
+  return chat;
+}
+
 bool ChatTemplate::names_developer_role() const {
   return !program_ || program_->names_developer_role;
 }
@@ -234,7 +242,12 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
       field_value("messages", [&] { return marker.messages(continued ? tagged : input.messages); });
 
   ChatPrompt prompt;
-  if (!program_) {
+  if (is_v4_) {
+    const Value schema = field_value("response_format", [&] {
+      return input.response_schema != nullptr ? marker.literal(*input.response_schema) : nullptr;
+    });
+    prompt.text = deepseek_v4_prompt(variables, input.continue_final_message, schema);
+  } else if (!program_) {
     prompt.text = deepseek_v32_prompt(variables, input.continue_final_message);
   } else {
     const bool use_tools = program_->with_tools && !tools.is_none();

@@ -19,6 +19,8 @@ struct ChatInput {
   // Ends the prompt inside the last message. It overrides add_generation_prompt.
   bool continue_final_message = false;
   bool allow_special_tokens = false;  // In what users and tools wrote, as transformers does.
+  // The JSON Schema that the reply must keep to, if any. Only DeepSeek-V4's prompt shows it.
+  const nlohmann::ordered_json* response_schema = nullptr;
 };
 
 // Something in a conversation that the model is meant to see.
@@ -48,8 +50,8 @@ class ChatTemplate {
       const std::filesystem::path& folder,
       const std::optional<std::filesystem::path>& override_file = {});
 
-  // Stands in for the template that DeepSeek-V3.2 lacks.
-  static ChatTemplate deepseek_v32() { return ChatTemplate(nullptr); }
+  // Stands in for the template that a family lacks: `deepseek_v32` or `deepseek_v4`.
+  static ChatTemplate built_in(std::string_view encoder);
 
   // What transformers' apply_chat_template gives.
   // Throws a kInvalid Error, with the template's line, for a conversation that it rejects.
@@ -63,7 +65,8 @@ class ChatTemplate {
   struct Program;
   explicit ChatTemplate(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
 
-  std::shared_ptr<const Program> program_;  // Null for DeepSeek-V3.2.
+  std::shared_ptr<const Program> program_;  // Null if it is built in.
+  bool is_v4_ = false;
 };
 
 }  // namespace shoal

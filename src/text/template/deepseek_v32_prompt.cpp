@@ -1,10 +1,9 @@
 #include "text/template/deepseek_v32_prompt.h"
 
-#include "base/error.h"
-#include "text/template/jinja/operators.h"
-#include "text/template/jinja/printing.h"
+#include "text/template/dsml.h"
 
 namespace shoal {
+namespace dsml {
 namespace {
 
 using jinja::Value;
@@ -40,27 +39,7 @@ If the thinking_mode is enabled, then after function results you should strongly
 
 Here are the functions available in JSONSchema format:
 )";
-constexpr std::string_view kSchemaPreamble =
-    "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n";
 constexpr std::string_view kDeveloperLeadIn = "\n\n# The user's message is: ";
-
-// None if there is none.
-Value member(const Value& object, const char* key) {
-  const Value* found = object.is(Value::Type::kDict) ? find_entry(object.entries(), key) : nullptr;
-  return found != nullptr ? *found : nullptr;
-}
-
-jinja::Items items_of(const Value& list) {
-  return list.has_items() ? list.items() : jinja::Items();
-}
-
-MarkedText python_json(const Value& value) { return to_json(value, {}); }
-
-MarkedText text_of(const Value& value) {
-  return value.is_string() ? value.text() : value.is_none() ? MarkedText() : python_json(value);
-}
-
-std::string role_of(const Value& message) { return text_of(member(message, "role")).str(); }
 
 MarkedText declarations(const Value& tools, const Value& response_format) {
   MarkedText text;
@@ -70,44 +49,24 @@ MarkedText declarations(const Value& tools, const Value& response_format) {
       text.append(python_json(member(tool, "function"))).append("\n");
     text.append("</functions>\n");
   }
-  if (response_format.truthy()) {
-    text.append("\n\n").append(kSchemaPreamble).append(python_json(response_format));
-  }
+  if (response_format.truthy()) text.append(schema_section(response_format));
   return text;
 }
 
 // Arguments that are no object were written so by the model, and are shown as they are.
-MarkedText parameters(const Value& arguments) {
-  if (!arguments.is(Value::Type::kDict)) return text_of(arguments);
-  MarkedText text;
-  for (const auto& [key, value] : arguments.entries()) {
-    text.append(concatenated(text.size() == 0 ? "" : "\n", "<｜DSML｜parameter name=\"", key.text(),
-                             fmt::format(R"(" string="{}">)", value.is_string()),
-                             value.is_string() ? value.text() : python_json(value),
-                             "</｜DSML｜parameter>"));
-  }
-  return text;
+MarkedText v32_arguments(const Value& arguments) {
+  if (!arguments.is(Value::Type::kDict)) return concatenated(text_of(arguments), "\n");
+  return arguments.truthy() ? parameters(arguments) : MarkedText("\n");
 }
 
-MarkedText call_block(const jinja::Items& calls) {
-  if (calls.empty()) return {};
-  MarkedText text("\n\n<｜DSML｜function_calls>\n");
-  for (const Value& call : calls) {
-    const Value function = member(call, "function");
-    text.append(concatenated("<｜DSML｜invoke name=\"", text_of(member(function, "name")), "\">\n",
-                             parameters(member(function, "arguments")), "\n</｜DSML｜invoke>\n"));
-  }
-  return text.append("</｜DSML｜function_calls>");
-}
-
-class Encoder {
+class V32Encoder {
  public:
-  Encoder(const jinja::Variables& variables, bool continues)
+  V32Encoder(const jinja::Variables& variables, bool continues)
       : messages_(variables.at("messages").items()),
         tools_(variables.at("tools")),
         opens_reply_(variables.at("add_generation_prompt").truthy()),
         continues_(continues) {
-    if (!variables.contains("thinking") || !variables.at("thinking").truthy()) return;
+    if (!asks_for_thinking(variables)) return;
     thinks_from_ = 0;
     for (size_t i = 0; i < messages_.size(); ++i) {
       const std::string role = role_of(messages_[i]);
@@ -116,10 +75,10 @@ class Encoder {
   }
 
   MarkedText encode() {
-    MarkedText prompt("<｜begin▁of▁sentence｜>");
+    check_results(messages_);
+    MarkedText prompt = concatenated(kBegin);
     if (role_of(messages_[0]) != "system") prompt.append(declarations(tools_, nullptr));
     for (index_ = 0; index_ < messages_.size(); ++index_) prompt.append(turn(messages_[index_]));
-    if (results_ > 0) require_all_results();
     return prompt;
   }
 
@@ -128,7 +87,6 @@ class Encoder {
     const std::string role = role_of(message);
     const MarkedText content = text_of(member(message, "content"));
     if (role == "tool") return result(content);
-    if (results_ > 0) require_all_results();
     calls_ = results_ = 0;
     if (role == "assistant") return assistant(message, content);
     if (role == "user") return user(content);
@@ -137,24 +95,25 @@ class Encoder {
                                              member(message, "response_format"));
     if (role == "system" && index_ > 0 && role_of(messages_[index_ - 1]) != "assistant" &&
         role_of(messages_[index_ - 1]) != "system") {
-      throw wrong("is a system message where the model would take it for its own words");
+      throw wrong_message(index_,
+                          "is a system message where the model would take it for its own words");
     }
     if (role == "system") return concatenated(content, declared);
     if (role == "developer") return user(concatenated(declared, kDeveloperLeadIn, content));
-    throw wrong("has a role that this model lacks; use system, developer, user, assistant or tool");
+    throw unknown_role(index_);
   }
 
   bool is_last() const { return index_ + 1 == messages_.size(); }
   // Reasoning is kept only since the last user turn.
   bool thinks() const { return index_ >= thinks_from_; }
 
-  std::string reply_start(const char* lead) const {
+  std::string reply_start(std::string_view lead) const {
     if (is_last() && !opens_reply_) return "";
     return fmt::format("{}{}", lead, thinks() ? "<think>" : "</think>");
   }
 
   MarkedText user(const MarkedText& content) const {
-    return concatenated("<｜User｜>", content, reply_start("<｜Assistant｜>"));
+    return concatenated(kUser, content, reply_start(kAssistant));
   }
 
   MarkedText assistant(const Value& message, const MarkedText& content) {
@@ -162,33 +121,21 @@ class Encoder {
     const MarkedText reasoning = text_of(member(message, "reasoning_content"));
     const bool continued = continues_ && is_last();
     if (thinks() && reasoning.size() == 0 && calls.empty() && !continued) {
-      throw wrong(
+      throw wrong_message(
+          index_,
           "follows the last user turn, so in thinking mode it needs reasoning_content or "
           "tool_calls");
     }
     calls_ = calls.size();
     return concatenated(thinks() ? concatenated(reasoning, "</think>") : MarkedText(), content,
-                        call_block(calls), continued ? "" : "<｜end▁of▁sentence｜>");
+                        call_block(calls, "function_calls", v32_arguments), continued ? "" : kEnd);
   }
 
-  // Results are matched to calls by position.
   MarkedText result(const MarkedText& content) {
-    if (++results_ > calls_) throw wrong("is a tool's result, but no call is waiting for one");
+    ++results_;
     return concatenated(results_ == 1 ? "\n\n<function_results>" : "", "\n<result>", content,
                         "</result>",
                         results_ == calls_ ? "\n</function_results>" + reply_start("\n\n") : "");
-  }
-
-  void require_all_results() const {
-    if (results_ == calls_) return;
-    throw invalid_field(
-        fmt::format("messages[{}]", index_ - results_ - 1),
-        fmt::format("makes {} calls, but results follow for only {}; send one for each", calls_,
-                    results_));
-  }
-
-  Error wrong(const std::string& problem) const {
-    return invalid_field(fmt::format("messages[{}]", index_), problem);
   }
 
   const jinja::Items& messages_;
@@ -202,9 +149,10 @@ class Encoder {
 };
 
 }  // namespace
+}  // namespace dsml
 
 MarkedText deepseek_v32_prompt(const jinja::Variables& variables, bool continue_final_message) {
-  return Encoder(variables, continue_final_message).encode();
+  return dsml::V32Encoder(variables, continue_final_message).encode();
 }
 
 }  // namespace shoal

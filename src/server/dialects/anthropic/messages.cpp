@@ -2,6 +2,7 @@
 
 #include "server/dialects/anthropic/message_blocks.h"
 #include "server/dialects/anthropic/message_writer.h"
+#include "server/dialects/common/constraint_fields.h"
 #include "server/dialects/common/request_fields.h"
 #include "server/dialects/common/template_variables.h"
 #include "server/dialects/common/unread_fields.h"
@@ -57,8 +58,11 @@ http::Piece count_message_tokens(const Service& service, const Field& body, Memo
   refuse_unread_fields(body, Endpoint::kMessages);
   LeftOut left_out;
   MessageTools tools(body["tools"], left_out);
-  const int64_t tokens =
-      count_prompt_tokens(service, read_message_prompt(service, body, tools, left_out), memory);
+  std::optional<Constraint> constraint = read_constraint(body);
+  for (const Field& format : {body["output_config"]["format"], body["output_format"]})
+    add_response_format(format, constraint);
+  const int64_t tokens = count_prompt_tokens(
+      service, read_message_prompt(service, body, tools, left_out), constraint, memory);
   http::Piece piece = json_piece({{"input_tokens", tokens}});
   piece.left_out = left_out.header();
   return piece;

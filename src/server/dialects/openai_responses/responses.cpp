@@ -1,5 +1,6 @@
 #include "server/dialects/openai_responses/responses.h"
 
+#include "server/dialects/common/constraint_fields.h"
 #include "server/dialects/common/request_fields.h"
 #include "server/dialects/common/template_variables.h"
 #include "server/dialects/common/unread_fields.h"
@@ -110,7 +111,9 @@ const Dialect kOpenAiResponses{parse_responses, kResponseBodyCopies};
 http::Piece count_input_tokens(const Service& service, const Field& body, MemoryClaim& memory) {
   refuse_unread_fields(body, Endpoint::kResponses);
   ResponsePrompt read(service, body);
-  const int64_t tokens = count_prompt_tokens(service, std::move(read.content), memory);
+  std::optional<Constraint> constraint = read_constraint(body);
+  add_response_format(body["text"]["format"], constraint);
+  const int64_t tokens = count_prompt_tokens(service, std::move(read.content), constraint, memory);
   http::Piece piece = json_piece({{"object", "response.input_tokens"}, {"input_tokens", tokens}});
   piece.left_out = read.left_out.header();
   return piece;
