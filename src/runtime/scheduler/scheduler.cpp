@@ -6,7 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "runtime/cache/window_pages.h"
+#include "base/window_pages.h"
 
 namespace shoal {
 

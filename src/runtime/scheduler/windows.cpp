@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/cache/window_pages.h"
+#include "base/window_pages.h"
 #include "runtime/scheduler/scheduler.h"
 
 namespace shoal {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <random>
 
-#include "runtime/cache/window_pages.h"
+#include "base/window_pages.h"
 #include "runtime/scheduler/simulation.h"
 
 namespace shoal {

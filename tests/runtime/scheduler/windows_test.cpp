@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "runtime/cache/window_pages.h"
+#include "base/window_pages.h"
 #include "runtime/scheduler/simulation.h"
 
 namespace shoal {
