@@ -13,6 +13,7 @@ from openai_chat import client_of, tool
 from raw_http import read_json, send
 from scripted_model import BOS, EOS, MARKERS, TOKENIZER, VOCAB, cue, write_tokenizer
 from shoal_process import TINY_CONFIG, Server, run, write_config
+from small_checkpoints import FAMILIES
 
 Json = dict[str, Any]
 Servers = Callable[..., Server]
@@ -154,6 +155,36 @@ def test_text_beside_calls_is_shown_and_results_follow_their_calls(servers: Serv
     )
     assert prompt(servers("by presence"), HI, calls).startswith("Hi;Wait;[{")
     assert "for f</result>\n<result>for g" in prompt(servers("v32"), HI, calls, *results)
+
+
+def test_v4_shows_all_that_each_api_sends_and_finds_its_parsers(tmp_path: Path) -> None:
+    config = FAMILIES["odd_sizes_v4"] | {"vocab_size": VOCAB, "max_position_embeddings": 4096}
+    write_tokenizer(tmp_path)
+    schema = {"type": "string", "description": EOS}
+    shown = f'to reply:\n{{"type": "string", "description": "{EOS}"}}<｜User｜>Hi'
+    with start(write_config(tmp_path, config)) as server:
+        server.await_line(r"parser: deepseekv4 \(auto\); reasoning parser: deepseek-v4 \(auto\)")
+        calls = say("assistant", tool_calls=[call("f", id="x"), call("g", id="y")])
+        results = [say("tool", "for g", tool_call_id="y"), say("tool", "for f", tool_call_id="x")]
+        text = prompt(server, HI, calls, *results, say("developer", "Rules", tools=[tool("late")]))
+        assert text.startswith(f"{BOS}Rules\n\n## Tools")
+        assert '{"name": "late"' in text
+        assert "for f</tool_result>\n\n<tool_result>for g" in text
+
+        form = {"type": "json_schema", "name": "n", "schema": schema}
+        ids = prompt_ids(server, HI, response_format=form)
+        assert shown in TOKENIZER.decode(ids)
+        assert TOKENIZER.token_to_id(EOS) not in ids
+        for route, body in {
+            "/v1/messages/count_tokens": {"messages": [HI], "output_config": {"format": form}},
+            "/v1/responses/input_tokens": {"input": "Hi", "text": {"format": form}},
+        }.items():
+            assert server.call(route, body)["input_tokens"] == len(ids)
+
+        begun = say("assistant", reasoning_content="Hm", prefix=True)
+        body = {"messages": [HI, begun], "reasoning_effort": "low", "max_tokens": 2}
+        body["logit_bias"] = {TOKENIZER.token_to_id("m"): 100}
+        assert server.call(CHAT, body)["choices"][0]["message"]["reasoning_content"] == "mm"
 
 
 def test_v32_does_not_take_a_late_instruction_for_its_own_words(servers: Servers) -> None:

@@ -55,7 +55,8 @@ def test_earlier_reasoning_is_kept_only_with_tools(probe, thinking, tools, turn,
         '<｜DSML｜invoke name="f">\n'
         '<｜DSML｜parameter name="city" string="true">北京 "x"</｜DSML｜parameter>\n'
         '<｜DSML｜parameter name="days" string="false">[1.0, null]</｜DSML｜parameter>\n'
-        '</｜DSML｜invoke>\n<｜DSML｜invoke name="g">\n</｜DSML｜invoke>\n<｜DSML｜invoke name="g">\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="g">\n</｜DSML｜invoke>\n'
+        '<｜DSML｜invoke name="g">\n'
         '<｜DSML｜parameter name="arguments" string="true">{broken</｜DSML｜parameter>\n'
         f"</｜DSML｜invoke>\n</｜DSML｜tool_calls>{EOS}<｜User｜><tool_result>yes</tool_result>\n\n"
         f"<tool_result></tool_result>\n\n<tool_result>no</tool_result>\n\nAnd?<｜Assistant｜>{end}"
