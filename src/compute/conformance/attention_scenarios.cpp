@@ -287,7 +287,7 @@ PoolKeys Pooling::place(Rig& rig, const WindowBatch& batch) const {
 Results Pooling::read(Rig& rig, const PoolKeys& op) const {
   // Each position rounds a logarithm that may be as large as 8, and that is a relative error in the
   // weights after it.
-  const double pooling = summing(8 * 8 * series * ratio);
+  const double pooling = summing(series * ratio * 8 * 8);
   const double variance = pooling + 2 * summing(width);
   Results results{for_index
                       ? read_index(rig, op.index, variance)

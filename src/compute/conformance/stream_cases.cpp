@@ -90,7 +90,7 @@ Results Mixing::mix(Rig& rig, int64_t tokens, uint64_t seed) const {
   rig.run(op);
   // A logit has the errors of its product and of the streams' norm, and they become relative errors
   // in its weight. So does the rounding of exp()'s argument, which may be as large as 8.
-  const double weights = 2 * summing(streams * hidden) + summing(8 * 8);
+  const double weights = 2 * summing(streams * hidden) + 8 * 8 * summing(1);
   const double out = weights + summing(hidden);
   Results results{
       rig.read("residual", op.residual, delta == Delta::kNone ? 0 : summing(streams + 2)),
