@@ -75,7 +75,8 @@ TEST(SelfCheck, SoundKernelsPassWithinTheirTolerances) {
   constexpr const char* kRagged = R"({"hidden_size": 200, "intermediate_size": 300,
     "moe_intermediate_size": 77, "num_attention_heads": 5, "qk_nope_head_dim": 24})";
   for (const std::string& name : cpu_backends_and({"reference"})) {
-    for (const char* model : {kFp8, kGrouped, kWideNorm, kSparse, kSmall, kRagged}) {
+    for (const char* model :
+         {kFp8, kGrouped, kWideNorm, kSparse, kSmall, kSmallWindowed, kRagged}) {
       for (const Mismatch& found : check_on(open_device(name), model))
         ADD_FAILURE() << name << ": " << found.text;
     }
@@ -86,6 +87,9 @@ TEST(SelfCheck, TheSmallestLimitsAndEveryOptionLeaveRoomForIt) {
   PlanOptions tiny{
       .context_length = 2, .max_running_requests = 1, .chunked_prefill_size = 1, .page_size = 1};
   EXPECT_THAT(check_on(open_device("cpu"), kSparse, tiny), IsEmpty());
+  tiny.chunked_prefill_size = tiny.page_size = 4;
+  tiny.fp8_kv = true;
+  EXPECT_THAT(check_on(open_device("cpu"), kSmallWindowed, tiny), IsEmpty());
   EXPECT_THAT(
       check_on(
           open_device("cpu"), kFp8,
@@ -112,52 +116,21 @@ TEST(SelfCheck, AWrongScaleIsAGrossErrorThatNamesItsOpAndShape) {
               Contains(gross("QkSquares and QkNorm (4 heads of 64")));
 }
 
-// A plan with every call that a model with windows and streams adds.
-Mismatches check_windowed(std::unique_ptr<Device> device, const PlanOptions& options = {}) {
-  MemoryPlan plan = plan_for(*device, kSmall, options);
-  Workload& work = plan.workload;
-  work.streams = 4;
-  work.window = {{4, 32, 8, 16, 0, 0, 1}, {4, 32, 8, 16, 4, 8, 1}, {4, 32, 8, 16, 128, 0, 1}};
-  work.pools = {{32, 8, 4, 2, false, 1}, {16, 8, 4, 2, true, 1}, {32, 8, 128, 1, false, 1}};
-  work.index = {{2, 16, 8, 8, 1, Pairing::kInterleaved, 4}};
-  work.moe[0].rule = {.scoring = Scoring::kSqrtSoftplus, .normalize = true};
-  work.moe[0].routes_by_token = true;
-  work.moe[0].experts.limit = work.dense_ffns[0].limit = 10;
-  return check::check_kernels(plan, std::move(device));
-}
-
-template <class Op>
-Mismatches check_windowed_with(const typename FaultyDevice<Op>::Fault& fault) {
-  return check_windowed(std::make_unique<FaultyDevice<Op>>("cpu_baseline", fault, nullptr));
-}
-
-TEST(SelfCheck, SoundKernelsForWindowsAndStreamsPass) {
-  for (const std::string& name : cpu_backends_and({"reference"})) {
-    for (const Mismatch& found : check_windowed(open_device(name)))
-      ADD_FAILURE() << name << ": " << found.text;
-  }
-  EXPECT_THAT(check_windowed(open_device("cpu"), {.context_length = 2,
-                                                  .max_running_requests = 1,
-                                                  .chunked_prefill_size = 1,
-                                                  .page_size = 1,
-                                                  .fp8_kv = true}),
-              IsEmpty());
-}
-
 TEST(SelfCheck, AFaultInAKernelForWindowsOrStreamsIsAGrossError) {
-  EXPECT_THAT(check_windowed_with<Embed>([](Embed& op) { op.resolved = {}; }),
+  EXPECT_THAT(check_with<Embed>(kSmallWindowed, [](Embed& op) { op.resolved = {}; }),
               Contains(gross("resolved tokens")));
-  EXPECT_THAT(check_windowed_with<MixStreams>([](MixStreams& op) { op.apart = {}; }),
+  EXPECT_THAT(check_with<MixStreams>(kSmallWindowed, [](MixStreams& op) { op.apart = {}; }),
               Contains(gross("MixStreams (4 streams")));
-  EXPECT_THAT(check_windowed_with<WindowStore>([](WindowStore& op) { op.epsilon *= 2; }),
-              Contains(gross("WindowStore (4 heads of 32")));
-  EXPECT_THAT(check_windowed_with<PoolKeys>([](PoolKeys& op) { op.gates = op.values; }),
-              Contains(gross("PoolKeys (1 series of 32, ratio 128)")));
-  EXPECT_THAT(check_windowed_with<WindowAttention>([](WindowAttention& op) { --op.window_tokens; }),
-              Contains(gross("WindowAttention (4 heads of 32, ratio 4")));
-  EXPECT_THAT(check_windowed_with<IndexStore>([](IndexStore& op) { op.first_rotated = 0; }),
-              Contains(gross("IndexStore (2 heads")));
-  EXPECT_THAT(check_windowed_with<Route>([](Route& op) { op.experts_of_token = {}; }),
+  EXPECT_THAT(check_with<WindowStore>(kSmallWindowed, [](WindowStore& op) { op.epsilon *= 2; }),
+              Contains(gross("WindowStore (8 heads of 6")));
+  EXPECT_THAT(check_with<PoolKeys>(kSmallWindowed, [](PoolKeys& op) { op.gates = op.values; }),
+              Contains(gross("PoolKeys (1 series of 6, ratio 4)")));
+  EXPECT_THAT(
+      check_with<WindowAttention>(kSmallWindowed, [](WindowAttention& op) { --op.window_tokens; }),
+      Contains(gross("WindowAttention (8 heads of 6, ratio 2")));
+  EXPECT_THAT(check_with<IndexStore>(kSmallWindowed, [](IndexStore& op) { op.first_rotated = 0; }),
+              Contains(gross("IndexStore (24 heads")));
+  EXPECT_THAT(check_with<Route>(kSmallWindowed, [](Route& op) { op.experts_of_token = {}; }),
               Contains(gross("Route (")));
 }
 
@@ -173,7 +146,7 @@ class DeviceWithNoLimit final : public ForwardingDevice<DeviceWithNoLimit> {
 };
 
 TEST(SelfCheck, AnIgnoredLimitIsAGrossError) {
-  EXPECT_THAT(check_windowed(std::make_unique<DeviceWithNoLimit>()),
+  EXPECT_THAT(check_on(std::make_unique<DeviceWithNoLimit>(), kSmallWindowed),
               AllOf(Contains(gross("FeedForward")), Contains(gross("RunExperts"))));
 }
 
