@@ -28,7 +28,7 @@ HeldWindow WindowPool::open(int64_t claim, int64_t first, std::vector<PageId> ca
 // Wanted pages may keep up to half of the spare ones from it. A pin that outlasts its window's hold
 // can leave even a claim short for a while.
 int64_t WindowPool::furthest_end(const HeldWindow& window) const {
-  const int64_t beyond_claim =
+  const auto beyond_claim =
       std::max<int64_t>({spare() - std::ssize(evictable_[kWanted]), spare() / 2, 0});
   return window.end() + std::min(owed_to(window) + beyond_claim, capacity_ - held_);
 }
