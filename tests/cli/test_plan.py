@@ -66,7 +66,12 @@ def test_without_a_fraction_kv_takes_what_is_left(figures):
 
 @pytest.mark.parametrize(
     ("model", "flags", "published"),
-    [("k25", "--device cpu", 595e9), ("m2", "--gpu-memory 1000", 230e9)],
+    [
+        ("k25", "--device cpu", 595e9),
+        ("m2", "--gpu-memory 1000", 230e9),
+        ("v4_flash", "--gpu-memory 1000 --speculative-algorithm EAGLE", 148.66 * GIB),
+        ("v4_pro", "--gpu-memory 1000 --speculative-algorithm EAGLE", 865e9),
+    ],
 )
 def test_the_weights_have_their_published_size(plan, model, flags, published):
     result = plan(model, flags)  # A CPU with too little memory gives the size in its refusal.
@@ -77,6 +82,41 @@ def test_the_weights_have_their_published_size(plan, model, flags, published):
 @pytest.mark.parametrize(("flags", "kv_heads"), [("--tp 4", 2), ("--tp 8 --ep 8", 1)])
 def test_minimax_splits_its_kv_heads(figures, flags, kv_heads):
     assert figures("m2", "--gpu h100 " + flags)["kv_bytes_per_token"] == 62 * kv_heads * 512
+
+
+def test_v4_pros_agent_recipe_fits_one_node_with_its_share_of_window_pages(figures):
+    result = figures(
+        "v4_pro",
+        """--gpu h200 --tp-size 8 --mem-fraction-static 0.88 --chunked-prefill-size 4096
+        --moe-runner-backend marlin --swa-full-tokens-ratio 0.1 --max-running-requests 32
+        --speculative-algorithm EAGLE --speculative-num-steps 3""",
+    )
+    assert (result["page_size"], result["requests_that_fit_per_dp"]) == (128, 32)
+    assert result["window_pages_per_rank"] == pytest.approx(
+        result["kv_tokens_per_rank"] / 1280, abs=2
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--page-size 64", "whole groups of the 128 tokens that this model pools\n       use 128"),
+        ("--tp 16 --nnodes 2", "8 output groups do not divide over 16 ranks"),
+        (
+            "--speculative-algorithm NGRAM",
+            "can undo 6 drafts a step, so a request gets no more, and not 11",
+        ),
+        (
+            "--max-running-requests 64 --swa-full-tokens-ratio 0.00001",
+            "raise --swa-full-tokens-ratio",
+        ),
+        ("""--json-model-override-args '{"num_hidden_layers": 45}'""", "0, 4 or 128 for 45 layers"),
+        ("""--json-model-override-args '{"hc_mult": 8}'""", "streams is 8, and the limit is 4"),
+    ],
+)
+def test_v4_says_what_it_cannot_do_as_asked(plan, flags, message):
+    result = plan("v4_flash", "--gpu-memory 1000 " + flags)
+    assert message in result.stdout + result.stderr
 
 
 def test_an_fp8_cache_and_its_index_are_sized(figures):

@@ -1,5 +1,7 @@
 """The sizes of published models."""
 
+from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compression
+
 R1 = {
     "model_type": "deepseek_v3",
     "vocab_size": 129280,
@@ -45,20 +47,9 @@ MODELS = {
         "topk_group": 1,
     },
 }
-INT4_EXPERTS = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32},
-        }
-    },
-    "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.\w+_proj.*"],
-}
 MODELS["k25"] = {
     "model_type": "kimi_k25",
-    "text_config": MODELS["k2"] | {"quantization_config": INT4_EXPERTS},
+    "text_config": MODELS["k2"] | {"quantization_config": compression(GROUPS_OF_32, ONLY_EXPERTS)},
 }
 MODELS["m2"] = {
     "model_type": "minimax_m2",

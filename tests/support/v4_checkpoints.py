@@ -3,7 +3,7 @@
 import re
 
 import torch
-from float_checkpoints import deepseek_fp8, deepseek_mxfp4
+from float_checkpoints import deepseek_fp8, deepseek_mxfp4, modelopt_nvfp4
 
 KINDS = {4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 
@@ -101,12 +101,20 @@ def experts(weights, at, hashed):
         weights.matrix(f"{at}{name}.w2", hidden, width)
 
 
+def writer_of(name, config):
+    conversion = config["quantization_config"]
+    if ".experts." not in name:
+        return deepseek_fp8
+    if "moe_quant_algo" in conversion and not name.startswith("mtp."):
+        return modelopt_nvfp4
+    return deepseek_mxfp4 if config.get("expert_dtype") == "fp4" else deepseek_fp8
+
+
 def quantized(weights):
     """The tensors to store. `weights` then has the values that they stand for."""
     stored = dict(weights)
     coded = re.compile(r"(attn\.wkv|\.w[qo]_[ab]|\.w\d|\.[eh]_proj)\.weight")
     for name in filter(coded.search, list(weights)):
-        fp4 = ".experts." in name and weights.config.get("expert_dtype") == "fp4"
-        tensors, weights[name] = (deepseek_mxfp4 if fp4 else deepseek_fp8)(weights[name])
+        tensors, weights[name] = writer_of(name, weights.config)(weights[name])
         stored |= {name.removesuffix("weight") + key: value for key, value in tensors.items()}
     return stored

@@ -205,6 +205,12 @@ class CheckpointSource final : public TensorSource {
     return first;
   }
 
+  bool may_be_widened(const TensorUse& use) const {
+    const std::string& module = quantization_.maybe_widened;
+    return quantization_.method == "fp8" && has_fp8_codes(*use.format) && !module.empty() &&
+           module_of(use.name).ends_with(module);
+  }
+
   StoredWeight find_vector(const TensorName& name) {
     const auto shape =
         name.columns > 0 ? std::vector{name.rows, name.columns} : std::vector{name.rows};
@@ -221,10 +227,13 @@ class CheckpointSource final : public TensorSource {
     if (const TensorCoding* coding = coding_by_type(use, stored.tensor.type_name))
       return find_coded(name, *coding);
     const bool needs_codes = keeps_stored_codes(*use.format) && !quantization_.method.empty();
-    expect_type(stored, holds_plain_floats(stored.tensor) && !needs_codes,
+    const bool widened = needs_codes && may_be_widened(use);
+    expect_type(stored, holds_plain_floats(stored.tensor) && (widened || !needs_codes),
                 needs_codes ? format_name(*use.format) : kPlain);
-    return share_of_codes(find(name.name, {name.rows, name.columns}),
-                          format_with_codes(stored.tensor.type), name);
+    StoredWeight weight = share_of_codes(find(name.name, {name.rows, name.columns}),
+                                         format_with_codes(stored.tensor.type), name);
+    weight.was_fp8 = widened;
+    return weight;
   }
 
   StoredWeight find_coded(const TensorName& name, const TensorCoding& coding) {

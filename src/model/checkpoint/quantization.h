@@ -26,6 +26,11 @@ struct Quantization {
   bool has_patterns = false;
   std::vector<std::string> targets;
   std::vector<std::string> exceptions;
+  // Experts that a conversion to `experts` left out, and the format that they still have.
+  std::vector<std::string> unconverted;
+  WeightFormat unconverted_format = WeightFormat::kBF16;
+  // A module that some conversions store as the plain values of its block-FP8 codes.
+  std::string maybe_widened;
   std::vector<NameAlias> aliases;       // The lists may spell a module in any of these ways.
   std::optional<WeightFormat> at_load;  // For whatever is not stored as integers or FP4.
 

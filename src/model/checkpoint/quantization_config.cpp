@@ -58,6 +58,16 @@ Quantization read_fp8(const ConfigKeys& keys) {
   return fp8;
 }
 
+// DeepSeek-V4 names its experts' format outside the section. NVIDIA's conversion adds to both.
+void read_fp4_experts(const ConfigKeys& config, const ConfigKeys& keys, Quantization& fp8) {
+  if (config.text("expert_dtype", "") == "fp4") fp8.experts = WeightFormat::kMxfp4;
+  if (!keys.has("moe_quant_algo")) return;
+  require(keys, "moe_quant_algo", "NVFP4");
+  fp8.unconverted = keys.texts("ignore");
+  fp8.unconverted_format = fp8.experts.value_or(fp8.stored);
+  fp8.experts = WeightFormat::kNvfp4;
+}
+
 // Routed experts are INT4, and the rest is block FP8. Its scales for activations are not used.
 Quantization read_w4afp8(const ConfigKeys& keys) {
   if (keys.size("group_size", kFp8Block) != kFp8Block)
@@ -201,9 +211,7 @@ Quantization read_quantization(const ConfigKeys& config, const std::vector<std::
     known.push_back(method.name);
     if (name != method.name) continue;
     Quantization read = method.read(*keys);
-    // DeepSeek-V4 says this outside the section.
-    if (name == "fp8" && config.text("expert_dtype", "") == "fp4")
-      read.experts = WeightFormat::kMxfp4;
+    if (name == "fp8") read_fp4_experts(config, *keys, read);
     if (!read.has_patterns)
       read.exceptions.insert(read.exceptions.end(), unlisted.begin(), unlisted.end());
     return read;

@@ -9,6 +9,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "compute/ops/fp8_cache.h"
 #include "model/checkpoint/finite_check.h"
 #include "model/checkpoint/in_parallel.h"
 
@@ -48,8 +49,23 @@ void require_no_signs(const Piece& piece, std::span<const float> scales) {
                 "download the checkpoint again, or check how it was converted");
 }
 
+void require_same_values(const Piece& piece, const MatrixSource& plain, const MatrixSource& coded) {
+  std::vector<float> before(plain.columns);
+  std::vector<float> after(plain.columns);
+  for (int64_t row = 0; row < plain.rows; ++row) {
+    plain.read_row(row, before.data());
+    coded.read_row(row, after.data());
+    if (before == after) continue;
+    require_finite(piece.name, before);
+    throw invalid(fmt::format("the checkpoint's {} is {}, with values that FP8 cannot hold, but "
+                              "config.json's quantization_config says it is FP8",
+                              piece.name, piece.tensor.type_name),
+                  "add its module's last name to that section's ignored_layers");
+  }
+}
+
 // Rounds a whole matrix of one block, and gives its scale. What is not finite becomes NaN.
-float round_block(const MatrixSource& block, std::byte* codes, int64_t stride) {
+float round_block(const MatrixSource& block, bool power_of_two, std::byte* codes, int64_t stride) {
   std::array<std::array<float, kFp8Block>, kFp8Block> values{};
   auto largest = std::bit_cast<uint32_t>(0x1p-100F);  // As bits, so that the loop vectorises.
   for (int64_t row = 0; row < block.rows; ++row) {
@@ -57,7 +73,8 @@ float round_block(const MatrixSource& block, std::byte* codes, int64_t stride) {
     for (const float value : values[row])
       largest = std::max(largest, std::bit_cast<uint32_t>(value) & 0x7FFFFFFF);
   }
-  const float scale = std::bit_cast<float>(largest) / kFp8Max;
+  const float scale = power_of_two ? std::bit_cast<float>(power_of_two_scale(largest))
+                                   : std::bit_cast<float>(largest) / kFp8Max;
   for (int64_t row = 0; row < block.rows; ++row, codes += stride) {
     for (int64_t i = 0, count = block.columns; i < count; ++i)
       codes[i] = static_cast<std::byte>(to_fp8(values[row][i] / scale));
@@ -85,8 +102,12 @@ MatrixSource WeightDecoder::decode(const StoredWeight& weight,
                                    std::span<const std::byte* const> data, WeightFormat format) {
   MatrixSource share = weight.share;
   share.data = data[0];
-  if (weight.coding == nullptr)
-    return can_pack(format, share.format) ? share : rounded_to_fp8(share);
+  if (weight.coding == nullptr) {
+    if (can_pack(format, share.format)) return share;
+    const MatrixSource rounded = rounded_to_fp8(share, weight.was_fp8);
+    if (weight.was_fp8) require_same_values(weight.pieces[0], share, rounded);
+    return rounded;
+  }
   add_scales(weight, data, share);
   if (weight.coding->twos_complement) {
     codes_.resize(weight.pieces[0].slice.bytes());
@@ -122,7 +143,7 @@ MatrixSource WeightDecoder::widened(const MatrixSource& source) {
           source.columns, source.columns};
 }
 
-MatrixSource WeightDecoder::rounded_to_fp8(const MatrixSource& source) {
+MatrixSource WeightDecoder::rounded_to_fp8(const MatrixSource& source, bool power_of_two_scales) {
   const int64_t rows = source.rows;
   const int64_t columns = source.columns;
   const int64_t across = ceil_div(columns, kFp8Block);
@@ -133,7 +154,7 @@ MatrixSource WeightDecoder::rounded_to_fp8(const MatrixSource& source) {
     const int64_t column = block % across * kFp8Block;
     scales_[block] = round_block(source.part(row, std::min(kFp8Block, rows - row), column,
                                              std::min(kFp8Block, columns - column)),
-                                 &codes_[row * columns + column], columns);
+                                 power_of_two_scales, &codes_[row * columns + column], columns);
   });
   return {codes_.data(), WeightFormat::kBlockFp8, rows, columns, columns, scales_.data(), across};
 }

@@ -24,6 +24,7 @@ struct StoredWeight {
   MatrixSource share;         // But for its pointers and its factor.
   std::vector<Piece> pieces;  // Its codes, and then any scales, and then any factor.
   const TensorCoding* coding = nullptr;
+  bool was_fp8 = false;  // Its plain values came from blocks with power-of-two scales.
 };
 
 // Single bytes that are no floats are read as E8M0.
@@ -40,7 +41,7 @@ class WeightDecoder {
   void add_scales(const StoredWeight& weight, std::span<const std::byte* const> data,
                   MatrixSource& share);
   MatrixSource widened(const MatrixSource& source);
-  MatrixSource rounded_to_fp8(const MatrixSource& source);
+  MatrixSource rounded_to_fp8(const MatrixSource& source, bool power_of_two_scales);
 
   std::vector<std::byte> codes_;
   std::vector<float> scales_;

@@ -11,6 +11,8 @@ constexpr TensorCoding kCodings[] = {
     {"fp8",          WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".weight_scale_inv"},
     {"fp8",          WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".scale"},
     {"fp8",          WeightFormat::kMxfp4,    ".weight",        "I8",      ".scale"},
+    {.method = "fp8", .format = WeightFormat::kNvfp4, .element_type = "U8",
+     .factor = ".weight_scale_2"},
     {"w4afp8",       WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".weight_scale_inv"},
     {.method = "w4afp8", .format = WeightFormat::kInt4, .element_type = "I8",
      .scales = ".weight_scale_inv", .twos_complement = true},
@@ -32,8 +34,9 @@ constexpr TensorCoding kCodings[] = {
 std::vector<const TensorCoding*> codings_of(const Quantization& quantization) {
   std::vector<const TensorCoding*> codings;
   for (const TensorCoding& coding : kCodings) {
-    const bool stored =
-        coding.format == quantization.stored || coding.format == quantization.experts;
+    const bool stored = coding.format == quantization.stored ||
+                        coding.format == quantization.experts ||
+                        coding.format == quantization.unconverted_format;
     // Some 8-bit checkpoints name no method.
     if (coding.method == quantization.method && (stored || coding.method.empty()))
       codings.push_back(&coding);

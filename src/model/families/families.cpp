@@ -47,6 +47,7 @@ ModelConfig parse_model_config(std::string_view text, std::string_view overrides
   refusals.attempt([&] {
     model.quantization = read_quantization(keys, {model.names.head, model.names.mtp.join});
     model.quantization.aliases = model.names.aliases;
+    model.quantization.maybe_widened = model.names.window.out_down;
   });
   refusals.throw_if_any();
   model.architectures = keys.texts("architectures");

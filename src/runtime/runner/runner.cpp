@@ -170,6 +170,7 @@ PendingStep Runner::launch(StepPlan step) {
       SHOAL_CHECK(page > kReservedPage && static_cast<int64_t>(page) <= plan_.kv_pages,
                   "page {} is not among the {}", static_cast<int64_t>(page), plan_.kv_pages);
     }
+    if (plan_.window_pages == 0) continue;
     for (const PageId page : row.window_pages) {
       SHOAL_CHECK(page >= kReservedPage && static_cast<int64_t>(page) <= plan_.window_pages,
                   "window page {} is not among the {}", static_cast<int64_t>(page),

@@ -6,6 +6,7 @@
 
 #include <iostream>
 #include <iterator>
+#include <numeric>
 #include <sstream>
 
 #include "compute/ops/forwarding_device.h"
@@ -36,14 +37,16 @@ class DraftWatcher final : public ForwardingDevice<DraftWatcher> {
 
 void probe(const std::filesystem::path& folder, const std::string& device_name) {
   DraftWatcher device(open_device(device_name));
+  const ModelConfig model = read_model_config(folder, "{}");
+  const int64_t page_size =
+      std::lcm(device_name == "cuda" ? 64 : 4, cache_needs(model).page_multiple);
   const PlanOptions options{.max_running_requests = 2,
-                            .chunked_prefill_size = 192,
-                            .page_size = device_name == "cuda" ? 64 : 4,
+                            .chunked_prefill_size = round_up(192, page_size),
+                            .page_size = page_size,
                             .graphs = false,
                             .mtp = true,
                             .draft_tokens = 4};
-  const MemoryPlan plan =
-      make_plan(read_model_config(folder, "{}"), options, {false, 16 * kGiB}, device.sizing());
+  const MemoryPlan plan = make_plan(model, options, {false, 16 * kGiB}, device.sizing());
   Runner runner(plan, device, nullptr, *checkpoint_source(folder, plan.model.quantization));
   Scheduler scheduler = scheduler_for(plan);
   int64_t id = 0;

@@ -20,6 +20,48 @@ FIRST = [DRAW.randrange(509) for _ in range(260)]  # Two chunks, and twice index
 PROMPTS = [FIRST, [*FIRST[:200], 7, 8, 9]]  # The second leaves the first where a page ends.
 
 
+class StreamsMtp:
+    """Transformers skips V4's MTP layer. So this is a model of its own, with that one layer, and
+    only the making of its input follows SGLang's formula: e_proj(enorm) + h_proj(hnorm(stream))."""
+
+    def __init__(self, folder, weights):
+        own = {key[6:]: x.float() for key, x in weights.items() if key.startswith("mtp.0.")}
+        self.parts = {
+            key: own.pop(key + ".weight") for key in ["enorm", "hnorm", "e_proj", "h_proj"]
+        }
+        alone = copy.copy(weights)
+        alone.clear()
+        alone.update({key: weights[key] for key in ["embed.weight", "head.weight"]})
+        for key, value in own.items():
+            alone[key if key.startswith(("hc_head", "norm")) else "layers.0." + key] = value
+        one_layer = {"num_hidden_layers": 1, "num_hash_layers": 0, "compress_ratios": [0]}
+        alone.config = weights.config | one_layer
+        self.model = load_oracle(folder, alone)
+
+    def project(self, values, name):
+        gain, epsilon = self.parts[name + "norm"], self.model.config.rms_norm_eps
+        return torch.rms_norm(values, gain.shape, gain, epsilon) @ self.parts[name + "_proj"].T
+
+    @staticmethod
+    def run(model, tokens):
+        """The last position's logits, and every position's final streams."""
+        streams = []
+        with model.model.hc_head.register_forward_pre_hook(lambda _, given: streams.extend(given)):
+            return model(torch.tensor([tokens])).logits[0, -1], streams[0]
+
+    def logits(self, model, text, drafts):
+        _, streams = self.run(model, text[:-1])
+        for count in range(len(drafts)):
+
+            def join(_, embedded, before=streams):
+                return self.project(embedded[0], "e") + self.project(before, "h")
+
+            with self.model.model.layers[0].register_forward_pre_hook(join):
+                logits, own = self.run(self.model, text[1:] + drafts[:count])
+            yield logits
+            streams = torch.cat([streams, own[:, -1:]], 1)
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     @functools.cache
@@ -27,6 +69,9 @@ def checkpoint(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         weights = write_checkpoint(folder / "published", with_mtp(family))
         model = load_oracle(folder / "oracle", weights)
+        if family.startswith("v4"):
+            mtp = StreamsMtp(folder / "mtp", weights)
+            return SimpleNamespace(folder=folder / "published", model=model, mtp=mtp)
         model.config.num_mtp_layers = 1
         model.config.mtp_mlp_layer_types = ["sparse"]
         model.config.mtp_layer_types = ["full_attention"]  # Names its mask, which is causal.
@@ -58,6 +103,9 @@ def drafted(checkpoint):
 @torch.no_grad()
 def oracle_logits(model, mtp, text, drafts):
     """Each further draft reads the layer's own hidden state, with the draft before it."""
+    if isinstance(mtp, StreamsMtp):
+        yield from mtp.logits(model, text, drafts)
+        return
     hidden = model.model(torch.tensor([text[:-1]])).last_hidden_state
     outputs = []
     with mtp.layers[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
@@ -75,7 +123,7 @@ def errors(model, mtp, steps):
 
 
 @pytest.mark.parametrize("device", ["reference", *EVERY_CPU, "cuda"])
-@pytest.mark.parametrize("family", ["v3", "v3_fp8", "v32"])
+@pytest.mark.parametrize("family", ["v3", "v3_fp8", "v32", "v4_fp8"])
 def test_three_drafts_logits_agree_with_transformers(checkpoint, drafted, family, device):
     steps = drafted(family, device)
     error = errors(checkpoint(family).model, checkpoint(family).mtp, steps)
@@ -86,7 +134,7 @@ def test_three_drafts_logits_agree_with_transformers(checkpoint, drafted, family
     else:  # The bounds of the models' own comparison.
         rounds_activations = device == "cuda" and family.endswith("fp8")
         assert error.median(0).values.max() < (0.15 if rounds_activations else 0.05)
-    assert steps[-1]["cached"] >= 192
+    assert steps[-1]["cached"] >= (128 if family == "v4_fp8" else 192)
     for step in steps:
         assert torch.tensor(step["logits"]).argmax(-1).tolist() == step["drafts"]
 

@@ -259,6 +259,44 @@ def test_a_mistake_in_minimax_fails_the_comparison(checkpoint, served, mistake):
     assert violations(oracle, served(family, FASTEST_CPU)[2:3], family, FASTEST_CPU) != []
 
 
+def change(suffix, how):
+    def mistake(model):
+        for name, tensor in model.state_dict().items():
+            if name.endswith(suffix):
+                tensor.copy_(how(tensor))
+
+    return mistake
+
+
+def set_everywhere(attribute, value):
+    def mistake(model):
+        for owner in [model.config, *model.modules()]:
+            if hasattr(owner, attribute):
+                setattr(owner, attribute, value)
+
+    return mistake
+
+
+V4_MISTAKES = {
+    "no sinks": change("sinks", lambda sinks: sinks - 100),
+    "no position bias": change("position_bias", torch.zeros_like),
+    "series swapped": change("compressor.kv_proj.weight", lambda rows: rows.roll(512, 0)),
+    "another token's experts": change("tid2eid", lambda table: table.roll(1, 0)),
+    "a window of one token less": set_everywhere("sliding_window", 127),
+    "every entry read": set_everywhere("index_topk", 2560),
+    "one Sinkhorn round": set_everywhere("hc_sinkhorn_iters", 1),
+    "no limit in SwiGLU": set_everywhere("limit", 1e9),
+    "plain RoPE in layers that pool": set_everywhere("rope_layer_type", "main"),
+}
+
+
+@pytest.mark.parametrize("mistake", V4_MISTAKES)
+def test_a_mistake_in_v4_fails_the_comparison(checkpoint, served, mistake):
+    oracle = copy.deepcopy(checkpoint("v4_fp8").oracle)
+    V4_MISTAKES[mistake](oracle)
+    assert violations(oracle, served("v4_fp8", "reference")[:1], "v4_fp8", "reference") != []
+
+
 @pytest.fixture(scope="module")
 def llama(checkpoint):
     with Server(checkpoint("llama").folder, "--skip-tokenizer-init", device="reference") as server:

@@ -1,5 +1,6 @@
 #include "server/dialects/openai_responses/responses.h"
 
+#include "net/http/url.h"
 #include "server/dialects/common/constraint_fields.h"
 #include "server/dialects/common/request_fields.h"
 #include "server/dialects/common/template_variables.h"
@@ -123,7 +124,7 @@ http::Piece stored_response(const Service& service, const http::Request& request
                             std::string_view path) {
   if (path == "compact")
     throw invalid("compaction is not supported", "have the client summarise the conversation");
-  if (request.target.find("stream=true") != std::string::npos) {
+  if (http::query_value(request.target, "stream") == "true") {
     throw invalid_field("stream", "is not supported for a stored response; leave it out");
   }
   const std::string& method = request.method;
