@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "compute/ops/fp8_cache.h"
+#include "compute/ops/int4_codes.h"
 #include "runtime/check/device_rows.h"
 
 namespace shoal::check {
@@ -70,12 +71,10 @@ struct StoredCodes {
     if (!is_integer(format) || bits_of(format) != 4) return;
     const int64_t group = group_columns(format);
     const int64_t groups = ceil_div(values.columns, group);
-    std::array<int8_t, kLargestGroup> codes{};
+    bytes.resize(values.rows * groups * group / 2);
     for (int64_t i = 0; i < values.rows * groups; ++i) {
-      scales.push_back(values.read_group(i / groups, i % groups * group, format, codes.data()));
-      for (int64_t at = 0; at < group; at += 2) {
-        bytes.push_back(static_cast<std::byte>((codes[at] + 8) | (codes[at + 1] + 8) << 4));
-      }
+      scales.push_back(
+          read_int4_group(values, i / groups, i % groups * group, format, &bytes[i * group / 2]));
     }
     source = {bytes.data(),   format,        values.rows, values.columns,
               groups * group, scales.data(), groups};

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "compute/cuda/gemm/nibbles.h"
+#include "compute/ops/int4_codes.h"
 
 namespace shoal::cuda {
 namespace {
@@ -46,11 +47,7 @@ WordCodes read_codes(const MatrixSource& source, WeightFormat format, int64_t ro
     }
     return codes;
   }
-  std::array<int8_t, kLargestGroup> rounded{};
-  source.read_group(row, first, format, rounded.data());
-  for (size_t i = 0; i < codes.size(); ++i) {
-    codes[i] = static_cast<uint8_t>((rounded[2 * i] + 8) | (rounded[2 * i + 1] + 8) << 4);
-  }
+  read_int4_group(source, row, first, format, reinterpret_cast<std::byte*>(codes.data()));
   return codes;
 }
 
