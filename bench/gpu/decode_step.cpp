@@ -2,7 +2,7 @@
 #include <deque>
 
 #include "bench/gpu/sections.h"
-#include "bench/gpu/short_r1.h"
+#include "bench/gpu/short_models.h"
 #include "bench/timing.h"
 #include "compute/cuda/cuda_module.h"
 #include "compute/ops/forwarding_device.h"
@@ -132,8 +132,8 @@ class Steps {
   uint64_t draws_ = 0;
 };
 
-// All weights but the embedding and the experts that no token picks, and the cache. The number of
-// picked experts is what even routing would give.
+// All weights but the embedding and the experts that no token picks, and the cache unless an
+// indexer picks from it. The number of picked experts is what even routing would give.
 int64_t bytes_of_step(const MemoryPlan& plan, const Sizing& sizing, int64_t batch, int64_t keys) {
   const MoeWorkload& moe = plan.workload.moe[0];
   const double unpicked =
@@ -143,24 +143,29 @@ int64_t bytes_of_step(const MemoryPlan& plan, const Sizing& sizing, int64_t batc
     if (plan.model.layers[layer].has_experts()) experts += sizing.packed_bytes(moe.experts);
   }
   return plan.bytes.weights - 2 * plan.model.vocab * plan.workload.hidden -
-         std::llround(unpicked * static_cast<double>(experts)) + keys * plan.kv_bytes_per_token;
+         std::llround(unpicked * static_cast<double>(experts)) +
+         (plan.workload.index.empty() ? keys * plan.kv_bytes_per_token : 0);
 }
 
-void time_steps(const Stopwatch& watch, std::string_view name, const char* overrides,
-                bool deterministic) {
+ModelConfig r1_with(const Stopwatch& watch, const char* overrides = "{}") {
+  return short_r1(watch.options().rehearse ? kRehearsalR1 : overrides);
+}
+
+void time_steps(const Stopwatch& watch, std::string_view name, const ModelConfig& model,
+                bool deterministic, int64_t page_size = kPageSize) {
   const GpuOptions& options = watch.options();
   const int64_t prompt = options.size(4000, 8);
-  const int64_t context = options.size(4608, kPageSize);
+  const int64_t context = options.size(4608, page_size);
   const int64_t most = options.size(128, 2);
   const int64_t samples = options.size(5, 1);
   const int64_t repeats = options.size(25, 1);
   GraphWatcher device(open_cuda_device(options.module, 0, {.fa3 = true}));
   const MemoryPlan plan = make_plan(
-      short_r1(options.rehearse ? kRehearsalR1 : overrides),
+      model,
       {.context_length = context,
        .max_total_tokens = most * context,
        .max_running_requests = most,
-       .page_size = kPageSize,
+       .page_size = page_size,
        .graph_batches = {1, most},
        .deterministic = deterministic},
       {.gpu = true, .memory_bytes = cuda_memory(options.module, 0).free_bytes}, device.sizing());
@@ -188,18 +193,25 @@ void time_steps(const Stopwatch& watch, std::string_view name, const char* overr
 
 }  // namespace
 
-void time_decode_step(const Stopwatch& watch) { time_steps(watch, "5 layers of R1", "{}", false); }
+void time_decode_step(const Stopwatch& watch) {
+  time_steps(watch, "5 layers of R1", r1_with(watch), false);
+}
 
 void time_deterministic_step(const Stopwatch& watch) {
-  time_steps(watch, "5 layers of R1, deterministic", "{}", true);
+  time_steps(watch, "5 layers of R1, deterministic", r1_with(watch), true);
 }
 
 // The work of one rank of --tp 8, with no sums across ranks.
 void time_shard_step(const Stopwatch& watch) {
-  time_steps(watch, "an eighth of 5 layers", R"({
+  time_steps(watch, "an eighth of 5 layers", r1_with(watch, R"({
     "vocab_size": 16160, "num_attention_heads": 16, "intermediate_size": 2304,
-    "moe_intermediate_size": 256, "first_k_dense_replace": 1})",
+    "moe_intermediate_size": 256, "first_k_dense_replace": 1})"),
              false);
+}
+
+void time_v4_step(const Stopwatch& watch) {
+  time_steps(watch, "3 layers of V4-Flash",
+             short_v4(watch.options().rehearse ? kRehearsalV4 : "{}"), false, 128);
 }
 
 // A step of DeepSeek-V3.2's layers with next to no FFN or vocabulary, divided by their number.

@@ -40,6 +40,7 @@ constexpr Section kSections[] = {{"dense", time_dense, true},
                                  {"window", alone<time_window_attention>, true},
                                  {"window-writes", alone<time_window_writes>, true},
                                  {"streams", alone<time_streams>, true},
+                                 {"v4-step", alone<time_v4_step>, true},
                                  {"tiles", alone<sweep_tiles>}};
 
 std::vector<Section> choose_sections(const std::vector<std::string>& names,

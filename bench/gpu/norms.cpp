@@ -38,7 +38,8 @@ void time_norms(const Stopwatch& watch) {
   }
 }
 
-// The bytes count one read and one write of the streams. Each call has a weight of its own.
+// The bytes count one read and one write of the streams. Calls take turns over copies of the
+// weight.
 void time_streams(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   constexpr int64_t kStreams = 4;
@@ -50,7 +51,7 @@ void time_streams(const Stopwatch& watch) {
       const auto device = options.open_device();
       device->reserve({.max_tokens = tokens, .hidden = hidden, .streams = kStreams});
       Arrays arrays(*device);
-      const int64_t copies = watch.cold_copies(4 * (kLogits + tokens) * width);
+      const int64_t copies = watch.cold_copies(4 * kLogits * width);
       const View<float, 2> weights = arrays.floats(copies * kLogits, width);
       MixStreams op{.residual = arrays.floats(tokens, width),
                     .delta = arrays.random<2>(DType::kBF16, {tokens, hidden}),

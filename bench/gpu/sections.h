@@ -26,6 +26,7 @@ void time_streams(const Stopwatch& watch);
 void time_decode_step(const Stopwatch& watch);
 void time_deterministic_step(const Stopwatch& watch);
 void time_shard_step(const Stopwatch& watch);
+void time_v4_step(const Stopwatch& watch);
 void time_sparse_layer(const Stopwatch& watch);
 
 }  // namespace shoal::bench

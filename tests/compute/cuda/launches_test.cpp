@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "bench/gpu/short_r1.h"
+#include "bench/gpu/short_models.h"
 #include "compute/cuda/cuda_device.h"
 #include "compute/cuda/cuda_sizing.h"
 #include "compute/cuda/driver/cudart_runtime.h"
@@ -12,13 +12,7 @@
 namespace shoal::cuda {
 namespace {
 
-// The launches of one decode step of R1, cut to these layers and with few experts.
-int64_t decode_launches(int dense_layers, int expert_layers, int32_t batch) {
-  const ModelConfig model = bench::short_r1(fmt::format(
-      R"({{"num_hidden_layers": {}, "first_k_dense_replace": {}, "vocab_size": 1024,
-           "intermediate_size": 2048, "moe_intermediate_size": 256, "n_routed_experts": 16,
-           "num_attention_heads": 16}})",
-      dense_layers + expert_layers, dense_layers));
+int64_t decode_launches(const ModelConfig& model, int32_t batch) {
   PlanOptions options{.context_length = 4096, .max_total_tokens = 1 << 16};
   options.graphs = false;
   const MemoryPlan plan =
@@ -31,11 +25,23 @@ int64_t decode_launches(int dense_layers, int expert_layers, int32_t batch) {
     row.first_position = 4000;
     row.tokens = {TokenRef::known(0)};
     row.pages.assign(ceil_div(row.length(), plan.limits.page_size), PageId{1});
+    if (plan.window_pages > 0) row.window_pages = row.pages;
     row.samples = true;
   }
   machine().launches = 0;
   runner.launch(std::move(step));
   return machine().launches;
+}
+
+// Of R1, cut to these layers and with few experts.
+int64_t decode_launches(int dense_layers, int expert_layers, int32_t batch) {
+  return decode_launches(
+      bench::short_r1(fmt::format(
+          R"({{"num_hidden_layers": {}, "first_k_dense_replace": {}, "vocab_size": 1024,
+           "intermediate_size": 2048, "moe_intermediate_size": 256, "n_routed_experts": 16,
+           "num_attention_heads": 16}})",
+          dense_layers + expert_layers, dense_layers)),
+      batch);
 }
 
 TEST(GpuLaunches, ADecodeStepOfR1HasThisManyForEachLayer) {
@@ -44,6 +50,26 @@ TEST(GpuLaunches, ADecodeStepOfR1HasThisManyForEachLayer) {
   EXPECT_EQ(decode_launches(2, 1, 1) - two_layers, 13);
   EXPECT_EQ(decode_launches(1, 2, 1) - two_layers, 17);
   EXPECT_EQ(decode_launches(1, 2, 8) - decode_launches(1, 1, 8), 18);
+  reset_machine();
+}
+
+// As on one of eight ranks, with one of the output's groups. Each further group adds two.
+TEST(GpuLaunches, ADecodeStepOfV4HasThisManyForEachKindOfLayer) {
+  machine().computes = false;
+  const auto launches = [](int layers, int ratio, int groups) {
+    return decode_launches(
+        bench::short_v4(fmt::format(
+            R"({{"num_hidden_layers": {}, "compress_ratios": [0, {}], "o_groups": {},
+             "vocab_size": 1024, "moe_intermediate_size": 256, "n_routed_experts": 8,
+             "num_attention_heads": 8}})",
+            layers, ratio, groups)),
+        1);
+  };
+  const int64_t one_layer = launches(1, 0, 1);
+  EXPECT_EQ(launches(2, 0, 1) - one_layer, 21);
+  EXPECT_EQ(launches(2, 128, 1) - one_layer, 23);
+  EXPECT_EQ(launches(2, 4, 1) - one_layer, 29);
+  EXPECT_EQ(launches(1, 0, 2) - one_layer, 2);
   reset_machine();
 }
 

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "bench/gpu/short_r1.h"
+#include "bench/gpu/short_models.h"
 #include "compute/cuda/cuda_device.h"
 #include "compute/cuda/cuda_sizing.h"
 #include "compute/cuda/deep_gemm/kernels.h"
@@ -37,6 +37,7 @@ void run_steps_of_every_size(const MemoryPlan& plan, Device& device) {
     StepRow& row = step.rows.emplace_back(std::make_shared<Request>(scored_request(tokens, 1, 0)));
     row.tokens.assign(tokens, TokenRef::known(0));
     row.pages.assign(ceil_div(tokens, plan.limits.page_size), PageId{1});
+    if (plan.window_pages > 0) row.window_pages = row.pages;
     row.samples = true;
     runner.launch(std::move(step));
   }
@@ -110,9 +111,12 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
   ModelConfig r1 = bench::short_r1();
   r1.vocab = 16'384;
   r1.moe->experts = 16;
+  const ModelConfig v4_shard = bench::short_v4(R"({"vocab_size": 1024, "n_routed_experts": 8,
+      "num_attention_heads": 8, "o_groups": 1, "moe_intermediate_size": 256})");
   const PlanOptions limits{.context_length = 4096, .max_total_tokens = 1 << 16};
   for (const MemoryPlan& plan :
-       {gpu_plan(r1, limits), gpu_plan(parse_model_config(kLatentModel, kGrouped), {}),
+       {gpu_plan(r1, limits), gpu_plan(v4_shard, limits),
+        gpu_plan(parse_model_config(kLatentModel, kGrouped), {}),
         gpu_plan(parse_model_config(kLatentModel, kWideNorm), {}),
         gpu_plan(parse_model_config(kLatentModel, kSparse), {.fp8_kv = true})}) {
     machine().kernels.clear();
@@ -128,9 +132,9 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
 // The stand-in gives each kernel of a graph what drivers before 550 do.
 TEST_F(GpuSelfCheck, ThePlansReserveCoversItsGraphs) {
   machine().computes = false;
-  for (const char* overrides : {kFp8, kGrouped, kWideNorm, kSparse}) {
+  for (const char* overrides : {kFp8, kGrouped, kWideNorm, kSparse, kWindowed}) {
     ModelConfig model = parse_model_config(kLatentModel, overrides);
-    const bool mtp = overrides == kFp8;
+    const bool mtp = overrides == kFp8 || overrides == kWindowed;
     const PlanOptions options{.max_total_tokens = 4096, .mtp = mtp, .draft_tokens = mtp ? 4 : 1};
     const auto reserve = [&](const PlanOptions& wanted) {
       return gpu_plan(model, wanted).bytes.reserve;

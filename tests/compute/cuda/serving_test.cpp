@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "bench/gpu/short_r1.h"
+#include "bench/gpu/short_models.h"
 #include "compute/cuda/lone_bootstrap.h"
 #include "model/parallel/link_trials.h"
 #include "runtime/check/device_rows.h"
@@ -26,10 +26,11 @@ class GpuServing : public testing::TestWithParam<std::string> {
 
   // The last of four prompts that share one step is scored as it is alone, bit for bit.
   void expect_last_prompt_as_alone(const ModelConfig& model, int64_t length, int64_t step_tokens) {
+    device_ = open_device(GetParam());
     const MemoryPlan plan =
         make_plan(model,
-                  {.context_length = length + 64,
-                   .max_total_tokens = 6 * (length + 64),
+                  {.context_length = length + 128,
+                   .max_total_tokens = 6 * (length + 128),
                    .max_running_requests = 4,
                    .chunked_prefill_size = step_tokens,
                    .max_prefill_tokens = step_tokens,
@@ -68,11 +69,17 @@ INSTANTIATE_TEST_SUITE_P(, GpuServing, testing::Values("cuda"),
 
 TEST_P(GpuServing, FourShortPromptsShareAStep) {
   expect_last_prompt_as_alone(bench::short_r1(bench::kRehearsalR1), 20, 128);
+  expect_last_prompt_as_alone(bench::short_v4(bench::kRehearsalV4), 20, 128);
 }
 
 TEST_P(GpuServing, FourPromptsOf14000TokensShareAStepOfTheShortR1) {
   if (is_emulated()) GTEST_SKIP() << "this size needs a real GPU";
   expect_last_prompt_as_alone(bench::short_r1(), 14'000, 65'536);
+}
+
+TEST_P(GpuServing, FourPromptsOf14000TokensShareAStepOfTheShortV4) {
+  if (is_emulated()) GTEST_SKIP() << "this size needs a real GPU";
+  expect_last_prompt_as_alone(bench::short_v4(), 14'000, 65'536);
 }
 
 TEST_P(GpuServing, NcclRunsWithOneRankInAStreamAndInAGraph) {
@@ -111,7 +118,7 @@ TEST_P(GpuServing, NcclRunsWithOneRankInAStreamAndInAGraph) {
 // Nothing else may use the GPU meanwhile.
 TEST_P(GpuServing, FreeMemoryDoesNotMoveAfterStartUp) {
   if (is_emulated()) GTEST_SKIP() << "only a real GPU reports its free memory";
-  for (const char* model : {kFp8, kGrouped, kSparse}) {
+  for (const char* model : {kFp8, kGrouped, kSparse, kWindowed}) {
     const auto gpu = open_device(GetParam());
     Bench bench(*gpu, model, {.max_total_tokens = 20'000, .max_running_requests = 40});
     wait_for(*gpu);

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from breadth import TEST_ALL
 from gpus import EMULATED_PROGRAM, GPU_CONFIG, machine
 from shoal_process import SANITIZED, Server, run, write_config
 
@@ -192,6 +193,46 @@ def test_ranks_share_a_norm_over_all_heads_inside_graphs(serve):
     flags = [*QUICK, "--json-model-override-args", json.dumps(minimax)]
     with serve(*flags, "--tp", 2) as gpus, serve(*flags, device="reference") as reference:
         assert scores(gpus) == pytest.approx(scores(reference), abs=0.05)
+
+
+V4 = {
+    "model_type": "deepseek_v4",
+    "head_dim": 512,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "sliding_window": 4,
+    "compress_ratios": [4, 128],
+    "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+    "index_n_heads": 16,
+    "index_head_dim": 128,
+    "index_topk": 8,
+    "num_hash_layers": 1,
+    "num_nextn_predict_layers": 1,
+}
+V4_MODEL = ["--json-model-override-args", json.dumps(V4)]
+V4_PROMPT = range(3, 22)  # Two chunks, with more entries than the indexer keeps.
+FP8_CACHE = ["--kv-cache-dtype", "fp8_e4m3"]
+V4_CASES = [[*FP8_CACHE, "--speculative-algorithm", "NEXTN"]]
+if TEST_ALL:
+    V4_CASES += [[], ["--tp", 2], ["--tp", 2, "--ep", 2, "--speculative-algorithm", "NEXTN"]]
+
+
+@pytest.mark.parametrize("flags", V4_CASES)
+def test_v4_passes_the_self_check_and_scores_as_the_reference_does(serve, flags):
+    with serve("--max-total-tokens", 1024, *V4_MODEL, *flags) as gpu:
+        found = scores(gpu, V4_PROMPT)
+        assert "self-check: kernels compared" in "".join(gpu.log)
+    cache = FP8_CACHE if "fp8_e4m3" in flags else []
+    with serve(*QUICK, *V4_MODEL, *cache, device="reference") as reference:
+        assert found == pytest.approx(scores(reference, V4_PROMPT), abs=0.05)
+
+
+@pytest.mark.skipif(not TEST_ALL, reason="`make test-all` runs it")
+def test_v4s_experts_on_other_gpus_give_one_ranks_bits(serve):
+    with serve(*QUICK, *V4_MODEL, *SAME_BITS) as server:
+        alone = scores(server, V4_PROMPT)
+    with serve(*QUICK, *V4_MODEL, *ALL_TO_ALL, env=machine("nodes=2")) as server:
+        assert scores(server, V4_PROMPT) == alone
 
 
 def test_a_small_sum_shares_the_norms_kernel_unless_its_trial_fails(serve):
