@@ -264,7 +264,7 @@ struct MixMatrix {
 // as a norm. The others take a token each, from the last, whose streams L2 may still hold.
 struct ReadStreamsKernel {
   static constexpr int kThreads = 512;
-  static constexpr int kBlocksPerSm = 2;
+  [[maybe_unused]] static constexpr int kBlocksPerSm = 2;  // Only launch() reads it.
   static constexpr int kBalancedTokens = kWarpSize;
 
   struct Shared {
