@@ -325,8 +325,8 @@ void launch_tiled(Queue& queue, Gemm gemm) {
   const int32_t team = gemm.cut.paired ? 2 : 1;
   const int64_t tiles = round_up(row_tiles, team) * column_tiles * out.shape[1] * spans;
   SHOAL_CHECK(spans == 1 || tiles * Tile.rows * Tile.columns <= GemmScratch::kPartialSums);
-  const int64_t blocks = std::min<int64_t>(
-      tiles, int64_t{Shape::kBlocksPerSm} * queue.usable_multiprocessors() / team * team);
+  const int64_t teams = std::max(Shape::kBlocksPerSm * queue.usable_multiprocessors() / team, 1);
+  const int64_t blocks = std::min(tiles, teams * team);
   constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
   SHOAL_CHECK(tiles + blocks <= kMost && gemm.weights.layout.rows <= kMost,
               "a GEMM has {} tiles and {} weight rows", tiles, gemm.weights.layout.rows);
