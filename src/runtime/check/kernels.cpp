@@ -135,8 +135,7 @@ class KernelChecks {
       });
       const bool feeds_pooling = std::ranges::any_of(work_.pools, [&](const PoolWorkload& pool) {
         const std::vector<int64_t> values_and_gates(2, pool.series * pool.width);
-        return shape.format == WeightFormat::kBF16 &&
-               std::ranges::search(shape.part_rows, values_and_gates);
+        return !has_scales(shape.format) && std::ranges::search(shape.part_rows, values_and_gates);
       });
       checks.linear(shape, work_.max_tokens, routes || feeds_pooling);
     }
