@@ -101,13 +101,14 @@ def test_v4_pros_agent_recipe_fits_one_node_with_its_share_of_window_pages(figur
     ("flags", "message"),
     [
         ("--page-size 64", "whole groups of the 128 tokens that this model pools\n       use 128"),
+        ("--max-total-tokens 100", "use 128 or more\n"),
         ("--tp 16 --nnodes 2", "8 output groups do not divide over 16 ranks"),
         (
             "--speculative-algorithm NGRAM",
-            "can undo 6 drafts a step, so a request gets no more, and not 11",
+            "can undo 6 drafts a step, so a request gets no more",
         ),
         (
-            "--max-running-requests 64 --swa-full-tokens-ratio 0.00001",
+            "--swa-full-tokens-ratio 0",
             "raise --swa-full-tokens-ratio",
         ),
         ("""--json-model-override-args '{"num_hidden_layers": 45}'""", "0, 4 or 128 for 45 layers"),
@@ -117,6 +118,20 @@ def test_v4_pros_agent_recipe_fits_one_node_with_its_share_of_window_pages(figur
 def test_v4_says_what_it_cannot_do_as_asked(plan, flags, message):
     result = plan("v4_flash", "--gpu-memory 1000 " + flags)
     assert message in result.stdout + result.stderr
+
+
+def test_graphs_that_crowd_out_kv_are_named_with_the_flag_that_helps(plan, figures):
+    drafting = "--tp 8 --speculative-algorithm EAGLE "
+    assert "lower --cuda-graph-max-bs" in str(
+        figures("v4_pro", drafting + "--gpu h200")["warnings"]
+    )
+    wide = (
+        drafting + "--gpu h100 --attn-dp-size 8 --moe-a2a-backend deepep --enable-two-batch-overlap"
+    )
+    assert "lower --cuda-graph-max-bs" in plan("v4_flash", wide).stderr
+    assert "graphs take" not in str(
+        figures("v4_flash", wide + " --cuda-graph-max-bs 64")["warnings"]
+    )
 
 
 def test_an_fp8_cache_and_its_index_are_sized(figures):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -489,3 +490,17 @@ def test_a_request_not_to_be_logged_is_refused_by_a_server_that_logs(servers: Se
     body = {"text": "a", "no_logs": True, "sampling_params": {"max_new_tokens": 1}}
     servers("echo").call("/generate", body)
     assert servers("echo", "--log-requests").call("/generate", body, 400)["param"] == "no_logs"
+
+
+def test_sglangs_variables_give_a_built_in_prompt_its_defaults(tmp_path: Path) -> None:
+    write_tokenizer(tmp_path, chat_template=None)
+    write_config(tmp_path, FAMILIES["odd_sizes_v4"] | {"vocab_size": VOCAB})
+    env = os.environ | {"SGLANG_DEFAULT_THINKING": "1", "SGLANG_DSV4_REASONING_EFFORT": "max"}
+    hello = {"role": "user", "content": "hello"}
+    with Server(tmp_path, "--load-format", "dummy", "--cpu-threads", 1, env=env) as server:
+        usual = prompt(server, hello)
+        assert usual.endswith("<think>")
+        assert usual == prompt(server, hello, reasoning_effort="max")
+        assert usual != prompt(server, hello, reasoning_effort="high")
+        plain = prompt(server, hello, chat_template_kwargs={"enable_thinking": False})
+        assert plain.endswith("</think>")

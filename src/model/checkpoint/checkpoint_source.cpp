@@ -53,6 +53,18 @@ void expect_type(const Piece& piece, bool holds, std::string_view expected) {
                                                                : kMismatchRemedy);
 }
 
+// For codes that suit no coding of `format`. One key of config.json says which experts have.
+void check_expert_type(const Piece& codes, WeightFormat format) {
+  const std::string_view type = codes.tensor.type_name;
+  const bool is_fp4 = has_fp8_codes(format) && (type == "I8" || type == "U8");
+  const bool is_fp8 = has_fp4_codes(format) && !has_factor(format) && type == "F8_E4M3";
+  if (!(is_fp4 || is_fp8) || codes.name.find(".experts.") == std::string::npos) return;
+  throw invalid(fmt::format("{}: {} is {}, but by config.json's expert_dtype it is {}",
+                            codes.tensor.file->path(), codes.name, type, format_name(format)),
+                fmt::format(R"(add --json-model-override-args '{{"expert_dtype": "{}"}}')",
+                            is_fp4 ? "fp4" : "fp8"));
+}
+
 void expect_scale_type(const Piece& scales, WeightFormat format) {
   const std::string_view type = scales.tensor.type_name;
   if (has_factor(format)) return expect_type(scales, type == "F8_E4M3", "F8_E4M3");
@@ -165,6 +177,12 @@ class CheckpointSource final : public TensorSource {
     for (const TensorUse& use : uses) {
       const TensorCoding* coding = coding_by_name(use);
       names.push_back(coding != nullptr ? module_of(use.name) + coding->codes : use.name.name);
+      if (!use.only_drafts || files_.has(names.back())) continue;
+      throw invalid(
+          fmt::format(
+              "drafting with the MTP layer was asked for, and the checkpoint has no tensor {}",
+              names.back()),
+          "drop --speculative-algorithm, or use NGRAM");
     }
     files_.open_files_of(names, readers_.threads);
 
@@ -227,6 +245,7 @@ class CheckpointSource final : public TensorSource {
     if (const TensorCoding* coding = coding_by_type(use, stored.tensor.type_name))
       return find_coded(name, *coding);
     const bool needs_codes = keeps_stored_codes(*use.format) && !quantization_.method.empty();
+    if (quantization_.method == "fp8") check_expert_type(stored, *use.format);
     const bool widened = needs_codes && may_be_widened(use);
     expect_type(stored, holds_plain_floats(stored.tensor) && (widened || !needs_codes),
                 needs_codes ? format_name(*use.format) : kPlain);

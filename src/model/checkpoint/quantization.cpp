@@ -29,8 +29,8 @@ bool names_module(const std::string& module, const std::string& entry) {
 // Whether a value of --quantization is a name for what the checkpoint holds.
 bool describes(std::string_view name, const Quantization& held) {
   const WeightFormat most = held.experts.value_or(held.stored);
-  if (name == "modelopt") return held.method.starts_with(name) || has_factor(most);
-  if (name == "modelopt_fp4" && held.experts) return has_factor(most);
+  if ((name == "modelopt" || name == "modelopt_fp4") && held.experts) return has_factor(most);
+  if (name == "modelopt") return held.method.starts_with(name);
   if (name == "mxfp4") return scale_type(most) == ScaleType::kE8M0;
   if (name == "fp8" || name == "w8a8_fp8") return name == held.method || has_fp8_codes(most);
   return name == held.method;

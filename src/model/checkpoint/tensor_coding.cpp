@@ -11,6 +11,7 @@ constexpr TensorCoding kCodings[] = {
     {"fp8",          WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".weight_scale_inv"},
     {"fp8",          WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".scale"},
     {"fp8",          WeightFormat::kMxfp4,    ".weight",        "I8",      ".scale"},
+    {"fp8",          WeightFormat::kMxfp4,    ".weight",        "U8",      ".scale"},
     {.method = "fp8", .format = WeightFormat::kNvfp4, .element_type = "U8",
      .factor = ".weight_scale_2"},
     {"w4afp8",       WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".weight_scale_inv"},

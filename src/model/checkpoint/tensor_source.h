@@ -34,6 +34,7 @@ struct TensorName {
 struct TensorUse {
   TensorName name;
   std::optional<WeightFormat> format;  // Unset for what is read by vector().
+  bool only_drafts = false;
 };
 
 // Where weights' values come from. Each call throws an Error that names the file at fault.

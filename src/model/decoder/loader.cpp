@@ -119,6 +119,12 @@ class Packer final : public WeightSupplier {
 std::vector<TensorUse> tensor_uses(const ModelConfig& model, const Layout& layout, bool with_mtp) {
   Lister lister;
   declare_weights(model, layout, with_mtp, lister);
+  if (with_mtp) {  // Its tensors come last.
+    Lister plain;
+    declare_weights(model, layout, false, plain);
+    const auto own = std::span(lister.uses).subspan(plain.uses.size());
+    for (TensorUse& use : own) use.only_drafts = true;
+  }
   return std::move(lister.uses);
 }
 

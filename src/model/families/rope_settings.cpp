@@ -27,11 +27,14 @@ constexpr std::array kKnownKeys{"rope_type",        "rope_theta",
 // only layers that pool apply it, and has their theta apart.
 json published_form(json section, json& object, const ConfigKeys& keys) {
   const auto plain = keys.section("main");
-  if (!plain || !keys.section("compress")) return section;
+  const bool has_scaled = keys.section("compress").has_value();
+  if (!plain && !has_scaled) return section;
+  json scaled = has_scaled ? std::move(section["compress"]) : json::object();
+  if (scaled.contains("rope_theta")) object["compress_rope_theta"] = scaled["rope_theta"];
+  scaled.erase("rope_theta");
+  if (!plain) return scaled;
   if (plain->text("rope_type", "default") != "default")
     throw plain->wrong("rope_type", "only default is supported");
-  json scaled = std::move(section["compress"]);
-  if (scaled.contains("rope_theta")) object["compress_rope_theta"] = scaled["rope_theta"];
   scaled["rope_theta"] = section["main"]["rope_theta"];
   return scaled;
 }

@@ -101,13 +101,22 @@ int64_t fixed_workspace_bytes(const MemoryPlan& plan, std::span<Layer> layers,
   return bytes;
 }
 
-std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions& options) {
+std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions& options,
+                                      const Hardware& hardware) {
   const StepLimits& limits = plan.limits;
   std::vector<std::string> warnings;
   if (plan.kv_tokens() < limits.context_length) {
     warnings.push_back(
         fmt::format("the KV pool holds {} tokens, so no request can reach the context length of {}",
                     plan.kv_tokens(), limits.context_length));
+  }
+  const bool takes_the_rest =
+      hardware.gpu && !options.max_total_tokens && !options.mem_fraction_static;
+  if (takes_the_rest && graph_bytes(plan) > plan.bytes.kv) {
+    warnings.push_back(
+        fmt::format("graphs take {}, and KV has {}; lower --cuda-graph-max-bs or "
+                    "--max-running-requests for more",
+                    format_bytes(graph_bytes(plan)), format_bytes(plan.bytes.kv)));
   }
   const int64_t each = plan.kv_tokens() / limits.requests;
   if (options.max_running_requests &&
@@ -125,16 +134,17 @@ std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions&
     warnings.emplace_back(
         "this model has no windowed layer, so --swa-full-tokens-ratio does nothing");
   }
-  if (options.max_running_requests && plan.windowed_requests() < limits.requests) {
-    warnings.push_back(fmt::format(
-        "the {} window pages hold about {} requests, so --max-running-requests will hardly be "
-        "reached; raise --swa-full-tokens-ratio for more",
-        plan.window_pages, plan.windowed_requests()));
+  if ((options.max_running_requests || options.window_ratio) && plan.window_pages < plan.kv_pages &&
+      plan.windowed_requests() < limits.requests) {
+    warnings.push_back(
+        fmt::format("the {} window pages let about {} of {} requests run at once; raise "
+                    "--swa-full-tokens-ratio for more",
+                    plan.window_pages, plan.windowed_requests(), limits.requests));
   }
   if (limits.draft_tokens < options.draft_tokens) {
     warnings.push_back(
-        fmt::format("this model can undo {} drafts a step, so a request gets no more, and not {}",
-                    limits.draft_tokens - 1, options.draft_tokens - 1));
+        fmt::format("this model can undo {} drafts a step, so a request gets no more",
+                    limits.draft_tokens - 1));
   }
   const int64_t sent = ceil_div(limits.draws(), plan.layout.attention_tp);
   if (plan.layout.exchange == ExpertExchange::kLowLatency && sent > options.dispatch_tokens) {
@@ -188,7 +198,7 @@ MemoryPlan make_plan(const ModelConfig& model, const PlanOptions& options, const
   plan.bytes.exchange = exchange_bytes(plan, sizing);
   plan.bytes.reserve = reserve_bytes(plan, hardware);
   size_kv(plan, weights.layers, options, hardware, sizing);
-  plan.warnings = warnings_for(plan, options);
+  plan.warnings = warnings_for(plan, options, hardware);
   return plan;
 }
 

@@ -44,6 +44,8 @@ int64_t graph_kernels(const MemoryPlan& plan, int64_t rows, int64_t layers) {
          (kKernelsPerLayer + plan.extra_kernels + rounds * kKernelsPerRound);
 }
 
+}  // namespace
+
 int64_t graph_bytes(const MemoryPlan& plan) {
   const StepLimits& limits = plan.limits;
   const int64_t layers = plan.model.layer_count() + (limits.mtp ? 2 * limits.draft_tokens : 0);
@@ -52,8 +54,6 @@ int64_t graph_bytes(const MemoryPlan& plan) {
   for (const int64_t rows : limits.verify_batches) kernels += graph_kernels(plan, rows, layers);
   return kernels * kBytesPerGraphKernel;
 }
-
-}  // namespace
 
 int64_t reserve_bytes(const MemoryPlan& plan, const Hardware& hardware) {
   if (!hardware.gpu) return kCpuReserve / hardware.process_ranks;

@@ -4,6 +4,7 @@
 
 #include "base/units.h"
 #include "model/plan/buffers.h"
+#include "model/plan/reserve.h"
 
 namespace shoal {
 namespace {
@@ -31,7 +32,9 @@ int64_t page_cap(const MemoryPlan& plan, const PlanOptions& options, const Hardw
   if (*options.max_total_tokens < page_size) {
     throw invalid(
         fmt::format("--max-total-tokens {} is less than one page", *options.max_total_tokens),
-        fmt::format("use {} or more, or lower --page-size", page_size));
+        fmt::format(
+            "use {} or more{}", page_size,
+            page_size > cache_needs(plan.model).page_multiple ? ", or lower --page-size" : ""));
   }
   return std::min(*options.max_total_tokens / page_size, +kMaxKvPages);
 }
@@ -55,6 +58,14 @@ int64_t window_pages_for(const MemoryPlan& plan, const PlanOptions& options, con
 DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
   const RankBytes& bytes = plan.bytes;
   const int64_t memory = plan.rank_memory_bytes;
+  const int64_t graphs = hardware.gpu ? graph_bytes(plan) : 0;
+  std::string remedy = fmt::format("use {}, or a smaller model",
+                                   hardware.gpu ? "more or larger GPUs" : "more memory");
+  if (bytes.weights + bytes.reserve - graphs < memory) {
+    remedy =
+        fmt::format("lower {}--chunked-prefill-size, --max-running-requests or --context-length",
+                    graphs > 0 ? "--cuda-graph-max-bs, " : "");
+  }
   return {ErrorKind::kInvalid,
           fmt::format("the model does not fit: each of {} {} has {}, and needs {} before any KV "
                       "(weights {}, workspaces {}, exchange buffers {}, reserve {})",
@@ -62,10 +73,7 @@ DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
                       format_bytes(memory), format_bytes(bytes.total()),
                       format_bytes(bytes.weights), format_bytes(bytes.workspace),
                       format_bytes(bytes.exchange), format_bytes(bytes.reserve)),
-          bytes.weights + bytes.reserve < memory
-              ? "lower --chunked-prefill-size, --max-running-requests or --context-length"
-              : fmt::format("use {}, or a smaller model",
-                            hardware.gpu ? "more or larger GPUs" : "more memory")};
+          remedy};
 }
 
 }  // namespace

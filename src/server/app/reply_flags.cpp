@@ -50,6 +50,8 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
     std::string tools = "auto";
     std::string reasoning = "auto";
     std::optional<std::string> template_defaults;
+    bool thinking = false;
+    std::string effort;
     std::optional<std::string> whitespace;
     std::optional<int64_t> blanks;
   };
@@ -66,6 +68,16 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
   flags
       .text("default-chat-template-kwargs=JSON", asked.template_defaults,
             "the chat template's variables, for requests that do not set them")
+      .shared(Sharing::kNone);
+  flags
+      .sets("SGLANG_DEFAULT_THINKING", asked.thinking,
+            "1 makes DeepSeek-V3.2 and V4 think unless they are told not to")
+      .shared(Sharing::kNone);
+  flags
+      .choice("SGLANG_DSV4_REASONING_EFFORT=LEVEL", asked.effort,
+              {"minimal", "low", "medium", "high", "xhigh", "max", "ultra"},
+              "DeepSeek-V4's reasoning effort, unless it is told another")
+      .by_default("high")
       .shared(Sharing::kNone);
   flags
       .sets(
@@ -88,6 +100,8 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
     if (asked.template_defaults) {
       replies.template_defaults = read_template_defaults(*asked.template_defaults);
     }
+    if (asked.thinking) replies.encoder_defaults["thinking"] = true;
+    if (!asked.effort.empty()) replies.encoder_defaults["reasoning_effort"] = asked.effort;
   });
   flags.then([&] {
     if (asked.blanks && asked.whitespace) {

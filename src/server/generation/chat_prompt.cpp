@@ -315,6 +315,8 @@ RenderedChat render_chat(const Service& service, Conversation& chat, const std::
       constraint->pattern.contains("json_schema"))
     input.response_schema = &constraint->pattern.at("json_schema");
   add_default_variables(options.template_defaults, input.variables);
+  if (service.chat_template && service.chat_template->is_built_in())
+    add_default_variables(options.encoder_defaults, input.variables);
   const ReasoningFormat* reasoning = options.reasoning_format;
   if (reasoning != nullptr && reasoning->stays_in_content) chat.separate_reasoning = false;
   RenderedChat rendered;

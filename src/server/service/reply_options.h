@@ -17,6 +17,7 @@ struct ReplyOptions {
   bool auto_tool_format = true;
   bool auto_reasoning_format = true;
   nlohmann::ordered_json template_defaults;  // For a request's chat_template_kwargs. May be null.
+  nlohmann::ordered_json encoder_defaults;   // The same, below those, if the prompt is built in.
   bool compact_json = false;
   std::optional<std::string> json_whitespace;  // A regular expression.
   bool special_tokens_in_messages = false;

@@ -58,6 +58,7 @@ class ChatTemplate {
   ChatPrompt render(const ChatInput& input) const;
 
   // Many templates print any role that they are given, which their model has never seen.
+  bool is_built_in() const { return program_ == nullptr; }
   bool names_developer_role() const;
   bool names_think_tags() const;
 

@@ -33,8 +33,8 @@ def expected(oracle):
     return pytest.approx(logprobs.tolist(), abs=0.001)
 
 
-def refusal(folder):
-    result = run("serve", "--model-path", folder, "--skip-tokenizer-init", "--port", 0)
+def refusal(folder, *flags):
+    result = run("serve", "--model-path", folder, "--skip-tokenizer-init", "--port", 0, *flags)
     assert result.returncode != 0
     return result.stderr
 
@@ -86,6 +86,21 @@ def test_what_transformers_saves_loads_whether_it_was_read_or_made_there(tmp_pat
             in json.loads((tmp_path / name / "config.json").read_text())["rope_parameters"]
         )
         assert scores(tmp_path / name) == expected(read)
+    same = json.dumps(
+        {"rope_parameters": {"compress": {"factor": 40}}, "num_nextn_predict_layers": 1}
+    )
+    said = refusal(tmp_path / "made", *DRAFTS, "--json-model-override-args", same)
+    assert "has no tensor mtp.0.enorm.weight\n       drop --speculative-algorithm" in said
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("fp4", None), ("fp8", "fp4")])
+def test_a_wrong_expert_dtype_is_named_with_the_right_one(tmp_path, stored, listed):
+    tensors = quantized(Weights(V4 | {"expert_dtype": stored}))
+    unsigned = {name: x.view(torch.uint8) for name, x in tensors.items() if x.dtype == torch.int8}
+    save(tmp_path, V4 | {"expert_dtype": listed}, tensors | unsigned)
+    override = json.dumps({"expert_dtype": stored})
+    assert f"add --json-model-override-args '{override}'" in refusal(tmp_path)
+    assert len(scores(tmp_path, "--json-model-override-args", override)) == len(PROMPT) - 1
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ int64_t read_ratio(const ModelKeys& keys, const V4LayerKind& kind) {
 
 WindowSpec read_window(const ModelKeys& keys) {
   keys.refuse_flag("attention_bias", false);
+  keys.refuse_flag("q_head_norm", true);
   if (keys.size("num_key_value_heads", 1) != 1)
     throw keys.wrong("num_key_value_heads", "only 1 is supported");
   WindowSpec window{.heads = keys.size("num_attention_heads"),
@@ -85,6 +86,13 @@ void read_v4_attention(const ModelKeys& keys, ModelConfig& model) {
   }
 }
 
+// A null means that there is none, as in SGLang.
+float read_swiglu_limit(const ModelKeys& keys) {
+  constexpr const char* kKey = "swiglu_limit";
+  const bool is_null = !keys.has(kKey) && std::ranges::count(keys.names(), kKey) > 0;
+  return is_null ? 0 : static_cast<float>(keys.positive(kKey, 10));
+}
+
 void read_v4_experts(const ModelKeys& keys, ModelConfig& model) {
   // Transformers ignores these keys, and SGLang would compute something else.
   keys.refuse_flag("norm_topk_prob", true);
@@ -104,7 +112,7 @@ void read_v4_experts(const ModelKeys& keys, ModelConfig& model) {
                   .normalize = true,
                   .scale = static_cast<float>(keys.positive("routed_scaling_factor", 1.5))},
       .router_bias = true,
-      .limit = static_cast<float>(keys.positive("swiglu_limit", 10))};
+      .limit = read_swiglu_limit(keys)};
   set_experts(keys, keys.size("n_routed_experts"), scored, std::vector(model.layers.size(), true),
               model);
 
