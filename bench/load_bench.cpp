@@ -113,7 +113,7 @@ void stage(const Checkpoint& checkpoint, const LayoutOptions& options, int64_t n
         checkpoint_source(checkpoint.folder, checkpoint.model.quantization, {.node = &node});
     std::vector<std::byte> staging(16 * kMiB);
     source->begin_reading(uses);
-    for (const auto& [name, format] : uses) {
+    for (const auto& [name, format, only_drafts] : uses) {
       if (!format) {
         source->vector(name);
         continue;

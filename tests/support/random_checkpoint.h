@@ -26,7 +26,8 @@ inline void write_random_checkpoint(const std::filesystem::path& folder, const M
     int64_t bytes() const { return size_of(type) * shape[0] * (shape.size() > 1 ? shape[1] : 1); }
   };
   std::map<std::string, Tensor> tensors;
-  for (const auto& [name, format] : tensor_uses(model, make_layout(model, {}), false)) {
+  for (const auto& [name, format, only_drafts] :
+       tensor_uses(model, make_layout(model, {}), false)) {
     const bool fp8 = format && has_fp8_codes(*format);
     tensors[name.name] = {fp8 ? DType::kFp8 : DType::kBF16, {name.rows}};
     if (format) tensors[name.name].shape.push_back(name.columns);

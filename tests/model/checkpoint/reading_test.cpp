@@ -120,7 +120,7 @@ TEST_F(Reading, NoRankOfANodeGetsFarAheadOfAnother) {
     const std::vector<TensorUse> uses = tensor_uses(model, layout, false);
     const auto source = checkpoint_source(folder, model.quantization, {4, &node, 1});
     source->begin_reading(uses);
-    for (const auto& [name, format] : uses) {
+    for (const auto& [name, format, only_drafts] : uses) {
       if (!format) {
         source->vector(name);
         continue;
