@@ -3,7 +3,6 @@
 import re
 
 import torch
-from float_checkpoints import deepseek_fp8, deepseek_mxfp4, modelopt_nvfp4
 
 KINDS = {4: "compressed_sparse_attention", 128: "heavily_compressed_attention"}
 
@@ -102,6 +101,9 @@ def experts(weights, at, hashed):
 
 
 def writer_of(name, config):
+    # It imports compressed-tensors, which takes a second, and most tests do not need that.
+    from float_checkpoints import deepseek_fp8, deepseek_mxfp4, modelopt_nvfp4
+
     conversion = config["quantization_config"]
     if ".experts." not in name:
         return deepseek_fp8

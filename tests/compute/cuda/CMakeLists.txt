@@ -46,7 +46,7 @@ function(shoal_emulated_build sms)
   target_link_options(emulated_${sms}_module PRIVATE LINKER:--exclude-libs=ALL)
   set_target_properties(emulated_${sms}_module PROPERTIES
     OUTPUT_NAME shoal_cuda LIBRARY_OUTPUT_DIRECTORY ${folder}/lib)
-  foreach(program IN LISTS programs_with_cuda_cases ITEMS gpu_bench)
+  foreach(program IN LISTS programs_with_cuda_cases ITEMS draft_probe gpu_bench)
     add_custom_command(OUTPUT ${folder}/test-bin/${program}
       COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:${program}> ${folder}/test-bin/
       DEPENDS ${program})
