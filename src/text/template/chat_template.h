@@ -57,8 +57,8 @@ class ChatTemplate {
   // Throws a kInvalid Error, with the template's line, for a conversation that it rejects.
   ChatPrompt render(const ChatInput& input) const;
 
-  // Many templates print any role that they are given, which their model has never seen.
   bool is_built_in() const { return program_ == nullptr; }
+  // Many templates print any role that they are given, which their model has never seen.
   bool names_developer_role() const;
   bool names_think_tags() const;
 
