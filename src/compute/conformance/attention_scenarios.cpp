@@ -117,7 +117,7 @@ Results Mla::prefill(Rig& rig, const Batch& batch) const {
   const View<PageId, 1> pages = rig.list(batch.page_list);
   const Activations<3> out = rig.activations<3>({batch.rows(), up.heads, up.value});
   for (int64_t i = std::ssize(batch.sequences) - 1; i >= 0; --i) {
-    const auto [first, tokens, length, first_page] = batch.sequences[i];
+    const auto [first, tokens, length, first_page, state] = batch.sequences[i];
     rig.run(MlaPrefill{queries.rows(first, tokens), cache,
                        pages.rows(first_page, ceil_div(length, batch.page_size)), length, weights,
                        softmax_scale(query()), out.rows(first, tokens)});

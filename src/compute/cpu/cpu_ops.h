@@ -47,6 +47,13 @@ class CpuOps final : public Ops {
   void run(const WindowStore& op) override;
   void run(const IndexStore& op) override;
 
+  // recurrent.cpp
+  void run(const MixSnapshots& op) override;
+  void run(const Gate& op) override;
+  void run(const MergeRows& op) override;
+  void run(const ShortConv& op) override;
+  void run(const DeltaRule& op) override;
+
   // pool_keys.cpp
   void run(const PoolKeys& op) override;
 

@@ -96,8 +96,8 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
   const int64_t hidden = weights.shape().hidden;
   const int64_t width = weights.shape().width;
   const WeightFormat format = weights.shape().format;
-  const float limit =
-      weights.shape().limit > 0 ? weights.shape().limit : std::numeric_limits<float>::infinity();
+  const float limit = weights.shape().glu.limit > 0 ? weights.shape().glu.limit
+                                                    : std::numeric_limits<float>::infinity();
 
   const auto gate = [&](const Batch& batch, int64_t panel, float* sums) {
     const Operands in = batch.operands(context.scratch.inputs, hidden, format);

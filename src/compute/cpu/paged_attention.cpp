@@ -167,7 +167,7 @@ template <class Op>
 void attend(const Context& context, const Op& op, const CacheReader& cache,
             View<const int32_t, 2> selected = {}) {
   attend_runs(context, op, cache, nullptr, [&](const Sequence& sequence, const auto& visit) {
-    const auto& [first_token, tokens, length, first_page] = sequence;
+    const auto& [first_token, tokens, length, first_page, state] = sequence;
     const PageId* pages = op.sequences.pages.data + first_page;
     if (selected.data == nullptr) return visit({first_token, tokens, length, {pages}});
     for (int64_t t = 0; t < tokens; ++t) {

@@ -383,4 +383,10 @@ void CudaOps::run(const Logprobs& op) {
   launch_logprobs(queue_, op);
 }
 
+void CudaOps::run(const MixSnapshots& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
+void CudaOps::run(const Gate& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
+void CudaOps::run(const MergeRows& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
+void CudaOps::run(const ShortConv& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
+void CudaOps::run(const DeltaRule& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
+
 }  // namespace shoal::cuda

@@ -18,10 +18,13 @@ class CudaOps final : public Ops {
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
   void run(const MixStreams& op) override;
+  void run(const MixSnapshots& op) override;
   void run(const RmsNorm& op) override;
+  void run(const Gate& op) override;
   void run(const Linear& linear) override;
   void run(const FeedForward& op) override;
   void run(const GatherRows& op) override;
+  void run(const MergeRows& op) override;
 
   void run(const MlaStore& op) override;
   void run(const MlaAbsorb& op) override;
@@ -37,6 +40,8 @@ class CudaOps final : public Ops {
   void run(const WindowAttention& op) override;
   void run(const IndexStore& op) override;
   void run(const IndexSelect& op) override;
+  void run(const ShortConv& op) override;
+  void run(const DeltaRule& op) override;
 
   void run(const Route& op) override;
   void run(const RunExperts& op) override;

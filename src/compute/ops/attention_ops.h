@@ -13,7 +13,7 @@ using RopeTable = View<const float, 2>;
 enum class Pairing { kInterleaved, kHalfSplit };
 
 // Rotates the last `rope` values of each query head in place, and stores [norm(latent); rotated
-// key] at each token's slot. Pairs are interleaved.
+// key] at each token's slot. Pairs are interleaved. `rope` may be 0.
 struct MlaStore {
   View<const StepToken, 1> tokens;
   Activations<3> query;            // [tokens, heads, nope + rope]
@@ -40,6 +40,21 @@ struct MlaDecode {
   Activations<3> out;       // [tokens, heads, latent]
   // From IndexSelect: each token reads only these positions. With null data it reads them all.
   View<const int32_t, 2> selected;
+  // Above 1, they are groups of so many positions, and a token also reads its unfinished group.
+  int64_t group = 1;
+
+  // For the token in `row`, which is at `position`: how many keys it reads, and where key j is.
+  constexpr int64_t selected_keys(int64_t position) const {
+    return selected_groups(position) * group + (position + 1) % group;
+  }
+  constexpr int64_t selected_key(int64_t row, int64_t position, int64_t j) const {
+    const bool is_open = j / group == selected_groups(position);
+    return (is_open ? (position + 1) / group : selected[row][j / group]) * group + j % group;
+  }
+  constexpr int64_t selected_groups(int64_t position) const {
+    const int64_t complete = (position + 1) / group;
+    return selected.shape[1] < complete ? selected.shape[1] : complete;
+  }
 };
 
 // Ends the absorbed form: out = W_UV in, head by head.

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/ids.h"
+#include "base/recurrent_state.h"
 #include "compute/ops/view.h"
 
 namespace shoal {
@@ -26,6 +27,7 @@ struct Sequence {
   int32_t tokens = 0;      // 0 only in padding after the last row.
   int32_t length = 0;      // Keys, this step's included. 0 marks padding, whose output is zero.
   int64_t first_page = 0;  // Where its pages start in the step's page list.
+  StateSpan state;         // If the model has recurrent state. No two sequences share a slot.
 };
 
 // The cache entry that holds position `position` of a sequence whose pages start at `pages`.
@@ -41,6 +43,17 @@ struct Sequences {
   // The window page beside each of `pages`, if the model has any. Those that lie wholly before a
   // sequence's window are arbitrary.
   View<const PageId, 1> window_pages;
+  // If the model has recurrent state: beside each of `pages`, the checkpoint that gets the state
+  // after the page's last position, or the reserved one for none. Only those count whose position
+  // is among a sequence's tokens.
+  View<const PageId, 1> checkpoints;
+  int64_t page_size = 0;  // For the ops of a recurrence, which have no cache to tell it.
+
+  // The checkpoint that the sequence must write after `position`, or the reserved one.
+  constexpr PageId checkpoint_after(const Sequence& sequence, int64_t position) const {
+    if ((position + 1) % page_size != 0) return kReservedPage;
+    return checkpoints[sequence.first_page + position / page_size];
+  }
 };
 
 // One layer's cache: [pages, page_size, width], dense. Unwritten entries may hold NaN.

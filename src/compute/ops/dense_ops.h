@@ -47,6 +47,17 @@ struct RmsNorm {
   RoundedRows rounded;  // Only with one group.
 };
 
+enum class GateFunction { kSigmoid, kSilu };
+
+// values *= function(gates), in place. With a gain, each group first gets RmsNorm.
+struct Gate {
+  Activations<3> values;      // [tokens, groups, width]
+  ConstActivations<3> gates;  // The same shape; or FP32, with one for each group.
+  GateFunction function{};
+  View<const float, 1> gain;  // [width] or null
+  float epsilon = 0;
+};
+
 // out = in * transpose(weight) + bias.
 struct Linear {
   ConstActivations<2> in;  // [tokens, columns]
@@ -62,6 +73,13 @@ struct FeedForward {
   const Ffns* weights = nullptr;  // count is 1
   Activations<2> out;             // [tokens, hidden]
   RoundedRows rounded;
+};
+
+// The mean of the n parts of each row, which replaces `out` or is added to it.
+struct MergeRows {
+  View<const float, 2> in;  // [tokens, n * width]
+  Activations<2> out;       // [tokens, width]; FP32 if it adds
+  bool adds = false;
 };
 
 // out[i] = in[indices[i]].

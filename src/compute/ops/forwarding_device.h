@@ -52,10 +52,13 @@ class ForwardingDevice : public Device, private Ops {
   void run(const Embed& op) override { show(op); }
   void run(const AddNorm& op) override { show(op); }
   void run(const MixStreams& op) override { show(op); }
+  void run(const MixSnapshots& op) override { show(op); }
   void run(const RmsNorm& op) override { show(op); }
+  void run(const Gate& op) override { show(op); }
   void run(const Linear& op) override { show(op); }
   void run(const FeedForward& op) override { show(op); }
   void run(const GatherRows& op) override { show(op); }
+  void run(const MergeRows& op) override { show(op); }
   void run(const MlaStore& op) override { show(op); }
   void run(const MlaAbsorb& op) override { show(op); }
   void run(const MlaDecode& op) override { show(op); }
@@ -70,6 +73,8 @@ class ForwardingDevice : public Device, private Ops {
   void run(const WindowAttention& op) override { show(op); }
   void run(const IndexStore& op) override { show(op); }
   void run(const IndexSelect& op) override { show(op); }
+  void run(const ShortConv& op) override { show(op); }
+  void run(const DeltaRule& op) override { show(op); }
   void run(const Route& op) override { show(op); }
   void run(const RunExperts& op) override { show(op); }
   void run(const Combine& op) override { show(op); }

@@ -5,6 +5,7 @@
 #include "compute/ops/draft_ops.h"
 #include "compute/ops/index_ops.h"
 #include "compute/ops/moe_ops.h"
+#include "compute/ops/recurrent_ops.h"
 #include "compute/ops/sampling_ops.h"
 #include "compute/ops/stream_ops.h"
 #include "compute/ops/window_ops.h"
@@ -23,10 +24,13 @@ class Ops {
   virtual void run(const Embed& op) = 0;
   virtual void run(const AddNorm& op) = 0;
   virtual void run(const MixStreams& op) = 0;
+  virtual void run(const MixSnapshots& op) = 0;
   virtual void run(const RmsNorm& op) = 0;
+  virtual void run(const Gate& op) = 0;
   virtual void run(const Linear& op) = 0;
   virtual void run(const FeedForward& op) = 0;
   virtual void run(const GatherRows& op) = 0;
+  virtual void run(const MergeRows& op) = 0;
 
   virtual void run(const MlaStore& op) = 0;
   virtual void run(const MlaAbsorb& op) = 0;
@@ -42,6 +46,8 @@ class Ops {
   virtual void run(const WindowAttention& op) = 0;
   virtual void run(const IndexStore& op) = 0;
   virtual void run(const IndexSelect& op) = 0;
+  virtual void run(const ShortConv& op) = 0;
+  virtual void run(const DeltaRule& op) = 0;
 
   virtual void run(const Route& op) = 0;
   virtual void run(const RunExperts& op) = 0;

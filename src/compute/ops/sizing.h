@@ -26,6 +26,7 @@ struct MlaWorkload {
   int64_t rope = 0;
   int64_t max_absorbed_tokens = 0;  // Rows of one MlaDecode call.
   int64_t top_k = 0;                // Unless 0, MlaDecode is sparse and MlaPrefill is not called.
+  int64_t group = 1;                // See MlaDecode. top_k counts groups.
 
   bool operator==(const MlaWorkload&) const = default;
 };
@@ -72,12 +73,45 @@ struct PoolWorkload {
   int64_t series = 1;
   bool for_index = false;
   int64_t max_tokens = 0;  // Rows of one PoolKeys call.
+  bool in_slots = false;   // It has no window pages, and its norm comes first.
 
   bool operator==(const PoolWorkload&) const = default;
 };
 
+// ShortConv, over the queries, keys and values, and then DeltaRule.
+struct DeltaWorkload {
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t key_width = 0;
+  int64_t value_width = 0;
+  float lower_bound = 0;  // Below 0, each key channel has a decay.
+
+  int64_t channels() const { return 2 * key_heads * key_width + heads * value_width; }
+  int64_t decays() const { return lower_bound < 0 ? key_width : 1; }
+  int64_t log_width() const { return key_width + value_width + decays(); }
+  bool operator==(const DeltaWorkload&) const = default;
+};
+
+struct GateWorkload {
+  int64_t groups = 0;
+  int64_t width = 0;
+  GateFunction function{};
+  bool norms = false;
+  bool one_gate = false;  // For each group.
+
+  bool operator==(const GateWorkload&) const = default;
+};
+
+struct MergeWorkload {
+  int64_t parts = 1;
+  int64_t width = 0;
+  bool adds = false;
+
+  bool operator==(const MergeWorkload&) const = default;
+};
+
 struct MoeWorkload {
-  FfnShape experts;  // Those on this rank.
+  FfnShape experts;  // Those on this rank. Their rows may be narrower than the model's.
   int64_t routed_experts = 0;
   int64_t top_k = 0;
   int64_t max_tokens = 0;       // Rows of one RunExperts call.
@@ -109,7 +143,12 @@ struct Workload {
   bool power_of_two_scales = false;  // For a GEMM's input, if the back end rounds it to FP8.
   std::vector<WindowWorkload> window;
   std::vector<PoolWorkload> pools;
-  int64_t streams = 0;  // Above 0, MixStreams is called.
+  int64_t streams = 0;    // Above 0, MixStreams is called.
+  int64_t snapshots = 0;  // Above 0, MixSnapshots is called, with room for so many.
+  std::vector<DeltaWorkload> delta;
+  std::vector<GateWorkload> gates;
+  std::vector<MergeWorkload> merges;
+  std::vector<MatrixShape> fp32_matrices;  // Those of `matrices` whose output is FP32.
 };
 
 // Layers that make the same call list it once.

@@ -1,6 +1,7 @@
 #pragma once
 
-// A residual of several streams, joined by manifold-constrained hyper-connections.
+// Residuals that are more than one sum: several streams, joined by manifold-constrained
+// hyper-connections, or a sum that is set aside every few layers.
 
 #include "compute/ops/dense_ops.h"
 
@@ -44,6 +45,30 @@ struct MixStreams {
   RoundedRows rounded;
 
   constexpr int64_t streams() const { return residual.shape[1] / gain.shape[0]; }
+};
+
+inline constexpr int64_t kMaxSnapshots = 15;
+
+// AddNorm for attention residuals. All of it is FP32, and a token's result never depends on the
+// other rows.
+//  1. residual += delta + apart.
+//  2. The first `count` snapshots and the residual each get a score: score_weight . RMS norm with
+//     score_gain. Their mixture is weighted by the softmax of those, and `out` is its RMS norm.
+//  3. If `sets_aside`, the residual becomes snapshot `count`, and then zero.
+struct MixSnapshots {
+  View<float, 2> residual;    // [tokens, hidden]
+  ConstActivations<2> delta;  // [tokens, hidden] or null
+  ConstActivations<2> apart;  // [tokens, hidden] or null; only with a delta
+  View<float, 3> snapshots;   // [tokens, at most kMaxSnapshots, hidden], dense
+  int64_t count = 0;
+  bool sets_aside = false;
+  View<const float, 1> score_gain;    // [hidden]
+  View<const float, 1> score_weight;  // [hidden]
+  View<const float, 1> gain;          // [hidden]
+  float epsilon = 0;                  // Of all the norms.
+  Activations<2> out;                 // [tokens, hidden]; may be `delta` itself
+  RoundedRows rounded;
+  Activations<2> mixture;  // [tokens, hidden] or null: gets it before the norm
 };
 
 }  // namespace shoal

@@ -56,14 +56,25 @@ struct MatrixShape {
   bool operator==(const MatrixShape&) const = default;
 };
 
-// `count` gated FFNs, each down(silu(gate x) * up x). A dense FFN has count 1.
+// How a gated FFN joins g = gate x and u = up x. Plainly, it is silu(g) * u. NaN stays NaN.
+struct Glu {
+  // Above 0, g is first cut to at most this, and u to at most this in magnitude.
+  float limit = 0;
+  // Or both above 0, for SiTU: bounded(g) * sigmoid(g) * bounded(u), where bounded(x) is
+  // bound * tanh(x / bound).
+  float gate_bound = 0;
+  float up_bound = 0;
+
+  bool operator==(const Glu&) const = default;
+};
+
+// `count` gated FFNs, each down(glu(gate x, up x)). A dense FFN has count 1.
 struct FfnShape {
   int64_t count = 1;
   int64_t hidden = 0;
   int64_t width = 0;
   WeightFormat format = WeightFormat::kBF16;
-  // Above 0, gate x is cut to at most this, and up x to at most this in magnitude. NaN stays NaN.
-  float limit = 0;
+  Glu glu;
 
   bool operator==(const FfnShape&) const = default;
 };

@@ -2,7 +2,7 @@
 
 // Attention over a window of tokens and over pooled keys. An entry is one vector, which is both key
 // and value for every head. RoPE turns its last values, in interleaved pairs. In an FP8 cache it is
-// an Fp8Entry::mla(width - rope, rope).
+// an Fp8Entry::mla(width - rope, rope). For an index, `rope` may be 0.
 
 #include "compute/ops/attention_ops.h"
 #include "compute/ops/index_ops.h"
@@ -41,6 +41,9 @@ inline constexpr int64_t kKeptStates = 8;
 // A sequence reads the state of the position before its first, and leaves those of its last
 // kKeptStates positions in each page. No sequence reads a state that another of the call writes.
 // Padding does nothing.
+//
+// With no window pages there is one series, and the states are in the request's slot. A sequence
+// that starts a group then reads none, so a prefix needs no checkpoint.
 struct PoolKeys {
   View<const float, 2> values;  // [tokens, series * width]
   View<const float, 2> gates;   // [tokens, series * width]
@@ -49,17 +52,30 @@ struct PoolKeys {
   float epsilon = 0;
   RopeTable rope;
   Sequences sequences;
-  View<float, 3> states;  // [window pages, kKeptStates, 2 * series * width], dense
+  View<float, 3> states;  // [pages or slots, kKeptStates, 2 * series * width], dense
   // Entries go to one of these, whose pages hold page_size / ratio each. For an index they first
   // take steps 3 and 4 of IndexStore.
   KvLayer cache;
   IndexCache index;
+  // [width] or null. With it there is one series, and the norm comes first: each token's values get
+  // a layer norm, and an entry gets none.
+  View<const float, 1> norm_bias;
 
   constexpr int64_t ratio() const { return bias.shape[0]; }
   constexpr int64_t series() const { return bias.shape[1] / gain.shape[0]; }
   constexpr bool is_for_index() const { return index.keys.data != nullptr; }
   constexpr int64_t page_size() const {
     return (is_for_index() ? index.keys : cache).shape[1] * ratio();
+  }
+  // Whether `position` needs the state before it.
+  constexpr bool continues(int64_t position) const {
+    return series() > 1 ? position > 0 : position % ratio() > 0;
+  }
+  constexpr float* state_after(const Sequence& sequence, int64_t position) const {
+    const PageId page = sequences.window_pages.data == nullptr
+                            ? sequence.state.slot
+                            : sequences.window_pages[sequence.first_page + position / page_size()];
+    return states[static_cast<int64_t>(page)][position % kKeptStates].data;
   }
 };
 

@@ -38,8 +38,7 @@ void attend(View<const float, 1> query, int64_t keys, const VectorAt& key, const
 template <class Op>
 void attend_in_place(const Op& op, const Fp8Entry& entry,
                      const std::function<int64_t(int64_t head)>& key_offset, int64_t value_offset,
-                     View<const int32_t, 2> selected = {}) {
-  const bool sparse = selected.data != nullptr;
+                     const MlaDecode* sparse = nullptr) {
   const View<const float, 3> query = op.query.template as<float>();
   for (int64_t s = 0; s < op.sequences.rows.shape[0]; ++s) {
     const Sequence& sequence = op.sequences.rows[s];
@@ -47,11 +46,12 @@ void attend_in_place(const Op& op, const Fp8Entry& entry,
         entries_of(entry, op.cache, op.sequences.pages.data + sequence.first_page, sequence.length);
     for (int64_t t = 0; t < sequence.tokens; ++t) {
       const int64_t row = sequence.first_token + t;
-      int64_t keys = sequence.length == 0 ? 0 : sequence.length - sequence.tokens + t + 1;
-      if (sparse) keys = std::min(keys, selected.shape[1]);
+      const int64_t position = sequence.length == 0 ? -1 : sequence.length - sequence.tokens + t;
+      const int64_t keys = sparse != nullptr ? sparse->selected_keys(position) : position + 1;
       for (int64_t head = 0; head < query.shape[1]; ++head) {
         const auto key = [&](int64_t j) {
-          return &entries[(sparse ? selected[row][j] : j) * entry.values() + key_offset(head)];
+          const int64_t at = sparse != nullptr ? sparse->selected_key(row, position, j) : j;
+          return &entries[at * entry.values() + key_offset(head)];
         };
         const auto value = [&](int64_t j) { return key(j) + value_offset; };
         attend(query[row][head], keys, key, value, op.softmax_scale,
@@ -150,7 +150,7 @@ void ReferenceOps::run(const MlaDecode& op) {
   const int64_t latent = op.out.shape[2];
   attend_in_place(
       op, Fp8Entry::mla(latent, op.query.shape[2] - latent), [](int64_t) { return int64_t{0}; }, 0,
-      op.selected);
+      op.selected.data != nullptr ? &op : nullptr);
 }
 
 void ReferenceOps::run(const MlaValues& op) {

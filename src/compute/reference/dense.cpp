@@ -1,9 +1,25 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "compute/reference/reference_ops.h"
 
 namespace shoal::reference {
+namespace {
+
+float join(const Glu& glu, float gate, float up) {
+  if (glu.gate_bound > 0) {
+    return glu.gate_bound * std::tanh(gate / glu.gate_bound) * sigmoid(gate) * glu.up_bound *
+           std::tanh(up / glu.up_bound);
+  }
+  if (glu.limit > 0) {
+    gate = std::min(gate, glu.limit);
+    up = std::clamp(up, -glu.limit, glu.limit);
+  }
+  return up * (gate / (1 + std::exp(-gate)));
+}
+
+}  // namespace
 
 float dot(const float* a, const float* b, int64_t count) {
   float sum = 0;
@@ -23,6 +39,17 @@ void rms_norm(const float* in, View<const float, 1> gain, float epsilon, float* 
   for (int64_t i = 0; i < width; ++i) out[i] = gain[i] * (in[i] * scale);
 }
 
+std::vector<float> layer_norm(const float* in, View<const float, 1> gain, View<const float, 1> bias,
+                              float epsilon) {
+  const int64_t width = gain.shape[0];
+  std::vector<float> values(in, in + width);
+  const float mean = std::accumulate(in, in + width, 0.0F) / static_cast<float>(width);
+  for (float& value : values) value -= mean;
+  rms_norm(values.data(), gain, epsilon, values.data());
+  for (int64_t i = 0; i < width; ++i) values[i] += bias[i];
+  return values;
+}
+
 void multiply(View<const float, 2> in, const PlainMatrix& weight, int64_t first_row,
               View<float, 2> out) {
   std::vector<float> row(weight.values.columns);
@@ -39,11 +66,7 @@ void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, Vi
   std::vector<float> up(gate.size());
   multiply(in, ffn.gate, 0, {gate.data(), shape});
   multiply(in, ffn.up, 0, {up.data(), shape});
-  if (const float limit = ffns.shape().limit; limit > 0) {
-    for (float& value : gate) value = std::min(value, limit);
-    for (float& value : up) value = std::clamp(value, -limit, limit);
-  }
-  for (size_t i = 0; i < up.size(); ++i) up[i] *= gate[i] / (1 + std::exp(-gate[i]));
+  for (size_t i = 0; i < up.size(); ++i) up[i] = join(ffns.shape().glu, gate[i], up[i]);
   multiply({up.data(), shape}, ffn.down, 0, out);
 }
 
@@ -81,6 +104,19 @@ void ReferenceOps::run(const RmsNorm& op) {
   }
 }
 
+void ReferenceOps::run(const Gate& op) {
+  if (op.gain.data != nullptr) run(RmsNorm{op.values, op.gain, op.epsilon});
+  const auto values = op.values.as<float>();
+  for (int64_t t = 0; t < values.shape[0]; ++t) {
+    for (int64_t group = 0; group < values.shape[1]; ++group) {
+      for (int64_t i = 0; i < values.shape[2]; ++i) {
+        const float gate = op.gates.as<float>()[t][group][i % op.gates.shape[2]];
+        values[t][group][i] *= sigmoid(gate) * (op.function == GateFunction::kSilu ? gate : 1);
+      }
+    }
+  }
+}
+
 void ReferenceOps::run(const Linear& op) {
   const auto out = op.out.as<float>();
   int64_t column = 0;
@@ -96,6 +132,18 @@ void ReferenceOps::run(const Linear& op) {
 
 void ReferenceOps::run(const FeedForward& op) {
   apply_ffn(op.in.as<float>(), *static_cast<const PlainFfns*>(op.weights), 0, op.out.as<float>());
+}
+
+void ReferenceOps::run(const MergeRows& op) {
+  const auto out = op.out.as<float>();
+  const int64_t parts = op.in.shape[1] / out.shape[1];
+  for (int64_t t = 0; t < out.shape[0]; ++t) {
+    for (int64_t i = 0; i < out.shape[1]; ++i) {
+      float sum = 0;
+      for (int64_t part = 0; part < parts; ++part) sum += op.in[t][part * out.shape[1] + i];
+      out[t][i] = (op.adds ? out[t][i] : 0) + sum / static_cast<float>(parts);
+    }
+  }
 }
 
 void ReferenceOps::run(const GatherRows& op) {

@@ -9,16 +9,6 @@
 namespace shoal::reference {
 namespace {
 
-std::vector<float> layer_norm(const float* in, const IndexStore& op) {
-  const int64_t width = op.gain.shape[0];
-  std::vector<float> values(in, in + width);
-  const float mean = std::accumulate(in, in + width, 0.0F) / static_cast<float>(width);
-  for (float& value : values) value -= mean;
-  rms_norm(values.data(), op.gain, op.epsilon, values.data());
-  for (int64_t i = 0; i < width; ++i) values[i] += op.bias[i];
-  return values;
-}
-
 std::vector<float> hadamard(const std::vector<float>& in) {
   std::vector<float> out(in.size());
   for (size_t a = 0; a < in.size(); ++a) {
@@ -81,7 +71,8 @@ void ReferenceOps::run(const IndexStore& op) {
           encode(hadamard(rotated({query, query + width})), op.query_codes, t * heads + head);
     }
     if (op.key.data == nullptr) continue;
-    store(rotated(layer_norm(op.key.as<float>()[t].data, op)), op.cache, op.tokens[t].slot);
+    store(rotated(layer_norm(op.key.as<float>()[t].data, op.gain, op.bias, op.epsilon)), op.cache,
+          op.tokens[t].slot);
   }
 }
 

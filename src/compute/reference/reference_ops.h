@@ -41,6 +41,8 @@ struct PlainMlaUp final : MlaUp {
 
 float dot(const float* a, const float* b, int64_t count);
 void rms_norm(const float* in, View<const float, 1> gain, float epsilon, float* out);
+std::vector<float> layer_norm(const float* in, View<const float, 1> gain, View<const float, 1> bias,
+                              float epsilon);
 void rotate(float* values, View<const float, 1> cos_sin, Pairing pairing);
 void softmax(std::span<float> values);
 float sigmoid(float value);
@@ -64,10 +66,13 @@ class ReferenceOps final : public Ops {
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
   void run(const MixStreams& op) override;
+  void run(const MixSnapshots& op) override;
   void run(const RmsNorm& op) override;
+  void run(const Gate& op) override;
   void run(const Linear& op) override;
   void run(const FeedForward& op) override;
   void run(const GatherRows& op) override;
+  void run(const MergeRows& op) override;
 
   void run(const MlaStore& op) override;
   void run(const MlaAbsorb& op) override;
@@ -83,6 +88,8 @@ class ReferenceOps final : public Ops {
   void run(const WindowAttention& op) override;
   void run(const IndexStore& op) override;
   void run(const IndexSelect& op) override;
+  void run(const ShortConv& op) override;
+  void run(const DeltaRule& op) override;
 
   void run(const Route& op) override;
   void run(const RunExperts& op) override;

@@ -83,4 +83,32 @@ void ReferenceOps::run(const MixStreams& op) {
   }
 }
 
+void ReferenceOps::run(const MixSnapshots& op) {
+  const int64_t hidden = op.gain.shape[0];
+  for (int64_t t = 0; t < op.residual.shape[0]; ++t) {
+    float* sum = op.residual[t].data;
+    for (const ConstActivations<2>& added : {op.delta, op.apart}) {
+      for (int64_t i = 0; added.data != nullptr && i < hidden; ++i)
+        sum[i] += added.as<float>()[t][i];
+    }
+    const auto candidate = [&](int64_t k) { return k < op.count ? op.snapshots[t][k].data : sum; };
+    std::vector<float> weights(op.count + 1);
+    std::vector<float> normed(hidden);
+    for (int64_t k = 0; k <= op.count; ++k) {
+      rms_norm(candidate(k), op.score_gain, op.epsilon, normed.data());
+      weights[k] = dot(normed.data(), op.score_weight.data, hidden);
+    }
+    softmax(weights);
+    std::vector<float> mixture(hidden);
+    for (int64_t k = 0; k <= op.count; ++k) {
+      for (int64_t i = 0; i < hidden; ++i) mixture[i] += weights[k] * candidate(k)[i];
+    }
+    if (op.mixture.data != nullptr) std::ranges::copy(mixture, op.mixture.as<float>()[t].data);
+    rms_norm(mixture.data(), op.gain, op.epsilon, op.out.as<float>()[t].data);
+    if (!op.sets_aside) continue;
+    std::copy_n(sum, hidden, op.snapshots[t][op.count].data);
+    std::fill_n(sum, hidden, 0.0F);
+  }
+}
+
 }  // namespace shoal::reference

@@ -27,8 +27,12 @@ void advance(const PoolKeys& op, int64_t row, int64_t position, std::vector<floa
   float* means = state.data();
   float* log_weights = means + channels;
   const bool starts_group = position % op.ratio() == 0;
+  const float* given = op.values[row].data;
+  const std::vector<float> values = op.norm_bias.data == nullptr
+                                        ? std::vector(given, given + channels)
+                                        : layer_norm(given, op.gain, op.norm_bias, op.epsilon);
   for (int64_t c = channels - 1; c >= 0; --c) {
-    const float value = op.values[row][c];
+    const float value = values[c];
     const float gate = op.gates[row][c] + op.bias[position % op.ratio()][c];
     if (starts_group && (c < width || position == 0)) {
       means[c] = value;
@@ -46,8 +50,9 @@ void advance(const PoolKeys& op, int64_t row, int64_t position, std::vector<floa
 void store_group(const PoolKeys& op, const PageId* pages, int64_t group,
                  const std::vector<float>& state) {
   const int64_t width = op.gain.shape[0];
-  std::vector<float> entry(width);
-  rms_norm(&state[(op.series() - 1) * width], op.gain, op.epsilon, entry.data());
+  const float* means = &state[(op.series() - 1) * width];
+  std::vector<float> entry(means, means + width);
+  if (op.norm_bias.data == nullptr) rms_norm(means, op.gain, op.epsilon, entry.data());
   rotate_last(entry, op.rope[group * op.ratio()]);
   const int64_t slot = slot_of(pages, op.page_size() / op.ratio(), group);
   if (op.is_for_index()) return store(entry, op.index, slot);
@@ -97,17 +102,13 @@ void ReferenceOps::run(const PoolKeys& op) {
   for (int64_t s = 0; s < op.sequences.rows.shape[0]; ++s) {
     const Sequence& sequence = op.sequences.rows[s];
     if (sequence.length == 0) continue;
-    const auto kept = [&](int64_t position) {
-      const PageId page =
-          op.sequences.window_pages[sequence.first_page + position / op.page_size()];
-      return op.states[static_cast<int64_t>(page)][position % kKeptStates].data;
-    };
     const int64_t first = sequence.length - sequence.tokens;
     std::vector<float> state(op.states.shape[2]);
-    if (first > 0) std::copy_n(kept(first - 1), state.size(), state.begin());
+    if (op.continues(first))
+      std::copy_n(op.state_after(sequence, first - 1), state.size(), state.begin());
     for (int64_t position = first; position < sequence.length; ++position) {
       advance(op, sequence.first_token + position - first, position, state);
-      std::ranges::copy(state, kept(position));
+      std::ranges::copy(state, op.state_after(sequence, position));
       if ((position + 1) % op.ratio() != 0) continue;
       store_group(op, &op.sequences.pages[sequence.first_page], position / op.ratio(), state);
     }

@@ -22,6 +22,8 @@ struct EntryPart {
 enum class PageKind {
   kFull,    // As long as its request.
   kWindow,  // While the page's positions are among the request's last StepLimits::window_tokens.
+  kSlot,    // One for each running request. It and the next are in base/recurrent_state.h.
+  kCheckpoint,  // While the prefix cache has room for it.
 };
 
 // State that a layer caches, as an array of [pages, entries, width].
@@ -32,7 +34,7 @@ struct CacheArray {
   std::vector<EntryPart> parts;  // Empty if every rank of an attention group has the same entry.
   PageKind kind = PageKind::kFull;
   // A page has an entry for every so many tokens. Or else it has a fixed number of them, which are
-  // a recurrence's states: see kKeptStates.
+  // a recurrence's, as its op lays them out.
   int64_t tokens_per_entry = 1;
   int64_t states = 0;
 

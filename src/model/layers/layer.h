@@ -69,6 +69,7 @@ Layer declare_layer(const WeightDeclarer& weights);
 struct CacheNeeds {
   int64_t page_multiple = 1;  // Of tokens.
   int64_t window_tokens = 0;  // See StepLimits.
+  bool recurrent = false;
   int64_t most_draft_tokens = INT64_MAX;
 };
 

@@ -15,6 +15,7 @@ struct StepLimits {
   int64_t page_size = 0;
   // A row reads the window pages of this many positions before its first. 0: the model has none.
   int64_t window_tokens = 0;
+  bool recurrent = false;  // The model has slots and checkpoints.
   int64_t requests = 0;
   int64_t prefill_tokens = 0;
   int64_t draft_tokens = 1;     // A decoding request's: its last token, and any drafts.

@@ -24,7 +24,7 @@ constexpr int64_t kMostExpertBytes = 512 * kMiB;
 int64_t last_block_of(int64_t size) { return (size - 1) / kFp8Block * kFp8Block; }
 
 // Wide enough that a limit cuts many gates and ups.
-float input_spread(const FfnShape& shape) { return shape.limit > 0 ? shape.limit : 1; }
+float input_spread(const FfnShape& shape) { return shape.glu.limit > 0 ? shape.glu.limit : 1; }
 
 // FFNs of which only the last block of units is ever active, so that `reference` needs no others.
 class SparseFfns {
@@ -45,7 +45,7 @@ class SparseFfns {
     const int64_t hidden = shape_.hidden;
     const int64_t units = shape_.width - first_;
     const auto weights = reference.device().pack(
-        {1, hidden, units, shape_.format, shape_.limit}, [&](int64_t, FfnPart part) {
+        {1, hidden, units, shape_.format, shape_.glu}, [&](int64_t, FfnPart part) {
           const MatrixSource whole = (*this)(index, part);
           return part == FfnPart::kDown ? whole.part(0, hidden, first_, units)
                                         : whole.part(first_, units, 0, hidden);

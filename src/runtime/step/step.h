@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/recurrent_state.h"
 #include "base/token_mask.h"
 #include "request/output.h"
 #include "request/request.h"
@@ -41,6 +42,14 @@ struct StepRow {
   // If the model has window pages, one beside each of `pages`. Those that lie wholly before the
   // row's window may be the reserved page.
   std::vector<PageId> window_pages;
+  // If the model has recurrent state: its span, and the checkpoints that the row writes. Each gets
+  // the state at the end of a page whose last position is among the row's tokens and drafts.
+  struct Save {
+    int64_t page = 0;  // Among `pages`.
+    PageId checkpoint = kReservedPage;
+  };
+  StateSpan state;
+  std::vector<Save> saves;
 
   int64_t length() const { return first_position + std::ssize(tokens); }
   int64_t token_rows() const { return std::ssize(tokens) + std::ssize(drafts); }
@@ -73,7 +82,8 @@ struct ExpertOrders {
 };
 
 // A step with no rows still runs, because a rank's experts serve other ranks.
-// A row may read pages that an earlier row of the same step writes, but not such window pages.
+// A row may read pages that an earlier row of the same step writes, but not such window pages or
+// checkpoints.
 struct StepPlan {
   StepId id{};
   std::vector<StepRow> rows;

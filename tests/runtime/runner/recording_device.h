@@ -35,6 +35,19 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
     record(op, op.residual, op.delta, op.apart, op.mixes, op.coefficients, op.next.weight, op.gain,
            op.out);
   }
+  void watch(const MixSnapshots& op) {
+    record(op, op.residual, op.delta, op.apart, op.snapshots, op.count, op.sets_aside, op.gain,
+           op.out, op.mixture);
+  }
+  void watch(const Gate& op) { record(op, op.values, op.gates, op.gain); }
+  void watch(const MergeRows& op) { record(op, op.in, op.out, op.adds); }
+  void watch(const ShortConv& op) {
+    record(op, op.in, op.weight, op.sequences, op.slots, op.checkpoints, op.out);
+  }
+  void watch(const DeltaRule& op) {
+    record(op, op.query, op.key, op.value, op.decays, op.strengths, op.sequences, op.slots, op.logs,
+           op.checkpoints, op.out);
+  }
   void watch(const RmsNorm& op) { record(op, op.values, op.gain, op.epsilon); }
   void watch(const Linear& op) { record(op, op.in, op.weight, op.bias, op.out); }
   void watch(const FeedForward& op) { record(op, op.in, op.weights, op.out); }
