@@ -168,7 +168,7 @@ struct FfnScratch : ScratchLayout {
 struct AttentionScratch : ScratchLayout {
   static constexpr int64_t kBlocks = 132;  // No Hopper GPU has more SMs.
   static constexpr int kSlotSums = 512;
-  static constexpr int64_t kCutBytes = 64;
+  static constexpr int64_t kCutBytes = 80;
 
   explicit AttentionScratch(const Workload& workload);
   int64_t max_length = 0;
