@@ -31,6 +31,18 @@ def pools_keys(model):
     return model.config.model_type == "deepseek_v4"
 
 
+def round_pooled_index(indexer):
+    def pooled(owner, packed_states):
+        keys, *rest = type(owner).get_pooled_states(owner, packed_states)
+        return through_fp8(hadamard(keys)), *rest
+
+    def query(_, __, heads):
+        return through_fp8(hadamard(heads.unflatten(-1, (-1, indexer.head_dim)))).flatten(-2)
+
+    indexer.get_pooled_states = functools.partial(pooled, indexer)
+    indexer.wq_b.register_forward_hook(query)
+
+
 def reindex(model, *, rounded=False, other_pairing=False, relu=True):
     """Replaces each indexer's forward pass. With no option it chooses what transformers does."""
     if pools_keys(model):
@@ -38,6 +50,10 @@ def reindex(model, *, rounded=False, other_pairing=False, relu=True):
             indexer.scorer.register_forward_pre_hook(
                 lambda _, given: (*(through_fp8(hadamard(x)) for x in given[:2]), given[2])
             )
+        return
+    if model.config.model_type == "glm5_next":
+        for indexer in indexers(model) if rounded else []:
+            round_pooled_index(indexer)
         return
     interleaved = (model.config.model_type == "glm_moe_dsa") != other_pairing
 
@@ -104,12 +120,13 @@ def round_cache(model, rounding):
     if pools_keys(model):
         round_pooled_cache(model, rounding)
         return
-    if not hasattr(model.config, "kv_lora_rank"):
+    if not hasattr(model.config.get_text_config(), "kv_lora_rank"):
         model.forward = functools.partial(model.forward, past_key_values=RoundingCache(rounding))
         return
 
     def expand(attention, latent, rotated):
         return type(attention).expand_kv(attention, rounding(latent), through_bf16(rotated))
 
-    for layer in model.model.layers:
-        layer.self_attn.expand_kv = functools.partial(expand, layer.self_attn)
+    for module in model.modules():
+        if hasattr(module, "expand_kv"):
+            module.expand_kv = functools.partial(expand, module)

@@ -3,10 +3,12 @@
 import json
 import re
 
+import hybrid_checkpoints
 import torch
 import transformers
 import v4_checkpoints
 from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compress_weights, compression
+from k3_oracle import KimiK3
 from safetensors.torch import save_file
 
 COMMON = {
@@ -96,6 +98,71 @@ V4 = COMMON | {
     "swiglu_limit": 1.0,
 }
 del V4["intermediate_size"]
+QWEN3_5 = GROUPED | {
+    "model_type": "qwen3_5",
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "default",
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+QWEN3_5_MOE = QWEN3_5 | {
+    "model_type": "qwen3_5_moe",
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 256,
+}
+del QWEN3_5_MOE["intermediate_size"]
+KDA = {"num_heads": 2, "head_dim": 128, "gate_lower_bound": -5.0, "short_conv_kernel_size": 4}
+GLM5_NEXT = V3 | INDEXER
+GLM5_NEXT |= {
+    "model_type": "glm5_next",
+    "layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "linear_attn_config": KDA,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "v_head_dim": 256,
+    "index_kpool": 4,
+    "swiglu_limit": 1.0,
+    "rope_scaling": None,
+    "n_group": 1,
+    "topk_group": 1,
+    "pad_token_id": 2,
+}
+KIMI_K3 = {key: x for key, x in LATENT.items() if not re.match("n_|topk|rope|num_experts", key)} | {
+    "model_type": "kimi_k3",
+    "linear_attn_config": KDA
+    | {"use_full_rank_gate": True, "kda_layers": [1, 3], "full_attn_layers": [2]},
+    "mla_use_output_gate": True,
+    "attn_res_block_size": 2,
+    "hidden_act": "situ",
+    "activation_situ_beta": 1.0,
+    "activation_situ_linear_beta": 2.0,
+    "num_experts": 16,
+    "num_experts_per_token": 4,
+    "num_shared_experts": 2,
+    "routed_expert_hidden_size": 128,
+    "routed_scaling_factor": 1.0,
+    "pad_token_id": 2,
+}
+MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+MXFP4_EXPERTS = compression(MXFP4, ONLY_EXPERTS) | {"format": "mxfp4-pack-quantized"}
+
+
+def fp8_but(*modules):
+    listed = {"modules_to_not_convert": ["lm_head", *modules]}
+    return {"quantization_config": FP8["quantization_config"] | listed}
+
+
 VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
@@ -168,6 +235,10 @@ FAMILIES = {
         "mlp_only_layers": [1],
     },
     "minimax_m2_fp8": MINIMAX | {"quantization_config": FP8["quantization_config"] | MINIMAX_FP8},
+    "qwen3_5_moe_fp8": QWEN3_5_MOE | fp8_but("in_proj_a", "in_proj_b"),
+    "glm5_next_fp8": GLM5_NEXT
+    | fp8_but("model.layers.0.self_attn", "model.layers.2.self_attn", "indexer", "kv_b_proj"),
+    "kimi_k3_mxfp4": KIMI_K3 | {"quantization_config": MXFP4_EXPERTS},
     # No size is a multiple of any vector's, and every FP8 block at an edge is partial.
     "odd_sizes_fp8": V3
     | FP8
@@ -182,6 +253,16 @@ FAMILIES = {
         "qk_nope_head_dim": 27,
         "qk_rope_head_dim": 10,
         "v_head_dim": 19,
+    },
+    "odd_sizes_qwen3_5": QWEN3_5
+    | {
+        "tie_word_embeddings": True,
+        "hidden_size": 139,
+        "head_dim": 40,
+        "rope_parameters": QWEN3_5["rope_parameters"] | {"mrope_section": [2, 2, 1]},
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 19,
+        "linear_value_head_dim": 27,
     },
     # Its window spans pages, and its groups do not divide it.
     "odd_sizes_v4": V4
@@ -232,6 +313,9 @@ class Weights(dict):
         if config["model_type"] == "deepseek_v4":
             v4_checkpoints.fill(self)
             return
+        if config["model_type"] in hybrid_checkpoints.TYPES:
+            hybrid_checkpoints.fill(self)
+            return
         tied = config["tie_word_embeddings"]
         self.matrix("model.embed_tokens", config["vocab_size"], self.hidden, 2 if tied else 16)
         mtp_layers = config.get("num_nextn_predict_layers", 0)
@@ -257,7 +341,7 @@ class Weights(dict):
         """Makes the next token depend mostly on the last, which the MTP layer mostly passes on. So
         its drafts are often right, and often wrong."""
         for name in self:
-            if name.endswith(("o_proj.weight", "down_proj.weight")):
+            if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
                 self[name] /= 8
         self.gain(at + "hnorm", self.hidden)
         for name, near in [("enorm", 1), ("shared_head.norm", self["model.norm.weight"])]:
@@ -378,6 +462,8 @@ def wrapped(config, tensors):
 def save(folder, config, tensors):
     if config["model_type"] == "kimi_k25" and "text_config" not in config:
         config, tensors = wrapped(config, tensors)
+    if config["model_type"] in hybrid_checkpoints.TYPES and "text_config" not in config:
+        config, tensors = hybrid_checkpoints.published(config, tensors)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     files = {name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(tensors)}
@@ -388,11 +474,25 @@ def save(folder, config, tensors):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def with_mxfp4_experts(weights):
+    """Gives the tensors to store, and leaves in `weights` the values that they stand for."""
+    from float_checkpoints import compressed  # It takes a second to import.
+
+    stored = dict(weights)
+    for name in [name for name in weights if ".experts." in name]:
+        parts, weights[name] = compressed("MXFP4A16", stored.pop(name))
+        stored |= {name.removesuffix("weight") + part: x for part, x in parts.items()}
+    return stored
+
+
 def write_checkpoint(folder, family):
     """Writes a family's checkpoint, or a config's, and gives the true values of its weights."""
     config = FAMILIES[family] if isinstance(family, str) else family
     weights = Weights(config)
     description = config.get("quantization_config", {})
+    if description == MXFP4_EXPERTS:
+        save(folder, config, with_mxfp4_experts(weights))
+        return weights
     if description.get("quant_method") == "compressed-tensors":
         save(folder, config, compress_weights(weights, description))
         return weights
@@ -401,7 +501,12 @@ def write_checkpoint(folder, family):
         return weights
     stored = dict(weights)
     quantized = re.compile(r"(?<!weights)(?<!eh)_proj|\.wq_b|\.wk|\.w\d")
-    projections = list(filter(quantized.search, weights))
+    left = [f".{module}." for module in description.get("modules_to_not_convert", [])]
+    projections = [
+        name
+        for name in filter(quantized.search, weights)
+        if not any(module in "." + name for module in left)
+    ]
     for name in projections if description else []:
         stored[name], stored[name + "_scale_inv"], weights[name] = quantize(
             weights[name], weights.generator
@@ -411,12 +516,16 @@ def write_checkpoint(folder, family):
 
 
 def with_mtp(family):
-    return FAMILIES[family] | {"num_nextn_predict_layers": 1}
+    config = FAMILIES[family] if isinstance(family, str) else family
+    is_qwen = config["model_type"].startswith("qwen")
+    return config | {"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1}
 
 
 def load_oracle(folder, weights):
     """Transformers in FP32. It needs a GPU for FP8, so it gets the values that those stand for."""
     config = {key: value for key, value in weights.config.items() if key != "quantization_config"}
+    if config["model_type"] == "kimi_k3":
+        return KimiK3(weights).eval()
     if config["model_type"] == "kimi_k2":
         config["model_type"] = "deepseek_v3"
     if "rotary_dim" in config:  # Transformers 5.27 does this itself, and 5.17 ignores the key.
@@ -424,7 +533,7 @@ def load_oracle(folder, weights):
     config.pop("expert_dtype", None)
     widened = {name: x.float() if x.is_floating_point() else x for name, x in weights.items()}
     save(folder, config, widened)
-    sees = config["model_type"] == "kimi_k25"
+    sees = config["model_type"] in ["kimi_k25", "glm5_next"]
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     model, report = kind.from_pretrained(
         folder,
@@ -434,10 +543,10 @@ def load_oracle(folder, weights):
         output_loading_info=True,
     )
     # Transformers looks for the MTP layer under the number that it has in the published models.
-    mtp = f"model.layers.{config['num_hidden_layers']}."
-    model._keys_to_ignore_on_load_unexpected = {mtp}
+    mtp = f".layers.{config['num_hidden_layers']}."
+    model._keys_to_ignore_on_load_unexpected = {"model" + mtp}
     report["unexpected_keys"] = [key for key in report["unexpected_keys"] if mtp not in key]
-    unread = ("model.vision_tower.", "model.mm_projector.")
+    unread = ("model.vision_tower.", "model.mm_projector.", "model.visual.")
     report["missing_keys"] = [key for key in report["missing_keys"] if not key.startswith(unread)]
     assert not any(report.values()), report
     return model.eval()

@@ -35,8 +35,6 @@ std::vector<Pool> pools_of(const MemoryPlan& plan, const KvPools& kv) {
       pools.push_back(pool_of(cache.memory.rows(0, others * pages), others, cache.array));
     if (mtp == 0) continue;
     of_mtp.push_back(pool_of(cache.memory.rows(others * pages, mtp * pages), mtp, cache.array));
-    // No sum between ranks follows the MTP layer's stores.
-    of_mtp.back().settled = plan.layout.attention_rank() == 0;
   }
   pools.insert(pools.end(), of_mtp.begin(), of_mtp.end());
   return pools;
@@ -58,8 +56,7 @@ Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64
       const RemotePools& rank = group[(turn + i) % group.size()];
       if (rank.pools.size() != own.pools.size()) continue;
       const Pool& theirs = rank.pools[into];
-      if (!theirs.settled || theirs.kind != kind || theirs.layers != mine.layers ||
-          theirs.entries != mine.entries)
+      if (theirs.kind != kind || theirs.layers != mine.layers || theirs.entries != mine.entries)
         continue;
       std::optional<Read> read = fits(theirs);
       if (!read) continue;

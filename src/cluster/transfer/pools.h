@@ -20,8 +20,6 @@ struct Pool {
   int64_t entry_bytes = 0;
   std::vector<EntryPart> parts;
   PageKind kind = PageKind::kFull;
-  // Whether a step's entries are sure to be in it once the group's first rank has done the step.
-  bool settled = true;
   std::string key;  // Random bytes, without which it cannot be read.
 
   int64_t bytes() const { return layers * pages * entries * entry_bytes; }

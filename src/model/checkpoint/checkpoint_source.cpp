@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <map>
+#include <ranges>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -230,10 +231,17 @@ class CheckpointSource final : public TensorSource {
   }
 
   StoredWeight find_vector(const TensorName& name) {
-    const auto shape =
-        name.columns > 0 ? std::vector{name.rows, name.columns} : std::vector{name.rows};
-    const Piece values =
-        name.id_limit > 0 ? find_ids(name.name, shape) : find_floats(name.name, shape);
+    auto shape = name.columns > 0 ? std::vector{name.rows, name.columns} : std::vector{name.rows};
+    // Checkpoints differ in their axes of length 1.
+    const std::vector<int64_t> stored = files_.tensor(name.name).shape;
+    std::vector<int64_t> axes = stored;
+    std::erase(axes, 1);
+    if (name.may_be_longer && axes.size() == 1) shape[0] = std::max(shape[0], axes[0]);
+    const bool agrees = std::ranges::equal(
+        axes, shape | std::views::filter([](int64_t size) { return size != 1; }));
+    Piece values = name.id_limit > 0 ? find_ids(name.name, agrees ? stored : shape)
+                                     : find_floats(name.name, agrees ? stored : shape);
+    values.tensor.shape = shape;
     return {{},
             {cut(values, {0, name.rows}, {0, name.row_values() * values.tensor.element_bytes()})}};
   }

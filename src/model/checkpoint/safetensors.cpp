@@ -1,7 +1,11 @@
 #include "model/checkpoint/safetensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <charconv>
 #include <cstring>
+#include <optional>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -33,6 +37,40 @@ bool is_entry(const nlohmann::json& entry) {
   };
   return entry.contains("dtype") && entry["dtype"].is_string() && lists_sizes("shape") &&
          lists_sizes("data_offsets") && entry["data_offsets"].size() == 2;
+}
+
+// For a name such as "mlp.experts.3.up_proj.weight_scale_inv".
+std::optional<ExpertStack> stack_of(const std::string& name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = name.find(kExperts);
+  if (at == std::string::npos) return std::nullopt;
+  const std::string module = name.substr(0, at + kExperts.size());
+  int64_t expert = 0;
+  const std::string_view rest =
+      std::from_chars(name.data() + module.size(), name.data() + name.size(), expert).ptr;
+  const std::pair<std::string_view, ExpertStack> places[] = {
+      {".gate_proj.weight", {"gate_up_proj", expert, 0, 2}},
+      {".up_proj.weight", {"gate_up_proj", expert, 1, 2}},
+      {".down_proj.weight", {"down_proj", expert}}};
+  for (auto [start, stack] : places) {
+    if (!rest.starts_with(start)) continue;
+    stack.name = fmt::format("{}{}{}", module, stack.name, rest.substr(start.size()));
+    return stack;
+  }
+  return std::nullopt;
+}
+
+StoredTensor part_of(StoredTensor whole, const ExpertStack& place) {
+  const std::vector<int64_t> shape = whole.shape;
+  if (shape.size() != 3 || place.expert >= shape[0] || shape[1] % place.parts != 0) {
+    throw invalid(fmt::format("{}: {} has shape {}, which does not hold expert {}",
+                              whole.file->path(), place.name, shape, place.expert),
+                  "use the config.json that was published with these weights");
+  }
+  whole.shape = {shape[1] / place.parts, shape[2]};
+  whole.bytes /= shape[0] * place.parts;
+  whole.offset += (place.expert * place.parts + place.part) * whole.bytes;
+  return whole;
 }
 
 }  // namespace
@@ -188,10 +226,18 @@ std::string Safetensors::stored_name(const std::string& name) const {
   return name;
 }
 
+ExpertStack Safetensors::locate(const std::string& name) const {
+  std::string stored = stored_name(name);
+  if (file_of_tensor_.contains(stored)) return {std::move(stored)};
+  std::optional<ExpertStack> stack = stack_of(name);
+  if (stack) stack->name = stored_name(stack->name);
+  return stack && file_of_tensor_.contains(stack->name) ? *std::move(stack) : ExpertStack{name};
+}
+
 void Safetensors::open_files_of(const std::vector<std::string>& names, int64_t threads) {
   std::set<std::string> wanted;
   for (const std::string& name : names) {
-    const auto found = file_of_tensor_.find(stored_name(name));
+    const auto found = file_of_tensor_.find(locate(name).name);
     if (found != file_of_tensor_.end() && !files_[found->second]) wanted.insert(found->second);
   }
   const std::vector list(wanted.begin(), wanted.end());
@@ -199,12 +245,14 @@ void Safetensors::open_files_of(const std::vector<std::string>& names, int64_t t
 }
 
 StoredTensor Safetensors::tensor(const std::string& name) {
-  const auto found = file_of_tensor_.find(stored_name(name));
+  const ExpertStack place = locate(name);
+  const auto found = file_of_tensor_.find(place.name);
   if (found == file_of_tensor_.end()) {
     throw invalid(fmt::format("{} has no tensor {}, which config.json calls for", listing_, name),
                   "use the config.json that was published with these weights");
   }
-  return open(found->second).tensor(found->first);
+  const StoredTensor whole = open(found->second).tensor(found->first);
+  return place.expert < 0 ? whole : part_of(whole, place);
 }
 
 }  // namespace shoal

@@ -24,6 +24,15 @@ struct StoredTensor {
   int64_t element_bytes() const { return integer_bytes > 0 ? integer_bytes : size_of(type); }
 };
 
+// Transformers may keep a layer's experts as two tensors: experts.gate_up_proj, which is
+// [experts, 2 * width, hidden], and experts.down_proj.
+struct ExpertStack {
+  std::string name;
+  int64_t expert = -1;  // Negative for a tensor that is not stacked.
+  int64_t part = 0;     // Of an expert's rows.
+  int64_t parts = 1;
+};
+
 // A folder's safetensors files. A file is opened when one of its tensors is
 // first asked for, so a model cut to a few layers needs only the files that hold them.
 class Safetensors {
@@ -33,7 +42,7 @@ class Safetensors {
   Safetensors& operator=(const Safetensors&) = delete;
   ~Safetensors();
 
-  bool has(const std::string& name) const { return file_of_tensor_.contains(stored_name(name)); }
+  bool has(const std::string& name) const { return file_of_tensor_.contains(locate(name).name); }
   // Throws an Error that names the file, if the tensor is absent or the file damaged.
   StoredTensor tensor(const std::string& name);
   // Opens the files of those that it has, several at once. Throws as tensor() does.
@@ -44,6 +53,8 @@ class Safetensors {
   File& open(const std::string& file_name);
   // The first spelling that the files have, or else `name`.
   std::string stored_name(const std::string& name) const;
+  // The same, or else the expert's place in a tensor that stacks all the layer's.
+  ExpertStack locate(const std::string& name) const;
 
   std::filesystem::path folder_;
   std::vector<NameAlias> aliases_;

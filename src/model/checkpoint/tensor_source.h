@@ -27,6 +27,7 @@ struct TensorName {
   Range own_columns{0, columns};
   TensorRole role = TensorRole::kOther;
   int64_t id_limit = 0;  // Above 0, it holds integers that must be below this, and not negative.
+  bool may_be_longer = false;  // A vector whose values past `rows` are padding.
 
   int64_t row_values() const { return columns > 0 ? columns : 1; }
 };

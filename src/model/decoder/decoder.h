@@ -25,9 +25,9 @@ class Decoder {
   // The MTP layer reads a position's hidden state, from space.normed, or its streams, with the
   // token after that position, which is what pass.tokens holds. This writes its cache entries and
   // nothing more.
-  void store_mtp_entries(const Pass& pass, const DraftSpace& draft) const;
+  void store_mtp_entries(const Pass& step, const DraftSpace& draft) const;
   // This runs all of it on the given rows of those, and leaves its own in their place.
-  void forward_mtp(const Pass& pass, const DraftSpace& draft, View<const int32_t, 1> rows) const;
+  void forward_mtp(const Pass& step, const DraftSpace& draft, View<const int32_t, 1> rows) const;
 
   const Ffns* experts_of(int64_t layer) const { return weights_.layers[layer].ffn->experts(); }
 
@@ -36,6 +36,7 @@ class Decoder {
   // From space.residual to space.normed.
   LayerCoroutine run_layers(Range layers, const ResidualNorm& final_norm, const Pass& pass,
                             const Pass& wanted, Addends first = {}) const;
+  Workspace mtp_space(Workspace space) const;
   Addends join_mtp_input(const Pass& pass, const DraftSpace& draft,
                          View<const int32_t, 1> rows) const;
   Addends join_mtp_streams(const Pass& pass, const DraftSpace& draft,

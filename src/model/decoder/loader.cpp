@@ -9,33 +9,38 @@ namespace {
 
 class Lister final : public WeightSupplier {
  public:
-  Vector vector(const std::vector<TensorName>& parts, int64_t /*size*/) override {
-    for (const TensorName& part : parts) uses.push_back({part, std::nullopt});
+  void begin_drafter() override { drafts_ = true; }
+  Vector vector(const std::vector<TensorName>& parts, int64_t /*size*/,
+                const Adjust& /*adjust*/) override {
+    for (const TensorName& part : parts) uses.push_back({part, std::nullopt, drafts_});
     return {};
   }
   View<const int32_t, 2> ids(const TensorName& name) override {
-    uses.push_back({name, std::nullopt});
+    uses.push_back({name, std::nullopt, drafts_});
     return {};
   }
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
                                  const MatrixShape& shape) override {
-    for (const TensorName& part : parts) uses.push_back({part, shape.format});
+    for (const TensorName& part : parts) uses.push_back({part, shape.format, drafts_});
     return nullptr;
   }
   std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) override {
     for (int64_t index = 0; index < shape.count; ++index) {
       for (const FfnPart part : {FfnPart::kGate, FfnPart::kUp, FfnPart::kDown}) {
-        uses.push_back({name.tensor(index, part), shape.format});
+        uses.push_back({name.tensor(index, part), shape.format, drafts_});
       }
     }
     return nullptr;
   }
   std::unique_ptr<MlaUp> mla_up(const TensorName& name, const MlaUpShape& shape) override {
-    uses.push_back({name, shape.format});
+    uses.push_back({name, shape.format, drafts_});
     return nullptr;
   }
 
   std::vector<TensorUse> uses;
+
+ private:
+  bool drafts_ = false;
 };
 
 class Packer final : public WeightSupplier {
@@ -48,7 +53,7 @@ class Packer final : public WeightSupplier {
         vectors_(vectors),
         start_bytes_(device.allocated_bytes()) {}
 
-  Vector vector(const std::vector<TensorName>& parts, int64_t size) override {
+  Vector vector(const std::vector<TensorName>& parts, int64_t size, const Adjust& adjust) override {
     std::vector<float> values;
     for (const TensorName& part : parts) {
       const std::vector<float> more = source_.vector(part);
@@ -57,6 +62,7 @@ class Packer final : public WeightSupplier {
                                                part.own_rows.count * part.row_values());
       values.insert(values.end(), own.begin(), own.end());
     }
+    if (adjust) adjust(values);
     return {upload(values), {size}};
   }
 
@@ -119,12 +125,6 @@ class Packer final : public WeightSupplier {
 std::vector<TensorUse> tensor_uses(const ModelConfig& model, const Layout& layout, bool with_mtp) {
   Lister lister;
   declare_weights(model, layout, with_mtp, lister);
-  if (with_mtp) {  // Its tensors come last.
-    Lister plain;
-    declare_weights(model, layout, false, plain);
-    const auto own = std::span(lister.uses).subspan(plain.uses.size());
-    for (TensorUse& use : own) use.only_drafts = true;
-  }
   return std::move(lister.uses);
 }
 

@@ -30,13 +30,13 @@ MtpWeights declare_mtp(const WeightDeclarer& weights) {
   const int64_t hidden = model.hidden;
   MtpWeights mtp{weights.gain(names.embedding_norm, hidden),
                  weights.gain(names.hidden_norm, hidden)};
-  if (model.streams) {
+  if (model.mtp_has_streams()) {
     mtp.join = weights.into_fp32(names.hidden_join, hidden, hidden);
     mtp.embedding_join = weights.matrix({{names.embedding_join, hidden}}, hidden);
   } else {
     mtp.join = weights.into_fp32(names.join, hidden, 2 * hidden);
   }
-  mtp.final_norm = {weights, names.final_norm, model.names.connections.last, /*is_last=*/true};
+  mtp.final_norm = {weights, names.final_norm, ResidualNorm::Before::kHead};
   return mtp;
 }
 
@@ -51,14 +51,14 @@ ModelWeights declare_weights(const ModelConfig& model, const Layout& layout, boo
   for (int64_t index = 0; index < model.layer_count(); ++index) {
     weights.layers.push_back(declare_layer({model, layout, index, supplier}));
   }
-  weights.final_norm = {{model, layout, supplier},
-                        model.names.final_norm,
-                        model.names.connections.last,
-                        /*is_last=*/true};
+  weights.final_norm = {
+      {model, layout, supplier}, model.names.final_norm, ResidualNorm::Before::kHead};
   weights.head = declare_head(model, layout, weights.embedding, supplier);
   if (with_mtp) {
+    supplier.begin_drafter();
     const WeightDeclarer mtp(model, layout, model.layer_count(), supplier);
-    weights.mtp = declare_mtp(mtp);
+    const std::string& module = model.names.mtp.module;
+    weights.mtp = declare_mtp(module.empty() ? mtp : mtp.within(module));
     weights.layers.push_back(declare_layer(mtp));
   }
   return weights;

@@ -21,7 +21,7 @@ void Decoder::embed_for_mtp(const Pass& pass, const Activations<2>& out,
 // Starts the layer's residual, but for what it returns.
 Addends Decoder::join_mtp_input(const Pass& pass, const DraftSpace& draft,
                                 View<const int32_t, 1> rows) const {
-  if (model_.streams) return join_mtp_streams(pass, draft, rows);
+  if (model_.mtp_has_streams()) return join_mtp_streams(pass, draft, rows);
   const MtpWeights& mtp = weights_.mtp;
   const auto joined = pass.live(draft.joined);
   const auto hidden = joined.slice(1, model_.hidden, model_.hidden);
@@ -56,7 +56,7 @@ Addends Decoder::join_mtp_streams(const Pass& pass, const DraftSpace& draft,
 
 // Norms each stream out of space.residual, which the MTP layer is about to need.
 void Decoder::keep_streams(const Pass& pass, const DraftSpace& draft) const {
-  if (!model_.streams) return;
+  if (!model_.mtp_has_streams()) return;
   const std::array each{pass.tokens.shape[0] * model_.streams->count, model_.hidden};
   pass.ops.run(AddNorm{{pass.space.residual.data, each},
                        {},
@@ -65,20 +65,27 @@ void Decoder::keep_streams(const Pass& pass, const DraftSpace& draft) const {
                        {draft.streams.data, draft.streams.type, each}});
 }
 
-void Decoder::store_mtp_entries(const Pass& pass, const DraftSpace& draft) const {
-  keep_streams(pass, draft);
-  const Addends addends = join_mtp_input(pass, draft, draft.every_row);
-  Workspace space = pass.space;
-  space.normed = space.delta;  // The model's hidden states are still needed for drafting.
-  // With no runs it only stores, which needs no other rank.
-  const Pass storing{pass.ops, pass.comm, space, pass.tables, pass.kv, pass.tokens};
-  const Layer& layer = weights_.layers[model_.layer_count()];
-  layer.attention_norm.run(storing, addends);
-  layer.attention->attend(storing);
+Workspace Decoder::mtp_space(Workspace space) const {
+  if (!model_.mtp_has_streams())
+    space.residual = {space.residual.data, {space.residual.shape[0], model_.hidden}};
+  return space;
 }
 
-void Decoder::forward_mtp(const Pass& pass, const DraftSpace& draft,
+void Decoder::store_mtp_entries(const Pass& step, const DraftSpace& draft) const {
+  keep_streams(step, draft);
+  Workspace space = mtp_space(step.space);
+  const Pass pass{step.ops, step.comm, space, step.tables, step.kv, step.tokens, step.runs, true};
+  const Addends addends = join_mtp_input(pass, draft, draft.every_row);
+  space.normed = space.delta;  // The model's hidden states are still needed for drafting.
+  const Layer& layer = weights_.layers[model_.layer_count()];
+  layer.attention_norm.run(pass, addends);
+  layer.attention->attend(pass);
+}
+
+void Decoder::forward_mtp(const Pass& step, const DraftSpace& draft,
                           View<const int32_t, 1> rows) const {
+  const Workspace space = mtp_space(step.space);
+  const Pass pass{step.ops, step.comm, space, step.tables, step.kv, step.tokens, step.runs};
   const Addends addends = join_mtp_input(pass, draft, rows);
   run_layers({model_.layer_count(), 1}, weights_.mtp.final_norm, pass, pass, addends).finish();
   keep_streams(pass, draft);

@@ -12,6 +12,13 @@ namespace {
 
 constexpr const char* kFileRemedy = "save it as plain UTF-8 JSON, or download it again";
 
+// By the start of their model_type.
+constexpr std::pair<std::string_view, const char*> kUnbuiltFamilies[] = {
+    {"qwen4", "Qwen3.8-Flash-Next is not supported: it needs gated streams and an n-gram table"},
+    {"minimax_m3", "MiniMax-M3 is not supported: it needs block-sparse attention"},
+    {"deepseek_v41", "DeepSeek-V4.1 is not supported: it needs borrowed KV and n-gram tables"},
+    {"kimi_k31", "Kimi-K3.1 is not supported: it needs its sparse attention"}};
+
 std::vector<TokenId> read_eos_tokens(const ConfigKeys& keys) {
   std::vector<TokenId> tokens;
   for (const int64_t id : keys.integers("eos_token_id")) tokens.push_back(static_cast<TokenId>(id));
@@ -20,13 +27,19 @@ std::vector<TokenId> read_eos_tokens(const ConfigKeys& keys) {
 
 const Family& find_family(const ConfigKeys& keys) {
   const std::string model_type = keys.text("model_type");
+  // A multimodal family's text model, saved alone, has this ending.
+  std::string_view type = model_type;
+  if (type.ends_with("_text")) type.remove_suffix(5);
   std::vector<std::string_view> known;
   for (const Family& family : kFamilies) {
-    if (family.model_type == model_type) return family;
+    if (family.model_type == type) return family;
     known.push_back(family.model_type);
   }
-  throw keys.wrong("model_type", "that family is not supported",
-                   fmt::format("use one of {}", fmt::join(known, ", ")));
+  std::string cause = "that family is not supported";
+  for (const auto& [start, why] : kUnbuiltFamilies) {
+    if (type.starts_with(start)) cause = why;
+  }
+  throw keys.wrong("model_type", cause, fmt::format("use one of {}", fmt::join(known, ", ")));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "compute/ops/stream_ops.h"
 #include "model/families/rope_settings.h"
 
 namespace shoal {
@@ -46,8 +47,9 @@ TensorNames usual_names() {
 }
 
 // Keys that would change the arithmetic of these families in transformers or in SGLang.
-void refuse_variants(const ModelKeys& keys, bool own_layers) {
-  if (keys.text("hidden_act", "silu") != "silu") {
+void refuse_variants(const ModelKeys& keys, const DecoderDefaults& usual) {
+  const auto is_own = [&](const char* key) { return std::ranges::count(usual.own_keys, key) > 0; };
+  if (!is_own("hidden_act") && keys.text("hidden_act", "silu") != "silu") {
     throw keys.wrong("hidden_act", "only silu is supported");
   }
   for (const char* key : {"mlp_bias", "bias", "mla_nope", "rope_interleaved"})
@@ -58,18 +60,17 @@ void refuse_variants(const ModelKeys& keys, bool own_layers) {
                       "to serve without it, set it to null with --json-model-override-args");
   };
   const auto refuse_number = [&](const char* key) {
-    if (keys.number(key).value_or(0) != 0) throw unsupported(key);
+    if (!is_own(key) && keys.number(key).value_or(0) != 0) throw unsupported(key);
   };
-  refuse_number("final_logit_softcapping");
+  for (const char* key : {"final_logit_softcapping", "swiglu_limit", "num_hash_layers"})
+    refuse_number(key);
   for (const char* key : {"llama_4_scaling", "dual_chunk_attention_config", "per_layer_config"}) {
     if (const auto section = keys.section(key); section && !section->names().empty())
       throw unsupported(key);
   }
-  if (own_layers) return;
-  refuse_number("swiglu_limit");
-  refuse_number("num_hash_layers");
+  if (is_own("layer_types")) return;
   for (const std::string& type : keys.texts("layer_types")) {
-    if (type != "full_attention" && type != "deepseek_sparse_attention") {
+    if (!is_full_attention(type)) {
       throw keys.wrong("layer_types", fmt::format("{:?} layers are not supported", type),
                        "serve a checkpoint that has none");
     }
@@ -116,36 +117,19 @@ void read_groups(const ConfigKeys& keys, int64_t experts, RoutingRule& rule) {
   rule.kept_groups = static_cast<int32_t>(kept);
 }
 
-std::vector<bool> read_expert_layers(const ConfigKeys& keys, int64_t usual_first, int64_t layers) {
-  const int64_t first = keys.size("first_k_dense_replace", usual_first, 0);
-  const int64_t period = keys.size("moe_layer_freq", 1);
-  const std::vector<std::string> types = keys.texts("mlp_layer_types");
-  std::vector<bool> sparse;
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    if (types.empty()) {
-      sparse.push_back(layer >= first && layer % period == 0);
-    } else if (layer < std::ssize(types) && (types[layer] == "dense" || types[layer] == "sparse")) {
-      sparse.push_back(types[layer] == "sparse");
-    } else {
-      throw keys.wrong("mlp_layer_types",
-                       fmt::format("it must say dense or sparse for {} layers", layers));
-    }
-  }
-  return sparse;
-}
-
 }  // namespace
 
 ModelConfig read_decoder(const ModelKeys& keys, const DecoderDefaults& usual) {
-  refuse_variants(keys, usual.own_layers);
+  refuse_variants(keys, usual);
   ModelConfig model{
       .vocab = keys.size("vocab_size"), .hidden = keys.size("hidden_size"), .names = usual_names()};
   const int64_t layers = keys.size("num_hidden_layers");
   keys.check_limit("the number of layers", layers, 1 << 10);
   keys.check_limit("the hidden size", model.hidden, 1 << 17);
-  const LayerSpec dense{.ffn = DenseFfnSpec{usual.own_layers ? 0 : keys.size("intermediate_size")}};
+  const LayerSpec dense{.ffn =
+                            DenseFfnSpec{usual.has_dense_ffn ? keys.size("intermediate_size") : 0}};
   model.layers.assign(layers, dense);
-  if (keys.size("num_nextn_predict_layers", 0, 0) > 0) model.mtp = dense;
+  if (keys.size(usual.mtp_key, 0, 0) > 0) model.mtp = dense;
 
   model.max_positions = keys.size("max_position_embeddings");
   model.norm_epsilon = static_cast<float>(keys.positive("rms_norm_eps", usual.epsilon));
@@ -160,6 +144,25 @@ ModelConfig read_decoder(const ModelKeys& keys, const DecoderDefaults& usual) {
   return model;
 }
 
+bool is_full_attention(std::string_view type) {
+  return type == "full_attention" || type == "deepseek_sparse_attention" ||
+         type == "indexed_attention";
+}
+
+float read_swiglu_limit(const ModelKeys& keys) {
+  constexpr const char* kKey = "swiglu_limit";
+  const bool is_null = !keys.has(kKey) && std::ranges::count(keys.names(), kKey) > 0;
+  return is_null ? 0 : static_cast<float>(keys.positive(kKey, 10));
+}
+
+StreamsConfig read_streams(const ModelKeys& keys) {
+  const int64_t count = keys.size("hc_mult", 4);
+  const int64_t rounds = keys.size("hc_sinkhorn_iters", 20);
+  keys.check_limit("the number of residual streams", count, kMaxStreams);
+  keys.check_limit("the number of Sinkhorn rounds", rounds, 1 << 10);
+  return {count, static_cast<int32_t>(rounds), static_cast<float>(keys.positive("hc_eps", 1e-6))};
+}
+
 IndexerSpec read_indexer(const ModelKeys& keys, int64_t rope, bool interleaved) {
   const IndexerSpec indexer{keys.size("index_n_heads"), keys.size("index_head_dim"), interleaved};
   if (!std::has_single_bit(static_cast<uint64_t>(indexer.head_dim)) || indexer.head_dim < rope) {
@@ -170,14 +173,16 @@ IndexerSpec read_indexer(const ModelKeys& keys, int64_t rope, bool interleaved) 
   return indexer;
 }
 
-MlaSpec read_mla(const ModelKeys& keys) {
+MlaSpec read_mla(const ModelKeys& keys, bool has_rope) {
+  if (!has_rope && keys.size("qk_rope_head_dim", 0, 0) != 0)
+    throw keys.wrong("qk_rope_head_dim", "this family has no RoPE, so only 0 is supported");
   keys.refuse_flag("attention_bias", false);
   keys.refuse_flag("rope_interleave", true);
   const MlaSpec mla{.heads = keys.size("num_attention_heads"),
                     .query_rank = keys.size("q_lora_rank", 0, 0),
                     .latent = keys.size("kv_lora_rank"),
                     .nope = keys.size("qk_nope_head_dim"),
-                    .rope = keys.rotated_size("qk_rope_head_dim"),
+                    .rope = has_rope ? keys.rotated_size("qk_rope_head_dim") : 0,
                     .value = keys.size("v_head_dim")};
   keys.check_limit("the width of all attention heads",
                    mla.heads * (mla.latent + mla.nope + mla.rope + mla.value), kMostHeadsWidth);
@@ -207,8 +212,8 @@ void set_attention(ModelConfig& model, const AttentionSpec& attention) {
   if (model.mtp) model.mtp->attention = attention;
 }
 
-void read_sparse_attention(const ModelKeys& keys, bool usually_interleaved, ModelConfig& model) {
-  MlaSpec mla = read_mla(keys);
+void read_sparse_attention(const ModelKeys& keys, MlaSpec mla, bool usually_interleaved,
+                           ModelConfig& model) {
   mla.indexer =
       read_indexer(keys, mla.rope, keys.flag("indexer_rope_interleave", usually_interleaved));
   mla.top_k = keys.size("index_topk");
@@ -223,11 +228,11 @@ void read_sparse_attention(const ModelKeys& keys, bool usually_interleaved, Mode
 }
 
 void set_experts(const ModelKeys& keys, int64_t experts, const MoeSpec& moe,
-                 const std::vector<bool>& in_layer, ModelConfig& model) {
-  const int64_t top_k = keys.size("num_experts_per_tok");
+                 const std::vector<bool>& in_layer, ModelConfig& model, const char* top_k_key) {
+  const int64_t top_k = keys.size(top_k_key);
   const int64_t reachable = experts / moe.routing.groups * moe.routing.kept_groups;
   if (top_k > reachable) {
-    throw keys.wrong("num_experts_per_tok", fmt::format("only {} can be chosen", reachable));
+    throw keys.wrong(top_k_key, fmt::format("only {} can be chosen", reachable));
   }
   if (std::ranges::count(in_layer, true) == 0) return;
   keys.check_limit("the number of experts a token", top_k, 1 << 8);
@@ -238,6 +243,35 @@ void set_experts(const ModelKeys& keys, int64_t experts, const MoeSpec& moe,
     if (in_layer[layer]) model.layers[layer].ffn = moe;
   }
   if (model.mtp) model.mtp->ffn = moe;
+}
+
+std::vector<bool> read_expert_layers(const ConfigKeys& keys, int64_t usual_first, int64_t layers) {
+  const int64_t first = keys.size("first_k_dense_replace", usual_first, 0);
+  const int64_t period = keys.size("moe_layer_freq", 1);
+  const std::vector<std::string> types = keys.texts("mlp_layer_types");
+  std::vector<bool> sparse;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    if (types.empty()) {
+      sparse.push_back(layer >= first && layer % period == 0);
+    } else if (layer < std::ssize(types) && (types[layer] == "dense" || types[layer] == "sparse")) {
+      sparse.push_back(types[layer] == "sparse");
+    } else {
+      throw keys.wrong("mlp_layer_types",
+                       fmt::format("it must say dense or sparse for {} layers", layers));
+    }
+  }
+  return sparse;
+}
+
+void read_qwen_experts(const ModelKeys& keys, const MoeSpec& moe, ModelConfig& model) {
+  const bool newer = keys.has("num_local_experts") && !keys.has("num_experts");
+  const int64_t period = keys.size("decoder_sparse_step", 1);
+  const std::vector<int64_t> dense = keys.integers("mlp_only_layers");
+  std::vector<bool> in_layer(model.layers.size());
+  for (int64_t layer = 0; layer < model.layer_count(); ++layer) {
+    in_layer[layer] = (layer + 1) % period == 0 && std::ranges::count(dense, layer) == 0;
+  }
+  set_experts(keys, keys.size(newer ? "num_local_experts" : "num_experts"), moe, in_layer, model);
 }
 
 void read_deepseek_experts(const ModelKeys& keys, const DeepSeekDefaults& usual,

@@ -14,14 +14,12 @@ using Scaling = RopeConfig::Scaling;
 constexpr const char* kSection = "rope_parameters";
 constexpr const char* kOriginalLength = "original_max_position_embeddings";
 constexpr const char* kRotatedShare = "partial_rotary_factor";
-constexpr std::array kKnownKeys{"rope_type",        "rope_theta",
-                                kRotatedShare,      "factor",
-                                kOriginalLength,    "low_freq_factor",
-                                "high_freq_factor", "beta_fast",
-                                "beta_slow",        "mscale",
-                                "mscale_all_dim",   "attention_factor",
-                                "attn_factor",      "extrapolation_factor",
-                                "truncate",         "finetuned"};
+constexpr std::array kKnownKeys{"rope_type", "rope_theta", kRotatedShare, "factor", kOriginalLength,
+                                "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow",
+                                "mscale", "mscale_all_dim", "attention_factor", "attn_factor",
+                                "extrapolation_factor", "truncate", "finetuned",
+                                // These two concern images alone.
+                                "mrope_section", "mrope_interleaved"};
 
 // Transformers saves DeepSeek-V4's as two sections. The published form has the scaling once, since
 // only layers that pool apply it, and has their theta apart.

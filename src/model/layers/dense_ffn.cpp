@@ -7,9 +7,8 @@ namespace {
 
 class DenseFfnSublayer final : public FfnSublayer {
  public:
-  DenseFfnSublayer(const DenseFfnSpec& spec, const WeightDeclarer& weights)
-      : weights_(
-            weights.ffns(weights.model().names.dense_ffn, spec.width, weights.layout().dense_tp)) {}
+  DenseFfnSublayer(std::unique_ptr<Ffns> weights, int64_t ways)
+      : weights_(std::move(weights)), spread_(ways > 1 ? Spread::kEveryRow : Spread::kShare) {}
 
   void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
     add_call(workload.dense_ffns, weights_->shape());
@@ -17,16 +16,16 @@ class DenseFfnSublayer final : public FfnSublayer {
 
   LayerCoroutine run(const Pass& pass) const override {
     const FfnRows group = group_rows(pass);
-    const Spread spread = pass.comm.layout().dense_tp > 1 ? Spread::kEveryRow : Spread::kShare;
-    for (const FfnTile& tile : pass.comm.enter_ffn(spread, group)) {
+    for (const FfnTile& tile : pass.comm.enter_ffn(spread_, group)) {
       pass.ops.run(FeedForward{tile.in, weights_.get(), tile.out, tile.rounded});
     }
-    pass.comm.leave_ffn(spread, group);
+    pass.comm.leave_ffn(spread_, group);
     co_return;
   }
 
  private:
   std::unique_ptr<Ffns> weights_;
+  Spread spread_;
 };
 
 }  // namespace
@@ -35,7 +34,12 @@ void check_split(const DenseFfnSpec& spec, SplitCheck& check) { check.dense_widt
 
 std::unique_ptr<FfnSublayer> declare_sublayer(const DenseFfnSpec& spec,
                                               const WeightDeclarer& weights) {
-  return std::make_unique<DenseFfnSublayer>(spec, weights);
+  const int64_t ways = weights.layout().dense_tp;
+  return dense_ffn(weights.ffn(weights.model().names.dense_ffn, spec.width, ways), ways);
+}
+
+std::unique_ptr<FfnSublayer> dense_ffn(std::unique_ptr<Ffns> weights, int64_t ways) {
+  return std::make_unique<DenseFfnSublayer>(std::move(weights), ways);
 }
 
 }  // namespace shoal

@@ -22,7 +22,7 @@ class GqaSublayer final : public AttentionSublayer {
     own_ = {spec.heads / ways, spec.kv_heads / kv_ways, spec.head_dim, spec.unrotated};
     first_kv_head_ = layout.attention_rank() * spec.kv_heads / ways;
 
-    const std::vector<Projection> in{{names.query, spec.heads * spec.head_dim, ways},
+    const std::vector<Projection> in{{names.query, spec.heads * query_stride(), ways},
                                      {names.key, spec.kv_heads * spec.head_dim, kv_ways},
                                      {names.value, spec.kv_heads * spec.head_dim, kv_ways}};
     in_ = weights.matrix(in, hidden);
@@ -41,15 +41,17 @@ class GqaSublayer final : public AttentionSublayer {
   }
 
   AttentionTraits traits() const override {
-    return {.heads = own_.heads,
-            .rope_width = own_.rope(),
-            .extra_kernels = own_.norm_ranks > 1 ? kSharedNormKernels : 0};
+    return {
+        .heads = own_.heads,
+        .rope_width = own_.rope(),
+        .extra_kernels = (own_.norm_ranks > 1 ? kSharedNormKernels : 0) + (spec_.gated ? 1 : 0)};
   }
 
   void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
     add_call(workload.matrices, in_->shape());
     add_call(workload.matrices, out_->shape());
     add_call(workload.gqa, own_);
+    if (spec_.gated) add_call(workload.gates, {own_.heads, own_.head_dim, GateFunction::kSigmoid});
     if (spec_.qk_norm != QkNormSpan::kEachHead) return;
     add_call(workload.norms, {own_.heads, own_.head_dim});
     add_call(workload.norms, {own_.kv_heads, own_.head_dim});
@@ -83,12 +85,11 @@ class GqaSublayer final : public AttentionSublayer {
     const auto projected = pass.live(projected_);
     pass.ops.run(Linear{pass.live(pass.space.normed), in_.get(), in_bias_, projected,
                         pass.live(pass.space.rounded)});
-    const auto heads_at = [&](int64_t first, int64_t count) {
-      return projected.slice(1, first * own_.head_dim, count * own_.head_dim).split_heads(count);
-    };
-    const auto query = heads_at(0, own_.heads);
-    const auto key = heads_at(own_.heads, own_.kv_heads);
-    const auto value = heads_at(own_.heads + own_.kv_heads, own_.kv_heads);
+    const auto query = part_of_queries(pass, 0);
+    const int64_t kv_width = own_.kv_heads * own_.head_dim;
+    const auto keys_and_values = projected.slice(1, own_.heads * query_stride(), 2 * kv_width);
+    const auto key = keys_and_values.slice(1, 0, kv_width).split_heads(own_.kv_heads);
+    const auto value = keys_and_values.slice(1, kv_width, kv_width).split_heads(own_.kv_heads);
     if (spec_.qk_norm == QkNormSpan::kEachHead) {
       pass.ops.run(RmsNorm{query, query_gain_, epsilon_});
       pass.ops.run(RmsNorm{key, key_gain_, epsilon_});
@@ -99,16 +100,27 @@ class GqaSublayer final : public AttentionSublayer {
 
     const auto scale = static_cast<float>(1 / std::sqrt(own_.head_dim));
     const auto out = attended_.split_heads(own_.heads);
-    for (const AttentionRun& run : pass.runs) {
+    for (const AttentionRun& run : pass.attending_runs()) {
       pass.ops.run(GqaAttention{run.of(query), cache, run.sequences, scale, run.of(out)});
     }
   }
 
   void project(const Pass& pass) const override {
+    if (spec_.gated) {
+      pass.ops.run(Gate{pass.live(attended_).split_heads(own_.heads), part_of_queries(pass, 1),
+                        GateFunction::kSigmoid});
+    }
     pass.ops.run(Linear{pass.live(attended_), out_.get(), out_bias_, pass.live(pass.space.delta)});
   }
 
  private:
+  int64_t query_stride() const { return (spec_.gated ? 2 : 1) * spec_.head_dim; }
+  // The queries, or as part 1 their gates.
+  Activations<3> part_of_queries(const Pass& pass, int64_t part) const {
+    const auto heads = pass.live(projected_).slice(1, 0, own_.heads * query_stride());
+    return heads.split_heads(own_.heads).slice(2, part * own_.head_dim, own_.head_dim);
+  }
+
   // Every rank adds the same sums in the same order, so no bit depends on the batch.
   void norm_all_heads(const Pass& pass, const Activations<2>& projected) const {
     const auto query = projected.slice(1, 0, own_.heads * own_.head_dim);
@@ -151,6 +163,7 @@ void check_split(const GqaSpec& spec, SplitCheck& check) {
 
 std::unique_ptr<AttentionSublayer> declare_sublayer(const GqaSpec& spec,
                                                     const WeightDeclarer& weights) {
+  SHOAL_CHECK(!spec.gated || spec.qk_norm != QkNormSpan::kAllHeads);
   return std::make_unique<GqaSublayer>(spec, weights);
 }
 

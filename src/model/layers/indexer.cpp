@@ -3,8 +3,6 @@
 namespace shoal {
 namespace {
 
-constexpr float kIndexNormEpsilon = 1e-6F;
-
 // The index is always FP8, except that `reference` rounds nothing unless it is asked to.
 DType index_type(const Workload& workload, const Sizing& sizing) {
   return workload.fp8_cache || sizing.cache_type() != DType::kF32 ? DType::kFp8 : DType::kF32;
@@ -34,7 +32,7 @@ IndexCache Indexer::cache_of(std::span<const Activations<3>> arrays) {
 void Indexer::declare_calls(const StepLimits& limits, int64_t top_k, Workload& workload) const {
   add_call(workload.matrices, query_weight_->shape());
   if (key_weight_) add_call(workload.matrices, key_weight_->shape());
-  add_call(workload.matrices, head_weight_->shape());
+  add_fp32_call(workload, *head_weight_);
   add_call(workload.index,
            {spec_.heads, spec_.head_dim, top_k, rope_, limits.absorbed_tokens, pairing(), ratio_});
 }
@@ -70,10 +68,10 @@ void Indexer::select(const Pass& pass, std::span<const Activations<3>> arrays,
   }
   pass.ops.run(Linear{normed, head_weight_.get(), {}, pass.live(head_weights_)});
   pass.ops.run(IndexStore{pass.tokens, pass.live(query_).split_heads(spec_.heads), pass.live(key_),
-                          key_gain_, key_bias_, kIndexNormEpsilon, pass.tables.rope[layer_],
-                          pairing(), cache, pass.live(query_codes_), pass.live(head_weights_),
+                          key_gain_, key_bias_, kNormEpsilon, pass.tables.rope[layer_], pairing(),
+                          cache, pass.live(query_codes_), pass.live(head_weights_),
                           key_weight_ ? 0 : spec_.head_dim - rope_});
-  for (const AttentionRun& run : pass.runs) {
+  for (const AttentionRun& run : pass.attending_runs()) {
     pass.ops.run(IndexSelect{run.of(query_codes_), run.of(head_weights_), cache, run.sequences,
                              run.of(selected), ratio_});
   }

@@ -9,6 +9,7 @@ namespace shoal {
 class Indexer {
  public:
   static constexpr int64_t kKernels = 12;  // At most, in a decode graph.
+  static constexpr float kNormEpsilon = 1e-6F;
 
   // With a ratio above 1, its keys are pooled entries, which its owner stores.
   Indexer(const IndexerSpec& spec, int64_t query_rank, int64_t rope, int64_t ratio,

@@ -1,5 +1,9 @@
 #include "model/layers/key_pooler.h"
 
+#include <numeric>
+
+#include "model/layers/indexer.h"
+
 namespace shoal {
 
 KeyPooler::KeyPooler(const PoolWorkload& shape, const std::string& module,
@@ -11,6 +15,15 @@ KeyPooler::KeyPooler(const PoolWorkload& shape, const std::string& module,
   projections_ = {{at + parts.values, channels}, {at + parts.gates, channels}};
   bias_ = weights.floats(at + parts.bias, shape.ratio, channels);
   gain_ = weights.gain(at + parts.norm, shape.width);
+  if (!shape.in_slots) return;
+  norm_bias_ = weights.biases({{at + parts.norm, shape.width}});
+  epsilon_ = Indexer::kNormEpsilon;
+}
+
+void KeyPooler::add_needs(int64_t ratio, CacheNeeds& needs) {
+  needs.page_multiple = std::lcm(needs.page_multiple, ratio);
+  // The state before a step must outlast it, in case the step is done again.
+  needs.most_draft_tokens = std::min(needs.most_draft_tokens, kKeptStates - 1);
 }
 
 void KeyPooler::declare_calls(const StepLimits& limits, Workload& workload) const {
@@ -22,7 +35,7 @@ void KeyPooler::declare_calls(const StepLimits& limits, Workload& workload) cons
 CacheArray KeyPooler::state_array() const {
   return {.name = "unfinished group",
           .width = projected_width(),
-          .kind = PageKind::kWindow,
+          .kind = shape_.in_slots ? PageKind::kSlot : PageKind::kWindow,
           .states = kKeptStates};
 }
 
@@ -33,7 +46,7 @@ void KeyPooler::pool(const Pass& pass, View<const float, 2> projected, const Act
     const auto rows = run.of(projected);
     pass.ops.run(PoolKeys{rows.slice(1, 0, channels), rows.slice(1, channels, channels), bias_,
                           gain_, epsilon_, pass.tables.rope[layer_], run.sequences,
-                          states.as<float>(), cache, index});
+                          states.as<float>(), cache, index, norm_bias_});
   }
 }
 

@@ -7,8 +7,12 @@ namespace shoal {
 // Pools groups of tokens into cache entries. See PoolKeys. It is whole on every rank.
 class KeyPooler {
  public:
+  static constexpr int64_t kKernels = 3;  // At most, in a decode graph.
+
   // `shape` needs no max_tokens. Its weights are within `module`.
   KeyPooler(const PoolWorkload& shape, const std::string& module, const WeightDeclarer& weights);
+
+  static void add_needs(int64_t ratio, CacheNeeds& needs);
 
   // Its values, then its gates. Its owner stacks them with others' for one GEMM.
   const std::vector<Projection>& projections() const { return projections_; }
@@ -29,6 +33,7 @@ class KeyPooler {
   std::vector<Projection> projections_;
   View<const float, 2> bias_;
   Vector gain_;
+  Vector norm_bias_;
 };
 
 }  // namespace shoal

@@ -10,6 +10,7 @@ namespace shoal {
 void check_split(const MlaSpec& spec, SplitCheck& check);
 std::unique_ptr<AttentionSublayer> declare_sublayer(const MlaSpec& spec,
                                                     const WeightDeclarer& weights);
+void add_needs(const MlaSpec& spec, CacheNeeds& needs);
 
 void check_split(const GqaSpec& spec, SplitCheck& check);
 std::unique_ptr<AttentionSublayer> declare_sublayer(const GqaSpec& spec,
@@ -19,12 +20,20 @@ void check_split(const WindowSpec& spec, SplitCheck& check);
 std::unique_ptr<AttentionSublayer> declare_sublayer(const WindowSpec& spec,
                                                     const WeightDeclarer& weights);
 void add_needs(const WindowSpec& spec, CacheNeeds& needs);
+
+void check_split(const DeltaSpec& spec, SplitCheck& check);
+std::unique_ptr<AttentionSublayer> declare_sublayer(const DeltaSpec& spec,
+                                                    const WeightDeclarer& weights);
+void add_needs(const DeltaSpec& spec, CacheNeeds& needs);
+
 // An entry for every token, held as long as its request, suits any page.
 void add_needs(const auto& /*spec*/, CacheNeeds& /*needs*/) {}
 
 void check_split(const DenseFfnSpec& spec, SplitCheck& check);
 std::unique_ptr<FfnSublayer> declare_sublayer(const DenseFfnSpec& spec,
                                               const WeightDeclarer& weights);
+// Of weights whose width is split over every rank of the replica, or over none.
+std::unique_ptr<FfnSublayer> dense_ffn(std::unique_ptr<Ffns> weights, int64_t ways);
 
 void check_split(const MoeSpec& spec, SplitCheck& check);
 std::unique_ptr<FfnSublayer> declare_sublayer(const MoeSpec& spec, const WeightDeclarer& weights);

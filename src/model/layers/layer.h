@@ -21,6 +21,11 @@ class Sublayer {
   virtual void declare_buffers(SharedBuffers& /*buffers*/) {}
 };
 
+inline void add_fp32_call(Workload& workload, const Matrix& matrix) {
+  add_call(workload.matrices, matrix.shape());
+  add_call(workload.fp32_matrices, matrix.shape());
+}
+
 struct AttentionTraits {
   int64_t heads = 0;  // This rank's.
   int64_t rope_width = 0;

@@ -4,13 +4,11 @@
 #include <cmath>
 
 #include "model/layers/indexer.h"
+#include "model/layers/key_pooler.h"
 #include "model/layers/kinds.h"
 
 namespace shoal {
 namespace {
-
-// The published code builds MLA's two inner norms with this, whatever rms_norm_eps says.
-constexpr float kLatentNormEpsilon = 1e-6F;
 
 float corrected_softmax_scale(const MlaSpec& spec, const RopeConfig& rope) {
   const double correction = rope.yarn_magnitude(rope.mscale_all_dim);
@@ -39,7 +37,17 @@ class MlaSublayer final : public AttentionSublayer {
     latent_gain_ = weights.gain(names.kv_norm, spec.latent);
     kv_up_ = weights.mla_up(names.kv_up, {spec.heads, spec.latent, spec.nope, spec.value});
     out_ = weights.attention_output(names.out, spec.heads * spec.value);
-    if (spec.indexer) indexer_.emplace(*spec.indexer, spec.query_rank, spec.rope, 1, weights);
+    if (spec.gated) gate_ = weights.matrix({{names.gate, spec.heads * spec.value, ways}}, hidden);
+    if (!spec.indexer) return;
+    indexer_.emplace(*spec.indexer, spec.query_rank, spec.rope, spec.group, weights);
+    if (spec.group == 1) return;
+    pooler_.emplace(PoolWorkload{.width = spec.indexer->head_dim,
+                                 .rope = spec.rope,
+                                 .ratio = spec.group,
+                                 .for_index = true,
+                                 .in_slots = true},
+                    weights.model().names.pools.index_keys, weights);
+    to_pool_ = weights.unquantized(pooler_->projections(), hidden);
   }
 
   AttentionTraits traits() const override {
@@ -47,7 +55,8 @@ class MlaSublayer final : public AttentionSublayer {
     return {.heads = heads_,
             .rope_width = spec_.rope,
             .takes_long_rows = !sparse,
-            .extra_kernels = indexer_ ? Indexer::kKernels : 0};
+            .extra_kernels = (indexer_ ? Indexer::kKernels : 0) +
+                             (pooler_ ? KeyPooler::kKernels : 0) + (gate_ ? 2 : 0)};
   }
 
   void declare_calls(const StepLimits& limits, Workload& workload) const override {
@@ -57,8 +66,16 @@ class MlaSublayer final : public AttentionSublayer {
       add_call(workload.matrices, query_up_->shape());
     }
     add_call(workload.matrices, out_->shape());
-    add_call(workload.mla, {kv_up_->shape(), spec_.rope, limits.absorbed_tokens, top_k(limits)});
+    add_call(workload.mla,
+             {kv_up_->shape(), spec_.rope, limits.absorbed_tokens, top_k(limits), spec_.group});
+    if (gate_) {
+      add_call(workload.matrices, gate_->shape());
+      add_call(workload.gates, {heads_, spec_.value, GateFunction::kSigmoid});
+    }
     if (indexer_) indexer_->declare_calls(limits, top_k(limits), workload);
+    if (!pooler_) return;
+    add_fp32_call(workload, *to_pool_);
+    pooler_->declare_calls(limits, workload);
   }
 
   void declare_buffers(SharedBuffers& buffers) override {
@@ -78,7 +95,10 @@ class MlaSublayer final : public AttentionSublayer {
       place(selected_, buffers.named(fmt::format("{} selected keys", spec_.top_k)),
             {limits.tokens, top_k(limits)});
     }
+    if (gate_) gates_ = buffers.rows("gates", heads_ * spec_.value);
     if (indexer_) indexer_->declare_buffers(buffers);
+    if (pooler_)
+      place(pool_input_, buffers.named("pool input"), {limits.tokens, pooler_->projected_width()});
   }
 
   std::vector<CacheArray> cache_arrays(const Workload& workload,
@@ -86,6 +106,7 @@ class MlaSublayer final : public AttentionSublayer {
     std::vector arrays{kv_array(Fp8Entry::mla(spec_.latent, spec_.rope), workload, sizing)};
     if (indexer_)
       std::ranges::copy(indexer_->cache_arrays(workload, sizing), std::back_inserter(arrays));
+    if (pooler_) arrays.push_back(pooler_->state_array());
     return arrays;
   }
 
@@ -98,11 +119,11 @@ class MlaSublayer final : public AttentionSublayer {
         pass.live(pass.space.normed), in_.get(), {}, projected, pass.live(pass.space.rounded)});
     const auto query = expand_query(pass, projected.slice(1, 0, widths[0])).split_heads(heads_);
     ops.run(MlaStore{pass.tokens, query, projected.slice(1, widths[0], widths[1]), latent_gain_,
-                     kLatentNormEpsilon, pass.tables.rope[layer_], cache});
+                     spec_.norm_epsilon, pass.tables.rope[layer_], cache});
 
     const MlaUp* up = kv_up_.get();
     const auto out = attended_.split_heads(heads_);
-    for (const AttentionRun& run : pass.runs) {
+    for (const AttentionRun& run : pass.attending_runs()) {
       if (run.long_length > 0) {
         const auto pages = run.sequences.pages.rows(run.long_first_page,
                                                     ceil_div(run.long_length, cache.shape[1]));
@@ -114,31 +135,43 @@ class MlaSublayer final : public AttentionSublayer {
       const auto latent_out = absorbed_out_.rows(0, run.tokens);
       ops.run(MlaAbsorb{run.of(query), up, absorbed});
       ops.run(MlaDecode{absorbed, cache, run.sequences, softmax_scale_, latent_out,
-                        run.of(pass.lasting(selected_))});
+                        run.of(pass.lasting(selected_)), spec_.group});
       ops.run(MlaValues{latent_out, up, run.of(out)});
     }
   }
 
   void project(const Pass& pass) const override {
+    if (gate_) {
+      const auto gates = pass.live(gates_);
+      pass.ops.run(Linear{
+          pass.live(pass.space.normed), gate_.get(), {}, gates, pass.live(pass.space.rounded)});
+      pass.ops.run(Gate{pass.live(attended_).split_heads(heads_), gates.split_heads(heads_),
+                        GateFunction::kSigmoid});
+    }
     pass.ops.run(Linear{pass.live(attended_), out_.get(), {}, pass.live(pass.space.delta)});
   }
 
  private:
   int64_t entry_width() const { return spec_.latent + spec_.rope; }
+  // In groups.
   int64_t top_k(const StepLimits& limits) const {
-    return std::min(spec_.top_k, limits.context_length);
+    return ceil_div(std::min(spec_.top_k, limits.context_length), spec_.group);
   }
 
   // Gives [tokens, heads * (nope + rope)]. An indexer chooses keys from the compressed query too.
   Activations<2> expand_query(const Pass& pass, const Activations<2>& projected) const {
     if (!query_up_) return projected;
     const RoundedRows rounded = pass.live(rounded_query_);
-    pass.ops.run(RmsNorm{projected.split_heads(1), query_gain_, kLatentNormEpsilon, rounded});
+    pass.ops.run(RmsNorm{projected.split_heads(1), query_gain_, spec_.norm_epsilon, rounded});
     pass.ops.run(Linear{projected, query_up_.get(), {}, pass.live(query_), rounded});
-    if (indexer_) {
-      indexer_->select(pass, std::span(pass.kv.layers[layer_]).subspan(1), projected, rounded,
-                       pass.lasting(selected_));
+    if (!indexer_) return pass.live(query_);
+    const auto arrays = std::span(pass.kv.layers[layer_]).subspan(1);
+    if (pooler_) {
+      pass.ops.run(
+          Linear{pass.live(pass.space.normed), to_pool_.get(), {}, pass.live(pool_input_)});
+      pooler_->pool(pass, pass.live(pool_input_), arrays.back(), {}, Indexer::cache_of(arrays));
     }
+    indexer_->select(pass, arrays, projected, rounded, pass.lasting(selected_));
     return pass.live(query_);
   }
 
@@ -153,7 +186,10 @@ class MlaSublayer final : public AttentionSublayer {
   Vector latent_gain_;
   std::unique_ptr<MlaUp> kv_up_;
   std::unique_ptr<Matrix> out_;
+  std::unique_ptr<Matrix> gate_;
   std::optional<Indexer> indexer_;
+  std::optional<KeyPooler> pooler_;  // Of the index keys.
+  std::unique_ptr<Matrix> to_pool_;
 
   Activations<2> projected_;
   RoundedRows rounded_query_;
@@ -161,7 +197,9 @@ class MlaSublayer final : public AttentionSublayer {
   Activations<3> absorbed_query_;  // [absorbed_tokens, heads, latent + rope]
   Activations<3> absorbed_out_;    // [absorbed_tokens, heads, latent]
   Activations<2> attended_;        // [tokens, heads * value]
-  View<int32_t, 2> selected_;      // [tokens, top_k], kept for later layers with no indexer
+  Activations<2> gates_;           // The same.
+  View<float, 2> pool_input_;
+  View<int32_t, 2> selected_;  // [tokens, top_k], kept for later layers with no indexer
 };
 
 }  // namespace
@@ -173,6 +211,12 @@ void check_split(const MlaSpec& spec, SplitCheck& check) {
                                check.attention_ways()))
       return;
   }
+}
+
+void add_needs(const MlaSpec& spec, CacheNeeds& needs) {
+  if (spec.group == 1) return;
+  needs.recurrent = true;
+  KeyPooler::add_needs(spec.group, needs);
 }
 
 std::unique_ptr<AttentionSublayer> declare_sublayer(const MlaSpec& spec,

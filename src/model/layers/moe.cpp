@@ -7,13 +7,23 @@
 namespace shoal {
 namespace {
 
+// Under an all-reduce, ranks share the shared expert's width if it divides.
+int64_t shared_ways(const MoeSpec& spec, const WeightDeclarer& weights) {
+  const Layout& layout = weights.layout();
+  const bool splits = layout.exchange == ExpertExchange::kGather &&
+                      weights.model().quantization.splits(spec.shared_width, layout.ranks);
+  return splits ? layout.ranks : 1;
+}
+
 class MoeSublayer final : public FfnSublayer {
  public:
+  // With latent rows, it has no shared expert, and leaves the experts' sum at that width.
   MoeSublayer(const MoeSpec& spec, const WeightDeclarer& weights)
       : routing_(spec.routing),
         moe_(*weights.model().moe),
         layer_(weights.layer()),
         hidden_(weights.model().hidden),
+        row_width_(spec.latent > 0 ? spec.latent : hidden_),
         ranks_(weights.layout().ranks),
         choices_(choices_per_rank(weights.layout(), moe_.top_k)),
         gathers_(weights.layout().exchange == ExpertExchange::kGather) {
@@ -27,18 +37,23 @@ class MoeSublayer final : public FfnSublayer {
     }
     const balance::Placement placement = layout.placement_of(layer_, moe_.experts);
     const auto own = placement.begin() + layout.slots().first;
-    experts_ = weights.ffns(names.experts, spec.width, layout.expert_tp, spec.limit,
-                            {own, own + layout.experts_per_rank});
-    if (spec.shared_width == 0) return;
-    const bool splits = gathers_ && weights.model().quantization.splits(spec.shared_width, ranks_);
-    shared_ = weights.ffns(names.shared, spec.shared_width, splits ? ranks_ : 1, spec.limit);
-    shared_stays_apart_ = gathers_ && !splits;
+    experts_ = weights.experts({own, own + layout.experts_per_rank}, row_width_, spec.width);
+    if (spec.latent > 0) down_ = weights.unquantized({{names.latent_down, spec.latent}}, hidden_);
+    if (spec.latent > 0 || spec.shared_width == 0) return;
+    shared_ = weights.ffn(names.shared, spec.shared_width, shared_ways(spec, weights));
+    shared_stays_apart_ = gathers_ && shared_ways(spec, weights) < ranks_;
+    if (spec.shared_gate) shared_gate_ = weights.unquantized({{names.shared_gate, 1}}, hidden_);
   }
 
   const Ffns* experts() const override { return experts_.get(); }
 
   void declare_calls(const StepLimits& limits, Workload& workload) const override {
-    add_call(workload.matrices, router_->shape());
+    add_fp32_call(workload, *router_);
+    if (down_) add_call(workload.matrices, down_->shape());
+    if (shared_gate_) {
+      add_fp32_call(workload, *shared_gate_);
+      add_call(workload.gates, {1, hidden_, GateFunction::kSigmoid, false, /*one_gate=*/true});
+    }
     if (shared_) add_call(workload.dense_ffns, shared_->shape());
     const int64_t arriving = ranks_ * limits.round_tokens();
     add_call(workload.moe,
@@ -52,17 +67,18 @@ class MoeSublayer final : public FfnSublayer {
     place(slots_, buffers.named("expert slots"), {tokens, moe_.top_k});
     place(slot_weights_, buffers.named("expert weights"), {tokens, moe_.top_k});
     if (shared_stays_apart_) shared_rows_ = buffers.rows("shared expert rows", hidden_);
+    if (shared_gate_) place(shared_logits_, buffers.named("shared expert gate"), {tokens, 1});
+    if (down_) latent_ = buffers.rows("latent rows", row_width_);
     if (!gathers_) return;
     place(results_, buffers.sizing().activation_type(), buffers.named("expert rows"),
-          {tokens, moe_.top_k, hidden_});
+          {tokens, moe_.top_k, row_width_});
   }
 
-  LayerCoroutine run(const Pass& pass) const override {
-    const FfnRows group = group_rows(pass);
+  LayerCoroutine run(const Pass& pass) const override { return run(pass, group_rows(pass)); }
+
+  LayerCoroutine run(const Pass& pass, FfnRows group) const {
     const Spread spread = gathers_ ? Spread::kEveryRow : Spread::kDispatch;
-    if (shared_stays_apart_) {
-      pass.ops.run(FeedForward{group.in, shared_.get(), apart(pass), group.rounded});
-    }
+    if (shared_stays_apart_) run_shared(pass, group, apart(pass));
     for (const FfnTile& tile : pass.comm.enter_ffn(spread, group)) {
       route(pass, tile);
       co_await LayerCoroutine::Pause{};
@@ -88,10 +104,22 @@ class MoeSublayer final : public FfnSublayer {
                          pass.tables.slot_of_expert[layer_], slots,
                          pass.lasting(slot_weights_).rows(0, rows), experts_of_token_});
     }
-    pass.comm.start_dispatch(tile, slots, results_.rows(0, rows));
-    if (combines_shared() && rows > 0) {
-      pass.ops.run(FeedForward{tile.in, shared_.get(), tile.out, tile.rounded});
+    FfnTile sent = tile;
+    if (down_) {
+      sent.in = latent_.rows(0, rows);
+      sent.rounded = {};
+      if (rows > 0) pass.ops.run(Linear{tile.in, down_.get(), {}, sent.in});
     }
+    pass.comm.start_dispatch(sent, slots, results_.rows(0, rows));
+    if (combines_shared() && rows > 0) run_shared(pass, tile, tile.out);
+  }
+
+  void run_shared(const Pass& pass, const FfnRows& rows, const Activations<2>& out) const {
+    pass.ops.run(FeedForward{rows.in, shared_.get(), out, rows.rounded});
+    if (!shared_gate_) return;
+    const Activations<2> logits = shared_logits_.rows(0, rows.count());
+    pass.ops.run(Linear{rows.in, shared_gate_.get(), {}, logits});
+    pass.ops.run(Gate{out.split_heads(1), logits.split_heads(1), GateFunction::kSigmoid});
   }
 
   void run_experts(const Pass& pass) const {
@@ -115,6 +143,7 @@ class MoeSublayer final : public FfnSublayer {
   MoeConfig moe_;
   int64_t layer_;
   int64_t hidden_;
+  int64_t row_width_;  // Of routed experts.
   int64_t ranks_;
   int64_t choices_;  // The most that a token can have on this rank.
   bool gathers_;
@@ -124,13 +153,68 @@ class MoeSublayer final : public FfnSublayer {
   Vector router_bias_;
   View<const int32_t, 2> experts_of_token_;
   std::unique_ptr<Ffns> experts_;
+  std::unique_ptr<Matrix> down_;  // To latent rows.
   std::unique_ptr<Ffns> shared_;
+  std::unique_ptr<Matrix> shared_gate_;
 
   Activations<2> shared_rows_;  // Null unless it stays apart.
+  View<float, 2> shared_logits_;
+  Activations<2> latent_;
   View<float, 2> logits_;
   View<int32_t, 2> slots_;
   View<float, 2> slot_weights_;
-  Activations<3> results_;  // [tokens, top_k, hidden], unless tokens are dispatched
+  Activations<3> results_;  // [tokens, top_k, row width], unless tokens are dispatched
+};
+
+// Routed experts on latent rows. Their norm needs every rank's part of the sum, so what comes of it
+// stays apart, and the shared expert is a dense FFN beside it.
+class LatentMoeSublayer final : public FfnSublayer {
+ public:
+  LatentMoeSublayer(const MoeSpec& spec, const WeightDeclarer& weights)
+      : routed_(spec, weights), epsilon_(weights.model().norm_epsilon) {
+    const TensorNames::Moe& names = weights.model().names.moe;
+    const int64_t ways = shared_ways(spec, weights);
+    gain_ = weights.gain(names.latent_norm, spec.latent);
+    up_ = weights.unquantized({{names.latent_up, weights.model().hidden}}, spec.latent);
+    shared_ = dense_ffn(weights.ffn(names.shared, spec.shared_width, ways), ways);
+  }
+
+  const Ffns* experts() const override { return routed_.experts(); }
+
+  void declare_calls(const StepLimits& limits, Workload& workload) const override {
+    routed_.declare_calls(limits, workload);
+    shared_->declare_calls(limits, workload);
+    add_call(workload.norms, {1, gain_.shape[0]});
+    add_call(workload.matrices, up_->shape());
+  }
+
+  void declare_buffers(SharedBuffers& buffers) override {
+    routed_.declare_buffers(buffers);
+    sums_ = buffers.rows("latent sums", gain_.shape[0]);
+    widened_ = buffers.rows("shared expert rows", up_->shape().rows());
+  }
+
+  LayerCoroutine run(const Pass& pass) const override {
+    FfnRows group = group_rows(pass);
+    group.out = pass.live(pass.lasting(sums_));
+    for (LayerCoroutine routed = routed_.run(pass, group); routed.advance();)
+      co_await LayerCoroutine::Pause{};
+    shared_->run(pass).finish();
+    pass.ops.run(RmsNorm{group.out.split_heads(1), gain_, epsilon_});
+    pass.ops.run(Linear{group.out, up_.get(), {}, apart(pass)});
+  }
+
+  Activations<2> apart(const Pass& pass) const override { return pass.live(widened_); }
+
+ private:
+  MoeSublayer routed_;
+  float epsilon_;
+  Vector gain_;
+  std::unique_ptr<Matrix> up_;
+  std::unique_ptr<FfnSublayer> shared_;
+
+  Activations<2> sums_;
+  Activations<2> widened_;
 };
 
 }  // namespace
@@ -138,7 +222,9 @@ class MoeSublayer final : public FfnSublayer {
 void check_split(const MoeSpec& spec, SplitCheck& check) { check.expert_width(spec.width); }
 
 std::unique_ptr<FfnSublayer> declare_sublayer(const MoeSpec& spec, const WeightDeclarer& weights) {
-  return std::make_unique<MoeSublayer>(spec, weights);
+  if (spec.latent == 0) return std::make_unique<MoeSublayer>(spec, weights);
+  SHOAL_CHECK(spec.shared_width > 0 && !spec.shared_gate);
+  return std::make_unique<LatentMoeSublayer>(spec, weights);
 }
 
 }  // namespace shoal

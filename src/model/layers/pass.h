@@ -12,6 +12,7 @@ namespace shoal {
 struct Workspace {
   View<float, 2> residual;
   View<float, 2> coefficients;  // See MixStreams. Null with one stream.
+  View<float, 3> snapshots;     // See MixSnapshots. Null without attention residuals.
   View<StepToken, 1> resolved;  // See Embed. Null unless some layer routes by token id.
   Activations<2> normed;
   RoundedRows rounded;        // Of `normed`.
@@ -26,15 +27,9 @@ struct Workspace {
     const auto rest = [&](const auto& all) {
       return all.data == nullptr ? all : all.rows(first, left);
     };
-    return {rest(residual),
-            rest(coefficients),
-            rest(resolved),
-            rest(normed),
-            rounded.rows(first, left),
-            rest(delta),
-            head_input,
-            logits,
-            first_row + first};
+    return {rest(residual), rest(coefficients),        rest(snapshots), rest(resolved),
+            rest(normed),   rounded.rows(first, left), rest(delta),     head_input,
+            logits,         first_row + first};
   }
 };
 
@@ -71,6 +66,11 @@ struct Pass {
   const KvPools& kv;
   View<const StepToken, 1> tokens;
   std::span<const AttentionRun> runs;
+  bool only_stores = false;  // Attention fills its cache and does no more, so it needs no rank.
+
+  std::span<const AttentionRun> attending_runs() const {
+    return runs.first(only_stores ? 0 : runs.size());
+  }
 
   // A workspace buffer's rows for this step.
   template <class Rows>

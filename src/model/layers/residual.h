@@ -1,6 +1,7 @@
 #pragma once
 
-// The way from one sublayer to the next: through one residual stream, or several.
+// The way from one sublayer to the next: through one residual stream, several, or one with
+// snapshots.
 
 #include "model/layers/pass.h"
 #include "model/layers/weight_declarer.h"
@@ -17,18 +18,28 @@ struct Addends {
 // The norm before a sublayer, or after the last.
 class ResidualNorm {
  public:
+  static constexpr int64_t kStreamKernels = 4;  // What streams add to a layer in a decode graph.
+
+  enum class Before { kAttention, kFfn, kHead };
+
   ResidualNorm() = default;
-  // `connection` is one of TensorNames::connections. The last is followed by no sublayer.
-  ResidualNorm(const WeightDeclarer& weights, const std::string& norm,
-               const std::string& connection, bool is_last = false);
+  ResidualNorm(const WeightDeclarer& weights, const std::string& norm, Before before);
 
   // Updates space.residual, and writes its norm to space.normed.
   void run(const Pass& pass, const Addends& addends) const;
 
  private:
+  struct Snapshots {
+    Vector score_gain;
+    Vector score_weight;
+    int64_t count = 0;
+    bool sets_aside = false;
+  };
+
   Vector gain_;
   float epsilon_ = 0;
   std::optional<HyperConnection> connection_;
+  std::optional<Snapshots> snapshots_;
 };
 
 }  // namespace shoal

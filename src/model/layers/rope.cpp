@@ -15,6 +15,7 @@ double slowed_share(const RopeConfig& rope, double pair, double width, double fr
   const auto original = static_cast<double>(rope.original_length);
   switch (rope.scaling) {
     case Scaling::kNone:
+    case Scaling::kNoRotation:
       return 0;
     case Scaling::kLinear:
       return 1;
@@ -38,6 +39,7 @@ double slowed_share(const RopeConfig& rope, double pair, double width, double fr
 
 // Radians a position for each of width / 2 pairs.
 std::vector<float> rope_frequencies(const RopeConfig& rope, int64_t width) {
+  if (rope.scaling == Scaling::kNoRotation) return std::vector<float>(width / 2);
   std::vector<float> frequencies;
   for (int64_t i = 0; i < width / 2; ++i) {
     const auto pair = static_cast<double>(i);

@@ -25,23 +25,51 @@ WeightDeclarer::WeightDeclarer(const ModelConfig& model, const Layout& layout, i
                   : model.names.mtp.layer + "."),
       supplier_(supplier) {}
 
+WeightDeclarer WeightDeclarer::within(const std::string& module) const {
+  WeightDeclarer inner = *this;
+  inner.prefix_ = module + ".";
+  return inner;
+}
+
 // With fewer ways than the attention group has ranks, neighbours hold the same part.
 Range WeightDeclarer::attention_share(int64_t size, int64_t ways) const {
   return {layout_.attention_rank() * ways / layout_.attention_tp * (size / ways), size / ways};
 }
 
-Vector WeightDeclarer::vector(const std::string& tensor, int64_t size) const {
-  return supplier_.vector({{prefix_ + tensor, size}}, size);
+TensorName WeightDeclarer::share_of(const Projection& part, const char* suffix,
+                                    int64_t columns) const {
+  Range own = attention_share(part.rows, part.row_ways);
+  own.first += part.first_row;
+  return {prefix_ + part.module + suffix, part.module_rows, columns, own};
 }
 
-Vector WeightDeclarer::vector_share(const std::string& tensor, int64_t size, int64_t ways) const {
-  const Range own = attention_share(size, ways);
-  return supplier_.vector({{prefix_ + tensor, size, 0, own}}, own.count);
+Vector WeightDeclarer::vector(const std::string& tensor, int64_t size) const {
+  return vector_share(tensor, size, 1);
+}
+
+Vector WeightDeclarer::gain(const std::string& module, int64_t size) const {
+  return supplier_.vector({share_of({module, size}, ".weight", 0)}, size,
+                          [&](std::vector<float>& values) {
+                            if (!model_.gains_add_one) return;
+                            for (float& value : values) value += 1;
+                          });
+}
+
+Vector WeightDeclarer::constant(float value, int64_t size) const {
+  return supplier_.vector({}, size,
+                          [&](std::vector<float>& values) { values.assign(size, value); });
+}
+
+Vector WeightDeclarer::vector_share(const std::string& tensor, int64_t size, int64_t ways,
+                                    bool may_be_longer) const {
+  TensorName name = share_of({tensor, size, ways}, "", 0);
+  name.may_be_longer = may_be_longer;
+  return supplier_.vector({name}, size / ways, {});
 }
 
 View<const float, 2> WeightDeclarer::floats(const std::string& tensor, int64_t rows,
                                             int64_t columns) const {
-  return {supplier_.vector({{prefix_ + tensor, rows, columns}}, rows * columns).data,
+  return {supplier_.vector({{prefix_ + tensor, rows, columns}}, rows * columns, {}).data,
           {rows, columns}};
 }
 
@@ -54,27 +82,41 @@ View<const int32_t, 2> WeightDeclarer::ids(const std::string& tensor, int64_t ro
 Vector WeightDeclarer::biases(const std::vector<Projection>& parts) const {
   std::vector<TensorName> names;
   int64_t size = 0;
-  for (const Projection& part : parts) {
-    names.push_back(
-        {prefix_ + part.module + ".bias", part.rows, 0, attention_share(part.rows, part.row_ways)});
-    size += part.rows / part.row_ways;
-  }
-  return supplier_.vector(names, size);
+  for (const Projection& part : parts)
+    size += names.emplace_back(share_of(part, ".bias", 0)).own_rows.count;
+  return supplier_.vector(names, size, {});
+}
+
+View<const float, 2> WeightDeclarer::convolution(const std::vector<Projection>& parts,
+                                                 int64_t taps) const {
+  std::vector<TensorName> names;
+  int64_t channels = 0;
+  for (const Projection& part : parts)
+    channels += names.emplace_back(share_of(part, ".weight", taps)).own_rows.count;
+  const auto transpose = [&](std::vector<float>& values) {
+    const std::vector<float> stored = values;
+    for (int64_t i = 0; i < taps * channels; ++i)
+      values[i % taps * channels + i / taps] = stored[i];
+  };
+  return {supplier_.vector(names, taps * channels, transpose).data, {taps, channels}};
+}
+
+std::unique_ptr<Matrix> WeightDeclarer::stacked(const std::vector<Projection>& parts,
+                                                int64_t columns, WeightFormat format) const {
+  MatrixShape shape{.columns = columns, .format = format};
+  std::vector<TensorName> names;
+  for (const Projection& part : parts)
+    shape.part_rows.push_back(
+        names.emplace_back(share_of(part, ".weight", columns)).own_rows.count);
+  return supplier_.matrix(names, shape);
 }
 
 std::unique_ptr<Matrix> WeightDeclarer::matrix(const std::vector<Projection>& parts,
                                                int64_t columns) const {
-  MatrixShape shape{.columns = columns};
-  std::vector<TensorName> names;
   std::vector<std::string> modules;
-  for (const Projection& part : parts) {
-    const std::string& module = modules.emplace_back(prefix_ + part.module);
-    names.push_back(
-        {module + ".weight", part.rows, columns, attention_share(part.rows, part.row_ways)});
-    shape.part_rows.push_back(part.rows / part.row_ways);
-  }
-  shape.format = model_.quantization.format_of(modules);
-  return supplier_.matrix(names, shape);
+  modules.reserve(parts.size());
+  for (const Projection& part : parts) modules.push_back(prefix_ + part.module);
+  return stacked(parts, columns, model_.quantization.format_of(modules));
 }
 
 std::vector<std::unique_ptr<Matrix>> WeightDeclarer::grouped(const Projection& whole,
@@ -103,19 +145,12 @@ std::unique_ptr<Matrix> WeightDeclarer::attention_output(const std::string& modu
 
 std::unique_ptr<Matrix> WeightDeclarer::into_fp32(const std::string& module, int64_t rows,
                                                   int64_t columns) const {
-  return supplier_.matrix({{prefix_ + module + ".weight", rows, columns}},
-                          {{rows}, columns, model_.quantization.format_for_fp32(prefix_ + module)});
+  return stacked({{module, rows}}, columns, model_.quantization.format_for_fp32(prefix_ + module));
 }
 
 std::unique_ptr<Matrix> WeightDeclarer::unquantized(const std::vector<Projection>& parts,
                                                     int64_t columns) const {
-  MatrixShape shape{.columns = columns};
-  std::vector<TensorName> names;
-  for (const Projection& part : parts) {
-    names.push_back({prefix_ + part.module + ".weight", part.rows, columns});
-    shape.part_rows.push_back(part.rows);
-  }
-  return supplier_.matrix(names, shape);
+  return stacked(parts, columns, WeightFormat::kBF16);
 }
 
 std::unique_ptr<MlaUp> WeightDeclarer::mla_up(const std::string& module,
@@ -132,16 +167,26 @@ std::unique_ptr<MlaUp> WeightDeclarer::mla_up(const std::string& module,
       {at + ".weight", rows, whole.latent, attention_share(rows, layout_.attention_tp)}, shape);
 }
 
-std::unique_ptr<Ffns> WeightDeclarer::ffns(const std::string& module, int64_t width, int64_t ways,
-                                           float limit, const std::vector<int32_t>& experts) const {
-  const TensorNames::FfnParts& parts = model_.names.ffn_parts;
-  const Range own{layout_.rank % ways * (width / ways), width / ways};
-  const std::string first = prefix_ + module + (experts.empty() ? "." : ".0.");
+std::unique_ptr<Ffns> WeightDeclarer::ffn(const std::string& module, int64_t width,
+                                          int64_t ways) const {
+  return ffns({prefix_ + module, model_.names.ffn_parts, model_.hidden, width}, ways);
+}
+
+std::unique_ptr<Ffns> WeightDeclarer::experts(const std::vector<int32_t>& experts, int64_t hidden,
+                                              int64_t width) const {
+  const TensorNames& names = model_.names;
+  const auto& parts = names.moe.expert_parts ? *names.moe.expert_parts : names.ffn_parts;
+  return ffns({prefix_ + names.moe.experts, parts, hidden, width, {}, experts}, layout_.expert_tp);
+}
+
+std::unique_ptr<Ffns> WeightDeclarer::ffns(FfnName name, int64_t ways) const {
+  const TensorNames::FfnParts& parts = name.parts;
+  name.own_width = {layout_.rank % ways * (name.width / ways), name.width / ways};
+  const std::string first = name.module + (name.experts.empty() ? "." : ".0.");
   const WeightFormat format =
       model_.quantization.format_of({first + parts.gate, first + parts.up, first + parts.down});
-  return supplier_.ffns(
-      {prefix_ + module, parts, model_.hidden, width, own, experts},
-      {std::max<int64_t>(std::ssize(experts), 1), model_.hidden, own.count, format, limit});
+  return supplier_.ffns(name, {std::max<int64_t>(std::ssize(name.experts), 1), name.hidden,
+                               name.own_width.count, format, model_.glu});
 }
 
 }  // namespace shoal

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -11,6 +12,7 @@
 namespace shoal {
 
 using Vector = View<const float, 1>;
+using Adjust = std::function<void(std::vector<float>&)>;
 
 // The FFN at `module`, or one at `module`.N for each of this rank's expert slots.
 struct FfnName {
@@ -29,7 +31,11 @@ struct FfnName {
 class WeightSupplier {
  public:
   virtual ~WeightSupplier() = default;
-  virtual Vector vector(const std::vector<TensorName>& parts, int64_t size) = 0;
+  // The weights that follow serve only to draft.
+  virtual void begin_drafter() {}
+  // `adjust`, if set, is given the parts' values end to end, and must leave `size` of them.
+  virtual Vector vector(const std::vector<TensorName>& parts, int64_t size,
+                        const Adjust& adjust) = 0;
   virtual View<const int32_t, 2> ids(const TensorName& name) = 0;
   virtual std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
                                          const MatrixShape& shape) = 0;
@@ -42,6 +48,9 @@ struct Projection {
   std::string module;
   int64_t rows = 0;
   int64_t row_ways = 1;
+  // If they are only some of the module's: where they start, and how many it has.
+  int64_t first_row = 0;
+  int64_t module_rows = rows;
 };
 
 // Works out the names, formats and this rank's shares of one layer's weights, and gets them from a
@@ -53,17 +62,19 @@ class WeightDeclarer {
   // For weights that are in no layer.
   WeightDeclarer(const ModelConfig& model, const Layout& layout, WeightSupplier& supplier)
       : model_(model), layout_(layout), layer_(-1), supplier_(supplier) {}
+  // The same, but it names modules from within this one.
+  WeightDeclarer within(const std::string& module) const;
 
   const ModelConfig& model() const { return model_; }
   const Layout& layout() const { return layout_; }
   int64_t layer() const { return layer_; }
 
   Vector vector(const std::string& tensor, int64_t size) const;
-  Vector gain(const std::string& module, int64_t size) const {
-    return vector(module + ".weight", size);
-  }
+  Vector gain(const std::string& module, int64_t size) const;
+  Vector constant(float value, int64_t size) const;
   // This rank's share of a tensor whose values the attention group splits `ways` ways.
-  Vector vector_share(const std::string& tensor, int64_t size, int64_t ways) const;
+  Vector vector_share(const std::string& tensor, int64_t size, int64_t ways,
+                      bool may_be_longer = false) const;
   Vector gain_share(const Projection& norm) const {
     return vector_share(norm.module + ".weight", norm.rows, norm.row_ways);
   }
@@ -72,6 +83,8 @@ class WeightDeclarer {
   View<const int32_t, 2> ids(const std::string& tensor, int64_t rows, int64_t columns,
                              int64_t limit) const;
   Vector biases(const std::vector<Projection>& parts) const;
+  // [taps, channels], from modules that hold [channels, taps].
+  View<const float, 2> convolution(const std::vector<Projection>& parts, int64_t taps) const;
   // The parts are stacked, for one GEMM.
   std::unique_ptr<Matrix> matrix(const std::vector<Projection>& parts, int64_t columns) const;
   // A module of `groups` matrices, which the attention group shares out whole. Gives this rank's.
@@ -83,12 +96,18 @@ class WeightDeclarer {
   std::unique_ptr<Matrix> unquantized(const std::vector<Projection>& parts, int64_t columns) const;
   // `whole` has every rank's heads, and no format.
   std::unique_ptr<MlaUp> mla_up(const std::string& module, const MlaUpShape& whole) const;
-  // The width is split `ways` ways. With `experts`, there is one FFN for each.
-  std::unique_ptr<Ffns> ffns(const std::string& module, int64_t width, int64_t ways,
-                             float limit = 0, const std::vector<int32_t>& experts = {}) const;
+  // The width is split `ways` ways.
+  std::unique_ptr<Ffns> ffn(const std::string& module, int64_t width, int64_t ways) const;
+  // One FFN for each of these experts, on rows of `hidden` values.
+  std::unique_ptr<Ffns> experts(const std::vector<int32_t>& experts, int64_t hidden,
+                                int64_t width) const;
 
  private:
   Range attention_share(int64_t size, int64_t ways) const;
+  TensorName share_of(const Projection& part, const char* suffix, int64_t columns) const;
+  std::unique_ptr<Matrix> stacked(const std::vector<Projection>& parts, int64_t columns,
+                                  WeightFormat format) const;
+  std::unique_ptr<Ffns> ffns(FfnName name, int64_t ways) const;
 
   const ModelConfig& model_;
   const Layout& layout_;

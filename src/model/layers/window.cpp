@@ -1,7 +1,6 @@
 // Attention over a window of tokens, and over pooled entries for the rest.
 
 #include <cmath>
-#include <numeric>
 
 #include "model/layers/indexer.h"
 #include "model/layers/key_pooler.h"
@@ -9,9 +8,6 @@
 
 namespace shoal {
 namespace {
-
-constexpr int64_t kPoolKernels = 3;
-constexpr int64_t kStreamKernels = 4;
 
 class WindowSublayer final : public AttentionSublayer {
  public:
@@ -38,19 +34,20 @@ class WindowSublayer final : public AttentionSublayer {
     return {.heads = heads_,
             .rope_width = spec_.rope,
             .takes_long_rows = false,
-            .extra_kernels = kStreamKernels + 2 * std::ssize(out_down_) +
-                             (pooler_ ? kPoolKernels : 0) +
-                             (indexer_ ? kPoolKernels + Indexer::kKernels : 0)};
+            .extra_kernels = 2 * std::ssize(out_down_) + (pooler_ ? KeyPooler::kKernels : 0) +
+                             (indexer_ ? KeyPooler::kKernels + Indexer::kKernels : 0)};
   }
 
   void declare_calls(const StepLimits& limits, Workload& workload) const override {
-    for (const auto* matrix : {&in_, &query_up_, &out_down_.front(), &out_up_, &to_pool_}) {
-      if (*matrix) add_call(workload.matrices, (*matrix)->shape());
+    for (const auto* matrix : {&in_, &query_up_, &out_down_.front(), &out_up_}) {
+      add_call(workload.matrices, (*matrix)->shape());
     }
     add_call(workload.norms, {1, spec_.query_rank});
     add_call(workload.window, {heads_, spec_.width, spec_.rope, spec_.window_tokens, spec_.ratio,
                                top_k(limits), limits.absorbed_tokens});
-    if (pooler_) pooler_->declare_calls(limits, workload);
+    if (!pooler_) return;
+    add_fp32_call(workload, *to_pool_);
+    pooler_->declare_calls(limits, workload);
     if (!indexer_) return;
     index_pooler_->declare_calls(limits, workload);
     indexer_->declare_calls(limits, top_k(limits), workload);
@@ -105,7 +102,7 @@ class WindowSublayer final : public AttentionSublayer {
       indexer_->select(pass, arrays.subspan(kIndex), compressed_query, rounded, selected_);
 
     const auto scale = static_cast<float>(1 / std::sqrt(spec_.width));
-    for (const AttentionRun& run : pass.runs) {
+    for (const AttentionRun& run : pass.attending_runs()) {
       ops.run(WindowAttention{run.of(query), arrays[kWindow], spec_.window_tokens,
                               pooler_ ? arrays[kPooled] : KvLayer{},
                               indexer_ ? run.of(selected_) : selected_, run.sequences, sinks_,
@@ -198,16 +195,12 @@ void check_split(const WindowSpec& spec, SplitCheck& check) {
 void add_needs(const WindowSpec& spec, CacheNeeds& needs) {
   // Pooling reads the state of the position before.
   needs.window_tokens = std::max({needs.window_tokens, spec.window_tokens - 1, int64_t{1}});
-  if (spec.ratio == 0) return;
-  needs.page_multiple = std::lcm(needs.page_multiple, spec.ratio);
-  // That state must outlast the step, in case the step is done again.
-  needs.most_draft_tokens = kKeptStates - 1;
+  if (spec.ratio > 0) KeyPooler::add_needs(spec.ratio, needs);
 }
 
 std::unique_ptr<AttentionSublayer> declare_sublayer(const WindowSpec& spec,
                                                     const WeightDeclarer& weights) {
-  SHOAL_CHECK(spec.ratio > 0 ? weights.layer() < weights.model().layer_count() : !spec.indexer,
-              "an indexer needs pooled keys, and the MTP layer cannot pool");
+  SHOAL_CHECK(spec.ratio > 0 || !spec.indexer, "an indexer needs pooled keys");
   return std::make_unique<WindowSublayer>(spec, weights);
 }
 

@@ -138,8 +138,9 @@ std::vector<FfnTile> Comm::enter_ffn(Spread spread, const FfnRows& group) {
     rows = group.rows(share_of(layout().rank));
   } else if (layout().attention_groups > 1) {
     gather_groups(group.in.data, buffers.staging.data, row_bytes_of(group.in), group_tokens_);
-    rows = FfnRows{buffers.all_tokens, buffers.staging, buffers.partial}.rows(
-        {0, total(group_tokens_)});
+    const Activations<2> partial(buffers.partial.data, buffers.partial.type,
+                                 {buffers.partial.shape[0], group.out.shape[1]});
+    rows = FfnRows{buffers.all_tokens, buffers.staging, partial}.rows({0, total(group_tokens_)});
   }
   if (spread != Spread::kDispatch) most = rows.count();
 

@@ -9,7 +9,7 @@ namespace shoal {
 struct FfnRows {
   View<const StepToken, 1> tokens;
   Activations<2> in;
-  Activations<2> out;
+  Activations<2> out;   // Dense, and no wider than `in`.
   RoundedRows rounded;  // Of `in`.
 
   int64_t count() const { return tokens.shape[0]; }

@@ -24,6 +24,8 @@ Workspace declare_workspace(const MemoryPlan& plan, std::span<Layer> layers, con
       place(space.coefficients, buffers.named("stream coefficients"),
             {limits.tokens, streams * (streams + 1)});
     }
+    if (const int64_t snapshots = plan.workload.snapshots; snapshots > 0)
+      place(space.snapshots, buffers.named("snapshots"), {limits.tokens, snapshots, hidden});
     if (std::ranges::any_of(plan.workload.moe, &MoeWorkload::routes_by_token)) {
       place(space.resolved, buffers.named("resolved tokens"), {limits.tokens});
     }
@@ -52,6 +54,10 @@ Tables declare_tables(const MemoryPlan& plan, std::span<const Layer> layers,
   Tables tables{.rope = std::vector<View<float, 2>>(count)};
   for (int64_t layer = 0; layer < count; ++layer) {
     const int64_t width = layers[layer].attention->traits().rope_width;
+    if (width == 0) {
+      tables.rope[layer] = {nullptr, {plan.limits.context_length, 0}};
+      continue;
+    }
     int64_t first = 0;  // That rotates as this one does.
     while (first < layer &&
            (tables.rope[first].shape[1] != width || model.rope_of(first) != model.rope_of(layer))) {

@@ -80,7 +80,7 @@ RoundBuffers declare_round(const MemoryPlan& plan, const Sizing& sizing, const A
   RoundBuffers buffers;
   if (plan.layout.exchange == ExpertExchange::kGather) return buffers;
   const MoeWorkload& moe = plan.workload.moe[0];  // The layers agree in all that is read of it.
-  const int64_t hidden = plan.model.hidden;
+  const int64_t hidden = moe.experts.hidden;
   const int64_t tokens = plan.limits.round_tokens();
   const DType type = sizing.activation_type();
   const bool fp8 = dispatches_fp8(plan.workload, sizing);

@@ -24,7 +24,8 @@ class WeightCounter final : public WeightSupplier {
   explicit WeightCounter(const Sizing& sizing) : sizing_(sizing) {}
   int64_t bytes() const { return bytes_; }
 
-  Vector vector(const std::vector<TensorName>& /*parts*/, int64_t size) override {
+  Vector vector(const std::vector<TensorName>& /*parts*/, int64_t size,
+                const Adjust& /*adjust*/) override {
     bytes_ += aligned(size * int64_t{sizeof(float)});
     return {nullptr, {size}};
   }
@@ -67,9 +68,9 @@ Workload workload_of(const MemoryPlan& plan, const PlanOptions& options,
                 .deterministic = options.deterministic,
                 .power_of_two_scales = model.quantization.power_of_two_scales};
   if (model.streams) work.streams = model.streams->count;
-  for (const Matrix* join : {weights.mtp.join.get(), weights.mtp.embedding_join.get()}) {
-    if (join != nullptr) add_call(work.matrices, join->shape());
-  }
+  work.snapshots = model.snapshots_before(model.layer_count());
+  if (weights.mtp.join) add_fp32_call(work, *weights.mtp.join);
+  if (weights.mtp.embedding_join) add_call(work.matrices, weights.mtp.embedding_join->shape());
   for (const Layer& layer : weights.layers) {
     layer.attention->declare_calls(limits, work);
     layer.ffn->declare_calls(limits, work);
@@ -84,6 +85,7 @@ void take_traits(std::span<const Layer> layers, MemoryPlan& plan) {
     plan.extra_kernels = std::max(plan.extra_kernels, traits.extra_kernels);
     if (!traits.takes_long_rows) plan.limits.long_row_tokens = plan.limits.tokens + 1;
   }
+  if (plan.model.streams) plan.extra_kernels += ResidualNorm::kStreamKernels;
 }
 
 int64_t fixed_workspace_bytes(const MemoryPlan& plan, std::span<Layer> layers,

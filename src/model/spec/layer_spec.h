@@ -30,6 +30,11 @@ struct MlaSpec {
   int64_t top_k = 0;  // The keys that each token reads. 0: all of them.
   // A sparse layer with none reads the keys that the last indexer with its top_k chose.
   std::optional<IndexerSpec> indexer;
+  // Above 1, the indexer pools its keys, and chooses whole groups of so many tokens.
+  int64_t group = 1;
+  // Of the two inner norms. Most families build them with this, whatever rms_norm_eps says.
+  float norm_epsilon = 1e-6F;
+  bool gated = false;  // The heads' output is multiplied by the sigmoid of a projection.
 
   bool operator==(const MlaSpec&) const = default;
 };
@@ -46,6 +51,7 @@ struct GqaSpec {
   bool qkv_bias = false;
   bool out_bias = false;
   QkNormSpan qk_norm = QkNormSpan::kNone;
+  bool gated = false;  // As in MlaSpec. Each query head's rows are followed by its gate's.
 
   bool operator==(const GqaSpec&) const = default;
 };
@@ -68,6 +74,19 @@ struct WindowSpec {
   bool operator==(const WindowSpec&) const = default;
 };
 
+// Linear attention: Gated DeltaNet, or KDA, which has a decay for each key channel. See DeltaRule.
+struct DeltaSpec {
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t key_width = 0;
+  int64_t value_width = 0;
+  float lower_bound = 0;  // Below 0 for KDA, whose decays come through a rank of key_width.
+  int64_t gate_rank = 0;  // 0: the output's gates come straight from the hidden state.
+  GateFunction gate_function{};
+
+  bool operator==(const DeltaSpec&) const = default;
+};
+
 struct DenseFfnSpec {
   int64_t width = 0;
 
@@ -81,12 +100,15 @@ struct MoeSpec {
   RoutingRule routing;
   bool router_bias = false;
   bool routes_by_token = false;  // A table of token ids picks the experts.
-  float limit = 0;               // See FfnShape.
+  bool shared_gate = false;  // The shared expert is multiplied by the sigmoid of one projection.
+  // Above 0, routed experts work on rows this wide, between a projection down, and an RMS norm
+  // and a projection up.
+  int64_t latent = 0;
 
   bool operator==(const MoeSpec&) const = default;
 };
 
-using AttentionSpec = std::variant<MlaSpec, GqaSpec, WindowSpec>;
+using AttentionSpec = std::variant<MlaSpec, GqaSpec, WindowSpec, DeltaSpec>;
 using FfnSpec = std::variant<DenseFfnSpec, MoeSpec>;
 
 struct LayerSpec {

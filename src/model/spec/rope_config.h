@@ -7,7 +7,7 @@
 namespace shoal {
 
 struct RopeConfig {
-  enum class Scaling { kNone, kLinear, kYarn, kLlama3 };
+  enum class Scaling { kNone, kLinear, kYarn, kLlama3, kNoRotation };
 
   double theta = 10000;
   Scaling scaling = Scaling::kNone;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,7 +11,7 @@ namespace shoal {
 // A family's names for its modules. Their tensors add ".weight" or ".bias".
 struct TensorNames {
   struct Mla {
-    std::string query, query_down, query_norm, query_up, kv_down, kv_norm, kv_up, out;
+    std::string query, query_down, query_norm, query_up, kv_down, kv_norm, kv_up, out, gate;
   };
   struct Gqa {
     std::string query, key, value, out, query_norm, key_norm;
@@ -18,6 +19,12 @@ struct TensorNames {
   struct Window {
     std::string query_down, query_norm, query_up, key, key_norm, out_down, out_up;
     std::string sinks;  // A tensor's whole name.
+  };
+  // Where the query's, the key's and the value's names are the same, one tensor stacks them.
+  struct Delta {
+    std::string query, key, value, query_conv, key_conv, value_conv;
+    std::string gate_down, gate, decay_down, decay, strength, norm, out;
+    std::string log_rates, decay_bias;  // Tensors' whole names.
   };
   // Within a pooler of keys. The bias is a tensor's whole name.
   struct PoolParts {
@@ -27,7 +34,8 @@ struct TensorNames {
     std::string keys, index_keys;
     PoolParts parts;
   };
-  // A hyper-connection's tensors add "fn", "base" and "scale" to these.
+  // A hyper-connection's tensors add "fn", "base" and "scale" to these. With attention residuals,
+  // modules add "norm" and "proj".
   struct Connections {
     std::string attention, ffn, last;
   };
@@ -41,11 +49,14 @@ struct TensorNames {
   struct Moe {
     std::string router, experts, shared;
     std::string router_bias, experts_of_token;  // Tensors' whole names.
+    std::string shared_gate, latent_down, latent_norm, latent_up;
+    std::optional<FfnParts> expert_parts;  // If routed experts' are not `ffn_parts`.
   };
   struct Mtp {
     std::string embedding_norm, hidden_norm, join, final_norm;
     std::string embedding_join, hidden_join;  // With streams, in place of `join`.
     std::string layer;                        // If it is not `layers`.N.
+    std::string module;                       // That holds the names above, if it is not the layer.
   };
 
   std::string embedding;
@@ -59,6 +70,7 @@ struct TensorNames {
   Mla mla;
   Gqa gqa;
   Window window;
+  Delta delta;
   Pools pools;
   Connections connections;
   Indexer indexer;

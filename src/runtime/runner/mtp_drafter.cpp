@@ -39,25 +39,23 @@ MtpDrafter::MtpDrafter(const Parts& parts, const Allocate& on_device, const Allo
   std::iota(numbers.begin(), numbers.end(), 0);
   upload(parts_.device, space_.every_row, numbers.data(), limits_.tokens);
   wait_for(parts_.device);
-  capture();
+  capture_passes();
 }
 
-void MtpDrafter::capture() {
-  Device& device = parts_.device;
+std::function<void()> MtpDrafter::graph_of(const std::function<void()>& calls,
+                                           bool can_be_captured) const {
+  calls();
+  wait_for(parts_.device);
+  return can_be_captured ? parts_.device.capture(calls) : calls;
+}
+
+void MtpDrafter::capture_store(const std::shared_ptr<const StagedStep>& padding) {
+  upload(parts_.device, arrays_.shifted, padding->host().tokens.data, padding->bucket().rows);
+  store_graphs_[padding->bucket()] = graph_of([this, padding] { store(*padding); }, true);
+}
+
+void MtpDrafter::capture_passes() {
   const DraftArrays& host = slots_[0];
-  const auto graph_of = [&](const std::function<void()>& calls, bool can_be_captured) {
-    calls();
-    wait_for(device);
-    return can_be_captured ? device.capture(calls) : calls;
-  };
-  std::fill_n(host.shifted.data, limits_.tokens, StepToken{});
-  upload(device, arrays_.shifted, host.shifted.data, limits_.tokens);
-  for (const auto* batches : {&limits_.graph_batches, &limits_.verify_batches}) {
-    for (const int64_t tokens : *batches) {
-      if (store_graphs_.contains(tokens)) continue;
-      store_graphs_[tokens] = graph_of([this, tokens] { store(tokens); }, true);
-    }
-  }
   for (const int64_t rows : limits_.graph_batches) {
     pad_passes(host, rows);
     upload_passes(host, rows);
@@ -75,8 +73,14 @@ MtpDrafter::AddDrafts MtpDrafter::launch(const StagedStep& step, int64_t slot) {
   const int64_t tokens = step.tokens().shape[0];
   shift_tokens(step, host);
   upload(parts_.device, arrays_.shifted, host.shifted.data, tokens);
-  const auto store_graph = store_graphs_.find(tokens);
-  store_graph != store_graphs_.end() ? store_graph->second() : store(tokens);
+  if (step.bucket().rows > 0) {
+    store_graphs_.at(step.bucket())();
+  } else {
+    store(step);
+    // A group's first rank reports the step, and a decode server then reads every rank's entries.
+    parts_.peers.comm(std::vector<int64_t>(parts_.plan.layout.attention_groups, 1), true)
+        .sum_attention(parts_.space.delta.rows(0, 1));
+  }
 
   // Every group makes as many passes as any, with one row of padding if it has none.
   int64_t passes = 0;
@@ -161,6 +165,7 @@ std::vector<MtpDrafter::Drafting> MtpDrafter::stage_passes(const StagedStep& ste
           step_token(row, TokenRef::last_sampled(request_index), position, limits_.page_size);
       host.sequences[i].length = position + 1;
       host.sequences[i].first_page = sampling.first_page;
+      host.sequences[i].state.slot = row.state.slot;
       host.sampling[i] = draft_sampling(sampling, request_index, position + 2);
     }
   }
@@ -174,10 +179,13 @@ void MtpDrafter::upload_passes(const DraftArrays& host, int64_t rows) const {
   upload(parts_.device, arrays_.sampling, host.sampling.data, most_passes_ * rows);
 }
 
-void MtpDrafter::store(int64_t tokens) const {
+void MtpDrafter::store(const StagedStep& step) const {
+  const int64_t tokens = step.tokens().shape[0];
+  std::vector runs(step.runs(0).begin(), step.runs(0).end());
+  for (const AttentionRun& run : step.runs(1)) runs.emplace_back(run).first_token += tokens / 2;
   Comm unused = parts_.peers.comm({}, true);
   parts_.decoder.store_mtp_entries({parts_.device.ops(), unused, parts_.space, parts_.tables,
-                                    parts_.kv, arrays_.shifted.rows(0, tokens)},
+                                    parts_.kv, arrays_.shifted.rows(0, tokens), runs},
                                    space_);
 }
 

@@ -30,6 +30,8 @@ class MtpDrafter {
   MtpDrafter(const MtpDrafter&) = delete;
   MtpDrafter& operator=(const MtpDrafter&) = delete;
 
+  // To be called for each of the runner's graphs, once its step of padding has run.
+  void capture_store(const std::shared_ptr<const StagedStep>& padding);
   // To be called once the step has sampled and its logits have been read, with its place among the
   // steps in flight. What it gives may be called once the step is done.
   AddDrafts launch(const StagedStep& step, int64_t slot);
@@ -41,13 +43,14 @@ class MtpDrafter {
     int64_t drafts = 0;
   };
 
-  void capture();
+  std::function<void()> graph_of(const std::function<void()>& calls, bool can_be_captured) const;
+  void capture_passes();
   void shift_tokens(const StagedStep& step, const DraftArrays& host) const;
   void pad_passes(const DraftArrays& host, int64_t rows) const;
   std::vector<Drafting> stage_passes(const StagedStep& step, const DraftArrays& host,
                                      int64_t rows) const;
   void upload_passes(const DraftArrays& host, int64_t rows) const;
-  void store(int64_t tokens) const;
+  void store(const StagedStep& step) const;
   void run_pass(int64_t pass, const std::vector<int64_t>& group_rows) const;
 
   Parts parts_;
@@ -56,7 +59,7 @@ class MtpDrafter {
   DraftSpace space_;
   DraftArrays arrays_;
   std::array<DraftArrays, kMaxStepsInFlight> slots_;
-  std::map<int64_t, std::function<void()>> store_graphs_;              // By tokens.
+  std::map<Bucket, std::function<void()>> store_graphs_;
   std::map<int64_t, std::vector<std::function<void()>>> pass_graphs_;  // By rows.
 };
 

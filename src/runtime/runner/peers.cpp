@@ -80,7 +80,7 @@ void Peers::pad_rounds() {
   const RoundBuffers& round = lanes_[0].buffers;
   const int64_t message_bytes = plan_.layout.ranks * round.format.bytes();
   const int64_t result_bytes =
-      plan_.layout.ranks * round.format.choices * plan_.model.hidden * size_of(round.results.type);
+      plan_.layout.ranks * round.format.choices * round.format.hidden * size_of(round.results.type);
   padded_tokens_ =
       std::min(plan_.limits.low_latency_tokens, kMostPaddedBytes / (message_bytes + result_bytes));
   for (Lane& lane : lanes_) {

@@ -19,13 +19,13 @@ Runner::Runner(MemoryPlan plan, Device& device, Fabric* fabric, TensorSource& so
   start.size_kv(plan_, allocated_bytes());
   allocate_kv();
   fill_tables();
-  for (const int64_t rows : plan_.limits.graph_batches) capture({false, rows});
-  for (const int64_t rows : plan_.limits.verify_batches) capture({true, rows});
   if (plan_.limits.mtp) {
     drafter_.emplace(
         MtpDrafter::Parts{plan_, device_, peers_, decoder_, space_, tables_, kv_, arrays_},
         allocator(&Device::allocate), allocator(&Device::allocate_staging));
   }
+  for (const int64_t rows : plan_.limits.graph_batches) capture({false, rows});
+  for (const int64_t rows : plan_.limits.verify_batches) capture({true, rows});
   if (start.tries_weights) {
     try_weights(false);
     if (!graphs_.empty()) try_weights(true);
@@ -73,7 +73,7 @@ void Runner::allocate_kv() {
 }
 
 void Runner::fill_tables() {
-  std::set<const float*> filled;
+  std::set<const float*> filled{nullptr};
   for (int64_t layer = 0; layer < std::ssize(tables_.rope); ++layer) {
     const View<float, 2>& table = tables_.rope[layer];
     if (!filled.insert(table.data).second) continue;
@@ -97,6 +97,7 @@ void Runner::capture(Bucket bucket) {
   graphs_[bucket] = {
       .forward = peers_.can_be_captured(bucket.rows) ? device_.capture(to_logits) : to_logits,
       .sample = device_.capture([this, bucket] { sample(0, bucket.rows); })};
+  if (drafter_) drafter_->capture_store(padding);
 }
 
 // What it leaves in the first page belongs to no request, and the experts' load starts afresh.

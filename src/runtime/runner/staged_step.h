@@ -32,6 +32,7 @@ class StagedStep {
              const StepArrays& host, const StepArrays& device);
 
   const StepPlan& plan() const { return plan_; }
+  Bucket bucket() const { return bucket_; }
   const StepArrays& host() const { return host_; }
   View<const StepToken, 1> tokens() const { return device_.tokens.rows(0, tokens_); }
   // The second half's count their tokens from the middle.

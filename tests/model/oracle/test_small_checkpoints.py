@@ -297,6 +297,39 @@ def test_a_mistake_in_v4_fails_the_comparison(checkpoint, served, mistake):
     assert violations(oracle, served("v4_fp8", "reference")[:1], "v4_fp8", "reference") != []
 
 
+def sum_snapshots(model):
+    model.mixture = lambda candidates, _: sum(candidates)
+
+
+def forget_old_tokens(model):
+    """A state that is lost between steps would look like this."""
+    change("dt_bias", lambda bias: bias.clamp(min=-3))(model)
+
+
+HYBRID_MISTAKES = {
+    "taps reversed": ("qwen3_5_moe_fp8", change("conv1d.weight", lambda taps: taps.flip(-1))),
+    "a short memory": ("qwen3_5_moe_fp8", forget_old_tokens),
+    "no shared gate": ("qwen3_5_moe_fp8", change("shared_expert_gate.weight", torch.zeros_like)),
+    "a short memory in KDA": ("glm5_next_fp8", forget_old_tokens),
+    "no position bias": ("glm5_next_fp8", change("compress_ape", torch.zeros_like)),
+    "no unfinished group": (
+        "glm5_next_fp8",
+        set_everywhere("index_kpool_always_select_tail", False),
+    ),
+    "no limit in SwiGLU": ("glm5_next_fp8", set_everywhere("swiglu_limit", 1e9)),
+    "a plain residual": ("kimi_k3_mxfp4", sum_snapshots),
+    "no bound on up": ("kimi_k3_mxfp4", set_everywhere("activation_situ_linear_beta", 1e3)),
+}
+
+
+@pytest.mark.parametrize("mistake", HYBRID_MISTAKES)
+def test_a_mistake_in_a_hybrid_fails_the_comparison(checkpoint, served, mistake):
+    family, plant = HYBRID_MISTAKES[mistake]
+    oracle = copy.deepcopy(checkpoint(family).oracle)
+    plant(oracle)
+    assert violations(oracle, served(family, "reference")[2:3], family, "reference") != []
+
+
 @pytest.fixture(scope="module")
 def llama(checkpoint):
     with Server(checkpoint("llama").folder, "--skip-tokenizer-init", device="reference") as server:

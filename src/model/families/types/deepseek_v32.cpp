@@ -6,7 +6,7 @@ namespace shoal {
 
 ModelConfig read_deepseek_v32(const ModelKeys& keys) {
   ModelConfig model = read_decoder(keys);
-  read_sparse_attention(keys, /*usually_interleaved=*/false, model);
+  read_sparse_attention(keys, read_mla(keys), /*usually_interleaved=*/false, model);
   read_deepseek_experts(keys, {}, model);
   model.prompt_encoder = "deepseek_v32";
   return model;

@@ -1,6 +1,5 @@
 // DeepSeek-V4, Flash and Pro. Transformers saves several of its keys and names in other forms.
 
-#include "compute/ops/stream_ops.h"
 #include "model/families/readers.h"
 #include "model/families/rope_settings.h"
 
@@ -86,13 +85,6 @@ void read_v4_attention(const ModelKeys& keys, ModelConfig& model) {
   }
 }
 
-// A null means that there is none, as in SGLang.
-float read_swiglu_limit(const ModelKeys& keys) {
-  constexpr const char* kKey = "swiglu_limit";
-  const bool is_null = !keys.has(kKey) && std::ranges::count(keys.names(), kKey) > 0;
-  return is_null ? 0 : static_cast<float>(keys.positive(kKey, 10));
-}
-
 void read_v4_experts(const ModelKeys& keys, ModelConfig& model) {
   // Transformers ignores these keys, and SGLang would compute something else.
   keys.refuse_flag("norm_topk_prob", true);
@@ -111,8 +103,7 @@ void read_v4_experts(const ModelKeys& keys, ModelConfig& model) {
       .routing = {.scoring = scoring == "sigmoid" ? Scoring::kSigmoid : Scoring::kSqrtSoftplus,
                   .normalize = true,
                   .scale = static_cast<float>(keys.positive("routed_scaling_factor", 1.5))},
-      .router_bias = true,
-      .limit = read_swiglu_limit(keys)};
+      .router_bias = true};
   set_experts(keys, keys.size("n_routed_experts"), scored, std::vector(model.layers.size(), true),
               model);
 
@@ -176,14 +167,14 @@ TensorNames v4_names() {
 
 ModelConfig read_deepseek_v4(const ModelKeys& keys) {
   ModelConfig model =
-      read_decoder(keys, {.yarn_enlarges = false, .partial_rope = true, .own_layers = true});
+      read_decoder(keys, {.yarn_enlarges = false,
+                          .partial_rope = true,
+                          .has_dense_ffn = false,
+                          .own_keys = {"layer_types", "num_hash_layers", "swiglu_limit"}});
   read_v4_attention(keys, model);
   read_v4_experts(keys, model);
-  model.streams = {.count = keys.size("hc_mult", 4),
-                   .rounds = static_cast<int32_t>(keys.size("hc_sinkhorn_iters", 20)),
-                   .epsilon = static_cast<float>(keys.positive("hc_eps", 1e-6))};
-  keys.check_limit("the number of residual streams", model.streams->count, kMaxStreams);
-  keys.check_limit("the number of Sinkhorn rounds", model.streams->rounds, 1 << 10);
+  model.glu.limit = read_swiglu_limit(keys);
+  model.streams = read_streams(keys);
   model.names = v4_names();
   model.prompt_encoder = "deepseek_v4";
   return model;

@@ -6,7 +6,7 @@ namespace shoal {
 
 ModelConfig read_glm_moe_dsa(const ModelKeys& keys) {
   ModelConfig model = read_decoder(keys, {.epsilon = 1e-5});
-  read_sparse_attention(keys, /*usually_interleaved=*/true, model);
+  read_sparse_attention(keys, read_mla(keys), /*usually_interleaved=*/true, model);
   read_deepseek_experts(keys, {}, model);
   return model;
 }
