@@ -17,6 +17,11 @@ constexpr Mla odd_mla(int64_t heads, WeightFormat format = WeightFormat::kBF16) 
 // GLM-5's heads, which cut through the scale blocks of FP8 weights.
 constexpr Mla glm_mla(WeightFormat format) { return {{3, 512, 192, 256, format}, 64, false, 64}; }
 
+// GLM-5.3-Flash's: nothing is rotated, and keys are chosen in fours.
+constexpr Mla unrotated_mla(int64_t heads, WeightFormat format = WeightFormat::kBF16) {
+  return {{heads, 512, 256, 256, format}, 0, false, 35, 4};
+}
+
 constexpr Mla sparse(Mla mla, int64_t top_k) {
   mla.top_k = top_k;
   return mla;
@@ -27,6 +32,7 @@ constexpr Gqa kSmolGqa{{9, 3, 64}};
 constexpr Gqa kQwenGqa{{16, 2, 128}};
 constexpr Gqa kMinimaxGqa{
     {.heads = 6, .kv_heads = 1, .head_dim = 128, .unrotated = 64, .norm_ranks = 8}};
+constexpr Gqa kWideGqa{{.heads = 8, .kv_heads = 1, .head_dim = 256, .unrotated = 192}};
 constexpr Gqa kUngrouped{{2, 2, 64}};
 
 Batch mixed_step(int64_t page_size) {
@@ -44,6 +50,8 @@ void mla_store_rotates_queries_and_fills_only_the_steps_slots(Trial& trial) {
                                        {real_mla(16), 16},
                                        {real_mla(2), 64},
                                        {glm_mla(WeightFormat::kBF16), 16},
+                                       {unrotated_mla(2), 16},
+                                       {with_fp8_cache(unrotated_mla(2)), 64},
                                        {with_fp8_cache(odd_mla(3)), 5},
                                        {with_fp8_cache(real_mla(2)), 16}}) {
     const Batch batch = mixed_step(page_size);
@@ -67,8 +75,8 @@ void gqa_store_rotates_queries_and_fills_only_the_steps_slots(Trial& trial) {
 
 void gqa_store_may_rotate_part_of_each_head(Trial& trial) {
   const Batch batch = mixed_step(16);
-  for (const Gqa& gqa :
-       {Gqa{{6, 2, 22, 16}}, Gqa{{9, 3, 64, 32}}, kMinimaxGqa, with_fp8_cache(kMinimaxGqa)}) {
+  for (const Gqa& gqa : {Gqa{{6, 2, 22, 16}}, Gqa{{9, 3, 64, 32}}, kMinimaxGqa,
+                         with_fp8_cache(kMinimaxGqa), kWideGqa, with_fp8_cache(kWideGqa)}) {
     trial.describe(fmt::format("{} of {}", gqa.rope(), gqa.head_dim));
     trial.expect_like_reference(gqa.workload(batch),
                                 [&](Rig& rig) { return gqa.store(rig, batch); });
@@ -88,7 +96,7 @@ void mla_absorb_and_values_use_each_heads_weights(Trial& trial) {
   constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
   for (const Mla& mla :
        {odd_mla(3), odd_mla(4, kFp8), real_mla(2), real_mla(2, kFp8), glm_mla(kFp8),
-        odd_mla(3, WeightFormat::kInt8), real_mla(1, WeightFormat::kInt8),
+        unrotated_mla(1, kFp8), odd_mla(3, WeightFormat::kInt8), real_mla(1, WeightFormat::kInt8),
         odd_mla(3, WeightFormat::kNvfp4), odd_mla(3, WeightFormat::kRowFp8)}) {
     for (const Batch& batch : {Batch({{1, 1}}, 16), Batch({{130, 130}, kPadding}, 16)}) {
       trial.describe(fmt::format("latent {}, {} rows", mla.up.latent, batch.rows()));
@@ -114,6 +122,20 @@ void sparse_mla_decode_reads_only_the_selected_keys(Trial& trial) {
     trial.describe(fmt::format("{} heads", mla.up.heads));
     const auto top_k = static_cast<int32_t>(mla.top_k);
     const Batch batch({{1, 1}, kPadding, {4, top_k + 2}, {2, 517}, {1, 30}}, 16);
+    trial.expect_like_reference(mla.workload(batch),
+                                [&](Rig& rig) { return mla.decode(rig, batch); });
+  }
+}
+
+// Tokens at each place in a group: with no complete one, with top_k, and with more.
+void sparse_mla_decode_reads_selected_groups_and_the_unfinished_one(Trial& trial) {
+  const Batch decode({{1, 1}, {1, 4}, kPadding, {7, 146}, {1, 519}, {1, 30}}, 16);
+  const Batch prefill({{6, 6}, {35, 170}, {1, 9}}, 64);
+  for (const auto& [mla, batch] : {std::pair{Mla{odd_mla(3).up, 0, false, 44, 3}, decode},
+                                   {unrotated_mla(8), decode},
+                                   {with_fp8_cache(unrotated_mla(2)), decode},
+                                   {with_fp8_cache(unrotated_mla(2)), prefill}}) {
+    trial.describe(fmt::format("{} heads, FP8 {}, {} rows", mla.up.heads, mla.fp8, batch.rows()));
     trial.expect_like_reference(mla.workload(batch),
                                 [&](Rig& rig) { return mla.decode(rig, batch); });
   }
@@ -209,6 +231,17 @@ void gqa_attention_serves_prefill_and_decode_together(Trial& trial) {
   }
 }
 
+void gqa_attention_takes_heads_of_256(Trial& trial) {
+  const Batch prompts({{70, 140}, kPadding, {1, 200}, {2, 9}}, 64);
+  for (const auto& [gqa, batch] : {std::pair{kWideGqa, decode_step(16)},
+                                   {Gqa{{4, 2, 256, 192}}, prompts},
+                                   {with_fp8_cache(Gqa{{2, 1, 256, 192}}), prompts}}) {
+    trial.describe(fmt::format("{} heads, FP8 {}, {} rows", gqa.heads, gqa.fp8, batch.rows()));
+    trial.expect_like_reference(gqa.workload(batch),
+                                [&](Rig& rig) { return gqa.attend(rig, batch); });
+  }
+}
+
 void gqa_attention_takes_one_long_sequence_or_many_short_ones(Trial& trial) {
   for (const Batch& batch : {Batch({{1, 4100}}, 16), Batch(std::vector<Chunk>(400, {1, 3}), 4)}) {
     trial.expect_like_reference(kSmolGqa.workload(batch),
@@ -246,6 +279,7 @@ void stores_and_attention_replay_on_another_batch(Trial& trial) {
   expect_replay(real_mla(4), &Mla::project);
   expect_replay(real_mla(4), &Mla::decode);
   expect_replay(sparse(with_fp8_cache(real_mla(4)), 140), &Mla::decode);
+  expect_replay(unrotated_mla(2), &Mla::decode);
   expect_replay(kMinimaxGqa, &Gqa::norm);
   expect_replay(kSmolGqa, &Gqa::store);
   expect_replay(kSmolGqa, &Gqa::attend);
@@ -261,6 +295,7 @@ std::vector<Case> attention_cases() {
           SHOAL_CASE(mla_absorb_and_values_use_each_heads_weights),
           SHOAL_CASE(mla_decode_attends_over_each_sequences_own_pages),
           SHOAL_CASE(sparse_mla_decode_reads_only_the_selected_keys),
+          SHOAL_CASE(sparse_mla_decode_reads_selected_groups_and_the_unfinished_one),
           SHOAL_CASE(attention_reads_an_fp8_cache),
           SHOAL_CASE(sparse_mla_takes_long_rows_among_short_ones),
           SHOAL_CASE(deterministic_attention_takes_long_and_short_sequences),
@@ -268,6 +303,7 @@ std::vector<Case> attention_cases() {
           SHOAL_CASE(mla_prefill_attends_causally_after_a_cached_prefix),
           SHOAL_CASE(mla_prefill_takes_a_prefix_far_longer_than_its_chunk),
           SHOAL_CASE(gqa_attention_serves_prefill_and_decode_together),
+          SHOAL_CASE(gqa_attention_takes_heads_of_256),
           SHOAL_CASE(gqa_attention_takes_one_long_sequence_or_many_short_ones),
           SHOAL_CASE(attention_finds_one_key_whose_score_overflows_exp),
           SHOAL_CASE(stores_and_attention_replay_on_another_batch)};

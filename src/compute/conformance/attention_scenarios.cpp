@@ -55,7 +55,7 @@ std::vector<float> cache_with_fault(const Batch& batch, Random& random, int64_t 
 
 Workload Mla::workload(const Batch& batch) const {
   Workload workload = batch.workload();
-  workload.mla = {{up, rope, batch.rows(), top_k}};
+  workload.mla = {{up, rope, batch.rows(), top_k, group}};
   workload.fp8_cache = fp8;
   return workload;
 }
@@ -95,14 +95,16 @@ Results Mla::project(Rig& rig, const Batch& batch) const {
 
 Results Mla::decode(Rig& rig, const Batch& batch) const {
   Random random(3);
-  const MlaDecode op{
-      .query = rows(rig, batch, random, entry()),
-      .cache = batch.place_cache(rig, layout(), fp8,
-                                 cache_with_fault(batch, random, entry(), entry() - 1)),
-      .sequences = batch.place(rig),
-      .softmax_scale = softmax_scale(entry()),
-      .out = rig.activations<3>({batch.rows(), up.heads, up.latent}),
-      .selected = top_k > 0 ? batch.random_selection(rig, random, top_k) : View<int32_t, 2>{}};
+  const MlaDecode op{.query = rows(rig, batch, random, entry()),
+                     .cache = batch.place_cache(
+                         rig, layout(), fp8, cache_with_fault(batch, random, entry(), entry() - 1)),
+                     .sequences = batch.place(rig),
+                     .softmax_scale = softmax_scale(entry()),
+                     .out = rig.activations<3>({batch.rows(), up.heads, up.latent}),
+                     .selected = top_k > 0
+                                     ? batch.pooled(group).random_selection(rig, random, top_k)
+                                     : View<int32_t, 2>{},
+                     .group = group};
   rig.run(op);
   return {rig.read("out", op.out,
                    attention_variance(rig.precision(), entry(), batch.workload().max_length))};
@@ -254,12 +256,13 @@ Workload Pooling::workload(const Batch& batch) const {
 PoolKeys Pooling::place(Rig& rig, const WindowBatch& batch) const {
   Random random(11);
   const int64_t channels = series * width;
-  const Shape<3> kept{batch.window.pages, kKeptStates, 2 * channels};
+  const Shape<3> kept{in_slots ? batch.state_slots : batch.window.pages, kKeptStates, 2 * channels};
   std::vector<float> states(Extents<3>::dense(kept).elements(), kNan);
   for (int64_t s = 0; s < std::ssize(batch.sequences); ++s) {
     const int64_t before = batch.sequences[s].length - batch.sequences[s].tokens - 1;
-    if (before < 0) continue;
-    const int64_t page = batch.window.slot(s, before) / batch.page_size;
+    if (before < 0 || (in_slots && (before + 1) % ratio == 0)) continue;
+    const int64_t page = in_slots ? static_cast<int64_t>(batch.sequences[s].state.slot)
+                                  : batch.window.slot(s, before) / batch.page_size;
     std::ranges::copy(random.normals(kept[2]),
                       &states[(page * kKeptStates + before % kKeptStates) * kept[2]]);
   }
@@ -272,8 +275,9 @@ PoolKeys Pooling::place(Rig& rig, const WindowBatch& batch) const {
       .gain = rig.list(random.normals(width, 0.2F, 1)),
       .epsilon = 0.25F,
       .rope = batch.random_rope(rig, random, rope),
-      .sequences = batch.place_with_window(rig),
+      .sequences = in_slots ? batch.place(rig) : batch.place_with_window(rig),
       .states = rig.floats<3>(kept, states, Strides::kDense)};
+  if (in_slots) op.norm_bias = rig.list(random.normals(width, 0.5F));
   const Batch entries = batch.pooled(ratio);
   if (for_index) {
     op.index = empty_index(rig, entries, width);
@@ -287,7 +291,7 @@ PoolKeys Pooling::place(Rig& rig, const WindowBatch& batch) const {
 Results Pooling::read(Rig& rig, const PoolKeys& op) const {
   // Each position rounds a logarithm that may be as large as 8, and that is a relative error in the
   // weights after it.
-  const double pooling = summing(series * ratio * 8 * 8);
+  const double pooling = summing(series * ratio * 8 * 8) + (in_slots ? 2 * summing(width) : 0);
   const double variance = pooling + 2 * summing(width);
   Results results{for_index
                       ? read_index(rig, op.index, variance)

@@ -14,10 +14,16 @@ std::vector<int32_t> shuffled_pages(int64_t pages, uint64_t seed) {
   return ids;
 }
 
+std::vector<Chunk> chunks_of(const std::vector<Turn>& turns) {
+  std::vector<Chunk> chunks(turns.size());
+  std::ranges::transform(turns, chunks.begin(), &Turn::chunk);
+  return chunks;
+}
+
 }  // namespace
 
 Batch::Batch(const std::vector<Chunk>& chunks, int64_t tokens_per_page, int64_t capacity)
-    : page_size(tokens_per_page) {
+    : page_size(tokens_per_page), state_slots(std::ssize(chunks) + 2) {
   for (const Chunk& chunk : chunks) pages += ceil_div(chunk.length, page_size) + 1;
   pages = std::max(pages + 1, capacity);
   std::vector<int32_t> free_pages = shuffled_pages(pages, pages);
@@ -25,6 +31,8 @@ Batch::Batch(const std::vector<Chunk>& chunks, int64_t tokens_per_page, int64_t 
   for (const auto& [count, length] : chunks) {
     page_list.push_back(kWildPage);
     sequences.push_back({static_cast<int32_t>(rows()), count, length, std::ssize(page_list)});
+    if (length > 0)
+      sequences.back().state.slot = static_cast<PageId>(state_slots - std::ssize(sequences));
     for (int64_t page = 0; page < ceil_div(length, page_size); ++page) {
       page_list.push_back(PageId{free_pages.back()});
       free_pages.pop_back();
@@ -90,6 +98,7 @@ std::vector<float> Batch::random_cache(Random& random, int64_t width) const {
 
 RopeTable Batch::random_rope(Rig& rig, Random& random, int64_t width) const {
   const int64_t positions = pages * page_size;
+  if (width == 0) return {nullptr, {positions, 0}};
   std::vector<float> table(positions * width);
   for (int64_t i = 0; i < positions * width / 2; ++i) {
     const float angle = 2 * random.normal();
@@ -158,6 +167,32 @@ Sequences WindowBatch::place_part(Rig& rig, int64_t first, int64_t count) const 
   part.length += static_cast<int32_t>(first + count - part.tokens);
   part.tokens = static_cast<int32_t>(count);
   return {rig.list<Sequence>({part}), rig.list(page_list), count, rig.list(window.page_list)};
+}
+
+StateBatch::StateBatch(const std::vector<Turn>& turns, int64_t tokens_per_page, int64_t capacity)
+    : Batch(chunks_of(turns), tokens_per_page, capacity), checkpoint_list(pages, kWildPage) {
+  int64_t ended = 0;
+  for (size_t s = 0; s < turns.size(); ++s) {
+    const auto& [chunk, from, drafts, resumes] = turns[s];
+    if (chunk.length == 0) continue;
+    StateSpan& span = sequences[s].state;
+    span.from = from;
+    span.to = std::max(from, static_cast<int32_t>(settled_position(chunk.length - 1 - drafts)));
+    if (resumes) span.checkpoint = static_cast<PageId>(checkpoints++);
+    for (int64_t page = (chunk.length - chunk.tokens) / page_size; page < chunk.length / page_size;
+         ++page) {
+      checkpoint_list[sequences[s].first_page + page] =
+          ended++ % 3 == 1 ? kReservedPage : static_cast<PageId>(checkpoints++);
+    }
+  }
+  checkpoints = std::max(checkpoints, capacity);
+}
+
+Sequences StateBatch::place_with_state(Rig& rig) const {
+  Sequences placed = place(rig);
+  placed.checkpoints = rig.list(checkpoint_list);
+  placed.page_size = page_size;
+  return placed;
 }
 
 }  // namespace shoal::conformance

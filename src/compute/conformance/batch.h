@@ -39,6 +39,7 @@ struct Batch {
 
   int64_t page_size;
   int64_t pages = 0;
+  int64_t state_slots;  // Each sequence has one, and some are unused.
   std::vector<StepToken> tokens;
   std::vector<Sequence> sequences;
   std::vector<PageId> page_list;
@@ -55,6 +56,25 @@ struct WindowBatch : Batch {
   Sequences place_part(Rig& rig, int64_t first, int64_t count) const;
 
   Batch window;  // The same sequences, on their window pages.
+};
+
+// A chunk of a request that has recurrent state.
+struct Turn {
+  Chunk chunk;
+  int32_t from = 0;  // See StateSpan.
+  int32_t drafts = 0;
+  bool resumes = false;  // From a checkpoint.
+};
+
+// Each sequence settles as far as it may. Two in three of the pages that it ends get a checkpoint,
+// and its other pages have wild ids.
+struct StateBatch : Batch {
+  StateBatch(const std::vector<Turn>& turns, int64_t tokens_per_page, int64_t capacity = 0);
+
+  Sequences place_with_state(Rig& rig) const;
+
+  int64_t checkpoints = 2;
+  std::vector<PageId> checkpoint_list;
 };
 
 }  // namespace shoal::conformance

@@ -63,6 +63,36 @@ void rms_norm_treats_each_group_alone(Trial& trial) {
   }
 }
 
+void gate_scales_each_value_or_each_group(Trial& trial) {
+  constexpr GateFunction kSigmoid = GateFunction::kSigmoid;
+  for (const GateWorkload& call : {GateWorkload{3, 21, GateFunction::kSilu, true},
+                                   {3, 21, kSigmoid, false, true},
+                                   {32, 128, GateFunction::kSilu, true},
+                                   {5, 128, kSigmoid, true},
+                                   {4, 256, kSigmoid},
+                                   {1, 1536, kSigmoid},
+                                   {1, 2048, kSigmoid, false, true}}) {
+    for (const int64_t tokens : {1, 9}) {
+      trial.describe(fmt::format("{} x {} x {}", tokens, call.groups, call.width));
+      trial.expect_like_reference(workload_with(tokens, call),
+                                  [&](Rig& rig) { return gate(rig, tokens, call); });
+    }
+  }
+}
+
+void merge_rows_writes_or_adds_the_mean_of_their_parts(Trial& trial) {
+  for (const MergeWorkload& call : {MergeWorkload{3, 37},
+                                    {3, 37, true},
+                                    {4, 4096},
+                                    {1, 1096},
+                                    {1, 7168, true},
+                                    {4, 256, true}}) {
+    trial.describe(fmt::format("{} x {}, adds {}", call.parts, call.width, call.adds));
+    trial.expect_like_reference(workload_with(5, call),
+                                [&](Rig& rig) { return merge_rows(rig, 5, call); });
+  }
+}
+
 void gather_rows_copies_in_any_order(Trial& trial) {
   for (const int64_t width : {37, 7168}) {
     Workload workload = workload_of(9);
@@ -141,6 +171,11 @@ void linear_takes_a_narrow_matrix_with_long_rows(Trial& trial) {
   }
 }
 
+// BF16 activations need no further rounding, so this shows that an output is truly FP32.
+double fp32_output_variance(const Precision& precision, int64_t columns) {
+  return precision.operand != precision.activation ? precision.gemm(columns) : summing(columns);
+}
+
 void linear_writes_fp32_logits_of_any_vocabulary(Trial& trial) {
   for (const auto [tokens, vocab] : {Shape<2>{1, 1003}, {19, 1003}, {19, 2048}}) {
     Workload workload = workload_of(tokens);
@@ -153,10 +188,32 @@ void linear_writes_fp32_logits_of_any_vocabulary(Trial& trial) {
                       .weight = rig.random_weights(MatrixShape{{vocab}, hidden}, random),
                       .out = rig.floats<2>({tokens, vocab}, {}, Strides::kDense)};
       rig.run(op);
-      // BF16 activations need no further rounding, so this shows that the output is truly FP32.
-      const Precision& precision = rig.precision();
-      const bool rounds = precision.operand != precision.activation;
-      return {rig.read("logits", op.out, rounds ? precision.gemm(hidden) : summing(hidden))};
+      return {rig.read("logits", op.out, fp32_output_variance(rig.precision(), hidden))};
+    });
+  }
+}
+
+// One value a token, or one or two a head.
+void linear_writes_fp32_from_a_matrix_of_very_few_rows(Trial& trial) {
+  for (const MatrixShape& shape :
+       {MatrixShape{{1}, 2048}, {{3}, 256}, {{2, 2}, 256}, {{12, 12}, 1024}}) {
+    trial.describe(fmt::format("{} x {}", shape.rows(), shape.columns));
+    Workload workload = workload_with(70, shape);
+    workload.fp32_matrices = {shape};
+    trial.expect_like_reference(workload, [&](Rig& rig) {
+      Random random(8);
+      const Matrix* weight = rig.random_weights(shape, random);
+      Result all{"out", {}, 0, DType::kF32, fp32_output_variance(rig.precision(), shape.columns)};
+      for (const int64_t tokens : {1, 5, 70}) {
+        const Linear op{.in = rig.activations<2>({tokens, shape.columns},
+                                                 random.normals(tokens * shape.columns)),
+                        .weight = weight,
+                        .out = rig.floats<2>({tokens, shape.rows()}, {}, Strides::kDense)};
+        rig.run(op);
+        std::ranges::copy(rig.read("out", op.out).values, std::back_inserter(all.values));
+      }
+      all.width = std::ssize(all.values);  // So short a row does not tell how large values are.
+      return Results{all};
     });
   }
 }
@@ -195,8 +252,10 @@ void expect_feed_forward(Trial& trial, const FfnShape& shape,
     Results results;
     for (const int64_t tokens : row_counts) {
       const Shape<2> rows{tokens, shape.hidden};
-      const FeedForward op{rig.activations<2>(rows, rows_with_faults(random, tokens, shape.hidden)),
-                           weights, rig.activations<2>(rows)};
+      std::vector<float> in = rows_with_faults(random, tokens, shape.hidden);
+      // SiTU makes an infinity finite, unless the row was quantised.
+      if (shape.glu.gate_bound > 0) std::ranges::replace(in, kInfinity, 0.0F);
+      const FeedForward op{rig.activations<2>(rows, in), weights, rig.activations<2>(rows)};
       rig.run(op);
       results.push_back(
           rig.read(fmt::format("{} rows", tokens), op.out, rig.precision().ffn(shape)));
@@ -228,6 +287,14 @@ void feed_forward_cuts_gates_and_ups_to_its_limit(Trial& trial) {
                                 {1, 128, 128, kBf16, 1},
                                 {1, 256, 128, kFp8, 1},
                                 {1, 128, 128, kMxfp4, 1}}) {
+    expect_feed_forward(trial, shape, {40, 1, 5});
+  }
+}
+
+void feed_forward_bounds_gates_and_ups_by_situ(Trial& trial) {
+  for (const FfnShape& shape : {FfnShape{1, 37, 67, kBf16, kSitu},
+                                {1, 128, 128, kBf16, kSitu},
+                                {1, 256, 128, kFp8, kSitu}}) {
     expect_feed_forward(trial, shape, {40, 1, 5});
   }
 }
@@ -339,6 +406,53 @@ Results rms_norm(Rig& rig, const Shape<3>& shape) {
   return {rig.read("values", op.values, summing(width))};
 }
 
+Workload workload_with(int64_t tokens, const GateWorkload& call) {
+  Workload workload = workload_of(tokens);
+  workload.gates = {call};
+  return workload;
+}
+
+Results gate(Rig& rig, int64_t tokens, const GateWorkload& call) {
+  Random random(12);
+  const Shape<3> shape{tokens, call.groups, call.width};
+  Gate op{.values =
+              rig.activations<3>(shape, rows_with_faults(random, tokens * call.groups, call.width)),
+          .function = call.function,
+          .epsilon = 0.25F};
+  if (call.one_gate) {
+    op.gates = rig.floats<3>({tokens, call.groups, 1}, random.normals(tokens * call.groups, 2));
+  } else {
+    // Some of the last group's overflow exp(). Each group lies after as many unused values.
+    std::vector<float> gates = random.normals(2 * op.values.elements(), 2);
+    for (float& value : std::span(gates).last(call.width)) value *= 30;
+    gates[call.width] = kNan;
+    op.gates = rig.activations<3>({tokens, call.groups, 2 * call.width}, gates)
+                   .slice(2, call.width, call.width);
+  }
+  if (call.norms) op.gain = rig.list(random.normals(call.width, 0.2F, 1));
+  rig.run(op);
+  // exp()'s argument is rounded, and may be as large as 8.
+  return {rig.read("values", op.values, 8 * 8 * summing(1) + summing(call.norms ? call.width : 0))};
+}
+
+Workload workload_with(int64_t tokens, const MergeWorkload& call) {
+  Workload workload = workload_of(tokens);
+  workload.merges = {call};
+  return workload;
+}
+
+Results merge_rows(Rig& rig, int64_t tokens, const MergeWorkload& call) {
+  Random random(13);
+  const Shape<2> shape{tokens, call.width};
+  const int64_t width = call.parts * call.width;
+  const MergeRows op{rig.floats<2>({tokens, width}, rows_with_faults(random, tokens, width)),
+                     call.adds ? rig.floats<2>(shape, random.normals(tokens * call.width))
+                               : rig.activations<2>(shape),
+                     call.adds};
+  rig.run(op);
+  return {rig.read("out", op.out, summing(call.parts + 1))};
+}
+
 Results rounded_norms(Rig& rig, int64_t width) {
   const Shape<2> shape{3, width};
   Random random(11);
@@ -371,15 +485,19 @@ std::vector<Case> dense_cases() {
           SHOAL_CASE(embed_replays_on_another_batch),
           SHOAL_CASE(add_norm_updates_the_residual_and_normalises_it),
           SHOAL_CASE(rms_norm_treats_each_group_alone),
+          SHOAL_CASE(gate_scales_each_value_or_each_group),
+          SHOAL_CASE(merge_rows_writes_or_adds_the_mean_of_their_parts),
           SHOAL_CASE(gather_rows_copies_in_any_order),
           SHOAL_CASE(linear_takes_any_shape_and_number_of_rows),
           SHOAL_CASE(linear_takes_more_rows_than_any_tile),
           SHOAL_CASE(linear_takes_a_narrow_matrix_with_long_rows),
           SHOAL_CASE(linear_writes_fp32_logits_of_any_vocabulary),
+          SHOAL_CASE(linear_writes_fp32_from_a_matrix_of_very_few_rows),
           SHOAL_CASE(the_output_head_takes_more_rows_than_a_step_has),
           SHOAL_CASE(packing_rounds_wider_sources_to_bf16),
           SHOAL_CASE(feed_forward_takes_any_shape_and_number_of_rows),
           SHOAL_CASE(feed_forward_cuts_gates_and_ups_to_its_limit),
+          SHOAL_CASE(feed_forward_bounds_gates_and_ups_by_situ),
           SHOAL_CASE(feed_forward_takes_gates_that_overflow_exp),
           SHOAL_CASE(norms_round_their_rows_for_fp8_weights)};
 }

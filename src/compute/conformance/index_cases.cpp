@@ -68,7 +68,8 @@ void index_select_takes_more_tokens_than_its_scratch_holds(Trial& trial) {
 void the_indexer_takes_pooled_keys(Trial& trial) {
   for (const auto& [indexer, page_size] :
        {std::pair{Indexer{{3, 16, 21, 6, 0, Pairing::kInterleaved, 5}}, 5},
-        {Indexer{{64, 128, 40, 64, 0, Pairing::kInterleaved, 4}}, 128}}) {
+        {Indexer{{64, 128, 40, 64, 0, Pairing::kInterleaved, 4}}, 128},
+        {Indexer{{32, 128, 40, 0, 0, Pairing::kInterleaved, 4}}, 64}}) {
     const auto full = static_cast<int32_t>(indexer.top_k * indexer.ratio);
     const Batch decode({{1, 1}, {1, full + 3}, kPadding, {1, full + 5}, {1, 1031}}, page_size);
     const Batch prefill({{6, 6}, {19, full + 14}, kPadding, {3, 517}}, page_size);

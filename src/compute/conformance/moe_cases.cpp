@@ -22,11 +22,12 @@ constexpr Router kQwen{128, 8, {.normalize = true}};
 constexpr RoutingRule kV4Rule{.scoring = Scoring::kSqrtSoftplus, .normalize = true, .scale = 1.5F};
 constexpr Router kV4{256, 6, kV4Rule};
 constexpr Router kV4ByToken{256, 6, kV4Rule, true};
+constexpr Router kKimiK3{896, 16, {Scoring::kSigmoid, 1, 1, GroupScore::kTopTwoSum, true, 1}};
 constexpr Router kOdd{15, 5, {Scoring::kSigmoid, 5, 2, GroupScore::kTopTwoSum, false, 1}};
 
 void route_follows_each_models_rule(Trial& trial) {
   constexpr int64_t kTokens = 100;
-  for (const Router& router : {kV2Lite, kV2, kV3, kKimi, kQwen, kV4, kV4ByToken, kOdd}) {
+  for (const Router& router : {kV2Lite, kV2, kV3, kKimi, kKimiK3, kQwen, kV4, kV4ByToken, kOdd}) {
     // With a mean of -2 every rank is negative, so a group put out with 0 would win.
     for (const float bias_mean : {0.0F, -2.0F}) {
       trial.describe(fmt::format("{} experts, bias near {}", router.experts, bias_mean));
@@ -151,6 +152,23 @@ void experts_keep_to_their_limit_and_skip_a_tokens_empty_slots(Trial& trial) {
       trial.expect_like_reference(
           workload, [&](Rig& rig) { return run_experts(rig, workload.moe[0], with_holes); });
     }
+  }
+}
+
+// As Kimi-K3's do, with SiTU and 16 choices.
+void experts_may_be_narrower_than_the_model(Trial& trial) {
+  for (const auto& [tokens, shape] : {std::pair{3, FfnShape{896, 32, 32, kBf16, kSitu}},
+                                      {1, {18, 128, 128, WeightFormat::kMxfp4, kSitu}},
+                                      {9, {18, 128, 128, WeightFormat::kMxfp4, kSitu}}}) {
+    trial.describe(fmt::format("{} tokens, {} experts", tokens, shape.count));
+    const int64_t routed = std::max<int64_t>(shape.count, 24);
+    Workload workload = workload_with(tokens, shape, routed, 16);
+    workload.hidden = 2 * shape.hidden;
+    trial.expect_like_reference(workload, [&](Rig& rig) {
+      Results results = run_experts(rig, workload.moe[0], scattered(routed));
+      results.push_back(combine(rig, {tokens, 16, shape.hidden}, Shared::kNone, 6)[0]);
+      return results;
+    });
   }
 }
 
@@ -334,6 +352,7 @@ std::vector<Case> moe_cases() {
           SHOAL_CASE(route_replays_on_another_batch),
           SHOAL_CASE(experts_write_only_the_rows_that_this_rank_holds),
           SHOAL_CASE(experts_keep_to_their_limit_and_skip_a_tokens_empty_slots),
+          SHOAL_CASE(experts_may_be_narrower_than_the_model),
           SHOAL_CASE(experts_take_every_token_on_one_expert_and_none_on_the_others),
           SHOAL_CASE(experts_write_nothing_when_no_token_comes),
           SHOAL_CASE(experts_take_a_few_tokens_each_on_hundreds_of_experts),

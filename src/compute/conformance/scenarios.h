@@ -9,6 +9,8 @@ namespace shoal::conformance {
 
 inline constexpr WeightFormat kBf16 = WeightFormat::kBF16;
 inline constexpr WeightFormat kFp8 = WeightFormat::kBlockFp8;
+// Bounds that bend many gates and ups of unit size.
+inline constexpr Glu kSitu{.gate_bound = 1, .up_bound = 2};
 
 // Given four rows or more, the second has one NaN and the third one infinity.
 std::vector<float> rows_with_faults(Random& random, int64_t rows, int64_t width);
@@ -36,6 +38,10 @@ Results add_norm(Rig& rig, int64_t tokens, int64_t hidden, bool with_delta);
 Results rms_norm(Rig& rig, const Shape<3>& shape);
 Results rounded_norms(Rig& rig, int64_t width);
 Results gather_rows(Rig& rig, int64_t width, const std::vector<int32_t>& indices);  // Of 9 rows.
+Workload workload_with(int64_t tokens, const GateWorkload& call);
+Results gate(Rig& rig, int64_t tokens, const GateWorkload& call);
+Workload workload_with(int64_t tokens, const MergeWorkload& call);
+Results merge_rows(Rig& rig, int64_t tokens, const MergeWorkload& call);
 
 constexpr auto with_fp8_cache(auto attention) {
   attention.fp8 = true;
@@ -61,11 +67,27 @@ struct Mixing {
   Results mix(Rig& rig, int64_t tokens, uint64_t seed = 1) const;
 };
 
+// One MixSnapshots call.
+struct Snapshots {
+  int64_t hidden;
+  int64_t room;
+  int64_t count;
+  bool sets_aside = false;
+  int64_t deltas = 1;  // The output overwrites a single one. The second is `apart`.
+  bool keeps_mixture = false;
+  bool rounds_rows = false;
+
+  Workload workload(int64_t tokens) const;
+
+  Results mix(Rig& rig, int64_t tokens) const;
+};
+
 struct Mla {
   MlaUpShape up;
   int64_t rope;
   bool fp8 = false;
   int64_t top_k = 0;  // 0: dense.
+  int64_t group = 1;
 
   Fp8Entry layout() const { return Fp8Entry::mla(up.latent, rope); }
   int64_t entry() const { return up.latent + rope; }
@@ -140,6 +162,28 @@ struct Indexer : IndexWorkload {
 
   // Small whole numbers and powers of two make every score exact, and a small `most` many equal.
   Results select(Rig& rig, const Batch& batch, float most) const;
+};
+
+struct Recurrence : DeltaWorkload {
+  // Even heads forget at once, but for every other channel of head 2, and head 1 forgets nothing.
+  // The last key head's keys all point much the same way.
+  bool extreme = false;
+
+  Workload workload(const Batch& batch) const;
+
+  // A token's inputs are [query; key; value; decays; strengths].
+  int64_t input_width() const { return channels() + heads * (decays() + 1); }
+  std::vector<float> random_inputs(Random& random, const Batch& batch) const;
+
+  // The ops on seeded inputs, with a seeded past for each sequence and NaN in all other state.
+  ShortConv place_conv(Rig& rig, const StateBatch& batch) const;
+  DeltaRule place_rule(Rig& rig, const StateBatch& batch) const;
+  // These give an op other inputs, and a fresh output.
+  void feed(Rig& rig, std::span<const float> inputs, ShortConv& op) const;
+  void feed(Rig& rig, std::span<const float> inputs, DeltaRule& op) const;
+
+  Results convolve(Rig& rig, const StateBatch& batch) const;
+  Results advance(Rig& rig, const StateBatch& batch) const;
 };
 
 // An index cache with nothing in it, and its keys times their scales, less the reserved page.

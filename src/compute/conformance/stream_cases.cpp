@@ -39,6 +39,22 @@ void mix_streams_replays_on_other_rows(Trial& trial) {
       [&](Rig& rig) { return mixing.mix(rig, 3, 2); });
 }
 
+void mix_snapshots_weighs_each_number_of_them_and_sets_the_sum_aside(Trial& trial) {
+  for (const Snapshots& call : {Snapshots{37, 3, 0, true, 0},
+                                {37, 3, 2, true, 2, true},
+                                {256, 3, 0, true, 0},
+                                {256, 3, 0, false, 1, true},
+                                {256, 3, 1, true, 1},
+                                {256, 3, 3, false, 0, true},
+                                {256, kMaxSnapshots, kMaxSnapshots, false, 2},
+                                {7168, 8, 7, true, 2, true, true}}) {
+    trial.describe(fmt::format("{} of {}, {} deltas", call.count, call.hidden, call.deltas));
+    const int64_t tokens = call.hidden > 256 ? 2 : 5;
+    trial.expect_like_reference(call.workload(tokens),
+                                [&](Rig& rig) { return call.mix(rig, tokens); });
+  }
+}
+
 }  // namespace
 
 Workload Mixing::workload(int64_t tokens) const {
@@ -101,10 +117,60 @@ Results Mixing::mix(Rig& rig, int64_t tokens, uint64_t seed) const {
   return results;
 }
 
+Workload Snapshots::workload(int64_t tokens) const {
+  Workload workload = workload_of(tokens);
+  workload.hidden = hidden;
+  workload.snapshots = room;
+  return workload;
+}
+
+Results Snapshots::mix(Rig& rig, int64_t tokens) const {
+  constexpr float kScoreDeviation = 1.5F;
+  Random random(1);
+  const Shape<2> rows{tokens, hidden};
+  std::vector<float> kept(tokens * room * hidden, kNan);
+  for (int64_t i = 0; i < tokens * room; ++i) {
+    if (i % room >= count) continue;
+    std::ranges::copy(random.normals(hidden, 0.5F + static_cast<float>(i % 3)), &kept[i * hidden]);
+  }
+  if (count > 0 && tokens > 2) kept[room * hidden] = kNan;
+  MixSnapshots op{
+      .residual = rig.floats<2>(rows, random.normals(tokens * hidden), Strides::kDense),
+      .snapshots = rig.floats<3>({tokens, room, hidden}, kept, Strides::kDense),
+      .count = count,
+      .sets_aside = sets_aside,
+      .score_gain = rig.list(random.normals(hidden, 0.2F, 1)),
+      .score_weight =
+          rig.list(random.normals(hidden, kScoreDeviation / std::sqrt(static_cast<float>(hidden)))),
+      .gain = rig.list(random.normals(hidden, 0.2F, 1)),
+      .epsilon = 0.25F,
+      .out = rig.activations<2>(rows, random.normals(deltas == 1 ? tokens * hidden : 0))};
+  if (deltas == 1) op.delta = op.out;
+  if (deltas == 2) {
+    op.delta = rig.activations<2>(rows, random.normals(tokens * hidden));
+    op.apart = rig.activations<2>(rows, random.normals(tokens * hidden));
+  }
+  if (keeps_mixture) op.mixture = rig.activations<2>(rows);
+  const RoundedOutput rounded(rig, rows);
+  if (rounds_rows) op.rounded = rounded.rows();
+  rig.run(op);
+  // The errors of a score's product and norm, and of exp()'s argument, are relative in its weight.
+  const double mixture =
+      kScoreDeviation * kScoreDeviation * 2 * summing(hidden) + 8 * 8 * summing(1);
+  const double out = mixture + summing(hidden);
+  const double sum = deltas == 2 ? summing(2) : 0;
+  Results results{rig.read("residual", op.residual, sum), rig.read("snapshots", op.snapshots, sum),
+                  rig.read("out", op.out, out)};
+  if (keeps_mixture) results.push_back(rig.read("mixture", op.mixture, mixture));
+  if (rounds_rows) results.push_back(rounded.read(op.out, out));
+  return results;
+}
+
 std::vector<Case> stream_cases() {
   return {SHOAL_CASE(mix_streams_writes_each_kind_of_delta_and_reads_the_next_input),
           SHOAL_CASE(mix_streams_takes_real_widths_and_any_number_of_rows),
-          SHOAL_CASE(mix_streams_replays_on_other_rows)};
+          SHOAL_CASE(mix_streams_replays_on_other_rows),
+          SHOAL_CASE(mix_snapshots_weighs_each_number_of_them_and_sets_the_sum_aside)};
 }
 
 }  // namespace shoal::conformance

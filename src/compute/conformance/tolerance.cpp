@@ -61,6 +61,11 @@ double Precision::head_gemm(int64_t columns, WeightFormat format) const {
   return gemm(columns, format) + (has_scales(format) ? rounding(DType::kBF16) : 0);
 }
 
+// TF32 has FP16's significand.
+double Precision::fp32_gemm(int64_t columns) const {
+  return (activation == DType::kF32 ? 0 : 2 * 4 * rounding(DType::kF16)) + summing(columns);
+}
+
 std::string describe_difference(const Result& actual, const Result& expected) {
   const int64_t size = std::ssize(expected.values);
   if (size == 0 || std::ssize(actual.values) != size) {

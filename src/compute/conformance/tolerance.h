@@ -39,6 +39,8 @@ struct Precision {
   double ffn(const FfnShape& shape) const;
   // A GEMM with one head's weights, which may have been widened from FP8 or FP4 to BF16.
   double head_gemm(int64_t columns, WeightFormat format) const;
+  // A product of FP32 factors. A back end with narrower activations may truncate both to TF32.
+  double fp32_gemm(int64_t columns) const;
 };
 
 // What an op wrote. Non-finite values must be non-finite on both sides.

@@ -18,8 +18,9 @@ constexpr Window odd_window(int64_t ratio = 0, int64_t top_k = 0) {
 constexpr Pooling kOverlapping{{512, 64, 4, 2}};
 constexpr Pooling kWholePage{{512, 64, 128, 1}};
 constexpr Pooling kForIndex{{128, 64, 4, 2, true}};
+constexpr Pooling kInSlots{{.width = 128, .ratio = 4, .for_index = true, .in_slots = true}};
 
-int64_t page_for(int64_t rope) { return rope == 64 ? kRealPage : kOddPage; }
+int64_t page_for(int64_t rope) { return rope % 64 == 0 ? kRealPage : kOddPage; }
 
 void expect_attention(Trial& trial, const Window& window, const std::vector<Chunk>& chunks,
                       bool deterministic = false) {
@@ -35,7 +36,7 @@ void expect_pooling(Trial& trial, const std::vector<Chunk>& chunks) {
   for (const Pooling& pooling :
        {Pooling{{22, 6, 5, 1}}, with_fp8_cache(Pooling{{22, 6, 2, 2}}),
         Pooling{{16, 6, 5, 2, true}}, kOverlapping, with_fp8_cache(kOverlapping), kWholePage,
-        with_fp8_cache(kWholePage), kForIndex}) {
+        with_fp8_cache(kWholePage), kForIndex, kInSlots}) {
     trial.describe(fmt::format("{} x {}, ratio {}, FP8 {}", pooling.series, pooling.width,
                                pooling.ratio, pooling.fp8));
     const WindowBatch batch(chunks, page_for(pooling.rope), 2);
@@ -135,7 +136,8 @@ void window_ops_replay_on_another_batch(Trial& trial) {
   expect_replay(real_window(8), &Window::store);
   expect_replay(real_window(8, 4, 40), &Window::attend);
   expect_replay(real_window(8, 128), &Window::attend);
-  for (const Pooling& pooling : {kWholePage, kForIndex}) expect_replay(pooling, &Pooling::pool);
+  for (const Pooling& pooling : {kWholePage, kForIndex, kInSlots})
+    expect_replay(pooling, &Pooling::pool);
 }
 
 }  // namespace

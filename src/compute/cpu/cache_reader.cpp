@@ -6,14 +6,14 @@
 namespace shoal::cpu {
 namespace {
 
-// Adds `count` entries: those of the positions from `first`, or of `selected` from there.
-void add_entries(const KvLayer& cache, const PageId* pages, const int32_t* selected, int64_t first,
-                 int64_t count, TileEntries& entries) {
+// Adds `count` entries of a list, from `first`, with no regard to its window.
+void add_entries(const KvLayer& cache, const KeyList& keys, int64_t first, int64_t count,
+                 TileEntries& entries) {
   const int64_t page_size = cache.shape[1];
   for (int64_t key = 0; key < count;) {
-    const int64_t position = selected != nullptr ? selected[first + key] : first + key;
-    const int64_t adjacent = selected != nullptr ? 1 : page_size - position % page_size;
-    const std::byte* entry = cache.data + slot_of(pages, page_size, position) * entries.bytes;
+    const int64_t position = keys.position_of(first + key);
+    const int64_t adjacent = keys.selected != nullptr ? 1 : page_size - position % page_size;
+    const std::byte* entry = cache.data + slot_of(keys.pages, page_size, position) * entries.bytes;
     for (const int64_t end = std::min(count, key + adjacent); key < end; ++key) {
       entries.starts[entries.count++] = entry;
       entry += entries.bytes;
@@ -27,9 +27,8 @@ TileEntries CacheReader::find_entries(const KeyList& keys, int64_t tile, int64_t
   const int64_t first = tile * kTileKeys;
   const int64_t in_window = std::clamp<int64_t>(keys.window_keys - first, 0, count);
   TileEntries entries{.bytes = cache_.shape[2] * size_of(cache_.type)};
-  add_entries(window_, keys.window_pages, nullptr, keys.window_start + first, in_window, entries);
-  add_entries(cache_, keys.pages, keys.selected, first + in_window - keys.window_keys,
-              count - in_window, entries);
+  add_entries(window_, {keys.window_pages}, keys.window_start + first, in_window, entries);
+  add_entries(cache_, keys, first + in_window - keys.window_keys, count - in_window, entries);
   return entries;
 }
 

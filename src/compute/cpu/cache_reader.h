@@ -28,6 +28,15 @@ struct KeyList {
   const PageId* window_pages = nullptr;
   int64_t window_start = 0;
   int64_t window_keys = 0;
+  // If set, `selected` holds groups, and these say whose they are.
+  const MlaDecode* grouped = nullptr;
+  int64_t row = 0;
+  int64_t position = 0;
+
+  int64_t position_of(int64_t key) const {
+    if (grouped != nullptr) return grouped->selected_key(row, position, key);
+    return selected != nullptr ? selected[key] : key;
+  }
 };
 
 // Finds a KV head's keys and values as BF16, in the cache or widened from it.

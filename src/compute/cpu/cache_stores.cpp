@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "compute/cpu/entries.h"
 
@@ -84,11 +83,7 @@ void CpuOps::run(const IndexStore& op) {
                                                    op.query_codes.as<Fp8>()[t][head].data);
     }
     if (token.is_padding() || op.key.data == nullptr) return;
-    const float* key = op.key.as<float>()[t].data;
-    const float mean = std::accumulate(key, key + width, 0.0F) / static_cast<float>(width);
-    std::transform(key, key + width, values, [=](float value) { return value - mean; });
-    kernels.rms_norm(values, op.gain.data, op.epsilon, width, values);
-    kernels.blend(values, 1, op.bias.data, 1, width, values);
+    layer_norm(kernels, op.key.as<float>()[t].data, op.gain, op.bias.data, op.epsilon, values);
     rotate(values + op.first_rotated, angles, op.pairing);
     store(kernels, values, op.cache, token.slot);
   });

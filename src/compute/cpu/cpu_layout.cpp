@@ -148,11 +148,22 @@ View<float, 2> take_pooled(const Workload& workload, Carver& carver) {
   return carver.take_rows(tokens, width);
 }
 
+DeltaScratch take_delta(const Workload& workload, Carver& carver) {
+  int64_t key = 0;
+  int64_t value = 0;
+  for (const DeltaWorkload& delta : workload.delta) {
+    grow(key, delta.key_width);
+    grow(value, delta.value_width);
+  }
+  return {carver.take<float>(key * value), carver.take<float>(kStateBlock * (2 * key + value)),
+          carver.take<float>((kStateBlock + 1) * key)};
+}
+
 WorkerScratch take_worker(const Workload& workload, Carver& carver) {
   const AttentionSizes sizes = attention_sizes(workload);
   int64_t experts = 0;
   for (const MoeWorkload& moe : workload.moe) grow(experts, moe.routed_experts);
-  const int64_t merged = workload.streams > 0 ? workload.hidden : 0;
+  const int64_t merged = workload.streams > 0 || workload.snapshots > 0 ? workload.hidden : 0;
   const bool widens = workload.fp8_cache || !workload.index.empty();
   return {.sums = carver.take<float>(std::max(2 * kBatchRows, sizes.index_heads) * kPanelRows),
           .operands = carver.take_operands(kQueryRows, sizes.key),
@@ -162,7 +173,8 @@ WorkerScratch take_worker(const Workload& workload, Carver& carver) {
           .widened = carver.take<BF16>(widens ? kTileKeys * (sizes.key + sizes.value) : 0),
           .tile = {carver.take<BF16>(panel_elements(sizes.key)),
                    carver.take<BF16>(panel_elements(kTileKeys))},
-          .result = take_result(carver, sizes.value)};
+          .result = take_result(carver, sizes.value),
+          .delta = take_delta(workload, carver)};
 }
 
 }  // namespace

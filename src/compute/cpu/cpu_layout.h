@@ -82,15 +82,23 @@ struct TilePanels {
   std::span<BF16> values;  // [value width, keys]
 };
 
+// For one head of DeltaRule.
+struct DeltaScratch {
+  std::span<float> state;    // [key width, value width]
+  std::span<float> entries;  // [kStateBlock, log width]
+  std::span<float> factors;  // [kStateBlock + 1, key width]
+};
+
 struct WorkerScratch {
   std::span<float> sums;           // [kBatchRows, 2 * kPanelRows], or [index heads, kPanelRows]
   std::span<float> operands;       // Up to kQueryRows queries, latents or rows of one head.
   std::span<float> probabilities;  // [kQueryRows, kTileKeys]
-  std::span<float> row;      // One cache entry, or one token's routing scores or merged streams.
+  std::span<float> row;      // One cache entry, or one token's routing scores or merged residual.
   std::span<BF16> expanded;  // [kTileKeys, nope + rope + value]
   std::span<BF16> widened;   // Up to kTileKeys FP8 entries of one head, or index keys.
   TilePanels tile;           // Only one panel of each.
   TileResult result;
+  DeltaScratch delta;
 };
 
 // Each is [vocab].
@@ -115,7 +123,7 @@ struct Scratch {
   std::vector<TilePanels> window;     // [some heads, kWindowTiles]
   std::span<float> index_queries;     // [kIndexRows] operands of [index heads, width]
   View<float, 2> index_scores;        // [up to kIndexRows, the most keys, in whole panels]
-  View<float, 2> pooled;              // [tokens, width]: the means of the groups that they end
+  View<float, 2> pooled;              // [tokens, width]: normed values, then ended groups' means
   View<float, 2> stream_logits;       // [tokens, a hyper-connection's rows]
   std::vector<WorkerScratch> workers;
   std::vector<SamplerScratch> samplers;

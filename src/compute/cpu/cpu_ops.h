@@ -25,12 +25,17 @@ class CpuOps final : public Ops {
   void run(const Embed& op) override;
   void run(const AddNorm& op) override;
   void run(const RmsNorm& op) override;
+  void run(const Gate& op) override;
   void run(const GatherRows& op) override;
+  void run(const MergeRows& op) override;
   void run(const Combine& op) override;
   void run(const AcceptDrafts& op) override;
 
   // mix_streams.cpp
   void run(const MixStreams& op) override;
+
+  // mix_snapshots.cpp
+  void run(const MixSnapshots& op) override;
 
   // gemms.cpp
   void run(const Linear& op) override;
@@ -47,11 +52,10 @@ class CpuOps final : public Ops {
   void run(const WindowStore& op) override;
   void run(const IndexStore& op) override;
 
-  // recurrent.cpp
-  void run(const MixSnapshots& op) override;
-  void run(const Gate& op) override;
-  void run(const MergeRows& op) override;
+  // short_conv.cpp
   void run(const ShortConv& op) override;
+
+  // delta_rule.cpp
   void run(const DeltaRule& op) override;
 
   // pool_keys.cpp

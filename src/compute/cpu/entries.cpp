@@ -1,6 +1,8 @@
 #include "compute/cpu/entries.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace shoal::cpu {
 namespace {
@@ -20,6 +22,15 @@ void hadamard(const Kernels& kernels, float* values, int64_t width) {
 }
 
 }  // namespace
+
+void layer_norm(const Kernels& kernels, const float* in, View<const float, 1> gain,
+                const float* bias, float epsilon, float* out) {
+  const int64_t width = gain.shape[0];
+  const float mean = std::accumulate(in, in + width, 0.0F) / static_cast<float>(width);
+  std::transform(in, in + width, out, [=](float value) { return value - mean; });
+  kernels.rms_norm(out, gain.data, epsilon, width, out);
+  kernels.blend(out, 1, bias, 1, width, out);
+}
 
 void rotate(float* values, View<const float, 1> angles, Pairing pairing, Turn turn) {
   const int64_t pairs = angles.shape[0] / 2;

@@ -7,6 +7,9 @@
 
 namespace shoal::cpu {
 
+void layer_norm(const Kernels& kernels, const float* in, View<const float, 1> gain,
+                const float* bias, float epsilon, float* out);
+
 enum class Turn { kForward, kBack };
 
 // Rotates `angles.shape[0]` values in place.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <numeric>
 
 #include "base/error.h"
@@ -96,8 +95,6 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
   const int64_t hidden = weights.shape().hidden;
   const int64_t width = weights.shape().width;
   const WeightFormat format = weights.shape().format;
-  const float limit = weights.shape().glu.limit > 0 ? weights.shape().glu.limit
-                                                    : std::numeric_limits<float>::infinity();
 
   const auto gate = [&](const Batch& batch, int64_t panel, float* sums) {
     const Operands in = batch.operands(context.scratch.inputs, hidden, format);
@@ -105,7 +102,7 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
     float* ups = sums + batch.rows * kPanelRows;
     kernels.multiply(in, ffns[batch.expert].gate.panel(panel), sums, kPanelRows);
     kernels.multiply(in, ffns[batch.expert].up.panel(panel), ups, kPanelRows);
-    kernels.swiglu(sums, ups, limit, batch.rows * kPanelRows, sums);
+    kernels.glu(sums, ups, weights.shape().glu, batch.rows * kPanelRows, sums);
     for (int64_t row = 0; row < batch.rows; ++row) {
       kernels.store_operands(sums + row * kPanelRows, kPanelRows, out, row, panel * kPanelRows);
     }

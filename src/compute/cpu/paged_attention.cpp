@@ -165,16 +165,18 @@ void attend_runs(const Context& context, const Op& op, const CacheReader& cache,
 
 template <class Op>
 void attend(const Context& context, const Op& op, const CacheReader& cache,
-            View<const int32_t, 2> selected = {}) {
+            const MlaDecode* sparse = nullptr) {
   attend_runs(context, op, cache, nullptr, [&](const Sequence& sequence, const auto& visit) {
     const auto& [first_token, tokens, length, first_page, state] = sequence;
     const PageId* pages = op.sequences.pages.data + first_page;
-    if (selected.data == nullptr) return visit({first_token, tokens, length, {pages}});
+    if (sparse == nullptr) return visit({first_token, tokens, length, {pages}});
     for (int64_t t = 0; t < tokens; ++t) {
-      visit({first_token + t,
-             1,
-             std::min(length - tokens + t + 1, selected.shape[1]),
-             {pages, selected[first_token + t].data}});
+      const KeyList keys{.pages = pages,
+                         .selected = sparse->selected[first_token + t].data,
+                         .grouped = sparse->group > 1 ? sparse : nullptr,
+                         .row = first_token + t,
+                         .position = length - tokens + t};
+      visit({keys.row, 1, sparse->selected_keys(keys.position), keys});
     }
   });
 }
@@ -184,7 +186,7 @@ void attend(const Context& context, const Op& op, const CacheReader& cache,
 void CpuOps::run(const MlaDecode& op) {
   const int64_t latent = op.out.shape[2];
   attend(context_, op, {context_, op.cache, Fp8Entry::mla(latent, op.query.shape[2] - latent)},
-         op.selected);
+         op.selected.data != nullptr ? &op : nullptr);
 }
 
 void CpuOps::run(const GqaAttention& op) {

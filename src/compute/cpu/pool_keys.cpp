@@ -25,13 +25,13 @@ void advance_channels(const Context& context, const PoolKeys& op, const Sequence
   // As in a state: each series' means, then each one's logarithms.
   std::array<std::array<float, kPooledChannels>, 2 * kMostSeries> parts;
   const auto kept = [&](int64_t position, int64_t part) {
-    const PageId page = op.sequences.window_pages[sequence.first_page + position / page_size];
-    return &op.states[static_cast<int64_t>(page)][position % kKeptStates]
-                     [part * width + first_channel];
+    return op.state_after(sequence, position) + part * width + first_channel;
   };
 
+  const View<const float, 2> values =
+      op.norm_bias.data != nullptr ? context.scratch.pooled : op.values;
   const int64_t first = sequence.length - sequence.tokens;
-  for (int64_t part = 0; first > 0 && part < 2 * series; ++part) {
+  for (int64_t part = 0; op.continues(first) && part < 2 * series; ++part) {
     std::copy_n(kept(first - 1, part), count, parts[part].data());
   }
   for (int64_t position = first; position < sequence.length; ++position) {
@@ -45,7 +45,7 @@ void advance_channels(const Context& context, const PoolKeys& op, const Sequence
       context.kernels.blend(&op.gates[row][channel], 1, &op.bias[place][channel], 1, count,
                             gates.data());
       if (place == 0 && (s == 0 || position == 0)) {
-        std::copy_n(&op.values[row][channel], count, means);
+        std::copy_n(&values[row][channel], count, means);
         std::copy_n(gates.data(), count, logs);
         continue;
       }
@@ -53,7 +53,7 @@ void advance_channels(const Context& context, const PoolKeys& op, const Sequence
         std::copy_n(parts[s - 1].data(), count, means);
         std::copy_n(parts[series + s - 1].data(), count, logs);
       }
-      context.kernels.add_to_means(&op.values[row][channel], gates.data(), count, means, logs);
+      context.kernels.add_to_means(&values[row][channel], gates.data(), count, means, logs);
     }
     if (std::min(sequence.length - position, page_size - position % page_size) <= kKeptStates) {
       for (int64_t part = 0; part < 2 * series; ++part) {
@@ -71,7 +71,8 @@ void store_group(const Context& context, const PoolKeys& op, const Sequence& seq
   const int64_t width = op.gain.shape[0];
   const int64_t after = sequence.length - (group + 1) * op.ratio();
   float* entry = context.scratch.pooled[sequence.first_token + sequence.tokens - 1 - after].data;
-  context.kernels.rms_norm(entry, op.gain.data, op.epsilon, width, entry);
+  if (op.norm_bias.data == nullptr)
+    context.kernels.rms_norm(entry, op.gain.data, op.epsilon, width, entry);
   rotate_last(entry, width, op.rope[group * op.ratio()]);
   const int64_t slot =
       slot_of(&op.sequences.pages[sequence.first_page], op.page_size() / op.ratio(), group);
@@ -88,6 +89,12 @@ void CpuOps::run(const PoolKeys& op) {
   SHOAL_CHECK(tokens <= context_.scratch.pooled.shape[0] && op.series() <= kMostSeries,
               "{} tokens of {} series exceed the reserved workload", tokens, op.series());
   if (sequences.empty()) return;
+  if (op.norm_bias.data != nullptr) {
+    context_.pool.for_each_row(tokens, width, [&](int64_t t, int /*worker*/) {
+      layer_norm(context_.kernels, op.values[t].data, op.gain, op.norm_bias.data, op.epsilon,
+                 context_.scratch.pooled[t].data);
+    });
+  }
 
   constexpr int64_t kCost = 8;  // Of an exp() and a log(), in light passes over a value.
   const int64_t blocks = ceil_div(width, kPooledChannels);

@@ -61,6 +61,26 @@ void CpuOps::run(const RmsNorm& op) {
   });
 }
 
+void CpuOps::run(const Gate& op) {
+  const Kernels& kernels = context_.kernels;
+  const auto [tokens, groups, width] = op.values.shape;
+  context_.pool.for_each_row(tokens, groups * width, [&](int64_t t, int /*worker*/) {
+    for (int64_t group = 0; group < groups; ++group) {
+      float* values = op.values.as<float>()[t][group].data;
+      const float* gates = op.gates.as<float>()[t][group].data;
+      if (op.gain.data != nullptr)
+        kernels.rms_norm(values, op.gain.data, op.epsilon, width, values);
+      if (op.gates.shape[2] == width) {
+        kernels.gate(gates, op.function, width, values);
+      } else {
+        float factor = 1;
+        kernels.gate(gates, op.function, 1, &factor);
+        kernels.scale(values, factor, width, values);
+      }
+    }
+  });
+}
+
 void CpuOps::run(const QkSquares& op) {
   context_.pool.for_each_row(op.query.shape[0], op.query.shape[1], [&](int64_t t, int /*worker*/) {
     for (const int64_t part : {0, 1}) {
@@ -85,6 +105,18 @@ void CpuOps::run(const GatherRows& op) {
   const auto [rows, width] = op.out.shape;
   context_.pool.for_each_row(rows, width, [&](int64_t row, int /*worker*/) {
     std::copy_n(op.in.as<float>()[op.indices[row]].data, width, op.out.as<float>()[row].data);
+  });
+}
+
+void CpuOps::run(const MergeRows& op) {
+  const auto [tokens, width] = op.out.shape;
+  const int64_t parts = op.in.shape[1] / width;
+  const float share = 1 / static_cast<float>(parts);
+  context_.pool.for_each_row(tokens, parts * width, [&](int64_t t, int /*worker*/) {
+    float* out = op.out.as<float>()[t].data;
+    if (!op.adds) context_.kernels.scale(op.in[t].data, share, width, out);
+    for (int64_t part = op.adds ? 0 : 1; part < parts; ++part)
+      context_.kernels.blend(out, 1, &op.in[t][part * width], share, width, out);
   });
 }
 

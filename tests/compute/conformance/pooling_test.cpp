@@ -46,7 +46,8 @@ TEST_P(Contract, PoolKeysGivesTheSoftmaxMeanOfTwoOverlappingGroups) {
 TEST_P(Contract, PoolKeysGivesTheSameBitsInAnyChunksAndAfterRejectedDrafts) {
   const WindowBatch batch({{150, 260}}, 128, 2);
   for (const Pooling& pooling :
-       {kOverlapping, Pooling{{512, 64, 128, 1}}, Pooling{{128, 64, 4, 2, true}}}) {
+       {kOverlapping, Pooling{{512, 64, 128, 1}}, Pooling{{128, 64, 4, 2, true}},
+        Pooling{{.width = 128, .ratio = 4, .for_index = true, .in_slots = true}}}) {
     std::optional<Rig> alone = open(pooling.workload(batch), 1);
     const Results whole = pooling.pool(*alone, batch);
 
@@ -58,6 +59,7 @@ TEST_P(Contract, PoolKeysGivesTheSameBitsInAnyChunksAndAfterRejectedDrafts) {
       op.values = op.values.rows(first_row, count);
       op.gates = op.gates.rows(first_row, count);
       op.sequences = batch.place_part(*rig, first, count);
+      if (pooling.in_slots) op.sequences.window_pages = {};
       rig->run(op);
     };
     int64_t first = 0;

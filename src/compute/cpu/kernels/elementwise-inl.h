@@ -1,4 +1,4 @@
-// Conversions, sums, norms and the gate.
+// Conversions, sums, norms and gates.
 
 #if defined(SHOAL_CPU_ELEMENTWISE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHOAL_CPU_ELEMENTWISE_INL_H
@@ -10,6 +10,7 @@
 #include <hwy/contrib/math/math-inl.h>
 
 #include <cmath>
+#include <limits>
 
 #include "compute/cpu/kernels/lanes-inl.h"
 
@@ -104,17 +105,60 @@ inline void rms_norm(const float* in, const float* gain, float epsilon, int64_t 
   normalize(in, 1 / std::sqrt(mean + epsilon), gain, count, out);
 }
 
-inline void swiglu(const float* gate, const float* up, float limit, int64_t count, float* out) {
+inline float normed_dot(const float* in, const float* gain, float epsilon, const float* weight,
+                        int64_t count) {
+  Floats squares = hn::Zero(kFloats);
+  Floats products = hn::Zero(kFloats);
+  for_each_vector(0, count, [&](auto at) HWY_ATTR {
+    const Floats values = at.load(kFloats, in);
+    squares = hn::MulAdd(values, values, squares);
+    products = hn::MulAdd(values, at.load(kFloats, gain) * at.load(kFloats, weight), products);
+  });
+  return hn::ReduceSum(kFloats, products) /
+         std::sqrt(hn::ReduceSum(kFloats, squares) / static_cast<float>(count) + epsilon);
+}
+
+// Highway's functions, Min() and Max() may each drop a NaN.
+HWY_INLINE Floats keeping_nan(Floats in, Floats out) {
+  return hn::IfThenElse(hn::IsNaN(in), in, out);
+}
+
+// factor * sigmoid(x), but for a NaN in x.
+HWY_INLINE Floats times_sigmoid(Floats factor, Floats x) {
   constexpr float kLargestExponent = 88;  // Keeps exp() finite.
+  const Floats decay = hn::Exp(kFloats, hn::Min(hn::Neg(x), hn::Set(kFloats, kLargestExponent)));
+  return factor / (hn::Set(kFloats, 1) + decay);
+}
+
+HWY_INLINE Floats bounded(Floats x, float bound) {
+  return keeping_nan(x,
+                     hn::Set(kFloats, bound) * hn::Tanh(kFloats, x * hn::Set(kFloats, 1 / bound)));
+}
+
+inline void glu(const float* gate, const float* up, Glu glu, int64_t count, float* out) {
+  if (glu.gate_bound > 0) {
+    return for_each_vector(0, count, [=](auto at) HWY_ATTR {
+      const Floats x = at.load(kFloats, gate);
+      const Floats y = bounded(at.load(kFloats, up), glu.up_bound);
+      at.store(kFloats, times_sigmoid(bounded(x, glu.gate_bound), x) * y, out);
+    });
+  }
+  const float limit = glu.limit > 0 ? glu.limit : std::numeric_limits<float>::infinity();
   for_each_vector(0, count, [=](auto at) HWY_ATTR {
-    // Min() and Max() may drop a NaN.
     const Floats most = hn::Set(kFloats, limit);
     const Floats gates = at.load(kFloats, gate);
     const Floats ups = at.load(kFloats, up);
     const Floats x = hn::IfThenElse(gates > most, most, gates);
     const Floats y = hn::IfThenElse(hn::Abs(ups) > most, hn::CopySign(most, ups), ups);
-    const Floats decay = hn::Exp(kFloats, hn::Min(hn::Neg(x), hn::Set(kFloats, kLargestExponent)));
-    at.store(kFloats, x / (hn::Set(kFloats, 1) + decay) * y, out);
+    at.store(kFloats, times_sigmoid(x, x) * y, out);
+  });
+}
+
+inline void gate(const float* gates, GateFunction function, int64_t count, float* values) {
+  for_each_vector(0, count, [=](auto at) HWY_ATTR {
+    const Floats x = at.load(kFloats, gates);
+    const Floats factor = function == GateFunction::kSilu ? x : keeping_nan(x, hn::Set(kFloats, 1));
+    at.store(kFloats, times_sigmoid(factor, x) * at.load(kFloats, values), values);
   });
 }
 

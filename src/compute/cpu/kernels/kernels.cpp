@@ -8,6 +8,7 @@
 #include "compute/cpu/kernels/elementwise-inl.h"
 #include "compute/cpu/kernels/gemm-inl.h"
 #include "compute/cpu/kernels/panels-inl.h"
+#include "compute/cpu/kernels/recurrent-inl.h"
 #include "compute/cpu/kernels/softmax-inl.h"
 #include "compute/cpu/kernels/streams-inl.h"
 
@@ -31,7 +32,13 @@ Kernels kernels(std::string_view instruction_set) {
           .sum_of_squares = sum_of_squares,
           .normalize = normalize,
           .rms_norm = rms_norm,
-          .swiglu = swiglu,
+          .normed_dot = normed_dot,
+          .glu = glu,
+          .gate = gate,
+          .convolve = convolve,
+          .bounded_decays = bounded_decays,
+          .extend_block = extend_block,
+          .close_block = close_block,
           .mix_streams = mix_streams,
           .dot_rows = dot_rows,
           .all_finite = all_finite,

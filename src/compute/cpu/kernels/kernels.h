@@ -2,6 +2,7 @@
 
 // The inner loops, compiled once for each instruction set. Everything above them is plain C++.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "compute/cpu/cpu_layout.h"
+#include "compute/ops/recurrent_ops.h"
 
 namespace shoal::cpu {
 
@@ -68,6 +70,27 @@ struct Precedence {
 inline constexpr int64_t kDotRows = 4;
 inline constexpr int64_t kDotWeightRows = 3;
 
+// A block of one head of DeltaRule, for some columns of its state.
+struct DeltaBlock {
+  struct Entry {
+    const float* key;
+    float* u;
+    const float* decay;
+  };
+
+  View<const float, 2> state;  // [key width, columns], before the block
+  bool has_channel_decays = false;
+  std::array<Entry, kStateBlock> entries;
+};
+
+struct DeltaToken {
+  const float* query;
+  float query_scale;
+  float strength;  // After its sigmoid.
+  const float* value;
+  float* out;
+};
+
 // Counts are in elements, and no kernel reads or writes past them.
 struct Kernels {
   std::string_view instruction_set;
@@ -100,8 +123,25 @@ struct Kernels {
   // out = in * factor * gain
   void (*normalize)(const float* in, float factor, const float* gain, int64_t count, float* out);
   void (*rms_norm)(const float* in, const float* gain, float epsilon, int64_t count, float* out);
-  // out = silu(min(gate, limit)) * clamp(up, -limit, limit). NaN stays NaN.
-  void (*swiglu)(const float* gate, const float* up, float limit, int64_t count, float* out);
+  // weight . rms_norm(in)
+  float (*normed_dot)(const float* in, const float* gain, float epsilon, const float* weight,
+                      int64_t count);
+  void (*glu)(const float* gate, const float* up, Glu glu, int64_t count, float* out);
+  // values *= function(gates)
+  void (*gate)(const float* gates, GateFunction function, int64_t count, float* values);
+
+  // One token of ShortConv, from its inputs, the oldest first.
+  void (*convolve)(std::span<const float* const, kConvTaps> inputs, View<const float, 2> weight,
+                   float* out);
+  // out = exp(bound * sigmoid(rate * (in + bias)))
+  void (*bounded_decays)(const float* in, const float* bias, float rate, float bound, int64_t count,
+                         float* out);
+  // Writes u and the output of the tokens whose entries start at `first`. A token's sums have one
+  // order, whichever others come with it. `factors` is DeltaScratch's.
+  void (*extend_block)(const DeltaBlock& block, int64_t first, std::span<const DeltaToken> tokens,
+                       float* factors);
+  // Writes the state after a whole block, with the strides of the one before, which it may replace.
+  void (*close_block)(const DeltaBlock& block, float* factors, float* next);
 
   // Step 1 of MixStreams, with a token's coefficients, on its [n, hidden] streams.
   void (*mix_streams)(const float* delta, const float* coefficients, View<float, 2> streams);

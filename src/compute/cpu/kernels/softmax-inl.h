@@ -12,7 +12,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "compute/cpu/kernels/lanes-inl.h"
+#include "compute/cpu/kernels/elementwise-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::cpu::HWY_NAMESPACE {
@@ -55,8 +55,7 @@ inline int64_t argmax(const float* in, int64_t count) {
 inline double exponentiate(const float* in, float max, float factor, int64_t count, float* out) {
   return sum_vectors(count, [=](auto at) HWY_ATTR {
     const Floats x = (at.load(kFloats, in) - hn::Set(kFloats, max)) * hn::Set(kFloats, factor);
-    // Highway's Exp turns NaN into 0, which would hide a fault.
-    const Floats powers = hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(kFloats, x));
+    const Floats powers = keeping_nan(x, hn::Exp(kFloats, x));
     if (out != nullptr) at.store(kFloats, powers, out);
     return powers;
   });
@@ -71,11 +70,10 @@ inline void add_to_means(const float* values, const float* gates, int64_t count,
     const Floats mean = at.load(kFloats, means);
     const Floats lead = gate - log;
     const Floats lesser = hn::Exp(kFloats, hn::Neg(hn::Abs(lead)));  // If the greater weighs 1.
-    const auto keep_nan = [&](Floats x)
-                              HWY_ATTR { return hn::IfThenElse(hn::IsNaN(lead), lead, x); };
-    const Floats share = keep_nan(hn::IfThenElse(gate > log, one, lesser) / (one + lesser));
+    const Floats share =
+        keeping_nan(lead, hn::IfThenElse(gate > log, one, lesser) / (one + lesser));
     at.store(kFloats, hn::MulAdd(share, at.load(kFloats, values) - mean, mean), means);
-    at.store(kFloats, keep_nan(hn::Max(gate, log) + hn::Log1p(kFloats, lesser)), logs);
+    at.store(kFloats, keeping_nan(lead, hn::Max(gate, log) + hn::Log1p(kFloats, lesser)), logs);
   });
 }
 
