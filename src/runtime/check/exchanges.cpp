@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "runtime/check/device_rows.h"
 
@@ -30,6 +31,7 @@ class ExchangeChecks {
       : plan_(plan),
         layout_(plan.layout),
         hidden_(plan.model.hidden),
+        expert_width_(plan.workload.moe.empty() ? hidden_ : plan.workload.moe[0].experts.hidden),
         device_(device),
         peers_(peers) {}
 
@@ -37,7 +39,10 @@ class ExchangeChecks {
     if (layout_.attention_tp > 1) sums();
     // Past a few rows, a sum takes another way.
     for (const int64_t rows : {int64_t{1}, kRowsSummedEverywhere + 1}) {
-      if (peers_.buffers().partial.data != nullptr) gathered_ffn(uneven(rows, plan_.limits.tokens));
+      if (peers_.buffers().partial.data != nullptr) {
+        for (const int64_t width : std::set{hidden_, expert_width_})
+          gathered_ffn(uneven(rows, plan_.limits.tokens), width);
+      }
       for (int lane = 0; layout_.exchange != ExpertExchange::kGather && lane < plan_.limits.lanes;
            ++lane) {
         const auto half = plan_.limits.lanes > 1 ? std::optional(lane) : std::nullopt;
@@ -70,12 +75,13 @@ class ExchangeChecks {
     return mark(layout_.attention_group(), row, column);
   }
 
-  FfnRows own_rows(DeviceArrays& arrays, const std::vector<int64_t>& group_rows) const {
+  FfnRows own_rows(DeviceArrays& arrays, const std::vector<int64_t>& group_rows, int64_t in_width,
+                   int64_t out_width) const {
     const int64_t rows = group_rows[layout_.attention_group()];
     const std::vector<float> in =
-        table(rows, hidden_, [&](int64_t row, int64_t column) { return own_input(row, column); });
-    return {arrays.list(std::vector<StepToken>(rows)), arrays.repeated(rows, hidden_, in),
-            arrays.rows(rows, hidden_)};
+        table(rows, in_width, [&](int64_t row, int64_t column) { return own_input(row, column); });
+    return {arrays.list(std::vector<StepToken>(rows)), arrays.repeated(rows, in_width, in),
+            arrays.rows(rows, out_width)};
   }
 
   // Only each call's last row is seeded.
@@ -101,19 +107,20 @@ class ExchangeChecks {
     }
   }
 
-  // Each rank's part of the FFN multiplies every group's rows by marks of its own.
-  void gathered_ffn(const std::vector<int64_t>& group_rows) {
+  // Each rank's part of the FFN multiplies the first `width` values of every group's rows by marks
+  // of its own.
+  void gathered_ffn(const std::vector<int64_t>& group_rows, int64_t width) {
     DeviceArrays arrays(device_);
-    const FfnRows group = own_rows(arrays, group_rows);
+    const FfnRows group = own_rows(arrays, group_rows, hidden_, width);
     Comm comm = peers_.comm(group_rows, false);
     for (const FfnTile& tile : comm.enter_ffn(Spread::kEveryRow, group)) {
-      std::vector<float> values = read_rows(device_, tile.in);
-      for (int64_t i = 0; i < std::ssize(values); ++i)
-        values[i] *= mark(layout_.rank, 0, i % hidden_);
-      write_rows(device_, tile.out, values);
+      const std::vector<float> in = read_rows(device_, tile.in);
+      write_rows(device_, tile.out, table(tile.count(), width, [&](int64_t row, int64_t column) {
+                   return in[row * hidden_ + column] * mark(layout_.rank, 0, column);
+                 }));
     }
     comm.leave_ffn(Spread::kEveryRow, group);
-    const std::vector<float> factors = table(1, hidden_, [&](int64_t, int64_t column) {
+    const std::vector<float> factors = table(1, width, [&](int64_t, int64_t column) {
       float sum = 0;
       for (int64_t rank = 0; rank < layout_.ranks; ++rank) sum += mark(rank, 0, column);
       return sum;
@@ -128,7 +135,7 @@ class ExchangeChecks {
                     decodes ? "a decode step" : "a prefill step", layout_.ranks);
     const int64_t top_k = plan_.model.moe->top_k;
     DeviceArrays arrays(device_);
-    const FfnRows group = own_rows(arrays, group_rows);
+    const FfnRows group = own_rows(arrays, group_rows, expert_width_, expert_width_);
     Comm comm = peers_.comm(group_rows, decodes, half);
     for (const FfnTile& tile : comm.enter_ffn(Spread::kDispatch, group)) {
       std::vector<int32_t> slots(tile.count() * top_k);
@@ -144,11 +151,11 @@ class ExchangeChecks {
       const std::vector<float> in = read_rows(device_, tile.in);
       const auto places = read_list(device_, results.places.data, std::ssize(slots));
       const ConstActivations<2> returned(results.rows.data, results.rows.type,
-                                         {std::ssize(slots), hidden_});
+                                         {std::ssize(slots), expert_width_});
       for (int64_t i = 0; i < std::ssize(slots); ++i) {
         expect(what, returned.rows(std::clamp<int64_t>(places[i], 0, std::ssize(slots) - 1), 1),
                [&](int64_t, int64_t column) {
-                 return in[i / top_k * hidden_ + column] * factor_of(slots[i]);
+                 return in[i / top_k * expert_width_ + column] * factor_of(slots[i]);
                });
       }
       write_rows(device_, tile.out, in);
@@ -168,16 +175,16 @@ class ExchangeChecks {
       std::vector<float> row = input_of(work, std::clamp<int64_t>(in_rows[i], 0, messages - 1));
       const float factor = layout_.slots().holds(slots[i]) ? factor_of(slots[i]) : NAN;
       for (float& value : row) value *= factor;
-      write_rows(device_, {work.out.rows(i, 1).data, work.out.type, {1, hidden_}}, row);
+      write_rows(device_, {work.out.rows(i, 1).data, work.out.type, {1, expert_width_}}, row);
     }
   }
 
   std::vector<float> input_of(const ExpertWork& work, int64_t message) {
     if (!work.rounded.exist()) return read_rows(device_, work.in.rows(message, 1));
-    const auto codes = read_list(device_, work.rounded.codes[message].data, hidden_);
+    const auto codes = read_list(device_, work.rounded.codes[message].data, expert_width_);
     const auto scales =
         read_list(device_, work.rounded.scales[message].data, work.rounded.scales.shape[1]);
-    return table(1, hidden_, [&](int64_t, int64_t column) {
+    return table(1, expert_width_, [&](int64_t, int64_t column) {
       return to_float(to_bf16(to_float(codes[column]) * scales[column / kFp8Block]));
     });
   }
@@ -186,7 +193,7 @@ class ExchangeChecks {
   void head(const std::vector<int64_t>& group_rows) {
     const int64_t vocab = plan_.model.vocab;
     DeviceArrays arrays(device_);
-    const FfnRows group = own_rows(arrays, group_rows);
+    const FfnRows group = own_rows(arrays, group_rows, hidden_, hidden_);
     const Activations<2> logits = arrays.rows(group.count(), vocab, DType::kF32);
     Comm comm = peers_.comm(group_rows, false);
     const auto [in, out] = comm.enter_head(group.in, logits.as<float>(), group_rows);
@@ -206,6 +213,7 @@ class ExchangeChecks {
   const MemoryPlan& plan_;
   const Layout& layout_;
   int64_t hidden_;
+  int64_t expert_width_;  // Of the rows that routed experts take and give.
   Device& device_;
   const Peers& peers_;
   conformance::Mismatches found_;

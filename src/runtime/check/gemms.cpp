@@ -23,8 +23,10 @@ constexpr int64_t kMostExpertBytes = 512 * kMiB;
 // Where the last block of scales starts, which is also where a group of integer codes does.
 int64_t last_block_of(int64_t size) { return (size - 1) / kFp8Block * kFp8Block; }
 
-// Wide enough that a limit cuts many gates and ups.
-float input_spread(const FfnShape& shape) { return shape.glu.limit > 0 ? shape.glu.limit : 1; }
+// Wide enough that a limit cuts, or a bound bends, many gates and ups.
+float input_spread(const FfnShape& shape) {
+  return shape.glu == Glu{} ? 1 : std::max(shape.glu.limit, shape.glu.gate_bound);
+}
 
 // FFNs of which only the last block of units is ever active, so that `reference` needs no others.
 class SparseFfns {

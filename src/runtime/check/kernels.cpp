@@ -13,6 +13,7 @@ using conformance::kPadding;
 using conformance::Results;
 using conformance::Rig;
 using conformance::Shape;
+using conformance::StateBatch;
 using conformance::WindowBatch;
 
 constexpr int64_t kRows = 3;
@@ -80,12 +81,14 @@ class KernelChecks {
   conformance::Mismatches run() {
     rows();
     if (work_.streams > 0) streams();
+    if (work_.snapshots > 0) snapshots();
     gemms();
     for (const MlaWorkload& call : work_.mla) latent_attention(call);
     for (const WindowWorkload& call : work_.window) window_attention(call);
     for (const PoolWorkload& call : work_.pools) pooling(call);
     for (const IndexWorkload& call : work_.index) indexer(call);
     for (const GqaWorkload& call : work_.gqa) grouped_attention(call);
+    for (const DeltaWorkload& call : work_.delta) recurrence(call);
     for (const MoeWorkload& call : work_.moe) routing(call);
     sampling();
     return std::move(found_);
@@ -113,6 +116,14 @@ class KernelChecks {
       if (rounds_rows() && shape[1] == 1)
         compare(op, [&](Rig& rig) { return rounded_norms(rig, shape[2]); });
     }
+    for (const GateWorkload& call : work_.gates) {
+      compare(fmt::format("Gate ({} groups of {})", call.groups, call.width),
+              [&](Rig& rig) { return gate(rig, kRows, call); });
+    }
+    for (const MergeWorkload& call : work_.merges) {
+      compare(fmt::format("MergeRows ({} parts of {})", call.parts, call.width),
+              [&](Rig& rig) { return merge_rows(rig, kRows, call); });
+    }
   }
 
   void streams() {
@@ -127,18 +138,23 @@ class KernelChecks {
     }
   }
 
+  // As the first sublayer, one that sets the last snapshot aside, and the final norm make the call.
+  void snapshots() {
+    const int64_t hidden = work_.hidden;
+    const int64_t room = work_.snapshots;
+    for (const conformance::Snapshots& call :
+         {conformance::Snapshots{hidden, room, 0, true, 0, false, rounds_rows()},
+          {hidden, room, room - 1, true, 2, true, rounds_rows()},
+          {hidden, room, room}}) {
+      compare(fmt::format("MixSnapshots ({} of {})", call.count, hidden),
+              [&](Rig& rig) { return call.mix(rig, kRows); });
+    }
+  }
+
   void gemms() {
     GemmChecks checks(rig_, reference_, found_);
-    for (const MatrixShape& shape : work_.matrices) {
-      const bool routes = std::ranges::any_of(work_.moe, [&](const MoeWorkload& moe) {
-        return shape == MatrixShape{{moe.routed_experts}, work_.hidden};
-      });
-      const bool feeds_pooling = std::ranges::any_of(work_.pools, [&](const PoolWorkload& pool) {
-        const std::vector<int64_t> values_and_gates(2, pool.series * pool.width);
-        return !has_scales(shape.format) && std::ranges::search(shape.part_rows, values_and_gates);
-      });
-      checks.linear(shape, work_.max_tokens, routes || feeds_pooling);
-    }
+    for (const MatrixShape& shape : work_.matrices)
+      checks.linear(shape, work_.max_tokens, std::ranges::count(work_.fp32_matrices, shape) > 0);
     const Layout& layout = plan_.layout;
     checks.linear(plan_.head, work_.max_logit_rows * ceil_div(layout.head_tp, layout.attention_tp),
                   true);
@@ -148,7 +164,8 @@ class KernelChecks {
   }
 
   void latent_attention(const MlaWorkload& call) {
-    conformance::Mla mla{call.up, call.rope, work_.fp8_cache, call.top_k > 0 ? kChosenKeys : 0};
+    conformance::Mla mla{call.up, call.rope, work_.fp8_cache,
+                         call.top_k > 0 ? ceil_div(kChosenKeys, call.group) : 0, call.group};
     const std::string sizes = fmt::format("({} heads, {} cache)", mla.up.heads, cache_name());
     compare("MlaStore " + sizes, [&](Rig& rig) { return mla.store(rig, decode_); });
     compare("MlaDecode " + sizes, [&](Rig& rig) { return mla.decode(rig, decode_); });
@@ -214,6 +231,20 @@ class KernelChecks {
     }
   }
 
+  // States are large, so the batches are small, and a CPU takes only a few heads.
+  void recurrence(const DeltaWorkload& call) {
+    conformance::Recurrence layer{call};
+    if (rig_.device().is_host()) layer.key_heads = std::min<int64_t>(call.key_heads, 3);
+    layer.heads = call.heads / call.key_heads * layer.key_heads;
+    const std::string sizes =
+        fmt::format("({} heads of {} x {})", call.heads, call.key_width, call.value_width);
+    for (const StateBatch& batch : {StateBatch({{{1, 18}}, {kPadding}, {{1, 48}, 32}}, kStateBlock),
+                                    StateBatch({{{36, 68}, 32, 3, true}}, 2 * kStateBlock)}) {
+      compare("ShortConv " + sizes, [&](Rig& rig) { return layer.convolve(rig, batch); });
+      compare("DeltaRule " + sizes, [&](Rig& rig) { return layer.advance(rig, batch); });
+    }
+  }
+
   void routing(const MoeWorkload& call) {
     const conformance::Router router{call.routed_experts, call.top_k, call.rule,
                                      call.routes_by_token};
@@ -223,11 +254,11 @@ class KernelChecks {
       const std::vector<float> logits = random.normals(kRows * router.experts);
       return router.route(rig, logits, random.normals(router.experts, 0.1F), {1});
     });
-    compare("Combine " + sizes, [&](Rig& rig) {
-      return combine(rig, {kRows, router.top_k, work_.hidden}, conformance::Shared::kInPlace, 1);
-    });
-    compare("Combine and AddNorm " + sizes,
-            [&](Rig& rig) { return combine_and_norm(rig, {kRows, router.top_k, work_.hidden}); });
+    const Shape<3> rows{kRows, router.top_k, call.experts.hidden};
+    compare("Combine " + sizes,
+            [&](Rig& rig) { return combine(rig, rows, conformance::Shared::kInPlace, 1); });
+    if (call.experts.hidden != work_.hidden) return;
+    compare("Combine and AddNorm " + sizes, [&](Rig& rig) { return combine_and_norm(rig, rows); });
   }
 
   // `reference` sorts the whole vocabulary, so a CPU's is cut short.

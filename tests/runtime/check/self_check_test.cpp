@@ -20,6 +20,27 @@ using testing::IsEmpty;
 using testing::Not;
 using testing::ThrowsMessage;
 
+// Overrides for the three hybrid families.
+constexpr const char* kGatedDelta = R"({"model_type": "qwen3_5_moe", "hidden_size": 16,
+  "layer_types": ["linear_attention", "full_attention"], "num_attention_heads": 4,
+  "num_key_value_heads": 2, "head_dim": 16, "linear_num_value_heads": 8, "linear_num_key_heads": 4,
+  "linear_key_head_dim": 8, "linear_value_head_dim": 12, "num_experts": 8,
+  "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8})";
+constexpr const char* kPooledKda = R"({"model_type": "glm5_next", "hidden_size": 16,
+  "layer_types": ["linear_attention", "deepseek_sparse_attention"], "q_lora_rank": 8,
+  "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 0, "v_head_dim": 4,
+  "linear_attn_config": {"num_heads": 2, "head_dim": 8, "gate_lower_bound": -5},
+  "index_n_heads": 4, "index_head_dim": 16, "index_topk": 8, "index_kpool": 4,
+  "intermediate_size": 16, "moe_intermediate_size": 8})";
+constexpr const char* kNarrowExperts = R"({"model_type": "kimi_k3", "hidden_size": 16,
+  "layer_types": ["linear_attention", "full_attention"], "num_attention_heads": 4, "q_lora_rank": 8,
+  "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 4,
+  "linear_attn_config": {"num_heads": 4, "head_dim": 8, "gate_lower_bound": -5},
+  "mla_use_output_gate": true, "attn_res_block_size": 1, "hidden_act": "situ",
+  "activation_situ_beta": 4, "activation_situ_linear_beta": 25, "num_experts": 16,
+  "num_experts_per_token": 3, "num_shared_experts": 1, "routed_expert_hidden_size": 8,
+  "intermediate_size": 16, "moe_intermediate_size": 8})";
+
 auto gross(const char* text) {
   return AllOf(Field(&Mismatch::gross, true), Field(&Mismatch::text, HasSubstr(text)));
 }
@@ -75,8 +96,8 @@ TEST(SelfCheck, SoundKernelsPassWithinTheirTolerances) {
   constexpr const char* kRagged = R"({"hidden_size": 200, "intermediate_size": 300,
     "moe_intermediate_size": 77, "num_attention_heads": 5, "qk_nope_head_dim": 24})";
   for (const std::string& name : cpu_backends_and({"reference"})) {
-    for (const char* model :
-         {kFp8, kGrouped, kWideNorm, kSparse, kSmall, kSmallWindowed, kRagged}) {
+    for (const char* model : {kFp8, kGrouped, kWideNorm, kSparse, kSmall, kSmallWindowed, kRagged,
+                              kGatedDelta, kPooledKda, kNarrowExperts}) {
       for (const Mismatch& found : check_on(open_device(name), model))
         ADD_FAILURE() << name << ": " << found.text;
     }
@@ -134,6 +155,46 @@ TEST(SelfCheck, AFaultInAKernelForWindowsOrStreamsIsAGrossError) {
               Contains(gross("Route (")));
 }
 
+TEST(SelfCheck, AFaultInAKernelForHybridsIsAGrossError) {
+  EXPECT_THAT(check_with<ShortConv>(kGatedDelta, [](ShortConv& op) { op.weight.stride[0] = 0; }),
+              Contains(gross("ShortConv (8 heads of 8 x 12)")));
+  EXPECT_THAT(check_with<DeltaRule>(kGatedDelta, [](DeltaRule& op) { op.key.stride[1] = 0; }),
+              Contains(gross("DeltaRule (8 heads of 8 x 12)")));
+  EXPECT_THAT(check_with<DeltaRule>(kPooledKda, [](DeltaRule& op) { op.lower_bound = -4; }),
+              Contains(gross("DeltaRule (2 heads of 8 x 8)")));
+  // The outputs are right, and only a later step would show it.
+  EXPECT_THAT(
+      check_with<DeltaRule>(kGatedDelta, [](DeltaRule& op) { op.sequences.page_size = 1000; }),
+      AllOf(Not(IsEmpty()), Each(gross("in its checkpoints"))));
+  EXPECT_THAT(
+      check_with<Gate>(kGatedDelta, [](Gate& op) { op.function = GateFunction::kSilu; }),
+      AllOf(Contains(gross("Gate (4 groups of 16)")), Contains(gross("Gate (1 groups of 16)"))));
+  EXPECT_THAT(check_with<MlaDecode>(kPooledKda, [](MlaDecode& op) { --op.selected.shape[1]; }),
+              Contains(gross("MlaDecode (2 heads")));
+  EXPECT_THAT(check_with<PoolKeys>(kPooledKda, [](PoolKeys& op) { op.norm_bias = {}; }),
+              Contains(gross("PoolKeys (1 series of 16, ratio 4)")));
+  EXPECT_THAT(
+      check_with<MixSnapshots>(kNarrowExperts, [](MixSnapshots& op) { op.score_gain = op.gain; }),
+      Contains(gross("MixSnapshots (2 of 16)")));
+  EXPECT_THAT(check_with<Combine>(kNarrowExperts, {},
+                                  [](Combine& op) {
+                                    if (op.out.shape[1] == 8) op.out.as<float>()[0][0] += 1;
+                                  }),
+              Contains(gross("Combine (3 of 16 experts)")));
+}
+
+TEST(SelfCheck, AFaultInMergingRowsIsAGrossError) {
+  const auto check_merge = [](const FaultyDevice<MergeRows>::Fault& fault) {
+    auto device = std::make_unique<FaultyDevice<MergeRows>>("cpu_baseline", fault, nullptr);
+    MemoryPlan plan = plan_for(*device, kSmall);
+    plan.workload.merges = {{4, 16, /*adds=*/true}};
+    return check::check_kernels(plan, std::move(device));
+  };
+  EXPECT_THAT(check_merge({}), IsEmpty());
+  EXPECT_THAT(check_merge([](MergeRows& op) { op.adds = false; }),
+              Contains(gross("MergeRows (4 parts of 16)")));
+}
+
 class DeviceWithNoLimit final : public ForwardingDevice<DeviceWithNoLimit> {
  public:
   DeviceWithNoLimit() : ForwardingDevice(open_device("cpu_baseline")) {}
@@ -145,9 +206,11 @@ class DeviceWithNoLimit final : public ForwardingDevice<DeviceWithNoLimit> {
   void watch(const auto& op) { forward(op); }
 };
 
-TEST(SelfCheck, AnIgnoredLimitIsAGrossError) {
-  EXPECT_THAT(check_on(std::make_unique<DeviceWithNoLimit>(), kSmallWindowed),
-              AllOf(Contains(gross("FeedForward")), Contains(gross("RunExperts"))));
+TEST(SelfCheck, AnIgnoredLimitOrBoundIsAGrossError) {
+  for (const char* model : {kSmallWindowed, kNarrowExperts}) {
+    EXPECT_THAT(check_on(std::make_unique<DeviceWithNoLimit>(), model),
+                AllOf(Contains(gross("FeedForward")), Contains(gross("RunExperts"))));
+  }
 }
 
 TEST(SelfCheck, AWrongStrideIsAGrossErrorEvenIfOnlyLargeCallsHaveIt) {
@@ -193,7 +256,8 @@ class SwappingFabric final : public Fabric {
 };
 
 // What every rank finds, if rank 1 swaps two peers or not.
-Mismatches check_layout(const LayoutOptions& layout, bool swaps, bool halves = false) {
+Mismatches check_layout(const LayoutOptions& layout, bool swaps, bool halves = false,
+                        const char* model = kSmall) {
   InProcessRanks meeting(layout.tp);
   std::mutex mutex;
   Mismatches all;
@@ -201,7 +265,7 @@ Mismatches check_layout(const LayoutOptions& layout, bool swaps, bool halves = f
     const std::unique_ptr<Device> device = open_device("cpu");
     PlanOptions options{.layout = layout, .max_total_tokens = 64, .dispatch_tokens = 4};
     if (halves) options.experts.overlap_tokens = 1;
-    MemoryPlan plan = plan_for(*device, kSmall, options);
+    MemoryPlan plan = plan_for(*device, model, options);
     plan.layout.rank = rank;
     SwappingFabric fabric(meeting.fabric(rank, *device));
     const Peers peers(plan, *device, &fabric);
@@ -223,6 +287,8 @@ TEST(SelfCheck, SoundExchangesPassInEachLayout) {
     for (const Mismatch& found : check_layout(layout, false)) ADD_FAILURE() << found.text;
   }
   EXPECT_THAT(check_layout(kDispatching, false, true), IsEmpty());
+  for (const LayoutOptions& layout : {kGathering, kDispatching})
+    EXPECT_THAT(check_layout(layout, false, false, kNarrowExperts), IsEmpty());
 }
 
 TEST(SelfCheck, ASwappedPeerIsAGrossErrorThatNamesItsExchange) {
