@@ -7,6 +7,9 @@ target_link_libraries(model_bench
 add_executable(context_bench context_bench.cpp metered_device.cpp)
 target_link_libraries(context_bench PRIVATE shoal_cpu shoal_families shoal_runner)
 
+add_executable(delta_bench delta_bench.cpp single_step.cpp)
+target_link_libraries(delta_bench PRIVATE shoal_conformance shoal_cpu shoal_highway)
+
 add_executable(scheduler_bench scheduler_bench.cpp)
 target_link_libraries(scheduler_bench PRIVATE shoal_scheduler)
 

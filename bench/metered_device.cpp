@@ -68,8 +68,9 @@ class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
   }
 
   void watch(const MlaDecode& op) {
-    const int64_t most = op.selected.data != nullptr ? op.selected.shape[1] : INT64_MAX;
-    const auto keys_of = [&](int64_t position) { return std::min(position + 1, most); };
+    const auto keys_of = [&](int64_t position) {
+      return op.selected.data != nullptr ? op.selected_keys(position) : position + 1;
+    };
     record("attention", op, attention(op, pairs_of(op.sequences, keys_of)));
   }
 
@@ -100,6 +101,24 @@ class MeteredDevice final : public ForwardingDevice<MeteredDevice> {
     record("streams", op,
            {.operations = {static_cast<double>(2 * op.residual.shape[0] * weights)},
             .weight_bytes = static_cast<double>(weights * sizeof(float))});
+  }
+
+  void watch(const MixSnapshots& op) { record("snapshots", op); }
+
+  void watch(const ShortConv& op) {
+    record("convolution", op,
+           {.weight_bytes = static_cast<double>(op.weight.elements() * sizeof(float))});
+  }
+
+  // A token meets the state three times. A sequence must read its state, which counts as weights.
+  void watch(const DeltaRule& op) {
+    const int64_t state = op.slots.stride[0];
+    const auto reads =
+        std::ranges::count_if(std::span(op.sequences.rows.data, op.sequences.rows.shape[0]),
+                              [](const Sequence& sequence) { return sequence.state.from > 0; });
+    record("delta rule", op,
+           {.operations = {static_cast<double>(op.out.shape[0] * state * 2 * 3)},
+            .weight_bytes = static_cast<double>(reads * state * sizeof(float))});
   }
 
   void watch(const Linear& op) {

@@ -173,6 +173,11 @@ class Driver {
       row.pages.push_back(static_cast<PageId>(first_page + i));
     }
     if (plan_.window_pages > 0) row.window_pages = row.pages;
+    if (plan_.limits.recurrent) {
+      row.state = {.slot = slot_of_request(request_index),
+                   .from = static_cast<int32_t>(settled_position(first - 1)),
+                   .to = static_cast<int32_t>(settled_position(row.length() - 1))};
+    }
     return row;
   }
 

@@ -63,6 +63,7 @@ class DeltaHead {
     }
 
     for (int64_t start = span_.from; start < sequence_.length; start += kStateBlock) {
+      block.is_cold = start == span_.from;
       take_in(start, column, scratch, block);
       const int64_t end = start + kStateBlock;
       if (end > sequence_.length) break;
@@ -95,6 +96,7 @@ class DeltaHead {
       float* kept = is_new && position < span_.to ? passing : logged(position);
       float* entry = is_new && block.state.shape[1] < value_width_ ? passing : kept;
       block.entries[i] = {entry, kept + key_width_ + column, entry + key_width_ + value_width_};
+      if (kept != passing) fetch_next_head(kept);
       if (!is_new) continue;
       const int64_t row = row_of(position);
       write_key_and_decay(row, entry);
@@ -120,6 +122,13 @@ class DeltaHead {
     }
     const float x = op_.decays[row][head_][0] + op_.bias[head_];
     *decay = std::exp(-rate_ * (std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)))));
+  }
+
+  // A thread most often takes that head next, and its entry comes right after this one.
+  void fetch_next_head(const float* entry) const {
+    constexpr int64_t kLineFloats = 16;
+    for (int64_t i = op_.log_width(); i < 2 * op_.log_width(); i += kLineFloats)
+      __builtin_prefetch(entry + i, 0, 2);
   }
 
   float unit_scale(const float* vector) const {

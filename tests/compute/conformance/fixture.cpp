@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cctype>
 
 namespace shoal::conformance {
@@ -23,6 +24,15 @@ void judge(const Trial& trial, const std::string& backend) {
   }
 }
 
+// avx512_vnni is avx512 with other integer GEMMs, and emulated_bf16 is baseline with other GEMMs.
+bool repeats_another(const Case& each, const std::string& backend) {
+  const auto is_in = [&](auto... lists) {
+    return (... || (std::ranges::count(lists(), each.run, &Case::run) > 0));
+  };
+  if (backend == "cpu_avx512_vnni") return !is_in(dense_cases, moe_cases);
+  return backend == "cpu_emulated_bf16" && is_in(stream_cases, recurrent_cases, sampling_cases);
+}
+
 // One of the product's own cases, on one of the fast back ends.
 class Conformance : public testing::Test {
  public:
@@ -31,6 +41,7 @@ class Conformance : public testing::Test {
 
   void TestBody() override {
     if (const auto reason = why_unavailable(backend_)) GTEST_SKIP() << *reason;
+    if (!tests_all() && repeats_another(case_, backend_)) GTEST_SKIP() << "for make test-all";
     Trial trial([this] { return open_device(backend_, 3); });
     case_.run(trial);
     judge(trial, backend_);

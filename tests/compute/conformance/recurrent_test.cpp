@@ -142,7 +142,7 @@ TEST_P(Recurrences, GiveTheSameBitsHoweverTokensFallIntoCalls) {
 
 TEST_P(Recurrences, TakeLongPromptsAndManyHeads) {
   if (!tests_all() || GetParam() == "reference")
-    GTEST_SKIP() << "for TEST_ALL=1 and fast back ends";
+    GTEST_SKIP() << "for make test-all, on fast back ends";
   const StateBatch prompts({{{1100, 1127}, 16}, {kPadding}, {{1, 258}, 240}, {{130, 130}}}, 256);
   std::vector<Turn> decoding;
   for (int32_t length = 30; length < 36; ++length)

@@ -79,6 +79,7 @@ struct DeltaBlock {
   };
 
   View<const float, 2> state;  // [key width, columns], before the block
+  bool is_cold = false;        // It is not in the cache yet.
   bool has_channel_decays = false;
   std::array<Entry, kStateBlock> entries;
 };

@@ -44,6 +44,7 @@ inline void bounded_decays(const float* in, const float* bias, float rate, float
 inline constexpr int kStateVectors = kLanes >= 16 ? 4 : 2;  // Of a register tile.
 inline constexpr int kTileTokens = 3;
 inline constexpr int kTileChannels = 4;
+inline constexpr int64_t kStateAheadBytes = 4096;
 
 // Calls `visit(vectors, at)` for each run of Vectors whole vectors, and then for the rest singly.
 template <int Vectors, class Visit>
@@ -71,6 +72,14 @@ HWY_INLINE void add_outer(Floats (&sums)[Rows][Vectors], const float* factors, i
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(factor, terms[v], sums[r][v]);
   }
+}
+
+// Asks for what a tile reads some rows later. The next head's state follows this one's.
+template <int Vectors>
+HWY_INLINE void fetch_state(const float* strip) {
+#pragma GCC unroll 8
+  for (int64_t at = 0; at < Vectors * kLanes * 4; at += kLineBytes)
+    fetch_to_l2(reinterpret_cast<const std::byte*>(strip) + kStateAheadBytes + at);
 }
 
 template <class At>
@@ -108,13 +117,15 @@ inline void trace_back(const DeltaBlock& block, int64_t i, const DeltaToken& tok
 // Rows 2t and 2t + 1 are what token t's key and query read.
 template <int Tokens, int Vectors, class At>
 HWY_NOINLINE void extend_tile(const DeltaBlock& block, int64_t first, const DeltaToken* tokens,
-                              const float* factors, const float* links, At at) {
+                              const float* factors, const float* links, At at, bool is_cold) {
   Floats sums[2 * Tokens][Vectors];
 #pragma GCC unroll 32
   for (int i = 0; i < 2 * Tokens * Vectors; ++i) sums[i / Vectors][i % Vectors] = hn::Zero(kFloats);
   const View<const float, 2> state = block.state;
-  for (int64_t c = 0; c < state.shape[0]; ++c)
+  for (int64_t c = 0; c < state.shape[0]; ++c) {
+    if (is_cold) fetch_state<Vectors>(state[c].data + at.first);
     add_outer(sums, factors + c, state.shape[0], at, state[c].data);
+  }
   for (int64_t j = 0; j < first; ++j)
     add_outer(sums, links + j, kStateBlock, at, block.entries[j].u);
 #pragma GCC unroll 4
@@ -145,7 +156,8 @@ inline void extend_block(const DeltaBlock& block, int64_t first, std::span<const
     // A lone token waits for memory, which whole rows of the state read best.
     for_each_strip<(kTokens == 1 ? 2 : 1) * kStateVectors>(
         columns, [&](auto vectors, auto at) HWY_ATTR {
-          extend_tile<kTokens, vectors>(block, first + top, &tokens[top], factors, links, at);
+          extend_tile<kTokens, vectors>(block, first + top, &tokens[top], factors, links, at,
+                                        block.is_cold && top == 0);
         });
   });
 }
@@ -162,8 +174,11 @@ HWY_NOINLINE void close_tile(const DeltaBlock& block, int64_t top, const float* 
     sums[i / Vectors][i % Vectors] = at.load(kFloats, state[c].data + i % Vectors * kLanes) *
                                      hn::Set(kFloats, factors[kStateBlock * width + c]);
   }
-  for (int64_t j = 0; j < kStateBlock; ++j)
+  for (int64_t j = 0; j < kStateBlock; ++j) {
+    if (block.is_cold && j % 4 == 0 && j / 4 < Rows)
+      fetch_state<Vectors>(state[top + j / 4].data + at.first);
     add_outer(sums, factors + j * width + top, 1, at, block.entries[j].u);
+  }
 #pragma GCC unroll 16
   for (int i = 0; i < Rows * Vectors; ++i) {
     at.store(kFloats, sums[i / Vectors][i % Vectors],
