@@ -66,7 +66,9 @@ class Steps {
                     .prefill_tokens = plan.limits.prefill_tokens,
                     .headroom_tokens = 0,
                     .window_tokens = plan.limits.window_tokens,
-                    .window_pages = plan.window_pages}) {}
+                    .window_pages = plan.window_pages,
+                    .recurrent = plan.limits.recurrent,
+                    .checkpoints = plan.checkpoints}) {}
 
   // They replace all earlier requests. It returns once each has its first token.
   void prefill(int64_t requests, int64_t tokens) {

@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kMaxCount = 1 << 24;  // Of tokens in a step or a context, or of requests.
 constexpr int64_t kMaxPageSize = 4096;
 constexpr int64_t kMaxGraphBatch = 1 << 16;
+constexpr double kMaxStateRatio = 1000;
 constexpr int64_t kMaxDraftTokens = 16;
 constexpr int64_t kMtpDraftTokens = 4;
 constexpr int64_t kNgramDraftTokens = 12;
@@ -52,6 +53,27 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
       .real("swa-full-tokens-ratio=SHARE", plan.window_ratio, 0, 1,
             "for a model with windowed layers, its window pages for each full page")
       .by_default("what running requests and their prefixes need, up to a quarter of KV's memory");
+  flags.clears("disable-radix-cache", plan.prefix_cache,
+               "do not reuse the KV cache of earlier prompts");
+  flags
+      .real("mamba-full-memory-ratio=X", plan.state_ratio, 0, kMaxStateRatio,
+            "for a model with recurrent state, the memory of its slots and checkpoints over KV's")
+      .by_default("up to 0.9, and on a CPU up to 2 GiB");
+  flags
+      .integer("max-mamba-cache-size=N", plan.max_states, 1, kMaxCount,
+               "its slots and checkpoints together, divided among DP attention groups")
+      .by_default("what --mamba-full-memory-ratio allows");
+  auto& state_type = flags.keep<std::string>();
+  flags
+      .choice("mamba-ssm-dtype=TYPE", state_type, {"float32", "bfloat16", "float16"},
+              "recurrent state is FP32 whichever is given")
+      .by_default("float32")
+      .shared(Sharing::kNone);
+  flags.then([&] {
+    if (state_type.empty() || state_type == "float32") return;
+    flags.note(
+        fmt::format("--mamba-ssm-dtype {} has no effect: recurrent state stays FP32", state_type));
+  });
   flags
       .mapped("kv-cache-dtype=TYPE", plan.fp8_kv,
               {{"auto", false}, {"bf16", false}, {"bfloat16", false}, {"fp8_e4m3", true}},
@@ -65,7 +87,8 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
   flags
       .integer("max-running-requests=N", plan.max_running_requests, 1, kMaxCount,
                "the most requests that run at once, divided among DP attention groups")
-      .by_default("GPU 2048 a group, CPU 256 a group");
+      .by_default(
+          "GPU 2048 a group, CPU 256 a group, or fewer where recurrent state needs the room");
   flags.integer("max-running-requests-cap=N", plan.running_requests_cap, 1, kMaxCount,
                 "lower --max-running-requests to this, if it is higher");
   flags

@@ -47,12 +47,22 @@ MemoryPlan plan_to_serve(const PlanOptions& options, const ModelConfig& model,
   return plan;
 }
 
+// How many slots fit depends on memory, which may differ from rank to rank.
+MemoryPlan first_plan(PlanOptions options, const ModelConfig& model, const BackEnd& back_end,
+                      int64_t number, const RankTies& ties) {
+  MemoryPlan plan = plan_to_serve(options, model, back_end, number);
+  if (!plan.limits.recurrent) return plan;
+  options.slots = ties.least_of(plan.slots());
+  return options.slots == plan.slots() ? plan : plan_to_serve(options, model, back_end, number);
+}
+
 cluster::SharedSettings cache_settings(const MemoryPlan& plan, const KvPools& kv) {
   cluster::SharedSettings settings;
   add_settings(settings, "model", plan.model);
   settings["Shoal's version"] = SHOAL_VERSION;
   settings["--page-size"] = std::to_string(plan.limits.page_size);
   for (const CachePool& pool : kv.pools) {
+    if (pool.array.kind == PageKind::kCheckpoint) continue;
     settings[fmt::format("the {}'s type (--kv-cache-dtype, --device)", pool.array.name)] =
         name_of(pool.array.type);
   }
@@ -68,7 +78,7 @@ Rank::Rank(const Invocation& call, const ModelConfig& model, int64_t number,
       number_(number),
       ties_(std::move(ties)),
       back_end_(back_end_of(call, number)),
-      plan_(plan_to_serve(call.options.plan, model, back_end_, number)),
+      plan_(first_plan(call.options.plan, model, back_end_, number, ties_)),
       libraries_(libraries_in_effect(back_end_, plan_.workload, plan_.limits.page_size,
                                      plan_.limits.draft_tokens)) {
   place_experts(call.options.balancing, plan_);
@@ -180,7 +190,8 @@ void Rank::check_links(const Peers& peers) {
   }
 }
 
-MemoryPlan Rank::plan_with(const PlanOptions& options, int64_t allocated_bytes) const {
+MemoryPlan Rank::plan_with(PlanOptions options, int64_t allocated_bytes) const {
+  if (plan_.limits.recurrent) options.slots = plan_.slots();
   BackEnd seen = back_end_;
   if (seen.free_bytes) {
     seen.hardware.library_bytes =
@@ -196,7 +207,9 @@ void Rank::size_kv(MemoryPlan& plan, int64_t allocated_bytes) {
   if (back_end_.free_bytes) plan = plan_with(options, allocated_bytes);
   const int64_t pages = ties_.least_of(plan.kv_pages);
   options.window_pages = plan.window_pages > 0 ? ties_.least_of(plan.window_pages) : 0;
-  if (pages < plan.kv_pages || options.window_pages < plan.window_pages) {
+  options.checkpoints = plan.limits.recurrent ? ties_.least_of(plan.checkpoints) : 0;
+  if (pages < plan.kv_pages || options.window_pages < plan.window_pages ||
+      options.checkpoints < plan.checkpoints) {
     options.max_total_tokens = pages * plan.limits.page_size;
     plan = plan_with(options, allocated_bytes);
   }

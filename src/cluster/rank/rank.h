@@ -78,7 +78,7 @@ class Rank {
   conformance::Mismatches drop_wrong_libraries(conformance::Mismatches found);
   void check_kernels();
   void check_links(const Peers& peers);
-  MemoryPlan plan_with(const PlanOptions& options, int64_t allocated_bytes) const;
+  MemoryPlan plan_with(PlanOptions options, int64_t allocated_bytes) const;
   void size_kv(MemoryPlan& plan, int64_t allocated_bytes);
 
   const Invocation& call_;

@@ -243,21 +243,24 @@ class KvReceiver final : public TransferEndpoint {
     const int64_t count = std::ssize(more.pages.full);
     const int64_t left = std::ssize(full) - transfer.announced;
     require(more.group >= 0 && more.group < std::ssize(peer.offer.groups), "an unknown group");
-    require(count > 0 && count <= left &&
-                more.pages.window.size() == (count == left ? transfer.pages.window.size() : 0),
+    const PageLists none;
+    const PageLists& last = count == left ? transfer.pages : none;
+    require(count > 0 && count <= left && more.pages.window.size() == last.window.size() &&
+                more.pages.slots.size() == last.slots.size(),
             "the wrong number of pages");
     const int64_t first = std::exchange(transfer.announced, transfer.announced + count);
     if (transfer.pulls == 0) transfer.pulling_since = Clock::now();
 
     const std::vector<RemotePools>& group = peer.offer.groups[more.group];
     start_pulls(id, group, PageKind::kFull, more.pages.full, std::span(full).subspan(first, count));
-    if (!more.pages.window.empty())
-      start_pulls(id, group, PageKind::kWindow, more.pages.window, transfer.pages.window);
+    start_pulls(id, group, PageKind::kWindow, more.pages.window, last.window);
+    start_pulls(id, group, PageKind::kSlot, more.pages.slots, last.slots);
   }
 
   // One for each rank of the request's own group.
   void start_pulls(RequestId id, std::span<const RemotePools> group, PageKind kind,
                    const std::vector<PageId>& from, std::span<const PageId> into) {
+    if (from.empty()) return;
     Transfer& transfer = transfers_.at(id);
     const std::vector<RemotePools>& ranks = options.groups[transfer.group];
     for (int64_t rank = 0; rank < std::ssize(ranks); ++rank) {

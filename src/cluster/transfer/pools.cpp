@@ -28,6 +28,8 @@ std::vector<Pool> pools_of(const MemoryPlan& plan, const KvPools& kv) {
       1)};
   std::vector<Pool> of_mtp;
   for (const CachePool& cache : kv.pools) {
+    if (cache.array.kind == PageKind::kCheckpoint)
+      continue;  // A decode server has no use for them.
     const int64_t pages = cache.memory.shape[0] / std::ssize(cache.layers);
     const int64_t mtp = std::ranges::count(cache.layers, plan.model.layer_count());
     const int64_t others = std::ssize(cache.layers) - mtp;

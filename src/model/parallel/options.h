@@ -61,6 +61,11 @@ struct PlanOptions {
   std::optional<double> mem_fraction_static;
   std::optional<double> window_ratio;   // Window pages for each full page.
   std::optional<int64_t> window_pages;  // Once the ranks have agreed on them.
+  bool prefix_cache = true;
+  std::optional<int64_t> max_states;  // Slots and checkpoints, for all attention groups together.
+  std::optional<double> state_ratio;  // Their memory over KV's.
+  std::optional<int64_t> slots;       // These two once the ranks have agreed on them.
+  std::optional<int64_t> checkpoints;
   bool graphs = true;
   std::optional<int64_t> graph_max_batch;
   std::vector<int64_t> graph_batches;
@@ -70,6 +75,9 @@ struct PlanOptions {
   int64_t draft_tokens = 1;  // Query tokens a request in a decode step.
   ExpertOptions experts;
   bool deterministic = false;
+
+  // A decode server's pages come from elsewhere, whole.
+  bool caches_prefixes() const { return prefix_cache && role != Role::kDecode; }
 };
 
 }  // namespace shoal

@@ -84,6 +84,7 @@ StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limit
   place(arrays.pages, allocate,
         {limits.requests * ceil_div(limits.context_length, limits.page_size)});
   if (limits.window_tokens > 0) place(arrays.window_pages, allocate, arrays.pages.shape);
+  if (limits.recurrent) place(arrays.checkpoints, allocate, arrays.pages.shape);
   place(arrays.logit_rows, allocate, {limits.tokens});
   place(arrays.sampling, allocate, {limits.draws()});
   place(arrays.biases, allocate,
@@ -97,10 +98,15 @@ StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limit
   return arrays;
 }
 
+int64_t pages_of_kind(const MemoryPlan& plan, PageKind kind) {
+  const std::array counts{plan.kv_pages, plan.window_pages, plan.slots(), plan.checkpoints};
+  return counts.at(static_cast<size_t>(kind));
+}
+
 KvPools declare_caches(const MemoryPlan& plan, std::span<const Layer> layers, const Sizing& sizing,
                        const Allocate& allocate) {
   const auto pages_of = [&](const CachePool& pool) {
-    return 1 + (pool.array.kind == PageKind::kWindow ? plan.window_pages : plan.kv_pages);
+    return 1 + pages_of_kind(plan, pool.array.kind);
   };
   KvPools kv;
   struct Place {

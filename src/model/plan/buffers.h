@@ -17,6 +17,7 @@ struct StepArrays {
   View<Sequence, 1> sequences;
   View<PageId, 1> pages;
   View<PageId, 1> window_pages;  // Null if the model has none.
+  View<PageId, 1> checkpoints;   // Likewise.
   View<int32_t, 1> logit_rows;   // The token rows whose logits are needed.
   View<SamplingRow, 1> sampling;
   View<LogitBias, 1> biases;
@@ -35,6 +36,8 @@ Tables declare_tables(const MemoryPlan& plan, std::span<const Layer> layers,
                       const Allocate& allocate);
 StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limits,
                                const Allocate& allocate);
+// Those that requests can have.
+int64_t pages_of_kind(const MemoryPlan& plan, PageKind kind);
 // The layers' caches, with the reserved page on top of the plan's. The pool of tokens is not among
 // them.
 KvPools declare_caches(const MemoryPlan& plan, std::span<const Layer> layers, const Sizing& sizing,

@@ -13,6 +13,7 @@
 #include "model/plan/reserve.h"
 #include "model/plan/resolve_limits.h"
 #include "model/plan/size_kv.h"
+#include "model/plan/size_states.h"
 
 namespace shoal {
 namespace {
@@ -103,6 +104,42 @@ int64_t fixed_workspace_bytes(const MemoryPlan& plan, std::span<Layer> layers,
   return bytes;
 }
 
+// The limits, and all that follows from them but the caches.
+void size_steps(MemoryPlan& plan, ModelWeights& weights, const PlanOptions& options,
+                const Hardware& hardware, const Sizing& sizing) {
+  plan.limits = resolve_limits(plan.model, plan.layout, options, hardware);
+  take_traits(weights.layers, plan);
+  plan.workload = workload_of(plan, options, weights);
+  plan.bytes.workspace = fixed_workspace_bytes(plan, weights.layers, sizing);
+  plan.bytes.exchange = exchange_bytes(plan, sizing);
+  plan.bytes.reserve = reserve_bytes(plan, hardware);
+}
+
+void warn_of_states(const MemoryPlan& plan, const PlanOptions& options,
+                    std::vector<std::string>& warnings) {
+  if (!plan.limits.recurrent) {
+    if (options.max_states || options.state_ratio)
+      warnings.emplace_back("this model has no recurrent state, so the --mamba flags do nothing");
+    return;
+  }
+  const int64_t groups = plan.layout.attention_groups;
+  const int64_t asked = std::min(options.max_running_requests.value_or(0),
+                                 options.running_requests_cap.value_or(INT64_MAX)) /
+                        groups;
+  if (options.max_states && plan.slots() < asked) {
+    warnings.push_back(
+        fmt::format("--max-mamba-cache-size {} lets {} of {} requests run at once; raise it or "
+                    "drop it for more",
+                    *options.max_states, plan.slots() * groups, asked * groups));
+  }
+  if (options.caches_prefixes() && plan.checkpoints < std::min(plan.slots(), plan.kv_pages)) {
+    warnings.push_back(fmt::format(
+        "{} running requests share {} checkpoints of recurrent state, so few prefixes will be "
+        "reused; lower --max-running-requests for more",
+        plan.slots(), plan.checkpoints));
+  }
+}
+
 std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions& options,
                                       const Hardware& hardware) {
   const StepLimits& limits = plan.limits;
@@ -143,6 +180,7 @@ std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions&
                     "--swa-full-tokens-ratio for more",
                     plan.window_pages, plan.windowed_requests(), limits.requests));
   }
+  warn_of_states(plan, options, warnings);
   if (limits.draft_tokens < options.draft_tokens) {
     warnings.push_back(
         fmt::format("this model can undo {} drafts a step, so a request gets no more",
@@ -186,19 +224,28 @@ MemoryPlan make_plan(const ModelConfig& model, const PlanOptions& options, const
   plan.model = model;
   plan.layout = make_layout(model, wanted);
   allow_for(options.experts, options.deterministic, model, plan.layout);
-  plan.limits = resolve_limits(model, plan.layout, options, hardware);
 
   WeightCounter counter(sizing);
   ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
-  take_traits(weights.layers, plan);
-  plan.workload = workload_of(plan, options, weights);
   plan.head = weights.head->shape();
 
   plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : wanted.node_ranks());
   plan.bytes.weights = counter.bytes();
-  plan.bytes.workspace = fixed_workspace_bytes(plan, weights.layers, sizing);
-  plan.bytes.exchange = exchange_bytes(plan, sizing);
-  plan.bytes.reserve = reserve_bytes(plan, hardware);
+  size_steps(plan, weights, options, hardware, sizing);
+  price_caches(plan, weights.layers, sizing);
+  if (plan.limits.recurrent && !options.slots) {
+    // Fewer requests need smaller workspaces and fewer graphs too.
+    const auto with_slots = [&](int64_t slots) {
+      PlanOptions fewer = options;
+      fewer.slots = slots;
+      MemoryPlan other = plan;
+      size_steps(other, weights, fewer, hardware, sizing);
+      return other;
+    };
+    plan = with_slots(count_slots(plan, options, hardware, [&](int64_t slots) {
+      return cache_room(with_slots(slots), options);
+    }));
+  }
   size_kv(plan, weights.layers, options, hardware, sizing);
   plan.warnings = warnings_for(plan, options, hardware);
   return plan;

@@ -10,11 +10,12 @@ namespace shoal {
 struct RankBytes {
   int64_t weights = 0;
   int64_t kv = 0;
+  int64_t state = 0;  // Slots and checkpoints.
   int64_t workspace = 0;
   int64_t exchange = 0;
   int64_t reserve = 0;  // For CUDA and NCCL, or on a CPU for the server's own heap.
 
-  int64_t allocated() const { return weights + kv + workspace + exchange; }
+  int64_t allocated() const { return weights + kv + state + workspace + exchange; }
   int64_t total() const { return allocated() + reserve; }
 };
 
@@ -34,8 +35,12 @@ struct MemoryPlan {
   int64_t kv_pages = 0;      // Those that requests can have. The reserved page comes on top.
   int64_t window_pages = 0;  // Likewise.
   int64_t window_page_bytes = 0;
+  int64_t checkpoints = 0;  // Likewise.
+  int64_t checkpoint_bytes = 0;
+  int64_t slot_bytes = 0;
   std::vector<std::string> warnings;  // Limits that work, but not as their flags suggest.
 
+  int64_t slots() const { return limits.recurrent ? limits.requests : 0; }
   int64_t kv_tokens() const { return kv_pages * limits.page_size; }
   // Ranks of one attention group hold the same tokens, and count once.
   int64_t total_kv_tokens() const {

@@ -18,14 +18,16 @@ struct MemoryPart {
   int64_t bytes;
 };
 
-std::array<MemoryPart, 6> memory_parts(const MemoryPlan& plan) {
+std::vector<MemoryPart> memory_parts(const MemoryPlan& plan) {
   const RankBytes& bytes = plan.bytes;
-  return {{{"weights", 'W', bytes.weights},
-           {"KV", 'K', bytes.kv},
-           {"workspaces", 'S', bytes.workspace},
-           {"exchange buffers", 'X', bytes.exchange},
-           {"library reserve", 'R', bytes.reserve},
-           {"free", '.', plan.rank_memory_bytes - bytes.total()}}};
+  std::vector<MemoryPart> parts{{"weights", 'W', bytes.weights},
+                                {"KV", 'K', bytes.kv},
+                                {"workspaces", 'S', bytes.workspace},
+                                {"exchange buffers", 'X', bytes.exchange},
+                                {"library reserve", 'R', bytes.reserve},
+                                {"free", '.', plan.rank_memory_bytes - bytes.total()}};
+  if (bytes.state > 0) parts.insert(parts.begin() + 2, {"recurrent state", 'T', bytes.state});
+  return parts;
 }
 
 std::string count_of(int64_t count, const char* noun) {
@@ -100,6 +102,13 @@ std::vector<std::pair<std::string, std::string>> describe_layout(const MemoryPla
                                count_of(plan.window_pages, "page"),
                                format_bytes(plan.window_page_bytes), limits.least_window_pages()));
   }
+  if (limits.recurrent) {
+    lines.emplace_back(
+        "recurrent state",
+        fmt::format("{} of {} and {} of {}, on each rank", count_of(plan.slots(), "slot"),
+                    format_bytes(plan.slot_bytes), count_of(plan.checkpoints, "checkpoint"),
+                    format_bytes(plan.checkpoint_bytes)));
+  }
   lines.emplace_back("longest request", count_of(plan.longest_request(), "token"));
   return lines;
 }
@@ -163,6 +172,10 @@ nlohmann::ordered_json plan_json(const MemoryPlan& plan, int64_t request_length)
           {"kv_tokens_total", plan.total_kv_tokens()},
           {"window_pages_per_rank", plan.window_pages},
           {"window_page_bytes", plan.window_page_bytes},
+          {"state_slots_per_rank", plan.slots()},
+          {"state_slot_bytes", plan.slot_bytes},
+          {"state_checkpoints_per_rank", plan.checkpoints},
+          {"state_checkpoint_bytes", plan.checkpoint_bytes},
           {"longest_request", plan.longest_request()},
           {"request_length", request_length},
           {"requests_that_fit_per_dp", requests_that_fit(plan, request_length)},
@@ -170,6 +183,7 @@ nlohmann::ordered_json plan_json(const MemoryPlan& plan, int64_t request_length)
           {"bytes_per_rank",
            {{"weights", bytes.weights},
             {"kv", bytes.kv},
+            {"state", bytes.state},
             {"workspace", bytes.workspace},
             {"exchange", bytes.exchange},
             {"reserve", bytes.reserve},

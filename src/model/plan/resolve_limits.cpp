@@ -41,9 +41,8 @@ int64_t resolve_page_size(const ModelConfig& model, const PlanOptions& options, 
   const int64_t size = options.page_size.value_or(std::lcm(usual, multiple));
   if (size % multiple == 0) return size;
   throw invalid(
-      fmt::format(
-          "--page-size {} does not hold whole groups of the {} tokens that this model pools", size,
-          multiple),
+      fmt::format("--page-size {} does not hold whole groups of the {} tokens that this model {}",
+                  size, multiple, cache_needs(model).recurrent ? "takes together" : "pools"),
       fmt::format("use {}, or drop the flag", round_up(size, multiple)));
 }
 
@@ -122,6 +121,10 @@ PlanOptions without_refused_limits(const ModelConfig& model, PlanOptions options
   drop_unless(options.context_length, [&] { resolve_context(model, options); });
   drop_unless(options.page_size, [&] { resolve_page_size(model, options, 1); });
   drop_unless(requests, [&] { per_group("--max-running-requests", *requests, groups); });
+  drop_unless(options.max_states, [&] {
+    if (cache_needs(model).recurrent)
+      per_group("--max-mamba-cache-size", *options.max_states, groups);
+  });
   if (options.chunked_prefill_size &&
       !refusals.attempt([&] { resolve_prefill(options, groups, 0); })) {
     options.chunked_prefill_size = groups * options.page_size.value_or(1);
@@ -140,12 +143,14 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   limits.mtp = options.mtp;
   limits.page_size = resolve_page_size(model, options, usual.page_size);
   limits.window_tokens = needs.window_tokens;
+  limits.recurrent = needs.recurrent;
   limits.requests =
       per_group("--max-running-requests",
                 options.max_running_requests.value_or(usual.requests * groups), groups);
   if (const auto cap = options.running_requests_cap) {
     limits.requests = std::clamp<int64_t>(*cap / groups, 1, limits.requests);
   }
+  limits.requests = options.slots.value_or(limits.requests);
   limits.prefill_tokens = resolve_prefill(options, groups, usual.chunk);
   // A normal exchange waits for its counts on the host, which a graph cannot do.
   if (layout.exchange != ExpertExchange::kNormal) {

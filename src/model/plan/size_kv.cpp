@@ -5,6 +5,7 @@
 #include "base/units.h"
 #include "model/plan/buffers.h"
 #include "model/plan/reserve.h"
+#include "model/plan/size_states.h"
 
 namespace shoal {
 namespace {
@@ -55,6 +56,35 @@ int64_t window_pages_for(const MemoryPlan& plan, const PlanOptions& options, con
   return std::min({wanted, full_pages, static_cast<int64_t>(kMostWindowShare * bytes / each)});
 }
 
+std::vector<CachePool> pools_of(const MemoryPlan& plan, std::span<const Layer> layers,
+                                const Sizing& sizing) {
+  return declare_caches(plan, layers, sizing, [](int64_t) { return nullptr; }).pools;
+}
+
+int64_t page_bytes(const MemoryPlan& plan, std::span<const CachePool> pools, PageKind kind) {
+  int64_t bytes = 0;
+  for (const auto& [array, users, memory] : pools) {
+    if (array.kind != kind) continue;
+    bytes += std::ssize(users) * array.entries(plan.limits.page_size) * array.width *
+             size_of(array.type);
+  }
+  return bytes;
+}
+
+// What the pools of these two kinds allocate.
+int64_t allocated_bytes(std::span<const CachePool> pools, PageKind one, PageKind other) {
+  int64_t bytes = 0;
+  for (const auto& [array, users, memory] : pools) {
+    if (array.kind == one || array.kind == other)
+      bytes += aligned(memory.elements() * size_of(array.type));
+  }
+  return bytes;
+}
+
+int64_t static_cap(const MemoryPlan& plan, double fraction) {
+  return static_cast<int64_t>(fraction * static_cast<double>(plan.rank_memory_bytes));
+}
+
 DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
   const RankBytes& bytes = plan.bytes;
   const int64_t memory = plan.rank_memory_bytes;
@@ -66,31 +96,45 @@ DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
         fmt::format("lower {}--chunked-prefill-size, --max-running-requests or --context-length",
                     graphs > 0 ? "--cuda-graph-max-bs, " : "");
   }
-  return {ErrorKind::kInvalid,
-          fmt::format("the model does not fit: each of {} {} has {}, and needs {} before any KV "
-                      "(weights {}, workspaces {}, exchange buffers {}, reserve {})",
-                      plan.layout.world_size(), hardware.gpu ? "GPUs" : "CPU ranks",
-                      format_bytes(memory), format_bytes(bytes.total()),
-                      format_bytes(bytes.weights), format_bytes(bytes.workspace),
-                      format_bytes(bytes.exchange), format_bytes(bytes.reserve)),
-          remedy};
+  return {
+      ErrorKind::kInvalid,
+      fmt::format(
+          "the model does not fit: each of {} {} has {}, and needs {} before any KV "
+          "(weights {}, {}workspaces {}, exchange buffers {}, reserve {})",
+          plan.layout.world_size(), hardware.gpu ? "GPUs" : "CPU ranks", format_bytes(memory),
+          format_bytes(bytes.total()), format_bytes(bytes.weights),
+          bytes.state > 0 ? fmt::format("recurrent state {}, ", format_bytes(bytes.state)) : "",
+          format_bytes(bytes.workspace), format_bytes(bytes.exchange), format_bytes(bytes.reserve)),
+      remedy};
 }
 
 }  // namespace
 
+void price_caches(MemoryPlan& plan, std::span<const Layer> layers, const Sizing& sizing) {
+  const std::vector<CachePool> pools = pools_of(plan, layers, sizing);
+  plan.kv_bytes_per_token = page_bytes(plan, pools, PageKind::kFull) / plan.limits.page_size;
+  plan.window_page_bytes = page_bytes(plan, pools, PageKind::kWindow);
+  plan.slot_bytes = page_bytes(plan, pools, PageKind::kSlot);
+  plan.checkpoint_bytes = page_bytes(plan, pools, PageKind::kCheckpoint);
+}
+
+int64_t cache_room(const MemoryPlan& plan, const PlanOptions& options) {
+  return std::min(plan.rank_memory_bytes - plan.bytes.total(),
+                  static_cap(plan, options.mem_fraction_static.value_or(1)) - plan.bytes.weights);
+}
+
 void size_kv(MemoryPlan& plan, std::span<const Layer> layers, const PlanOptions& options,
              const Hardware& hardware, const Sizing& sizing) {
   const int64_t page_size = plan.limits.page_size;
-  const std::vector<CachePool> pools =
-      declare_caches(plan, layers, sizing, [](int64_t) { return nullptr; }).pools;
-  int64_t kv_page = 0;
-  for (const auto& [array, users, memory] : pools) {
-    (array.kind == PageKind::kWindow ? plan.window_page_bytes : kv_page) +=
-        std::ssize(users) * array.entries(page_size) * array.width * size_of(array.type);
-  }
-  plan.kv_bytes_per_token = kv_page / page_size;
+  // Each checkpoint lies beside a full page, so there is no use for more.
+  plan.checkpoints = options.checkpoints.value_or(
+      std::min(count_checkpoints(plan, options, hardware, cache_room(plan, options)),
+               page_cap(plan, options, hardware)));
+  const std::vector<CachePool> pools = pools_of(plan, layers, sizing);
+  const int64_t kv_page = page_bytes(plan, pools, PageKind::kFull);
 
   RankBytes& bytes = plan.bytes;
+  bytes.state = allocated_bytes(pools, PageKind::kSlot, PageKind::kCheckpoint);
   const int64_t padding = std::max(std::ssize(pools), kUsualCachePools) * kAllocationAlignment;
   const int64_t token_page = page_size * int64_t{sizeof(TokenId)};
   const int64_t memory = plan.rank_memory_bytes;
@@ -104,11 +148,11 @@ void size_kv(MemoryPlan& plan, std::span<const Layer> layers, const PlanOptions&
       {memory - bytes.total() - padding - kAllocationAlignment, kv_page + token_page}};
   if (full_pages(budgets[0]) < 1) throw too_large(plan, hardware);
   if (const auto fraction = options.mem_fraction_static) {
-    const auto cap = static_cast<int64_t>(*fraction * static_cast<double>(memory));
-    budgets.push_back({cap - bytes.weights - padding, std::max<int64_t>(kv_page, 1)});
+    const auto cap = static_cap(plan, *fraction);
+    budgets.push_back({cap - bytes.weights - bytes.state - padding, std::max<int64_t>(kv_page, 1)});
     if (full_pages(budgets[1]) < 1) {
-      const int64_t least =
-          bytes.weights + 3 * kv_page + (plan.window_pages + 1) * plan.window_page_bytes;
+      const int64_t least = bytes.weights + bytes.state + 3 * kv_page +
+                            (plan.window_pages + 1) * plan.window_page_bytes;
       throw invalid(
           fmt::format("--mem-fraction-static {} allows {} for weights and KV, and the weights "
                       "alone take {}",
@@ -130,10 +174,7 @@ void size_kv(MemoryPlan& plan, std::span<const Layer> layers, const PlanOptions&
   }
   for (const KvBudget& budget : budgets)
     plan.kv_pages = std::min(plan.kv_pages, full_pages(budget));
-  declare_caches(plan, layers, sizing, [&](int64_t more) {
-    bytes.kv += aligned(more);
-    return nullptr;
-  });
+  bytes.kv = allocated_bytes(pools_of(plan, layers, sizing), PageKind::kFull, PageKind::kWindow);
   bytes.workspace += aligned((plan.kv_pages + 1) * token_page);
 }
 

@@ -7,6 +7,25 @@
 #include "model/layers/rope.h"
 
 namespace shoal {
+namespace {
+
+void check_ids(const StepRow& row, const MemoryPlan& plan) {
+  const auto check = [](const char* noun, PageId id, int64_t least, int64_t most) {
+    const auto number = static_cast<int64_t>(id);
+    SHOAL_CHECK(number >= least && number <= most, "{} {} is not among the {}", noun, number, most);
+  };
+  for (const PageId page : row.pages) check("page", page, 1, plan.kv_pages);
+  if (plan.window_pages > 0) {
+    for (const PageId page : row.window_pages) check("window page", page, 0, plan.window_pages);
+  }
+  if (!plan.limits.recurrent) return;
+  check("slot", row.state.slot, 1, plan.slots());
+  check("checkpoint", row.state.checkpoint, 0, plan.checkpoints);
+  for (const StepRow::Save& save : row.saves)
+    check("checkpoint", save.checkpoint, 1, plan.checkpoints);
+}
+
+}  // namespace
 
 Runner::Runner(MemoryPlan plan, Device& device, Fabric* fabric, TensorSource& source,
                const StartUp& start)
@@ -100,7 +119,8 @@ void Runner::capture(Bucket bucket) {
   if (drafter_) drafter_->capture_store(padding);
 }
 
-// What it leaves in the first page belongs to no request, and the experts' load starts afresh.
+// What it leaves in the first page and slot belongs to no request, and the experts' load starts
+// afresh.
 void Runner::try_weights(bool in_graph) {
   const auto token = static_cast<TokenId>(plan_.model.vocab / 2);
   const auto request = std::make_shared<Request>();
@@ -110,6 +130,7 @@ void Runner::try_weights(bool in_graph) {
   row.tokens = {TokenRef::known(token)};
   row.pages = {PageId{1}};
   if (plan_.window_pages > 0) row.window_pages = row.pages;
+  if (plan_.limits.recurrent) row.state.slot = slot_of_request(0);
   row.samples = true;
   step.groups.assign(plan_.layout.attention_groups,
                      {.tokens = 1, .logit_rows = 1, .decodes = in_graph});
@@ -166,18 +187,7 @@ std::shared_ptr<StagedStep> Runner::stage(StepPlan step, const GroupRows& groups
 }
 
 PendingStep Runner::launch(StepPlan step) {
-  for (const StepRow& row : step.rows) {
-    for (const PageId page : row.pages) {
-      SHOAL_CHECK(page > kReservedPage && static_cast<int64_t>(page) <= plan_.kv_pages,
-                  "page {} is not among the {}", static_cast<int64_t>(page), plan_.kv_pages);
-    }
-    if (plan_.window_pages == 0) continue;
-    for (const PageId page : row.window_pages) {
-      SHOAL_CHECK(page >= kReservedPage && static_cast<int64_t>(page) <= plan_.window_pages,
-                  "window page {} is not among the {}", static_cast<int64_t>(page),
-                  plan_.window_pages);
-    }
-  }
+  for (const StepRow& row : step.rows) check_ids(row, plan_);
   const int64_t turn = launched_++ % kMaxStepsInFlight;
   const HostSlot& slot = slots_[turn];
   const GroupRows groups = group_rows(step);

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "compute/ops/recurrent_ops.h"
 
 namespace shoal {
 namespace {
@@ -64,14 +65,20 @@ void StagedStep::add_row(const StepRow& row) {
   const int64_t first_page = pages_;
   for (int64_t i = 0; i < pages; ++i) append(host_.pages, pages_, row.pages[i]);
   if (limits_.window_tokens > 0) add_window_pages(row, {first_page, pages});
+  if (limits_.recurrent) add_saves(row, {first_page, pages});
 
+  StateSpan state = row.state;
   const bool is_long = std::ssize(row.tokens) >= limits_.long_row_tokens;
   const int64_t length = row.first_position + row.token_rows();
   for (int64_t position = row.first_position; position < length;) {
     int64_t end = is_long ? length : std::min(length, position + limits_.absorbed_tokens);
     if (tokens_ < half_) end = std::min(end, position + half_ - tokens_);
-    add_sequence(
-        {.tokens = narrow(end - position), .length = narrow(end), .first_page = first_page});
+    state.to = std::clamp(narrow(end / kStateBlock * kStateBlock), state.from, row.state.to);
+    add_sequence({.tokens = narrow(end - position),
+                  .length = narrow(end),
+                  .first_page = first_page,
+                  .state = state});
+    state = {.slot = state.slot, .from = state.to};
     for (; position < end; ++position) {
       const TokenRef token = position < row.length()
                                  ? row.tokens[position - row.first_position]
@@ -90,6 +97,25 @@ void StagedStep::add_window_pages(const StepRow& row, Range pages) {
                              kReservedPage) == 0,
               "a row from position {} to {} lacks a window page", row.first_position, row.reach());
   std::copy_n(row.window_pages.begin(), pages.count, &host_.window_pages[pages.first]);
+}
+
+void StagedStep::add_saves(const StepRow& row, Range pages) {
+  const StateSpan& span = row.state;
+  const int64_t end = row.first_position + row.token_rows();
+  const int64_t logged = row.first_position - span.from;
+  SHOAL_CHECK(span.from >= 0 && span.from <= span.to && span.to <= row.length() &&
+                  span.from % kStateBlock == 0 && span.to % kStateBlock == 0 && logged >= 0 &&
+                  logged <= (span.checkpoint == kReservedPage ? kLoggedPositions : 0) &&
+                  end - span.to <= kLoggedPositions,
+              "a row from position {} to {} settles its state from {} to {}", row.first_position,
+              end, span.from, span.to);
+  std::fill_n(&host_.checkpoints[pages.first], pages.count, kReservedPage);
+  for (const StepRow::Save& save : row.saves) {
+    SHOAL_CHECK(
+        save.page >= row.first_position / limits_.page_size && save.page < end / limits_.page_size,
+        "a row from position {} to {} does not end page {}", row.first_position, end, save.page);
+    host_.checkpoints[pages.first + save.page] = save.checkpoint;
+  }
 }
 
 void StagedStep::add_padding_row() {
@@ -119,7 +145,7 @@ void StagedStep::add_sequence(Sequence sequence) {
       runs.back().tokens + sequence.tokens > limits_.absorbed_tokens) {
     runs.push_back({.first_token = tokens_ - (in_second ? half_ : 0),
                     .sequences = {device_.sequences.rows(sequences_, 0), device_.pages, 1,
-                                  device_.window_pages},
+                                  device_.window_pages, device_.checkpoints, limits_.page_size},
                     .long_length = is_long ? sequence.length : 0,
                     .long_first_page = is_long ? sequence.first_page : 0});
   }
@@ -193,6 +219,7 @@ void StagedStep::upload(Device& device) const {
   copy(&StepArrays::sequences, sequences_);
   copy(&StepArrays::pages, pages_);
   if (limits_.window_tokens > 0) copy(&StepArrays::window_pages, pages_);
+  if (limits_.recurrent) copy(&StepArrays::checkpoints, pages_);
   copy(&StepArrays::logit_rows, logit_rows());
   copy(&StepArrays::sampling, sampling_rows_);
   copy(&StepArrays::biases, biases_);

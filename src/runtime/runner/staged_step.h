@@ -53,6 +53,7 @@ class StagedStep {
  private:
   void add_row(const StepRow& row);
   void add_window_pages(const StepRow& row, Range pages);
+  void add_saves(const StepRow& row, Range pages);
   void add_padding_row();
   void widen_run();
   void add_sequence(Sequence sequence);

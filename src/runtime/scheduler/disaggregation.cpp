@@ -5,9 +5,16 @@
 #include "runtime/scheduler/scheduler.h"
 
 namespace shoal {
+namespace {
 
-// Brings the job's pin up to its first `pages`. With the prompt's last go the window pages that
-// decoding starts from.
+int32_t request_of_slot(PageId slot) {
+  return static_cast<int32_t>(slot) - static_cast<int32_t>(slot_of_request(0));
+}
+
+}  // namespace
+
+// Brings the job's pin up to its first `pages`. With the prompt's last go the window pages and the
+// slot that decoding starts from.
 void Scheduler::pin(ScheduledRequest& job, int64_t pages) {
   PageLists& held = pinned_[job.id];
   if (job.pages_pinned >= pages) return;
@@ -17,6 +24,10 @@ void Scheduler::pin(ScheduledRequest& job, int64_t pages) {
   if (has_windows() && pages == pages_for(prompt)) {
     for (int64_t i = window_start(prompt); i < pages; ++i) more.window.push_back(job.window.at(i));
     windows_.pin(held.window = more.window);
+  }
+  if (options_.recurrent && pages == pages_for(prompt)) {
+    more.slots = held.slots = {slot_of_request(job.request_index)};
+    ++index_holders_[job.request_index];
   }
   job.pages_pinned = pages;
   newly_pinned_.push_back({job.id, std::move(more)});
@@ -70,6 +81,7 @@ void Scheduler::handle(Received& received, Effects& effects) {
   Output& first = received.first;
   job.role = DisaggregationRole::kNone;
   job.planned = job.length();
+  job.state.settled = settled_position(job.planned - 1);
   job.unread = std::ssize(first.tokens);
   job.cached_tokens = first.cached_tokens;
   RowResult row{std::move(first.tokens), std::move(first.scores), std::move(first.prompt_scores)};
@@ -84,6 +96,7 @@ void Scheduler::handle(const Unpinned& unpinned, Effects& /*effects*/) {
   if (!held) return;
   pool_.release(held.mapped().full);
   windows_.unpin(held.mapped().window);
+  for (const PageId slot : held.mapped().slots) release_index(request_of_slot(slot));
 }
 
 }  // namespace shoal

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -25,7 +26,13 @@ int64_t Scheduler::ScheduledRequest::positions_to_plan() const {
 }
 
 Scheduler::Scheduler(const SchedulerOptions& options)
-    : options_(options), pool_(options.pages), windows_(options.window_pages) {
+    : options_(options),
+      pool_(options.pages),
+      windows_(options.window_pages),
+      checkpoints_(options.checkpoints),
+      index_holders_(options.max_running) {
+  SHOAL_CHECK(!options.recurrent ||
+              (options.page_size % kStateBlock == 0 && options.drafts.most < kMostOpenTokens));
   SHOAL_CHECK(options.window_pages >= least_window_pages(options.window_tokens, options.page_size),
               "{} window pages are too few", options.window_pages);
   for (int64_t request_index = options.max_running - 1; request_index >= 0; --request_index) {
@@ -44,10 +51,21 @@ SchedulerLoad Scheduler::load() const {
   load.window_pages = windows_.capacity();
   load.held_window_pages = windows_.held();
   load.evictable_window_pages = windows_.evictable();
+  if (!options_.recurrent) return load;
+  load.slots = options_.max_running;
+  load.held_slots = load.slots - std::ssize(free_indices_);
+  load.checkpoints = checkpoints_.capacity();
+  load.held_checkpoints = checkpoints_.held();
+  load.evictable_checkpoints = checkpoints_.evictable();
   return load;
 }
 
 int64_t Scheduler::pages_for(int64_t tokens) const { return ceil_div(tokens, options_.page_size); }
+
+int64_t Scheduler::lasting_pages(const ScheduledRequest& job) const {
+  return std::max<int64_t>(std::ssize(job.request->prompt) - kRewrittenTokens, 0) /
+         options_.page_size;
+}
 
 // Events
 
@@ -86,6 +104,7 @@ void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
   SHOAL_CHECK(places_.empty());
   pool_.forget_all();
   windows_.detach_all();
+  checkpoints_.detach_all();
 }
 
 void Scheduler::handle(StepResult& result, Effects& effects) {
@@ -95,8 +114,7 @@ void Scheduler::handle(StepResult& result, Effects& effects) {
   in_flight_.pop_front();
   for (const std::vector<PageId>& pages : step.pages_to_release) pool_.release(pages);
   windows_.release(step.window_pages_to_release);
-  free_indices_.insert(free_indices_.end(), step.indices_to_release.begin(),
-                       step.indices_to_release.end());
+  for (const int32_t request_index : step.indices_to_release) release_index(request_index);
 
   for (size_t i = 0; i < result.rows.size(); ++i) {
     const RowOwner& owner = step.owners[i];
@@ -168,7 +186,7 @@ void Scheduler::take_row(ScheduledRequest& job, const RowOwner& owner, RowResult
 std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
   if (std::ssize(in_flight_) == kMaxStepsInFlight || awaits_results(terms)) return std::nullopt;
   make_room_for_urgent_jobs();
-  if (has_windows()) protect_coming_hits();
+  if (has_windows() || options_.checkpoints > 0) protect_coming_hits();
   StepPlan step{.id = StepId{steps_planned_}};
   in_flight_.push_back({.id = step.id});
 
@@ -215,8 +233,22 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
     return std::nullopt;
   }
   if (options_.drafts.most > 0) add_drafts(step, terms);
+  // Only steps touch a checkpoint, and they run in order, so the next may already overwrite these.
+  checkpoints_.release(std::exchange(checkpoints_in_step_, {}));
   ++steps_planned_;
   return step;
+}
+
+void Scheduler::protect_coming_hits() {
+  std::vector<PageId> window_pages;
+  std::vector<PageId> checkpoints;
+  for (auto& [place, job] : waiting_ | std::views::take(kWatchedRequests)) {
+    if (match_prefix(job) == 0) continue;
+    if (has_windows()) std::ranges::copy(window_of_hit(job), std::back_inserter(window_pages));
+    if (options_.recurrent) checkpoints.push_back(checkpoint_of_hit(job));
+  }
+  windows_.want(window_pages);
+  checkpoints_.want(checkpoints);
 }
 
 // Preempts for the jobs that one step could start, unless even that would not let them in. It
@@ -311,11 +343,14 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   while (pages_to_admit(chosen->second) + (alone ? 0 : headroom) > pool_.available()) {
     if (!alone || !void_pins_that_block()) return nullptr;
   }
+  if (checkpoints_.is_written_in(checkpoint_of_hit(chosen->second), step.id)) return nullptr;
   if (has_windows() && !open_window(chosen->second, step.id)) return nullptr;
   headroom_pages = headroom;
   for (auto ahead = waiting_.begin(); ahead != chosen; ++ahead) ++ahead->second.overtaken;
 
   ScheduledRequest job = dequeue(chosen);
+  if (options_.recurrent) open_state(job);
+  job.pages_to_branch = std::ssize(job.match.pages);
   job.pages = std::exchange(job.match, {}).pages;
   job.pages.resize(job.pages_matched);
   for (const PageId page : job.pages) pool_.hold(page);
@@ -324,9 +359,11 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   while (std::ssize(job.pages) < pages_for(job.length())) job.pages.push_back(take_page());
   job.request_index = free_indices_.back();
   free_indices_.pop_back();
+  index_holders_[job.request_index] = 1;
   if (!job.cached_tokens) {
     job.cached_tokens = job.planned;
     counted_.cached_tokens += job.planned;
+    counted_.unsaved_tokens += job.pages_to_branch * options_.page_size - job.planned;
     counted_.prompt_tokens += job.length();
     step.started.push_back(job.id);
   }
@@ -334,19 +371,33 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   return &running_.emplace(place, std::move(job)).first->second;
 }
 
-// Brings a waiting job's match up to date, at the cost of what has changed. Returns pages_matched.
-int64_t Scheduler::match_prefix(ScheduledRequest& job) {
+int64_t Scheduler::reusable_pages(const ScheduledRequest& job) const {
   // A token's logits come from the position before it, so that position must be computed.
   const bool scores_more = job.next_scored < std::ssize(job.request->prompt);
-  const int64_t reusable = (scores_more ? job.next_scored : job.length()) - 1;
+  int64_t reusable = (scores_more ? job.next_scored : job.length()) - 1;
+  // The receiver takes the slot to be settled where the prompt's length alone puts it.
+  if (options_.recurrent && job.role == DisaggregationRole::kSends)
+    reusable = std::min(reusable, settled_position(job.length() - 1));
+  return reusable / options_.page_size;
+}
+
+// Brings a waiting job's match up to date, at the cost of what has changed. Returns pages_matched.
+int64_t Scheduler::match_prefix(ScheduledRequest& job) {
+  const int64_t reusable = reusable_pages(job);
   pool_.recheck(job.match);
   std::vector<PageId>& pages = job.match.pages;
-  while (shares_pages(job) && std::ssize(pages) < reusable / options_.page_size) {
+  while (shares_pages(job) && std::ssize(pages) < reusable) {
     const std::optional<PageId> hit = pool_.find(content_of(job, pages, std::ssize(pages)));
     if (!hit) break;
     pages.push_back(*hit);
   }
-  return job.pages_matched = has_windows() ? longest_with_window(pages) : std::ssize(pages);
+  int64_t hit = std::ssize(pages);
+  do {
+    job.pages_matched = hit;
+    if (has_windows()) hit = longest_with_window(std::span(pages).first(hit));
+    if (options_.recurrent) hit = longest_with_checkpoint(std::span(pages).first(hit));
+  } while (hit != job.pages_matched);
+  return hit;
 }
 
 // What it would take from the available pages. Those that another job holds cost nothing.
@@ -372,6 +423,7 @@ void Scheduler::add_row(ScheduledRequest& job, int64_t count, StepPlan& step) {
                              : TokenRef::last_sampled(job.request_index));
   }
   if (has_windows()) add_window_pages(job, row, step.id);
+  if (options_.recurrent) add_state(job, row, step.id);
   row.first_scored = std::min(std::max(job.next_scored, job.planned + 1), prompt_length);
   row.scored = std::max<int64_t>(0, std::min(end + 1, prompt_length) - row.first_scored);
 
@@ -388,12 +440,14 @@ void Scheduler::add_row(ScheduledRequest& job, int64_t count, StepPlan& step) {
 PageId Scheduler::take_page() {
   const PageId page = pool_.take();
   windows_.detach(page);
+  checkpoints_.detach(page);
   return page;
 }
 
 void Scheduler::forget_page(PageId page) {
   pool_.forget(page);
   windows_.detach(page);
+  checkpoints_.detach(page);
 }
 
 PageContent Scheduler::content_of(const ScheduledRequest& job, std::span<const PageId> pages,
@@ -418,6 +472,7 @@ void Scheduler::share_full_pages(ScheduledRequest& job) {
     pool_.hold(twin);
     release_after_last_step(job, {std::exchange(page, twin)}, std::nullopt);
   }
+  if (options_.recurrent) cache_checkpoints(job);
 }
 
 void Scheduler::preempt_last() {
@@ -449,19 +504,24 @@ Scheduler::ScheduledRequest Scheduler::dequeue(Requests::iterator waiting) {
 
 void Scheduler::vacate(ScheduledRequest& job) {
   if (has_windows()) close_window(job);
+  if (options_.recurrent) close_state(job);
   release_after_last_step(job, std::exchange(job.pages, {}), job.request_index);
 }
 
 void Scheduler::release_after_last_step(const ScheduledRequest& job, std::vector<PageId> pages,
                                         std::optional<int32_t> request_index) {
   const auto step = std::ranges::find(in_flight_, job.last_step, &StepInFlight::id);
-  const bool in_use = step != in_flight_.end();
-  if (request_index) (in_use ? step->indices_to_release : free_indices_).push_back(*request_index);
-  if (in_use) {
+  if (step != in_flight_.end()) {
     step->pages_to_release.push_back(std::move(pages));
+    if (request_index) step->indices_to_release.push_back(*request_index);
   } else {
     pool_.release(pages);
+    if (request_index) release_index(*request_index);
   }
+}
+
+void Scheduler::release_index(int32_t request_index) {
+  if (--index_holders_[request_index] == 0) free_indices_.push_back(request_index);
 }
 
 }  // namespace shoal

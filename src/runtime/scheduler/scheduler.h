@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <unordered_map>
 #include <utility>
 #include <variant>
@@ -32,6 +33,8 @@ struct SchedulerOptions {
   // A row reads the window pages of this many positions before its first. 0: the model has none.
   int64_t window_tokens = 0;
   int64_t window_pages = 0;  // At least least_window_pages().
+  bool recurrent = false;    // See base/recurrent_state.h.
+  int64_t checkpoints = 0;
 };
 
 // A request's part in disaggregation. Either way, pages are pinned to the transfer until Unpinned.
@@ -100,6 +103,11 @@ struct SchedulerLoad {
   int64_t window_pages = 0;
   int64_t held_window_pages = 0;
   int64_t evictable_window_pages = 0;
+  int64_t slots = 0;  // 0 if the model has no recurrent state.
+  int64_t held_slots = 0;
+  int64_t checkpoints = 0;
+  int64_t held_checkpoints = 0;
+  int64_t evictable_checkpoints = 0;
 
   // Totals since the start. The last two count each request once, when it first runs.
   DraftCounts drafts;
@@ -109,6 +117,7 @@ struct SchedulerLoad {
   int64_t generated_tokens = 0;
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
+  int64_t unsaved_tokens = 0;  // Found in the prefix tree, but past the last state saved there.
 };
 
 // Decides what each step computes. A deterministic state machine with no clock, thread or tensor.
@@ -133,6 +142,11 @@ class Scheduler {
   SchedulerLoad load() const;
 
  private:
+  // So many requests at the head of the queue have a say in what is saved and what is evicted.
+  static constexpr int64_t kWatchedRequests = 128;
+  // A chat template may write a text's last few tokens otherwise once the turn is history.
+  static constexpr int64_t kRewrittenTokens = 8;
+
   // Orders requests by falling priority, then by arrival.
   struct Place {
     int64_t priority = 0;
@@ -141,6 +155,25 @@ class Scheduler {
     bool operator<(const Place& other) const {
       return priority != other.priority ? priority > other.priority : id < other.id;
     }
+  };
+
+  // Why a checkpoint is saved.
+  enum class SaveReason { kLatest, kPromptEnd, kBranch, kAwaitedBranch };
+
+  // A running request's recurrent state. Places on its path are counted in pages before them.
+  struct HeldState {
+    struct Unnamed {
+      PageId checkpoint = kReservedPage;
+      SaveReason reason = SaveReason::kLatest;
+    };
+
+    int64_t settled = 0;
+    PageId hit = kReservedPage;          // Held until its first row.
+    std::map<int64_t, Unnamed> unnamed;  // Held until their pages are in the tree.
+    int64_t last_saved = 0;
+    int64_t last_branch = 0;  // Or its hit.
+    int64_t last_shared = 0;
+    std::vector<int64_t> outdated;  // Checkpoints that a later one of its own makes needless.
   };
 
   struct ScheduledRequest {
@@ -169,7 +202,8 @@ class Scheduler {
     int32_t request_index = 0;
     std::vector<PageId> pages;
     HeldWindow window;
-    int64_t pages_to_branch = 0;  // Its whole match, with or without a window.
+    HeldState state;
+    int64_t pages_to_branch = 0;  // Its whole match, with or without a window or a checkpoint.
     int64_t pages_in_tree = 0;
     int64_t planned = 0;  // Positions in the cache, once the steps in flight have finished.
     int64_t unread = 0;   // Tokens that those steps draw.
@@ -234,7 +268,6 @@ class Scheduler {
   int64_t window_claim(const ScheduledRequest& job) const;
   int64_t longest_with_window(std::span<const PageId> pages) const;
   std::vector<PageId> window_of_hit(const ScheduledRequest& job) const;
-  void protect_coming_hits();
   bool open_window(ScheduledRequest& job, StepId step);
   int64_t window_reach(const ScheduledRequest& job) const;
   void add_window_pages(ScheduledRequest& job, StepRow& row, StepId step);
@@ -242,10 +275,24 @@ class Scheduler {
   void close_window(ScheduledRequest& job);
   void cache_window_pages(const ScheduledRequest& job, int64_t end, bool stops);
 
+  int64_t longest_with_checkpoint(std::span<const PageId> pages) const;
+  PageId checkpoint_of_hit(const ScheduledRequest& job) const;
+  void open_state(ScheduledRequest& job);
+  void add_state(ScheduledRequest& job, StepRow& row, StepId step);
+  void add_saves(ScheduledRequest& job, StepRow& row, int64_t first, StepId step);
+  std::map<int64_t, SaveReason> places_to_save(const ScheduledRequest& job, int64_t first,
+                                               int64_t end) const;
+  std::set<int64_t> awaited_branches(const ScheduledRequest& job, int64_t first, int64_t end) const;
+  void cache_checkpoints(ScheduledRequest& job);
+  void demote_outdated(ScheduledRequest& job, int64_t latest);
+  void close_state(ScheduledRequest& job);
+
+  void protect_coming_hits();
   void make_room_for_urgent_jobs();
   bool grow(ScheduledRequest& job);
   Requests::iterator choose_next();
   ScheduledRequest* admit_next(int64_t& headroom_pages, StepPlan& step);
+  int64_t reusable_pages(const ScheduledRequest& job) const;
   int64_t match_prefix(ScheduledRequest& job);
   int64_t pages_to_admit(ScheduledRequest& job);
   void add_row(ScheduledRequest& job, int64_t count, StepPlan& step);
@@ -259,11 +306,14 @@ class Scheduler {
   void vacate(ScheduledRequest& job);
   void release_after_last_step(const ScheduledRequest& job, std::vector<PageId> pages,
                                std::optional<int32_t> request_index);
+  void release_index(int32_t request_index);
 
   bool shares_pages(const ScheduledRequest& job) const {
     return options_.prefix_cache && !job.isolated;
   }
   int64_t pages_for(int64_t tokens) const;
+  // Those of its prompt that a later turn is sure to repeat.
+  int64_t lasting_pages(const ScheduledRequest& job) const;
   int64_t headroom_of(const ScheduledRequest& job) const;
   int64_t headroom_of_running() const;
   // The MTP layer's entry for a position depends on the next token, so that names a page too.
@@ -274,7 +324,10 @@ class Scheduler {
   SchedulerOptions options_;
   PagePool pool_;
   WindowPool windows_;
+  SidePool checkpoints_;
+  std::vector<PageId> checkpoints_in_step_;  // Held by the step that is being planned.
   std::vector<int32_t> free_indices_;
+  std::vector<int32_t> index_holders_;  // Its request, and the pin on its slot.
   Requests waiting_;
   Requests running_;
   Requests receiving_;  // They have request indices and pages, and cannot be preempted.

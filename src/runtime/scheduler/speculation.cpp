@@ -53,6 +53,7 @@ void Scheduler::add_drafts(StepPlan& step, const DraftBudget& terms) {
       row.pages.push_back(job.pages[row.pages.size()]);
     }
     if (has_windows()) add_window_pages(job, row, step.id);
+    if (options_.recurrent) add_saves(job, row, row.length(), step.id);
     flight.owners[i].drafts = drafts;
     flight.speculates |= drafts > 0 || row.next_drafts > 0;
   }

@@ -8,14 +8,6 @@
 #include "runtime/scheduler/scheduler.h"
 
 namespace shoal {
-namespace {
-
-// So many requests at the head of the queue keep the pages that they will hit from eviction.
-constexpr int64_t kWatchedRequests = 128;
-// A chat template may write a prompt's last few tokens otherwise once the turn is history.
-constexpr int64_t kRewrittenTokens = 8;
-
-}  // namespace
 
 int64_t Scheduler::window_start(int64_t position) const {
   return first_window_page(position, options_.window_tokens, options_.page_size);
@@ -45,16 +37,6 @@ std::vector<PageId> Scheduler::window_of_hit(const ScheduledRequest& job) const 
   return pages;
 }
 
-void Scheduler::protect_coming_hits() {
-  std::vector<PageId> wanted;
-  auto next = waiting_.begin();
-  for (int64_t seen = 0; seen < kWatchedRequests && next != waiting_.end(); ++seen, ++next) {
-    match_prefix(next->second);
-    std::ranges::copy(window_of_hit(next->second), std::back_inserter(wanted));
-  }
-  windows_.want(wanted);
-}
-
 // False if the job has to wait: for its claim, or for the step that writes its hit's window.
 bool Scheduler::open_window(ScheduledRequest& job, StepId step) {
   std::vector<PageId> cached = window_of_hit(job);
@@ -65,7 +47,6 @@ bool Scheduler::open_window(ScheduledRequest& job, StepId step) {
                             ? job.length()
                             : job.pages_matched * options_.page_size;
   job.window = windows_.open(window_claim(job), window_start(start), std::move(cached));
-  job.pages_to_branch = std::ssize(job.match.pages);
   return true;
 }
 
@@ -121,9 +102,9 @@ void Scheduler::cache_window_pages(const ScheduledRequest& job, int64_t end, boo
     };
     const PageId page = windows_.attach(job.pages[index], job.window.at(index));
     if (serves(job.pages_to_branch, job.pages_to_branch) ||
-        serves(std::max<int64_t>(prompt - kRewrittenTokens, 0) / size, prompt / size) ||
+        serves(lasting_pages(job), prompt / size) ||
         (stops && serves(job.pages_in_tree, job.pages_in_tree))) {
-      windows_.keep(page);
+      windows_.set_worth(page, 1);
     }
   }
 }

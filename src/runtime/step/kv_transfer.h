@@ -25,11 +25,12 @@ struct BootstrapInfo {
   Room room;
 };
 
-// Some of a prompt's pages, in order. The window pages that decoding starts from come all at once,
-// with the last of the full ones.
+// Some of a prompt's pages, in order. The window pages and the slot that decoding starts from come
+// all at once, with the last of the full ones.
 struct PageLists {
   std::vector<PageId> full;
   std::vector<PageId> window;
+  std::vector<PageId> slots;  // At most one.
 };
 
 struct KvTransferStatus {

@@ -14,12 +14,14 @@ EngineOptions basic_options(const Options& options, const ServerOptions& server,
                              .page_size = plan.limits.page_size,
                              .max_running = plan.limits.requests,
                              .prefill_tokens = plan.limits.prefill_tokens,
-                             .prefix_cache = server.prefix_cache,
+                             .prefix_cache = options.plan.caches_prefixes(),
                              .lookahead = server.queue.lookahead,
                              .preemption_margin = server.queue.preemption_margin,
                              .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()},
                              .window_tokens = plan.limits.window_tokens,
-                             .window_pages = plan.window_pages};
+                             .window_pages = plan.window_pages,
+                             .recurrent = plan.limits.recurrent,
+                             .checkpoints = plan.checkpoints};
   scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
                                                    server.conservativeness);
   return {.scheduler = scheduler,

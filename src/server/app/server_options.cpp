@@ -93,8 +93,6 @@ void declare_engine_flags(FlagTable& flags, ServerOptions& server) {
                 "answer 503 once this many requests wait");
   flags.real("schedule-conservativeness=X", server.conservativeness, 0, 1e4,
              "a higher value admits fewer requests at once, and so preempts fewer");
-  flags.clears("disable-radix-cache", server.prefix_cache,
-               "do not reuse the KV cache of earlier prompts");
   flags.clears("disable-overlap-schedule", server.overlap,
                "plan a step only when the one before it has ended");
   flags.section("Speculation", Sharing::kNodes);
@@ -121,8 +119,6 @@ void declare_serve_flags(FlagTable& flags, Options& options, ServerOptions& serv
   declare_sglang_flags(flags);
   flags.then([&] {
     options.host = server.http.host;
-    // A decode server's pages come from elsewhere, whole.
-    if (options.plan.role == Role::kDecode) server.prefix_cache = false;
     // A preempted request would hold two sets of pages: those that it has pinned, and new ones.
     if (options.plan.role == Role::kPrefill) server.queue.preemption_margin.reset();
   });

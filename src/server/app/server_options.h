@@ -31,7 +31,6 @@ struct ServerOptions {
   int64_t steps_per_log_line = 40;
   int64_t max_waiting = 65536;
   double conservativeness = 1;
-  bool prefix_cache = true;
   bool overlap = true;
   bool adaptive_drafts = true;
   QueueOptions queue;

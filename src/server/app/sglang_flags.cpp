@@ -24,7 +24,8 @@ void declare_ignored_flags(FlagTable& flags) {
       "no-enable-tf32-matmul no-enable-fused-qk-norm-rope enable-lean-attention "
       "enable-nvidia-megakernel enable-amd-monokernel monokernel-backend= dsa-triton-union= "
       "enable-dsa-fused-indexer no-enable-dsa-fused-indexer enable-flashmla-prefill-token-packing "
-      "no-enable-flashmla-prefill-token-packing",
+      "no-enable-flashmla-prefill-token-packing mamba-backend= linear-attn-backend= "
+      "linear-attn-decode-backend= linear-attn-prefill-backend= linear-attn-verify-backend=",
       "each device has one set of kernels");
   flags.ignore(
       "enable-torch-compile torch-compile-max-bs= enable-torch-compile-debug-mode "
@@ -78,6 +79,18 @@ void declare_ignored_flags(FlagTable& flags) {
       "unified-cache-external-linker-backend= unified-cache-external-linker-config= "
       "enable-linker-mla-dedup",
       "the prefix cache has one tier, on the device, and evicts the least recently used");
+  flags.ignore(
+      "mamba-radix-cache-strategy|mamba-scheduler-strategy= mamba-track-interval= "
+      "mamba-max-states-per-path= hybrid-cache-checkpoints-level=",
+      "recurrent state is saved on the device, where requests branch and where they end");
+  flags.ignore(
+      "enable-int8-mamba-checkpoint int8-mamba-ckpt-size= enable-mamba-cache-stochastic-rounding "
+      "mamba-cache-philox-rounds=",
+      "recurrent state stays FP32");
+  flags.ignore(
+      "enable-linear-replayssm linear-replayssm-cache-len= "
+      "enable-linear-replayssm-spec|enable-gdn-replayssm-spec",
+      "a recurrence always keeps a log of its last positions, and undoes drafts with it");
   flags.ignore(
       "nccl-port= load-watch-interval= load-snapshot-publish-interval= prefill-round-robin-balance "
       "enable-nccl-nvls enable-p2p-check enable-mscclpp enable-symm-mem "
@@ -176,16 +189,10 @@ void declare_ignored_flags(FlagTable& flags) {
       "encoder-transfer-backend= encoder-bootstrap-port= enable-adaptive-dispatch-to-encoder "
       "language-model-only asr-max-buffer-seconds= asr-max-concurrent-sessions= "
       "hybrid-kvcache-ratio* disable-hybrid-swa-memory "
-      "max-mamba-cache-size= mamba-ssm-dtype= mamba-full-memory-ratio= mamba-backend= "
-      "mamba-radix-cache-strategy|mamba-scheduler-strategy= mamba-track-interval= "
-      "enable-int8-mamba-checkpoint int8-mamba-ckpt-size= enable-mamba-cache-stochastic-rounding "
-      "mamba-cache-philox-rounds= mamba-max-states-per-path= linear-attn-backend= "
-      "linear-attn-decode-backend= linear-attn-prefill-backend= linear-attn-verify-backend= "
-      "enable-linear-replayssm linear-replayssm-cache-len= enable-scattered-sconv "
-      "enable-linear-replayssm-spec|enable-gdn-replayssm-spec enable-deepseek-v4-fp4-indexer "
+      "enable-scattered-sconv enable-deepseek-v4-fp4-indexer "
       "enable-encoder-swa-bounded-replay enable-decoder-swa-bounded-replay "
       "no-enable-decoder-swa-bounded-replay swa-prefix-tails= dsv4-prefill-backend= "
-      "dsv4-attn-backend= hybrid-cache-checkpoints-level= qsa-indexer-dtype= ple-offload-embedding "
+      "dsv4-attn-backend= qsa-indexer-dtype= ple-offload-embedding "
       "no-ple-offload-embedding ple-offload-backend= ple-offload-dir= engram-config= "
       "enable-hi-engram hi-engram-config= inkling2-loop-num-passes= inkling2-loop-share-cache "
       "inkling2-tool-call-author-name-mode= no-mm-enable-dp-encoder enable-token-space-processor "

@@ -45,7 +45,9 @@ inline Scheduler scheduler_for(const MemoryPlan& plan) {
                     .headroom_tokens = 0,
                     .drafts = {plan.limits.draft_tokens - 1, plan.limits.drafting_rows()},
                     .window_tokens = plan.limits.window_tokens,
-                    .window_pages = plan.window_pages});
+                    .window_pages = plan.window_pages,
+                    .recurrent = plan.limits.recurrent,
+                    .checkpoints = plan.checkpoints});
 }
 
 // Its output is forced, so that rounding cannot send two back ends down different paths.

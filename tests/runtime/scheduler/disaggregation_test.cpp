@@ -20,6 +20,7 @@ class DisaggregatedRun {
     int64_t voided = 0;
     int64_t preempted_senders = 0;
     int64_t window_copies = 0;
+    int64_t slot_copies = 0;
   };
 
   explicit DisaggregatedRun(uint64_t seed) : random_(seed) {}
@@ -30,6 +31,7 @@ class DisaggregatedRun {
     EXPECT_EQ(prefill_.free_pages(), prefill_pages_);
     EXPECT_EQ(decode_.free_pages(), decode_pages_);
     EXPECT_EQ(prefill_.load().held_window_pages + decode_.load().held_window_pages, 0);
+    EXPECT_EQ(prefill_.load().held_slots + decode_.load().held_slots, 0);
     seen.preempted_senders += prefill_.load().preemptions;
     for (const auto& [id, request] : requests_) {
       const Output& output = decode_.output(id);
@@ -44,14 +46,13 @@ class DisaggregatedRun {
   }
 
  private:
-  static constexpr int64_t kLongestPrompt = 12;
-
   struct Transfer {
     RequestId sender{};
     PageLists into;
     PageLists from;
     size_t copied = 0;
     size_t windows_copied = 0;
+    size_t slots_copied = 0;
   };
 
   int64_t between(int64_t least, int64_t most) {
@@ -63,13 +64,15 @@ class DisaggregatedRun {
     return {.pages = pages,
             .page_size = page_size_,
             .max_running = between(1, 6),
-            .prefill_tokens = between(1, 12),
+            .prefill_tokens = between(1, longest_prompt_),
             .prefix_cache = prefix_cache,
             .headroom_tokens = 0,
             .preemption_margin = 0,
             .drafts = drafts_,
             .window_tokens = window_tokens_,
-            .window_pages = between(least, 5 * least)};
+            .window_pages = between(least, 5 * least),
+            .recurrent = recurrent_,
+            .checkpoints = recurrent_ && prefix_cache ? between(0, 6) : 0};
   }
 
   bool is_busy() const {
@@ -84,8 +87,8 @@ class DisaggregatedRun {
     Simulation& side = roll % 2 == 0 ? prefill_ : decode_;
     if (roll < 6) {
       Request request{.sampling = {.max_new_tokens = between(0, 11), .seed = random_()}};
-      for (int64_t left = between(1, kLongestPrompt); left > 0; --left)
-        request.prompt.push_back(between(0, 9) == 0 ? 1 : 2);
+      for (int64_t left = between(1, longest_prompt_); left > 0; --left)
+        request.prompt.push_back(between(0, recurrent_ ? 60 : 9) == 0 ? 1 : 2);
       if (between(0, 5) == 0) request.prompt.back() = HashModel::kBadToken;
       request.priority = between(0, highest_priority_);
       requests_[decode_.submit(request, DisaggregationRole::kReceives)] = request;
@@ -121,6 +124,7 @@ class DisaggregatedRun {
       PageLists& from = transfers_.at(receivers_.at(pinned.id)).from;
       std::ranges::copy(pinned.pages.full, std::back_inserter(from.full));
       std::ranges::copy(pinned.pages.window, std::back_inserter(from.window));
+      std::ranges::copy(pinned.pages.slots, std::back_inserter(from.slots));
     }
   }
 
@@ -141,6 +145,13 @@ class DisaggregatedRun {
       ++seen.window_copies;
       return;
     }
+    if (transfer.slots_copied < transfer.from.slots.size()) {
+      decode_.model().copy_recurrence(prefill_.model(), transfer.from.slots[0],
+                                      transfer.into.slots.at(0));
+      ++transfer.slots_copied;
+      ++seen.slot_copies;
+      return;
+    }
     const std::optional<Finish>& sent = prefill_.output(transfer.sender).finish;
     if (sent && sent->reason == Finish::Reason::kFailed) {
       EXPECT_EQ(HashModel::expected(requests_.at(id)).finish->reason, sent->reason);
@@ -151,6 +162,7 @@ class DisaggregatedRun {
     if (!cancelled_.contains(id)) {
       if (transfer.copied < transfer.into.full.size()) return;
       EXPECT_EQ(transfer.from.window.size(), transfer.into.window.size());
+      EXPECT_EQ(transfer.from.slots.size(), transfer.into.slots.size());
       prefill_.apply(Unpinned{transfer.sender});
       seen.voided += prefill_.output(transfer.sender).pages_void ? 1 : 0;
       decode_.apply(Received{id, prefill_.output(transfer.sender)});
@@ -160,12 +172,14 @@ class DisaggregatedRun {
   }
 
   std::mt19937_64 random_;
-  int64_t page_size_ = between(1, 4);
+  bool recurrent_ = between(0, 2) == 0;
+  int64_t page_size_ = recurrent_ ? kStateBlock : between(1, 4);
+  int64_t longest_prompt_ = recurrent_ ? 3 * kStateBlock + 2 : 12;
   DraftOptions drafts_ = between(0, 1) == 0 ? DraftOptions{} : DraftOptions{2, between(0, 3)};
   int64_t window_tokens_ = between(0, 1) * between(1, 6);
   int64_t highest_priority_ = between(0, 2);
-  int64_t prefill_pages_ = between(ceil_div(kLongestPrompt + 1, page_size_), 24);
-  int64_t decode_pages_ = 24;
+  int64_t decode_pages_ = recurrent_ ? 10 : 24;
+  int64_t prefill_pages_ = between(ceil_div(longest_prompt_ + 1, page_size_), decode_pages_);
   Simulation prefill_{options(prefill_pages_, true)};
   Simulation decode_{options(decode_pages_, false)};
   std::map<RequestId, Request> requests_;
@@ -181,7 +195,7 @@ TEST(DisaggregationRole, GivesEveryRequestItsOwnTokensAndBothSidesEveryPageBack)
     DisaggregatedRun(seed).run(seen);
   }
   EXPECT_GT(std::min({seen.finished, seen.late_copies, seen.preempted, seen.reused,
-                      seen.preempted_senders, seen.window_copies}),
+                      seen.preempted_senders, seen.window_copies, seen.slot_copies}),
             100);
   EXPECT_GT(seen.voided, 10);
 }

@@ -280,9 +280,11 @@ TEST(Scheduler, ANanLeavesTheSoundPrefixThatItFoundInTheCache) {
 // One seed picks the limits, the requests, and when each arrives, runs and is cancelled.
 class RandomRun {
  public:
+  static constexpr uint64_t kModels = 3;  // Plain, with window pages, and with recurrent state.
+
   RandomRun(uint64_t seed, bool with_nans)
       : random_(seed),
-        options_(seed % 2 == 0 ? pick_options() : with_window(pick_options())),
+        options_(pick_options(seed % kModels)),
         with_nans_(with_nans),
         sim_(options_) {
     if (with_nans) sim_.model().draft_bad_tokens();
@@ -302,6 +304,7 @@ class RandomRun {
     EXPECT_EQ(sim_.load().waiting_tokens, 0);
     EXPECT_EQ(sim_.free_pages(), options_.pages);
     EXPECT_EQ(sim_.load().held_window_pages, 0);
+    EXPECT_EQ(sim_.load().held_slots + sim_.load().held_checkpoints, 0);
     seen.recovered += sim_.load().recovered;
     for (const auto& [id, request] : requests_) check(id, request, seen);
   }
@@ -316,16 +319,20 @@ class RandomRun {
     return {.most = between(1, 7), .mtp_rows = between(0, 1) * between(1, 8)};
   }
 
-  SchedulerOptions pick_options() {
-    return {.pages = between(2, 24),
-            .page_size = between(1, 6),
-            .max_running = between(1, 8),
-            .prefill_tokens = between(1, 24),
-            .prefix_cache = between(0, 3) > 0,
-            .headroom_tokens = between(0, 2) == 0 ? between(1, 16) : 0,
-            .lookahead = between(0, 1) == 0 ? between(2, 6) : 1,
-            .preemption_margin = between(0, 1) == 0 ? std::optional<uint64_t>(1) : std::nullopt,
-            .drafts = pick_drafts()};
+  SchedulerOptions pick_options(uint64_t model) {
+    const SchedulerOptions plain{
+        .pages = between(2, 24),
+        .page_size = between(1, 6),
+        .max_running = between(1, 8),
+        .prefill_tokens = between(1, 24),
+        .prefix_cache = between(0, 3) > 0,
+        .headroom_tokens = between(0, 2) == 0 ? between(1, 16) : 0,
+        .lookahead = between(0, 1) == 0 ? between(2, 6) : 1,
+        .preemption_margin = between(0, 1) == 0 ? std::optional<uint64_t>(1) : std::nullopt,
+        .drafts = pick_drafts()};
+    if (model == 0) return plain;
+    if (model == 1) return with_window(plain);
+    return with_recurrence(between(0, 5) == 0 ? with_window(plain) : plain);
   }
 
   // Some pages are longer than their ring of states, and most pools are scarce.
@@ -341,6 +348,18 @@ class RandomRun {
     return options;
   }
 
+  SchedulerOptions with_recurrence(SchedulerOptions options) {
+    options.recurrent = true;
+    options.page_size = kStateBlock * between(1, between(1, 2));
+    options.pages = between(2, 8);
+    options.prefill_tokens = between(1, between(1, 5) * kStateBlock);
+    options.lookahead = between(1, 6);
+    options.checkpoints = between(0, between(1, 12));
+    options.window_pages = std::max(options.window_pages,
+                                    least_window_pages(options.window_tokens, options.page_size));
+    return options;
+  }
+
   Request pick_request() {
     const int64_t capacity = options_.pages * options_.page_size;
     Request request{.cache_salt = between(0, 7) == 0 ? "other" : ""};
@@ -350,12 +369,12 @@ class RandomRun {
       const std::vector<TokenId>& reply = sim_.output(earlier).tokens;
       request.prompt.insert(request.prompt.end(), reply.begin(), reply.end());
     }
-    const int64_t length = between(1, between(1, capacity));
+    const int64_t length = between(1, options_.recurrent ? capacity : between(1, capacity));
     while (std::ssize(request.prompt) < length) {
       request.prompt.push_back(static_cast<TokenId>(between(0, 1)));
     }
     request.prompt.resize(length);
-    request.sampling = {.max_new_tokens = between(0, capacity - length),
+    request.sampling = {.max_new_tokens = between(0, std::min<int64_t>(capacity - length, 40)),
                         .min_new_tokens = between(0, 1) * between(0, 9),
                         .seed = static_cast<uint64_t>(between(0, 1))};
     if (between(0, 3) == 0) request.sampling.stop_tokens = {0};
@@ -450,12 +469,11 @@ class RandomRun {
   std::set<RequestId> cancelled_;
 };
 
-// Without and with window pages.
-std::array<RandomRun::Coverage, 2> run_seeds(bool with_nans) {
-  std::array<RandomRun::Coverage, 2> seen;
-  for (uint64_t seed = 0; seed < 4000 && !testing::Test::HasFailure(); ++seed) {
+std::array<RandomRun::Coverage, RandomRun::kModels> run_seeds(bool with_nans) {
+  std::array<RandomRun::Coverage, RandomRun::kModels> seen;
+  for (uint64_t seed = 0; seed < 6000 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    RandomRun(seed, with_nans).run(seen[seed % 2]);
+    RandomRun(seed, with_nans).run(seen[seed % RandomRun::kModels]);
   }
   return seen;
 }

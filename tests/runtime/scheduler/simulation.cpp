@@ -27,41 +27,113 @@ struct Prefix {
   uint64_t sum = 0;
 };
 
+size_t entry_of(PageId page, int64_t entries, int64_t position) {
+  return static_cast<int64_t>(page) * entries + position % entries;
+}
+
 }  // namespace
 
 StepResult HashModel::run(const StepPlan& step, std::optional<RequestId> unmasked) {
   StepResult result{.id = step.id};
-  std::vector<WindowRead> windows;
-  windows.reserve(step.rows.size());
-  for (const StepRow& row : step.rows) windows.push_back(read_window(row));
+  const bool recurrent = !recurrences_.empty();
+  std::vector<std::pair<WindowRead, StateRead>> reads;
+  reads.reserve(step.rows.size());
+  for (const StepRow& row : step.rows)
+    reads.emplace_back(read_window(row), recurrent ? read_state(row) : StateRead{});
   for (const StepRow& row : step.rows) {
-    const WindowRead& window = windows[result.rows.size()];
-    RowResult& out = result.rows.emplace_back(run(row, window, row.owner == unmasked));
+    const auto& [window, state] = reads[result.rows.size()];
+    const Digest error = recurrent ? error_of(state.carried, row) : Digest{};
+    RowResult& out = result.rows.emplace_back(run(row, window, error, row.owner == unmasked));
+    if (recurrent) write_state(row, state);
     if (mtp_) run_mtp(row, out);
   }
   return result;
 }
 
 void HashModel::copy_page(HashModel& source, PageId from, PageId into) {
-  for (int64_t i = 0; i < page_size_; ++i) slots_[{into, i}] = source.slots_[{from, i}];
+  for (int64_t i = 0; i < page_size_; ++i)
+    slots_.at(entry_of(into, page_size_, i)) = source.slots_.at(entry_of(from, page_size_, i));
 }
 
 void HashModel::copy_window_page(HashModel& source, PageId from, PageId into) {
   for (int64_t i = 0; i < page_size_; ++i)
-    window_slots_[{into, i}] = source.window_slots_[{from, i}];
-  for (int64_t i = 0; i < kKeptStates; ++i) states_[{into, i}] = source.states_[{from, i}];
+    window_slots_.at(entry_of(into, page_size_, i)) =
+        source.window_slots_.at(entry_of(from, page_size_, i));
+  for (int64_t i = 0; i < kKeptStates; ++i)
+    states_.at(entry_of(into, kKeptStates, i)) = source.states_.at(entry_of(from, kKeptStates, i));
+}
+
+void HashModel::copy_recurrence(const HashModel& source, PageId from, PageId into) {
+  recurrences_.at(static_cast<size_t>(into)) = source.recurrences_.at(static_cast<size_t>(from));
 }
 
 HashModel::Slot& HashModel::slot_at(const StepRow& row, int64_t position) {
-  return slots_[{row.pages.at(position / page_size_), position % page_size_}];
+  return slots_.at(entry_of(row.pages.at(position / page_size_), page_size_, position));
 }
 
 HashModel::Slot& HashModel::window_slot_at(const StepRow& row, int64_t position) {
-  return window_slots_[{row.window_pages.at(position / page_size_), position % page_size_}];
+  return window_slots_.at(
+      entry_of(row.window_pages.at(position / page_size_), page_size_, position));
 }
 
 uint64_t& HashModel::state_at(const StepRow& row, int64_t position) {
-  return states_[{row.window_pages.at(position / page_size_), position % kKeptStates}];
+  return states_.at(entry_of(row.window_pages.at(position / page_size_), kKeptStates, position));
+}
+
+HashModel::StateRead HashModel::read_state(const StepRow& row) const {
+  const StateSpan& span = row.state;
+  if (span.checkpoint != kReservedPage) {
+    EXPECT_EQ(span.from, row.first_position);
+    const Carried& saved = checkpoints_.at(static_cast<size_t>(span.checkpoint));
+    return {saved, saved.state};
+  }
+  EXPECT_LE(span.from, row.first_position);
+  const Recurrence& own = recurrences_.at(static_cast<size_t>(span.slot));
+  StateRead read{.settled = span.from > 0 ? own.settled : Digest{}};
+  read.carried.state = read.settled;
+  for (int64_t position = span.from; position < row.first_position; ++position) {
+    read.carried.state.add(own.log[position % kLoggedPositions]);
+    if (position + 1 == span.to) read.settled = read.carried.state;
+  }
+  for (int64_t back = std::min(kConvTaps - 1, row.first_position); back > 0; --back)
+    *(read.carried.inputs.end() - back) = own.inputs[(row.first_position - back) % kRecentInputs];
+  return read;
+}
+
+// Its hash is 0 if the row has the state that its pages imply.
+HashModel::Digest HashModel::error_of(const Carried& carried, const StepRow& row) {
+  Digest read = carried.state;
+  Digest implied;
+  for (int64_t position = 0; position < row.first_position; ++position)
+    implied.add(slot_at(row, position));
+  for (int64_t back = std::min(kConvTaps - 1, row.first_position); back > 0; --back) {
+    read.add(*(carried.inputs.end() - back));
+    implied.add(slot_at(row, row.first_position - back));
+  }
+  return {read.hash - implied.hash, read.is_nan};
+}
+
+// Once the row's pages are written.
+void HashModel::write_state(const StepRow& row, StateRead read) {
+  const StateSpan& span = row.state;
+  Recurrence& own = recurrences_.at(static_cast<size_t>(span.slot));
+  auto& [state, inputs] = read.carried;
+  for (int64_t back = std::min(kConvTaps - 1, row.first_position); back > 0; --back)
+    own.inputs[(row.first_position - back) % kRecentInputs] = *(inputs.end() - back);
+  for (int64_t position = row.first_position; position < row.first_position + row.token_rows();
+       ++position) {
+    const Slot& slot = slot_at(row, position);
+    state.add(slot);
+    std::shift_left(inputs.begin(), inputs.end(), 1);
+    own.inputs[position % kRecentInputs] = inputs.back() = slot;
+    if (position >= span.to) own.log[position % kLoggedPositions] = slot;
+    if (position + 1 == span.to) read.settled = state;
+    for (const StepRow::Save& save : row.saves) {
+      if ((save.page + 1) * page_size_ == position + 1)
+        checkpoints_.at(static_cast<size_t>(save.checkpoint)) = read.carried;
+    }
+  }
+  if (span.to > 0) own.settled = read.settled;
 }
 
 HashModel::WindowRead HashModel::read_window(const StepRow& row) {
@@ -72,7 +144,8 @@ HashModel::WindowRead HashModel::read_window(const StepRow& row) {
   return read;
 }
 
-RowResult HashModel::run(const StepRow& row, const WindowRead& window, bool is_unmasked) {
+RowResult HashModel::run(const StepRow& row, const WindowRead& window, Digest error,
+                         bool is_unmasked) {
   RowResult out;
   std::vector<TokenId> fed;
   std::vector<TokenId> by_index(row.request_index + 1, -1);
@@ -82,8 +155,9 @@ RowResult HashModel::run(const StepRow& row, const WindowRead& window, bool is_u
   fed.insert(fed.end(), row.drafts.begin(), row.drafts.end());
 
   Prefix prefix(*row.request);
+  prefix.sum = error.hash;
   bool keeps = row.samples;
-  bool is_nan = std::ranges::count(fed, kBadToken) > 0;
+  bool is_nan = error.is_nan || std::ranges::count(fed, kBadToken) > 0;
   for (int64_t position = 0; position < row.first_position + row.token_rows(); ++position) {
     Slot& slot = slot_at(row, position);
     const int64_t back = row.first_position - position;
@@ -170,6 +244,12 @@ Request counting(int64_t length, int64_t max_new_tokens, TokenId first) {
   return request;
 }
 
+Request branching(int64_t common, int64_t length, TokenId tail) {
+  Request request = counting(length, 1);
+  std::fill(request.prompt.begin() + common, request.prompt.end(), tail);
+  return request;
+}
+
 Request with_priority(int64_t priority, Request request) {
   request.priority = priority;
   return request;
@@ -222,6 +302,13 @@ void Simulation::run_until_idle() {
   FAIL() << "the scheduler never ran out of steps";
 }
 
+Output Simulation::run_alone(const Request& request) {
+  const RequestId id = submit(request);
+  run_until_idle();
+  EXPECT_EQ(output(id).tokens, HashModel::expected(request).tokens);
+  return output(id);
+}
+
 void Simulation::apply(Event event) {
   Effects effects;
   scheduler_.apply(std::move(event), effects);
@@ -262,6 +349,7 @@ void Simulation::check(const StepPlan& step) const {
     }
     EXPECT_EQ(row.window_pages.size(), options_.window_tokens > 0 ? row.pages.size() : 0);
     if (!row.window_pages.empty()) check_window(step, row);
+    if (options_.recurrent) check_saves(step, row);
     const auto written = std::span(row.pages).subspan(row.first_position / options_.page_size);
     for (const StepPlan& earlier : in_flight_) {
       for (const StepRow& other : earlier.rows) {
@@ -291,6 +379,22 @@ void Simulation::check_window(const StepPlan& step, const StepRow& row) const {
   };
   expect_no_stranger_in(step);
   std::ranges::for_each(in_flight_, expect_no_stranger_in);
+}
+
+void Simulation::check_saves(const StepPlan& step, const StepRow& row) const {
+  EXPECT_EQ(row.state.slot, slot_of_request(row.request_index));
+  const int64_t end = row.first_position + row.token_rows();
+  EXPECT_LE(end - row.state.to, kLoggedPositions);
+  for (const auto& [page, checkpoint] : row.saves) {
+    EXPECT_TRUE(page >= row.first_position / options_.page_size && page < end / options_.page_size);
+    EXPECT_NE(checkpoint, kReservedPage);
+    int64_t users = 0;
+    for (const StepRow& other : step.rows) {
+      users += std::ranges::count(other.saves, checkpoint, &StepRow::Save::checkpoint) +
+               (other.state.checkpoint == checkpoint ? 1 : 0);
+    }
+    EXPECT_EQ(users, 1);
+  }
 }
 
 }  // namespace shoal

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <map>
 #include <set>
 
+#include "compute/ops/recurrent_ops.h"
 #include "runtime/scheduler/scheduler.h"
 
 namespace shoal {
@@ -18,6 +20,9 @@ namespace shoal {
 //
 // With a window, a row's first hash continues from a state in a window page, and its answers depend
 // on the window's slots too. All rows of a step read those before any writes.
+//
+// With recurrent state, its answers depend on a hash of the prefix that only slots and checkpoints
+// carry, in rings as short as the real ops'. These too are read before any row writes.
 class HashModel {
  public:
   static constexpr TokenId kVocab = 5;  // Small, so that outputs often repeat other prompts.
@@ -28,11 +33,17 @@ class HashModel {
   explicit HashModel(const SchedulerOptions& options)
       : page_size_(options.page_size),
         window_tokens_(options.window_tokens),
-        mtp_(options.drafts.mtp()) {}
+        mtp_(options.drafts.mtp()),
+        slots_((options.pages + 1) * page_size_),
+        window_slots_((options.window_pages + 1) * page_size_),
+        states_((options.window_pages + 1) * kKeptStates),
+        recurrences_(options.recurrent ? options.max_running + 1 : 0),
+        checkpoints_(options.checkpoints + 1) {}
   // The row of `unmasked` draws other tokens than it should.
   StepResult run(const StepPlan& step, std::optional<RequestId> unmasked = {});
   void copy_page(HashModel& source, PageId from, PageId into);
   void copy_window_page(HashModel& source, PageId from, PageId into);
+  void copy_recurrence(const HashModel& source, PageId from, PageId into);
   void draft_bad_tokens() { drafts_bad_tokens_ = true; }  // Now and then.
 
   // What a request must give, computed with no scheduler.
@@ -46,31 +57,64 @@ class HashModel {
     bool is_nan = false;
   };
 
+  // A hash of some positions' slots, in order.
+  struct Digest {
+    uint64_t hash = 0;
+    bool is_nan = false;
+
+    void add(const Slot& slot) { *this = {mix_bits(hash + slot.hash), is_nan || slot.is_nan}; }
+  };
+
+  // What a checkpoint holds.
+  struct Carried {
+    Digest state;
+    std::array<Slot, kConvTaps - 1> inputs;  // The oldest first.
+  };
+
+  // What one of the scheduler's slots holds.
+  struct Recurrence {
+    Digest settled{.hash = 1};
+    std::array<Slot, kLoggedPositions> log;
+    std::array<Slot, kRecentInputs> inputs;
+  };
+
   // Of the positions before a row's first.
   struct WindowRead {
     std::vector<Slot> slots;
     std::optional<uint64_t> state;
   };
 
+  struct StateRead {
+    Carried carried;
+    Digest settled;  // Before the row's `to`, if that is not past its first position.
+  };
+
   Slot& slot_at(const StepRow& row, int64_t position);
   Slot& window_slot_at(const StepRow& row, int64_t position);
   uint64_t& state_at(const StepRow& row, int64_t position);
   WindowRead read_window(const StepRow& row);
-  RowResult run(const StepRow& row, const WindowRead& window, bool is_unmasked);
+  StateRead read_state(const StepRow& row) const;
+  Digest error_of(const Carried& carried, const StepRow& row);
+  void write_state(const StepRow& row, StateRead read);
+  RowResult run(const StepRow& row, const WindowRead& window, Digest error, bool is_unmasked);
   void run_mtp(const StepRow& row, RowResult& out);
 
   int64_t page_size_;
   int64_t window_tokens_;
   bool mtp_;
   bool drafts_bad_tokens_ = false;
-  std::map<std::pair<PageId, int64_t>, Slot> slots_;
-  std::map<std::pair<PageId, int64_t>, Slot> window_slots_;
-  std::map<std::pair<PageId, int64_t>, uint64_t> states_;
+  std::vector<Slot> slots_;
+  std::vector<Slot> window_slots_;
+  std::vector<uint64_t> states_;
+  std::vector<Recurrence> recurrences_;
+  std::vector<Carried> checkpoints_;
   std::map<int32_t, TokenId> last_sampled_;
 };
 
 // Its prompt counts up from `first`.
 Request counting(int64_t length, int64_t max_new_tokens, TokenId first = 0);
+// Shares the first `common` tokens of counting(), and makes one more.
+Request branching(int64_t common, int64_t length, TokenId tail);
 Request with_priority(int64_t priority, Request request);
 
 // A scheduler in front of a HashModel, with the test in charge of time. It checks every step
@@ -87,6 +131,7 @@ class Simulation {
   void finish_step(std::optional<RequestId> late = {});
   void limit_output(RequestId id, std::optional<int64_t> tokens);
   void run_until_idle();
+  Output run_alone(const Request& request);  // And checks its tokens.
   void apply(Event event);
   std::vector<PinnedPages> take_pinned() { return scheduler_.take_pinned(); }
   HashModel& model() { return model_; }
@@ -100,6 +145,7 @@ class Simulation {
  private:
   void check(const StepPlan& step) const;
   void check_window(const StepPlan& step, const StepRow& row) const;
+  void check_saves(const StepPlan& step, const StepRow& row) const;
 
   SchedulerOptions options_;
   Scheduler scheduler_;

@@ -19,20 +19,6 @@ SchedulerOptions windowed(int64_t window_pages) {
           .window_pages = window_pages};
 }
 
-Output run_alone(Simulation& sim, const Request& request) {
-  const RequestId id = sim.submit(request);
-  sim.run_until_idle();
-  EXPECT_EQ(sim.output(id).tokens, HashModel::expected(request).tokens);
-  return sim.output(id);
-}
-
-// Shares the first `common` tokens of counting().
-Request branching(int64_t common, int64_t length, TokenId tail) {
-  Request request = counting(length, 1);
-  std::fill(request.prompt.begin() + common, request.prompt.end(), tail);
-  return request;
-}
-
 TEST(WindowPages, ThoseHeldDoNotGrowWithTheContext) {
   for (const int64_t length : {20 * kPage, 100 * kPage}) {
     Simulation sim(windowed(500));
@@ -56,7 +42,7 @@ TEST(WindowPages, TheLeastPoolServesAnyRequestInShorterChunks) {
     options.window_tokens = window_tokens;
     options.drafts = {.most = 3, .mtp_rows = 1};
     Simulation sim(options);
-    const Output output = run_alone(sim, counting(10 * kPage + 3, 3 * kPage));
+    const Output output = sim.run_alone(counting(10 * kPage + 3, 3 * kPage));
     EXPECT_EQ(output.preemptions, 0);
     EXPECT_GT(output.drafts.kept, 0);
   }
@@ -129,10 +115,10 @@ TEST(WindowPages, RequestsThatArriveTogetherComputeTheirCommonPrefixOnce) {
 
 TEST(WindowPages, AHitEndsWhereAWindowIsCachedAndTheBranchIsThenKept) {
   Simulation sim(windowed(16));
-  run_alone(sim, counting(5 * kPage + 9, 1));
-  EXPECT_EQ(run_alone(sim, counting(60 * kPage, 1)).cached_tokens, 5 * kPage);
-  EXPECT_EQ(run_alone(sim, branching(20 * kPage, 60 * kPage, 1)).cached_tokens, 5 * kPage);
-  EXPECT_EQ(run_alone(sim, branching(20 * kPage, 60 * kPage, 2)).cached_tokens, 20 * kPage);
+  sim.run_alone(counting(5 * kPage + 9, 1));
+  EXPECT_EQ(sim.run_alone(counting(60 * kPage, 1)).cached_tokens, 5 * kPage);
+  EXPECT_EQ(sim.run_alone(branching(20 * kPage, 60 * kPage, 1)).cached_tokens, 5 * kPage);
+  EXPECT_EQ(sim.run_alone(branching(20 * kPage, 60 * kPage, 2)).cached_tokens, 20 * kPage);
 }
 
 TEST(WindowPages, AnAgentsNextTurnRecomputesAtMostAPageAfterAnotherLongPrompt) {
@@ -144,9 +130,9 @@ TEST(WindowPages, AnAgentsNextTurnRecomputesAtMostAPageAfterAnotherLongPrompt) {
       Request turn = counting(10 * kPage, 3 * kPage + 5);
       int64_t known = 0;
       for (TokenId round = 1; round <= 2 * kPage; ++round) {
-        const Output output = run_alone(sim, turn);
+        const Output output = sim.run_alone(turn);
         EXPECT_LE(known - output.cached_tokens, kPage);
-        run_alone(sim, counting(30 * kPage, 1, 10'000 * round));
+        sim.run_alone(counting(30 * kPage, 1, 10'000 * round));
         if (repeats_reply) {
           turn.prompt.insert(turn.prompt.end(), output.tokens.begin(), output.tokens.end());
         } else {
@@ -163,8 +149,8 @@ TEST(WindowPages, LookaheadCountsOnlyWhatCanBeReused) {
   SchedulerOptions options = windowed(16);
   options.lookahead = 2;
   Simulation sim(options);
-  run_alone(sim, counting(2 * kPage + 9, 1, 1000));
-  run_alone(sim, counting(60 * kPage, 1));
+  sim.run_alone(counting(2 * kPage + 9, 1, 1000));
+  sim.run_alone(counting(60 * kPage, 1));
   sim.submit(counting(20 * kPage, 1));
   const RequestId reusing = sim.submit(counting(3 * kPage, 1, 1000));
   EXPECT_EQ(sim.launch_step()->rows.at(0).owner, reusing);
