@@ -6,9 +6,9 @@ import random
 
 import pytest
 from breadth import TEST_ALL
+from exact_serving import EXACT, LONG_DRAFTS, MTP, NGRAM, SCORED, bits, each_alone, serve, total
 from pairs import Pair, poll
 from scrape import Scrape
-from shoal_process import Server
 from small_checkpoints import with_mtp, write_checkpoint
 
 PAGES = {"v4_fp8": 128, "odd_sizes_v4": 12}
@@ -19,15 +19,8 @@ PROMPTS = [
     COMMON[:common] + [DRAW.randrange(509) for _ in range(length - common)]
     for common, length in [(270, 375), (140, 250), (129, 129), (0, 117)]
 ]
-FEW_TOKENS = {"5": 12, "6": 12, "7": 11}  # So the text repeats, and some drafts are right.
-SAMPLING = {"sampling_seed": 1, "max_new_tokens": 30, "ignore_eos": True, "logit_bias": FEW_TOKENS}
-SCORED = {"sampling_params": SAMPLING, "return_logprob": True, "top_logprobs_num": 2}
 TOGETHER = SCORED | {"input_ids": PROMPTS}
-EXACT = ["--enable-deterministic-inference", "--context-length", 512]
 
-MTP = "--speculative-algorithm NEXTN --disable-adaptive-speculation"
-NGRAM = "--speculative-algorithm NGRAM --disable-adaptive-speculation"
-LONG_DRAFTS = f"{MTP} --speculative-num-steps 6 --speculative-num-draft-tokens 7"
 WHOLE_SUMS = "--tp 2 --attn-dp-size 2 --moe-dense-tp-size 1 --moe-a2a-backend deepep"
 FP8 = "--kv-cache-dtype fp8_e4m3"
 LEAST_POOL = "--swa-full-tokens-ratio 0.001"
@@ -54,26 +47,6 @@ def folder_of(tmp_path_factory):
     return write
 
 
-def serve(folder, flags):
-    common = ["--skip-tokenizer-init", "--cpu-threads", 1, "--enable-metrics"]
-    return Server(folder, *common, *EXACT, *flags.split())
-
-
-def bits(replies):
-    keys = ["output_token_logprobs", "output_top_logprobs"]
-    return [[reply["meta_info"][key] for key in keys] for reply in replies]
-
-
-def total(replies, key):
-    return sum(reply["meta_info"].get(key, 0) for reply in replies)
-
-
-@functools.cache
-def each_alone(folder, flags):
-    with serve(folder, flags + " --disable-radix-cache") as server:
-        return bits(server.call("/generate", SCORED | {"input_ids": ids}) for ids in PROMPTS)
-
-
 @pytest.mark.parametrize(("family", "rounding", "drafts"), CRAMPED)
 def test_batch_chunks_cache_drafts_and_preemption_change_no_bit(
     folder_of, family, rounding, drafts
@@ -83,7 +56,7 @@ def test_batch_chunks_cache_drafts_and_preemption_change_no_bit(
     cramped = f"--max-total-tokens {tokens} --swa-full-tokens-ratio 1 --schedule-conservativeness 0"
     with serve(folder, f"{rounding} {drafts} {cramped} --chunked-prefill-size 90") as server:
         first, again = (server.call("/generate", TOGETHER) for _ in range(2))
-    assert bits(first) == bits(again) == each_alone(folder, rounding)
+    assert bits(first) == bits(again) == each_alone(folder, rounding, PROMPTS)
     assert total(first, "cached_tokens") > 0
     assert total(first, "total_retractions") > 0
     assert 0 < total(first, "spec_num_correct_drafts") < total(first, "spec_num_proposed_drafts")
@@ -92,7 +65,7 @@ def test_batch_chunks_cache_drafts_and_preemption_change_no_bit(
 def test_the_least_pool_serves_all_and_a_next_turn_reuses_the_last(folder_of):
     folder = folder_of("v4_fp8")
     with serve(folder, f"{NGRAM} {LEAST_POOL}") as server:
-        assert bits(server.call("/generate", TOGETHER)) == each_alone(folder, "")
+        assert bits(server.call("/generate", TOGETHER)) == each_alone(folder, "", PROMPTS)
         reply = server.call("/generate", SCORED | {"input_ids": PROMPTS[0]})
         turn = PROMPTS[0] + reply["output_ids"] + [1, 2, 3]
         assert server.generate(turn, {"max_new_tokens": 1})["meta_info"]["cached_tokens"] == 384
@@ -111,5 +84,5 @@ def test_prefill_and_decode_apart_give_one_servers_bits(folder_of, family, round
         (_, first), (sent, again) = (pair.call(TOGETHER) for _ in range(2))
         for server in [pair.prefill, pair.decode]:
             pair.await_gauge(server, "swa_used_tokens", 0)
-    assert bits(first) == bits(again) == each_alone(folder, rounding)
+    assert bits(first) == bits(again) == each_alone(folder, rounding, PROMPTS)
     assert total(sent, "cached_tokens") > 0 or LEAST_POOL in flags

@@ -23,6 +23,8 @@ void StepMeter::record(StepCounts counts, Clock::duration took, const SchedulerL
     remarks +=
         fmt::format(", window pages {}% used", 100 * load.held_window_pages / load.window_pages);
   }
+  if (load.slots > 0)
+    remarks += fmt::format(", state slots {}% used", 100 * load.held_slots / load.slots);
   if (const int64_t prompt_tokens = load.prompt_tokens - load_before_.prompt_tokens) {
     recent_.cache_hit_rate = static_cast<double>(load.cached_tokens - load_before_.cached_tokens) /
                              static_cast<double>(prompt_tokens);

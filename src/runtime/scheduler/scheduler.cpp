@@ -10,6 +10,17 @@
 #include "base/window_pages.h"
 
 namespace shoal {
+namespace {
+
+double held_share(int64_t held, int64_t all) {
+  return all > 0 ? static_cast<double>(held) / static_cast<double>(all) : 0;
+}
+
+}  // namespace
+
+double SchedulerLoad::full_usage() const { return held_share(held_pages, pages); }
+double SchedulerLoad::window_usage() const { return held_share(held_window_pages, window_pages); }
+double SchedulerLoad::slot_usage() const { return held_share(held_slots, slots); }
 
 int64_t Scheduler::ScheduledRequest::final_length() const {
   return std::ssize(request->prompt) + request->sampling.max_new_tokens;
@@ -45,6 +56,7 @@ SchedulerLoad Scheduler::load() const {
   load.waiting = std::ssize(waiting_);
   load.running = std::ssize(running_) + std::ssize(receiving_);
   load.steps_in_flight = std::ssize(in_flight_);
+  load.pages = pool_.capacity();
   load.held_pages = pool_.capacity() - pool_.available();
   load.cached_pages = pool_.cached();
   load.evicted_pages = pool_.evictions();

@@ -97,6 +97,7 @@ struct SchedulerLoad {
   int64_t waiting = 0;
   int64_t running = 0;
   int64_t steps_in_flight = 0;
+  int64_t pages = 0;
   int64_t held_pages = 0;
   int64_t cached_pages = 0;
   int64_t waiting_tokens = 0;
@@ -109,7 +110,7 @@ struct SchedulerLoad {
   int64_t held_checkpoints = 0;
   int64_t evictable_checkpoints = 0;
 
-  // Totals since the start. The last two count each request once, when it first runs.
+  // Totals since the start. The last three count each request once, when it first runs.
   DraftCounts drafts;
   int64_t preemptions = 0;
   int64_t recovered = 0;  // Requests whose logits were not finite, until they ran in isolation.
@@ -118,6 +119,12 @@ struct SchedulerLoad {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   int64_t unsaved_tokens = 0;  // Found in the prefix tree, but past the last state saved there.
+
+  // The share of each pool that requests hold. None waits for a checkpoint.
+  double full_usage() const;
+  double window_usage() const;
+  double slot_usage() const;
+  double fullest_usage() const { return std::max({full_usage(), window_usage(), slot_usage()}); }
 };
 
 // Decides what each step computes. A deterministic state machine with no clock, thread or tensor.

@@ -43,6 +43,12 @@ http::Piece server_info(const Service& service, const Field& /*body*/) {
                                            {"num_waiting_reqs", load.waiting},
                                            {"num_used_tokens", load.held_pages * page_size},
                                            {"num_cached_tokens", load.cached_pages * page_size}});
+    if (load.slots > 0) {
+      states.back().update(Json{{"num_state_slots", load.slots},
+                                {"num_used_state_slots", load.held_slots},
+                                {"num_state_checkpoints", load.checkpoints},
+                                {"num_cached_state_checkpoints", load.evictable_checkpoints}});
+    }
     if (load.drafts.steps > 0)
       states.back()["avg_spec_accept_length"] = load.drafts.tokens_per_step();
   }
@@ -75,19 +81,18 @@ http::Piece list_loads(const Service& service, std::string_view target) {
     if (asked && *asked != std::to_string(rank)) continue;
     const auto& [load, recent, halved_steps] = status.groups[rank];
     const int64_t used = load.held_pages * options.page_size;
-    loads.push_back(
-        {{"dp_rank", rank},
-         {"num_running_reqs", load.running},
-         {"num_waiting_reqs", load.waiting},
-         {"num_total_reqs", load.running + load.waiting},
-         {"num_waiting_uncached_tokens", load.waiting_tokens},
-         {"num_used_tokens", used},
-         {"num_total_tokens", used + load.waiting_tokens},
-         {"max_total_num_tokens", options.kv_tokens},
-         {"max_running_requests", options.server_info.at("max_running_requests")},
-         {"token_usage", static_cast<double>(used) / static_cast<double>(options.kv_tokens)},
-         {"gen_throughput", load.running > 0 ? recent.generated_per_second : 0},
-         {"cache_hit_rate", recent.cache_hit_rate}});
+    loads.push_back({{"dp_rank", rank},
+                     {"num_running_reqs", load.running},
+                     {"num_waiting_reqs", load.waiting},
+                     {"num_total_reqs", load.running + load.waiting},
+                     {"num_waiting_uncached_tokens", load.waiting_tokens},
+                     {"num_used_tokens", used},
+                     {"num_total_tokens", used + load.waiting_tokens},
+                     {"max_total_num_tokens", options.kv_tokens},
+                     {"max_running_requests", options.server_info.at("max_running_requests")},
+                     {"token_usage", load.fullest_usage()},
+                     {"gen_throughput", load.running > 0 ? recent.generated_per_second : 0},
+                     {"cache_hit_rate", recent.cache_hit_rate}});
   }
   if (loads.empty()) {
     throw invalid(fmt::format("there is no dp_rank {:.20}", *asked),

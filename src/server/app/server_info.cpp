@@ -58,7 +58,7 @@ Json server_info(const Invocation& call, const MemoryPlan& plan, const api::Repl
   const Json state{{"effective_max_running_requests_per_dp", plan.limits.requests},
                    {"memory_usage",
                     {{"weight", gib(plan.bytes.weights)},
-                     {"kvcache", gib(plan.bytes.kv)},
+                     {"kvcache", gib(plan.bytes.kv + plan.bytes.state)},
                      {"token_capacity", plan.kv_tokens()},
                      {"graph", 0.0}}}};
   const Json settled{
@@ -84,6 +84,9 @@ Json server_info(const Invocation& call, const MemoryPlan& plan, const api::Repl
       {"max_total_tokens", plan.kv_tokens()},
       {"max_total_num_tokens", plan.kv_tokens()},
       {"max_req_input_len", plan.longest_request() - 1},
+      {"max_mamba_cache_size",
+       plan.limits.recurrent ? Json(plan.slots() + plan.checkpoints) : Json()},
+      {"mamba_ssm_dtype", plan.limits.recurrent ? Json("float32") : Json()},
       {"max_running_requests", plan.limits.requests},
       {"chunked_prefill_size", plan.limits.prefill_tokens},
       {"disable_cuda_graph", plan.limits.graph_batches.empty()},

@@ -59,16 +59,12 @@ std::vector<GroupFigure> figures_of(const GroupStatus& group, const ServiceOptio
   const auto count = [](int64_t value) { return static_cast<double>(value); };
   const double used = count(load.held_pages * service.page_size);
   constexpr const char* kProgress = "Tokens by the work that they took.";
-  const double full_usage = used / count(service.kv_tokens);
-  const double window_usage =
-      load.window_pages > 0 ? count(load.held_window_pages) / count(load.window_pages) : 0;
   std::vector<GroupFigure> figures{
       {"num_running_reqs", Gauge, "Requests in the batch.", count(load.running)},
       {"num_queue_reqs", Gauge, "Requests waiting for a place.", count(load.waiting)},
       {"num_used_tokens", Gauge, "KV tokens that requests hold.", used},
       {"max_total_num_tokens", Gauge, "KV tokens in the pool.", count(service.kv_tokens)},
-      {"token_usage", Gauge, "The fullest pool's share that requests hold.",
-       std::max(full_usage, window_usage)},
+      {"token_usage", Gauge, "The fullest pool's share that requests hold.", load.fullest_usage()},
       {"gen_throughput", Gauge, "Tokens generated a second lately; 0 when idle.",
        load.running > 0 ? group.recent.generated_per_second : 0},
       {"cache_hit_rate", Gauge, "The cached share of recent prompts.", group.recent.cache_hit_rate},
@@ -87,14 +83,33 @@ std::vector<GroupFigure> figures_of(const GroupStatus& group, const ServiceOptio
       {"realtime_tokens_total", Counter, kProgress, count(load.cached_tokens), "prefill_cache"},
       {"realtime_tokens_total", Counter, kProgress, count(load.generated_tokens), "decode"},
   };
+  if (load.window_pages > 0 || load.slots > 0) {
+    figures.push_back({"full_token_usage", Gauge, "The share of full pages that requests hold.",
+                       load.full_usage()});
+  }
+  if (load.slots > 0) {
+    const int64_t held = load.held_slots + load.held_checkpoints;
+    figures.insert(
+        figures.end(),
+        {{"mamba_usage", Gauge, "The share of recurrent state's slots that requests hold.",
+          load.slot_usage()},
+         {"mamba_used_tokens", Gauge, "Slots and checkpoints that requests hold.", count(held)},
+         {"mamba_evictable_tokens", Gauge, "Checkpoints that are only cached.",
+          count(load.evictable_checkpoints)},
+         {"mamba_available_tokens", Gauge, "Free slots and checkpoints.",
+          count(load.slots + load.checkpoints - held - load.evictable_checkpoints)},
+         {"mamba_recomputed_tokens_total", Counter,
+          "Cached prompt tokens that were computed again for want of a checkpoint.",
+          count(load.unsaved_tokens)}});
+  }
   if (load.window_pages == 0) return figures;
   const auto tokens = [&](int64_t pages) { return count(pages * service.page_size); };
   const int64_t free_pages =
       load.window_pages - load.held_window_pages - load.evictable_window_pages;
   figures.insert(
       figures.end(),
-      {{"full_token_usage", Gauge, "The share of full pages that requests hold.", full_usage},
-       {"swa_token_usage", Gauge, "The share of window pages that requests hold.", window_usage},
+      {{"swa_token_usage", Gauge, "The share of window pages that requests hold.",
+        load.window_usage()},
        {"swa_used_tokens", Gauge, "Tokens of window pages that requests hold.",
         tokens(load.held_window_pages)},
        {"swa_evictable_tokens", Gauge, "Tokens of window pages that are only cached.",
