@@ -32,6 +32,11 @@ class NoSubnormals {
 #endif
 };
 
+void fetch(View<const float, 1> values) {
+  constexpr int64_t kLineFloats = 16;
+  for (int64_t i = 0; i < values.shape[0]; i += kLineFloats) __builtin_prefetch(&values[i], 0, 2);
+}
+
 class DeltaHead {
  public:
   DeltaHead(const Kernels& kernels, const DeltaRule& op, const Sequence& sequence, int64_t head)
@@ -96,9 +101,12 @@ class DeltaHead {
       float* kept = is_new && position < span_.to ? passing : logged(position);
       float* entry = is_new && block.state.shape[1] < value_width_ ? passing : kept;
       block.entries[i] = {entry, kept + key_width_ + column, entry + key_width_ + value_width_};
-      if (kept != passing) fetch_next_head(kept);
+      // The thread most often takes the next head next, whose entry follows this one.
+      if (kept != passing) fetch({kept + op_.log_width(), {op_.log_width()}});
       if (!is_new) continue;
       const int64_t row = row_of(position);
+      if (position + kStateBlock < sequence_.length)
+        fetch_token(row + kStateBlock, column, block.state.shape[1]);
       write_key_and_decay(row, entry);
       const float* query = op_.query.as<float>()[row][key_head_].data;
       tokens[count++] = {query, unit_scale(query) / std::sqrt(static_cast<float>(key_width_)),
@@ -124,11 +132,13 @@ class DeltaHead {
     *decay = std::exp(-rate_ * (std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x)))));
   }
 
-  // A thread most often takes that head next, and its entry comes right after this one.
-  void fetch_next_head(const float* entry) const {
-    constexpr int64_t kLineFloats = 16;
-    for (int64_t i = op_.log_width(); i < 2 * op_.log_width(); i += kLineFloats)
-      __builtin_prefetch(entry + i, 0, 2);
+  // A head's parts of two rows lie too far apart for the processor to foresee.
+  void fetch_token(int64_t row, int64_t column, int64_t columns) const {
+    fetch(op_.query.as<float>()[row][key_head_]);
+    fetch(op_.key.as<float>()[row][key_head_]);
+    fetch(op_.decays[row][head_]);
+    fetch(op_.value.as<float>()[row][head_].rows(column, columns));
+    fetch(op_.out.as<float>()[row][head_].rows(column, columns));
   }
 
   float unit_scale(const float* vector) const {
