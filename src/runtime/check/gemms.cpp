@@ -18,6 +18,7 @@ using conformance::Rig;
 using conformance::Strides;
 
 constexpr int64_t kSeededRows = 3;
+constexpr int64_t kTellingWidth = 8;
 constexpr int64_t kMostExpertBytes = 512 * kMiB;
 
 // Where the last block of scales starts, which is also where a group of integer codes does.
@@ -147,6 +148,12 @@ void GemmChecks::compare_rows(const std::string& op, const Activations<2>& out,
                           std::back_inserter(got.values));
         std::copy_n(&columns.result.values[row % kSeededRows * width], width,
                     std::back_inserter(wanted.values));
+      }
+      // A few values may all be near 0 by chance, while their errors are those of values near 1.
+      for (Result* result : {&got, &wanted}) {
+        if (width >= kTellingWidth) break;
+        result->values.push_back(1);
+        result->width = std::ssize(result->values);
       }
       compare(fmt::format("{} on {} rows, from column {}", op, rows, columns.first_column), {got},
               {wanted}, found_);
