@@ -27,7 +27,7 @@ void single_step(SingleStep step) {
 #pragma GCC unroll 8
       for (int64_t v = 0; v < kVectors; ++v) {
         const float* at = step.state + c * kHeadWidth + first + v * kLanes;
-        if (v * kLanes % 16 == 0) fetch_to_l2(at + kLoneStreamAheadBytes / sizeof(float));
+        if (v * kLanes % 16 == 0) fetch_to_l2(at + kLoneStreamAheadBytes / 4);
         u[v] = hn::NegMulAdd(key, hn::LoadU(kFloats, at), u[v]);
       }
     }

@@ -283,10 +283,10 @@ void feed_forward_takes_any_shape_and_number_of_rows(Trial& trial) {
 
 // A limit of 1 cuts a third of the ups and a sixth of the gates.
 void feed_forward_cuts_gates_and_ups_to_its_limit(Trial& trial) {
-  for (const FfnShape& shape : {FfnShape{1, 37, 67, kBf16, 1},
-                                {1, 128, 128, kBf16, 1},
-                                {1, 256, 128, kFp8, 1},
-                                {1, 128, 128, kMxfp4, 1}}) {
+  for (const FfnShape& shape : {FfnShape{1, 37, 67, kBf16, {.limit = 1}},
+                                {1, 128, 128, kBf16, {.limit = 1}},
+                                {1, 256, 128, kFp8, {.limit = 1}},
+                                {1, 128, 128, kMxfp4, {.limit = 1}}}) {
     expect_feed_forward(trial, shape, {40, 1, 5});
   }
 }

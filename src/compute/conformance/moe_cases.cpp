@@ -142,10 +142,10 @@ void experts_keep_to_their_limit_and_skip_a_tokens_empty_slots(Trial& trial) {
   const auto with_holes = [](int64_t t, int64_t k) {
     return k > 0 && (t + k) % 3 == 0 ? kNoSlot : scattered(7)(t, k);
   };
-  for (const FfnShape& shape : {FfnShape{4, 37, 67, kBf16, 1},
-                                {4, 128, 128, kBf16, 1},
-                                {4, 128, 128, kFp8, 1},
-                                {4, 256, 128, WeightFormat::kMxfp4, 1}}) {
+  for (const FfnShape& shape : {FfnShape{4, 37, 67, kBf16, {.limit = 1}},
+                                {4, 128, 128, kBf16, {.limit = 1}},
+                                {4, 128, 128, kFp8, {.limit = 1}},
+                                {4, 256, 128, WeightFormat::kMxfp4, {.limit = 1}}}) {
     for (const int64_t tokens : {1, 40}) {
       trial.describe(fmt::format("{} tokens, {}", tokens, format_name(shape.format)));
       const Workload workload = workload_with(tokens, shape, 7, 4);

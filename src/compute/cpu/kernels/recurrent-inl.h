@@ -148,7 +148,7 @@ inline void extend_block(const DeltaBlock& block, int64_t first, std::span<const
   const auto [width, columns] = block.state.shape;
   Tiles<kTileTokens>(std::ssize(tokens)).for_each([&](auto height, int64_t top) HWY_ATTR {
     constexpr int kTokens = height;
-    float links[2 * kTokens * kStateBlock];
+    float links[kStateBlock * 2 * kTokens];
     for (int64_t t = 0; t < kTokens; ++t) {
       trace_back(block, first + top + t, tokens[top + t], factors + 2 * t * width,
                  links + 2 * t * kStateBlock);
