@@ -62,11 +62,11 @@ def check(found, expected):
         (
             "new",
             """--gpu b200 --tp 4 --speculative-algorithm DSPARK --speculative-dspark-block-size 5
-            --enable-decoder-swa-bounded-replay --reasoning-parser kimi_k3""",
+            --enable-decoder-swa-bounded-replay --reasoning-parser gemma4""",
             [
                 '"newer", but that family',
                 '"awq"',
-                "kimi_k3 is not supported: that family",
+                "gemma4 is not supported: that family",
                 "DSPARK is not supported: that drafter",
                 "b200",
             ],

@@ -12,6 +12,7 @@ EXACT = ["--enable-deterministic-inference", "--context-length", 512]
 MTP = "--speculative-algorithm NEXTN --disable-adaptive-speculation"
 NGRAM = "--speculative-algorithm NGRAM --disable-adaptive-speculation"
 LONG_DRAFTS = f"{MTP} --speculative-num-steps 6 --speculative-num-draft-tokens 7"
+WHOLE_SUMS = "--tp 2 --attn-dp-size 2 --moe-dense-tp-size 1 --moe-a2a-backend deepep"
 
 
 def serve(folder, flags):

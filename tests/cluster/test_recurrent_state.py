@@ -7,7 +7,7 @@ import random
 
 import pytest
 from breadth import TEST_ALL
-from exact_serving import LONG_DRAFTS, NGRAM, SCORED, bits, each_alone, serve, total
+from exact_serving import LONG_DRAFTS, NGRAM, SCORED, WHOLE_SUMS, bits, each_alone, serve, total
 from pairs import Pair, poll
 from scrape import Scrape
 from small_checkpoints import with_mtp, write_checkpoint
@@ -22,6 +22,7 @@ PROMPTS = [
 ]
 TOGETHER = SCORED | {"input_ids": PROMPTS}
 QWEN = "odd_sizes_qwen3_5"
+HALVES = "--enable-two-batch-overlap --tbo-min-tokens 1"
 
 # A family, the flags that may change bits, and those that may not.
 CRAMPED = [(QWEN, "", NGRAM)]
@@ -58,10 +59,20 @@ def test_batch_chunks_cache_drafts_and_preemption_change_no_bit(
     assert 0 < total(first, "spec_num_correct_drafts") < total(first, "spec_num_proposed_drafts")
 
 
+@pytest.mark.skipif(not TEST_ALL, reason="it starts two ranks")
+def test_rows_that_are_cut_at_the_middle_of_a_step_change_no_bit(folder_of):
+    folder = folder_of("qwen3_5_moe_fp8")
+    with serve(folder, f"{WHOLE_SUMS} {HALVES} {LONG_DRAFTS}") as server:
+        first, again = (server.call("/generate", TOGETHER) for _ in range(2))
+    assert bits(first) == bits(again) == each_alone(folder, "", PROMPTS)
+    assert total(again, "cached_tokens") > 0
+
+
 def test_an_agents_turns_recompute_less_than_two_pages(folder_of):
     folder = folder_of(QWEN)
-    turns, replies, known = [PROMPTS[2]], [], 0
-    with serve(folder, "--max-mamba-cache-size 9") as server:
+    # Attention takes up to 1,024 tokens of a row at once, so the longer rows are cut.
+    turns, replies, known = [COMMON * 10 + PROMPTS[2]], [], 0
+    with serve(folder, "--context-length 2048 --max-mamba-cache-size 9") as server:
         for keeps_reply in [True, False, True, True]:
             replies.append(server.call("/generate", SCORED | {"input_ids": turns[-1]}))
             assert 0 <= known - replies[-1]["meta_info"]["cached_tokens"] < 2 * PAGE
@@ -71,7 +82,7 @@ def test_an_agents_turns_recompute_less_than_two_pages(folder_of):
         poll(lambda: Scrape(server)("mamba_usage") == 0)
         metrics = Scrape(server)
         [state] = server.call("/server_info")["internal_states"]
-    assert bits(replies) == each_alone(folder, "", turns[:-1])
+    assert bits(replies) == each_alone(folder, "--context-length 2048", turns[:-1])
     assert (state["num_state_slots"], state["num_state_checkpoints"]) == (3, 6)
     assert metrics("mamba_evictable_tokens") == state["num_cached_state_checkpoints"] > 0
     assert metrics("mamba_evictable_tokens") + metrics("mamba_available_tokens") == 9

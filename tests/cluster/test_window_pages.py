@@ -6,7 +6,18 @@ import random
 
 import pytest
 from breadth import TEST_ALL
-from exact_serving import EXACT, LONG_DRAFTS, MTP, NGRAM, SCORED, bits, each_alone, serve, total
+from exact_serving import (
+    EXACT,
+    LONG_DRAFTS,
+    MTP,
+    NGRAM,
+    SCORED,
+    WHOLE_SUMS,
+    bits,
+    each_alone,
+    serve,
+    total,
+)
 from pairs import Pair, poll
 from scrape import Scrape
 from small_checkpoints import with_mtp, write_checkpoint
@@ -21,7 +32,6 @@ PROMPTS = [
 ]
 TOGETHER = SCORED | {"input_ids": PROMPTS}
 
-WHOLE_SUMS = "--tp 2 --attn-dp-size 2 --moe-dense-tp-size 1 --moe-a2a-backend deepep"
 FP8 = "--kv-cache-dtype fp8_e4m3"
 LEAST_POOL = "--swa-full-tokens-ratio 0.001"
 

@@ -19,15 +19,17 @@ void try_input(std::string_view input) {
   const auto choice = static_cast<uint8_t>(input[0]);
   ReplyFormat format{static_cast<ReasoningStart>(choice % 3), choice > 127 ? calls.block_begin : "",
                      &calls};
+  format.tags = calls.reply_tags;
   format.tools = std::make_shared<std::vector<ToolSignature>>(std::vector<ToolSignature>{
       {"f", {{"a", {grammar::kString}}}},
       {"g", {{"a", {grammar::kString | grammar::kNull}}, {"b", {grammar::kNumber}}}}});
 
   const ArgumentTags tags = calls.tags != nullptr ? *calls.tags : ArgumentTags();
   const auto fixed = std::to_array<std::string_view>(
-      {kThinkOpen, kThinkClose, calls.block_begin, calls.call_begin, calls.before_name,
-       calls.after_name, calls.call_end, calls.after_arguments, calls.block_end, "\t", "\n", "\v",
-       "\f", "\r", tags.begin, tags.before_key, tags.after_key, tags.value_begin, tags.end});
+      {format.tags->think_begin, format.tags->think_end, calls.block_begin, calls.call_begin,
+       calls.before_name, calls.after_name, calls.call_end, calls.after_arguments, calls.block_end,
+       "\t", "\n", "\v", "\f", "\r", tags.begin, tags.before_key, tags.after_key, tags.value_begin,
+       tags.end});
   std::string text;
   for (const char& c : input.substr(2)) {
     const auto byte = static_cast<uint8_t>(c);

@@ -114,7 +114,7 @@ def test_a_count_bounds_the_white_space_in_json(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--tool-call-parser", "kimi_k3"], "--tool-call-parser kimi_k3 is not supported"),
+        (["--tool-call-parser", "mistral"], "--tool-call-parser mistral is not supported"),
         (["--default-chat-template-kwargs", "{thinking: true}"], "is not a JSON object"),
         (["--default-chat-template-kwargs", "[]"], "is not a JSON object"),
         (["--default-chat-template-kwargs", '{"tools": []}'], "cannot set tools"),

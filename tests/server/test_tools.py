@@ -111,7 +111,7 @@ def test_a_strict_call_needs_no_opening_tag_from_qwen3_coder(scripted):
     assert answer(scripted("qwen3_coder"), text, tools=STRICT_TOOLS) == calling(OSLO)
 
 
-@pytest.mark.parametrize("parser", ["glm47", "kimi_k2"])
+@pytest.mark.parametrize("parser", ["glm47", "kimi_k2", "qwen3_coder"])
 @pytest.mark.parametrize("tools", [TOOLS, STRICT_TOOLS], ids=["plain", "strict"])
 def test_some_families_calls_end_their_reasoning(scripted, parser, tools):
     prompt = cue("Hm." + block(parser, OSLO), thinking=True)

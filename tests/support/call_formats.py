@@ -48,6 +48,25 @@ def tagged_arguments(form, arguments):
     )
 
 
+def xtml(name, inside, /, **attributes):
+    """One of Kimi-K3's elements."""
+    listed = "".join(f' {key}="{value}"' for key, value in attributes.items())
+    return f"<|open|>{name}{listed}<|sep|>{inside}<|close|>{name}<|sep|>"
+
+
+def xtml_arguments(arguments):
+    names = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+    return "".join(
+        xtml(
+            "argument",
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
+            key=key,
+            type=names.get(type(value), "number"),
+        )
+        for key, value in json.loads(arguments).items()
+    )
+
+
 def block(parser, *calls):
     """Each call is a name, and its arguments as JSON text."""
     if parser in TAGGED:
@@ -60,6 +79,12 @@ def block(parser, *calls):
     if parser in ["qwen25", "hermes"]:
         envelopes = [f'{{"name": "{name}", "arguments": {text}}}' for name, text in calls]
         return "\n".join(f"<tool_call>\n{envelope}\n</tool_call>" for envelope in envelopes)
+    if parser == "kimi_k3":
+        parts = [
+            xtml("call", xtml_arguments(text), tool=name, index=i + 1)
+            for i, (name, text) in enumerate(calls)
+        ]
+        return xtml("tools", "".join(parts))
     if parser == "kimi_k2":
         inside = "".join(
             f"<|tool_call_begin|>functions.{name}:{i}<|tool_call_argument_begin|>{text}"

@@ -18,7 +18,7 @@ MARKERS = [BOS, EOS, "<think>", "</think>", "｜DSML｜", "<｜tool▁sep｜>"]
 for edge in ["begin", "end"]:
     MARKERS += [f"<｜tool▁calls▁{edge}｜>", f"<｜tool▁call▁{edge}｜>"]
     MARKERS += [f"<|tool_calls_section_{edge}|>", f"<|tool_call_{edge}|>"]
-MARKERS += ["<|tool_call_argument_begin|>"]
+MARKERS += ["<|tool_call_argument_begin|>", "<|open|>", "<|close|>", "<|sep|>"]
 for tag in ["arg_key", "arg_value", "minimax:tool_call"]:
     MARKERS += [f"<{tag}>", f"</{tag}>"]
 

@@ -23,14 +23,14 @@ std::optional<ChatPrompt> render(const Json& request) {
                         ? ChatTemplate::built_in(request["encoder"].get<std::string>())
                         : ChatTemplate::read(request.at("folder").get<std::string>(), file);
   if (!chat) return std::nullopt;
-  return chat->render(
-      {.messages = request.at("messages"),
-       .tools = request.value("tools", Json()),
-       .variables = request.value("variables", Json()),
-       .add_generation_prompt = request.value("add_generation_prompt", true),
-       .continue_final_message = request.value("continue_final_message", false),
-       .allow_special_tokens = request.value("allow_special_tokens", false),
-       .response_schema = request.contains("schema") ? &request["schema"] : nullptr});
+  return chat->render({.messages = request.at("messages"),
+                       .tools = request.value("tools", Json()),
+                       .variables = request.value("variables", Json()),
+                       .add_generation_prompt = request.value("add_generation_prompt", true),
+                       .continue_final_message = request.value("continue_final_message", false),
+                       .allow_special_tokens = request.value("allow_special_tokens", false),
+                       .response_schema = request.contains("schema") ? &request["schema"] : nullptr,
+                       .requires_call = request.value("requires_call", false)});
 }
 
 Json stream(const Tokenizer& tokenizer, const Json& request) {

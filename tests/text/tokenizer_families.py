@@ -16,6 +16,9 @@ CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
 QWEN = "|".join([CONTRACTION, LEAD + r"\p{L}+", r"\p{N}", SYMBOLS, SPACES])
+QWEN3_5 = "|".join(
+    [CONTRACTION, LEAD + r"[\p{L}\p{M}]+", r"\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", SPACES]
+)
 LLAMA3 = "|".join([CONTRACTION, LEAD + r"\p{L}+", r"\p{N}{1,3}", SYMBOLS, SPACES])
 CAPITAL, SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 MINIMAX = "|".join(
@@ -50,6 +53,7 @@ PRE_TOKENIZERS = {
     "prefix_space": [Digits(individual_digits=False), ByteLevel(add_prefix_space=True)],
     "smollm2": [Digits(individual_digits=True), ByteLevel(add_prefix_space=False)],
     "qwen": [*isolated(QWEN), BYTES_ONLY],
+    "qwen3_5": [*isolated(QWEN3_5), BYTES_ONLY],
     "llama3_and_glm": [*isolated(LLAMA3), BYTES_ONLY],
     "minimax": [Split(Regex(MINIMAX), "removed", invert=True), BYTES_ONLY],
     "deepseek_v2": [
@@ -108,21 +112,21 @@ def make_tokenizer(steps, nfc=False, ignore_merges=False):
 
 def make_family(name):
     return make_tokenizer(
-        PRE_TOKENIZERS[name], name in ["qwen", "minimax"], name == "llama3_and_glm"
+        PRE_TOKENIZERS[name], name in ["qwen", "qwen3_5", "minimax"], name == "llama3_and_glm"
     )
 
 
 KIMI_SPECIALS = {0: "[BOS]", 1: "[EOS]", 2: "<|im_end|>", 11: "<|tool_calls_section_begin|>"}
 
 
-def write_kimi(folder):
+def write_kimi(folder, specials=KIMI_SPECIALS):
     """Writes the trained vocabulary in Kimi's layout, and returns tiktoken's encoding of it."""
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     vocabulary = sorted(trained_model()[0].items(), key=lambda entry: entry[1])
     ranks = {bytes(byte_of[c] for c in token): rank for token, rank in vocabulary}
     lines = [b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items()]
     (folder / "tiktoken.model").write_bytes(b"".join(lines))
-    added = {len(ranks) + i: {"content": s, "special": i < 3} for i, s in KIMI_SPECIALS.items()}
+    added = {len(ranks) + i: {"content": s, "special": i < 3} for i, s in specials.items()}
     config = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return kimi_encoding(ranks, {id: token["content"] for id, token in added.items()})

@@ -17,7 +17,7 @@ struct KnownFormat {
 };
 
 // The first that fits counts.
-constexpr std::array<KnownFormat, 10> kKnownFormats{{
+constexpr std::array<KnownFormat, 11> kKnownFormats{{
     {"deepseekv4", "deepseek-v4", {"<｜DSML｜tool_calls>"}, {"deepseek_v4"}},
     {"deepseekv32", "deepseek-v3", {"<｜DSML｜function_calls>"}, {"deepseek_v32"}},
     {"deepseekv3", "deepseek-v3", {"<｜tool▁call▁begin｜>function<｜tool▁sep｜>"}, {"deepseek_v3"}},
@@ -26,10 +26,11 @@ constexpr std::array<KnownFormat, 10> kKnownFormats{{
      "kimi_k2",
      {"<|tool_call_begin|>", "<|tool_call_argument_begin|>"},
      {"kimi_k2", "kimi_k25"}},
+    {"kimi_k3", "kimi_k3", {"<|open|>call tool="}, {"kimi_k3"}},
     {"minimax-m2", "minimax", {"<minimax:tool_call>", "<invoke name="}, {"minimax_m2"}},
-    {"glm47", "glm45", {"<tool_call>", "</arg_key><arg_value>"}, {"glm_moe_dsa"}},
+    {"glm47", "glm45", {"<tool_call>", "</arg_key><arg_value>"}, {"glm_moe_dsa", "glm5_next"}},
     {"glm45", "glm45", {"<tool_call>", "<arg_key>"}},
-    {"qwen3_coder", "qwen3", {"<tool_call>", "<parameter="}},
+    {"qwen3_coder", "qwen3", {"<tool_call>", "<parameter="}, {"qwen3_5", "qwen3_5_moe"}},
     {"qwen25", "qwen3", {"<tool_call>", "\"arguments\""}, {"qwen2", "qwen3", "qwen3_moe"}},
 }};
 
@@ -115,7 +116,9 @@ ParserChoice choose_parsers(const ChatTemplate& chat_template, std::string_view 
     if (reasoning == "qwen3") reasoning = "qwen3-thinking";
     if (reasoning == "deepseek-v3") reasoning = "deepseek-r1";
   }
-  if (chat_template.names_think_tags()) choice.reasoning = find_reasoning_format(reasoning);
+  const ReasoningFormat* format = find_reasoning_format(reasoning);
+  if (chat_template.names_think_tags() || is_shown(format->tags->think_begin))
+    choice.reasoning = format;
   return choice;
 }
 

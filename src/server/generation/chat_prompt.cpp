@@ -272,7 +272,7 @@ ReasoningStart reasoning_start(const ReasoningFormat& format, bool is_guess, con
     const std::string reasoning = last.value("reasoning_content", "");
     if (!has_text(last) && !reasoning.empty() && prompt.ends_with(reasoning))
       return ReasoningStart::kInside;
-    ReasoningSplitter written(ReasoningStart::kTagged, format.also_end);
+    ReasoningSplitter written(ReasoningStart::kTagged, format.also_end, *format.tags);
     written.push(last["content"].get_ref<const std::string&>());
     return written.has_reasoning() && !written.is_over() ? ReasoningStart::kInside
                                                          : ReasoningStart::kNever;
@@ -288,7 +288,8 @@ ReasoningStart reasoning_start(const ReasoningFormat& format, bool is_guess, con
 
 std::set<TokenId> marker_tokens(const Tokenizer& tokenizer, const ReplyFormat& reply) {
   std::string markup = reply.calls != nullptr ? reply.calls->markup() : "";
-  if (reply.reasoning != ReasoningStart::kNever) markup.append(kThinkOpen).append(kThinkClose);
+  if (reply.reasoning != ReasoningStart::kNever || reply.tags->wrap_content())
+    markup += reply.tags->markup();
   const std::vector<TokenId> tokens = tokenizer.special_tokens_in(markup);
   return {tokens.begin(), tokens.end()};
 }
@@ -314,6 +315,7 @@ RenderedChat render_chat(const Service& service, Conversation& chat, const std::
   if (constraint && constraint->pattern.contains("is_content") &&
       constraint->pattern.contains("json_schema"))
     input.response_schema = &constraint->pattern.at("json_schema");
+  input.requires_call = chat.tools.required;
   add_default_variables(options.template_defaults, input.variables);
   if (service.chat_template && service.chat_template->is_built_in())
     add_default_variables(options.encoder_defaults, input.variables);
@@ -329,6 +331,7 @@ RenderedChat render_chat(const Service& service, Conversation& chat, const std::
   }
   rendered.prompt = chat.tokens.empty() ? chat_prompt(*service.chat_template, chat)
                                         : MarkedText(tail_of(tokenizer, chat.tokens));
+  syntax.format.tags = &reply_tags_of(reasoning, options.tool_format);
   syntax.format.calls = chat.tools.format;
   syntax.format.tools = signatures_of(chat.tools.tools);
   if (reasoning != nullptr) {

@@ -23,7 +23,8 @@ ParsedReply::ParsedReply(const Service& service, const ReplySyntax& syntax)
     : service_(service),
       syntax_(syntax),
       parser_(parsed_format(syntax)),
-      token_splitter_(syntax.format.reasoning, syntax.format.also_ends_reasoning) {}
+      token_splitter_(syntax.format.reasoning, syntax.format.also_ends_reasoning,
+                      *syntax.format.tags) {}
 
 void ParsedReply::catch_up(const Output& total) {
   parser_.push(unsent(total.text, parsed_bytes_));

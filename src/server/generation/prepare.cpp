@@ -123,7 +123,12 @@ class Preparer {
           chat->tokens.empty() ? encode(rendered.prompt, false, field) : std::move(chat->tokens);
       prepared.text_options.shown_special_tokens = std::move(rendered.markers);
       prepared.syntax = std::move(rendered.syntax);
-      const std::optional<Constraint> whole = with_calls(*chat, constraint);
+      std::optional<Constraint> of_content = constraint;
+      if (of_content) {
+        of_content->pattern =
+            closed_content(*prepared.syntax->format.tags, std::move(of_content->pattern));
+      }
+      const std::optional<Constraint> whole = with_calls(*chat, std::move(of_content));
       return whole ? grammar_of(*whole, prepared.syntax->format.reasoning) : nullptr;
     }
     if (auto* text = std::get_if<std::string>(&content)) {
@@ -180,15 +185,19 @@ class Preparer {
       throw invalid_field(field, "needs a tokenizer, and the server has --skip-tokenizer-init");
     }
     const ReasoningFormat* format = options_.replies.reasoning_format;
-    const OutputParsing parsing{reasoning, format != nullptr ? format->also_end : "",
-                                constraint.forces_a_call, constraint.finds_calls_in_reasoning,
-                                constraint.tools};
+    const ReplyTags& tags = reply_tags_of(format, options_.replies.tool_format);
+    const OutputParsing parsing{reasoning,
+                                format != nullptr ? format->also_end : "",
+                                constraint.forces_a_call,
+                                constraint.finds_calls_in_reasoning,
+                                constraint.tools,
+                                &tags};
     const std::string_view also_end = parsing.also_ends_reasoning;
     const bool is_free = reasoning != ReasoningStart::kNever && !also_end.empty() &&
                          constraint.free_until.starts_with(also_end);
     std::string text =
-        http::to_text(is_free ? through_reasoning(constraint.pattern)
-                              : after_reasoning(reasoning, also_end, constraint.pattern));
+        http::to_text(is_free ? through_reasoning(tags, constraint.pattern)
+                              : after_reasoning(reasoning, also_end, tags, constraint.pattern));
     if (std::ssize(text) > kMaxGrammarBytes) {
       throw invalid_field(field, fmt::format("makes a grammar of {} bytes, and the limit is {}",
                                              text.size(), kMaxGrammarBytes));

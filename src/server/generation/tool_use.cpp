@@ -42,7 +42,7 @@ std::optional<Constraint> with_calls(const Conversation& chat, std::optional<Con
 }
 
 std::string numbered_call_id(const ToolFormat& format, const std::string& name, int64_t number) {
-  return fmt::format("{}{}:{}", format.before_name, name, number);
+  return fmt::format("{}{}{}{}", format.before_name, name, format.before_number, number);
 }
 
 int64_t renumber_calls(const ToolFormat& format, Json& messages) {

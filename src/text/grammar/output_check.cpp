@@ -36,6 +36,7 @@ class Check {
 
   std::optional<Error> run(const OutputParsing& parsing) const {
     ReplyFormat format{parsing.reasoning, parsing.also_ends_reasoning, grammar_.schemas.calls};
+    format.tags = parsing.tags;
     if (parsing.tools) format.tools = parsing.tools;
     const ReplyParser reply = parse(format, text_);
     if (parsing.needs_a_call && reply.calls().empty()) return error("", "got no call");

@@ -17,6 +17,7 @@ struct OutputParsing {
   bool needs_a_call = false;
   bool finds_calls_in_reasoning = false;
   std::shared_ptr<const std::vector<ToolSignature>> tools;  // Null if there are none.
+  const ReplyTags* tags = &kThinkTags;
 };
 
 // Checks an output that a stop has ended against the grammar's schemas: for what a grammar cannot

@@ -16,6 +16,11 @@ Pattern sequence(const std::vector<Pattern>& parts) {
 // What models put around a marker, and the parsers drop.
 Pattern line_breaks() { return regex_pattern("\\n?\\n?"); }
 
+// The model is used to writing it, and the parsers do without.
+Pattern optional_text(std::string_view text) {
+  return {{"type", "optional"}, {"content", fixed_text(text)}};
+}
+
 // A block, of whose opening only `opening` is still to be written.
 Pattern rest_of_block(const ToolFormat& format, std::span<const CallableTool> tools, bool several,
                       std::string_view opening) {
@@ -28,8 +33,10 @@ Pattern rest_of_block(const ToolFormat& format, std::span<const CallableTool> to
     Json& entry = list["tools"].emplace_back(Json{{"name", tool.name}, {"path", tool.path}});
     if (tool.schema) entry["json_schema"] = *tool.schema;
   }
-  return sequence({fixed_text(opening), list,
-                   fixed_text(fmt::format("{}{}", format.padding, format.block_end))});
+  std::vector parts{fixed_text(opening), list,
+                    fixed_text(fmt::format("{}{}", format.padding, format.block_end))};
+  if (format.reply_tags->wrap_content()) parts.push_back(optional_text(format.reply_tags->end));
+  return sequence(parts);
 }
 
 }  // namespace
@@ -52,8 +59,16 @@ Pattern either(Pattern first, Pattern second) {
   return {{"type", "or"}, {"elements", Json::array({std::move(first), std::move(second)})}};
 }
 
+Pattern closed_content(const ReplyTags& tags, Pattern content) {
+  if (!tags.wrap_content()) return content;
+  return sequence(
+      {std::move(content), optional_text(fmt::format("{}{}", tags.content_end, tags.end))});
+}
+
 Pattern calls_pattern(const ToolFormat& format, std::span<const CallableTool> tools, bool several) {
-  return sequence({line_breaks(), rest_of_block(format, tools, several, format.opening())});
+  const ReplyTags& tags = *format.reply_tags;
+  return sequence({tags.wrap_content() ? optional_text(tags.content_end) : line_breaks(),
+                   rest_of_block(format, tools, several, format.opening())});
 }
 
 // Whatever would make the parser start a call is either the trigger or forbidden in the text.
@@ -65,7 +80,7 @@ Pattern text_or_calls_pattern(const ToolFormat& format, std::span<const Callable
   if (format.tags != nullptr && !format.tags->reserved_token.empty()) {
     trigger = kDsmlOpen;
     opening = format.opening().substr(trigger.size());
-  } else if (format.tags == nullptr && !format.block_begin.empty()) {
+  } else if (format.syntax != ToolFormat::Syntax::kTagged && !format.block_begin.empty()) {
     trigger = format.block_begin;
     opening = format.opening().substr(trigger.size());
     forbidden.push_back(format.call_begin);
@@ -77,22 +92,24 @@ Pattern text_or_calls_pattern(const ToolFormat& format, std::span<const Callable
           {"excludes", std::move(forbidden)}};
 }
 
-Pattern through_reasoning(Pattern text_or_calls) {
-  text_or_calls["markup"] = std::string(kThinkOpen).append(kThinkClose);
+Pattern through_reasoning(const ReplyTags& tags, Pattern text_or_calls) {
+  text_or_calls["markup"] = tags.markup();
   return text_or_calls;
 }
 
-Pattern after_reasoning(ReasoningStart start, std::string_view also_end, Pattern answer) {
+Pattern after_reasoning(ReasoningStart start, std::string_view also_end, const ReplyTags& tags,
+                        Pattern answer) {
   if (start == ReasoningStart::kNever) return answer;
   Pattern thoughts{{"type", "any_text"}, {"excludes", Json::array()}};
   if (!also_end.empty()) thoughts["excludes"].push_back(also_end);
   const bool tagged = start == ReasoningStart::kTagged;
   const Pattern block{{"type", "tag"},
-                      {"begin", tagged ? kThinkOpen : ""},
+                      {"begin", tagged ? tags.think_begin : ""},
                       {"content", std::move(thoughts)},
-                      {"end", kThinkClose},
-                      {"markup", kThinkOpen}};  // The model may write it even if it need not.
-  Pattern reasoning = sequence({block, line_breaks()});
+                      {"end", tags.think_end},
+                      {"markup", tags.think_begin}};  // The model may write it even if it need not.
+  Pattern reasoning =
+      sequence({block, tags.wrap_content() ? fixed_text(tags.content_begin) : line_breaks()});
   if (tagged) reasoning = Pattern{{"type", "optional"}, {"content", reasoning}};
   return sequence({std::move(reasoning), std::move(answer)});
 }

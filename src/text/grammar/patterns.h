@@ -30,15 +30,18 @@ Pattern regex_pattern(const std::string& regex);
 Pattern ebnf_pattern(const std::string& ebnf);
 Pattern either(Pattern first, Pattern second);
 
+// A reply's content, and then any tags that close it and the reply.
+Pattern closed_content(const ReplyTags& tags, Pattern content);
 // A block of calls and nothing else.
 Pattern calls_pattern(const ToolFormat& format, std::span<const CallableTool> tools, bool several);
 // Any text, which may end in a block of calls.
 Pattern text_or_calls_pattern(const ToolFormat& format, std::span<const CallableTool> tools,
                               bool several);
 
-// Free reasoning, and then `answer`. The reasoning must end with </think>, and not at `also_end`.
-Pattern after_reasoning(ReasoningStart start, std::string_view also_end, Pattern answer);
+// Free reasoning, and then `answer`. The reasoning must end with its tag, and not at `also_end`.
+Pattern after_reasoning(ReasoningStart start, std::string_view also_end, const ReplyTags& tags,
+                        Pattern answer);
 // In place of that, for free text whose first call also ends the reasoning.
-Pattern through_reasoning(Pattern text_or_calls);
+Pattern through_reasoning(const ReplyTags& tags, Pattern text_or_calls);
 
 }  // namespace shoal

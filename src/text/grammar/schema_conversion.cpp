@@ -127,9 +127,10 @@ class SchemaConversion {
     result_.calls = format;
     Converter converter(conversion_, {blanks_});
     Rules& rules = converter.rules();
-    const Symbol number = format->syntax == ToolFormat::Syntax::kNumbered
-                              ? converter.text(whole_match_automaton(":[0-9]{1,5}"))
-                              : rules.empty();
+    const Symbol number = format->before_number.empty()
+                              ? rules.empty()
+                              : rules.add({{literal(format->before_number),
+                                            converter.text(whole_match_automaton("[0-9]{1,5}"))}});
     const Symbol after_name = rules.add({{number, literal(format->after_name)}});
 
     const auto convert_arguments = [&](const Node& schema) {

@@ -34,5 +34,7 @@ std::unique_ptr<CallParser> make_json_call_parser(
     const ToolFormat& format, std::shared_ptr<const std::vector<ToolSignature>> tools);
 std::unique_ptr<CallParser> make_tagged_call_parser(
     const ToolFormat& format, std::shared_ptr<const std::vector<ToolSignature>> tools);
+std::unique_ptr<CallParser> make_xtml_call_parser(
+    const ToolFormat& format, std::shared_ptr<const std::vector<ToolSignature>> tools);
 
 }  // namespace shoal

@@ -14,9 +14,12 @@ using enum ReasoningStart;
 using Syntax = ToolFormat::Syntax;
 
 constexpr std::string_view kKimiCalls = "<|tool_calls_section_begin|>";
+constexpr std::string_view kXtmlCalls = "<|open|>tools<|sep|>";
 
 constexpr std::string_view kToolCall = "<tool_call>";
 constexpr std::string_view kToolCallEnd = "</tool_call>";
+// Qwen3.5 may call without closing its reasoning. Qwen3's calls, in JSON, do not end it.
+constexpr std::string_view kQwenCoderCall = "<tool_call>\n<function=";
 
 constexpr std::array kReasoningFormats{
     ReasoningFormat{"deepseek-r1", kInside, false},
@@ -24,10 +27,11 @@ constexpr std::array kReasoningFormats{
     ReasoningFormat{"deepseek-v4", kTagged, true},
     ReasoningFormat{"glm45", kTagged, true, kToolCall},
     ReasoningFormat{"kimi_k2", kInside, true, kKimiCalls},
+    ReasoningFormat{"kimi_k3", kInside, true, kXtmlCalls, false, &kXtmlTags},
     ReasoningFormat{"minimax", kInside, false},
     ReasoningFormat{.name = "minimax-append-think", .start = kTagged, .stays_in_content = true},
-    ReasoningFormat{"qwen3", kTagged, true},
-    ReasoningFormat{"qwen3-thinking", kInside, false},
+    ReasoningFormat{"qwen3", kTagged, true, kQwenCoderCall},
+    ReasoningFormat{"qwen3-thinking", kInside, false, kQwenCoderCall},
     // SGLang's other names for those.
     ReasoningFormat{"deepseek-v41", kTagged, true},
     ReasoningFormat{"dots", kTagged, true},
@@ -69,6 +73,14 @@ constexpr ArgumentTags kQwenCoderTags{.begin = "<parameter=",
                                       .end = "</parameter>",
                                       .end_is_common = true,
                                       .python_words = true};
+
+constexpr ArgumentTags kXtmlArgumentTags{.begin = "<|open|>argument",
+                                         .before_key = " key=\"",
+                                         .after_key = "\"",
+                                         .value_begin = kXtmlSep,
+                                         .end = "<|close|>argument<|sep|>",
+                                         .string_type = R"( type="string")",
+                                         .names_json_types = true};
 
 constexpr ToolFormat dsml(std::string_view name, std::string_view begin, std::string_view end) {
   return {.name = name,
@@ -148,8 +160,20 @@ constexpr std::array kToolFormats{
                .block_end = "<|tool_calls_section_end|>",
                .call_begin = "<|tool_call_begin|>",
                .before_name = "functions.",
+               .before_number = ":",
                .after_name = "<|tool_call_argument_begin|>",
                .call_end = "<|tool_call_end|>"},
+    ToolFormat{.name = "kimi_k3",
+               .syntax = Syntax::kXtml,
+               .block_begin = kXtmlCalls,
+               .block_end = "<|close|>tools<|sep|>",
+               .call_begin = "<|open|>call",
+               .before_name = " tool=\"",
+               .before_number = "\" index=\"",
+               .after_name = "\"<|sep|>",
+               .call_end = "<|close|>call<|sep|>",
+               .tags = &kXtmlArgumentTags,
+               .reply_tags = &kXtmlTags},
     ToolFormat{.name = "minimax-m2",
                .syntax = Syntax::kTagged,
                .block_begin = "<minimax:tool_call>",
@@ -186,6 +210,10 @@ std::vector<std::string_view> names_in(const std::array<Format, Count>& formats)
 
 }  // namespace
 
+std::string ReplyTags::markup() const {
+  return fmt::format("{}{}{}{}{}", think_begin, think_end, content_begin, content_end, end);
+}
+
 std::string ToolFormat::opening() const {
   return fmt::format("{}{}{}", block_begin, padding, call_begin);
 }
@@ -204,6 +232,11 @@ const ReasoningFormat* find_reasoning_format(std::string_view name) {
 }
 
 const ToolFormat* find_tool_format(std::string_view name) { return find_in(kToolFormats, name); }
+
+const ReplyTags& reply_tags_of(const ReasoningFormat* reasoning, const ToolFormat* calls) {
+  if (reasoning != nullptr) return *reasoning->tags;
+  return calls != nullptr ? *calls->reply_tags : kThinkTags;
+}
 
 std::vector<std::string_view> reasoning_format_names() { return names_in(kReasoningFormats); }
 

@@ -48,6 +48,19 @@ std::string json_escaped(std::string_view text) {
   return out;
 }
 
+const ArgumentType& stated_type(bool is_string) {
+  static const ArgumentType kText{grammar::kString};
+  static const ArgumentType kJson{grammar::kAnyType & ~grammar::kString};
+  return is_string ? kText : kJson;
+}
+
+const ArgumentType& type_of_argument(const ToolSignature* tool, std::string_view key) {
+  static const ArgumentType kUnknown;
+  if (tool == nullptr) return kUnknown;
+  const auto found = tool->parameters.find(key);
+  return found != tool->parameters.end() ? found->second : tool->others;
+}
+
 RawValue::RawValue(const ArgumentType& type, bool python_words, std::string& json)
     : type_(&type), python_words_(python_words) {
   if (type.types == grammar::kString) start_string(json);

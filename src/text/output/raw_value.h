@@ -10,6 +10,11 @@ namespace shoal {
 // The inside of a JSON string. It goes byte by byte, so a piece may end inside a character.
 std::string json_escaped(std::string_view text);
 
+// What an argument may be: by a tag that says whether it is a string, or by its tool's schema. The
+// tool may be null.
+const ArgumentType& stated_type(bool is_string);
+const ArgumentType& type_of_argument(const ToolSignature* tool, std::string_view key);
+
 // Turns an argument that is written without quotes into JSON, as its pieces arrive.
 //
 // If it may be a string, it is one, exactly as written, unless all of it spells a value of another

@@ -12,7 +12,7 @@ std::optional<ReasoningStart> reasoning_start_after(std::string_view prompt_tail
 // Takes the reasoning off the front of a reply. Later tags are ordinary text.
 class ReasoningSplitter {
  public:
-  ReasoningSplitter(ReasoningStart start, std::string_view also_end);
+  ReasoningSplitter(ReasoningStart start, std::string_view also_end, const ReplyTags& tags);
 
   // Each returns what it adds to the answer.
   std::string push(std::string_view text);
@@ -32,6 +32,7 @@ class ReasoningSplitter {
   State state_;
   bool has_reasoning_;
   std::string_view also_end_;
+  const ReplyTags* tags_;
   Scanner scanner_;
   std::string leading_blanks_;
   TrimmedText reasoning_;

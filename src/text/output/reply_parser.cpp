@@ -3,22 +3,40 @@
 #include <utility>
 
 namespace shoal {
+namespace {
+
+std::unique_ptr<CallParser> make_call_parser(const ReplyFormat& format) {
+  if (format.calls == nullptr) return nullptr;
+  const ToolFormat& calls = *format.calls;
+  if (calls.syntax == ToolFormat::Syntax::kXtml) return make_xtml_call_parser(calls, format.tools);
+  if (calls.syntax == ToolFormat::Syntax::kTagged)
+    return make_tagged_call_parser(calls, format.tools);
+  return make_json_call_parser(calls, format.tools);
+}
+
+}  // namespace
 
 ReplyParser::ReplyParser(const ReplyFormat& format)
-    : splitter_(format.reasoning, format.also_ends_reasoning) {
-  if (format.calls != nullptr) {
-    call_parser_ = format.calls->syntax == ToolFormat::Syntax::kTagged
-                       ? make_tagged_call_parser(*format.calls, format.tools)
-                       : make_json_call_parser(*format.calls, format.tools);
-  }
+    : splitter_(format.reasoning, format.also_ends_reasoning, *format.tags),
+      call_parser_(make_call_parser(format)) {
+  if (format.tags->wrap_content())
+    unwrapper_.emplace(*format.tags, format.calls != nullptr ? format.calls->block_begin : "");
   if (!format.lead.empty()) push(format.lead);
 }
 
-void ReplyParser::push(std::string_view text) { read_answer(splitter_.push(text)); }
+void ReplyParser::push(std::string_view text) {
+  const std::string answer = splitter_.push(text);
+  read_answer(unwrapper_ ? unwrapper_->push(answer) : answer);
+}
 
 void ReplyParser::finish() {
+  std::string answer = splitter_.finish();
+  if (unwrapper_) {
+    answer = unwrapper_->push(answer);
+    answer += unwrapper_->finish();
+  }
   scanner_.end();
-  read_answer(splitter_.finish());
+  read_answer(answer);
   answer_.content.flush();
 }
 

@@ -2,6 +2,7 @@
 
 #include "text/output/call_parser.h"
 #include "text/output/reasoning.h"
+#include "text/output/xtml.h"
 
 namespace shoal {
 
@@ -12,6 +13,7 @@ struct ReplyFormat {
   std::shared_ptr<const std::vector<ToolSignature>> tools =
       std::make_shared<std::vector<ToolSignature>>();
   std::string_view lead;  // The end of the prompt, to be read as the start of the reply.
+  const ReplyTags* tags = &kThinkTags;
 };
 
 // Splits a reply into reasoning, content and tool calls, in time linear in its length.
@@ -35,6 +37,7 @@ class ReplyParser {
   void read_answer(std::string_view text);
 
   ReasoningSplitter splitter_;
+  std::optional<ContentUnwrapper> unwrapper_;
   bool answer_began_ = false;
   Scanner scanner_;
   std::unique_ptr<CallParser> call_parser_;

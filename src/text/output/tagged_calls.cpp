@@ -303,13 +303,9 @@ class TaggedCallParser final : public CallParser {
 
   // What the tag says, or else the tool's schema.
   const ArgumentType& take_type(std::string& tag, std::string_view key) const {
-    static const ArgumentType kText{grammar::kString};
-    static const ArgumentType kJson{grammar::kAnyType & ~grammar::kString};
-    static const ArgumentType kUnknown;
-    if (take_text(tag, tags_.string_type)) return kText;
-    if (take_text(tag, tags_.json_type)) return kJson;
-    if (tool_ == nullptr) return kUnknown;
-    return is_parameter(key) ? tool_->parameters.find(key)->second : tool_->others;
+    if (take_text(tag, tags_.string_type)) return stated_type(true);
+    if (take_text(tag, tags_.json_type)) return stated_type(false);
+    return type_of_argument(tool_, key);
   }
 
   bool skip_padding(Scanner& text) {

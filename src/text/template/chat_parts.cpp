@@ -70,7 +70,8 @@ Value PartMarker::documents(const Json& list) {
 
 Value PartMarker::message(const Json& json, size_t index) {
   const Json role = json.contains("role") ? json["role"] : Json();
-  const bool has_markup = role == "system" || role == "developer" || role == "assistant";
+  const bool has_markup =
+      !is_all_literal_ && (role == "system" || role == "developer" || role == "assistant");
   return each_member(json, {0, literal_}, [&](const std::string& key, const Json& member) {
     if (key == "content" && says_something(member, role == "assistant")) {
       return Value::from_json(member, expect({kContent, index}, !has_markup));

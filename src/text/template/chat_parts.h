@@ -13,10 +13,11 @@ namespace shoal {
 // must stay text and which parts the template left out.
 //
 // All is literal but roles and the content and reasoning of system, developer and assistant
-// messages, where a model's own markup belongs.
+// messages, where a model's own markup belongs. With `is_all_literal`, only roles are not.
 class PartMarker {
  public:
-  explicit PartMarker(bool allow_special_tokens) : literal_(!allow_special_tokens) {}
+  PartMarker(bool allow_special_tokens, bool is_all_literal)
+      : literal_(!allow_special_tokens), is_all_literal_(is_all_literal) {}
 
   jinja::Value messages(const nlohmann::ordered_json& list);
   // `message` is the one that declares them, if it is not the request.
@@ -32,6 +33,7 @@ class PartMarker {
   Mark expect(ChatPart part, bool literal = true);
 
   bool literal_;
+  bool is_all_literal_;
   std::vector<ChatPart> expected_;  // By a mark's source, less one.
 };
 

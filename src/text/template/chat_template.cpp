@@ -1,6 +1,7 @@
 #include "text/template/chat_template.h"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "base/ascii.h"
@@ -11,6 +12,7 @@
 #include "text/template/deepseek_v4_prompt.h"
 #include "text/template/jinja/evaluator.h"
 #include "text/template/jinja/parser.h"
+#include "text/template/kimi_k3_prompt.h"
 #include "text/template/typescript_tools.h"
 #include "text/tokenizer/tokenizer_config.h"
 #include "text/tokenizer/unicode.h"
@@ -86,20 +88,6 @@ Value field_value(const char* field, const Convert& convert) {
   }
 }
 
-Value with_sorted_keys(const Value& value) {
-  if (value.has_items()) {
-    jinja::Items items = value.items();
-    std::ranges::transform(items, items.begin(), with_sorted_keys);
-    return Value(std::move(items));
-  }
-  if (!value.is(Value::Type::kDict)) return value;
-  jinja::Entries entries = value.entries();
-  for (auto& [key, item] : entries) item = with_sorted_keys(item);
-  std::ranges::sort(entries, {},
-                    [](auto& entry) { return std::string_view(entry.first.string()); });
-  return Value(std::move(entries));
-}
-
 MarkedText run(const jinja::Block& block, jinja::Variables variables) {
   try {
     return jinja::render(block, std::move(variables));
@@ -152,6 +140,12 @@ struct ChatTemplate::Program {
   bool names_think_tags = false;
 };
 
+struct ChatTemplate::Encoder {
+  std::string_view name;
+  MarkedText (*write)(const EncoderInput& input);
+  bool is_all_literal = false;  // Not even a system or assistant message may hold markup.
+};
+
 std::optional<ChatTemplate> ChatTemplate::read(const fs::path& folder,
                                                const std::optional<fs::path>& override_file) {
   const TokenizerConfig config = read_tokenizer_config(folder);
@@ -192,9 +186,12 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
 }
 
 ChatTemplate ChatTemplate::built_in(std::string_view encoder) {
+  static constexpr std::array kEncoders{Encoder{"deepseek_v32", deepseek_v32_prompt},
+                                        Encoder{"deepseek_v4", deepseek_v4_prompt},
+                                        Encoder{"kimi_k3", kimi_k3_prompt, true}};
   ChatTemplate chat(nullptr);
-  chat.is_v4_ = encoder == "deepseek_v4";
-  SHOAL_CHECK(chat.is_v4_ || encoder == "deepseek_v32", "no encoder is named {}", encoder);
+  chat.encoder_ = std::ranges::find(kEncoders, encoder, &Encoder::name);
+  SHOAL_CHECK(chat.encoder_ != kEncoders.end(), "no encoder is named {}", encoder);
   return chat;
 }
 
@@ -211,7 +208,7 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
   if (!input.variables.is_null() && !input.variables.is_object()) {
     throw invalid_field("chat_template_kwargs", "must be an object");
   }
-  PartMarker marker(input.allow_special_tokens);
+  PartMarker marker(input.allow_special_tokens, encoder_ != nullptr && encoder_->is_all_literal);
   jinja::Variables variables = program_ ? program_->special_tokens : jinja::Variables();
   variables["documents"] = nullptr;
   variables["add_generation_prompt"] = input.add_generation_prompt && !input.continue_final_message;
@@ -242,13 +239,12 @@ ChatPrompt ChatTemplate::render(const ChatInput& input) const {
       field_value("messages", [&] { return marker.messages(continued ? tagged : input.messages); });
 
   ChatPrompt prompt;
-  if (is_v4_) {
+  if (encoder_ != nullptr) {
     const Value schema = field_value("response_format", [&] {
       return input.response_schema != nullptr ? marker.literal(*input.response_schema) : nullptr;
     });
-    prompt.text = deepseek_v4_prompt(variables, input.continue_final_message, schema);
-  } else if (!program_) {
-    prompt.text = deepseek_v32_prompt(variables, input.continue_final_message);
+    prompt.text =
+        encoder_->write({variables, input.continue_final_message, input.requires_call, schema});
   } else {
     const bool use_tools = program_->with_tools && !tools.is_none();
     prompt.text = run(use_tools ? *program_->with_tools : program_->plain, std::move(variables));

@@ -19,8 +19,9 @@ struct ChatInput {
   // Ends the prompt inside the last message. It overrides add_generation_prompt.
   bool continue_final_message = false;
   bool allow_special_tokens = false;  // In what users and tools wrote, as transformers does.
-  // The JSON Schema that the reply must keep to, if any. Only DeepSeek-V4's prompt shows it.
+  // The JSON Schema that the reply must keep to, if any. Only built-in prompts show these two.
   const nlohmann::ordered_json* response_schema = nullptr;
+  bool requires_call = false;
 };
 
 // Something in a conversation that the model is meant to see.
@@ -50,7 +51,7 @@ class ChatTemplate {
       const std::filesystem::path& folder,
       const std::optional<std::filesystem::path>& override_file = {});
 
-  // Stands in for the template that a family lacks: `deepseek_v32` or `deepseek_v4`.
+  // Stands in for the template that a family lacks: `deepseek_v32`, `deepseek_v4` or `kimi_k3`.
   static ChatTemplate built_in(std::string_view encoder);
 
   // What transformers' apply_chat_template gives.
@@ -64,10 +65,11 @@ class ChatTemplate {
 
  private:
   struct Program;
+  struct Encoder;
   explicit ChatTemplate(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
 
   std::shared_ptr<const Program> program_;  // Null if it is built in.
-  bool is_v4_ = false;
+  const Encoder* encoder_ = nullptr;        // Null unless it is.
 };
 
 }  // namespace shoal

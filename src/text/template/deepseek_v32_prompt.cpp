@@ -151,8 +151,8 @@ class V32Encoder {
 }  // namespace
 }  // namespace dsml
 
-MarkedText deepseek_v32_prompt(const jinja::Variables& variables, bool continue_final_message) {
-  return dsml::V32Encoder(variables, continue_final_message).encode();
+MarkedText deepseek_v32_prompt(const EncoderInput& input) {
+  return dsml::V32Encoder(input.variables, input.continues).encode();
 }
 
 }  // namespace shoal

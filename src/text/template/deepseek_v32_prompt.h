@@ -1,12 +1,11 @@
 #pragma once
 
-#include "text/template/jinja/value.h"
+#include "text/template/encoder_input.h"
 
 namespace shoal {
 
-// DeepSeek-V3.2's prompt, for which the model ships a Python encoder and no template. It takes a
-// template's variables, of which `thinking` chooses the mode. Throws invalid_field for a
-// conversation that the format cannot hold.
-MarkedText deepseek_v32_prompt(const jinja::Variables& variables, bool continue_final_message);
+// DeepSeek-V3.2's prompt, for which the model ships a Python encoder and no template. The variable
+// `thinking` chooses the mode.
+MarkedText deepseek_v32_prompt(const EncoderInput& input);
 
 }  // namespace shoal

@@ -100,7 +100,7 @@ MarkedText instructions(const jinja::Items& messages, const jinja::Items& tools,
       add_paragraph(text, text_of(member(message, "content")));
   }
   if (!tools.empty()) text.append(tools_section(tools));
-  if (python_json(schema).str() == R"({"type": "object"})") {
+  if (allows_any_object(schema)) {
     text.append(kAnyObject);
   } else if (!schema.is_none()) {
     text.append(schema_section(schema));
@@ -179,9 +179,8 @@ MarkedText v4_prompt(const jinja::Variables& variables, bool continues, const Va
 }  // namespace
 }  // namespace dsml
 
-MarkedText deepseek_v4_prompt(const jinja::Variables& variables, bool continue_final_message,
-                              const jinja::Value& response_schema) {
-  return dsml::v4_prompt(variables, continue_final_message, response_schema);
+MarkedText deepseek_v4_prompt(const EncoderInput& input) {
+  return dsml::v4_prompt(input.variables, input.continues, input.response_schema);
 }
 
 }  // namespace shoal

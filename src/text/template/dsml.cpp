@@ -1,40 +1,11 @@
 #include "text/template/dsml.h"
 
-#include "text/template/jinja/operators.h"
-#include "text/template/jinja/printing.h"
-
 namespace shoal::dsml {
 
 using jinja::Value;
 
-Value member(const Value& object, const char* key) {
-  const Value* found = object.is(Value::Type::kDict) ? find_entry(object.entries(), key) : nullptr;
-  return found != nullptr ? *found : nullptr;
-}
-
-jinja::Items items_of(const Value& list) {
-  return list.has_items() ? list.items() : jinja::Items();
-}
-
-MarkedText python_json(const Value& value) { return to_json(value, {}); }
-
-MarkedText text_of(const Value& value) {
-  return value.is_string() ? value.text() : value.is_none() ? MarkedText() : python_json(value);
-}
-
-std::string role_of(const Value& message) { return text_of(member(message, "role")).str(); }
-
 bool asks_for_thinking(const jinja::Variables& variables) {
   return variables.contains("thinking") && variables.at("thinking").truthy();
-}
-
-Error wrong_message(size_t index, const std::string& problem) {
-  return invalid_field(fmt::format("messages[{}]", index), problem);
-}
-
-Error unknown_role(size_t index) {
-  return wrong_message(
-      index, "has a role that this model lacks; use system, developer, user, assistant or tool");
 }
 
 void check_results(const jinja::Items& messages) {

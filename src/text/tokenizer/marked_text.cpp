@@ -12,7 +12,8 @@ MarkedText::MarkedText(std::string text, Mark mark) : text_(std::move(text)) {
 
 void MarkedText::add(Run run) {
   if (run.begin == run.end) return;
-  if (!runs_.empty() && runs_.back().end == run.begin && runs_.back().mark == run.mark) {
+  if (!runs_.empty() && runs_.back().end == run.begin && runs_.back().mark == run.mark &&
+      !run.mark.apart) {
     runs_.back().end = run.end;
   } else {
     runs_.push_back(run);

@@ -13,6 +13,7 @@ namespace shoal {
 struct Mark {
   uint32_t source = 0;
   bool literal = false;  // No control token may take in any of its bytes.
+  bool apart = false;    // It is encoded by itself, so no token spans its edges.
 
   bool operator==(const Mark&) const = default;
 };

@@ -67,6 +67,25 @@ class Encoder {
     use(0);
   }
 
+  bool add_whole() {
+    const std::string_view text = whole_.str();
+    size_t done = 0;
+    const auto add_up_to = [&](size_t end) {
+      const size_t begin = std::exchange(done, end);
+      return add_segment(text.substr(begin, end - begin));
+    };
+    for (const MarkedText::Run& run : whole_.runs()) {
+      if (run.mark.apart && !(add_up_to(run.begin) && add_up_to(run.end))) return false;
+    }
+    return add_up_to(text.size());
+  }
+
+ private:
+  bool add_segment(std::string_view text) {
+    return std::ranges::all_of(model_.cut_long_runs ? cut_long_runs(text) : std::vector{text},
+                               [this](std::string_view piece) { return add_piece(piece); });
+  }
+
   bool add_piece(std::string_view piece) {
     for (const auto& [raw, raw_token] : model_.raw_tokens.split(whole_, piece)) {
       const MarkedText normalized = model_.nfc ? marked_nfc(whole_.slice(raw)) : whole_.slice(raw);
@@ -80,7 +99,6 @@ class Encoder {
     return true;
   }
 
- private:
   bool split(std::string_view text, size_t stage) {
     if (stage < model_.splits.size()) {
       const auto go_on = [this, stage](std::string_view part) { return split(part, stage + 1); };
@@ -153,10 +171,7 @@ std::vector<TokenId> Tokenizer::encode(const MarkedText& marked, bool add_specia
   require_utf8(text, "the text");
   std::vector<TokenId> ids;
   if (add_special_tokens) ids = model_->prefix;
-  Encoder encoder(*model_, marked, limits, ids);
-  for (const auto piece : model_->cut_long_runs ? cut_long_runs(text) : std::vector{text}) {
-    if (!encoder.add_piece(piece)) break;
-  }
+  Encoder(*model_, marked, limits, ids).add_whole();
   if (add_special_tokens) ids.insert(ids.end(), model_->suffix.begin(), model_->suffix.end());
   return ids;
 }

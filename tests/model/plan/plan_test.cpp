@@ -71,6 +71,12 @@ constexpr const char* kV4 = R"({"model_type": "deepseek_v4", "hidden_size": 4096
   "num_hidden_layers": 9, "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128, 4], "o_groups": 8,
   "o_lora_rank": 1024, "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512,
   "num_attention_heads": 64, "expert_dtype": "fp4"})";
+constexpr const char* kQwen35 = R"({"model_type": "qwen3_5_moe", "hidden_size": 4096,
+  "num_hidden_layers": 60, "full_attention_interval": 4, "head_dim": 256, "num_attention_heads": 32,
+  "num_key_value_heads": 2, "linear_num_key_heads": 16, "linear_num_value_heads": 64,
+  "linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_experts": 512,
+  "num_experts_per_tok": 10, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024,
+  "mtp_num_hidden_layers": 1})";
 
 TEST(MemoryPlan, DeclaresThePublishedNumberOfParameters) {
   for (const auto& [overrides, published] :
@@ -171,6 +177,8 @@ class RandomFlags {
             .page_size = any<std::optional<int64_t>>({{}, {}, 1, 256}),
             .mem_fraction_static = any<std::optional<double>>({{}, {}, 0.5, 0.85, 1.0}),
             .window_ratio = any<std::optional<double>>({{}, {}, 0.001, 1.0}),
+            .max_states = maybe(20'000),
+            .state_ratio = any<std::optional<double>>({{}, {}, 0.0, 0.2, 1000.0}),
             .graph_max_batch = maybe(1024),
             .dispatch_tokens = any({1, 128, 480}),
             .fp8_kv = any({true, false}),
@@ -187,12 +195,15 @@ void expect_sound(const MemoryPlan& plan, const PlanOptions& options) {
   const RankBytes& bytes = plan.bytes;
   const StepLimits& limits = plan.limits;
   EXPECT_LE(bytes.total(), plan.rank_memory_bytes);
-  EXPECT_LE(static_cast<double>(bytes.weights + bytes.kv),
+  EXPECT_LE(static_cast<double>(bytes.weights + bytes.kv + bytes.state),
             options.mem_fraction_static.value_or(1) * static_cast<double>(plan.rank_memory_bytes));
   EXPECT_GT(plan.kv_tokens(), 0);
   EXPECT_LE(plan.kv_tokens(), options.max_total_tokens.value_or(INT64_MAX));
   EXPECT_GE(bytes.kv, (plan.kv_tokens() + limits.page_size) * plan.kv_bytes_per_token +
                           plan.window_pages * plan.window_page_bytes);
+  EXPECT_GE(bytes.state,
+            (plan.slots() + 1) * plan.slot_bytes + plan.checkpoints * plan.checkpoint_bytes);
+  EXPECT_LE(plan.slots() + plan.checkpoints, options.max_states.value_or(INT64_MAX));
   EXPECT_GE(plan.window_pages, limits.least_window_pages());
   EXPECT_GE(parameters(plan.model, plan.layout) * plan.layout.ranks,
             parameters(plan.model, make_layout(plan.model, {})));
@@ -209,6 +220,59 @@ void expect_sound(const MemoryPlan& plan, const PlanOptions& options) {
   }
 }
 
+MemoryPlan hybrid_plan(PlanOptions options, const Hardware& hardware = {true, 139 * kGiB}) {
+  const ModelConfig model = parse_model_config(kV3, kQwen35);
+  options.layout = {.tp = 8};
+  return hardware.gpu ? make_plan(model, options, hardware, CudaSizing())
+                      : make_plan(model, options, hardware, CpuSizing(8));
+}
+
+double state_over_kv(const MemoryPlan& plan) {
+  return static_cast<double>(plan.bytes.state) / static_cast<double>(plan.bytes.kv);
+}
+
+TEST(MemoryPlan, RecurrentStateTakesItsShareAndLimitsTheRequests) {
+  const MemoryPlan usual = hybrid_plan({});
+  // The published 180 MiB, and three inputs of each convolution's 12,288 channels.
+  EXPECT_EQ(8 * usual.checkpoint_bytes, 180 * kMiB + int64_t{45} * 3 * 12'288 * 4);
+  EXPECT_NEAR(state_over_kv(usual), 0.9, 0.01);
+  EXPECT_NEAR(usual.checkpoints, 2.0 * usual.slots(), 4);
+  EXPECT_NEAR(state_over_kv(hybrid_plan({.state_ratio = 0.2})), 0.2, 0.01);
+  EXPECT_EQ(hybrid_plan({.max_running_requests = 8}).checkpoints, 256);
+  EXPECT_LE(hybrid_plan({}, {false, 2000 * kGiB}).bytes.state, 2 * kGiB);
+  for (const PlanOptions& uncached :
+       {PlanOptions{.prefix_cache = false}, {.role = Role::kDecode}}) {
+    const MemoryPlan plan = hybrid_plan(uncached);
+    EXPECT_EQ(plan.checkpoints, 0);
+    EXPECT_GT(plan.slots(), 2 * usual.slots());
+  }
+
+  const MemoryPlan counted = hybrid_plan({.max_states = 300});
+  EXPECT_EQ(std::pair(counted.slots(), counted.checkpoints), std::pair(100L, 200L));
+  const MemoryPlan crowded = hybrid_plan({.max_running_requests = 256, .max_states = 300});
+  EXPECT_EQ(std::pair(crowded.slots(), crowded.checkpoints), std::pair(150L, 150L));
+  EXPECT_THAT(crowded.warnings, testing::Contains(testing::HasSubstr("150 of 256 requests")));
+}
+
+TEST(MemoryPlan, MoreStatesThanFitAreRefusedWithTheMostThatDo) {
+  for (const auto flag : {&PlanOptions::max_running_requests, &PlanOptions::max_states}) {
+    const auto remedy_for = [&](int64_t count) -> std::string {
+      PlanOptions options;
+      options.*flag = count;
+      try {
+        hybrid_plan(options);
+        return "";
+      } catch (const DoesNotFit& error) {
+        return error.remedy();
+      }
+    };
+    const std::string remedy = remedy_for(9000);
+    const int64_t most = std::stoll(remedy.substr(remedy.find_first_of("123456789")));
+    EXPECT_EQ(remedy_for(most), "");
+    EXPECT_EQ(remedy_for(most + 1), remedy);
+  }
+}
+
 TEST(MemoryPlan, EitherFitsOrIsRefusedWithARemedy) {
   int accepted = 0;
   int refused = 0;
@@ -216,7 +280,7 @@ TEST(MemoryPlan, EitherFitsOrIsRefusedWithARemedy) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomFlags random(seed);
     ModelConfig model =
-        parse_model_config(kV3, random.any({"{}", kKimi, kV2Lite, kV32, kQwen, kV4}));
+        parse_model_config(kV3, random.any({"{}", kKimi, kV2Lite, kV32, kQwen, kV4, kQwen35}));
     model.layers.resize(random.any<int64_t>({4, 9, model.layer_count()}));
     const PlanOptions options = random.options();
     const Hardware hardware{random.any({true, true, false}),

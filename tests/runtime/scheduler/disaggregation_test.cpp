@@ -200,5 +200,30 @@ TEST(DisaggregationRole, GivesEveryRequestItsOwnTokensAndBothSidesEveryPageBack)
   EXPECT_GT(seen.voided, 10);
 }
 
+// Its later pins hold its last pages alone. Were those in the tree, they would outlast their
+// ancestors there, and vouch for them to a waiting request.
+TEST(DisaggregationRole, ASenderThatGaveUpItsPinLeavesNoPagesWithoutTheirAncestors) {
+  Simulation sim({.pages = 6,
+                  .page_size = 4,
+                  .max_running = 4,
+                  .prefill_tokens = 8,
+                  .headroom_tokens = 0,
+                  .preemption_margin = 0});
+  const RequestId sender = sim.submit(counting(17, 1), DisaggregationRole::kSends);
+  sim.launch_step();
+  sim.finish_step();
+  sim.run_alone(with_priority(1, counting(21, 1, 100)));
+  ASSERT_TRUE(sim.output(sender).pages_void);
+
+  const Request same_prefix = counting(21, 2);
+  const RequestId waiting = sim.submit(same_prefix);
+  ASSERT_EQ(sim.launch_step(), nullptr);
+  sim.run_alone(with_priority(1, counting(9, 1, 200)));
+  sim.apply(Unpinned{sender});
+  sim.run_until_idle();
+  EXPECT_EQ(sim.output(waiting).tokens, HashModel::expected(same_prefix).tokens);
+  EXPECT_EQ(sim.output(waiting).cached_tokens, 0);
+}
+
 }  // namespace
 }  // namespace shoal

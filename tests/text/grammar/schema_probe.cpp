@@ -40,6 +40,7 @@ class Probe {
   Json answer(const Json& request) {
     const Json& schema = request["schema"];
     calls_ = {.calls = find_tool_format(request.value("format", ""))};
+    calls_.tags = &reply_tags_of(nullptr, calls_.calls);
     calls_.tools =
         std::make_shared<std::vector<ToolSignature>>(1, grammar::signature_of("f", schema));
     const std::vector tools{CallableTool{"f", std::optional(schema), ""}};

@@ -1,4 +1,4 @@
-"""Calls whose tags give no types, through the real masks and parser, with jsonschema as judge."""
+"""Calls with tagged arguments, through the real masks and parser, with jsonschema as judge."""
 
 import json
 from collections import Counter
@@ -9,6 +9,8 @@ from call_formats import UNTYPED, block
 from jsonschema import Draft202012Validator
 from random_schemas import random_schema, random_value
 
+FORMATS = [*UNTYPED, "kimi_k3"]
+
 
 def verdicts(probe, format, schema, values):
     texts = [block(format, ("f", json.dumps({"a": value}))) for value in values]
@@ -16,7 +18,7 @@ def verdicts(probe, format, schema, values):
     return answer.get("texts", [])
 
 
-@pytest.mark.parametrize("format", UNTYPED)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("keywords", "allowed", "barred"),
     [
@@ -53,7 +55,7 @@ def test_a_valid_value_can_be_written_and_the_check_judges_what_the_client_gets(
             continue  # Its pointers start at the root.
         judge = Draft202012Validator(schema)
         values = [random_value(random) for _ in range(15)]
-        found = verdicts(probe, UNTYPED[seed % len(UNTYPED)], schema, values)
+        found = verdicts(probe, FORMATS[seed % len(FORMATS)], schema, values)
         for value, verdict in zip(values, found, strict=bool(found)):
             [arguments] = map(json.loads, verdict["arguments"])
             is_valid = judge.is_valid(arguments["a"])
@@ -66,3 +68,10 @@ def test_a_valid_value_can_be_written_and_the_check_judges_what_the_client_gets(
                     verdict,
                 )
     assert min(counts[True, True], counts[False, False]) > 200, counts
+
+
+def test_kimi_k3s_tag_must_name_the_values_own_type(probe):
+    text = block("kimi_k3", ("f", '{"a": [1]}'))
+    texts = [text.replace('"array"', f'"{name}"') for name in ["array", "object", "number"]]
+    found = probe({"properties": {"a": {}}}, texts, format="kimi_k3")["texts"]
+    assert [verdict["writable"] for verdict in found] == [True, False, False]

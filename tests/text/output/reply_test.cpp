@@ -23,6 +23,7 @@ using enum ReasoningStart;
 
 ReplyFormat calls_in(std::string_view name, ReasoningStart reasoning = kNever) {
   ReplyFormat format{.reasoning = reasoning, .calls = find_tool_format(name)};
+  format.tags = format.calls->reply_tags;
   using namespace grammar;
   format.tools = std::make_shared<std::vector<ToolSignature>>(
       std::vector<ToolSignature>{{"write", {{"path", {kString}}, {"text", {kString}}}},
@@ -396,6 +397,68 @@ TEST(Tagged, AForgottenTagLosesNoCall) {
   expect_parse(calls_in("glm47"), glm + glm, {.calls = {call, call}});
 }
 
+std::string xtml(const std::string& name, const std::string& attributes,
+                 const std::string& inside) {
+  return fmt::format("<|open|>{0}{1}<|sep|>{2}<|close|>{0}<|sep|>", name, attributes, inside);
+}
+
+std::string k3_argument(const std::string& key, const std::string& type, const std::string& value) {
+  return xtml("argument", fmt::format(R"( key="{}" type="{}")", key, type), value);
+}
+
+std::string k3_call(const std::string& name, const std::string& body) {
+  return xtml("call", fmt::format(R"( tool="{}" index="1")", name), body);
+}
+
+// After a prompt that opens the reasoning.
+std::string k3_reply(const std::string& content, const std::string& calls) {
+  return "Hm.<|close|>think<|sep|>" + xtml("response", "", content) +
+         (calls.empty() ? "" : xtml("tools", "", calls)) + "<|close|>message<|sep|>";
+}
+
+TEST(KimiK3, TheTagsOfEveryChannelGoAndThoseInAValueStay) {
+  const std::string markup = "<|close|>response<|sep|><|close|>message<|sep|> <|open|>call";
+  const std::string arguments = k3_argument("text", "string", markup) +
+                                k3_argument("&quot;a&amp;quot;", "string", "7") +
+                                k3_argument("list", "array", "[1, null]");
+  expect_parse(calls_in("kimi_k3", kInside),
+               k3_reply("Ok.", k3_call("set", arguments) + k3_call("g", "") +
+                                   k3_call("g", xtml("json", R"( type="object")", "{broken"))),
+               {"Hm.",
+                "Ok.",
+                {{"set", R"({"text": ")" + markup + R"(", "\"a&quot;": "7", "list": [1, null]})"},
+                 {"g", "{}"},
+                 {"g", "{broken"}}});
+  expect_parse({.reasoning = kInside, .tags = &kXtmlTags}, k3_reply("a <| b", ""),
+               {"Hm.", "a <| b"});
+  expect_parse({.tags = &kXtmlTags}, "Ok.<|close|>response<|sep|><|close|>message<|sep|>",
+               {"", "Ok."});
+}
+
+TEST(KimiK3, AChannelOrAValueThatIsLeftOpenEndsWithWhatHoldsIt) {
+  ReplyFormat format = calls_in("kimi_k3", kInside);
+  format.also_ends_reasoning = find_reasoning_format("kimi_k3")->also_end;
+  expect_parse(format, "Hm." + xtml("response", "", "Ok."), {"Hm.", "Ok."});
+  expect_parse(format,
+               "Hm." +
+                   xtml("tools", "", k3_call("read", R"(<|open|>argument key="path"<|sep|>7)")) +
+                   "<|close|>message<|sep|>",
+               {"Hm.", "", {{"read", R"({"path": "7"})"}}});
+}
+
+TEST(KimiK3, AReplyThatIsCutAfterAnyTokenShowsNoMarkup) {
+  const std::string text = k3_reply("Ok.", k3_call("Z", k3_argument("Z", "string", "ZZ")));
+  for (size_t end = 0; end <= text.size(); ++end) {
+    const std::string cut = text.substr(0, end);
+    if (std::ranges::count(cut, '<') > std::ranges::count(cut, '>')) continue;
+    const ParsedReply reply = parse_in_pieces(calls_in("kimi_k3", kInside), cut);
+    EXPECT_TRUE(std::string_view("Hm.").starts_with(reply.reasoning)) << cut;
+    EXPECT_TRUE(std::string_view("Ok.Z").starts_with(reply.content)) << cut;
+    for (const auto& [name, arguments] : reply.calls)
+      EXPECT_TRUE(std::string_view(R"({"Z": "ZZ"})").starts_with(arguments)) << cut;
+  }
+}
+
 // No format's markup has a Z, so each stands for a byte of the model's own.
 int64_t count_own_bytes(const ParsedReply& reply) {
   std::string all = reply.reasoning + reply.content;
@@ -441,8 +504,10 @@ TEST(Streaming, AnyJumbleOfMarkupLosesNothingAndParsesAlikeWhereverItIsCut) {
                                                tags.after_key,
                                                tags.value_begin,
                                                tags.end,
-                                               kThinkOpen,
-                                               kThinkClose,
+                                               format.reply_tags->think_begin,
+                                               format.reply_tags->think_end,
+                                               format.reply_tags->content_end,
+                                               format.reply_tags->end,
                                                "{",
                                                "}",
                                                "\"",

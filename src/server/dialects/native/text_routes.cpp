@@ -109,6 +109,7 @@ std::unique_ptr<http::Reply> parse_function_call(const Service& service, const F
   ReplyFormat format;
   format.calls = chosen_format(body["tool_call_parser"], find_tool_format,
                                service.options.replies.tool_format, tool_format_names());
+  format.tags = format.calls->reply_tags;
   format.tools = signatures_of(tools);
   const ReplyParser reply = parse(body["text"], format);
   Json calls = Json::array();
@@ -128,6 +129,7 @@ std::unique_ptr<http::Reply> separate_reasoning(const Service& service, const Fi
       chosen_format(body["reasoning_parser"], find_reasoning_format,
                     service.options.replies.reasoning_format, reasoning_format_names());
   ReplyFormat parts{format->start, format->also_end};
+  parts.tags = format->tags;
   if (format->stays_in_content) {
     parts.reasoning = ReasoningStart::kNever;
     parts.lead = kThinkOpen;

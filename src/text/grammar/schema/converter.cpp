@@ -139,8 +139,11 @@ Symbol Converter::constant(const Json& value, Notation notation) {
     } else {
       Choices raw;
       if (part->is_string()) raw = {{literal(part->get<std::string>() + value_closer(*notation))}};
+      const auto if_of = [&](Types types) {
+        return (type_of(*part) & types) != 0 ? json : rules_.add({});
+      };
       entries.push_back(rules_.add(
-          {{key(part.key(), notation), tagged_value(*notation, rules_.add(raw), json)}}));
+          {{key(part.key(), notation), tagged_value(*notation, rules_.add(raw), if_of)}}));
     }
   }
   return list(value.is_array() ? brackets("[", "]") : member_brackets(notation), entries);
@@ -186,16 +189,26 @@ Symbol Converter::after_key(const Nodes& schemas, Notation notation) {
     raw.push_back({scalars_.string(shape, allows_any_string(shape) ? unpadded : quoting)});
   }
   return tagged_value(*notation, rules_.add(std::move(raw)),
-                      choice_of(alternatives, kAnyType & ~kString));
+                      [&](Types types) { return choice_of(alternatives, types & ~kString); });
 }
 
 Symbol Converter::tagged_value(const ArgumentTags& tags, const Symbol& raw_text,
-                               const Symbol& json) {
+                               const std::function<Symbol(Types)>& json) {
   const auto lead = [&](std::string_view type) {
     return literal(fmt::format("{}{}{}", type, tags.value_begin, tags.padding));
   };
-  return rules_.add({{lead(tags.string_type), raw_text},
-                     {lead(tags.json_type), json, literal(value_closer(tags))}});
+  Choices choices{{lead(tags.string_type), raw_text}};
+  const auto add = [&](std::string_view type, Types types) {
+    choices.push_back({lead(type), json(types), literal(value_closer(tags))});
+  };
+  if (tags.names_json_types) {
+    for (const auto& [name, types] : kJsonTypes) {
+      if (types != kString) add(fmt::format(" type=\"{}\"", name), types);
+    }
+  } else {
+    add(tags.json_type, kAnyType);
+  }
+  return rules_.add(std::move(choices));
 }
 
 }  // namespace shoal::grammar

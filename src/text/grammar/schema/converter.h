@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "text/grammar/schema/scalar_rules.h"
 #include "text/output/formats.h"
 
@@ -56,7 +58,9 @@ class Converter {
   Symbol key(const std::string& name, Notation notation);
   Symbol key_in(const Shape& names, const Automaton& within, Notation notation);
   Symbol after_key(const Nodes& schemas, Notation notation);
-  Symbol tagged_value(const ArgumentTags& tags, const Symbol& raw_text, const Symbol& json);
+  // `json` gives the values that have one of some types.
+  Symbol tagged_value(const ArgumentTags& tags, const Symbol& raw_text,
+                      const std::function<Symbol(Types)>& json);
 
   Shaper& shaper_;
   Budget& automata_;
