@@ -31,7 +31,10 @@ if TEST_ALL:
     FAMILIES = ["qwen3_5_moe_fp8", "glm5_next_fp8"]
     CRAMPED += [*itertools.product(FAMILIES, [""], [LONG_DRAFTS]), ("kimi_k3_mxfp4", "", NGRAM)]
     CRAMPED.append((QWEN, "--tp 2", LONG_DRAFTS))
-    APART += [(QWEN, "", "--tp 2"), *itertools.product(FAMILIES, ["--tp 2 --ep 2"], [""])]
+    APART += [
+        (QWEN, "", "--tp 2"),
+        *itertools.product(FAMILIES, ["--tp 2 --ep 2 --moe-dense-tp-size 1"], [""]),
+    ]
 
 
 @pytest.fixture(scope="module")

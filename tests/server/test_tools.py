@@ -6,6 +6,7 @@ import subprocess
 
 import openai
 import pytest
+from breadth import TEST_ALL
 from call_formats import UNTYPED, block
 from openai_chat import Reply, ask, client_of, tool
 from scripted_model import BOS, TOKENIZER, VOCAB, cue, scripted_server, write_tokenizer
@@ -63,7 +64,7 @@ def test_a_stream_has_the_same_calls_wherever_its_deltas_end(scripted, parser, c
     text = "Hm.</think>" + block(parser, *calls)
     length = len(TOKENIZER.encode(text))
     # The first event has one token, so some interval puts the second's end at each later one.
-    for interval in range(1, length + 1):
+    for interval in range(1, length + 1, 1 if TEST_ALL else 7):
         fields = THINKING | {"tools": TOOLS, "stream_interval": interval}
         reply = ask(scripted(parser).client, cue(text, thinking=True), stream=True, **fields)
         assert reply == calling(*calls), interval

@@ -18,7 +18,8 @@ class ParameterCounter final : public WeightSupplier {
  public:
   int64_t count = 0;
 
-  Vector vector(const std::vector<TensorName>& /*parts*/, int64_t size) override {
+  Vector vector(const std::vector<TensorName>& /*parts*/, int64_t size,
+                const Adjust& /*adjust*/) override {
     count += size;
     return {};
   }
