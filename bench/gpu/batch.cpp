@@ -22,14 +22,20 @@ int64_t Batch::pages() const {
   return sum;
 }
 
-Sequences Batch::place(Arrays& arrays) const {
+std::vector<Sequence> Batch::sequences() const {
   std::vector<Sequence> all;
-  std::vector<PageId> page_list;
+  int64_t first_page = 0;
   for (const int64_t length : lengths) {
     all.push_back({static_cast<int32_t>(std::ssize(all) * tokens), static_cast<int32_t>(tokens),
-                   static_cast<int32_t>(length), std::ssize(page_list)});
-    page_list.resize(page_list.size() + ceil_div(length, page_size));
+                   static_cast<int32_t>(length), first_page});
+    first_page += ceil_div(length, page_size);
   }
+  return all;
+}
+
+Sequences Batch::place(Arrays& arrays) const {
+  const std::vector<Sequence> all = sequences();
+  std::vector<PageId> page_list(pages());
   int32_t next = 0;
   for (int64_t page = 0; page * page_size < longest(); ++page) {
     for (const Sequence& sequence : all) {
@@ -38,6 +44,21 @@ Sequences Batch::place(Arrays& arrays) const {
     }
   }
   return {arrays.list(all), arrays.list(page_list), tokens};
+}
+
+View<int32_t, 2> Batch::spread_selection(Arrays& arrays, int64_t top_k, int64_t ratio) const {
+  std::vector<int32_t> selected;
+  for_each_position([&](int64_t position) {
+    const int64_t stretch = std::max<int64_t>((position + 1) / ratio / top_k, 1);
+    for (int64_t k = 0; k < top_k; ++k) {
+      selected.push_back(static_cast<int32_t>(k * stretch + mix_bits(selected.size()) % stretch));
+    }
+  });
+  return {arrays.list(selected).data, {rows(), top_k}};
+}
+
+Batch chunk_of(int64_t tokens, int64_t length) {
+  return {fmt::format("{} tokens of {}", tokens, length), {length}, tokens};
 }
 
 Batch equal_lengths(int64_t sequences, int64_t keys) {

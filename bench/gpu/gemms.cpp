@@ -62,6 +62,49 @@ std::vector<float> even_logits(int64_t tokens, int64_t top_k, int64_t experts, i
   return logits;
 }
 
+// From the router's logits to the weighted sum. Tokens spread evenly over top_k, 64 or 128 of the
+// experts, and successive calls take other ones.
+void time_experts(const Stopwatch& watch, const FfnShape& shape, int64_t top_k,
+                  const RoutingRule& rule) {
+  const GpuOptions& options = watch.options();
+  const int64_t experts = shape.count;
+  const int64_t most = options.size(16384, 1);
+  const auto device = options.open_device();
+  device->reserve({.max_tokens = most,
+                   .hidden = shape.hidden,
+                   .moe = {MoeWorkload{shape, experts, top_k, most}}});
+  Arrays arrays(*device);
+  const Ffns* weights = arrays.weights(shape);
+  std::vector<int32_t> identity(experts);
+  std::iota(identity.begin(), identity.end(), 0);
+  for (const int64_t tokens : options.cases<int64_t>({1, 16, 128, 4096, 16384})) {
+    const int64_t used = tokens == 1 ? top_k : tokens == 16 ? 64 : 128;
+    std::vector<View<float, 2>> logits;
+    for (int64_t first = 0; first + used <= experts; first += used) {
+      logits.push_back(
+          {arrays.list(even_logits(tokens, top_k, experts, first, used)).data, {tokens, experts}});
+    }
+    Route route{.tokens = arrays.list(std::vector(tokens, StepToken{.slot = 1})),
+                .rule = rule,
+                .slot_of_expert = arrays.list(identity),
+                .slots = arrays.zeros<2>(DType::kF32, {tokens, top_k}).as<int32_t>(),
+                .weights = arrays.zeros<2>(DType::kF32, {tokens, top_k}).as<float>()};
+    const auto in = arrays.random<2>(DType::kBF16, {tokens, shape.hidden});
+    const auto rows = arrays.zeros<3>(DType::kBF16, {tokens, top_k, shape.hidden});
+    const auto out = arrays.zeros<2>(DType::kBF16, {tokens, shape.hidden});
+    const auto seconds = watch.time(*device, std::ssize(logits), [&](int64_t copy) {
+      route.logits = logits[copy];
+      device->ops().run(route);
+      device->ops().run(RunExperts{in, route.slots, weights, 0, rows});
+      device->ops().run(Combine{rows, route.slots, route.weights, {}, out});
+    });
+    arrays.require_result(out);
+    watch.print(fmt::format("MoE layer, {}, width {}, {} tokens", format_name(shape.format),
+                            shape.width, tokens),
+                cost_of(shape, used, tokens, top_k), seconds);
+  }
+}
+
 }  // namespace
 
 // FP8 times include the rounding of the input.
@@ -124,57 +167,31 @@ void time_grouped(const Stopwatch& watch, Comparison& peers) {
   }
 }
 
-// From the router's logits to the weighted sum. Tokens spread evenly over top_k, 64 or 128 of the
-// 256 experts, and successive calls take other ones.
 void time_moe_layer(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   const Model model = model_of(options);
-  const int64_t top_k = model.top_k;
-  const int64_t experts = options.size(256, 16);
-  const int64_t most = options.size(16384, 1);
   using Case = std::pair<int64_t, WeightFormat>;
   for (const auto [width, format] : options.cases<Case>({{2048, kFp8},
                                                          {256, kFp8},
                                                          {256, WeightFormat::kInt4},
                                                          {256, WeightFormat::kMxfp4},
                                                          {256, WeightFormat::kNvfp4}})) {
-    FfnShape shape = experts_of(options, experts, width);
+    FfnShape shape = experts_of(options, options.size(256, 16), width);
     shape.format = format;
-    const auto device = options.open_device();
-    device->reserve({.max_tokens = most,
-                     .hidden = shape.hidden,
-                     .moe = {MoeWorkload{shape, experts, top_k, most}}});
-    Arrays arrays(*device);
-    const Ffns* weights = arrays.weights(shape);
-    std::vector<int32_t> identity(experts);
-    std::iota(identity.begin(), identity.end(), 0);
-    for (const int64_t tokens : options.cases<int64_t>({1, 16, 128, 4096, 16384})) {
-      const int64_t used = tokens == 1 ? top_k : tokens == 16 ? 64 : 128;
-      std::vector<View<float, 2>> logits;
-      for (int64_t first = 0; first + used <= experts; first += used) {
-        logits.push_back({arrays.list(even_logits(tokens, top_k, experts, first, used)).data,
-                          {tokens, experts}});
-      }
-      Route route{.tokens = arrays.list(std::vector(tokens, StepToken{.slot = 1})),
-                  .rule = model.rule,
-                  .slot_of_expert = arrays.list(identity),
-                  .slots = arrays.zeros<2>(DType::kF32, {tokens, top_k}).as<int32_t>(),
-                  .weights = arrays.zeros<2>(DType::kF32, {tokens, top_k}).as<float>()};
-      const auto in = arrays.random<2>(DType::kBF16, {tokens, shape.hidden});
-      const auto rows = arrays.zeros<3>(DType::kBF16, {tokens, top_k, shape.hidden});
-      const auto out = arrays.zeros<2>(DType::kBF16, {tokens, shape.hidden});
-      const auto seconds = watch.time(*device, std::ssize(logits), [&](int64_t copy) {
-        route.logits = logits[copy];
-        device->ops().run(route);
-        device->ops().run(RunExperts{in, route.slots, weights, 0, rows});
-        device->ops().run(Combine{rows, route.slots, route.weights, {}, out});
-      });
-      arrays.require_result(out);
-      watch.print(fmt::format("MoE layer, {}, width {}, {} tokens", format_name(format),
-                              shape.width, tokens),
-                  cost_of(shape, used, tokens, top_k), seconds);
-    }
+    time_experts(watch, shape, model.top_k, model.rule);
   }
+}
+
+// Kimi-K3's, as one of 8 shards.
+void time_narrow_experts(const Stopwatch& watch) {
+  const GpuOptions& options = watch.options();
+  time_experts(watch,
+               {options.size(896, 16),
+                options.size(3584, 128),
+                options.size(384, 32),
+                WeightFormat::kMxfp4,
+                {.gate_bound = 4, .up_bound = 25}},
+               16, {Scoring::kSigmoid, 1, 1, GroupScore::kTopTwoSum, true});
 }
 
 }  // namespace shoal::bench

@@ -41,6 +41,10 @@ constexpr Section kSections[] = {{"dense", time_dense, true},
                                  {"window-writes", alone<time_window_writes>, true},
                                  {"streams", alone<time_streams>, true},
                                  {"v4-step", alone<time_v4_step>, true},
+                                 {"recurrent", alone<time_recurrences>, true},
+                                 {"hybrid-attention", alone<time_hybrid_attention>, true},
+                                 {"hybrid-rows", alone<time_hybrid_rows>, true},
+                                 {"narrow-experts", alone<time_narrow_experts>, true},
                                  {"tiles", alone<sweep_tiles>}};
 
 std::vector<Section> choose_sections(const std::vector<std::string>& names,

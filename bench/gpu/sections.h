@@ -1,7 +1,8 @@
 #pragma once
 
 // The parts of the GPU benchmark. Each prints a line a case. Those for GEMMs take the shapes of the
-// options' model, and those for windows and streams DeepSeek-V4's, and the others DeepSeek-R1's.
+// options' model, and those for windows and streams DeepSeek-V4's, and the others DeepSeek-R1's,
+// unless they name a model.
 
 #include "bench/gpu/comparison.h"
 #include "bench/gpu/stopwatch.h"
@@ -22,6 +23,11 @@ void time_window_writes(const Stopwatch& watch);
 
 void time_norms(const Stopwatch& watch);
 void time_streams(const Stopwatch& watch);
+
+void time_recurrences(const Stopwatch& watch);
+void time_hybrid_attention(const Stopwatch& watch);
+void time_hybrid_rows(const Stopwatch& watch);
+void time_narrow_experts(const Stopwatch& watch);
 
 void time_decode_step(const Stopwatch& watch);
 void time_deterministic_step(const Stopwatch& watch);

@@ -14,10 +14,6 @@ constexpr int64_t kWindowTokens = 128;  // A page has as many.
 constexpr int64_t kWindowWidth = 512;
 constexpr Fp8Entry kWindowEntry = Fp8Entry::mla(448, 64);
 
-Batch chunk_of(int64_t tokens, int64_t length) {
-  return {fmt::format("{} tokens of {}", tokens, length), {length}, tokens};
-}
-
 std::vector<Batch> window_batches(const GpuOptions& options, std::vector<Batch> all) {
   if (options.rehearse) all = {chunk_of(2, 256)};
   for (Batch& batch : all) batch.page_size = kWindowTokens;
@@ -45,24 +41,6 @@ Sequences place_with_window(Arrays& arrays, const Batch& batch) {
   return sequences;
 }
 
-void for_each_position(const Batch& batch, const auto& visit) {
-  for (const int64_t length : batch.lengths) {
-    for (int64_t position = length - batch.tokens; position < length; ++position) visit(position);
-  }
-}
-
-// A token takes one entry from each of top_k equal stretches.
-View<int32_t, 2> spread_selection(Arrays& arrays, const Batch& batch, const WindowWorkload& call) {
-  std::vector<int32_t> selected;
-  for_each_position(batch, [&](int64_t position) {
-    const int64_t stretch = std::max<int64_t>((position + 1) / call.ratio / call.top_k, 1);
-    for (int64_t k = 0; k < call.top_k; ++k) {
-      selected.push_back(static_cast<int32_t>(k * stretch + mix_bits(selected.size()) % stretch));
-    }
-  });
-  return {arrays.list(selected).data, {batch.rows(), call.top_k}};
-}
-
 Line time_window_call(const Stopwatch& watch, const Batch& batch, const WindowWorkload& call,
                       bool fp8) {
   const auto device = watch.options().open_device();
@@ -73,7 +51,7 @@ Line time_window_call(const Stopwatch& watch, const Batch& batch, const WindowWo
   Arrays arrays(*device);
   const int64_t most = call.top_k > 0 ? call.top_k : batch.longest();
   int64_t attended = 0;
-  for_each_position(batch, [&](int64_t position) {
+  batch.for_each_position([&](int64_t position) {
     attended += std::min(position + 1, kWindowTokens) + std::min((position + 1) / call.ratio, most);
   });
   int64_t entries = batch.keys(kWindowTokens + batch.tokens - 1);
@@ -87,7 +65,7 @@ Line time_window_call(const Stopwatch& watch, const Batch& batch, const WindowWo
                      .softmax_scale = 0.044F,
                      .rope = arrays.floats(batch.longest(), kWindowEntry.plain),
                      .out = arrays.zeros<3>(DType::kBF16, shape)};
-  if (call.top_k > 0) op.selected = spread_selection(arrays, batch, call);
+  if (call.top_k > 0) op.selected = batch.spread_selection(arrays, call.top_k, call.ratio);
   const int64_t cached = entries * (fp8 ? kWindowEntry.bytes() : 2 * kWindowWidth);
   const int64_t copies = watch.cold_copies(cached);
   const KvLayer windows =

@@ -54,6 +54,10 @@ target_sources(shoal_cuda_kernels INTERFACE
   moe/combine.cu
   moe/group_pairs.cu
   moe/route.cu
+  recurrent/delta_rule.cu
+  recurrent/short_conv.cu
+  rows/gate.cu
+  rows/mix_snapshots.cu
   rows/mix_streams.cu
   rows/rows.cu
   sampling/accept_drafts.cu

@@ -9,6 +9,7 @@
 #include "compute/cuda/gemm/gemm_ops.h"
 #include "compute/cuda/moe/moe.h"
 #include "compute/cuda/packed_weights.h"
+#include "compute/cuda/recurrent/recurrent.h"
 #include "compute/cuda/rows/rows.h"
 #include "compute/cuda/sampling/sampling.h"
 #include "compute/ops/fp8_cache.h"
@@ -59,12 +60,15 @@ void require_cache(const Queue& queue, const KvLayer& cache, const Fp8Entry& ent
           "the cache must be BF16 or FP8, with entries of the op's width");
 }
 
-void require_mla_cache(const Queue& queue, const KvLayer& cache) {
-  require_cache(queue, cache, Fp8Entry::mla(kMlaLatent, kMlaRope));
+bool is_rope_or_none(int64_t rope) { return rope == kMlaRope || rope == 0; }
+
+void require_mla_cache(const Queue& queue, const KvLayer& cache, int64_t rope) {
+  require(queue, is_rope_or_none(rope), "entries must be 512 wide, with 64 more rotated or none");
+  require_cache(queue, cache, Fp8Entry::mla(kMlaLatent, rope));
 }
 
 void require_gqa_cache(const Queue& queue, const KvLayer& cache, int64_t width) {
-  require(queue, width == 64 || width == 128, "head_dim must be 64 or 128");
+  require(queue, is_gqa_width(width), "head_dim must be 64, 128 or 256");
   require_cache(queue, cache, Fp8Entry::gqa(kv_heads_of(cache, width), width));
 }
 
@@ -83,13 +87,13 @@ void require_index_codes(const Queue& queue, const ConstActivations<3>& query,
           "the index must be FP8, with up to 64 heads of 128");
 }
 
-// Whether the heads of `values` are the runs of an input that `next` would have to round.
-bool can_round_for(const MlaValues& values, const Linear& next) {
-  const auto [rows, heads, width] = values.out.shape;
-  const Extents<2> joined{{rows, heads * width}, {values.out.stride[0], 1}};
+// Whether the heads of `out` are the runs of an input that `next` would have to round.
+bool can_round_for(const Activations<3>& out, const Linear& next) {
+  const auto [rows, heads, width] = out.shape;
+  const Extents<2> joined{{rows, heads * width}, {out.stride[0], 1}};
   return has_fp8_codes(next.weight->shape().format) && !next.rounded.exist() &&
-         rows <= kRowsPerPass && width % kFp8Block == 0 && values.out.stride[1] == width &&
-         holds_vectors(next.in) && same_rows(next.in, {values.out.data, values.out.type, joined});
+         rows <= kRowsPerPass && width % kFp8Block == 0 && out.stride[1] == width &&
+         holds_vectors(next.in) && same_rows(next.in, {out.data, out.type, joined});
 }
 
 }  // namespace
@@ -104,6 +108,7 @@ bool can_round_for(const MlaValues& values, const Linear& next) {
 void CudaOps::set_workload(const Workload& workload, bool fa3, const DeepGemmUse& deep_gemm) {
   attention_ = AttentionScratch(workload);
   index_ = IndexScratch(workload);
+  delta_ = DeltaScratch(workload);
   if (!workload.moe.empty()) routing_ = workload.moe[0];  // Layers agree on their choices.
   queue_.power_of_two_scales = workload.power_of_two_scales;
   queue_.deterministic = workload.deterministic;
@@ -144,6 +149,15 @@ void CudaOps::run(const MixStreams& op) {
   launch_mix_streams(queue_, op);
 }
 
+void CudaOps::run(const MixSnapshots& op) {
+  queue_.begin_op("MixSnapshots ({} tokens, {} snapshots, hidden {})", op.residual.shape[0],
+                  op.count, op.gain.shape[0]);
+  require_vectors(queue_, op.residual, op.delta, op.apart, op.snapshots, op.score_gain,
+                  op.score_weight, op.gain, op.out, op.mixture);
+  require(queue_, op.gain.shape[0] <= kMaxSnapshotWidth, "rows must be at most 8,192 wide");
+  launch_mix_snapshots(queue_, op);
+}
+
 void CudaOps::run(const RmsNorm& op) {
   const auto [tokens, groups, width] = op.values.shape;
   queue_.begin_op("RmsNorm ({} tokens, {} groups of {})", tokens, groups, width);
@@ -152,12 +166,24 @@ void CudaOps::run(const RmsNorm& op) {
   launch_rms_norm(queue_, op);
 }
 
+void CudaOps::run(const Gate& op) {
+  const auto [tokens, groups, width] = op.values.shape;
+  queue_.begin_op("Gate ({} tokens, {} groups of {})", tokens, groups, width);
+  require_vectors(queue_, op.values, op.gain);
+  if (op.gates.type != DType::kF32 || op.gates.shape[2] != 1) require_vectors(queue_, op.gates);
+  queue_.hold<Gate>(op, [](Queue& queue, const Gate& held) { launch_gate(queue, held, {}); });
+}
+
 void CudaOps::run(const Linear& linear) {
   Linear op = linear;
-  const auto feeds = [&](const MlaValues& held) { return can_round_for(held, op); };
-  if (const auto values = queue_.take_held<MlaValues>(feeds)) {
+  if (const auto values = queue_.take_held<MlaValues>(
+          [&](const MlaValues& held) { return can_round_for(held.out, op); })) {
     op.rounded = rounded_input_of(queue_, op);
     run_mla_values(queue_, *values, op.rounded);
+  } else if (const auto gate = queue_.take_held<Gate>(
+                 [&](const Gate& held) { return can_round_for(held.values, op); })) {
+    op.rounded = rounded_input_of(queue_, op);
+    launch_gate(queue_, *gate, op.rounded);
   }
   deep::DeepGemmOps* library = deep_gemm_for(op);
   queue_.begin_op(
@@ -186,11 +212,22 @@ void CudaOps::run(const GatherRows& op) {
                    one_head(op.out.rows(0, rows)).as<BF16>());
 }
 
+void CudaOps::run(const MergeRows& op) {
+  const auto [tokens, width] = op.out.shape;
+  queue_.begin_op("MergeRows ({} tokens, {} parts of {})", tokens, op.in.shape[1] / width, width);
+  if (op.out.type == DType::kF32) {
+    require_vectors(queue_, op.in, op.out.as<float>());
+  } else {
+    require_vectors(queue_, op.in, op.out);
+  }
+  launch_merge_rows(queue_, op);
+}
+
 void CudaOps::run(const MlaStore& op) {
   queue_.enter_layer(op.cache.data);
   queue_.begin_op("MlaStore ({} tokens, {} heads)", op.query.shape[0], op.query.shape[1]);
   require_vectors(queue_, op.query, op.compressed, op.gain);
-  require_mla_cache(queue_, op.cache);
+  require_mla_cache(queue_, op.cache, op.rope.shape[1]);
   launch_mla_store(queue_, op);
 }
 
@@ -205,8 +242,7 @@ void CudaOps::run(const MlaDecode& op) {
   queue_.begin_op(SHOAL_LABEL(in_library, "MlaDecode ({} tokens of {} sequences, {} heads)"),
                   op.query.shape[0], op.sequences.rows.shape[0], op.query.shape[1]);
   require_vectors(queue_, op.query, op.out);
-  require_mla_cache(queue_, op.cache);
-  require(queue_, op.query.shape[2] == kMlaLatent + kMlaRope, "queries must be 576 wide");
+  require_mla_cache(queue_, op.cache, op.query.shape[2] - kMlaLatent);
   if (in_library) return fa3_->run(op);
   run_mla_decode(queue_, op, attention_);
 }
@@ -223,7 +259,7 @@ void CudaOps::run(const MlaPrefill& op) {
   queue_.begin_op(SHOAL_LABEL(in_library, "MlaPrefill ({} tokens, {} keys, {} heads)"),
                   op.query.shape[0], op.length, op.query.shape[1]);
   require_vectors(queue_, op.query, op.out);
-  require_mla_cache(queue_, op.cache);
+  require_mla_cache(queue_, op.cache, kMlaRope);
   require(queue_, op.query.shape[2] == kMlaNope + kMlaRope && op.out.shape[2] == kMlaValue,
           "queries must be 192 wide and values 128");
   run_mla_prefill(queue_, op, attention_, in_library ? &*fa3_ : nullptr);
@@ -249,8 +285,8 @@ void CudaOps::run(const GqaStore& op) {
   queue_.begin_op("GqaStore ({} tokens, {} heads of {})", tokens, heads, width);
   require_vectors(queue_, op.query, op.key, op.value);
   require_gqa_cache(queue_, op.cache, width);
-  require(queue_, op.rope.shape[1] == width || op.rope.shape[1] == width / 2,
-          "RoPE must turn all of a head or half");
+  require(queue_, is_gqa_rope(op.rope.shape[1]) && op.rope.shape[1] <= width,
+          "RoPE must turn a power of two of a head's values, from 16");
   launch_gqa_store(queue_, op);
 }
 
@@ -263,7 +299,9 @@ void CudaOps::run(const GqaAttention& op) {
   require_gqa_cache(queue_, op.cache, width);
   if (in_library) return fa3_->run(op);
   launch_attention(queue_,
-                   {.form = width == 64 ? AttentionForm::kGqa64 : AttentionForm::kGqa128,
+                   {.form = width == 64    ? AttentionForm::kGqa64
+                            : width == 128 ? AttentionForm::kGqa128
+                                           : AttentionForm::kGqa256,
                     .query = op.query.as<BF16>(),
                     .cache = op.cache,
                     .kv_heads = static_cast<int32_t>(kv_heads_of(op.cache, width)),
@@ -288,13 +326,16 @@ void CudaOps::run(const PoolKeys& op) {
                   width);
   require_vectors(queue_, op.gain);
   if (op.is_for_index()) {
-    require(
-        queue_,
-        op.index.keys.type == DType::kFp8 && width == kIndexWidth && op.rope.shape[1] == kMlaRope,
-        "the index must be FP8 and 128 wide, with 64 values rotated");
+    require(queue_,
+            op.index.keys.type == DType::kFp8 && width == kIndexWidth &&
+                is_rope_or_none(op.rope.shape[1]),
+            "the index must be FP8 and 128 wide, with 64 values rotated or none");
   } else {
     require_window_cache(queue_, op.cache, width, op.rope);
   }
+  const bool in_slots = op.sequences.window_pages.data == nullptr;
+  require(queue_, in_slots == (op.norm_bias.data != nullptr) && (!in_slots || op.is_for_index()),
+          "states must be in slots just if the norm comes first, and then for an index");
   launch_pool_keys(queue_, op);
 }
 
@@ -326,8 +367,8 @@ void CudaOps::run(const IndexStore& op) {
   queue_.begin_op("IndexStore ({} tokens, {} heads)", op.query.shape[0], op.query.shape[1]);
   require_vectors(queue_, op.query, op.key, op.gain, op.bias);
   require_index_codes(queue_, op.query_codes, op.cache);
-  require(queue_, op.rope.shape[1] == kMlaRope && op.first_rotated % kMlaRope == 0,
-          "the first 64 values or the last must be rotated");
+  require(queue_, is_rope_or_none(op.rope.shape[1]) && op.first_rotated % kMlaRope == 0,
+          "the first 64 values must be rotated, or the last, or none");
   launch_index_store(queue_, op);
 }
 
@@ -340,6 +381,25 @@ void CudaOps::run(const IndexSelect& op) {
   require(queue_, index_.rows > 0, "the workload has no indexer");
   if (library != nullptr) return library->run(op);
   launch_index_select(queue_, op, index_);
+}
+
+void CudaOps::run(const ShortConv& op) {
+  queue_.enter_layer(op.slots.data);
+  queue_.begin_op("ShortConv ({} tokens of {} sequences, {} channels)", op.in.shape[0],
+                  op.sequences.rows.shape[0], op.in.shape[1]);
+  require_vectors(queue_, op.in, op.weight, op.slots, op.checkpoints, op.out);
+  launch_short_conv(queue_, op);
+}
+
+void CudaOps::run(const DeltaRule& op) {
+  const auto [tokens, heads, width] = op.value.shape;
+  queue_.begin_op("DeltaRule ({} tokens of {} sequences, {} heads)", tokens,
+                  op.sequences.rows.shape[0], heads);
+  require_vectors(queue_, op.query, op.key, op.value, op.slots, op.checkpoints, op.out);
+  if (op.decays.shape[2] > 1) require_vectors(queue_, op.decays, op.bias);
+  require(queue_, width == kDeltaWidth && op.key.shape[2] == kDeltaWidth,
+          "keys and values must be 128 wide");
+  launch_delta_rule(queue_, op, delta_);
 }
 
 void CudaOps::run(const Route& op) {
@@ -382,11 +442,5 @@ void CudaOps::run(const Logprobs& op) {
                   op.logits.shape[1], op.top_tokens.shape[1]);
   launch_logprobs(queue_, op);
 }
-
-void CudaOps::run(const MixSnapshots& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
-void CudaOps::run(const Gate& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
-void CudaOps::run(const MergeRows& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
-void CudaOps::run(const ShortConv& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
-void CudaOps::run(const DeltaRule& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
 
 }  // namespace shoal::cuda

@@ -61,6 +61,7 @@ class CudaOps final : public Ops {
   MoeWorkload routing_{.routed_experts = 1, .top_k = 1};
   AttentionScratch attention_{Workload{}};
   IndexScratch index_{Workload{}};
+  DeltaScratch delta_{Workload{}};
   std::optional<Fa3Attention> fa3_;
   std::optional<deep::DeepGemmOps> deep_gemm_;
 };

@@ -16,6 +16,7 @@ namespace {
 
 constexpr int64_t kMaxExpandedRows = 256 * kMiB / 2 / (kMlaNope + kMlaValue);
 constexpr int64_t kMaxIndexScores = 256 * kMiB / 4;
+constexpr int64_t kMaxPreparedBlocks = 256 * kMiB / DeltaScratch::kBlockBytes;
 
 constexpr std::array kKernelFormats{WeightFormat::kBF16,   WeightFormat::kBlockFp8,
                                     WeightFormat::kRowFp8, WeightFormat::kInt4,
@@ -39,6 +40,10 @@ void require_equal(std::string_view subject, int64_t value, int64_t only) {
 
 void require_at_most(std::string_view subject, int64_t value, int64_t limit) {
   require(value <= limit, subject, value, fmt::format("at most {}", limit));
+}
+
+void require_rope_or_none(int64_t rope) {
+  require(rope == kMlaRope || rope == 0, "qk_rope_head_dim", rope, "64 or 0");
 }
 
 // Kernels copy 16 bytes at a time.
@@ -158,6 +163,7 @@ FfnScratch::FfnScratch(const FfnShape& shape, int64_t tokens, int64_t top_k, boo
 AttentionScratch::AttentionScratch(const Workload& workload)
     : max_length(workload.max_length), fixed_spans(workload.deterministic) {
   int64_t heads = 0;
+  int64_t rope = 0;
   int64_t most_keys = 0;
   bool expands = false;
   for (const GqaWorkload& gqa : workload.gqa) {
@@ -166,8 +172,9 @@ AttentionScratch::AttentionScratch(const Workload& workload)
   }
   for (const MlaWorkload& mla : workload.mla) {
     heads = std::max(heads, mla.up.heads);
+    rope = std::max(rope, mla.rope);
     slot_values = int64_t{64} * kMlaLatent;
-    most_keys = std::max(most_keys, mla.top_k > 0 ? mla.top_k : max_length);
+    most_keys = std::max(most_keys, mla.top_k > 0 ? (mla.top_k + 1) * mla.group - 1 : max_length);
     expands |= mla.top_k == 0;
     if (mla.top_k > 0 && workload.fp8_cache) {
       max_sequences = std::max(max_sequences, mla.max_absorbed_tokens);
@@ -194,7 +201,7 @@ AttentionScratch::AttentionScratch(const Workload& workload)
   }
   if (!expands && max_sequences == 0) return;
   slots = add_region(4 * max_length);
-  if (workload.fp8_cache) widened = add_region(2 * max_length * (kMlaLatent + kMlaRope));
+  if (workload.fp8_cache) widened = add_region(2 * max_length * (kMlaLatent + rope));
   sequences = add_region(2 * max_sequences * int64_t{sizeof(Sequence)});
 }
 
@@ -213,6 +220,18 @@ StreamScratch::StreamScratch(int64_t tokens, int64_t hidden)
   parts = add_region(4 * tokens * slices * kParts);
 }
 
+DeltaScratch::DeltaScratch(const Workload& workload) {
+  constexpr int64_t kSequences = 16;  // A full step with more takes a further pass.
+  if (workload.max_tokens <= kShortTokens) return;
+  const int64_t each = workload.max_tokens / kStateBlock +
+                       kSpareBlocks * std::min(kSequences, workload.max_tokens / kShortTokens);
+  for (const DeltaWorkload& delta : workload.delta) {
+    const int64_t fitting = std::clamp<int64_t>(kMaxPreparedBlocks / delta.heads, 1, each);
+    blocks = std::max(blocks, fitting * delta.heads);
+  }
+  prepared = add_region(blocks * kBlockBytes);
+}
+
 SamplingScratch::SamplingScratch(int64_t rows, int64_t vocab) {
   adjusted = add_region(4 * rows * vocab);
 }
@@ -225,13 +244,14 @@ void CudaSizing::check_supported(const Workload& workload) const {
   for (const FfnShape& shape : workload.dense_ffns) cuda::check_supported(shape);
   for (const MlaWorkload& mla : workload.mla) {
     cuda::check_supported(mla.up);
-    cuda::require_equal("qk_rope_head_dim", mla.rope, cuda::kMlaRope);
+    cuda::require_rope_or_none(mla.rope);
     if (mla.top_k > 0) continue;
+    cuda::require(mla.rope > 0, "qk_rope_head_dim", mla.rope, "64 without an indexer");
     cuda::require_equal("qk_nope_head_dim", mla.up.nope, cuda::kMlaNope);
     cuda::require_equal("v_head_dim", mla.up.value, cuda::kMlaValue);
   }
   for (const IndexWorkload& index : workload.index) {
-    cuda::require_equal("qk_rope_head_dim", index.rope, cuda::kMlaRope);
+    cuda::require_rope_or_none(index.rope);
     cuda::require_equal("index_head_dim", index.width, cuda::kIndexWidth);
     cuda::require_at_most("index_n_heads", index.heads, cuda::kMaxIndexHeads);
   }
@@ -240,15 +260,41 @@ void CudaSizing::check_supported(const Workload& workload) const {
     cuda::require_equal("qk_rope_head_dim", window.rope, cuda::kMlaRope);
   }
   for (const PoolWorkload& pool : workload.pools) {
-    cuda::require_equal("qk_rope_head_dim", pool.rope, cuda::kMlaRope);
-    cuda::require_equal(pool.for_index ? "index_head_dim" : "head_dim", pool.width,
-                        pool.for_index ? cuda::kIndexWidth : cuda::kWindowWidth);
+    if (pool.for_index) {
+      cuda::require_rope_or_none(pool.rope);
+      cuda::require_equal("index_head_dim", pool.width, cuda::kIndexWidth);
+    } else {
+      cuda::require_equal("qk_rope_head_dim", pool.rope, cuda::kMlaRope);
+      cuda::require_equal("head_dim", pool.width, cuda::kWindowWidth);
+      cuda::require(!pool.in_slots, "the width of keys that are normed before pooling", pool.width,
+                    "128, for an indexer");
+    }
   }
   if (workload.streams > 0) cuda::require_equal("hc_mult", workload.streams, cuda::kStreams);
+  if (workload.snapshots > 0) {
+    cuda::require_at_most("hidden_size with attention residuals", workload.hidden,
+                          cuda::kMaxSnapshotWidth);
+  }
   for (const GqaWorkload& gqa : workload.gqa) {
-    cuda::require(gqa.head_dim == 64 || gqa.head_dim == 128, "head_dim", gqa.head_dim, "64 or 128");
-    cuda::require(gqa.unrotated == 0 || gqa.unrotated == gqa.rope(), "rotary_dim", gqa.rope(),
-                  "head_dim or half of it");
+    cuda::require(cuda::is_gqa_width(gqa.head_dim), "head_dim", gqa.head_dim, "64, 128 or 256");
+    cuda::require(cuda::is_gqa_rope(gqa.rope()), "rotary_dim", gqa.rope(),
+                  "a power of two, from 16");
+  }
+  for (const DeltaWorkload& delta : workload.delta) {
+    cuda::require_equal("the width of linear attention's keys", delta.key_width, cuda::kDeltaWidth);
+    cuda::require_equal("the width of linear attention's values", delta.value_width,
+                        cuda::kDeltaWidth);
+  }
+  for (const GateWorkload& gate : workload.gates)
+    cuda::require_multiple("a gated width", gate.width, 8);
+  for (const MergeWorkload& merge : workload.merges)
+    cuda::require_multiple("hidden_size", merge.width, 8);
+  for (const MatrixShape& shape : workload.fp32_matrices) {
+    if (!has_fp8_codes(shape.format)) continue;
+    throw invalid(
+        fmt::format("a matrix of {} x {} with FP32 outputs is FP8, but on CUDA it must not be",
+                    shape.rows(), shape.columns),
+        "serve a checkpoint that keeps routers and decays in BF16, or use --device cpu");
   }
   for (const MoeWorkload& moe : workload.moe) {
     cuda::check_supported(moe.experts);
@@ -291,6 +337,7 @@ int64_t CudaSizing::scratch_bytes(const Workload& workload) const {
   fit(cuda::Fa3PagedScratch(workload));
   fit(cuda::Fa3PrefillScratch(workload));
   fit(cuda::IndexScratch(workload));
+  fit(cuda::DeltaScratch(workload));
   if (workload.streams > 0) fit(cuda::StreamScratch(workload.max_tokens, workload.hidden));
   fit(cuda::SamplingScratch(workload.max_logit_rows, workload.vocab));
   return cuda::GemmScratch().bytes() + bytes;

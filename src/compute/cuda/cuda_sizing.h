@@ -39,6 +39,8 @@ inline constexpr int kMlaNope = 128;  // These two bind only the expanded form.
 inline constexpr int kMlaValue = 128;
 inline constexpr int kWindowWidth = 512;  // Of which kMlaRope are rotated.
 inline constexpr int kStreams = 4;
+inline constexpr int kMaxSnapshotWidth = 8192;
+inline constexpr int kDeltaWidth = 128;  // Of keys and of values.
 inline constexpr int kIndexWidth = 128;
 inline constexpr int kMaxIndexHeads = 64;
 inline constexpr int kMaxExperts = 1024;
@@ -58,6 +60,10 @@ inline constexpr int kStretchSpans = 16;
 void check_supported(const MatrixShape& shape);
 void check_supported(const FfnShape& shape);
 void check_supported(const MlaUpShape& shape);
+
+constexpr bool is_gqa_width(int64_t width) { return width == 64 || width == 128 || width == 256; }
+// Lanes trade the halves of what RoPE turns, eight values at a time.
+constexpr bool is_gqa_rope(int64_t rope) { return rope >= 16 && (rope & (rope - 1)) == 0; }
 
 // A packed matrix. Its arrays are allocated apart, because CUDA rounds a large allocation up to a
 // multiple of 2 MiB and the values alone usually are one.
@@ -204,6 +210,17 @@ struct StreamScratch : ScratchLayout {
   StreamScratch(int64_t tokens, int64_t hidden);
   int64_t slices = 0;
   int64_t parts = 0;  // float [tokens, slices, kParts]
+};
+
+// One pass of the blocks that DeltaRule prepares ahead for long sequences.
+struct DeltaScratch : ScratchLayout {
+  static constexpr int32_t kShortTokens = 2 * kStateBlock;  // No sequence of so few is long.
+  static constexpr int32_t kSpareBlocks = 2;                // What its log may add to a sequence's.
+  static constexpr int64_t kBlockBytes = 37'520;
+
+  explicit DeltaScratch(const Workload& workload);
+  int64_t blocks = 0;    // Of one head each.
+  int64_t prepared = 0;  // [blocks, kBlockBytes]
 };
 
 struct SamplingScratch : ScratchLayout {

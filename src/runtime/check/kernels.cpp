@@ -239,7 +239,7 @@ class KernelChecks {
     const std::string sizes =
         fmt::format("({} heads of {} x {})", call.heads, call.key_width, call.value_width);
     for (const StateBatch& batch : {StateBatch({{{1, 18}}, {kPadding}, {{1, 48}, 32}}, kStateBlock),
-                                    StateBatch({{{36, 68}, 32, 3, true}}, 2 * kStateBlock)}) {
+                                    StateBatch({{{53, 85}, 32, 3, true}}, 2 * kStateBlock)}) {
       compare("ShortConv " + sizes, [&](Rig& rig) { return layer.convolve(rig, batch); });
       compare("DeltaRule " + sizes, [&](Rig& rig) { return layer.advance(rig, batch); });
     }

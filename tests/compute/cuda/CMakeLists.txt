@@ -25,8 +25,8 @@ if(SHOAL_CUDA)
 endif()
 
 # These need a CUDA device, real or emulated, and the conformance suite's rig.
-target_sources(conformance_test PRIVATE deep_gemm_conformance_test.cpp kernels_test.cpp
-  large_test.cpp window_ops_test.cpp)
+target_sources(conformance_test PRIVATE deep_gemm_conformance_test.cpp hybrid_ops_test.cpp
+  kernels_test.cpp large_test.cpp window_ops_test.cpp)
 
 shoal_test(gpu_serving
   SOURCES serving_test.cpp

@@ -53,9 +53,9 @@ inline Call linear_call(const char* name, int64_t tokens, const MatrixShape& sha
           }};
 }
 
-inline Call feed_forward_call(const char* name, bool rounded, float limit) {
+inline Call feed_forward_call(const char* name, bool rounded, const Glu& glu) {
   constexpr int64_t kTokens = 70;
-  const FfnShape shape{1, 256, 384, kFp8, limit};
+  const FfnShape shape{1, 256, 384, kFp8, glu};
   Workload workload = workload_of(kTokens);
   workload.dense_ffns = {shape};
   workload.power_of_two_scales = rounded;
@@ -131,8 +131,9 @@ inline std::vector<Call> calls() {
       linear_call("LinearInLargeTiles", 321, wide, false),
       linear_call("LinearOfRoundedRows", 67, {{72}, 2304, kFp8}, true),
       linear_call("LinearInTwoPasses", 8195, {{8}, 128, kFp8}, true),
-      feed_forward_call("FeedForward", false, 0),
-      feed_forward_call("FeedForwardOfRoundedRowsWithALimit", true, 1),
+      feed_forward_call("FeedForward", false, {}),
+      feed_forward_call("FeedForwardOfRoundedRowsWithALimit", true, {.limit = 1}),
+      feed_forward_call("FeedForwardWithSitu", false, kSitu),
       {"ExpertsReplayedOnAnotherRouting", workload_with(few),
        experts_scenario(few, {{0, 30}, {3, 128}, {4, 1}, {6, 261}, {8, 30}}),
        experts_scenario(few, {{2, 200}, {7, 5}})},

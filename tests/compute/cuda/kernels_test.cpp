@@ -76,7 +76,7 @@ TEST_P(GpuKernels, EveryTileGivesTheSameBitsForTheSameSpans) {
   constexpr int64_t kTokens = 270;
   const auto results = [&](WeightFormat format, const cuda::GemmCut& cut) {
     const int64_t hidden = format == WeightFormat::kBF16 ? 320 : 640;
-    const FfnShape ffn{1, hidden, 128, format};
+    const FfnShape ffn{1, hidden, 128, format, format == WeightFormat::kBlockFp8 ? Glu{} : kSitu};
     const MatrixShape shape{{328}, hidden, format};
     Workload workload = workload_of(kTokens);
     workload.matrices = {shape};

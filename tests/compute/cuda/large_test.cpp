@@ -329,6 +329,73 @@ TEST_P(LargeOffsets, StreamsAndWindowsReachFarRowsAndPages) {
   });
 }
 
+TEST_P(LargeOffsets, GatesAndSnapshotsReachFarRows) {
+  expect_far_like_near(workload_of(2), [](Rig& rig, Random& random, Spreader& far) -> Results {
+    const auto floats = [&](int64_t width) {
+      return far(rig.floats<2>({2, width}, random.normals(2 * width)));
+    };
+    const auto gain = rig.list(random.normals(128));
+    const auto out = rig.activations<2>({2, 128});
+    const Activations<2> rows = far(out);
+    const Activations<2> merged = far(rig.activations<2>({2, 128}));
+    rig.run(MergeRows{floats(256), merged});
+    rig.run(MixSnapshots{.residual = floats(128),
+                         .delta = merged,
+                         .snapshots = Activations<2>(floats(256)).split_heads(2).as<float>(),
+                         .count = 2,
+                         .score_gain = gain,
+                         .score_weight = gain,
+                         .gain = gain,
+                         .out = rows});
+    rig.run(Gate{rows.split_heads(1), merged.split_heads(1), GateFunction::kSilu, gain});
+    far.bring_back();
+    return {rig.read("out", out)};
+  });
+}
+
+// A long call leaves a slot, a log and a checkpoint, and each is then read from far rows.
+TEST_P(LargeOffsets, RecurrencesReachFarRowsSlotsAndCheckpoints) {
+  const Recurrence layer{{1, 1, 128, 128, kLeastLogDecay}};
+  const StateBatch batch({{{50, 50}}}, 48);
+  expect_far_like_near(layer.workload(batch), [&](Rig& rig, Random& random, Spreader& far) {
+    ShortConv conv = layer.place_conv(rig, batch);
+    DeltaRule rule = layer.place_rule(rig, batch);
+    std::vector<Buffer> pools;
+    for (View<float, 3>* array :
+         {&conv.slots, &conv.checkpoints, &rule.slots, &rule.logs, &rule.checkpoints}) {
+      const int64_t row = array->stride[0];
+      if (far.spreads()) array->stride[0] = kFar;
+      array->data = reinterpret_cast<float*>(
+          pools.emplace_back(rig.device().allocate(4 * (array->stride[0] + row))).get());
+    }
+    constexpr PageId kOne{1};
+    Results results;
+    for (const Sequence& sequence : {Sequence{0, 50, 50, 0, {kOne, kReservedPage, 0, 48}},
+                                     {0, 2, 52, 0, {kOne, kReservedPage, 48, 48}},
+                                     {0, 2, 50, 0, {kOne, kOne, 48, 48}}}) {
+      const std::vector<float> inputs = random.normals(sequence.tokens * layer.input_width());
+      layer.feed(rig, inputs, conv);
+      layer.feed(rig, inputs, rule);
+      const Activations<3> out = rule.out;
+      if (sequence.tokens == 2) {
+        conv.in = far(rig.activations<2>(conv.out.shape, random.normals(conv.out.elements())));
+        conv.out = far(conv.out);
+        rule.out = far(out);
+      }
+      rule.query = rule.key = rule.value = conv.out.slice(1, 0, 128).split_heads(1);
+      conv.sequences = rule.sequences = {.rows = rig.list<Sequence>({sequence}),
+                                         .max_tokens = sequence.tokens,
+                                         .checkpoints = rig.list<PageId>({kOne}),
+                                         .page_size = 48};
+      rig.run(conv);
+      rig.run(rule);
+      far.bring_back();
+      results.push_back(rig.read("out", out));
+    }
+    return results;
+  });
+}
+
 TEST_P(LargeOffsets, SamplingReachesFarLogits) {
   Workload workload = workload_of(2);
   workload.max_logit_rows = 2;

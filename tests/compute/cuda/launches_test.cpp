@@ -7,6 +7,7 @@
 #include "compute/cuda/cuda_sizing.h"
 #include "compute/cuda/driver/cudart_runtime.h"
 #include "compute/cuda/emulator/machine.h"
+#include "compute/cuda/hybrid_models.h"
 #include "runtime/runner/bench.h"
 
 namespace shoal::cuda {
@@ -26,6 +27,7 @@ int64_t decode_launches(const ModelConfig& model, int32_t batch) {
     row.tokens = {TokenRef::known(0)};
     row.pages.assign(ceil_div(row.length(), plan.limits.page_size), PageId{1});
     if (plan.window_pages > 0) row.window_pages = row.pages;
+    row.state = {slot_of_request(index), kReservedPage, 3984, 3984};
     row.samples = true;
   }
   machine().launches = 0;
@@ -70,6 +72,29 @@ TEST(GpuLaunches, ADecodeStepOfV4HasThisManyForEachKindOfLayer) {
   EXPECT_EQ(launches(2, 128, 1) - one_layer, 23);
   EXPECT_EQ(launches(2, 4, 1) - one_layer, 29);
   EXPECT_EQ(launches(1, 0, 2) - one_layer, 2);
+  reset_machine();
+}
+
+// Each kind is counted as a third layer, with experts.
+TEST(GpuLaunches, ADecodeStepOfAHybridHasThisManyForEachKindOfLayer) {
+  machine().computes = false;
+  const auto launches = [](std::string overrides) {
+    overrides.insert(1, R"("max_position_embeddings": 4096, )");
+    const int64_t two_layers = decode_launches(parse_model_config(kLatentModel, overrides), 1);
+    overrides.insert(1, R"("num_hidden_layers": 3, )");
+    const size_t second = overrides.find(", ", overrides.find("linear_attention"));
+    const size_t end = overrides.find(']', second);
+    std::vector<int64_t> counts;
+    for (const std::string& kind :
+         {std::string(R"(, "linear_attention")"), overrides.substr(second, end - second)}) {
+      const std::string longer = std::string(overrides).insert(end, kind);
+      counts.push_back(decode_launches(parse_model_config(kLatentModel, longer), 1) - two_layers);
+    }
+    return counts;
+  };
+  EXPECT_EQ(launches(kQwenHybrid), (std::vector<int64_t>{16, 18}));
+  EXPECT_EQ(launches(kGlmHybrid), (std::vector<int64_t>{19, 27}));
+  EXPECT_EQ(launches(kKimiHybrid), (std::vector<int64_t>{19, 23}));
   reset_machine();
 }
 

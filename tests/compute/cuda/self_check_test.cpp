@@ -8,6 +8,7 @@
 #include "compute/cuda/deep_gemm/kernels.h"
 #include "compute/cuda/driver/cudart_runtime.h"
 #include "compute/cuda/emulator/machine.h"
+#include "compute/cuda/hybrid_models.h"
 #include "runtime/check/kernels.h"
 #include "runtime/runner/bench.h"
 
@@ -38,6 +39,8 @@ void run_steps_of_every_size(const MemoryPlan& plan, Device& device) {
     row.tokens.assign(tokens, TokenRef::known(0));
     row.pages.assign(ceil_div(tokens, plan.limits.page_size), PageId{1});
     if (plan.window_pages > 0) row.window_pages = row.pages;
+    row.state = {.slot = slot_of_request(0),
+                 .to = static_cast<int32_t>(settled_position(tokens - 1))};
     row.samples = true;
     runner.launch(std::move(step));
   }
@@ -72,6 +75,8 @@ TEST_F(GpuSelfCheck, ItTriesEachOpThatFlashAttentionTakes) {
   wide.replace(wide.find("64"), 2, "128");
   EXPECT_THAT(wrong_ops(wide, usual), testing::ElementsAre("GqaAttention"));
   EXPECT_THAT(wrong_ops(kGrouped, usual), testing::IsEmpty());
+  wide.replace(wide.find("128"), 3, "256");
+  EXPECT_THAT(wrong_ops(wide, usual), testing::IsEmpty());
   EXPECT_THAT(wrong_ops(kSparse, usual), testing::IsEmpty());
   PlanOptions same_bits = usual;
   same_bits.deterministic = true;
@@ -118,7 +123,10 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
        {gpu_plan(r1, limits), gpu_plan(v4_shard, limits),
         gpu_plan(parse_model_config(kLatentModel, kGrouped), {}),
         gpu_plan(parse_model_config(kLatentModel, kWideNorm), {}),
-        gpu_plan(parse_model_config(kLatentModel, kSparse), {.fp8_kv = true})}) {
+        gpu_plan(parse_model_config(kLatentModel, kSparse), {.fp8_kv = true}),
+        gpu_plan(parse_model_config(kLatentModel, kQwenHybrid), {}),
+        gpu_plan(parse_model_config(kLatentModel, kGlmHybrid), {.fp8_kv = true}),
+        gpu_plan(parse_model_config(kLatentModel, kKimiHybrid), {})}) {
     machine().kernels.clear();
     check::check_kernels(plan, make_device(open_runtime(0)));
     const std::set<const void*> checked = std::exchange(machine().kernels, {});
@@ -132,7 +140,8 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
 // The stand-in gives each kernel of a graph what drivers before 550 do.
 TEST_F(GpuSelfCheck, ThePlansReserveCoversItsGraphs) {
   machine().computes = false;
-  for (const char* overrides : {kFp8, kGrouped, kWideNorm, kSparse, kWindowed}) {
+  for (const char* overrides :
+       {kFp8, kGrouped, kWideNorm, kSparse, kWindowed, kQwenHybrid, kGlmHybrid, kKimiHybrid}) {
     ModelConfig model = parse_model_config(kLatentModel, overrides);
     const bool mtp = overrides == kFp8 || overrides == kWindowed;
     const PlanOptions options{.max_total_tokens = 4096, .mtp = mtp, .draft_tokens = mtp ? 4 : 1};

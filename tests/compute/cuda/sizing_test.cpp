@@ -72,9 +72,9 @@ TEST(GpuSizing, ARefusalGivesTheNumberAndTheRule) {
   EXPECT_THAT(checking(workload), refused_with("is 100", "a multiple of 8"));
 
   workload = {.hidden = 576, .gqa = {GqaWorkload{6, 2, 96}}};
-  EXPECT_THAT(checking(workload), refused_with("head_dim is 96", "64 or 128"));
-  workload.gqa = {GqaWorkload{6, 2, 128, 96}};
-  EXPECT_THAT(checking(workload), refused_with("rotary_dim is 32", "head_dim or half of it"));
+  EXPECT_THAT(checking(workload), refused_with("head_dim is 96", "64, 128 or 256"));
+  workload.gqa = {GqaWorkload{6, 2, 128, 32}};
+  EXPECT_THAT(checking(workload), refused_with("rotary_dim is 96", "a power of two"));
 
   workload = {.hidden = 576, .window = {WindowWorkload{8, 256, 64, 128}}};
   EXPECT_THAT(checking(workload), refused_with("head_dim is 256", "must be 512"));
@@ -82,6 +82,15 @@ TEST(GpuSizing, ARefusalGivesTheNumberAndTheRule) {
   EXPECT_THAT(checking(workload), refused_with("index_head_dim is 64", "must be 128"));
   workload = {.hidden = 576, .streams = 2};
   EXPECT_THAT(checking(workload), refused_with("hc_mult is 2", "must be 4"));
+
+  workload = {.hidden = 576, .delta = {DeltaWorkload{4, 2, 128, 256}}};
+  EXPECT_THAT(checking(workload), refused_with("attention's values is 256", "must be 128"));
+  workload = {.hidden = 8200, .snapshots = 2};
+  EXPECT_THAT(checking(workload), refused_with("residuals is 8200", "at most 8192"));
+  workload = {.hidden = 576, .mla = {MlaWorkload{{8, 512, 128, 128}, 0}}};
+  EXPECT_THAT(checking(workload), refused_with("qk_rope_head_dim is 0", "64 without an indexer"));
+  workload = {.hidden = 576, .fp32_matrices = {{{8}, 576, kFp8}}};
+  EXPECT_THAT(checking(workload), refused_with("8 x 576 with FP32 outputs", "is FP8"));
 }
 
 }  // namespace

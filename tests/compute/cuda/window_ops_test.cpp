@@ -2,11 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include <algorithm>
-#include <cmath>
-
-#include "compute/conformance/fixture.h"
 #include "compute/conformance/scenarios.h"
+#include "compute/cuda/gpu_ops_test.h"
 
 namespace shoal::conformance {
 namespace {
@@ -15,28 +12,12 @@ constexpr Window window_of(int64_t heads, int64_t tokens, int64_t ratio, int64_t
   return {{heads, 512, 64, tokens, ratio, top_k}};
 }
 
-class GpuWindowOps : public BackendTest {
+class GpuWindowOps : public GpuOpsTest {
  protected:
-  static void expect_agreement(const std::string& shape, const Workload& workload,
-                               const Scenario& scenario) {
-    Trial trial([] { return open_device(GetParam()); });
-    trial.describe(shape);
-    trial.expect_like_reference(workload, scenario);
-    EXPECT_EQ(trial.opened, 1) << shape;
-    for (const Mismatch& mismatch : trial.mismatches) ADD_FAILURE() << mismatch.text;
-  }
-
   static void expect_attention(const Window& window, const std::vector<Chunk>& chunks) {
     const WindowBatch batch(chunks, 128, window.window_tokens);
     expect_agreement(fmt::format("{} heads, window {}", window.heads, window.window_tokens),
                      window.workload(batch), [&](Rig& rig) { return window.attend(rig, batch); });
-  }
-
-  // `part` has the rows of `whole` from `first`.
-  static bool has_same_bits(const Result& part, const Result& whole, int64_t first,
-                            int64_t row_values) {
-    return std::ranges::all_of(part.values, [](float value) { return std::isfinite(value); }) &&
-           std::equal(part.values.begin(), part.values.end(), &whole.values[first * row_values]);
   }
 };
 

@@ -27,6 +27,7 @@ void launch_flash(Queue& queue, const Attention& op, const AttentionScratch& lay
       .group = static_cast<int32_t>(group),
       .kv_heads = op.kv_heads,
       .top_k = op.selected.data != nullptr ? static_cast<int32_t>(op.selected.shape[1]) : 0,
+      .key_group = op.key_group,
       .grain = layout.fixed_spans ? kSpanTiles : 1};
   if constexpr (Kernel::kHasWindow) {
     schedule.ratio = op.window.ratio > 0 ? op.window.ratio : std::numeric_limits<int32_t>::max();
@@ -78,8 +79,12 @@ void launch_attention(Queue& queue, const Attention& attention, const AttentionS
       return launch_form<GqaForm<64>>(queue, attention, layout);
     case AttentionForm::kGqa128:
       return launch_form<GqaForm<128>>(queue, attention, layout);
+    case AttentionForm::kGqa256:
+      return launch_form<GqaForm<256>>(queue, attention, layout);
     case AttentionForm::kMlaAbsorbed:
       return launch_form<AbsorbedMlaForm>(queue, attention, layout);
+    case AttentionForm::kMlaUnrotated:
+      return launch_form<UnrotatedMlaForm>(queue, attention, layout);
     case AttentionForm::kWindow:
       return launch_form<WindowForm>(queue, attention, layout);
     case AttentionForm::kMlaExpanded:

@@ -7,7 +7,15 @@
 
 namespace shoal::cuda {
 
-enum class AttentionForm { kGqa64, kGqa128, kMlaAbsorbed, kMlaExpanded, kWindow };
+enum class AttentionForm {
+  kGqa64,
+  kGqa128,
+  kGqa256,
+  kMlaAbsorbed,
+  kMlaUnrotated,
+  kMlaExpanded,
+  kWindow
+};
 
 // What WindowAttention has beside its pooled entries.
 struct AttentionWindow {
@@ -26,8 +34,9 @@ struct Attention {
   int32_t kv_heads = 1;
   Sequences sequences;
   Sequence only;                    // The one sequence, if `sequences.rows` is null.
-  View<const int32_t, 2> selected;  // As in MlaDecode.
-  const BF16* expanded = nullptr;   // kMlaExpanded: [keys, heads, nope + value]
+  View<const int32_t, 2> selected;  // These two are MlaDecode's `selected` and `group`.
+  int32_t key_group = 1;
+  const BF16* expanded = nullptr;  // kMlaExpanded: [keys, heads, nope + value]
   float softmax_scale = 0;
   View<BF16, 3> out;          // [tokens, heads, value width]
   bool mostly_empty = false;  // Few of the rows belong to a sequence.
@@ -53,7 +62,7 @@ void launch_list_slots(Queue& queue, const PageId* pages, int64_t page_size,
 
 // A BF16 copy of entries of an FP8 MLA cache, as a cache whose pages hold one each.
 struct WidenedEntries {
-  View<BF16, 2> entries;
+  View<BF16, 2> entries;     // [room, latent + rope]
   int32_t* slots = nullptr;  // Its page list.
 };
 

@@ -1,12 +1,14 @@
 // Kernels that write the caches or list their entries.
 
+#include <algorithm>
+
 #include "compute/cuda/attention/attention.h"
 #include "compute/cuda/attention/entries.cuh"
 
 namespace shoal::cuda {
 namespace {
 
-// Blocks (x, y) take token x. The first norms the latent, and the others rotate.
+// Blocks (x, y) take token x. The first norms the latent, and any others rotate.
 struct MlaStoreKernel {
   static constexpr int kThreads = 128;
   static constexpr int kRopeVectors = kMlaRope / kVector;
@@ -27,7 +29,7 @@ struct MlaStoreKernel {
     const int64_t row = block_index().x;
     const BF16* in = compressed[row].data;
     const StepToken token = tokens[row];
-    const EntryWriter entry(cache, Fp8Entry::mla(kMlaLatent, kMlaRope), token.slot);
+    const EntryWriter entry(cache, Fp8Entry::mla(kMlaLatent, rope.shape[1]), token.slot);
     if (block_index().y == 0) {
       const int column = thread_index() * kVector;
       const bool live = column < kMlaLatent;  // Whole warps.
@@ -70,8 +72,8 @@ struct VectorPlace {
   int first;
 };
 
-// A token's vectors are its queries, then its keys, then its values. RoPE turns the first `Rope`.
-template <int Width, int Rope>
+// A token's vectors are its queries, then its keys, then its values.
+template <int Width>
 struct GqaStoreKernel {
   static constexpr int kThreads = 128;
   using Place = VectorPlace<kThreads, Width>;
@@ -93,12 +95,14 @@ struct GqaStoreKernel {
                        : stored < kv_heads ? key[row][stored].data
                                            : value[row][stored - kv_heads].data;
     const Vector values = live ? load_vector(from + first) : Vector{};
-    const Vector turned = rotate_half_split<Rope>(values, rope[tokens[row].position].data, first);
-    const Vector rotated = Rope == Width || first < Rope ? turned : values;
+    const auto turning = static_cast<int>(rope.shape[1]);
+    const Vector turned =
+        rotate_half_split(values, rope[tokens[row].position].data, first, turning);
+    const Vector rotated = first < turning ? turned : values;
     if (live && stored < 0) store_vector(&query[row][vector][first], rotated);
     const Vector kept = stored < kv_heads ? rotated : values;
     EntryWriter(cache, Fp8Entry::gqa(kv_heads, Width), tokens[row].slot)
-        .write<Place::kLanes>(live && stored >= 0, stored, first, kept);
+        .write<std::min(Place::kLanes, kRunLanes)>(live && stored >= 0, stored, first, kept);
   }
 };
 
@@ -148,11 +152,13 @@ struct IndexStoreKernel {
       if (is_key) values = normed;
     }
 
-    const float* cos = op.rope[op.tokens[row].position].data;
-    const Vector rotated = op.pairing == Pairing::kInterleaved
-                               ? rotate_interleaved<kMlaRope>(values, cos, first % kMlaRope)
-                               : rotate_half_split<kMlaRope>(values, cos, first % kMlaRope);
-    if (first - first % kMlaRope == op.first_rotated) values = rotated;
+    if (op.rope.shape[1] > 0) {
+      const float* cos = op.rope[op.tokens[row].position].data;
+      const Vector rotated = op.pairing == Pairing::kInterleaved
+                                 ? rotate_interleaved<kMlaRope>(values, cos, first % kMlaRope)
+                                 : rotate_half_split(values, cos, first % kMlaRope, kMlaRope);
+      if (first - first % kMlaRope == op.first_rotated) values = rotated;
+    }
     hadamard(values);
 
     const float scale = power_of_two_scale_of<Place::kLanes>(values.at);
@@ -204,28 +210,25 @@ void launch_vectors(Queue& queue, int64_t tokens, const Kernel& kernel) {
   launch_threads(queue, tokens * kernel.vectors() * Kernel::Place::kLanes, kernel);
 }
 
-template <int Width, int Rope>
+template <int Width>
 void launch_gqa_store(Queue& queue, const GqaStore& op) {
   launch_vectors(queue, op.tokens.shape[0],
-                 GqaStoreKernel<Width, Rope>{op.tokens, op.query.as<BF16>(), op.key.as<BF16>(),
-                                             op.value.as<BF16>(), op.rope, op.cache});
+                 GqaStoreKernel<Width>{op.tokens, op.query.as<BF16>(), op.key.as<BF16>(),
+                                       op.value.as<BF16>(), op.rope, op.cache});
 }
 
 }  // namespace
 
 void launch_mla_store(Queue& queue, const MlaStore& op) {
-  const int64_t rotated = (op.query.shape[1] + 1) * MlaStoreKernel::kRopeVectors;
+  const int64_t rotated = (op.query.shape[1] + 1) * op.rope.shape[1] / kVector;
   launch(queue, {op.tokens.shape[0], 1 + ceil_div(rotated, MlaStoreKernel::kThreads)},
          MlaStoreKernel{op.tokens.data, op.query.as<BF16>(), op.compressed.as<BF16>(), op.gain.data,
                         op.epsilon, op.rope, op.cache});
 }
 
 void launch_gqa_store(Queue& queue, const GqaStore& op) {
-  const bool whole = op.rope.shape[1] == op.query.shape[2];
-  if (op.query.shape[2] == 64) {
-    return whole ? launch_gqa_store<64, 64>(queue, op) : launch_gqa_store<64, 32>(queue, op);
-  }
-  whole ? launch_gqa_store<128, 128>(queue, op) : launch_gqa_store<128, 64>(queue, op);
+  if (op.query.shape[2] == 64) return launch_gqa_store<64>(queue, op);
+  op.query.shape[2] == 128 ? launch_gqa_store<128>(queue, op) : launch_gqa_store<256>(queue, op);
 }
 
 void launch_window_store(Queue& queue, const WindowStore& op) {

@@ -7,7 +7,7 @@
 
 namespace shoal::cuda {
 
-// Both rotate the eight values from `first` of `Width`. `cos` is a row of a RopeTable.
+// Both rotate the eight values from `first` of the width. `cos` is a row of a RopeTable.
 template <int Width>
 SHOAL_DEVICE Vector rotate_interleaved(const Vector& values, const float* cos, int first) {
   Vector rotated;
@@ -20,17 +20,17 @@ SHOAL_DEVICE Vector rotate_interleaved(const Vector& values, const float* cos, i
   return rotated;
 }
 
-// Collective: neighbouring lanes hold the rest.
-template <int Width>
-SHOAL_DEVICE Vector rotate_half_split(const Vector& values, const float* cos, int first) {
-  constexpr int kHalf = Width / 2;
+// Collective: neighbouring lanes hold the rest. The width is a power of two.
+SHOAL_DEVICE Vector rotate_half_split(const Vector& values, const float* cos, int first,
+                                      int width) {
+  const int half = width / 2;
   Vector rotated;
   SHOAL_UNROLL
   for (int i = 0; i < kVector; ++i) {
-    const int angle = first % kHalf + i;
-    const float other = shuffle(values.at[i], lane_index() ^ (kHalf / kVector));
-    const float partner = first < kHalf ? -other : other;
-    rotated.at[i] = values.at[i] * cos[angle] + partner * cos[kHalf + angle];
+    const int angle = (first & (half - 1)) + i;
+    const float other = shuffle(values.at[i], lane_index() ^ (half / kVector));
+    const float partner = first < half ? -other : other;
+    rotated.at[i] = values.at[i] * cos[angle] + partner * cos[half + angle];
   }
   return rotated;
 }
@@ -99,8 +99,7 @@ class WindowVector {
     const float scale = inverse_rms(warp_reduce(squares, Sum()), kWindowWidth, epsilon);
     SHOAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Vector gains =
-          gain != nullptr ? load_vector(gain + column(half)) : Vector{{1, 1, 1, 1, 1, 1, 1, 1}};
+      const Vector gains = gain != nullptr ? load_vector(gain + column(half)) : filled(1);
       halves_[half] = normalized(halves_[half], scale, gains);
     }
     if (in_rope() >= 0) halves_[1] = rotate_interleaved<kMlaRope>(halves_[1], cos, in_rope());

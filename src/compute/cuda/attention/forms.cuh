@@ -36,14 +36,14 @@ struct GqaForm {
 };
 
 // The value is the first part of the key, or all of it, so it is loaded once.
-template <int KeyWidth, int ValueWidth>
+template <int KeyWidth, int ValueWidth, int Rope = kMlaRope>
 struct SharedEntryForm {
   static constexpr int kKeyPanels = KeyWidth / kPanelValues;
   static constexpr int kValuePanels = ValueWidth / kPanelValues;
   static constexpr int kFirstValuePanel = 0;
   static constexpr int kPanels = kKeyPanels;
   static constexpr int kVectors = 1;
-  static constexpr int kVectorWidth = KeyWidth - kMlaRope;
+  static constexpr int kVectorWidth = KeyWidth - Rope;
 
   static SHOAL_DEVICE const BF16* panel(const Attention& /*op*/, const KeyPlace& key, int panel) {
     return key.values() + panel * kPanelValues;
@@ -51,6 +51,7 @@ struct SharedEntryForm {
 };
 
 using AbsorbedMlaForm = SharedEntryForm<kMlaLatent + kMlaRope, kMlaLatent>;
+using UnrotatedMlaForm = SharedEntryForm<kMlaLatent, kMlaLatent, 0>;
 using WindowForm = SharedEntryForm<kWindowWidth, kWindowWidth>;
 
 // The rotary part of the key, which all heads share, comes straight from the cache.

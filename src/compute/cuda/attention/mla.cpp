@@ -25,37 +25,40 @@ void multiply(Queue& queue, Gemm gemm) {
 
 void run_mla_absorb(Queue& queue, const MlaAbsorb& op) {
   const int64_t nope = op.weights->shape().nope;
+  const int64_t rope = op.query.shape[2] - nope;
   multiply(queue, {.in = op.query.slice(2, 0, nope),
                    .weights = packed(op.weights).absorb.view,
                    .group_rows = kMlaLatent,
                    .out = op.out.slice(2, 0, kMlaLatent),
-                   .copied_from = op.query.slice(2, nope, kMlaRope).as<BF16>(),
-                   .copied_to = op.out.slice(2, kMlaLatent, kMlaRope).as<BF16>()});
+                   .copied_from = op.query.slice(2, nope, rope).as<BF16>(),
+                   .copied_to = op.out.slice(2, kMlaLatent, rope).as<BF16>()});
 }
 
 // In a sparse prefill, each of a sequence's tokens would widen the FP8 keys that it chose. So they
 // are widened once, ahead. That is exact, and changes no bits.
 void run_mla_decode(Queue& queue, const MlaDecode& op, const AttentionScratch& layout) {
-  Attention call{.form = AttentionForm::kMlaAbsorbed,
-                 .query = op.query.as<BF16>(),
-                 .cache = op.cache,
-                 .sequences = op.sequences,
-                 .selected = op.selected,
-                 .softmax_scale = op.softmax_scale,
-                 .out = op.out.as<BF16>()};
+  const int64_t width = op.query.shape[2];
+  Attention call{
+      .form = width > kMlaLatent ? AttentionForm::kMlaAbsorbed : AttentionForm::kMlaUnrotated,
+      .query = op.query.as<BF16>(),
+      .cache = op.cache,
+      .sequences = op.sequences,
+      .selected = op.selected,
+      .key_group = static_cast<int32_t>(op.group),
+      .softmax_scale = op.softmax_scale,
+      .out = op.out.as<BF16>()};
   const int64_t count = op.sequences.rows.shape[0];
   if (op.selected.data != nullptr && op.cache.type == DType::kFp8 &&
       op.sequences.max_tokens >= kWideningTokens && count <= layout.max_sequences) {
-    constexpr int64_t kWidth = kMlaLatent + kMlaRope;
     std::byte* scratch = queue.scratch(layout);
     auto* lists = region<Sequence>(scratch, layout.sequences);
     const SortedSequences sorted{lists, lists + count};
     launch_widen_sequences(queue, call,
-                           {{region<BF16>(scratch, layout.widened), {layout.max_length, kWidth}},
+                           {{region<BF16>(scratch, layout.widened), {layout.max_length, width}},
                             region<int32_t>(scratch, layout.slots)},
                            sorted);
     Attention copied = call;
-    copied.cache = KvLayer(scratch + layout.widened, DType::kBF16, {layout.max_length, 1, kWidth});
+    copied.cache = KvLayer(scratch + layout.widened, DType::kBF16, {layout.max_length, 1, width});
     copied.sequences.rows.data = sorted.copied;
     copied.sequences.pages = {region<PageId>(scratch, layout.slots), std::array{layout.max_length}};
     launch_attention(queue, copied, layout);

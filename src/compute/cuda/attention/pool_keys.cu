@@ -43,11 +43,11 @@ struct PoolState {
 };
 
 // The first blocks take the sequences' heads. The others take the later runs, numbered as tiles of
-// query rows are.
-template <int Width, int Series>
+// query rows are. `InSlots` is for a call with no window pages, whose norm comes first.
+template <int Width, int Series, bool InSlots>
 struct PoolKeysKernel {
   static constexpr int kThreads = Width;
-  static constexpr int kBatch = 16 / Series;  // Positions in flight.
+  static constexpr int kBatch = InSlots ? 4 : 16 / Series;  // Positions in flight.
   static constexpr int kChannels = Series * Width;
   static constexpr int32_t kStates = kKeptStates;
   using State = PoolState<Series>;
@@ -79,7 +79,9 @@ struct PoolKeysKernel {
     const int32_t end = run_end < sequence.length ? run_end : sequence.length;
     const int32_t rival = rival_of(sequence);
 
-    const State start = is_head && first > 0 ? read(kept(sequence, first - 1)) : State{};
+    const State start = is_head && first > 0 && (Series > 1 || first % ratio > 0)
+                            ? read(kept(sequence, first - 1))
+                            : State{};
     walk(sequence, start, is_head ? first : start_for(from), end,
          [&](int32_t position, bool ends_group, const State& state) {
            if (position < from) return;
@@ -104,10 +106,10 @@ struct PoolKeysKernel {
     return (position / ratio - (Series - 1)) * ratio;
   }
 
-  // Of the sequence's positions in this one's page.
+  // Of the sequence's positions whose states share this one's page or slot.
   SHOAL_DEVICE int32_t end_in_page(const Sequence& sequence, int32_t position) const {
     const int32_t end = position - position % page_size + page_size;
-    return end < sequence.length ? end : sequence.length;
+    return !InSlots && end < sequence.length ? end : sequence.length;
   }
 
   // The last position that has the slot which the head reads. It may be the one that is read, or
@@ -120,7 +122,9 @@ struct PoolKeysKernel {
 
   // This thread's channel of a state.
   SHOAL_DEVICE float* kept(const Sequence& sequence, int32_t position) const {
-    const PageId page = op.sequences.window_pages[sequence.first_page + position / page_size];
+    const PageId page = InSlots
+                            ? sequence.state.slot
+                            : op.sequences.window_pages[sequence.first_page + position / page_size];
     return &op.states[static_cast<int64_t>(page)][position % kStates][thread_index()];
   }
 
@@ -140,6 +144,21 @@ struct PoolKeysKernel {
       to[s * Width] = state.means[s];
       to[kChannels + s * Width] = state.log_weights[s];
     }
+  }
+
+  // Collective: of this thread's value in a row. Each warp sums all of the row, and so waits for no
+  // other.
+  SHOAL_DEVICE float layer_norm(const float* row, float value) const {
+    float share[Width / kWarpSize];
+    float sum = 0;
+    SHOAL_UNROLL
+    for (int i = 0; i < Width / kWarpSize; ++i) sum += share[i] = row[i * kWarpSize + lane_index()];
+    const float mean = warp_reduce(sum, Sum()) / Width;
+    float squares = 0;
+    SHOAL_UNROLL
+    for (const float own : share) squares = fmaf(own - mean, own - mean, squares);
+    const float scale = inverse_rms(warp_reduce(squares, Sum()), Width, op.epsilon);
+    return fmaf(op.gain[thread_index()], (value - mean) * scale, op.norm_bias[thread_index()]);
   }
 
   // Calls visit(position, whether it ends a group, the state after it).
@@ -162,6 +181,7 @@ struct PoolKeysKernel {
           values[i][s] = op.values[row][channel];
           gates[i][s] = op.gates[row][channel] + op.bias.data[ahead * kChannels + channel];
         }
+        if constexpr (InSlots) values[i][0] = layer_norm(op.values[row].data, values[i][0]);
         ahead = ahead + 1 < ratio ? ahead + 1 : 0;
       }
       SHOAL_UNROLL
@@ -197,10 +217,12 @@ struct PoolKeysKernel {
     constexpr int kLanes = kIndexWidth / kVector;
     const int first = lane_index() % kLanes * kVector;
     Vector values = load_vector(means + first);
-    const float squares = warp_reduce<kLanes>(sum_of_squares(values), Sum());
-    values = normalized(values, inverse_rms(squares, kIndexWidth, op.epsilon),
-                        load_vector(&op.gain[first]));
-    const int in_rope = first - (kIndexWidth - kMlaRope);
+    if constexpr (!InSlots) {
+      const float squares = warp_reduce<kLanes>(sum_of_squares(values), Sum());
+      values = normalized(values, inverse_rms(squares, kIndexWidth, op.epsilon),
+                          load_vector(&op.gain[first]));
+    }
+    const int in_rope = first - (kIndexWidth - static_cast<int>(op.rope.shape[1]));
     if (in_rope >= 0) values = rotate_interleaved<kMlaRope>(values, cos, in_rope);
     hadamard(values);
     const float scale = power_of_two_scale_of<kLanes>(values.at);
@@ -210,7 +232,7 @@ struct PoolKeysKernel {
   }
 };
 
-template <int Width, int Series>
+template <int Width, int Series, bool InSlots = false>
 void launch_pool(Queue& queue, const PoolKeys& op) {
   const int64_t tokens = op.values.shape[0];
   const int64_t sequences = op.sequences.rows.shape[0];
@@ -219,11 +241,12 @@ void launch_pool(Queue& queue, const PoolKeys& op) {
   // A head has at least this many positions.
   const bool heads_suffice = op.sequences.max_tokens <= (Series > 1 ? op.ratio() : 1);
   launch(queue, {sequences + (heads_suffice ? 0 : query_tile_numbers(tokens, sequences, 1, run))},
-         PoolKeysKernel<Width, Series>{op,
-                                       {op.sequences.rows, {}, 0, static_cast<int32_t>(tokens)},
-                                       static_cast<int32_t>(op.ratio()),
-                                       static_cast<int32_t>(op.page_size()),
-                                       static_cast<int32_t>(run)});
+         PoolKeysKernel<Width, Series, InSlots>{
+             op,
+             {op.sequences.rows, {}, 0, static_cast<int32_t>(tokens)},
+             static_cast<int32_t>(op.ratio()),
+             static_cast<int32_t>(op.page_size()),
+             static_cast<int32_t>(run)});
 }
 
 template <int Width>
@@ -234,6 +257,7 @@ void launch_pool(Queue& queue, const PoolKeys& op) {
 }  // namespace
 
 void launch_pool_keys(Queue& queue, const PoolKeys& op) {
+  if (op.norm_bias.data != nullptr) return launch_pool<kIndexWidth, 1, true>(queue, op);
   op.is_for_index() ? launch_pool<kIndexWidth>(queue, op) : launch_pool<kWindowWidth>(queue, op);
 }
 

@@ -64,8 +64,10 @@ struct Schedule {
   TokenPass pass;
   int32_t group = 1;  // Rows for each token and KV head.
   int32_t kv_heads = 1;
-  int32_t top_k =
-      0;  // Unless 0, each token is a sequence of its own, with at most this many entries.
+  // Unless 0, each token is a sequence of its own, with at most this many entries. Or as many
+  // groups of `key_group` entries, and then its unfinished one.
+  int32_t top_k = 0;
+  int32_t key_group = 1;
   int32_t ratio = 1;        // Positions for each entry.
   int32_t window_keys = 0;  // These come before the entries.
   int32_t idle_keys = 0;    // A sequence with no more than this has no work on its keys.
@@ -80,14 +82,12 @@ struct Schedule {
     constexpr int32_t cost() const { return kUnitCost + key_tiles; }
   };
 
-  constexpr int32_t keys_of(int32_t length) const {
-    if (length <= 0) return 0;
-    const int32_t entries = ratio == 1 ? length : length / ratio;
-    return window_keys + (top_k > 0 && entries > top_k ? top_k : entries);
-  }
+  // No token of a sequence of this length has more.
+  constexpr int32_t keys_of(int32_t length) const { return keys_with(length, key_group - 1); }
 
   constexpr int32_t visible_keys(const QueryTile& tile, int row) const {
-    return keys_of(tile.positions(row, group));
+    const int32_t length = tile.positions(row, group);
+    return keys_with(length, key_group == 1 ? 0 : length % key_group);
   }
 
   constexpr Units units_of(const Sequence& sequence, int32_t team) const {
@@ -181,6 +181,13 @@ struct Schedule {
 
  private:
   static constexpr int32_t kPairWaste = 32;  // Tiles with no partner may idle 1 block in this many.
+
+  constexpr int32_t keys_with(int32_t length, int32_t unfinished) const {
+    if (length <= 0) return 0;
+    const int32_t entries = ratio == 1 ? length : length / ratio;
+    const int32_t most = top_k * key_group + unfinished;
+    return window_keys + (top_k > 0 && entries > most ? most : entries);
+  }
 
   static constexpr int32_t teams_for(int32_t row_tiles, int32_t team) {
     return team == 1 ? row_tiles : (row_tiles + 1) / 2;

@@ -7,23 +7,28 @@
 namespace shoal::cuda {
 namespace {
 
-constexpr int kEntryVectors = (kMlaLatent + kMlaRope) / kVector;
+constexpr int64_t items_of(const WidenedEntries& to, int64_t positions) {
+  return positions * to.entries.shape[1] / kVector;
+}
 
 // Item `item` of a sequence is eight of its values. The sequence goes to the copy from `start`.
 SHOAL_DEVICE void widen_item(const ConstActivations<3>& cache, const PageId* pages, int64_t item,
                              const WidenedEntries& to, int64_t start) {
-  constexpr Fp8Entry kEntry = Fp8Entry::mla(kMlaLatent, kMlaRope);
-  const int64_t position = item / kEntryVectors;
-  const int64_t first = item % kEntryVectors * kVector;
+  const bool has_rope = to.entries.shape[1] > kMlaLatent;
+  const Fp8Entry layout = Fp8Entry::mla(kMlaLatent, has_rope ? kMlaRope : 0);
+  // Both divisors are constants.
+  const int64_t position =
+      has_rope ? item * kVector / (kMlaLatent + kMlaRope) : item * kVector / kMlaLatent;
+  const int64_t first = item * kVector - position * layout.values();
   if (first == 0) to.slots[start + position] = static_cast<int32_t>(start + position);
-  const std::byte* entry = cache.data + slot_of(pages, cache.shape[1], position) * kEntry.bytes();
+  const std::byte* entry = cache.data + slot_of(pages, cache.shape[1], position) * layout.bytes();
   BF16* out = &to.entries[start + position][first];
   if (first < kMlaLatent) {
-    const auto* scale = entry + kEntry.scale_offset(0, first / kFp8Block);
+    const auto* scale = entry + layout.scale_offset(0, first / kFp8Block);
     *reinterpret_cast<Chunk*>(out) =
         widen_codes(entry + first, *reinterpret_cast<const float*>(scale));
   } else {
-    const auto* plain = reinterpret_cast<const BF16*>(entry + kEntry.plain_offset());
+    const auto* plain = reinterpret_cast<const BF16*>(entry + layout.plain_offset());
     copy_vector(out, plain + (first - kMlaLatent));
   }
 }
@@ -37,7 +42,7 @@ struct WidenEntriesKernel {
 
   SHOAL_DEVICE void run() const {
     const int64_t item = item_index<kThreads>();
-    if (item < to.entries.shape[0] * kEntryVectors) widen_item(cache, pages, item, to, 0);
+    if (item < items_of(to, to.entries.shape[0])) widen_item(cache, pages, item, to, 0);
   }
 };
 
@@ -83,7 +88,7 @@ struct WidenCopiesKernel {
     for (int64_t index = 0; index < sequences.rows.shape[0]; ++index) {
       const Sequence copy = copied[index];
       const PageId* pages = sequences.pages.data + sequences.rows[index].first_page;
-      const int64_t items = int64_t{copy.length} * kEntryVectors;
+      const int64_t items = items_of(to, copy.length);
       for (int64_t item = item_index<kThreads>(); item < items; item += threads) {
         widen_item(cache, pages, item, to, copy.first_page);
       }
@@ -95,13 +100,14 @@ struct WidenCopiesKernel {
 
 void launch_widen_entries(Queue& queue, const KvLayer& cache, const PageId* pages,
                           const WidenedEntries& to) {
-  launch_threads(queue, to.entries.shape[0] * kEntryVectors, WidenEntriesKernel{cache, pages, to});
+  launch_threads(queue, items_of(to, to.entries.shape[0]), WidenEntriesKernel{cache, pages, to});
 }
 
 void launch_widen_sequences(Queue& queue, const Attention& op, const WidenedEntries& to,
                             const SortedSequences& sorted) {
   launch(queue, {1},
-         ChooseCopiesKernel{op.sequences.rows, static_cast<int32_t>(op.selected.shape[1]),
+         ChooseCopiesKernel{op.sequences.rows,
+                            static_cast<int32_t>(op.selected.shape[1] * op.key_group),
                             static_cast<int32_t>(to.entries.shape[0]), sorted});
   const int64_t blocks = int64_t{WidenCopiesKernel::kBlocksPerSm} * queue.multiprocessors();
   launch(queue, {blocks},

@@ -146,7 +146,7 @@ void DeepGemmOps::run_gated(const Operand& in, const PackedFfns& ffns, const Gro
   const View<BF16, 2> gate_up(region<BF16>(scratch, layout.gate_up), {rows, 2 * width});
   const Operand activated = operand_at(scratch + layout.activated, rows, width);
   multiply(in, ffns.gate_up.view, groups, gate_up);
-  launch_swiglu(queue_, gate_up, ffns.shape().glu.limit, groups.live, activated);
+  launch_glu(queue_, gate_up, ffns.shape().glu, groups.live, activated);
   multiply(activated, ffns.down.view, groups, out);
 }
 

@@ -62,7 +62,7 @@ struct RoundRows {
   View<const BF16, 2> in;
   Operand out;
   bool power_of_two;
-  SwiGlu swiglu{0};
+  GluFunction glu{Glu{}};
 
   SHOAL_DEVICE void move(int32_t row, int32_t /*sorted*/, int32_t first) const {
     const int64_t width = out.codes.shape[1];
@@ -82,8 +82,10 @@ struct RoundRows {
       Vector values = to_vector(chunks[turn]);
       if constexpr (Gated) {
         const Vector up = to_vector(ups[turn]);
-        SHOAL_UNROLL
-        for (int i = 0; i < kVector; ++i) values.at[i] = swiglu(values.at[i], up.at[i]);
+        glu.with([&](const auto& join) {
+          SHOAL_UNROLL
+          for (int i = 0; i < kVector; ++i) values.at[i] = join(values.at[i], up.at[i]);
+        });
       }
       const float scale = run_scale_of(values.at, power_of_two);
       if (column >= width) continue;
@@ -195,10 +197,10 @@ void launch_round_rows(Queue& queue, View<const BF16, 2> in, const Operand& out)
   launch_row_parts(queue, RoundRows<false>{in, out, queue.power_of_two_scales}, {}, out.codes);
 }
 
-void launch_swiglu(Queue& queue, View<const BF16, 2> in, float limit, const LiveRows& live,
-                   const Operand& out) {
-  launch_row_parts(queue, RoundRows<true>{in, out, queue.power_of_two_scales, SwiGlu(limit)}, live,
-                   out.codes);
+void launch_glu(Queue& queue, View<const BF16, 2> in, const Glu& glu, const LiveRows& live,
+                const Operand& out) {
+  launch_row_parts(queue, RoundRows<true>{in, out, queue.power_of_two_scales, GluFunction(glu)},
+                   live, out.codes);
 }
 
 void launch_gather_rows(Queue& queue, const RoundedRows& in, const int32_t* sources,

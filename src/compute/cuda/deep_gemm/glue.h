@@ -22,9 +22,9 @@ struct LiveRows {
 };
 
 void launch_round_rows(Queue& queue, View<const BF16, 2> in, const Operand& out);
-// `in` holds gate and then up, and `limit` is as in FfnShape.
-void launch_swiglu(Queue& queue, View<const BF16, 2> in, float limit, const LiveRows& live,
-                   const Operand& out);
+// `in` holds gate and then up.
+void launch_glu(Queue& queue, View<const BF16, 2> in, const Glu& glu, const LiveRows& live,
+                const Operand& out);
 // The sort's row r is in[sources[r]], or in[r] if that is null. Codes that are in place stay.
 void launch_gather_rows(Queue& queue, const RoundedRows& in, const int32_t* sources,
                         const LiveRows& live, const Operand& out);

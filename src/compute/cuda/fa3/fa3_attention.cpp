@@ -126,7 +126,7 @@ bool Fa3Attention::fits(const Sequences& sequences, const KvLayer& cache, int64_
 }
 
 bool Fa3Attention::takes(const MlaDecode& op) const {
-  return op.selected.data == nullptr &&
+  return op.selected.data == nullptr && op.query.shape[2] == kMlaLatent + kMlaRope &&
          fits(op.sequences, op.cache, op.query.shape[0], op.query.shape[1]);
 }
 

@@ -35,8 +35,8 @@ struct Gemm {
   MatrixView weights;
   int64_t first_row = 0;
   int64_t group_rows = 0;
-  bool gated = false;           // out = silu(that GEMM) * the GEMM with the next `width` rows
-  float limit = 0;              // Of both factors, as in FfnShape.
+  bool gated = false;  // out = glu(that GEMM, the GEMM with the next `width` rows)
+  Glu glu;
   const float* bias = nullptr;  // Not if gated, and then `out` is BF16.
 
   Activations<3> out;  // [rows, heads, width], BF16, or unless the weights are FP8 also FP32

@@ -56,7 +56,7 @@ struct FfnGemms {
         gate_up{.weights = ffns.gate_up.view,
                 .group_rows = 2 * ffns.shape().width,
                 .gated = true,
-                .limit = ffns.shape().glu.limit,
+                .glu = ffns.shape().glu,
                 .out = one_head(activated)},
         down{.weights = ffns.down.view, .group_rows = ffns.shape().hidden, .out = one_head(out)} {
     if (down.weights.layout.is_fp8()) {

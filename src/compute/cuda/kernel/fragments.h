@@ -3,7 +3,7 @@
 // Where tensor-core operands lie in shared memory and in a warp's registers.
 //
 // A warp adds A[16, 32 bytes] * transpose(B[8, 32 bytes]) to each 16 x 8 part of a sum. Counted in
-// bytes, BF16 and FP8 operands have the same layout, so one loader serves both.
+// bytes, TF32, BF16 and FP8 operands have the same layout, so one loader serves all.
 
 namespace shoal::cuda {
 
@@ -14,10 +14,11 @@ struct Place {
   bool operator==(const Place&) const = default;
 };
 
-// Register `index` of `lane`. Columns of A count 4-byte words.
+// Register `index` of `lane`. Columns of A and B count 4-byte words.
 constexpr Place place_in_a(int lane, int index) {
   return {lane / 4 + index % 2 * 8, lane % 4 + index / 2 * 4};
 }
+constexpr Place place_in_b(int lane, int index) { return {lane / 4, lane % 4 + index * 4}; }
 constexpr Place place_in_sum(int lane, int index) {
   return {lane / 4 + index / 2 * 8, lane % 4 * 2 + index % 2};
 }

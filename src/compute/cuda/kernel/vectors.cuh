@@ -76,6 +76,16 @@ SHOAL_DEVICE void store_pair(float* to, float low, float high) {
   *reinterpret_cast<FloatPair*>(to) = {low, high};
 }
 
+SHOAL_DEVICE Vector filled(float value) {
+  return {{value, value, value, value, value, value, value, value}};
+}
+
+SHOAL_DEVICE Vector scaled(Vector values, float factor) {
+  SHOAL_UNROLL
+  for (float& value : values.at) value *= factor;
+  return values;
+}
+
 SHOAL_DEVICE void add_scaled(Vector& sum, float weight, const Vector& values) {
   SHOAL_UNROLL
   for (int i = 0; i < kVector; ++i) sum.at[i] += weight * values.at[i];

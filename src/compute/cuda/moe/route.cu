@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "compute/cuda/kernel/activations.cuh"
 #include "compute/cuda/kernel/reduce.cuh"
 #include "compute/cuda/moe/moe.h"
 
@@ -86,9 +87,7 @@ struct RouteKernel {
 
   // Only a softmax reads the last two.
   SHOAL_DEVICE float score_of(float logit, float largest, float sum) const {
-    if (op.rule.scoring == Scoring::kSqrtSoftplus) {
-      return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
-    }
+    if (op.rule.scoring == Scoring::kSqrtSoftplus) return sqrtf(softplus(logit));
     const bool softmax = op.rule.scoring == Scoring::kSoftmax;
     const float power = expf(softmax ? logit - largest : -logit);
     return (softmax ? power : 1) / (softmax ? sum : 1 + power);

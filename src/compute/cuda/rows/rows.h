@@ -12,7 +12,11 @@ namespace shoal::cuda {
 void launch_embed(Queue& queue, const Embed& op, const BF16* table);
 void launch_add_norm(Queue& queue, const AddNorm& op);
 void launch_mix_streams(Queue& queue, const MixStreams& op);
+void launch_mix_snapshots(Queue& queue, const MixSnapshots& op);
 void launch_rms_norm(Queue& queue, const RmsNorm& op);
+// If `rounded` exist, they get the result as [tokens, groups * width], whose groups are whole runs.
+void launch_gate(Queue& queue, const Gate& op, const RoundedRows& rounded);
+void launch_merge_rows(Queue& queue, const MergeRows& op);
 void launch_qk_squares(Queue& queue, const QkSquares& op);
 void launch_qk_norm(Queue& queue, const QkNorm& op);
 // out[i] = in[indices[i]], or in[i] if `indices` is null.

@@ -60,6 +60,16 @@ SHOAL_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Starts to copy bytes that count at `barrier`. Their number and both addresses are multiples
+// of 16.
+SHOAL_DEVICE void load_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(__cvta_generic_to_global(global)), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
 // Starts to copy the box whose corner is given. All its bytes count at `barrier`, zeros too.
 SHOAL_DEVICE void load_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte,
                            int32_t first, int32_t second, int32_t third) {

@@ -24,6 +24,22 @@ constexpr bool matrix_load_matches() {
 
 static_assert(matrix_load_matches());
 
+constexpr bool warp_product_matches() {
+  using Traits = cute::MMA_Traits<cute::SM80_16x8x8_F32TF32TF32F32_TN>;
+  const auto number = [](Place place, int rows) { return place.row + place.column * rows; };
+  bool same = true;
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      same &= Traits::ALayout()(lane, i) == number(place_in_a(lane, i), 16);
+      same &= Traits::BLayout()(lane, i % 2) == number(place_in_b(lane, i % 2), 8);
+      same &= Traits::CLayout()(lane, i) == number(place_in_sum(lane, i), 16);
+    }
+  }
+  return same;
+}
+
+static_assert(warp_product_matches());
+
 namespace gmma = cute::SM90::GMMA;
 using Half = cute::bfloat16_t;
 

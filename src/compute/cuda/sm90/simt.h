@@ -147,6 +147,24 @@ SHOAL_DEVICE void store_matrices(void* row, const uint32_t (&in)[4]) {
       : "memory");
 }
 
+// Collective: sum[16, 8] += a[16, 8] * transpose(b[8, 8]), placed as in kernel/fragments.h. The
+// last 13 bits of each operand are ignored.
+SHOAL_DEVICE void mma_tf32(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
+}
+
+// Rounds those bits away, to the nearest and with ties to even.
+SHOAL_DEVICE float to_tf32(float value) {
+  uint32_t rounded;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return __uint_as_float(rounded);
+}
+
 // These round as to_bf16() and to_fp8() do. `low` lands at the lower address.
 SHOAL_DEVICE uint32_t pack_bf16(float low, float high) {
   uint32_t pair;
@@ -198,6 +216,13 @@ SHOAL_DEVICE float fast_log2(float x) {
   return exponent;
 }
 
+// To about 11 bits, however small it is.
+SHOAL_DEVICE float fast_tanh(float x) {
+  float bounded;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(bounded) : "f"(x));
+  return bounded;
+}
+
 // Unlike fminf() and fmaxf(), these give NaN if `value` is NaN.
 SHOAL_DEVICE float at_most(float value, float limit) {
   float least;
@@ -215,6 +240,13 @@ SHOAL_DEVICE float fast_reciprocal(float x) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
   return reciprocal;
+}
+
+// To about 22 bits.
+SHOAL_DEVICE float fast_inverse_root(float x) {
+  float inverse;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
 }
 
 // A clock that runs on while the kernel is preempted.

@@ -105,6 +105,19 @@ void wait_for_phase(Barrier& barrier, int parity) {
   with_warp(WaitForPhase{&state_of(barrier), parity});
 }
 
+void load_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
+  ThreadBlock& block = ThreadBlock::current();
+  if ((reinterpret_cast<intptr_t>(global) | bytes) % kChunkBytes != 0) {
+    block.fault("a bulk copy is misaligned");
+  }
+  block.require_shared(shared, kChunkBytes);
+  block.require_shared(static_cast<std::byte*>(shared) + bytes - kChunkBytes, kChunkBytes);
+  std::memset(shared, 0xFF, bytes);
+  BarrierState& state = state_of(barrier);
+  state.missing_bytes -= bytes;
+  state.copies.push_back({shared, global, bytes});
+}
+
 void load_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte, int32_t first,
               int32_t second, int32_t third) {
   start_box(ThreadBlock::current().member(), panel, map, barrier, byte, first, second, third);

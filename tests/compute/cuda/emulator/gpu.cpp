@@ -47,6 +47,7 @@ std::byte* Gpu::allocate(int64_t bytes, Kind kind, int file) {
   if (start == MAP_FAILED) return nullptr;
   if (on_device) used_bytes += footprint(bytes);
   if (!on_device || !machine().computes) mprotect(start, usable, PROT_READ | PROT_WRITE);
+  if (kind == Kind::kPinned) madvise(start, usable, MADV_HUGEPAGE);  // All of it gets zeroed.
   std::byte* memory = start + usable - round_up(bytes, kAllocationAlignment);
   mappings_.emplace(memory, Mapping{start, usable, bytes, kind});
   return memory;

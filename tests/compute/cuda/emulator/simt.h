@@ -85,6 +85,13 @@ void wait_for_copies() {
 void load_matrices(uint32_t (&out)[4], const void* row);
 void store_matrices(void* row, const uint32_t (&in)[4]);
 
+void mma_tf32(float (&sum)[4], const float (&a)[4], const float (&b)[2]);
+inline float to_tf32(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return std::isnan(value) ? value
+                           : std::bit_cast<float>((bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13);
+}
+
 struct Barrier {
   uint64_t state;
 };
@@ -95,6 +102,7 @@ void arrive_expecting(Barrier& barrier, int bytes);
 void arrive_after_copies(Barrier& barrier);
 void wait_for_phase(Barrier& barrier, int parity);
 inline void fence_async_proxy() {}
+void load_bytes(void* shared, const void* global, int bytes, Barrier& barrier);
 void load_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte, int32_t first,
               int32_t second, int32_t third);
 void multicast_box(void* panel, const TensorMap& map, Barrier& barrier, int32_t byte, int32_t first,
@@ -167,9 +175,11 @@ inline uint32_t pick_bytes(uint32_t word, uint32_t order) {
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_log2(float x) { return std::log2(x); }
+inline float fast_tanh(float x) { return to_tf32(std::tanh(x)); }
 inline float at_most(float value, float limit) { return value > limit ? limit : value; }
 inline float at_least(float value, float limit) { return value < limit ? limit : value; }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_inverse_root(float x) { return 1 / std::sqrt(x); }
 uint64_t nanoseconds();
 inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 inline float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }

@@ -1,9 +1,10 @@
-// wgmma. An instruction's products are summed in FP32 in rising order, and then added to
+// wgmma and mma. An instruction's products are summed in FP32 in rising order, and then added to
 // the sum. The hardware's own order and truncation are not published.
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 
 #include "compute/cuda/emulator/simt.h"
 
@@ -26,12 +27,44 @@ float widen(Fp8 value) {
   return kTable[static_cast<int>(value)];
 }
 
+using Column = std::array<float, kWarpRows>;
+
+// Column n of the product is a[inner] times b[n, inner]. Products of operands are exact, so fusing
+// them with the additions changes no bit.
+[[gnu::target_clones("avx512f", "avx2", "default")]] void multiply_columns(
+    const Column* a, const float* b, int64_t inner, std::span<Column> product) {
+  constexpr int kAtOnce = 4;
+  using Lanes16 = float __attribute__((vector_size(sizeof(Column))));
+  for (int64_t first = 0; first < std::ssize(product); first += kAtOnce) {
+    Lanes16 sums[kAtOnce] = {};
+    for (int64_t k = 0; k < inner; ++k) {
+      Lanes16 column;
+      std::memcpy(&column, &a[k], sizeof(column));
+#pragma GCC unroll 4
+      for (int n = 0; n < kAtOnce; ++n) sums[n] += column * b[(first + n) * inner + k];
+    }
+    std::memcpy(&product[first], sums, sizeof(sums));
+  }
+}
+
+// Each four of a lane's sums lie as the first four, eight columns on.
+void add_own_part(std::span<float> sums, int lane, const Column* product, bool keeps) {
+  const Place first = place_in_sum(lane, 0);
+  for (size_t i = 0; i < sums.size(); i += 4, product += 8) {
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) {
+      const Place further = place_in_sum(0, j);
+      sums[i + j] = (keeps ? sums[i + j] : 0) +
+                    product[first.column + further.column][first.row + further.row];
+    }
+  }
+}
+
 // A warp's share of one instruction.
 template <class Element>
 struct WarpGemm {
   static constexpr int kInner = kStepBytes / sizeof(Element);
   static constexpr int kPerWord = 4 / sizeof(Element);
-  using Column = std::array<float, kWarpRows>;
 
   Column a[kInner];
 
@@ -46,14 +79,6 @@ struct WarpGemm {
       unpack(words[i], place_in_a(lane, i),
              [&](int row, int k, float value) { a[k][row] = value; });
     }
-  }
-
-  Column times(const float (&b)[kInner]) const {
-    Column product{};
-    for (int k = 0; k < kInner; ++k) {
-      for (int row = 0; row < kWarpRows; ++row) product[row] += a[k][row] * b[k];
-    }
-    return product;
   }
 };
 
@@ -118,22 +143,51 @@ struct WaitForWgmmas {
       read_row<Element>(wgmma.a, false, of_lane<WaitForWgmmas>(lanes, 0).warp * kWarpRows + i, row);
       for (int k = 0; k < Gemm::kInner; ++k) product.a[k][i] = row[k];
     }
-    typename Gemm::Column columns[kMostColumns];
+    float b[kMostColumns][Gemm::kInner];
     for (int column = 0; column < wgmma.columns; ++column) {
-      read_row<Element>(wgmma.b, wgmma.transposed_b, column, row);
-      columns[column] = product.times(row);
+      read_row<Element>(wgmma.b, wgmma.transposed_b, column, b[column]);
     }
+    Column columns[kMostColumns];
+    multiply_columns(product.a, b[0], Gemm::kInner, std::span(columns).first(wgmma.columns));
     for (int lane = 0; lane < kWarpSize; ++lane) {
-      float* sum = of(lane).sum;
-      for (int i = 0; i < wgmma.columns / 2; ++i) {
-        const Place place = place_in_wide_sum(lane, i);
-        sum[i] = (wgmma.add ? sum[i] : 0) + columns[place.column][place.row];
-      }
+      add_own_part(std::span(of(lane).sum, wgmma.columns / 2), lane, columns, wgmma.add);
     }
   }
 };
 
+struct Tf32Product {
+  float* sum;
+  const float* a;
+  const float* b;
+
+  static bool run(const Lanes& lanes) {
+    constexpr int kInner = kStepBytes / sizeof(float);
+    const auto cut = [](float value) { return float_of(bits_of(value) >> 13 << 13); };
+    WarpGemm<float> product;
+    float rows[8][kInner];
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      const auto& mine = of_lane<Tf32Product>(lanes, lane);
+      for (int i = 0; i < 4; ++i) {
+        product.a[place_in_a(lane, i).column][place_in_a(lane, i).row] = cut(mine.a[i]);
+      }
+      for (int i = 0; i < 2; ++i) {
+        rows[place_in_b(lane, i).row][place_in_b(lane, i).column] = cut(mine.b[i]);
+      }
+    }
+    Column columns[8];
+    multiply_columns(product.a, rows[0], kInner, columns);
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      add_own_part(std::span(of_lane<Tf32Product>(lanes, lane).sum, 4), lane, columns, true);
+    }
+    return true;
+  }
+};
+
 }  // namespace
+
+void mma_tf32(float (&sum)[4], const float (&a)[4], const float (&b)[2]) {
+  with_warp(Tf32Product{sum, a, b});
+}
 
 void start_wgmma(PendingWgmma wgmma) {
   ThreadBlock& block = ThreadBlock::current();

@@ -39,7 +39,9 @@ constexpr int64_t kSharedAlignment = kSwizzleBytes;
 }  // namespace
 
 ThreadBlock::ThreadBlock()
-    : stacks_(kMaxThreads * kStackBytes), shared_memory_(2 * kSharedStride), threads_(kMaxThreads) {
+    : stacks_(std::make_unique_for_overwrite<std::byte[]>(kMaxThreads * kStackBytes)),
+      shared_memory_(2 * kSharedStride),
+      threads_(kMaxThreads) {
   const auto address = reinterpret_cast<intptr_t>(shared_memory_.data());
   shared_ = shared_memory_.data() + (round_up(address, kSharedAlignment) - address);
 }
@@ -61,7 +63,7 @@ void ThreadBlock::run(const Grid& index, int block_threads, int shared_bytes,
     ended_threads_[member] = 0;
   }
   for (int i = 0; i < threads; ++i) {
-    void** top = reinterpret_cast<void**>(stacks_.data() + (i + 1) * kStackBytes);
+    void** top = reinterpret_cast<void**>(stacks_.get() + (i + 1) * kStackBytes);
     // Its last thread ended inside some frames, whose guards would still stand.
     if (void* left = threads_[i].stack_pointer; left != nullptr) {
       ASAN_UNPOISON_MEMORY_REGION(left, (top - static_cast<void**>(left)) * sizeof(void*));

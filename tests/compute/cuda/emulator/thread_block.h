@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "compute/cuda/emulator/in_flight.h"
@@ -78,7 +79,7 @@ class ThreadBlock {
   // Kernels name their thread through functions that take no argument.
   static inline thread_local ThreadBlock* running = nullptr;
 
-  std::vector<std::byte> stacks_;
+  std::unique_ptr<std::byte[]> stacks_;  // Little of each is ever touched.
   std::vector<std::byte> shared_memory_;
   std::vector<Thread> threads_;
   std::vector<Warp> warps_;  // In their order of turns.

@@ -36,20 +36,23 @@ struct FlashKernel {
   static constexpr int kValueWidth = Form::kValuePanels * kPanelValues;
   static constexpr bool kSharesRows = kValueWidth > 256;
   static constexpr int kRows = kSharesRows ? kWarpgroupRows : kMultipliers * kWarpgroupRows;
-  static constexpr int kStages = kSharesRows ? 2 : 4;
+  static constexpr bool kIsWide = kValueWidth >= 256;  // Queries then stay in shared memory.
+  static constexpr int kStages = kIsWide ? 2 : 4;
   static constexpr int kQuerySteps = Form::kKeyPanels * kPanelSteps;
   // A multiplier's values are kParts sums side by side.
   static constexpr int kOwnValues = kSharesRows ? kValueWidth / kMultipliers : kValueWidth;
   static constexpr int kPartValues = kOwnValues < 128 ? kOwnValues : 128;
   static constexpr int kParts = kOwnValues / kPartValues;
   // Each warpgroup starts with 168. The loader gets what is left, for a tile of FP8 keys.
-  static constexpr int kLeaderRegisters = Form::kKeyPanels > 2 ? 208 : 200;
+  static constexpr int kLeaderRegisters = kIsWide && !kSharesRows ? 192
+                                          : Form::kKeyPanels > 2  ? 208
+                                                                  : 200;
   static constexpr int kFollowerRegisters = kSharesRows ? 176 : kLeaderRegisters;
   static constexpr int kLoaderRegisters = 3 * 168 - kLeaderRegisters - kFollowerRegisters;
 
   using Keys = Loader<Form>;
   using Stage = KeyStage<Form>;
-  using HeldQueries = uint32_t[kSharesRows ? 1 : kQuerySteps][4];  // Where registers allow.
+  using HeldQueries = uint32_t[kIsWide ? 1 : kQuerySteps][4];
 
   struct NoWindow {};
 
@@ -252,8 +255,19 @@ struct FlashKernel {
     }
     find_in(op.cache, op.sequences.pages, [&](int32_t key) {
       if constexpr (kHasWindow) key -= schedule.window_keys;
-      return op.selected.data != nullptr ? op.selected[task.sequence.first_token][key] : key;
+      return kSharesRows && op.selected.data != nullptr ? selected_key(task, key)
+                                                        : static_cast<uint32_t>(key);
     });
+  }
+
+  // MlaDecode::selected_key() in 32 bits.
+  SHOAL_DEVICE uint32_t selected_key(const Task& task, uint32_t key) const {
+    const int32_t* selected = op.selected[task.sequence.first_token].data;
+    const uint32_t group = op.key_group;
+    if (kHasWindow || group == 1) return selected[key];
+    const uint32_t keys = task.visible[0];
+    if (key >= keys - keys % group) return task.sequence.length - keys + key;
+    return selected[key / group] * group + key % group;
   }
 
   // Unsigned 32-bit values let the compiler narrow slot_of's division.
@@ -286,7 +300,7 @@ struct FlashKernel {
     HeldQueries queries = {};
     if (task.has_keys()) {
       shared.query_ring.wait_until_filled(turns.query);
-      if constexpr (!kSharesRows) {
+      if constexpr (!kIsWide) {
         hold_queries(shared, first_row, queries);
         release(shared.query_ring, turns.query);
       }
@@ -294,8 +308,8 @@ struct FlashKernel {
     sum(task, first_row, 0, [&](int32_t key, Running& running) {
       Stage& stage = wait_for_stage(shared, turns);
       Scores scores;
-      multiply_keys(shared, queries, stage, scores);
-      if (kSharesRows && key + kTileKeys >= task.end_key) release(shared.query_ring, turns.query);
+      multiply_keys(shared, first_row, queries, stage, scores);
+      if (kIsWide && key + kTileKeys >= task.end_key) release(shared.query_ring, turns.query);
       const int32_t ends[2] = {task.visible[first_row + row_of(0)] - key,
                                task.visible[first_row + row_of(1)] - key};
       scale_and_mask(scores, op.softmax_scale * std::numbers::log2e_v<float>, ends);
@@ -382,19 +396,20 @@ struct FlashKernel {
     }
   }
 
-  static SHOAL_DEVICE void multiply_keys(Shared& shared, const HeldQueries& queries, Stage& stage,
-                                         Scores& scores) {
+  static SHOAL_DEVICE void multiply_keys(Shared& shared, int first_row, const HeldQueries& queries,
+                                         Stage& stage, Scores& scores) {
     begin_wgmmas();
     const Descriptor keys = stage[0].operand();
     SHOAL_UNROLL
     for (int step = 0; step < kQuerySteps; ++step) {
-      const int offset =
-          step / kPanelSteps * int{sizeof(stage[0])} + step % kPanelSteps * kStepBytes;
-      if constexpr (kSharesRows) {
-        static_assert(kRows == kTileKeys);
-        wgmma_bf16(scores, shared.query[0].operand() + offset, keys + offset, step > 0);
+      const auto offset = [&](int rows) {
+        return step / kPanelSteps * rows * kPanelBytes + step % kPanelSteps * kStepBytes;
+      };
+      if constexpr (kIsWide) {
+        wgmma_bf16(scores, shared.query[0].operand(first_row) + offset(kRows),
+                   keys + offset(kTileKeys), step > 0);
       } else {
-        wgmma_bf16(scores, queries[step], keys + offset, step > 0);
+        wgmma_bf16(scores, queries[step], keys + offset(kTileKeys), step > 0);
       }
     }
     commit_wgmmas();

@@ -47,7 +47,8 @@ constexpr Sequence clip(const Sequence& sequence, int32_t first, int32_t tokens)
   const int32_t whole_end = sequence.first_token + sequence.tokens;
   const int32_t end = whole_end < first + tokens ? whole_end : first + tokens;
   if (end <= begin) return {};
-  return {begin - first, end - begin, sequence.length - (whole_end - end), sequence.first_page};
+  return {begin - first, end - begin, sequence.length - (whole_end - end), sequence.first_page,
+          sequence.state};
 }
 
 // As many of a call's tokens as its scratch serves at once.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Writes a multiplier's sums, through SwiGLU or with a bias, and perhaps rounded to FP8.
+// Writes a multiplier's sums, through a GLU or with a bias, and perhaps rounded to FP8.
 
 #include "compute/cuda/kernel/fp8.cuh"
 #include "compute/cuda/sm90/gemm/work.cuh"
@@ -50,13 +50,15 @@ struct GemmEpilogue {
 
   // Each result takes its gate's place.
   SHOAL_DEVICE void activate(Shape::Sums& sums) const {
-    SHOAL_UNROLL
-    for (auto& sum : sums) {
+    work.glu.with([&](const auto& join) {
       SHOAL_UNROLL
-      for (int i = 0; i < Shape::kSumColumns / 2; ++i) {
-        if ((i & kToUp) == 0) sum[i] = work.swiglu(sum[i], sum[i | kToUp]);
+      for (auto& sum : sums) {
+        SHOAL_UNROLL
+        for (int i = 0; i < Shape::kSumColumns / 2; ++i) {
+          if ((i & kToUp) == 0) sum[i] = join(sum[i], sum[i | kToUp]);
+        }
       }
-    }
+    });
   }
 
   SHOAL_DEVICE int32_t output_of(int column) const {

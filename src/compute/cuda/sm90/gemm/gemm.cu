@@ -335,7 +335,7 @@ void launch_tiled(Queue& queue, Gemm gemm) {
       .weight_map = queue.map(weight_boxes(gemm, Shape::kBoxColumns)),
       .in_map = gemm.in_rows != nullptr ? TensorMap{} : queue.map(input_boxes(gemm.in, Tile.rows)),
       .gemm = gemm,
-      .swiglu = SwiGlu(gemm.limit),
+      .glu = GluFunction(gemm.glu),
       .row_tiles = static_cast<int32_t>(row_tiles),
       .column_tiles = static_cast<int32_t>(column_tiles),
       .steps = static_cast<int32_t>(steps),
@@ -410,7 +410,7 @@ void launch_gemm(Queue& queue, const Gemm& gemm) {
     const Extents<2> rows{gemm.rounded.codes.shape, {gemm.out.stride[0], 1}};
     launch_quantize(queue, {gemm.out.as<BF16>().data, rows}, gemm.live_rows, gemm.rounded);
   }
-  if (gemm.copied_to.data != nullptr && gemm.cut.tile != kSmallTile) {
+  if (gemm.copied_to.elements() > 0 && gemm.cut.tile != kSmallTile) {
     launch_copy_rows(queue, gemm.copied_from, nullptr, gemm.copied_to);
   }
 }

@@ -100,7 +100,7 @@ struct GemmWork {
   TensorMap weight_map;
   TensorMap in_map;  // Unused if rows are gathered.
   Gemm gemm;
-  SwiGlu swiglu;
+  GluFunction glu;
   int32_t row_tiles;  // Unless the device lists them.
   int32_t column_tiles;
   int32_t steps;
