@@ -34,7 +34,7 @@ int64_t state_budget(const PlanOptions& options, const Hardware& hardware, int64
 // The largest count from 1 to `most` that `fits`, or 0.
 int64_t most_that(int64_t most, const std::function<bool(int64_t)>& fits) {
   const auto counts = std::views::iota(int64_t{1}, most + 1);
-  return std::ranges::partition_point(counts, fits) - counts.begin();
+  return static_cast<int64_t>(std::ranges::partition_point(counts, fits) - counts.begin());
 }
 
 // Returns if none would fit, which is no fault of the flag.

@@ -175,7 +175,7 @@ class K3Encoder {
     }
     if (role != "system" && role != "developer") throw unknown_role(index);
     const Value tools = member(message, "tools");
-    const MarkedText said = turn(speaker("system", message), content);
+    MarkedText said = turn(speaker("system", message), content);
     if (!tools.truthy()) return said;
     return concatenated(is_blank(content) ? MarkedText() : said, declaration(kLaterTools, tools));
   }

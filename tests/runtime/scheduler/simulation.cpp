@@ -124,7 +124,7 @@ void HashModel::write_state(const StepRow& row, StateRead read) {
        ++position) {
     const Slot& slot = slot_at(row, position);
     state.add(slot);
-    std::shift_left(inputs.begin(), inputs.end(), 1);
+    std::ranges::rotate(inputs, inputs.begin() + 1);
     own.inputs[position % kRecentInputs] = inputs.back() = slot;
     if (position >= span.to) own.log[position % kLoggedPositions] = slot;
     if (position + 1 == span.to) read.settled = state;
