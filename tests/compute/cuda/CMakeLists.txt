@@ -35,6 +35,12 @@ target_include_directories(gpu_serving_test PRIVATE ${PROJECT_SOURCE_DIR})
 
 set(programs_with_cuda_cases conformance_test gpu_serving_test runner_test)
 
+# Cases that reach no kernel which their twin, with or without FlashAttention-3, does not.
+set(twins Conformance.MlaStore*fa3 Conformance.GqaStore*fa3 Conformance.MlaAbsorb*fa3
+  Conformance.QkNorm*fa3 Conformance.Sparse*fa3 Conformance.Deterministic*fa3
+  *.EachLayerGivesWhatItGivesAmongItsOwnKind/cuda_fa3 *.EachLayerTakesALongRow/cuda)
+list(JOIN twins : twins)
+
 # Makes <build>/emulated-<sms>, a build folder whose CUDA module is the emulator. Programs look for
 # the module beside themselves, so their *cuda* cases run there unchanged.
 function(shoal_emulated_build sms)
@@ -59,12 +65,16 @@ function(shoal_emulated_build sms)
   add_custom_target(emulated_${sms} ALL DEPENDS ${copies} emulated_${sms}_module)
   # The distribution test's thousands of draws take minutes here, and other cases compare each
   # draw with the reference's. So does the matrix of layouts, of which a few run.
-  set(cases *cuda*:-*ExactDistribution*:*WholeMatrix*)
+  set(cases *cuda*:-*ExactDistribution*:*WholeMatrix*:${twins})
   if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
     set(cases Conformance.*cuda*:-*ExactDistribution*)  # The others take minutes each.
   endif()
   add_test(NAME GpuChecksPassOnAnEmulatorWith${sms}Sms
     COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} ${cases})
+  add_test(NAME GpuTwinsPassOnAnEmulatorWith${sms}Sms
+    COMMAND ${PROJECT_SOURCE_DIR}/tools/test-gpu ${folder} ${twins})
+  set_tests_properties(GpuTwinsPassOnAnEmulatorWith${sms}Sms PROPERTIES
+    ENVIRONMENT MEMCHECK=0 LABELS all)
   # ASan's own stack frames would fill up with those of ended threads.
   set_tests_properties(GpuChecksPassOnAnEmulatorWith${sms}Sms PROPERTIES
     ENVIRONMENT "MEMCHECK=0;ASAN_OPTIONS=detect_stack_use_after_return=0" TIMEOUT 1200 COST 100)
