@@ -35,10 +35,12 @@ target_include_directories(gpu_serving_test PRIVATE ${PROJECT_SOURCE_DIR})
 
 set(programs_with_cuda_cases conformance_test gpu_serving_test runner_test)
 
-# Cases that reach no kernel which their twin, with or without FlashAttention-3, does not.
+# Cases that reach no kernel which the others do not. Most have a twin that differs only in whether
+# FlashAttention-3 is on.
 set(twins Conformance.MlaStore*fa3 Conformance.GqaStore*fa3 Conformance.MlaAbsorb*fa3
   Conformance.QkNorm*fa3 Conformance.Sparse*fa3 Conformance.Deterministic*fa3
-  *.EachLayerGivesWhatItGivesAmongItsOwnKind/cuda_fa3 *.EachLayerTakesALongRow/cuda)
+  *.EachLayerGivesWhatItGivesAmongItsOwnKind/cuda_fa3 *.EachLayerTakesALongRow/cuda
+  *Speculation.*/cuda_ngram *Speculation.*/cuda_sparse_mtp)
 list(JOIN twins : twins)
 
 # Makes <build>/emulated-<sms>, a build folder whose CUDA module is the emulator. Programs look for

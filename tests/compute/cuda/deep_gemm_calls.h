@@ -124,7 +124,7 @@ inline std::vector<Call> calls() {
   const MatrixShape wide{{5632, 136}, 128, kFp8};
   const MoeWorkload few{{6, 256, 128, kFp8}, 9, 4, 150};
   const MoeWorkload many{{70, 256, 128, kFp8}, 72, 8, 600};
-  const MoeWorkload inbox{{3, 512, 128, kFp8, 1}, 6, 4, 0, 300};
+  const MoeWorkload inbox{{3, 512, 128, kFp8, {.limit = 1}}, 6, 4, 0, 300};
   return {
       linear_call("LinearInSmallTiles", 67, {{200}, 2304, kFp8}, false),
       linear_call("LinearInMediumTiles", 129, wide, false),

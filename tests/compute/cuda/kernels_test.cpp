@@ -56,6 +56,7 @@ TEST_P(GpuKernels, LinearGivesTheSameBitsInEveryTileAndPass) {
                                    MatrixShape{{200, 72}, 144, WeightFormat::kBlockFp8},
                                    MatrixShape{{500}, 144, WeightFormat::kBlockFp8},
                                    MatrixShape{{264}, 144, WeightFormat::kNvfp4}}) {
+    if (!tests_all() && shape.rows() == 500) continue;  // The next case has their kernels.
     Workload workload = workload_of(kTwoPasses);
     workload.deterministic = true;
     workload.matrices = {shape};
@@ -175,6 +176,7 @@ TEST_P(GpuKernels, FfnsGiveTheSameBitsInEveryTileAndPass) {
         std::tuple{WeightFormat::kBlockFp8, 144, 80, false},
         std::tuple{WeightFormat::kBlockFp8, 256, 128, false},
         std::tuple{WeightFormat::kBlockFp8, 256, 128, true}}) {
+    if (!tests_all() && dense_width == 256 && !power_of_two) continue;
     const FfnShape dense{1, 48, dense_width, format};
     const FfnShape experts{3, 48, expert_width, format};
     Workload workload = workload_of(kTwoPasses);

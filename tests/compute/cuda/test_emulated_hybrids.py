@@ -31,7 +31,7 @@ def prompt_of(length):
 
 
 def scores(server, prompts, new_tokens, start=0, **sampling):
-    """Each request's tokens, the log-probabilities of those after `start`, and its reply's facts."""
+    """Each request's tokens, the log-probabilities of those after `start`, and its meta_info."""
     sampling |= {"max_new_tokens": new_tokens, "ignore_eos": True, "sampling_seed": 5}
     replies = server.generate(prompts, sampling, return_logprob=True, logprob_start_len=start)
     found = []

@@ -148,7 +148,7 @@ class BlockPreparer {
     const DeltaRule& op = head.op;
     const int token = position % kBlockTokens;
     float* logged_key = head.entry(position) + channel;  // It may have any alignment.
-    float* logged_decay = head.entry(position) + 2 * kDeltaWidth + (by_channel ? channel : 0);
+    float* logged_decay = head.entry(position) + (2 * kDeltaWidth + (by_channel ? channel : 0));
     Vector key{};
     Vector value{};
     Vector decay = filled(1);

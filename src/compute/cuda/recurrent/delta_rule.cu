@@ -110,7 +110,7 @@ struct BlockPass {
 
 struct PrepareKernel {
   static constexpr int kThreads = BlockPreparer::kThreads;
-  static constexpr int kBlocksPerSm = 4;
+  [[maybe_unused]] static constexpr int kBlocksPerSm = 4;
   using Shared = BlockPreparer;
 
   DeltaRule op;

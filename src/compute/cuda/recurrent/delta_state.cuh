@@ -39,8 +39,8 @@ class TileOperand {
                        load_quad(row(served + 2) + ValueTile::own_four())};
     SHOAL_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float* pair = &b[i % 2].at[i / 2 * 2];
-      mma_tf32(to.sums[i % 2], halves_[i / 2], {pair[0], pair[1]});
+      const int first = i / 2 * 2;
+      mma_tf32(to.sums[i % 2], halves_[i / 2], {b[i % 2].at[first], b[i % 2].at[first + 1]});
     }
   }
 
@@ -105,9 +105,10 @@ class BlockStep {
   SHOAL_DEVICE void run(auto& state, const WarpValues& values) {
     SHOAL_UNROLL
     for (int index = 0; index < kStateTiles; ++index) {
+      const int key = 16 * index;
       const TileOperand tile(state.get(index));
-      tile.multiply([&](int token) { return &block_.keys[token][16 * index]; }, u_);
-      tile.multiply([&](int token) { return &block_.queries[token][16 * index]; }, out_);
+      tile.multiply([&](int token) { return &block_.keys[token][key]; }, u_);
+      tile.multiply([&](int token) { return &block_.queries[token][key]; }, out_);
     }
     apply_factors(values);
     solve();

@@ -12,7 +12,7 @@ namespace {
 
 struct ShortConvKernel {
   static constexpr int kThreads = 128;
-  static constexpr int kBlocksPerSm = 4;
+  [[maybe_unused]] static constexpr int kBlocksPerSm = 4;
   static constexpr int32_t kRun = kStateBlock;  // So that at most one page ends in it.
   static constexpr int kBatch = 4;              // Tokens in flight.
   static constexpr int kEarlier = kConvTaps - 1;

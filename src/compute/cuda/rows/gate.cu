@@ -12,7 +12,7 @@ namespace {
 // Those past the last span repeat it, since their warp needs them, and write nothing.
 struct GateKernel {
   static constexpr int kThreads = 128;
-  static constexpr int kBlocksPerSm = 8;
+  [[maybe_unused]] static constexpr int kBlocksPerSm = 8;
   static constexpr int kRun = kFp8Block;
 
   Gate op;
