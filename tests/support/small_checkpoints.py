@@ -306,10 +306,12 @@ R1_WIDTHS = FAMILIES["v3_fp8"] | {
 class Weights(dict):
     """Tensors by published name, large enough that every part of the model moves the logits."""
 
-    def __init__(self, config):
+    def __init__(self, config, fill=True):
         self.config = config
         self.hidden = config["hidden_size"]
         self.generator = torch.Generator().manual_seed(0)
+        if not fill:
+            return
         if config["model_type"] == "deepseek_v4":
             v4_checkpoints.fill(self)
             return

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "model/families/draft_models.h"
 #include "model/families/families.h"
 #include "net/hub/hub.h"
 
@@ -35,8 +36,9 @@ fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weight
   const std::scoped_lock lock(commits.mutex_);
   std::optional<std::string> commit = is_model ? options_.node_commit : std::nullopt;
   if (commits.by_repository_.contains(path)) commit = commits.by_repository_[path];
-  fs::path snapshot = fetch_model(path, is_model ? options_.revision : "main", {tokenizer, weights},
-                                  settings, commit);
+  const std::string other_revision = path == options_.draft_path ? options_.draft_revision : "main";
+  fs::path snapshot = fetch_model(path, is_model ? options_.revision : other_revision,
+                                  {tokenizer, weights}, settings, commit);
   commits.by_repository_[path] = snapshot.filename();
   return snapshot;
 }
@@ -51,6 +53,8 @@ std::optional<std::string> ModelFiles::commit() const {
 ModelConfig ModelFiles::config() const {
   ModelConfig model = read_model_config(config_folder(), options_.overrides);
   model.quantization.apply_flag(options_.quantization);
+  if (const auto method = options_.draft_method)
+    attach_draft_model(model, *method, locate(options_.draft_path, false, false));
   return model;
 }
 
@@ -59,6 +63,8 @@ fs::path ModelFiles::config_folder() const { return locate(options_.path, false,
 fs::path ModelFiles::model_folder() const {
   return locate(options_.path, false, options_.load_format != "dummy");
 }
+
+fs::path ModelFiles::draft_folder() const { return locate(options_.draft_path, false, true); }
 
 fs::path ModelFiles::tokenizer_folder() const {
   return locate(options_.tokenizer_path, true, false);

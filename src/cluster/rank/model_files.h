@@ -31,6 +31,7 @@ class ModelFiles {
   std::filesystem::path config_folder() const;  // Holds generation_config.json too.
   // The same, with the weights unless they are dummy ones.
   std::filesystem::path model_folder() const;
+  std::filesystem::path draft_folder() const;  // With its weights.
   std::filesystem::path tokenizer_folder() const;
   std::optional<std::string> commit() const;  // Unset for a model in a folder.
   // Unset for a hub id. Throws an Error for a path that is neither that nor a folder.

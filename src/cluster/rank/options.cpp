@@ -110,7 +110,7 @@ void declare_serving_rank_flags(FlagTable& flags, Options& options) {
   http::declare_request_memory(flags, options.request_memory_bytes);
   declare_layout_flags(flags, options.plan.layout, options.layout_wishes);
   declare_expert_flags(flags, options.plan, options.balancing);
-  declare_speculation_flags(flags, options.plan);
+  declare_speculation_flags(flags, options.plan, options.model);
   declare_transfer_flags(flags, options.transfer, options.plan.role, options.cluster);
   flags.then([&] {
     const int64_t given = std::ssize(options.device.numa_nodes);

@@ -5,6 +5,7 @@
 #include "cluster/rank/cluster_flags.h"
 #include "cluster/rank/plan_flags.h"
 #include "compute/registry/back_end.h"
+#include "model/spec/model_config.h"
 
 namespace shoal {
 
@@ -20,7 +21,10 @@ struct ModelOptions {
   std::string quantization;
   bool skip_tokenizer = false;
   std::optional<std::string> chat_template;
-  int64_t parallel_reads = 32;  // Of weights, by all of a node's ranks.
+  int64_t parallel_reads = 32;              // Of weights, by all of a node's ranks.
+  std::optional<DraftMethod> draft_method;  // Set if a draft model is to be loaded.
+  std::string draft_path;
+  std::string draft_revision = "main";
   std::string home = "~";
   std::optional<std::string> node_commit;  // See kCommitVariable.
   std::shared_ptr<HubCommits> commits;     // Shared by every copy.

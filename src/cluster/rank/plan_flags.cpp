@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "cluster/rank/cluster_flags.h"
+#include "cluster/rank/options.h"
 #include "model/parallel/algorithm_flag.h"
 
 namespace shoal {
@@ -14,6 +15,22 @@ constexpr double kMaxStateRatio = 1000;
 constexpr int64_t kMaxDraftTokens = 16;
 constexpr int64_t kMtpDraftTokens = 4;
 constexpr int64_t kNgramDraftTokens = 12;
+
+void choose_draft_model(FlagTable& flags, const std::string& algorithm, ModelOptions& model) {
+  if (algorithm == "EAGLE3") model.draft_method = DraftMethod::kEagle3;
+  if (algorithm == "DSPARK") model.draft_method = DraftMethod::kDSpark;
+  if (model.draft_method && model.draft_path.empty()) {
+    throw invalid(
+        fmt::format("--speculative-algorithm {} needs a draft model", algorithm),
+        "add --speculative-draft-model-path; a drafter that is bundled in the model's own "
+        "checkpoint is read only if it is an MTP layer, with NEXTN");
+  }
+  if (!model.draft_method && !model.draft_path.empty()) {
+    flags.note(
+        "ignoring --speculative-draft-model-path: only EAGLE3 and DSPARK load one, and NEXTN and "
+        "EAGLE draft with the MTP layer of --model-path");
+  }
+}
 
 }  // namespace
 
@@ -101,19 +118,31 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
 }
 
 // A chain of n steps is n + 1 draft tokens, since SGLang counts the token that the drafts follow.
-void declare_speculation_flags(FlagTable& flags, PlanOptions& plan) {
+void declare_speculation_flags(FlagTable& flags, PlanOptions& plan, ModelOptions& model) {
   struct Asked {
     std::string algorithm;
     std::optional<int64_t> steps;
     std::optional<int64_t> tokens;
+    std::optional<int64_t> block;
   };
   auto& asked = flags.keep<Asked>();
   flags.section("Speculation", Sharing::kRanksAndNodes);
   flags
-      .choice("speculative-algorithm=NAME", asked.algorithm, {"NEXTN", "EAGLE", "NGRAM"},
-              "draft with the model's multi-token prediction layer, or with NGRAM from repeats in "
-              "the request")
-      .refusing("EAGLE3 STANDALONE DFLASH DSPARK DFLY UNO", "that drafter is not built");
+      .choice("speculative-algorithm=NAME", asked.algorithm,
+              {"NEXTN", "EAGLE", "NGRAM", "EAGLE3", "DSPARK"},
+              "draft with the model's multi-token prediction layer, with NGRAM from repeats in the "
+              "request, or with a draft model")
+      .refusing("STANDALONE DFLASH DFLY UNO", "that drafter is not built");
+  flags
+      .text("speculative-draft-model-path|speculative-draft-model=PATH", model.draft_path,
+            "the folder or the Hugging Face id of the draft model for EAGLE3 or DSPARK")
+      .shared(Sharing::kRanks);
+  flags.text("speculative-draft-model-revision=NAME", model.draft_revision,
+             "the draft model's branch, tag or commit");
+  flags
+      .integer("speculative-dspark-block-size=N", asked.block, 1, kMaxDraftTokens - 1,
+               "the tokens that DSPARK drafts at once")
+      .by_default("the draft model's");
   flags
       .integer("speculative-num-steps=N", asked.steps, 1, kMaxDraftTokens - 1,
                "the most tokens to draft for a request in a step")
@@ -123,13 +152,23 @@ void declare_speculation_flags(FlagTable& flags, PlanOptions& plan) {
                "the drafted tokens and the one that they follow")
       .by_default("--speculative-num-steps plus 1");
   flags.then([&] {
-    const auto& [algorithm, steps, tokens] = asked;
+    const auto& [algorithm, steps, tokens, block] = asked;
+    choose_draft_model(flags, algorithm, model);
     if (algorithm.empty()) {
       if ((steps || tokens) && !flags.refused(&algorithm))
         flags.note("speculation's flags have no effect without --speculative-algorithm");
       return;
     }
     plan.mtp = algorithm != "NGRAM";
+    if (algorithm == "DSPARK") {  // SGLang counts its one pass as one step.
+      plan.draft_tokens = block ? *block + 1 : tokens.value_or(1);
+      if (tokens && tokens != plan.draft_tokens) {
+        throw invalid(fmt::format("a block of {} drafts is {} draft tokens, not {}", *block,
+                                  plan.draft_tokens, *tokens),
+                      "drop --speculative-num-draft-tokens");
+      }
+      return;
+    }
     plan.draft_tokens = steps && (plan.mtp || !tokens)
                             ? *steps + 1
                             : tokens.value_or(plan.mtp ? kMtpDraftTokens : kNgramDraftTokens);

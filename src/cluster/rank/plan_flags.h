@@ -8,6 +8,8 @@
 
 namespace shoal {
 
+struct ModelOptions;
+
 // What the flags say of a layout that `shoal plan` is to search for.
 struct LayoutWishes {
   bool is_given = false;  // Some flag names a part of the layout, so there is nothing to search.
@@ -25,7 +27,7 @@ struct BalancingOptions {
 
 // Adds to the section "Device", and leaves "Memory and batches" open.
 void declare_limit_flags(FlagTable& flags, PlanOptions& plan);
-void declare_speculation_flags(FlagTable& flags, PlanOptions& plan);
+void declare_speculation_flags(FlagTable& flags, PlanOptions& plan, ModelOptions& model);
 void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes& wishes);
 // After the layout's.
 void declare_expert_flags(FlagTable& flags, PlanOptions& plan, BalancingOptions& balancing);

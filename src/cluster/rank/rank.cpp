@@ -300,12 +300,15 @@ void place_experts(const BalancingOptions& options, MemoryPlan& plan) {
 
 std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files,
                                            const ModelConfig& model, Bootstrap* node) {
-  return options.load_format == "dummy"
-             ? dummy_source()
-             : checkpoint_source(files.model_folder(), model.quantization,
-                                 {.parallel_reads = options.parallel_reads,
-                                  .node = node,
-                                  .aliases = model.names.aliases});
+  if (options.load_format == "dummy") return dummy_source();
+  const auto open = [&](const std::filesystem::path& folder, const auto& config) {
+    return checkpoint_source(
+        folder, config.quantization,
+        {.parallel_reads = options.parallel_reads, .node = node, .aliases = config.names.aliases});
+  };
+  std::unique_ptr<TensorSource> source = open(files.model_folder(), model);
+  if (!model.draft_model) return source;
+  return with_draft_model(std::move(source), open(files.draft_folder(), *model.draft_model));
 }
 
 }  // namespace shoal

@@ -30,6 +30,7 @@ class CpuOps final : public Ops {
   void run(const MergeRows& op) override;
   void run(const Combine& op) override;
   void run(const AcceptDrafts& op) override;
+  void run(const WidenLogits& op) override;
 
   // mix_streams.cpp
   void run(const MixStreams& op) override;

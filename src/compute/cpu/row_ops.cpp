@@ -142,6 +142,12 @@ void CpuOps::run(const Combine& op) {
   });
 }
 
+void CpuOps::run(const WidenLogits& op) {
+  for (int64_t row = 0; row < op.out.shape[0]; ++row) {
+    for (int64_t token = 0; token < op.out.shape[1]; ++token) op.run_token(row, token);
+  }
+}
+
 void CpuOps::run(const AcceptDrafts& op) {
   for (int64_t row = 0; row < op.rows.shape[0]; ++row) op.run_row(row);
 }

@@ -432,6 +432,11 @@ void CudaOps::run(const Sample& op) {
   launch_sample(queue_, op);
 }
 
+void CudaOps::run(const WidenLogits& op) {
+  queue_.begin_op("WidenLogits ({} rows of {})", op.in.shape[0], op.in.shape[1]);
+  launch_widen_logits(queue_, op);
+}
+
 void CudaOps::run(const AcceptDrafts& op) {
   queue_.begin_op("AcceptDrafts ({} rows, {} passes)", op.rows.shape[0], op.next_tokens.shape[0]);
   launch_accept_drafts(queue_, op);

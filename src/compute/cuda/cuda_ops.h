@@ -50,6 +50,7 @@ class CudaOps final : public Ops {
   void run(const Sample& op) override;
   void run(const Logprobs& op) override;
   void run(const AcceptDrafts& op) override;
+  void run(const WidenLogits& op) override;
 
  private:
   // Null unless it takes `op`.

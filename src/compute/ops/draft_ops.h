@@ -54,4 +54,18 @@ struct AcceptDrafts {
   }
 };
 
+// The logit of a token that a drafter's smaller vocabulary lacks. It is finite, as Sample asks.
+inline constexpr float kUndraftedLogit = -1e9F;
+
+// Puts such a vocabulary's logits at the model's token ids, so that drafts get the model's noise.
+struct WidenLogits {
+  View<const float, 2> in;        // [rows, draft vocab]
+  View<const int32_t, 1> places;  // [vocab]: each token's column of `in`, or -1
+  View<float, 2> out;             // [rows, vocab]
+
+  constexpr void run_token(int64_t row, int64_t token) const {
+    out[row][token] = places[token] < 0 ? kUndraftedLogit : in[row][places[token]];
+  }
+};
+
 }  // namespace shoal

@@ -81,6 +81,7 @@ class ForwardingDevice : public Device, private Ops {
   void run(const Sample& op) override { show(op); }
   void run(const Logprobs& op) override { show(op); }
   void run(const AcceptDrafts& op) override { show(op); }
+  void run(const WidenLogits& op) override { show(op); }
 
   std::unique_ptr<Device> inner_;
 };

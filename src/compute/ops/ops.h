@@ -56,6 +56,7 @@ class Ops {
   virtual void run(const Sample& op) = 0;
   virtual void run(const Logprobs& op) = 0;
   virtual void run(const AcceptDrafts& op) = 0;
+  virtual void run(const WidenLogits& op) = 0;
 };
 
 }  // namespace shoal

@@ -98,6 +98,7 @@ class ReferenceOps final : public Ops {
   void run(const Sample& op) override;
   void run(const Logprobs& op) override;
   void run(const AcceptDrafts& op) override;
+  void run(const WidenLogits& op) override;
 };
 
 }  // namespace shoal::reference

@@ -89,6 +89,12 @@ void ReferenceOps::run(const AcceptDrafts& op) {
   for (int64_t r = 0; r < op.rows.shape[0]; ++r) op.run_row(r);
 }
 
+void ReferenceOps::run(const WidenLogits& op) {
+  for (int64_t row = 0; row < op.out.shape[0]; ++row) {
+    for (int64_t token = 0; token < op.out.shape[1]; ++token) op.run_token(row, token);
+  }
+}
+
 void ReferenceOps::run(const Logprobs& op) {
   std::vector<float> normalizers(op.logits.shape[0]);
   for (int64_t r = 0; r < op.logits.shape[0]; ++r) {

@@ -70,6 +70,10 @@ std::unique_ptr<TensorSource> checkpoint_source(const std::filesystem::path& fol
                                                 const Quantization& quantization,
                                                 const ReadOptions& options = {});
 
+// The tensors that only draft, which come last, are read from `draft`.
+std::unique_ptr<TensorSource> with_draft_model(std::unique_ptr<TensorSource> model,
+                                               std::unique_ptr<TensorSource> draft);
+
 // Random weights, the same in every run, under which tokens route to varied experts.
 std::unique_ptr<TensorSource> dummy_source();
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "model/decoder/drafting.h"
 #include "model/decoder/model_weights.h"
 
 namespace shoal {
@@ -18,32 +17,36 @@ class Decoder {
   // All of a step's two halves, of equal size. One computes while the other exchanges.
   void forward_halves(const Pass& first, const Pass& second) const;
   // Puts the logits of the given token rows, if any, in the first rows of space.logits. Attention
-  // group g is asking for group_rows[g].
+  // group g is asking for group_rows[g]. Any `head` stands in for the model's.
   void logits(Ops& ops, Comm& comm, const Workspace& space, View<const int32_t, 1> token_rows,
-              std::span<const int64_t> group_rows) const;
-
-  // The MTP layer reads a position's hidden state, from space.normed, or its streams, with the
-  // token after that position, which is what pass.tokens holds. This writes its cache entries and
-  // nothing more.
-  void store_mtp_entries(const Pass& step, const DraftSpace& draft) const;
-  // This runs all of it on the given rows of those, and leaves its own in their place.
-  void forward_mtp(const Pass& step, const DraftSpace& draft, View<const int32_t, 1> rows) const;
+              std::span<const int64_t> group_rows, const Matrix* head = nullptr) const;
 
   const Ffns* experts_of(int64_t layer) const { return weights_.layers[layer].ffn->experts(); }
+  const Drafter& drafter() const { return *weights_.drafter; }
 
- private:
-  void embed(const Pass& pass) const;
+  // The rest is for drafters too.
+
+  // How the first of some layers starts.
+  struct Entry {
+    Addends addends;
+    // If set, that layer's first norm has run, and its attention reads this pass's space.normed.
+    const Pass* attending = nullptr;
+  };
+
+  const Layer& layer(int64_t index) const { return weights_.layers[index]; }
+  // Looks up the pass's tokens. With a pool, also records them there.
+  void embed(const Pass& pass, View<float, 2> out, View<TokenId, 2> token_pool = {}) const;
+  // With an RMS norm. space.residual serves as scratch.
+  void embed_normed(const Pass& pass, Vector gain, float epsilon, const Activations<2>& out,
+                    const RoundedRows& rounded = {}) const;
   // From space.residual to space.normed.
   LayerCoroutine run_layers(Range layers, const ResidualNorm& final_norm, const Pass& pass,
-                            const Pass& wanted, Addends first = {}) const;
-  Workspace mtp_space(Workspace space) const;
-  Addends join_mtp_input(const Pass& pass, const DraftSpace& draft,
-                         View<const int32_t, 1> rows) const;
-  Addends join_mtp_streams(const Pass& pass, const DraftSpace& draft,
-                           View<const int32_t, 1> rows) const;
-  void embed_for_mtp(const Pass& pass, const Activations<2>& out,
-                     const RoundedRows& rounded = {}) const;
-  void keep_streams(const Pass& pass, const DraftSpace& draft) const;
+                            const Pass& wanted, Entry entry) const;
+
+ private:
+  LayerCoroutine run_model(const Pass& pass, const Pass& wanted) const;
+  // Where a draft model wants this layer's input, if it does.
+  Activations<2> feature(const Pass& pass, int64_t layer) const;
 
   const ModelConfig& model_;
   const ModelWeights& weights_;

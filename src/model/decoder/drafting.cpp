@@ -2,13 +2,9 @@
 
 namespace shoal {
 
-DraftSpace declare_draft_space(const ModelConfig& model, const StepLimits& limits, DType type,
-                               const Allocate& allocate) {
+DraftSpace declare_draft_space(const StepLimits& limits, const Allocate& allocate) {
   DraftSpace space;
   if (!limits.mtp) return space;
-  const int64_t width = model.mtp_has_streams() ? model.residual_width() : 2 * model.hidden;
-  place(space.joined, type, allocate, {limits.tokens, width});
-  if (model.mtp_has_streams()) place(space.streams, type, allocate, {limits.tokens, width});
   place(space.every_row, allocate, {limits.tokens});
   place(space.last_kept, allocate, {limits.drafting_rows()});
   return space;

@@ -15,7 +15,8 @@ class Lister final : public WeightSupplier {
     for (const TensorName& part : parts) uses.push_back({part, std::nullopt, drafts_});
     return {};
   }
-  View<const int32_t, 2> ids(const TensorName& name) override {
+  View<const int32_t, 1> ids(const TensorName& name, int64_t /*size*/,
+                             const Adjust& /*adjust*/) override {
     uses.push_back({name, std::nullopt, drafts_});
     return {};
   }
@@ -66,10 +67,11 @@ class Packer final : public WeightSupplier {
     return {upload(values), {size}};
   }
 
-  View<const int32_t, 2> ids(const TensorName& name) override {
-    const std::vector<float> values = source_.vector(name);
+  View<const int32_t, 1> ids(const TensorName& name, int64_t size, const Adjust& adjust) override {
+    std::vector<float> values = source_.vector(name);
     require_ids(name.name, values, name.id_limit);
-    return {upload(std::vector<int32_t>(values.begin(), values.end())), {name.rows, name.columns}};
+    if (adjust) adjust(values);
+    return {upload(std::vector<int32_t>(values.begin(), values.end())), {size}};
   }
 
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,

@@ -1,94 +1,131 @@
-// The decoder's multi-token prediction layer.
+// The checkpoint's own multi-token prediction layer.
 
 #include "model/decoder/decoder.h"
 
 namespace shoal {
+namespace {
 
-// space.residual serves as scratch.
-void Decoder::embed_for_mtp(const Pass& pass, const Activations<2>& out,
-                            const RoundedRows& rounded) const {
-  const View<float, 2> embedded(pass.space.residual.data, out.shape);
-  pass.ops.run(Embed{pass.tokens,
-                     pass.tables.last_sampled_tokens,
-                     weights_.embedding.get(),
-                     {},
-                     embedded,
-                     pass.live(pass.space.resolved)});
-  pass.ops.run(
-      AddNorm{embedded, {}, weights_.mtp.embedding_gain, model_.norm_epsilon, out, rounded});
-}
-
-// Starts the layer's residual, but for what it returns.
-Addends Decoder::join_mtp_input(const Pass& pass, const DraftSpace& draft,
-                                View<const int32_t, 1> rows) const {
-  if (model_.mtp_has_streams()) return join_mtp_streams(pass, draft, rows);
-  const MtpWeights& mtp = weights_.mtp;
-  const auto joined = pass.live(draft.joined);
-  const auto hidden = joined.slice(1, model_.hidden, model_.hidden);
-  embed_for_mtp(pass, joined.slice(1, 0, model_.hidden));
-  pass.ops.run(GatherRows{pass.space.normed, pass.live(rows), hidden});
-  pass.ops.run(RmsNorm{hidden.split_heads(1), mtp.hidden_gain, model_.norm_epsilon});
-  pass.ops.run(Linear{joined, mtp.join.get(), {}, pass.live(pass.space.residual)});
-  return {};
-}
-
-Addends Decoder::join_mtp_streams(const Pass& pass, const DraftSpace& draft,
-                                  View<const int32_t, 1> rows) const {
-  const Workspace& space = pass.space;
-  const auto normed = pass.live(space.normed);
-  const auto delta = pass.live(space.delta);
-  embed_for_mtp(pass, normed, pass.live(space.rounded));
-  pass.ops.run(
-      Linear{normed, weights_.mtp.embedding_join.get(), {}, delta, pass.live(space.rounded)});
-  pass.ops.run(GatherRows{draft.streams, pass.live(rows), pass.live(draft.joined)});
-
-  const std::array each{pass.tokens.shape[0] * model_.streams->count, model_.hidden};
-  const Activations<2> in(draft.joined.data, draft.joined.type, each);
-  const View<float, 2> out(space.residual.data, each);
-  const int64_t tile = draft.joined.shape[0];  // No GEMM has more rows than a step.
-  for (int64_t first = 0; first < each[0]; first += tile) {
-    const int64_t count = std::min(tile, each[0] - first);
-    pass.ops.run(
-        Linear{in.rows(first, count), weights_.mtp.join.get(), {}, out.rows(first, count)});
+// Its embedding table and output head are copies of the model's, and are not read.
+class MtpDrafter final : public Drafter {
+ public:
+  explicit MtpDrafter(const WeightDeclarer& weights)
+      : layer_(weights.layer()),
+        hidden_(weights.model().hidden),
+        streams_(weights.model().mtp_has_streams() ? weights.model().streams->count : 0),
+        epsilon_(weights.model().norm_epsilon) {
+    const TensorNames::Mtp& names = weights.model().names.mtp;
+    embedding_gain_ = weights.gain(names.embedding_norm, hidden_);
+    hidden_gain_ = weights.gain(names.hidden_norm, hidden_);
+    if (streams_ > 0) {
+      join_ = weights.into_fp32(names.hidden_join, hidden_, hidden_);
+      embedding_join_ = weights.matrix({{names.embedding_join, hidden_}}, hidden_);
+    } else {
+      join_ = weights.into_fp32(names.join, hidden_, 2 * hidden_);
+    }
+    final_norm_ = {weights, names.final_norm, ResidualNorm::Before::kHead};
   }
-  return {.delta = delta, .mixes = false};
-}
 
-// Norms each stream out of space.residual, which the MTP layer is about to need.
-void Decoder::keep_streams(const Pass& pass, const DraftSpace& draft) const {
-  if (!model_.mtp_has_streams()) return;
-  const std::array each{pass.tokens.shape[0] * model_.streams->count, model_.hidden};
-  pass.ops.run(AddNorm{{pass.space.residual.data, each},
-                       {},
-                       weights_.mtp.hidden_gain,
-                       model_.norm_epsilon,
-                       {draft.streams.data, draft.streams.type, each}});
-}
+  void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
+    add_fp32_call(workload, *join_);
+    if (embedding_join_) add_call(workload.matrices, embedding_join_->shape());
+  }
 
-Workspace Decoder::mtp_space(Workspace space) const {
-  if (!model_.mtp_has_streams())
-    space.residual = {space.residual.data, {space.residual.shape[0], model_.hidden}};
-  return space;
-}
+  void declare_buffers(SharedBuffers& buffers) override {
+    joined_ = buffers.rows("drafter's input", (streams_ > 0 ? streams_ : 2) * hidden_);
+    if (streams_ > 0) kept_streams_ = buffers.rows("drafter's states", streams_ * hidden_);
+  }
 
-void Decoder::store_mtp_entries(const Pass& step, const DraftSpace& draft) const {
-  keep_streams(step, draft);
-  Workspace space = mtp_space(step.space);
-  const Pass pass{step.ops, step.comm, space, step.tables, step.kv, step.tokens, step.runs, true};
-  const Addends addends = join_mtp_input(pass, draft, draft.every_row);
-  space.normed = space.delta;  // The model's hidden states are still needed for drafting.
-  const Layer& layer = weights_.layers[model_.layer_count()];
-  layer.attention_norm.run(pass, addends);
-  layer.attention->attend(pass);
-}
+  void store(const Decoder& decoder, const Pass& step,
+             View<const int32_t, 1> every_row) const override {
+    keep_streams(step);
+    Workspace space = own_space(step);
+    const Pass pass = step.in(space);
+    const Addends addends = join(decoder, pass, every_row);
+    space.normed = space.delta;  // The model's hidden states are still needed for drafting.
+    const Layer& layer = decoder.layer(layer_);
+    layer.attention_norm.run(pass, addends);
+    layer.attention->attend(pass);
+  }
 
-void Decoder::forward_mtp(const Pass& step, const DraftSpace& draft,
-                          View<const int32_t, 1> rows) const {
-  const Workspace space = mtp_space(step.space);
-  const Pass pass{step.ops, step.comm, space, step.tables, step.kv, step.tokens, step.runs};
-  const Addends addends = join_mtp_input(pass, draft, rows);
-  run_layers({model_.layer_count(), 1}, weights_.mtp.final_norm, pass, pass, addends).finish();
-  keep_streams(pass, draft);
+  void forward(const Decoder& decoder, const Pass& step,
+               View<const int32_t, 1> rows) const override {
+    const Workspace space = own_space(step);
+    const Pass pass = step.in(space);
+    const Addends addends = join(decoder, pass, rows);
+    decoder.run_layers({layer_, 1}, final_norm_, pass, pass, {addends}).finish();
+    keep_streams(pass);
+  }
+
+ private:
+  Workspace own_space(const Pass& pass) const {
+    return streams_ > 0 ? pass.space : one_stream(pass.space);
+  }
+
+  // Starts the layer's residual, but for what it returns.
+  Addends join(const Decoder& decoder, const Pass& pass, View<const int32_t, 1> rows) const {
+    if (streams_ > 0) return join_streams(decoder, pass, rows);
+    const auto joined = pass.live(joined_);
+    const auto state = joined.slice(1, hidden_, hidden_);
+    decoder.embed_normed(pass, embedding_gain_, epsilon_, joined.slice(1, 0, hidden_));
+    pass.ops.run(GatherRows{pass.space.normed, pass.live(rows), state});
+    pass.ops.run(RmsNorm{state.split_heads(1), hidden_gain_, epsilon_});
+    pass.ops.run(Linear{joined, join_.get(), {}, pass.live(pass.space.residual)});
+    return {};
+  }
+
+  Addends join_streams(const Decoder& decoder, const Pass& pass,
+                       View<const int32_t, 1> rows) const {
+    const Workspace& space = pass.space;
+    const auto normed = pass.live(space.normed);
+    const auto delta = pass.live(space.delta);
+    decoder.embed_normed(pass, embedding_gain_, epsilon_, normed, pass.live(space.rounded));
+    pass.ops.run(Linear{normed, embedding_join_.get(), {}, delta, pass.live(space.rounded)});
+    pass.ops.run(GatherRows{kept_streams_, pass.live(rows), pass.live(joined_)});
+
+    const std::array each{pass.tokens.shape[0] * streams_, hidden_};
+    const Activations<2> in(joined_.data, joined_.type, each);
+    const View<float, 2> out(space.residual.data, each);
+    const int64_t tile = joined_.shape[0];  // No GEMM has more rows than a step.
+    for (int64_t first = 0; first < each[0]; first += tile) {
+      const int64_t count = std::min(tile, each[0] - first);
+      pass.ops.run(Linear{in.rows(first, count), join_.get(), {}, out.rows(first, count)});
+    }
+    return {.delta = delta, .mixes = false};
+  }
+
+  // Norms each stream out of space.residual, which the layer is about to need.
+  void keep_streams(const Pass& pass) const {
+    if (streams_ == 0) return;
+    const std::array each{pass.tokens.shape[0] * streams_, hidden_};
+    pass.ops.run(AddNorm{{pass.space.residual.data, each},
+                         {},
+                         hidden_gain_,
+                         epsilon_,
+                         {kept_streams_.data, kept_streams_.type, each}});
+  }
+
+  int64_t layer_;
+  int64_t hidden_;
+  int64_t streams_;  // 0 for a plain residual.
+  float epsilon_;
+
+  Vector embedding_gain_;
+  Vector hidden_gain_;
+  // [hidden, 2 * hidden]: the embedding's half comes first. With streams it is [hidden, hidden] and
+  // takes each stream, and the embedding has a matrix of its own.
+  std::unique_ptr<Matrix> join_;
+  std::unique_ptr<Matrix> embedding_join_;
+  ResidualNorm final_norm_;
+
+  Activations<2> joined_;  // A token's embedding, then a hidden state. Or rows of kept_streams_.
+  Activations<2> kept_streams_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> declare_mtp(const WeightDeclarer& weights) {
+  const std::string& module = weights.model().names.mtp.module;
+  return std::make_unique<MtpDrafter>(module.empty() ? weights : weights.within(module));
 }
 
 }  // namespace shoal

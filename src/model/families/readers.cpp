@@ -54,7 +54,7 @@ void refuse_variants(const ModelKeys& keys, const DecoderDefaults& usual) {
   }
   for (const char* key : {"mlp_bias", "bias", "mla_nope", "rope_interleaved"})
     keys.refuse_flag(key, false);
-  keys.refuse_flag("is_causal", true);
+  if (!is_own("is_causal")) keys.refuse_flag("is_causal", true);
   const auto unsupported = [&](const char* key) {
     return keys.wrong(key, "that is not supported",
                       "to serve without it, set it to null with --json-model-override-args");

@@ -25,7 +25,7 @@ class GqaSublayer final : public AttentionSublayer {
     const std::vector<Projection> in{{names.query, spec.heads * query_stride(), ways},
                                      {names.key, spec.kv_heads * spec.head_dim, kv_ways},
                                      {names.value, spec.kv_heads * spec.head_dim, kv_ways}};
-    in_ = weights.matrix(in, hidden);
+    in_ = weights.matrix(in, weights.attention_input());
     out_ = weights.attention_output(names.out, spec.heads * spec.head_dim);
     if (spec.qkv_bias) in_bias_ = weights.biases(in);
     if (spec.out_bias) out_bias_ = weights.biases({{names.out, hidden}});

@@ -23,7 +23,7 @@ class MlaSublayer final : public AttentionSublayer {
         heads_(spec.heads / weights.layout().attention_tp),
         softmax_scale_(corrected_softmax_scale(spec, weights.model().rope_of(layer_))) {
     const TensorNames::Mla& names = weights.model().names.mla;
-    const int64_t hidden = weights.model().hidden;
+    const int64_t hidden = weights.attention_input();
     const int64_t ways = weights.layout().attention_tp;
     const int64_t query_rows = spec.heads * (spec.nope + spec.rope);
     const Projection kv_down{names.kv_down, entry_width()};

@@ -17,6 +17,7 @@ struct Workspace {
   Activations<2> normed;
   RoundedRows rounded;        // Of `normed`.
   Activations<2> delta;       // What attention or the FFN adds to the residual.
+  Activations<2> features;    // The states that a draft model reads, side by side. Or null.
   Activations<2> head_input;  // [logit_rows, hidden]
   View<float, 2> logits;      // [logit_rows, vocab]
   int64_t first_row = 0;      // Of the step's, where all but the last two start.
@@ -27,8 +28,9 @@ struct Workspace {
     const auto rest = [&](const auto& all) {
       return all.data == nullptr ? all : all.rows(first, left);
     };
-    return {rest(residual), rest(coefficients),        rest(snapshots), rest(resolved),
-            rest(normed),   rounded.rows(first, left), rest(delta),     head_input,
+    return {rest(residual), rest(coefficients), rest(snapshots),
+            rest(resolved), rest(normed),       rounded.rows(first, left),
+            rest(delta),    rest(features),     head_input,
             logits,         first_row + first};
   }
 };
@@ -70,6 +72,11 @@ struct Pass {
 
   std::span<const AttentionRun> attending_runs() const {
     return runs.first(only_stores ? 0 : runs.size());
+  }
+
+  // The same pass on other memory, which must outlive it.
+  Pass in(const Workspace& other) const {
+    return {ops, comm, other, tables, kv, tokens, runs, only_stores};
   }
 
   // A workspace buffer's rows for this step.

@@ -42,26 +42,28 @@ ResidualNorm::ResidualNorm(const WeightDeclarer& weights, const std::string& nor
   }
 }
 
-void ResidualNorm::run(const Pass& pass, const Addends& addends) const {
+void ResidualNorm::run(const Pass& pass, const Addends& addends,
+                       const Activations<2>& feature) const {
   const Workspace& space = pass.space;
   const auto residual = pass.live(space.residual);
   const auto normed = pass.live(space.normed);
   const RoundedRows rounded = pass.live(space.rounded);
+  if (snapshots_) {
+    pass.ops.run(MixSnapshots{residual, addends.delta, addends.apart, pass.live(space.snapshots),
+                              snapshots_->count, snapshots_->sets_aside, snapshots_->score_gain,
+                              snapshots_->score_weight, gain_, epsilon_, normed, rounded, feature});
+    return;
+  }
   if (connection_) {
     pass.ops.run(MixStreams{residual, addends.delta, addends.apart, addends.mixes,
                             pass.live(space.coefficients), *connection_, gain_, epsilon_, normed,
                             rounded});
-    return;
+  } else {
+    pass.ops.run(AddNorm{residual, addends.delta, gain_, epsilon_, normed, rounded});
+    if (addends.apart.data != nullptr)
+      pass.ops.run(AddNorm{residual, addends.apart, gain_, epsilon_, normed, rounded});
   }
-  if (snapshots_) {
-    pass.ops.run(MixSnapshots{residual, addends.delta, addends.apart, pass.live(space.snapshots),
-                              snapshots_->count, snapshots_->sets_aside, snapshots_->score_gain,
-                              snapshots_->score_weight, gain_, epsilon_, normed, rounded});
-    return;
-  }
-  pass.ops.run(AddNorm{residual, addends.delta, gain_, epsilon_, normed, rounded});
-  if (addends.apart.data == nullptr) return;
-  pass.ops.run(AddNorm{residual, addends.apart, gain_, epsilon_, normed, rounded});
+  if (feature.data != nullptr) pass.ops.run(MergeRows{residual, feature});
 }
 
 }  // namespace shoal

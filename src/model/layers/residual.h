@@ -25,8 +25,9 @@ class ResidualNorm {
   ResidualNorm() = default;
   ResidualNorm(const WeightDeclarer& weights, const std::string& norm, Before before);
 
-  // Updates space.residual, and writes its norm to space.normed.
-  void run(const Pass& pass, const Addends& addends) const;
+  // Updates space.residual, and writes its norm to space.normed. Any `feature` gets the hidden
+  // state before that norm: of several streams, their mean.
+  void run(const Pass& pass, const Addends& addends, const Activations<2>& feature = {}) const;
 
  private:
   struct Snapshots {

@@ -2,7 +2,22 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
+#include "base/error.h"
+
 namespace shoal {
+namespace {
+
+std::string layer_module(const ModelConfig& model, int64_t layer) {
+  if (const int64_t own = layer - model.layer_count(); own >= 0) {
+    if (model.draft_model) layer = own;
+    if (!model.names.mtp.layer.empty()) return model.names.mtp.layer;
+  }
+  return fmt::format("{}.{}", model.names.layers, layer);
+}
+
+}  // namespace
 
 TensorName FfnName::tensor(int64_t index, FfnPart part) const {
   const std::string at = experts.empty() ? module : fmt::format("{}.{}", module, experts[index]);
@@ -20,15 +35,19 @@ WeightDeclarer::WeightDeclarer(const ModelConfig& model, const Layout& layout, i
     : model_(model),
       layout_(layout),
       layer_(layer),
-      prefix_(layer < model.layer_count() || model.names.mtp.layer.empty()
-                  ? fmt::format("{}.{}.", model.names.layers, layer)
-                  : model.names.mtp.layer + "."),
+      prefix_(layer_module(model, layer) + "."),
       supplier_(supplier) {}
 
 WeightDeclarer WeightDeclarer::within(const std::string& module) const {
   WeightDeclarer inner = *this;
   inner.prefix_ = module + ".";
   return inner;
+}
+
+int64_t WeightDeclarer::attention_input() const {
+  const bool joins = layer_ == model_.layer_count() && model_.draft_model &&
+                     model_.draft_model->method == DraftMethod::kEagle3;
+  return (joins ? 2 : 1) * model_.hidden;
 }
 
 // With fewer ways than the attention group has ranks, neighbours hold the same part.
@@ -75,8 +94,27 @@ View<const float, 2> WeightDeclarer::floats(const std::string& tensor, int64_t r
 
 View<const int32_t, 2> WeightDeclarer::ids(const std::string& tensor, int64_t rows, int64_t columns,
                                            int64_t limit) const {
-  return supplier_.ids(
-      {.name = prefix_ + tensor, .rows = rows, .columns = columns, .id_limit = limit});
+  const TensorName name{
+      .name = prefix_ + tensor, .rows = rows, .columns = columns, .id_limit = limit};
+  return {supplier_.ids(name, rows * columns, {}).data, {rows, columns}};
+}
+
+View<const int32_t, 1> WeightDeclarer::places(const std::string& tensor, int64_t count) const {
+  const std::string name = prefix_ + tensor;
+  const int64_t vocab = model_.vocab;
+  const auto invert = [&](std::vector<float>& values) {
+    const std::vector<float> offsets = std::exchange(values, std::vector<float>(vocab, -1));
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t token = i + static_cast<int64_t>(offsets[i]);
+      if (token >= vocab) {
+        throw invalid(
+            fmt::format("the checkpoint's {} leads to token {}, of {}", name, token, vocab),
+            "use a draft model that was trained for this model");
+      }
+      values[token] = static_cast<float>(i);
+    }
+  };
+  return supplier_.ids({.name = name, .rows = count, .id_limit = vocab}, vocab, invert);
 }
 
 Vector WeightDeclarer::biases(const std::vector<Projection>& parts) const {
@@ -151,6 +189,22 @@ std::unique_ptr<Matrix> WeightDeclarer::into_fp32(const std::string& module, int
 std::unique_ptr<Matrix> WeightDeclarer::unquantized(const std::vector<Projection>& parts,
                                                     int64_t columns) const {
   return stacked(parts, columns, WeightFormat::kBF16);
+}
+
+std::unique_ptr<Matrix> WeightDeclarer::embedding(const std::string& module, int64_t width) const {
+  TensorName name = share_of({module, model_.vocab}, ".weight", width);
+  name.role = TensorRole::kEmbedding;
+  return supplier_.matrix({name}, {{model_.vocab}, width});
+}
+
+std::unique_ptr<Matrix> WeightDeclarer::head(const std::string& module, TensorRole role,
+                                             WeightFormat format) const {
+  const int64_t vocab = model_.vocab;
+  const int64_t rows = head_rows(vocab, layout_.head_tp);
+  const Range own{first_of_part(layout_.rank % layout_.head_tp, rows, vocab), rows};
+  return supplier_.matrix(
+      {{prefix_ + module + ".weight", vocab, model_.hidden, own, {0, model_.hidden}, role}},
+      {{rows}, model_.hidden, format});
 }
 
 std::unique_ptr<MlaUp> WeightDeclarer::mla_up(const std::string& module,

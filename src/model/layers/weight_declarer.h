@@ -36,7 +36,8 @@ class WeightSupplier {
   // `adjust`, if set, is given the parts' values end to end, and must leave `size` of them.
   virtual Vector vector(const std::vector<TensorName>& parts, int64_t size,
                         const Adjust& adjust) = 0;
-  virtual View<const int32_t, 2> ids(const TensorName& name) = 0;
+  virtual View<const int32_t, 1> ids(const TensorName& name, int64_t size,
+                                     const Adjust& adjust) = 0;
   virtual std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
                                          const MatrixShape& shape) = 0;
   virtual std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) = 0;
@@ -68,6 +69,8 @@ class WeightDeclarer {
   const ModelConfig& model() const { return model_; }
   const Layout& layout() const { return layout_; }
   int64_t layer() const { return layer_; }
+  // The width of what the layer's attention reads. EAGLE3's has an embedding before each state.
+  int64_t attention_input() const;
 
   Vector vector(const std::string& tensor, int64_t size) const;
   Vector gain(const std::string& module, int64_t size) const;
@@ -82,6 +85,8 @@ class WeightDeclarer {
   // Each must be below `limit`.
   View<const int32_t, 2> ids(const std::string& tensor, int64_t rows, int64_t columns,
                              int64_t limit) const;
+  // From a tensor that says how far past each of `count` places its token is. See WidenLogits.
+  View<const int32_t, 1> places(const std::string& tensor, int64_t count) const;
   Vector biases(const std::vector<Projection>& parts) const;
   // [taps, channels], from modules that hold [channels, taps].
   View<const float, 2> convolution(const std::vector<Projection>& parts, int64_t taps) const;
@@ -94,6 +99,11 @@ class WeightDeclarer {
   std::unique_ptr<Matrix> attention_output(const std::string& module, int64_t columns) const;
   std::unique_ptr<Matrix> into_fp32(const std::string& module, int64_t rows, int64_t columns) const;
   std::unique_ptr<Matrix> unquantized(const std::vector<Projection>& parts, int64_t columns) const;
+  // A row for each token. Every rank has them all.
+  std::unique_ptr<Matrix> embedding(const std::string& module, int64_t width) const;
+  // This rank's share of the rows for each token, to make logits with.
+  std::unique_ptr<Matrix> head(const std::string& module, TensorRole role,
+                               WeightFormat format) const;
   // `whole` has every rank's heads, and no format.
   std::unique_ptr<MlaUp> mla_up(const std::string& module, const MlaUpShape& whole) const;
   // The width is split `ways` ways.

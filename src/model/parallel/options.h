@@ -71,8 +71,9 @@ struct PlanOptions {
   std::vector<int64_t> graph_batches;
   int64_t dispatch_tokens = 128;  // What one rank may send in a low-latency exchange.
   bool fp8_kv = false;
-  bool mtp = false;          // Load the MTP layer.
-  int64_t draft_tokens = 1;  // Query tokens a request in a decode step.
+  bool mtp = false;  // Load the MTP layer.
+  int64_t draft_tokens =
+      1;  // Query tokens a request in a decode step. With DSpark, 1 means its own.
   ExpertOptions experts;
   bool deterministic = false;
 

@@ -12,7 +12,7 @@ static_assert(RequestLimits::kTopLogprobs <= kMaxTopLogprobs);
 
 }  // namespace
 
-Workspace declare_workspace(const MemoryPlan& plan, std::span<Layer> layers, const Sizing& sizing,
+Workspace declare_workspace(const MemoryPlan& plan, ModelWeights& weights, const Sizing& sizing,
                             const Allocate& allocate) {
   const StepLimits& limits = plan.limits;
   const int64_t hidden = plan.model.hidden;
@@ -35,7 +35,12 @@ Workspace declare_workspace(const MemoryPlan& plan, std::span<Layer> layers, con
     place(space.head_input, sizing.activation_type(), buffers.named("head input"),
           {limits.logit_rows, hidden});
     place(space.logits, buffers.named("logits"), {limits.logit_rows, plan.model.vocab});
-    for (Layer& layer : layers) {
+    if (weights.drafter && plan.model.draft_model) {
+      space.features =
+          buffers.rows("features", std::ssize(plan.model.draft_model->read_layers) * hidden);
+    }
+    if (weights.drafter) weights.drafter->declare_buffers(buffers);
+    for (Layer& layer : weights.layers) {
       layer.attention->declare_buffers(buffers);
       layer.ffn->declare_buffers(buffers);
     }

@@ -3,7 +3,7 @@
 // A rank's memory apart from its weights and exchange buffers. The planner and the runner both call
 // these.
 
-#include "model/layers/layer.h"
+#include "model/decoder/model_weights.h"
 #include "model/plan/plan.h"
 
 namespace shoal {
@@ -30,7 +30,7 @@ struct StepArrays {
 };
 
 // Also gives each layer its own buffers.
-Workspace declare_workspace(const MemoryPlan& plan, std::span<Layer> layers, const Sizing& sizing,
+Workspace declare_workspace(const MemoryPlan& plan, ModelWeights& weights, const Sizing& sizing,
                             const Allocate& allocate);
 Tables declare_tables(const MemoryPlan& plan, std::span<const Layer> layers,
                       const Allocate& allocate);

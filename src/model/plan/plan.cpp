@@ -30,9 +30,10 @@ class WeightCounter final : public WeightSupplier {
     bytes_ += aligned(size * int64_t{sizeof(float)});
     return {nullptr, {size}};
   }
-  View<const int32_t, 2> ids(const TensorName& name) override {
-    bytes_ += aligned(name.rows * name.columns * int64_t{sizeof(int32_t)});
-    return {nullptr, {name.rows, name.columns}};
+  View<const int32_t, 1> ids(const TensorName& /*name*/, int64_t size,
+                             const Adjust& /*adjust*/) override {
+    bytes_ += aligned(size * int64_t{sizeof(int32_t)});
+    return {nullptr, {size}};
   }
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& /*parts*/,
                                  const MatrixShape& shape) override {
@@ -70,8 +71,7 @@ Workload workload_of(const MemoryPlan& plan, const PlanOptions& options,
                 .power_of_two_scales = model.quantization.power_of_two_scales};
   if (model.streams) work.streams = model.streams->count;
   work.snapshots = model.snapshots_before(model.layer_count());
-  if (weights.mtp.join) add_fp32_call(work, *weights.mtp.join);
-  if (weights.mtp.embedding_join) add_call(work.matrices, weights.mtp.embedding_join->shape());
+  if (weights.drafter) weights.drafter->declare_calls(limits, work);
   for (const Layer& layer : weights.layers) {
     layer.attention->declare_calls(limits, work);
     layer.ffn->declare_calls(limits, work);
@@ -89,17 +89,16 @@ void take_traits(std::span<const Layer> layers, MemoryPlan& plan) {
   if (plan.model.streams) plan.extra_kernels += ResidualNorm::kStreamKernels;
 }
 
-int64_t fixed_workspace_bytes(const MemoryPlan& plan, std::span<Layer> layers,
-                              const Sizing& sizing) {
+int64_t fixed_workspace_bytes(const MemoryPlan& plan, ModelWeights& weights, const Sizing& sizing) {
   int64_t bytes = sizing.scratch_bytes(plan.workload);
   const Allocate count = [&](int64_t more) {
     bytes += aligned(more);
     return nullptr;
   };
-  declare_workspace(plan, layers, sizing, count);
-  declare_tables(plan, layers, count);
+  declare_workspace(plan, weights, sizing, count);
+  declare_tables(plan, weights.layers, count);
   declare_step_arrays(plan.model, plan.limits, count);
-  declare_draft_space(plan.model, plan.limits, sizing.activation_type(), count);
+  declare_draft_space(plan.limits, count);
   declare_draft_arrays(plan.limits, count);
   return bytes;
 }
@@ -110,7 +109,7 @@ void size_steps(MemoryPlan& plan, ModelWeights& weights, const PlanOptions& opti
   plan.limits = resolve_limits(plan.model, plan.layout, options, hardware);
   take_traits(weights.layers, plan);
   plan.workload = workload_of(plan, options, weights);
-  plan.bytes.workspace = fixed_workspace_bytes(plan, weights.layers, sizing);
+  plan.bytes.workspace = fixed_workspace_bytes(plan, weights, sizing);
   plan.bytes.exchange = exchange_bytes(plan, sizing);
   plan.bytes.reserve = reserve_bytes(plan, hardware);
 }

@@ -48,7 +48,10 @@ int64_t graph_kernels(const MemoryPlan& plan, int64_t rows, int64_t layers) {
 
 int64_t graph_bytes(const MemoryPlan& plan) {
   const StepLimits& limits = plan.limits;
-  const int64_t layers = plan.model.layer_count() + (limits.mtp ? 2 * limits.draft_tokens : 0);
+  const int64_t passes = limits.drafts_blocks() ? 1 : limits.draft_tokens;
+  const int64_t layers =
+      plan.model.layer_count() +
+      (limits.mtp ? passes * plan.model.drafter_layers() + limits.draft_tokens : 0);
   int64_t kernels = 0;
   for (const int64_t rows : limits.graph_batches) kernels += graph_kernels(plan, rows, layers);
   for (const int64_t rows : limits.verify_batches) kernels += graph_kernels(plan, rows, layers);

@@ -108,7 +108,7 @@ std::vector<int64_t> resolve_verify_batches(const std::vector<int64_t>& batches,
 
 PlanOptions without_refused_limits(const ModelConfig& model, PlanOptions options,
                                    Refusals& refusals) {
-  if (options.mtp && !model.mtp) {
+  if (options.mtp && model.drafter_layers() == 0) {
     refusals.add(invalid("drafting with the MTP layer was asked for, and this model has none",
                          "drop --speculative-algorithm, or use NGRAM"));
     options.mtp = false;
@@ -139,7 +139,12 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
   StepLimits limits;
   limits.context_length = resolve_context(model, options);
   const CacheNeeds needs = cache_needs(model);
-  limits.draft_tokens = std::min(options.draft_tokens, needs.most_draft_tokens);
+  limits.draft_tokens = options.draft_tokens;
+  if (const auto& draft = model.draft_model; options.mtp && draft && draft->block > 0) {
+    limits.block_filler = draft->mask_token;
+    if (options.draft_tokens == 1) limits.draft_tokens = draft->block + 1;
+  }
+  limits.draft_tokens = std::min(limits.draft_tokens, needs.most_draft_tokens);
   limits.mtp = options.mtp;
   limits.page_size = resolve_page_size(model, options, usual.page_size);
   limits.window_tokens = needs.window_tokens;

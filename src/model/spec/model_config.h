@@ -29,6 +29,30 @@ struct StreamsConfig {
   bool end_in_mean = false;
 };
 
+enum class DraftMethod { kEagle3, kDSpark };
+
+// A model with a checkpoint of its own that drafts from the served model's hidden states. It has
+// the served model's hidden size and embeddings.
+struct DraftModelConfig {
+  DraftMethod method{};
+  // The layers whose inputs it reads, rising. The layer count stands for the final norm's input.
+  std::vector<int64_t> read_layers;
+  std::vector<LayerSpec> layers;
+  float norm_epsilon = 0;
+  bool gains_add_one = false;
+  Quantization quantization;
+  TensorNames names;
+  // EAGLE3.
+  int64_t head_rows = 0;       // 0: it has no output head of its own.
+  bool norms_each = false;     // Of the states that it reads, before they are joined.
+  bool norms_joined = false;   // Or all of them together.
+  bool passes_normed = false;  // A further draft reads the last one's state after the final norm.
+  // DSpark.
+  int64_t block = 0;  // The drafts that it was trained to make at once.
+  TokenId mask_token = 0;
+  int64_t markov_rank = 0;
+};
+
 // A config.json, checked, with its family's spellings and defaults resolved. Ranks compare it field
 // by field, so it is plain data.
 struct ModelConfig {
@@ -44,8 +68,9 @@ struct ModelConfig {
   bool tied_embeddings = false;
   RopeConfig rope;
   std::vector<LayerSpec> layers;
-  std::optional<LayerSpec> mtp;  // The first multi-token prediction layer.
-  std::optional<MoeConfig> moe;  // Set if any layer has experts.
+  std::optional<LayerSpec> mtp;                 // The first multi-token prediction layer.
+  std::optional<DraftModelConfig> draft_model;  // In its place.
+  std::optional<MoeConfig> moe;                 // Set if any layer has experts.
   std::optional<StreamsConfig> streams;
   int64_t snapshot_period = 0;  // In layers. Above 0, it has attention residuals: see MixSnapshots.
   Quantization quantization;
@@ -59,16 +84,33 @@ struct ModelConfig {
   int64_t snapshots_before(int64_t index) const {
     return snapshot_period == 0 ? 0 : ceil_div(index, snapshot_period);
   }
-  // The MTP layer's index is layer_count().
+  // The drafter's layers are numbered after the model's.
+  int64_t drafter_layers() const {
+    return draft_model ? std::ssize(draft_model->layers) : mtp ? 1 : 0;
+  }
   const LayerSpec& layer(int64_t index) const {
-    return index < layer_count() ? layers[index] : mtp.value();
+    if (index < layer_count()) return layers[index];
+    return draft_model ? draft_model->layers[index - layer_count()] : mtp.value();
   }
   const RopeConfig& rope_of(int64_t index) const {
     const std::optional<RopeConfig>& own = layer(index).rope;
     return own ? *own : rope;
   }
   bool has_dense_layers() const {
-    return !std::ranges::all_of(layers, &LayerSpec::has_experts) || (mtp && !mtp->has_experts());
+    return !std::ranges::all_of(layers, &LayerSpec::has_experts) || draft_model ||
+           (mtp && !mtp->has_experts());
+  }
+  // This, with the draft model's names and settings: what its layers are declared from.
+  ModelConfig as_draft_model() const {
+    ModelConfig draft = *this;
+    draft.norm_epsilon = draft_model->norm_epsilon;
+    draft.gains_add_one = draft_model->gains_add_one;
+    draft.glu = {};
+    draft.streams.reset();
+    draft.snapshot_period = 0;
+    draft.quantization = draft_model->quantization;
+    draft.names = draft_model->names;
+    return draft;
   }
 };
 

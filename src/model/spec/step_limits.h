@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/ids.h"
 #include "base/window_pages.h"
 
 namespace shoal {
@@ -20,6 +21,7 @@ struct StepLimits {
   int64_t prefill_tokens = 0;
   int64_t draft_tokens = 1;     // A decoding request's: its last token, and any drafts.
   bool mtp = false;             // The MTP layer drafts.
+  TokenId block_filler = -1;    // If not negative, it drafts a block at once: a token, then these.
   int64_t tokens = 0;           // Prefill and decode together.
   int64_t absorbed_tokens = 0;  // In one attention call over short rows; more are tiled.
   int64_t logit_rows = 0;       // In one GEMM with the output head; more are tiled.
@@ -36,7 +38,10 @@ struct StepLimits {
   std::vector<int64_t> verify_batches;  // The tokens of each graph that checks drafts. Rising.
 
   int64_t draws() const { return requests * draft_tokens; }
-  int64_t drafting_rows() const { return mtp ? std::min(requests, logit_rows) : 0; }
+  bool drafts_blocks() const { return block_filler >= 0; }
+  int64_t drafting_rows() const {
+    return mtp ? std::min(requests, logit_rows / (drafts_blocks() ? draft_tokens : 1)) : 0;
+  }
   // Where the device keeps the token that a request drew after this many of its drafts.
   int32_t index_of_draw(int32_t request_index, int64_t drafts) const {
     return static_cast<int32_t>(drafts * requests + request_index);

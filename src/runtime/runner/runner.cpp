@@ -40,7 +40,7 @@ Runner::Runner(MemoryPlan plan, Device& device, Fabric* fabric, TensorSource& so
   fill_tables();
   if (plan_.limits.mtp) {
     drafter_.emplace(
-        MtpDrafter::Parts{plan_, device_, peers_, decoder_, space_, tables_, kv_, arrays_},
+        DraftRunner::Parts{plan_, device_, peers_, decoder_, space_, tables_, kv_, arrays_},
         allocator(&Device::allocate), allocator(&Device::allocate_staging));
   }
   for (const int64_t rows : plan_.limits.graph_batches) capture({false, rows});
@@ -74,7 +74,7 @@ void Runner::allocate_workspaces() {
   const Allocate on_device = allocator(&Device::allocate);
   const Allocate on_host = allocator(&Device::allocate_staging);
   device_.reserve(plan_.workload);
-  space_ = declare_workspace(plan_, loaded_.weights.layers, device_.sizing(), on_device);
+  space_ = declare_workspace(plan_, loaded_.weights, device_.sizing(), on_device);
   tables_ = declare_tables(plan_, loaded_.weights.layers, on_device);
   arrays_ = declare_step_arrays(plan_.model, plan_.limits, on_device);
   for (HostSlot& slot : slots_) {

@@ -5,8 +5,8 @@
 
 #include "model/decoder/decoder.h"
 #include "model/decoder/loader.h"
+#include "runtime/runner/draft_runner.h"
 #include "runtime/runner/expert_tables.h"
-#include "runtime/runner/mtp_drafter.h"
 #include "runtime/runner/peers.h"
 #include "runtime/runner/staged_step.h"
 #include "runtime/step/step.h"
@@ -96,7 +96,7 @@ class Runner final : public Executor {
   int64_t launched_ = 0;
   std::map<Bucket, DecodeGraphs> graphs_;
   std::optional<ExpertTables> experts_;
-  std::optional<MtpDrafter> drafter_;
+  std::optional<DraftRunner> drafter_;
 };
 
 }  // namespace shoal

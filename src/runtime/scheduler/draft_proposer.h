@@ -13,6 +13,7 @@ struct DraftOptions {
   // Above 0, drafts come from the MTP layer, for this many rows of a step. Otherwise they continue
   // an earlier part of the request's own text.
   int64_t mtp_rows = 0;
+  bool in_blocks = false;  // It works on `most` positions at once, however few are wanted.
 
   bool mtp() const { return mtp_rows > 0; }
 };

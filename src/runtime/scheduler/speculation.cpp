@@ -44,8 +44,11 @@ void Scheduler::add_drafts(StepPlan& step, const DraftBudget& terms) {
     }
     const int64_t drafts = std::ssize(row.drafts);
     if (mtp_rows > 0) {
-      row.next_drafts = std::min({job.proposer.wanted(terms), job.room_for_drafts(row.length() + 1),
-                                  job.final_length() - row.reach(), spare - drafts});
+      const int64_t room = std::min(job.final_length() - row.reach(), spare - drafts);
+      row.next_drafts =
+          std::min({job.proposer.wanted(terms), job.room_for_drafts(row.length() + 1), room});
+      if (options_.drafts.in_blocks && row.next_drafts > 0)
+        row.block = std::min(options_.drafts.most, room);
       mtp_rows -= row.next_drafts > 0 ? 1 : 0;
     }
     while (std::ssize(row.pages) < pages_for(row.reach())) {

@@ -35,7 +35,7 @@ struct StepRow {
   // Drafts that follow a lone token. The row draws after each of them too, and its draws must lie
   // all before min_new_tokens or all after.
   std::vector<TokenId> drafts;
-  // For the MTP layer: how many drafts it makes for the next step, and, if the row does not
+  // For a drafter: how many drafts it makes for the next step, and, if the row does not
   // sample, the token after the last of `tokens`.
   int64_t next_drafts = 0;
   TokenId following = 0;
@@ -51,13 +51,13 @@ struct StepRow {
   StateSpan state;
   std::vector<Save> saves;
 
+  int64_t block = 0;  // The positions after its last that a block drafter works on.
+
   int64_t length() const { return first_position + std::ssize(tokens); }
   int64_t token_rows() const { return std::ssize(tokens) + std::ssize(drafts); }
   int64_t draws() const { return samples ? 1 + std::ssize(drafts) : 0; }
   // The step may write to any position before this.
-  int64_t reach() const {
-    return first_position + token_rows() + std::max<int64_t>(next_drafts - 1, 0);
-  }
+  int64_t reach() const { return first_position + token_rows() + std::max(next_drafts - 1, block); }
 };
 
 // What other attention groups must know of a group's step, to size what they exchange with it.

@@ -37,6 +37,12 @@ Json json_of(const Flag& flag) {
   return list;
 }
 
+const char* algorithm_of(const MemoryPlan& plan) {
+  if (!plan.limits.mtp) return "NGRAM";
+  if (!plan.model.draft_model) return "EAGLE";
+  return plan.limits.drafts_blocks() ? "DSPARK" : "EAGLE3";
+}
+
 }  // namespace
 
 Json model_info(const Options& options, const ServerOptions& server, const ModelConfig& model) {
@@ -76,7 +82,7 @@ Json server_info(const Invocation& call, const MemoryPlan& plan, const api::Repl
       {"enable_dp_attention", plan.layout.attention_groups > 1},
       {"enable_eplb", plan.layout.moves_experts},
       {"enable_two_batch_overlap", plan.limits.lanes > 1},
-      {"speculative_algorithm", speculates ? Json(plan.limits.mtp ? "EAGLE" : "NGRAM") : Json()},
+      {"speculative_algorithm", speculates ? Json(algorithm_of(plan)) : Json()},
       {"speculative_num_steps", speculates ? Json(plan.limits.draft_tokens - 1) : Json()},
       {"speculative_num_draft_tokens", speculates ? Json(plan.limits.draft_tokens) : Json()},
       {"context_length", plan.limits.context_length},

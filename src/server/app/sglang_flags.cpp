@@ -123,10 +123,8 @@ void declare_ignored_flags(FlagTable& flags) {
       "disaggregation-decode-host-receive-threshold= disaggregation-decode-first-token-stream= "
       "disaggregation-max-top-logprobs-num= disaggregation-decode-radix-cache-prompt-only",
       "it tunes a part of SGLang's disaggregation that has no counterpart here");
-  flags.ignore(
-      "speculative-draft-model-path|speculative-draft-model= speculative-draft-model-revision= "
-      "speculative-draft-load-format= speculative-draft-model-quantization=",
-      "NEXTN and EAGLE draft with the MTP layer of --model-path");
+  flags.ignore("speculative-draft-load-format= speculative-draft-model-quantization=",
+               "a draft model is loaded as the model is, in the format that its checkpoint has");
   flags.ignore("speculative-adaptive speculative-adaptive-config=",
                "the number of drafts adapts by default");
   flags.ignore(
@@ -139,7 +137,7 @@ void declare_ignored_flags(FlagTable& flags) {
       "speculative-ngram-branch-length= speculative-ngram-capacity= "
       "speculative-ngram-max-trie-depth= speculative-ngram-external-corpus-path= "
       "speculative-ngram-external-sam-budget= speculative-ngram-external-corpus-max-tokens= "
-      "speculative-dflash-block-size= speculative-dspark-block-size= "
+      "speculative-dflash-block-size= "
       "speculative-dspark-sps-table-path= speculative-dspark-confidence-sts-path= "
       "speculative-dspark-align-verify-tokens-to-graph-tier enable-beta-spec "
       "enable-multi-layer-eagle enable-draft-weights-cpu-backup spec-trace-dir= "

@@ -1,4 +1,5 @@
-// draft_probe FOLDER DEVICE: shows the MTP layer's logits, which no route of the server does.
+// draft_probe FOLDER DEVICE [EAGLE3|DSPARK FOLDER]: shows a drafter's logits, which no route of the
+// server does.
 // Each line of input is a prompt's ids, which is continued greedily. Each line of output is the
 // JSON for a step that drafted.
 
@@ -10,6 +11,7 @@
 #include <sstream>
 
 #include "compute/ops/forwarding_device.h"
+#include "model/families/draft_models.h"
 #include "model/families/families.h"
 #include "runtime/runner/bench.h"
 
@@ -28,16 +30,29 @@ class DraftWatcher final : public ForwardingDevice<DraftWatcher> {
     forward(op);
   }
   void watch(const Sample& op) {
+    if (logits) {
+      std::vector<float>& row = logits->emplace_back(op.logits.shape[1]);
+      download(row.data(), op.logits.data, std::ssize(row) * int64_t{sizeof(float)});
+    }
     forward(op);
-    if (!logits) return;
-    std::vector<float>& row = logits->emplace_back(op.logits.shape[1]);
-    download(row.data(), op.logits.data, std::ssize(row) * int64_t{sizeof(float)});
   }
 };
 
-void probe(const std::filesystem::path& folder, const std::string& device_name) {
+void probe(const std::vector<std::string>& words) {
+  const std::string& device_name = words[1];
   DraftWatcher device(open_device(device_name));
-  const ModelConfig model = read_model_config(folder, "{}");
+  ModelConfig model = read_model_config(words[0], "{}");
+  const auto open = [](const std::string& folder, const auto& config) {
+    return checkpoint_source(folder, config.quantization, {.aliases = config.names.aliases});
+  };
+  std::unique_ptr<TensorSource> source = open(words[0], model);
+  SamplingParams sampling{.max_new_tokens = 32, .temperature = 0};
+  if (words.size() == 4) {
+    attach_draft_model(model, words[2] == "EAGLE3" ? DraftMethod::kEagle3 : DraftMethod::kDSpark,
+                       words[3]);
+    source = with_draft_model(std::move(source), open(words[3], *model.draft_model));
+    sampling.logit_bias = {{5, 50}, {6, 50}};  // So that a random draft model is often right.
+  }
   const int64_t page_size =
       std::lcm(device_name == "cuda" ? 64 : 4, cache_needs(model).page_multiple);
   const PlanOptions options{.max_running_requests = 2,
@@ -47,13 +62,13 @@ void probe(const std::filesystem::path& folder, const std::string& device_name) 
                             .mtp = true,
                             .draft_tokens = 4};
   const MemoryPlan plan = make_plan(model, options, {false, 16 * kGiB}, device.sizing());
-  Runner runner(plan, device, nullptr, *checkpoint_source(folder, plan.model.quantization));
+  Runner runner(plan, device, nullptr, *source);
   Scheduler scheduler = scheduler_for(plan);
   int64_t id = 0;
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     std::vector<TokenId> text(std::istream_iterator<TokenId>(words), {});
-    const Request request{.prompt = text, .sampling = {.max_new_tokens = 32, .temperature = 0}};
+    const Request request{.prompt = text, .sampling = sampling};
     Effects effects;
     scheduler.apply(Submit{RequestId{id++}, std::make_shared<Request>(request)}, effects);
     while (std::optional<StepPlan> step = scheduler.plan()) {
@@ -75,8 +90,9 @@ void probe(const std::filesystem::path& folder, const std::string& device_name) 
 
 int main(int count, char** words) {
   try {
-    if (count != 3) throw shoal::invalid("usage: draft_probe FOLDER DEVICE");
-    shoal::probe(words[1], words[2]);
+    if (count != 3 && count != 5)
+      throw shoal::invalid("usage: draft_probe FOLDER DEVICE [EAGLE3|DSPARK FOLDER]");
+    shoal::probe({words + 1, words + count});
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());

@@ -48,6 +48,7 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
     record(op, op.query, op.key, op.value, op.decays, op.strengths, op.sequences, op.slots, op.logs,
            op.checkpoints, op.out);
   }
+  void watch(const WidenLogits& op) { record(op, op.in, op.places, op.out); }
   void watch(const RmsNorm& op) { record(op, op.values, op.gain, op.epsilon); }
   void watch(const Linear& op) { record(op, op.in, op.weight, op.bias, op.out); }
   void watch(const FeedForward& op) { record(op, op.in, op.weights, op.out); }

@@ -8,5 +8,6 @@ namespace shoal::cuda {
 void launch_sample(Queue& queue, const Sample& op);
 void launch_logprobs(Queue& queue, const Logprobs& op);
 void launch_accept_drafts(Queue& queue, const AcceptDrafts& op);
+void launch_widen_logits(Queue& queue, const WidenLogits& op);
 
 }  // namespace shoal::cuda

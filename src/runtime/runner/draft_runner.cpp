@@ -1,4 +1,4 @@
-#include "runtime/runner/mtp_drafter.h"
+#include "runtime/runner/draft_runner.h"
 
 #include <algorithm>
 #include <numeric>
@@ -27,12 +27,11 @@ SamplingRow draft_sampling(SamplingRow row, int32_t request_index, int32_t posit
 
 }  // namespace
 
-MtpDrafter::MtpDrafter(const Parts& parts, const Allocate& on_device, const Allocate& on_host)
+DraftRunner::DraftRunner(const Parts& parts, const Allocate& on_device, const Allocate& on_host)
     : parts_(parts),
       limits_(parts.plan.limits),
       most_passes_(limits_.draft_tokens - 1),
-      space_(declare_draft_space(parts.plan.model, limits_, parts.device.sizing().activation_type(),
-                                 on_device)),
+      space_(declare_draft_space(limits_, on_device)),
       arrays_(declare_draft_arrays(limits_, on_device)) {
   for (DraftArrays& slot : slots_) slot = declare_draft_arrays(limits_, on_host);
   std::vector<int32_t> numbers(limits_.tokens);
@@ -42,37 +41,39 @@ MtpDrafter::MtpDrafter(const Parts& parts, const Allocate& on_device, const Allo
   capture_passes();
 }
 
-std::function<void()> MtpDrafter::graph_of(const std::function<void()>& calls,
-                                           bool can_be_captured) const {
+std::function<void()> DraftRunner::graph_of(const std::function<void()>& calls,
+                                            bool can_be_captured) const {
   calls();
   wait_for(parts_.device);
   return can_be_captured ? parts_.device.capture(calls) : calls;
 }
 
-void MtpDrafter::capture_store(const std::shared_ptr<const StagedStep>& padding) {
+void DraftRunner::capture_store(const std::shared_ptr<const StagedStep>& padding) {
   upload(parts_.device, arrays_.shifted, padding->host().tokens.data, padding->bucket().rows);
   store_graphs_[padding->bucket()] = graph_of([this, padding] { store(*padding); }, true);
 }
 
-void MtpDrafter::capture_passes() {
+void DraftRunner::capture_passes() {
   const DraftArrays& host = slots_[0];
   for (const int64_t rows : limits_.graph_batches) {
     pad_passes(host, rows);
     upload_passes(host, rows);
     const std::vector<int64_t> group_rows(parts_.plan.layout.attention_groups, rows);
+    const int64_t tokens = rows * (limits_.drafts_blocks() ? most_passes_ : 1);
     for (int64_t pass = 0; pass < most_passes_; ++pass) {
       pass_graphs_[rows].push_back(
           graph_of([this, pass, group_rows] { run_pass(pass, group_rows); },
-                   parts_.peers.can_be_captured(rows)));
+                   parts_.peers.can_be_captured(tokens)));
     }
   }
 }
 
-MtpDrafter::AddDrafts MtpDrafter::launch(const StagedStep& step, int64_t slot) {
+DraftRunner::AddDrafts DraftRunner::launch(const StagedStep& step, int64_t slot) {
   const DraftArrays& host = slots_[slot];
-  const int64_t tokens = step.tokens().shape[0];
-  shift_tokens(step, host);
-  upload(parts_.device, arrays_.shifted, host.shifted.data, tokens);
+  if (!limits_.drafts_blocks()) {
+    shift_tokens(step, host);
+    upload(parts_.device, arrays_.shifted, host.shifted.data, step.tokens().shape[0]);
+  }
   if (step.bucket().rows > 0) {
     store_graphs_.at(step.bucket())();
   } else {
@@ -116,7 +117,7 @@ MtpDrafter::AddDrafts MtpDrafter::launch(const StagedStep& step, int64_t slot) {
 
 // A row that drew is paired with its draw. Past a wrong draft that is junk, which is overwritten
 // before it is read.
-void MtpDrafter::shift_tokens(const StagedStep& step, const DraftArrays& host) const {
+void DraftRunner::shift_tokens(const StagedStep& step, const DraftArrays& host) const {
   std::copy_n(step.host().tokens.data, step.tokens().shape[0], host.shifted.data);
   StepToken* next = host.shifted.data;
   for (const StepRow& row : step.plan().rows) {
@@ -128,19 +129,21 @@ void MtpDrafter::shift_tokens(const StagedStep& step, const DraftArrays& host) c
   }
 }
 
-void MtpDrafter::pad_passes(const DraftArrays& host, int64_t rows) const {
+void DraftRunner::pad_passes(const DraftArrays& host, int64_t rows) const {
   std::fill_n(host.rows.data, rows, DraftedRow{});
+  if (limits_.drafts_blocks()) std::fill_n(host.shifted.data, rows, StepToken{});
   for (int64_t i = 0; i < most_passes_ * rows; ++i) {
     host.tokens[i] = {};
-    host.sequences[i] = {.first_token = static_cast<int32_t>(i % rows), .tokens = 1};
+    const int64_t row_in_call = limits_.drafts_blocks() ? i : i % rows;
+    host.sequences[i] = {.first_token = static_cast<int32_t>(row_in_call), .tokens = 1};
     host.sampling[i] = {};
   }
 }
 
 // As if no draft were kept. AcceptDrafts moves them on.
-std::vector<MtpDrafter::Drafting> MtpDrafter::stage_passes(const StagedStep& step,
-                                                           const DraftArrays& host,
-                                                           int64_t rows) const {
+std::vector<DraftRunner::Drafting> DraftRunner::stage_passes(const StagedStep& step,
+                                                             const DraftArrays& host,
+                                                             int64_t rows) const {
   pad_passes(host, rows);
   std::vector<Drafting> drafting;
   int64_t tokens = 0;
@@ -158,65 +161,108 @@ std::vector<MtpDrafter::Drafting> MtpDrafter::stage_passes(const StagedStep& ste
     const SamplingRow& sampling = step.host().sampling[draws - 1];
     const int32_t request_index =
         limits_.index_of_draw(row.request_index, 1);  // That draw has been read by now.
-    for (int64_t pass = 0; pass < row.next_drafts; ++pass) {
+    const TokenRef latest = TokenRef::last_sampled(request_index);
+    if (row.block > 0) host.shifted[r].token = latest;
+    for (int64_t pass = 0; pass < std::max(row.next_drafts, row.block); ++pass) {
       const int64_t i = pass * rows + r;
-      const auto position = static_cast<int32_t>(row.length() - 1 + pass);
-      host.tokens[i] =
-          step_token(row, TokenRef::last_sampled(request_index), position, limits_.page_size);
-      host.sequences[i].length = position + 1;
+      const auto position =
+          static_cast<int32_t>(row.length() + pass);  // Of the token that it is fed.
+      if (row.block > 0) {
+        // Each token is a sequence that ends where the block does, so it sees all of the block.
+        host.tokens[i] =
+            step_token(row, TokenRef::known(limits_.block_filler), position, limits_.page_size);
+        host.sequences[i].length = static_cast<int32_t>(row.length() + row.block);
+      } else {
+        host.tokens[i] = step_token(row, latest, position - 1, limits_.page_size);
+        host.sequences[i].length = position;
+      }
       host.sequences[i].first_page = sampling.first_page;
       host.sequences[i].state.slot = row.state.slot;
-      host.sampling[i] = draft_sampling(sampling, request_index, position + 2);
+      host.sampling[i] = draft_sampling(sampling, request_index, position + 1);
     }
   }
   return drafting;
 }
 
-void MtpDrafter::upload_passes(const DraftArrays& host, int64_t rows) const {
+void DraftRunner::upload_passes(const DraftArrays& host, int64_t rows) const {
   upload(parts_.device, arrays_.rows, host.rows.data, rows);
+  if (limits_.drafts_blocks()) upload(parts_.device, arrays_.shifted, host.shifted.data, rows);
   upload(parts_.device, arrays_.tokens, host.tokens.data, most_passes_ * rows);
   upload(parts_.device, arrays_.sequences, host.sequences.data, most_passes_ * rows);
   upload(parts_.device, arrays_.sampling, host.sampling.data, most_passes_ * rows);
 }
 
-void MtpDrafter::store(const StagedStep& step) const {
+void DraftRunner::store(const StagedStep& step) const {
   const int64_t tokens = step.tokens().shape[0];
   std::vector runs(step.runs(0).begin(), step.runs(0).end());
   for (const AttentionRun& run : step.runs(1)) runs.emplace_back(run).first_token += tokens / 2;
   Comm unused = parts_.peers.comm({}, true);
-  parts_.decoder.store_mtp_entries({parts_.device.ops(), unused, parts_.space, parts_.tables,
-                                    parts_.kv, arrays_.shifted.rows(0, tokens), runs},
-                                   space_);
+  parts_.decoder.drafter().store(
+      parts_.decoder,
+      {parts_.device.ops(), unused, parts_.space, parts_.tables, parts_.kv,
+       limits_.drafts_blocks() ? step.tokens() : arrays_.shifted.rows(0, tokens), runs,
+       /*only_stores=*/true},
+      space_.every_row);
 }
 
-void MtpDrafter::run_pass(int64_t pass, const std::vector<int64_t>& group_rows) const {
+void DraftRunner::accept_drafts(int64_t rows) const {
+  const StepArrays& step = parts_.arrays;
+  const std::array shape{most_passes_, rows};
+  parts_.device.ops().run(AcceptDrafts{arrays_.rows.rows(0, rows),
+                                       step.tokens,
+                                       step.sampled,
+                                       step.pages,
+                                       limits_.page_size,
+                                       space_.last_kept.rows(0, rows),
+                                       {arrays_.tokens.data, shape},
+                                       {arrays_.sequences.data, shape},
+                                       {arrays_.sampling.data, shape},
+                                       step.window_pages});
+}
+
+// From these of the staged token rows to the first rows of the logits.
+void DraftRunner::forward(Range token_rows, const std::vector<int64_t>& group_rows,
+                          View<const int32_t, 1> from) const {
+  const StepArrays& step = parts_.arrays;
+  const auto [first, count] = token_rows;
+  const AttentionRun run{
+      .tokens = count,
+      .sequences = {arrays_.sequences.rows(first, count), step.pages, 1, step.window_pages}};
+  Comm comm = parts_.peers.comm(group_rows, true);
+  const Pass pass{parts_.device.ops(),
+                  comm,
+                  parts_.space,
+                  parts_.tables,
+                  parts_.kv,
+                  arrays_.tokens.rows(first, count),
+                  {&run, 1}};
+  const Drafter& drafter = parts_.decoder.drafter();
+  drafter.forward(parts_.decoder, pass, from);
+  drafter.logits(parts_.decoder, pass, space_.every_row, group_rows);
+}
+
+void DraftRunner::run_pass(int64_t pass, const std::vector<int64_t>& group_rows) const {
   Ops& ops = parts_.device.ops();
   const StepArrays& step = parts_.arrays;
   const int64_t rows = group_rows[parts_.plan.layout.attention_group()];
-  if (pass == 0) {
-    const std::array shape{most_passes_, rows};
-    ops.run(AcceptDrafts{arrays_.rows.rows(0, rows),
-                         step.tokens,
-                         step.sampled,
-                         step.pages,
-                         limits_.page_size,
-                         space_.last_kept.rows(0, rows),
-                         {arrays_.tokens.data, shape},
-                         {arrays_.sequences.data, shape},
-                         {arrays_.sampling.data, shape},
-                         step.window_pages});
-  }
   const auto own = [&](const auto& array) { return array.rows(pass * rows, rows); };
-  const AttentionRun run{.tokens = rows,
-                         .sequences = {own(arrays_.sequences), step.pages, 1, step.window_pages}};
-  Comm comm = parts_.peers.comm(group_rows, true);
-  parts_.decoder.forward_mtp(
-      {ops, comm, parts_.space, parts_.tables, parts_.kv, own(arrays_.tokens), {&run, 1}}, space_,
-      pass == 0 ? space_.last_kept : space_.every_row);
-  parts_.decoder.logits(ops, comm, parts_.space, space_.every_row.rows(0, rows), group_rows);
-  ops.run(Sample{parts_.space.logits.rows(0, rows), own(arrays_.sampling), step.biases, step.masks,
-                 step.pages, parts_.kv.tokens, parts_.tables.last_sampled_tokens,
-                 own(arrays_.drafts)});
+  if (pass == 0) accept_drafts(rows);
+  View<float, 2> logits = parts_.space.logits.rows(0, rows);
+  if (limits_.drafts_blocks()) {
+    std::vector<int64_t> block_rows = group_rows;
+    for (int64_t& count : block_rows) count *= most_passes_;
+    if (pass == 0) forward({0, most_passes_ * rows}, block_rows, {});
+    logits = own(parts_.space.logits);
+    Comm unused = parts_.peers.comm({}, true);
+    const auto previous = (pass == 0 ? arrays_.tokens : arrays_.shifted).rows(0, rows);
+    parts_.decoder.drafter().condition(
+        {ops, unused, parts_.space, parts_.tables, parts_.kv, previous}, logits,
+        parts_.space.logits.rows(most_passes_ * rows, rows));
+  } else {
+    forward({pass * rows, rows}, group_rows, pass == 0 ? space_.last_kept : space_.every_row);
+  }
+  ops.run(Sample{logits, own(arrays_.sampling), step.biases, step.masks, step.pages,
+                 parts_.kv.tokens, parts_.tables.last_sampled_tokens, own(arrays_.drafts)});
 }
 
 }  // namespace shoal

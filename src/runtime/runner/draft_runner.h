@@ -4,14 +4,15 @@
 #include <map>
 
 #include "model/decoder/decoder.h"
+#include "model/decoder/drafting.h"
 #include "runtime/runner/peers.h"
 #include "runtime/runner/staged_step.h"
 
 namespace shoal {
 
-// Ends each step with the MTP layer: it caches every position, and then drafts for the next step,
+// Ends each step with the drafter: it caches every position, and then drafts for the next step,
 // one token a pass. The host waits for none of it, and only the cache is kept between steps.
-class MtpDrafter {
+class DraftRunner {
  public:
   // The runner's own, which must outlive this.
   struct Parts {
@@ -26,9 +27,9 @@ class MtpDrafter {
   };
   using AddDrafts = std::function<void(StepResult&)>;
 
-  MtpDrafter(const Parts& parts, const Allocate& on_device, const Allocate& on_host);
-  MtpDrafter(const MtpDrafter&) = delete;
-  MtpDrafter& operator=(const MtpDrafter&) = delete;
+  DraftRunner(const Parts& parts, const Allocate& on_device, const Allocate& on_host);
+  DraftRunner(const DraftRunner&) = delete;
+  DraftRunner& operator=(const DraftRunner&) = delete;
 
   // To be called for each of the runner's graphs, once its step of padding has run.
   void capture_store(const std::shared_ptr<const StagedStep>& padding);
@@ -51,6 +52,9 @@ class MtpDrafter {
                                      int64_t rows) const;
   void upload_passes(const DraftArrays& host, int64_t rows) const;
   void store(const StagedStep& step) const;
+  void accept_drafts(int64_t rows) const;
+  void forward(Range token_rows, const std::vector<int64_t>& group_rows,
+               View<const int32_t, 1> from) const;
   void run_pass(int64_t pass, const std::vector<int64_t>& group_rows) const;
 
   Parts parts_;
