@@ -24,6 +24,12 @@ def plan(folder: Path, config: Json, overrides: Json) -> tuple[int, str]:
     ("config", "overrides", "words"),
     [
         ({}, {"num_hiden_layers": 1}, "did you mean num_hidden_layers?"),
+        ({"model_type": "qwen4_exp"}, {}, "Qwen3.8-Flash-Next is not supported"),
+        ({"model_type": "minimax_m3_vl"}, {}, "MiniMax-M3 is not supported"),
+        ({"model_type": "kimi_k3", "dsa_config": {}}, {}, "Kimi-K3.1"),
+        ({"model_type": "kimi_k3", "linear_attn_config": {}}, {}, "needs a bound"),
+        ({"model_type": "qwen3_5", "linear_conv_kernel_dim": 3}, {}, "only 4 is supported"),
+        ({"model_type": "qwen3_5", "layer_types": ["linear_attention"]}, {}, "cover 2 layers"),
         ({}, {"rope_paramters": YARN}, "did you mean rope_parameters?"),
         ({}, {"text_config": {"rope_scaling": YARN}}, '"text_config"'),
         ({}, {"index_topk": 8}, "a deepseek_v3 model does not read"),

@@ -61,13 +61,13 @@ def check(found, expected):
         ),
         (
             "new",
-            """--gpu b200 --tp 4 --speculative-algorithm DSPARK --speculative-dspark-block-size 5
+            """--gpu b200 --tp 4 --speculative-algorithm DFLASH --speculative-dflash-block-size 5
             --enable-decoder-swa-bounded-replay --reasoning-parser gemma4""",
             [
                 '"newer", but that family',
                 '"awq"',
                 "gemma4 is not supported: that family",
-                "DSPARK is not supported: that drafter",
+                "DFLASH is not supported: that drafter",
                 "b200",
             ],
         ),

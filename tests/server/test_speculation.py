@@ -190,7 +190,7 @@ def test_acceptance_is_reported_as_sglang_reports_it(drafting_server):
         (NEXTN, "this model has none"),
         ([*NEXTN, "--speculative-eagle-topk", 4], "not trees"),
         ([*NGRAM, "--speculative-ngram-max-bfs-breadth", 10], "not trees"),
-        (["--speculative-algorithm", "EAGLE3"], "EAGLE3"),
+        (["--speculative-algorithm", "EAGLE3"], "add --speculative-draft-model-path"),
         ([*NGRAM, "--speculative-num-draft-tokens", 17], "--speculative-num-draft-tokens"),
     ],
 )

@@ -18,6 +18,10 @@ def compression(weights, ignore=()):
     }
 
 
+MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+MXFP4_EXPERTS = compression(MXFP4, ONLY_EXPERTS) | {"format": "mxfp4-pack-quantized"}
+
+
 def matrices(weights):
     return [name for name in weights if re.search(r"(_proj\w*|lm_head)\.weight", name)]
 

@@ -1,6 +1,17 @@
 """Models whose heads and widths split over up to eight ranks."""
 
-from small_checkpoints import FP8, GROUPED, INT4_EXPERTS, MINIMAX, V3
+from small_checkpoints import (
+    FP8,
+    GLM5_NEXT,
+    GROUPED,
+    INT4_EXPERTS,
+    KDA,
+    KIMI_K3,
+    MINIMAX,
+    QWEN3_5_MOE,
+    V3,
+    with_mtp,
+)
 
 NARROW = {"hidden_size": 32, "intermediate_size": 48, "moe_intermediate_size": 16}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
@@ -45,4 +56,26 @@ MODELS["v32"] = MODELS["v3"] | {
     "index_head_dim": 16,
     "index_topk": 16,
     "num_nextn_predict_layers": 1,
+}
+MODELS["qwen3_5_moe"] = with_mtp(QWEN3_5_MOE) | {
+    "hidden_size": 32,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 18,  # It splits two ways, and is whole on four ranks.
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 0]},
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+NARROW_MLA = {key: MODELS["v3"][key] for key in MODELS["v3"] if "rank" in key or "head" in key}
+NARROW_KDA = KDA | {"num_heads": 4, "head_dim": 8}
+MODELS["glm5_next"] = with_mtp(GLM5_NEXT | NARROW | NARROW_MLA) | {
+    "qk_rope_head_dim": 0,
+    "linear_attn_config": NARROW_KDA,
+    "index_n_heads": 16,
+    "index_head_dim": 16,
+    "index_topk": 16,
+}
+MODELS["kimi_k3"] = (KIMI_K3 | NARROW | NARROW_MLA) | {
+    "linear_attn_config": KIMI_K3["linear_attn_config"] | NARROW_KDA,
+    "routed_expert_hidden_size": 16,
 }

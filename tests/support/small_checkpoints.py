@@ -7,7 +7,13 @@ import hybrid_checkpoints
 import torch
 import transformers
 import v4_checkpoints
-from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compress_weights, compression
+from integer_checkpoints import (
+    GROUPS_OF_32,
+    MXFP4_EXPERTS,
+    ONLY_EXPERTS,
+    compress_weights,
+    compression,
+)
 from k3_oracle import KimiK3
 from safetensors.torch import save_file
 
@@ -154,8 +160,6 @@ KIMI_K3 = {key: x for key, x in LATENT.items() if not re.match("n_|topk|rope|num
     "routed_scaling_factor": 1.0,
     "pad_token_id": 2,
 }
-MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
-MXFP4_EXPERTS = compression(MXFP4, ONLY_EXPERTS) | {"format": "mxfp4-pack-quantized"}
 
 
 def fp8_but(*modules):

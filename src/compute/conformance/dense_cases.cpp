@@ -93,6 +93,19 @@ void merge_rows_writes_or_adds_the_mean_of_their_parts(Trial& trial) {
   }
 }
 
+void merge_rows_can_repeat_one_row_in_fp32(Trial& trial) {
+  trial.expect_like_reference(workload_with(5, MergeWorkload{1, 1096}), [](Rig& rig) {
+    const auto row = rig.floats<1>({1096}, Random(3).normals(1096));
+    const MergeRows op{{row.data, Extents<2>{{5, 1096}, {0, 1}}}, rig.floats<2>({5, 1096})};
+    rig.run(op);
+    return Results{rig.read("out", op.out, summing(1))};
+  });
+}
+
+void widen_logits_puts_each_at_its_token(Trial& trial) {
+  trial.expect_like_reference(workload_of(3), [](Rig& rig) { return widen_logits(rig, 1001); });
+}
+
 void gather_rows_copies_in_any_order(Trial& trial) {
   for (const int64_t width : {37, 7168}) {
     Workload workload = workload_of(9);
@@ -453,6 +466,16 @@ Results merge_rows(Rig& rig, int64_t tokens, const MergeWorkload& call) {
   return {rig.read("out", op.out, summing(call.parts + 1))};
 }
 
+Results widen_logits(Rig& rig, int64_t vocab) {
+  const int64_t drafted = ceil_div(vocab, 3);
+  std::vector<int32_t> places(vocab, -1);
+  for (int64_t i = 0; i < drafted; ++i) places[3 * i] = static_cast<int32_t>(drafted - 1 - i);
+  const WidenLogits op{rig.floats<2>({3, drafted}, Random(5).normals(3 * drafted)),
+                       rig.list(places), rig.floats<2>({3, vocab})};
+  rig.run(op);
+  return {rig.read("out", op.out)};
+}
+
 Results rounded_norms(Rig& rig, int64_t width) {
   const Shape<2> shape{3, width};
   Random random(11);
@@ -487,6 +510,8 @@ std::vector<Case> dense_cases() {
           SHOAL_CASE(rms_norm_treats_each_group_alone),
           SHOAL_CASE(gate_scales_each_value_or_each_group),
           SHOAL_CASE(merge_rows_writes_or_adds_the_mean_of_their_parts),
+          SHOAL_CASE(merge_rows_can_repeat_one_row_in_fp32),
+          SHOAL_CASE(widen_logits_puts_each_at_its_token),
           SHOAL_CASE(gather_rows_copies_in_any_order),
           SHOAL_CASE(linear_takes_any_shape_and_number_of_rows),
           SHOAL_CASE(linear_takes_more_rows_than_any_tile),

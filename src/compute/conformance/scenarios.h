@@ -42,6 +42,7 @@ Workload workload_with(int64_t tokens, const GateWorkload& call);
 Results gate(Rig& rig, int64_t tokens, const GateWorkload& call);
 Workload workload_with(int64_t tokens, const MergeWorkload& call);
 Results merge_rows(Rig& rig, int64_t tokens, const MergeWorkload& call);
+Results widen_logits(Rig& rig, int64_t vocab);
 
 constexpr auto with_fp8_cache(auto attention) {
   attention.fp8 = true;

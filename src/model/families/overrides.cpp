@@ -48,6 +48,7 @@ std::vector<std::string> apply_overrides(nlohmann::json& config, std::string_vie
       {"index_skip_topk_offset", "index_topk_pattern"},
       {"num_local_experts", "num_experts"},
       {"compress_ratios", "layer_types"},
+      {"full_attention_interval", "layer_types"},
       {"num_hash_layers", "mlp_layer_types"},
       {"quantization_config", "compression_config"}};
   for (const auto& [key, other] : kHiddenBy) {

@@ -270,6 +270,8 @@ class KernelChecks {
     compare("Sample " + sizes, [&](Rig& rig) { return draws.run(rig); });
     compare("Logprobs " + sizes, [&](Rig& rig) { return logprobs(rig, vocab, 5); });
     if (plan_.limits.mtp) compare("AcceptDrafts", accept_drafts);
+    if (plan_.model.draft_model)
+      compare("WidenLogits " + sizes, [&](Rig& rig) { return widen_logits(rig, vocab); });
   }
 
   bool rounds_rows() const {
