@@ -71,6 +71,9 @@ def test_without_a_fraction_kv_takes_what_is_left(figures):
         ("m2", "--gpu-memory 1000", 230e9),
         ("v4_flash", "--gpu-memory 1000 --speculative-algorithm EAGLE", 148.66 * GIB),
         ("v4_pro", "--gpu-memory 1000 --speculative-algorithm EAGLE", 865e9),
+        ("qwen3_5", "--gpu-memory 1000 --speculative-algorithm EAGLE", 807e9),
+        ("glm5_flash", "--gpu-memory 1000 --speculative-algorithm EAGLE", 328.3e9),
+        ("k3", "--gpu-memory 2000", 1561e9),
     ],
 )
 def test_the_weights_have_their_published_size(plan, model, flags, published):

@@ -102,7 +102,7 @@ class DraftOracle:
             is_midlayer = method_of(self.config) == "EAGLE3" and name.startswith("layers.0.")
             stored = name.replace("layers.0.", "midlayer.") if is_midlayer else name
             parameter.data = self.embedding if "embed" in name else self.tensors[stored]
-        # The served model's DeepSeek layers are listed by their inputs, and others by their outputs.
+        # DeepSeek's layers are listed by their inputs, and others by their outputs.
         by_input = method_of(self.config) == "EAGLE3" and served.config.model_type == "deepseek_v3"
         self.read = [layer + (not by_input) for layer in listed_layers(self.config)]
 

@@ -1,6 +1,6 @@
 """The sizes of published models."""
 
-from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compression
+from integer_checkpoints import GROUPS_OF_32, MXFP4_EXPERTS, ONLY_EXPERTS, compression
 
 R1 = {
     "model_type": "deepseek_v3",
