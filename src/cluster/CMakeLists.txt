@@ -7,7 +7,7 @@ shoal_folder(transfer
   PRIVATE OpenSSL::Crypto ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
 shoal_folder(rank
   PUBLIC shoal_check shoal_families shoal_registry shoal_transfer
-  PRIVATE shoal_http shoal_hub)
+  PRIVATE shoal_http shoal_hub shoal_tokenizer)
 shoal_folder(diagnosis PUBLIC shoal_rank)
 shoal_folder(launch PUBLIC shoal_diagnosis PRIVATE shoal_http OpenSSL::Crypto)
 target_compile_definitions(shoal_rank PUBLIC SHOAL_VERSION="${PROJECT_VERSION}")

@@ -1,4 +1,4 @@
-"""Hybrid models and their drafters, in every way of serving them."""
+"""Hybrid models, DeepSeek-V4.1 and their drafters, in every way of serving them."""
 
 import random
 
@@ -27,6 +27,7 @@ DRAFTERS = [
     ("qwen3_5_moe", "mtp"),
     ("glm5_next", "mtp"),
     ("kimi_k3", "dspark"),
+    ("v41", "bundled"),
     ("qwen3_5_moe", "eagle3"),
 ]
 
@@ -35,8 +36,8 @@ DRAFTERS = [
 def drafting(tmp_path):
     def flags(drafter):
         every = "--disable-adaptive-speculation --speculative-algorithm"
-        if drafter == "mtp":
-            return f"{every} NEXTN"
+        if drafter not in DRAFTS:
+            return every + (" NEXTN" if drafter == "mtp" else " DSPARK")
         config = DRAFTS[drafter] | NARROW | {"head_dim": 8}
         write_draft(tmp_path / "draft", config)
         return f"{every} {method_of(config)} --speculative-draft-model-path {tmp_path / 'draft'}"
@@ -74,7 +75,7 @@ def test_ranks_batch_chunks_cache_and_drafts_change_no_bit(checkpoint, drafting,
     assert right == each(again, "spec_num_correct_drafts")
 
 
-@pytest.mark.parametrize(("family", "drafter"), DRAFTERS if TEST_ALL else DRAFTERS[:3])
+@pytest.mark.parametrize(("family", "drafter"), DRAFTERS if TEST_ALL else DRAFTERS[:4])
 def test_prefill_and_decode_apart_draft_as_one_server_does(checkpoint, drafting, family, drafter):
     """A drafter whose cache had not travelled would only be right less often."""
     folder, flags = checkpoint(family).folder, "--tp 2 " + drafting(drafter)

@@ -84,15 +84,17 @@ def deepseek_mxfp4(weight):
     return {"weight": codes, "scale": state["weight_scale"].view(torch.float8_e8m0fnu)}, values
 
 
-def rounded_blocks(weight, scale_of):
+def rounded_blocks(weight, scale_of, size=128):
     """FP8 codes, the scale that `scale_of` gives for each block's largest value, and the values."""
     rows, columns = weight.shape
-    scale = scale_of(torch.max_pool2d(weight.float().abs()[None], 128, ceil_mode=True)[0])
-    each = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+    scale = scale_of(torch.max_pool2d(weight.float().abs()[None], size, ceil_mode=True)[0])
+    each = scale.repeat_interleave(size, 0).repeat_interleave(size, 1)[:rows, :columns]
     codes = (weight.float() / each).to(torch.float8_e4m3fn)
     return codes, scale, codes.float() * each
 
 
-def deepseek_fp8(weight):
-    codes, scale, values = rounded_blocks(weight, lambda most: (most / 448).log2().ceil().exp2())
+def deepseek_fp8(weight, size=128):
+    codes, scale, values = rounded_blocks(
+        weight, lambda most: (most / 448).log2().ceil().exp2(), size
+    )
     return {"weight": codes, "scale": scale.to(torch.float8_e8m0fnu)}, values

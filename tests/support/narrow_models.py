@@ -10,6 +10,7 @@ from small_checkpoints import (
     MINIMAX,
     QWEN3_5_MOE,
     V3,
+    V41,
     with_mtp,
 )
 
@@ -78,4 +79,17 @@ MODELS["glm5_next"] = with_mtp(GLM5_NEXT | NARROW | NARROW_MLA) | {
 MODELS["kimi_k3"] = (KIMI_K3 | NARROW | NARROW_MLA) | {
     "linear_attn_config": KIMI_K3["linear_attn_config"] | NARROW_KDA,
     "routed_expert_hidden_size": 16,
+}
+MODELS["v41"] = with_mtp(V41) | {
+    "hidden_size": 32,
+    "moe_intermediate_size": 16,
+    "head_dim": 16,
+    "qk_rope_head_dim": 4,
+    "q_lora_rank": 16,
+    "o_groups": 4,
+    "o_lora_rank": 8,
+    "sliding_window": 16,
+    "index_head_dim": 16,
+    "index_topk": 8,
+    "candidate_topk_blocks": 3,
 }

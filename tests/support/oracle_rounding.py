@@ -23,7 +23,13 @@ def hadamard(values):
     return values @ matrix / len(matrix) ** 0.5
 
 
+def is_v41(model):
+    return model.config.model_type == "deepseek_v41"
+
+
 def indexers(model):
+    if is_v41(model):
+        return [model]
     return [module for name, module in model.named_modules() if name.endswith(".indexer")]
 
 
@@ -45,6 +51,9 @@ def round_pooled_index(indexer):
 
 def reindex(model, *, rounded=False, other_pairing=False, relu=True):
     """Replaces each indexer's forward pass. With no option it chooses what transformers does."""
+    if is_v41(model):
+        model.round_index = lambda values: through_fp8(hadamard(values))
+        return
     if pools_keys(model):
         for indexer in indexers(model) if rounded else []:
             indexer.scorer.register_forward_pre_hook(
@@ -96,6 +105,8 @@ def through_bf16(values):
 
 def round_inputs(model):
     """Gives each projection BF16 inputs, as CUDA and the CPU's BF16 dot products do."""
+    if is_v41(model):
+        model.round_input = through_bf16
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, inputs: through_bf16(inputs[0]))
@@ -106,6 +117,9 @@ def round_pooled_cache(model, rounding):
         plain, rotated = values.tensor_split([-model.config.qk_rope_head_dim], -1)
         return torch.cat([rounding(plain), through_bf16(rotated)], -1)
 
+    if is_v41(model):
+        model.round_entry = entries
+        return
     cache = {"past_key_values": RoundingCache(entries)}
     for layer in model.model.layers:
         attention = layer.self_attn
@@ -117,7 +131,7 @@ def round_pooled_cache(model, rounding):
 
 def round_cache(model, rounding):
     """The rotated values of MLA and of V4 are BF16 under either rounding."""
-    if pools_keys(model):
+    if pools_keys(model) or is_v41(model):
         round_pooled_cache(model, rounding)
         return
     if not hasattr(model.config.get_text_config(), "kv_lora_rank"):

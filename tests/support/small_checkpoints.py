@@ -7,6 +7,7 @@ import hybrid_checkpoints
 import torch
 import transformers
 import v4_checkpoints
+import v41_checkpoints
 from integer_checkpoints import (
     GROUPS_OF_32,
     MXFP4_EXPERTS,
@@ -16,6 +17,7 @@ from integer_checkpoints import (
 )
 from k3_oracle import KimiK3
 from safetensors.torch import save_file
+from v41_oracle import DeepSeekV41
 
 COMMON = {
     "vocab_size": 509,
@@ -104,6 +106,38 @@ V4 = COMMON | {
     "swiglu_limit": 1.0,
 }
 del V4["intermediate_size"]
+V41 = (
+    {key: x for key, x in V4.items() if key != "num_hash_layers"}
+    | INDEXER
+    | {
+        "model_type": "deepseek_v41",
+        "num_hidden_layers": 5,
+        "rms_norm_eps": 1e-20,
+        "compress_ratios": [2, 2, 1, 1, 0],
+        "kv_source_layer_ids": [0, 2],
+        "index_source_layer_ids": [0, 2, 3],
+        "index_topk": 64,
+        "candidate_source_layer_id": 2,
+        "candidate_topk_blocks": 12,
+        "candidate_block_size": 8,
+        "engram_layer_ids": [1, 3],
+        "engram_num_embeddings": [800, 1000],
+        "engram_max_ngram_size": 4,
+        "engram_vocab_size": 100,
+        "engram_n_heads": 2,
+        "engram_head_dim": 64,
+        "engram_pad_token_id": 2,
+    }
+)
+TILES = {"weight_block_size": [32, 32], "scale_fmt": "ue8m0", "expert_dtype": "fp4"}
+BUNDLED_DSPARK = {
+    "num_nextn_predict_layers": 2,
+    "dspark_block_size": 3,
+    "dspark_noise_token_id": 508,
+    "dspark_target_layer_ids": [1, 2],
+    "dspark_markov_rank": 32,
+}
+OWN_EXPERTS = {"dspark_n_routed_experts": 6, "dspark_num_experts_per_tok": 2}
 QWEN3_5 = GROUPED | {
     "model_type": "qwen3_5",
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -202,6 +236,7 @@ FAMILIES = {
     | INDEXER
     | {"quantization_config": FP8["quantization_config"] | {"scale_fmt": "ue8m0"}}
     | {"expert_dtype": "fp4", "index_topk": 64},
+    "v41_fp8": V41 | {"quantization_config": FP8["quantization_config"] | TILES},
     "glm5_fp8": V3
     | INDEXER
     | FP8
@@ -318,6 +353,11 @@ class Weights(dict):
             return
         if config["model_type"] == "deepseek_v4":
             v4_checkpoints.fill(self)
+            if "dspark_block_size" in config:
+                v41_checkpoints.dspark(self)
+            return
+        if config["model_type"] == "deepseek_v41":
+            v41_checkpoints.fill(self)
             return
         if config["model_type"] in hybrid_checkpoints.TYPES:
             hybrid_checkpoints.fill(self)
@@ -471,6 +511,8 @@ def save(folder, config, tensors):
     if config["model_type"] in hybrid_checkpoints.TYPES and "text_config" not in config:
         config, tensors = hybrid_checkpoints.published(config, tensors)
     folder.mkdir(parents=True, exist_ok=True)
+    if config["model_type"] == "deepseek_v41" and "text_config" not in config:
+        config = v41_checkpoints.published(folder, config)
     (folder / "config.json").write_text(json.dumps(config))
     files = {name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(tensors)}
     for file in set(files.values()):
@@ -502,7 +544,7 @@ def write_checkpoint(folder, family):
     if description.get("quant_method") == "compressed-tensors":
         save(folder, config, compress_weights(weights, description))
         return weights
-    if description and config["model_type"] == "deepseek_v4":
+    if description and config["model_type"].startswith("deepseek_v4"):
         save(folder, config, v4_checkpoints.quantized(weights))
         return weights
     stored = dict(weights)
@@ -523,6 +565,8 @@ def write_checkpoint(folder, family):
 
 def with_mtp(family):
     config = FAMILIES[family] if isinstance(family, str) else family
+    if config["model_type"] == "deepseek_v41":
+        return config | BUNDLED_DSPARK | OWN_EXPERTS
     is_qwen = config["model_type"].startswith("qwen")
     return config | {"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1}
 
@@ -530,6 +574,8 @@ def with_mtp(family):
 def load_oracle(folder, weights):
     """Transformers in FP32. It needs a GPU for FP8, so it gets the values that those stand for."""
     config = {key: value for key, value in weights.config.items() if key != "quantization_config"}
+    if config["model_type"] == "deepseek_v41" or "dspark_block_size" in config:
+        return DeepSeekV41(weights)
     if config["model_type"] == "kimi_k3":
         return KimiK3(weights).eval()
     if config["model_type"] == "kimi_k2":

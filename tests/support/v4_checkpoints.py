@@ -1,5 +1,6 @@
 """DeepSeek-V4's tensors, under their published names."""
 
+import functools
 import re
 
 import torch
@@ -16,7 +17,7 @@ def fill(weights):
         )
     ending(weights, "")
     weights.matrix("head", c["vocab_size"], hidden, 1.5)
-    if c.get("num_nextn_predict_layers"):
+    if c.get("num_nextn_predict_layers") and "dspark_block_size" not in c:
         mtp(weights, "mtp.0.")
 
 
@@ -106,16 +107,16 @@ def writer_of(name, config):
 
     conversion = config["quantization_config"]
     if ".experts." not in name:
-        return deepseek_fp8
+        return functools.partial(deepseek_fp8, size=conversion["weight_block_size"][0])
     if "moe_quant_algo" in conversion and not name.startswith("mtp."):
         return modelopt_nvfp4
-    return deepseek_mxfp4 if config.get("expert_dtype") == "fp4" else deepseek_fp8
+    return deepseek_mxfp4 if (config | conversion).get("expert_dtype") == "fp4" else deepseek_fp8
 
 
 def quantized(weights):
     """The tensors to store. `weights` then has the values that they stand for."""
     stored = dict(weights)
-    coded = re.compile(r"(attn\.wkv|\.w[qo]_[ab]|\.w\d|\.[eh]_proj)\.weight")
+    coded = re.compile(r"((attn|engram)\.wkv|main_proj|\.w[qo]_[ab]|\.w\d|\.[eh]_proj)\.weight")
     for name in filter(coded.search, list(weights)):
         tensors, weights[name] = writer_of(name, weights.config)(weights[name])
         stored |= {name.removesuffix("weight") + key: value for key, value in tensors.items()}

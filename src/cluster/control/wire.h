@@ -3,6 +3,7 @@
 // The bytes of control messages. A struct travels as its fields, so a new field needs no code here.
 // Numbers are little-endian, and a list is its length and then its items.
 
+#include <array>
 #include <boost/pfr/core.hpp>
 #include <cstring>
 #include <future>
@@ -21,7 +22,7 @@ namespace shoal::wire {
 template <class T>
 concept Scalar = std::is_arithmetic_v<T> || std::is_enum_v<T> || std::is_same_v<T, TokenRef>;
 template <class T>
-concept Struct = std::is_aggregate_v<T>;
+concept Struct = std::is_aggregate_v<T> && !requires { std::tuple_size<T>::value; };
 
 class Writer {
  public:
@@ -42,6 +43,10 @@ class Writer {
   template <class T>
   void put(const std::vector<T>& items) {
     put(uint64_t{items.size()});
+    for (const T& item : items) put(item);
+  }
+  template <class T, size_t Count>
+  void put(const std::array<T, Count>& items) {
     for (const T& item : items) put(item);
   }
   template <class Key, class Value>
@@ -116,6 +121,10 @@ class Reader {
   void get(std::vector<T>& items) {
     items.clear();
     for (uint64_t left = length(); left > 0; --left) items.push_back(next<T>());
+  }
+  template <class T, size_t Count>
+  void get(std::array<T, Count>& items) {
+    for (T& item : items) get(item);
   }
   template <class Key, class Value>
   void get(std::map<Key, Value>& items) {

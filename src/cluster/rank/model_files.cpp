@@ -53,8 +53,13 @@ std::optional<std::string> ModelFiles::commit() const {
 ModelConfig ModelFiles::config() const {
   ModelConfig model = read_model_config(config_folder(), options_.overrides);
   model.quantization.apply_flag(options_.quantization);
-  if (const auto method = options_.draft_method)
+  const auto method = options_.draft_method;
+  const bool names_itself = options_.draft_path.empty() || options_.draft_path == options_.path;
+  if (method == DraftMethod::kDSpark && names_itself) {
+    attach_bundled_draft(model);
+  } else if (method) {
     attach_draft_model(model, *method, locate(options_.draft_path, false, false));
+  }
   return model;
 }
 

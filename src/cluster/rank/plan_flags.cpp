@@ -19,11 +19,9 @@ constexpr int64_t kNgramDraftTokens = 12;
 void choose_draft_model(FlagTable& flags, const std::string& algorithm, ModelOptions& model) {
   if (algorithm == "EAGLE3") model.draft_method = DraftMethod::kEagle3;
   if (algorithm == "DSPARK") model.draft_method = DraftMethod::kDSpark;
-  if (model.draft_method && model.draft_path.empty()) {
-    throw invalid(
-        fmt::format("--speculative-algorithm {} needs a draft model", algorithm),
-        "add --speculative-draft-model-path; a drafter that is bundled in the model's own "
-        "checkpoint is read only if it is an MTP layer, with NEXTN");
+  if (algorithm == "EAGLE3" && model.draft_path.empty()) {
+    throw invalid("--speculative-algorithm EAGLE3 needs a draft model",
+                  "add --speculative-draft-model-path");
   }
   if (!model.draft_method && !model.draft_path.empty()) {
     flags.note(

@@ -13,6 +13,7 @@
 #include "model/plan/plan_report.h"
 #include "runtime/check/exchanges.h"
 #include "runtime/check/kernels.h"
+#include "text/tokenizer/token_classes.h"
 
 namespace shoal {
 namespace {
@@ -54,6 +55,18 @@ MemoryPlan first_plan(PlanOptions options, const ModelConfig& model, const BackE
   if (!plan.limits.recurrent) return plan;
   options.slots = ties.least_of(plan.slots());
   return options.slots == plan.slots() ? plan : plan_to_serve(options, model, back_end, number);
+}
+
+std::vector<int32_t> classes_for(const ModelConfig& model, const ModelFiles& files) {
+  if (model.ngram_table_bytes() == 0) return {};
+  const std::filesystem::path folder = files.tokenizer_folder();
+  std::vector<int32_t> classes = token_classes(Tokenizer::load(folder));
+  const int64_t count = std::ranges::max(classes) + 1;
+  if (count == model.token_classes) return classes;
+  throw invalid(fmt::format("the tokenizer in {} has {} classes of tokens, and the model's n-gram "
+                            "tables were trained with {}",
+                            folder.string(), count, model.token_classes),
+                "use the tokenizer that was published with the model, with no tokens added");
 }
 
 cluster::SharedSettings cache_settings(const MemoryPlan& plan, const KvPools& kv) {
@@ -301,13 +314,16 @@ void place_experts(const BalancingOptions& options, MemoryPlan& plan) {
 std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files,
                                            const ModelConfig& model, Bootstrap* node) {
   if (options.load_format == "dummy") return dummy_source();
+  const std::vector<int32_t> classes = classes_for(model, files);
   const auto open = [&](const std::filesystem::path& folder, const auto& config) {
-    return checkpoint_source(
-        folder, config.quantization,
-        {.parallel_reads = options.parallel_reads, .node = node, .aliases = config.names.aliases});
+    return checkpoint_source(folder, config.quantization,
+                             {.parallel_reads = options.parallel_reads,
+                              .node = node,
+                              .aliases = config.names.aliases,
+                              .token_classes = classes});
   };
   std::unique_ptr<TensorSource> source = open(files.model_folder(), model);
-  if (!model.draft_model) return source;
+  if (!model.draft_model || model.draft_model->is_bundled) return source;
   return with_draft_model(std::move(source), open(files.draft_folder(), *model.draft_model));
 }
 

@@ -73,6 +73,10 @@ class CpuOps final : public Ops {
   // mla_prefill.cpp
   void run(const MlaPrefill& op) override;
 
+  // ngrams.cpp
+  void run(const LookUpNgrams& op) override;
+  void run(const AddNgrams& op) override;
+
   // routing.cpp
   void run(const Route& op) override;
 

@@ -432,6 +432,9 @@ void CudaOps::run(const Sample& op) {
   launch_sample(queue_, op);
 }
 
+void CudaOps::run(const LookUpNgrams& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
+void CudaOps::run(const AddNgrams& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
+
 void CudaOps::run(const WidenLogits& op) {
   queue_.begin_op("WidenLogits ({} rows of {})", op.in.shape[0], op.in.shape[1]);
   launch_widen_logits(queue_, op);

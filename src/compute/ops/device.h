@@ -42,6 +42,10 @@ class Device {
   virtual Buffer allocate(int64_t bytes) = 0;
   // Host memory for upload() and download(). It is not counted in allocated_bytes().
   virtual Buffer allocate_staging(int64_t bytes) = 0;
+  // Lets ops read these pages of host memory, which must outlast the result, at its address.
+  virtual Buffer map_host(std::byte* memory, int64_t /*bytes*/) {
+    return {memory, [](std::byte*) {}};
+  }
   // Allocates the ops' own scratch. Called once, before the first op.
   virtual void reserve(const Workload& workload) = 0;
   // Everything so far from allocate(), reserve() and pack(); freeing does not lower it.

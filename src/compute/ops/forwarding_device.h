@@ -19,6 +19,9 @@ class ForwardingDevice : public Device, private Ops {
   const Sizing& sizing() const override { return inner_->sizing(); }
   Buffer allocate(int64_t bytes) override { return inner_->allocate(bytes); }
   Buffer allocate_staging(int64_t bytes) override { return inner_->allocate_staging(bytes); }
+  Buffer map_host(std::byte* memory, int64_t bytes) override {
+    return inner_->map_host(memory, bytes);
+  }
   void reserve(const Workload& workload) override { inner_->reserve(workload); }
   int64_t allocated_bytes() const override { return inner_->allocated_bytes(); }
   std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& read) override {
@@ -75,6 +78,8 @@ class ForwardingDevice : public Device, private Ops {
   void run(const IndexSelect& op) override { show(op); }
   void run(const ShortConv& op) override { show(op); }
   void run(const DeltaRule& op) override { show(op); }
+  void run(const LookUpNgrams& op) override { show(op); }
+  void run(const AddNgrams& op) override { show(op); }
   void run(const Route& op) override { show(op); }
   void run(const RunExperts& op) override { show(op); }
   void run(const Combine& op) override { show(op); }

@@ -32,6 +32,17 @@ struct IndexStore {
   int64_t first_rotated = 0;
 };
 
+// A first indexer may narrow the choice of later ones to some blocks of consecutive keys.
+struct Shortlist {
+  // [tokens, most]: min(most, the blocks that the token has keys in) block numbers, rising. Or
+  // null.
+  View<int32_t, 2> blocks;
+  int64_t block_keys = 0;  // most * block_keys is at least top_k + block_keys.
+  // Whether the op writes them, or else chooses only among their keys. A block's score is that of
+  // its best key, the token's last block is always listed, and ties go to the lowest.
+  bool is_made = false;
+};
+
 // A token gives each position j up to its own the score
 //   scales[j] * sum over heads of head_weights[h] * max(0, query_codes[h] . keys[j]),
 // and keeps the best top_k, with ties to the lowest position. With a NaN score the choice is
@@ -45,6 +56,7 @@ struct IndexSelect {
   View<int32_t, 2> selected;
   // Above 1, keys are pooled entries, of which position p has (p + 1) / ratio: perhaps none.
   int64_t ratio = 1;
+  Shortlist shortlist;
 };
 
 }  // namespace shoal

@@ -5,6 +5,7 @@
 #include "compute/ops/draft_ops.h"
 #include "compute/ops/index_ops.h"
 #include "compute/ops/moe_ops.h"
+#include "compute/ops/ngram_ops.h"
 #include "compute/ops/recurrent_ops.h"
 #include "compute/ops/sampling_ops.h"
 #include "compute/ops/stream_ops.h"
@@ -48,6 +49,8 @@ class Ops {
   virtual void run(const IndexSelect& op) = 0;
   virtual void run(const ShortConv& op) = 0;
   virtual void run(const DeltaRule& op) = 0;
+  virtual void run(const LookUpNgrams& op) = 0;
+  virtual void run(const AddNgrams& op) = 0;
 
   virtual void run(const Route& op) = 0;
   virtual void run(const RunExperts& op) = 0;

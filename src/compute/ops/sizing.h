@@ -49,7 +49,11 @@ struct IndexWorkload {
   int64_t rope = 0;
   int64_t max_tokens = 0;  // Rows of one IndexSelect call.
   Pairing pairing{};
-  int64_t ratio = 1;  // Above 1, PoolKeys stores the keys, and a query's last values are rotated.
+  int64_t ratio = 1;
+  bool pooled = ratio > 1;       // PoolKeys stores the keys, and a query's last values are rotated.
+  int64_t shortlist_blocks = 0;  // Above 0, it makes or follows a Shortlist.
+  int64_t block_keys = 0;
+  bool makes_shortlist = false;
 
   bool operator==(const IndexWorkload&) const = default;
 };
@@ -62,6 +66,8 @@ struct WindowWorkload {
   int64_t ratio = 0;       // 0: there are no pooled entries.
   int64_t top_k = 0;       // 0: every pooled entry is read.
   int64_t max_tokens = 0;  // Rows of one WindowAttention call.
+  bool norms_query = true;
+  bool takes_tokens = false;  // See WindowAttention.
 
   bool operator==(const WindowWorkload&) const = default;
 };
@@ -74,6 +80,7 @@ struct PoolWorkload {
   bool for_index = false;
   int64_t max_tokens = 0;  // Rows of one PoolKeys call.
   bool in_slots = false;   // It has no window pages, and its norm comes first.
+  bool keeps_unrotated = false;
 
   bool operator==(const PoolWorkload&) const = default;
 };
@@ -100,6 +107,15 @@ struct GateWorkload {
   bool one_gate = false;  // For each group.
 
   bool operator==(const GateWorkload&) const = default;
+};
+
+// LookUpNgrams and AddNgrams.
+struct NgramWorkload {
+  int64_t longest = 0;
+  int64_t heads = 0;
+  int64_t width = 0;
+
+  bool operator==(const NgramWorkload&) const = default;
 };
 
 struct MergeWorkload {
@@ -149,6 +165,8 @@ struct Workload {
   std::vector<GateWorkload> gates;
   std::vector<MergeWorkload> merges;
   std::vector<MatrixShape> fp32_matrices;  // Those of `matrices` whose output is FP32.
+  bool delays_reads = false;               // MixStreams has `reads`.
+  std::vector<NgramWorkload> ngrams;
 };
 
 // Layers that make the same call list it once.

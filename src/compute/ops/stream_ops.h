@@ -32,6 +32,9 @@ struct HyperConnection {
 //     mix[j, k] * stream j. If `mixes` is false, d is simply added to each stream.
 //  2. out = RMS norm of the streams' sum, weighted as `next` reads them.
 //  3. If `next` writes, its weights for that replace those in `coefficients`.
+//
+// With `reads`, each sublayer reads as the connection before it said. Step 2 then takes its weights
+// from there, or the first stream alone if `starts`, and step 3 also leaves `next`'s there.
 struct MixStreams {
   View<float, 2> residual;    // [tokens, n * hidden], dense
   ConstActivations<2> delta;  // [tokens, hidden] or null
@@ -43,6 +46,8 @@ struct MixStreams {
   float epsilon = 0;          // Of both norms.
   Activations<2> out;         // [tokens, hidden]; may be `delta` itself
   RoundedRows rounded;
+  View<float, 2> reads;  // [tokens, n], dense, or null
+  bool starts = false;
 
   constexpr int64_t streams() const { return residual.shape[1] / gain.shape[0]; }
 };

@@ -20,7 +20,18 @@
 namespace shoal {
 
 // Names a row of kWeightFormats. Code asks the row for a property, and never compares these.
-enum class WeightFormat { kBF16, kF16, kF32, kBlockFp8, kInt8, kInt4, kMxfp4, kNvfp4, kRowFp8 };
+enum class WeightFormat {
+  kBF16,
+  kF16,
+  kF32,
+  kBlockFp8,
+  kInt8,
+  kInt4,
+  kMxfp4,
+  kNvfp4,
+  kRowFp8,
+  kTileFp8
+};
 
 // What a back end may hold a format's scales in. Those of kBF16 are rounded to it. The rest are
 // exact, and those of kFp8 and kE8M0 are never negative and are exact in BF16 too.
@@ -89,6 +100,8 @@ inline constexpr std::array kWeightFormats{
     FormatRow{WeightFormat::kNvfp4, "NVFP4", {}, false, 4, {1, 16}, ScaleType::kFp8, decode_fp4},
     FormatRow{WeightFormat::kRowFp8, "channel-FP8", DType::kFp8, false, 8, {1, kWholeRow},
               ScaleType::kF32, decode_float<Fp8>},
+    FormatRow{WeightFormat::kTileFp8, "32x32-FP8", DType::kFp8, false, 8, {32, 32},
+              ScaleType::kE8M0, decode_float<Fp8>},
 };
 // clang-format on
 

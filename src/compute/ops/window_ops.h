@@ -19,6 +19,7 @@ struct WindowStore {
   float epsilon = 0;          // Of both norms.
   RopeTable rope;
   KvLayer window;  // [window pages, page_size, ...]
+  bool norms_query = true;
 };
 
 // A window page keeps the state after each of the last positions that were written to it, so that
@@ -60,6 +61,9 @@ struct PoolKeys {
   // [width] or null. With it there is one series, and the norm comes first: each token's values get
   // a layer norm, and an entry gets none.
   View<const float, 1> norm_bias;
+  // [tokens, width] or null. A token that ends a group gets its entry there before it is rotated.
+  // Other tokens get zeros, and so does padding.
+  Activations<2> unrotated;
 
   constexpr int64_t ratio() const { return bias.shape[0]; }
   constexpr int64_t series() const { return bias.shape[1] / gain.shape[0]; }
@@ -94,6 +98,8 @@ struct WindowAttention {
   float softmax_scale = 0;
   RopeTable rope;
   Activations<3> out;  // [tokens, heads, width]
+  // [tokens] or null. The output is then rotated back by these positions, not by p.
+  View<const StepToken, 1> tokens;
 
   constexpr int64_t pooled_entries(int64_t position) const {
     if (pooled.data == nullptr) return 0;

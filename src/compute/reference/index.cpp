@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/arithmetic.h"
 #include "compute/ops/fp8_cache.h"
 #include "compute/reference/reference_ops.h"
 
@@ -52,6 +53,31 @@ std::vector<float> scores_of(const IndexSelect& op, int64_t token, const PageId*
   return scores;
 }
 
+// The indices of as many of the best as fit, rising.
+void write_best(std::span<const float> scores, View<int32_t, 1> out) {
+  std::vector<int32_t> best = rank_descending(scores);
+  best.resize(std::min(std::ssize(scores), out.shape[0]));
+  std::ranges::sort(best);
+  std::ranges::copy(best, out.data);
+}
+
+void make_shortlist(const Shortlist& list, int64_t token, std::span<float> scores) {
+  std::vector<float> best(ceil_div(std::ssize(scores), list.block_keys), -INFINITY);
+  for (int64_t j = 0; j < std::ssize(scores); ++j)
+    best[j / list.block_keys] = std::max(best[j / list.block_keys], scores[j]);
+  if (!best.empty()) best.back() = INFINITY;
+  write_best(best, list.blocks[token]);
+}
+
+void follow_shortlist(const Shortlist& list, int64_t token, std::span<float> scores) {
+  const int64_t count =
+      std::min(ceil_div(std::ssize(scores), list.block_keys), list.blocks.shape[1]);
+  const std::span listed(list.blocks[token].data, count);
+  for (int64_t j = 0; j < std::ssize(scores); ++j) {
+    if (!std::ranges::binary_search(listed, j / list.block_keys)) scores[j] = -INFINITY;
+  }
+}
+
 }  // namespace
 
 void store(const std::vector<float>& key, const IndexCache& cache, int64_t slot) {
@@ -82,11 +108,11 @@ void ReferenceOps::run(const IndexSelect& op) {
     for (int64_t t = 0; t < sequence.tokens && sequence.length > 0; ++t) {
       const int64_t token = sequence.first_token + t;
       const int64_t keys = (sequence.length - sequence.tokens + t + 1) / op.ratio;
-      std::vector<int32_t> best =
-          rank_descending(scores_of(op, token, &op.sequences.pages[sequence.first_page], keys));
-      best.resize(std::min(keys, op.selected.shape[1]));
-      std::ranges::sort(best);
-      std::ranges::copy(best, op.selected[token].data);
+      std::vector<float> scores =
+          scores_of(op, token, &op.sequences.pages[sequence.first_page], keys);
+      if (op.shortlist.blocks.data != nullptr)
+        (op.shortlist.is_made ? make_shortlist : follow_shortlist)(op.shortlist, token, scores);
+      write_best(scores, op.selected[token]);
     }
   }
 }

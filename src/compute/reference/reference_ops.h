@@ -90,6 +90,8 @@ class ReferenceOps final : public Ops {
   void run(const IndexSelect& op) override;
   void run(const ShortConv& op) override;
   void run(const DeltaRule& op) override;
+  void run(const LookUpNgrams& op) override;
+  void run(const AddNgrams& op) override;
 
   void run(const Route& op) override;
   void run(const RunExperts& op) override;

@@ -71,7 +71,12 @@ void ReferenceOps::run(const MixStreams& op) {
     const std::vector<float> logits = connection_logits(op, t);
     std::vector<float> merged(hidden);
     for (int64_t k = 0; k < n; ++k) {
-      const float weight = sigmoid(logits[k]) + op.next.epsilon;
+      float weight = sigmoid(logits[k]) + op.next.epsilon;
+      if (op.reads.data != nullptr) {
+        const float earlier = op.starts ? static_cast<float>(k == 0) : op.reads[t][k];
+        if (op.next.writes()) op.reads[t][k] = weight;
+        weight = earlier;
+      }
       for (int64_t i = 0; i < hidden; ++i) merged[i] += weight * op.residual[t][k * hidden + i];
     }
     rms_norm(merged.data(), op.gain, op.epsilon, op.out.as<float>()[t].data);

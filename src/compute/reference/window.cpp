@@ -47,12 +47,13 @@ void advance(const PoolKeys& op, int64_t row, int64_t position, std::vector<floa
   }
 }
 
-void store_group(const PoolKeys& op, const PageId* pages, int64_t group,
+void store_group(const PoolKeys& op, const PageId* pages, int64_t row, int64_t group,
                  const std::vector<float>& state) {
   const int64_t width = op.gain.shape[0];
   const float* means = &state[(op.series() - 1) * width];
   std::vector<float> entry(means, means + width);
   if (op.norm_bias.data == nullptr) rms_norm(means, op.gain, op.epsilon, entry.data());
+  if (op.unrotated.data != nullptr) std::ranges::copy(entry, op.unrotated.as<float>()[row].data);
   rotate_last(entry, op.rope[group * op.ratio()]);
   const int64_t slot = slot_of(pages, op.page_size() / op.ratio(), group);
   if (op.is_for_index()) return store(entry, op.index, slot);
@@ -88,7 +89,7 @@ void ReferenceOps::run(const WindowStore& op) {
     const auto cos_sin = op.rope[op.tokens[t].position];
     for (int64_t head = 0; head < query.shape[1]; ++head) {
       float* values = query[t][head].data;
-      rms_norm(values, {ones.data(), {width}}, op.epsilon, values);
+      if (op.norms_query) rms_norm(values, {ones.data(), {width}}, op.epsilon, values);
       rotate_last({values, values + width}, cos_sin);
     }
     std::vector<float> entry(width);
@@ -99,6 +100,8 @@ void ReferenceOps::run(const WindowStore& op) {
 }
 
 void ReferenceOps::run(const PoolKeys& op) {
+  for (int64_t t = 0; op.unrotated.data != nullptr && t < op.unrotated.shape[0]; ++t)
+    std::fill_n(op.unrotated.as<float>()[t].data, op.unrotated.shape[1], 0.0F);
   for (int64_t s = 0; s < op.sequences.rows.shape[0]; ++s) {
     const Sequence& sequence = op.sequences.rows[s];
     if (sequence.length == 0) continue;
@@ -110,7 +113,8 @@ void ReferenceOps::run(const PoolKeys& op) {
       advance(op, sequence.first_token + position - first, position, state);
       std::ranges::copy(state, op.state_after(sequence, position));
       if ((position + 1) % op.ratio() != 0) continue;
-      store_group(op, &op.sequences.pages[sequence.first_page], position / op.ratio(), state);
+      store_group(op, &op.sequences.pages[sequence.first_page],
+                  sequence.first_token + position - first, position / op.ratio(), state);
     }
   }
 }
@@ -137,7 +141,8 @@ void ReferenceOps::run(const WindowAttention& op) {
         for (int64_t j = 0; j < keys; ++j) {
           for (int64_t i = 0; i < width; ++i) out[head][i] += weights[j] * entries[j * width + i];
         }
-        rotate_back({out[head].data, out[head].data + width}, op.rope[position]);
+        rotate_back({out[head].data, out[head].data + width},
+                    op.rope[op.tokens.data != nullptr ? op.tokens[row].position : position]);
       }
     }
   }

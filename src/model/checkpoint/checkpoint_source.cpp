@@ -7,6 +7,8 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "compute/ops/fabric.h"
+#include "compute/ops/ngram_ops.h"
+#include "model/checkpoint/node_memory.h"
 #include "model/checkpoint/read_ahead.h"
 #include "model/checkpoint/safetensors.h"
 #include "model/checkpoint/stored_weight.h"
@@ -69,7 +71,8 @@ void check_expert_type(const Piece& codes, WeightFormat format) {
 void expect_scale_type(const Piece& scales, WeightFormat format) {
   const std::string_view type = scales.tensor.type_name;
   if (has_factor(format)) return expect_type(scales, type == "F8_E4M3", "F8_E4M3");
-  if (has_fp4_codes(format)) return expect_type(scales, type == "U8" || type == "F8_E8M0", "E8M0");
+  if (scale_type(format) == ScaleType::kE8M0)
+    return expect_type(scales, type == "U8" || type == "F8_E8M0", "E8M0");
   expect_type(scales, holds_plain_floats(scales.tensor) || type == "F8_E8M0", "a float");
 }
 
@@ -126,6 +129,15 @@ class CheckpointSource final : public TensorSource {
     std::vector<float> values;
     widen_piece(weight.pieces[0], reader_->next()[0], values);
     return values;
+  }
+
+  HostTable table(const TensorName& name) override {
+    const StoredWeight& weight = next_weight(name);
+    reader_->next();
+    SHOAL_CHECK(!options_.token_classes.empty(), "{} needs the tokens' classes", name.name);
+    return {read_for_node(weight.pieces[0].tensor, readers_, options_.node),
+            read_for_node(weight.pieces[1].tensor, readers_, options_.node),
+            options_.token_classes};
   }
 
   void end_reading() override {
@@ -189,8 +201,11 @@ class CheckpointSource final : public TensorSource {
 
     std::vector<StoredWeight> weights;
     weights.reserve(uses.size());
-    for (const TensorUse& use : uses)
-      weights.push_back(use.format ? find_matrix(use) : find_vector(use.name));
+    for (const TensorUse& use : uses) {
+      weights.push_back(use.name.role == TensorRole::kTable ? find_table(use.name)
+                        : use.format                        ? find_matrix(use)
+                                                            : find_vector(use.name));
+    }
     return weights;
   }
 
@@ -226,8 +241,8 @@ class CheckpointSource final : public TensorSource {
 
   bool may_be_widened(const TensorUse& use) const {
     const std::string& module = quantization_.maybe_widened;
-    return quantization_.method == "fp8" && has_fp8_codes(*use.format) && !module.empty() &&
-           module_of(use.name).ends_with(module);
+    return quantization_.method == "fp8" && group_columns(*use.format) == kFp8Block &&
+           !module.empty() && module_of(use.name).ends_with(module);
   }
 
   StoredWeight find_vector(const TensorName& name) {
@@ -244,6 +259,16 @@ class CheckpointSource final : public TensorSource {
     values.tensor.shape = shape;
     return {{},
             {cut(values, {0, name.rows}, {0, name.row_values() * values.tensor.element_bytes()})}};
+  }
+
+  // Its slices are empty, since table() reads it.
+  StoredWeight find_table(const TensorName& name) {
+    const Piece codes = find(name.name, {name.rows, name.columns});
+    expect_type(codes, codes.tensor.type_name == "F8_E4M3", "F8_E4M3");
+    const Piece scales =
+        find(module_of(name) + ".scale", {name.rows, name.columns / kNgramScaleRun});
+    expect_scale_type(scales, WeightFormat::kTileFp8);
+    return {{}, {cut(codes, {0, 0}, {0, 1}), cut(scales, {0, 0}, {0, 1})}};
   }
 
   StoredWeight find_matrix(const TensorUse& use) {

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "compute/ops/ngram_ops.h"
+#include "model/checkpoint/node_memory.h"
 #include "model/checkpoint/tensor_source.h"
 
 namespace shoal {
@@ -59,6 +61,12 @@ class DummySource final : public TensorSource {
                                     : deviation * random_value(seed + i);
     }
     return values;
+  }
+
+  // Its codes are zeros, which take no memory.
+  HostTable table(const TensorName& name) override {
+    const int64_t values = name.rows * name.columns;
+    return {zero_pages(values), zero_pages(values / kNgramScaleRun), {}};
   }
 
  private:

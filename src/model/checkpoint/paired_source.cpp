@@ -21,6 +21,7 @@ class PairedSource final : public TensorSource {
     return next().matrix(name, format);
   }
   std::vector<float> vector(const TensorName& name) override { return next().vector(name); }
+  HostTable table(const TensorName& name) override { return next().table(name); }
 
   void end_reading() override {
     model_->end_reading();

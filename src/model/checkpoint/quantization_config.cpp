@@ -25,7 +25,7 @@ void require(const ConfigKeys& keys, const std::string& key, const std::string& 
 
 void require_fp8_blocks(const ConfigKeys& keys, const std::string& key) {
   if (keys.integers(key) != std::vector{kFp8Block, kFp8Block})
-    throw keys.wrong(key, "only [128, 128] is supported", kRemedy);
+    throw keys.wrong(key, "only [128, 128] is supported, and [32, 32] with ue8m0 scales", kRemedy);
 }
 
 std::vector<std::string> read_modules(const ConfigKeys& keys, const std::string& key) {
@@ -46,9 +46,14 @@ std::vector<std::string> read_modules(const ConfigKeys& keys, const std::string&
 Quantization read_fp8(const ConfigKeys& keys) {
   if (keys.text("fmt", "") != "float8_e4m3fn") require(keys, "fmt", "e4m3");
   require(keys, "activation_scheme", "dynamic");
-  require_fp8_blocks(keys, "weight_block_size");
-  Quantization fp8{.method = "fp8", .stored = WeightFormat::kBlockFp8, .block = kFp8Block};
+  Quantization fp8{.method = "fp8", .stored = WeightFormat::kTileFp8};
   const std::string scales = keys.text("scale_fmt", "float");
+  const int64_t tile = group_columns(fp8.stored);
+  if (scales != "ue8m0" || keys.integers("weight_block_size") != std::vector{tile, tile}) {
+    require_fp8_blocks(keys, "weight_block_size");
+    fp8.stored = WeightFormat::kBlockFp8;
+  }
+  fp8.block = group_columns(fp8.stored);
   if (scales != "ue8m0" && !scales.starts_with("float")) {
     throw keys.wrong("scale_fmt", "only float and ue8m0 are supported", kRemedy);
   }
@@ -58,9 +63,11 @@ Quantization read_fp8(const ConfigKeys& keys) {
   return fp8;
 }
 
-// DeepSeek-V4 names its experts' format outside the section. NVIDIA's conversion adds to both.
+// DeepSeek-V4 names its experts' format outside the section, and V4.1 inside. NVIDIA's conversion
+// adds to both.
 void read_fp4_experts(const ConfigKeys& config, const ConfigKeys& keys, Quantization& fp8) {
-  if (config.text("expert_dtype", "") == "fp4") fp8.experts = WeightFormat::kMxfp4;
+  if (config.text("expert_dtype", keys.text("expert_dtype", "")) == "fp4")
+    fp8.experts = WeightFormat::kMxfp4;
   if (!keys.has("moe_quant_algo")) return;
   require(keys, "moe_quant_algo", "NVFP4");
   fp8.unconverted = keys.texts("ignore");

@@ -10,6 +10,8 @@ constexpr TensorCoding kCodings[] = {
     {"",             WeightFormat::kInt8,     ".weight",        "I8"},
     {"fp8",          WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".weight_scale_inv"},
     {"fp8",          WeightFormat::kBlockFp8, ".weight",        "F8_E4M3", ".scale"},
+    {"fp8",          WeightFormat::kTileFp8,  ".weight",        "F8_E4M3", ".scale"},
+    {"fp8",          WeightFormat::kTileFp8,  ".weight",        "F8_E4M3", ".weight_scale_inv"},
     {"fp8",          WeightFormat::kMxfp4,    ".weight",        "I8",      ".scale"},
     {"fp8",          WeightFormat::kMxfp4,    ".weight",        "U8",      ".scale"},
     {.method = "fp8", .format = WeightFormat::kNvfp4, .element_type = "U8",

@@ -15,8 +15,8 @@ namespace shoal {
 
 class Bootstrap;
 
-// kOutput is a projection that is added to the residual stream.
-enum class TensorRole { kOther, kEmbedding, kHead, kOutput };
+// kOutput is a projection that is added to the residual stream, and kTable a HostTable.
+enum class TensorRole { kOther, kEmbedding, kHead, kOutput, kTable };
 
 // A tensor as the checkpoint holds it, and this rank's share. A vector has no columns.
 struct TensorName {
@@ -38,6 +38,13 @@ struct TensorUse {
   bool only_drafts = false;
 };
 
+// The arrays of an NgramTable, in host memory.
+struct HostTable {
+  std::shared_ptr<std::byte> codes;  // These two start on a page.
+  std::shared_ptr<std::byte> scales;
+  std::vector<int32_t> classes;  // Perhaps for fewer tokens than the model has.
+};
+
 // Where weights' values come from. Each call throws an Error that names the file at fault.
 class TensorSource {
  public:
@@ -50,6 +57,7 @@ class TensorSource {
   virtual MatrixSource matrix(const TensorName& name, WeightFormat format) = 0;
   // All of a tensor that is not packed, row after row.
   virtual std::vector<float> vector(const TensorName& name) = 0;
+  virtual HostTable table(const TensorName& name) = 0;
   virtual void end_reading() {}
 
   // Of these tensors and their scales. Empty for weights that are made up.
@@ -63,7 +71,8 @@ struct ReadOptions {
   // They wait for each other after tensors with this many values, so that what the first has read
   // is still in the page cache for the last.
   int64_t pace_values = int64_t{1} << 30;
-  std::vector<NameAlias> aliases;  // See TensorNames.
+  std::vector<NameAlias> aliases;      // See TensorNames.
+  std::vector<int32_t> token_classes;  // For a model with n-gram tables.
 };
 
 std::unique_ptr<TensorSource> checkpoint_source(const std::filesystem::path& folder,

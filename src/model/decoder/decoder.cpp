@@ -50,6 +50,7 @@ LayerCoroutine Decoder::run_layers(Range layers, const ResidualNorm& final_norm,
   Addends addends = entry.addends;
   for (int64_t i = layers.first; layers.holds(i); ++i) {
     const Layer& layer = weights_.layers[i];
+    if (layer.ngrams) layer.ngrams->run(pass, std::exchange(addends, {}));
     const Pass* attending = std::exchange(entry.attending, nullptr);
     if (attending == nullptr) {
       layer.attention_norm.run(pass, addends, feature(pass, i));

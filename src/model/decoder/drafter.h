@@ -31,10 +31,11 @@ class Drafter : public Sublayer {
                          View<float, 2> /*spare*/) const {}
 
  protected:
-  // The same memory, with a residual of one stream, and none for features.
-  static Workspace one_stream(Workspace space) {
+  // The pass's memory, with none for features, and unless told so with a residual of one stream.
+  static Workspace own_space(const Pass& pass, bool has_streams = false) {
+    Workspace space = pass.space;
     space.features = {};
-    space.residual = {space.residual.data, space.normed.shape};
+    if (!has_streams) space.residual = {space.residual.data, space.normed.shape};
     return space;
   }
 };

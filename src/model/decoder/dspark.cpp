@@ -13,13 +13,15 @@ class DSparkDrafter final : public Drafter {
       : layers_{weights.model().layer_count(), weights.model().drafter_layers()},
         hidden_(weights.model().hidden),
         rank_(weights.model().draft_model->markov_rank),
+        has_streams_(weights.model().streams.has_value()),
         epsilon_(weights.model().norm_epsilon) {
     const int64_t features = std::ssize(weights.model().draft_model->read_layers);
-    reduce_ = weights.matrix({{"fc", hidden_}}, features * hidden_);
-    context_gain_ = weights.gain("hidden_norm", hidden_);
-    final_norm_ = {weights, "norm", ResidualNorm::Before::kHead};
-    markov_down_ = weights.embedding("markov_head.markov_w1", rank_);
-    markov_up_ = weights.unquantized({{"markov_head.markov_w2", weights.model().vocab}}, rank_);
+    const TensorNames::DSpark& names = weights.model().names.dspark;
+    reduce_ = weights.matrix({{names.reduce, hidden_}}, features * hidden_);
+    context_gain_ = weights.gain(names.context_norm, hidden_);
+    final_norm_ = {weights, names.final_norm, ResidualNorm::Before::kHead};
+    markov_down_ = weights.embedding(names.markov_down, rank_);
+    markov_up_ = weights.unquantized({{names.markov_up, weights.model().vocab}}, rank_);
   }
 
   void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
@@ -47,7 +49,7 @@ class DSparkDrafter final : public Drafter {
 
   void forward(const Decoder& decoder, const Pass& step,
                View<const int32_t, 1> /*rows*/) const override {
-    const Workspace space = one_stream(step.space);
+    const Workspace space = own_space(step, has_streams_);
     const Pass pass = step.in(space);
     decoder.embed(pass, pass.live(space.residual));
     decoder.run_layers(layers_, final_norm_, pass, pass, {}).finish();
@@ -68,6 +70,7 @@ class DSparkDrafter final : public Drafter {
   Range layers_;
   int64_t hidden_;
   int64_t rank_;
+  bool has_streams_;
   float epsilon_;
 
   std::unique_ptr<Matrix> reduce_;  // From space.features to one state.

@@ -64,7 +64,7 @@ class Eagle3Drafter final : public Drafter {
 
   void forward(const Decoder& decoder, const Pass& step,
                View<const int32_t, 1> rows) const override {
-    const Workspace space = one_stream(step.space);
+    const Workspace space = own_space(step);
     const Workspace joined = join(decoder, step, rows);
     const Pass pass = step.in(space);
     const Pass attending = step.in(joined);
@@ -89,7 +89,7 @@ class Eagle3Drafter final : public Drafter {
   // Starts the residual from these rows of states_. Gives the memory whose `normed` attention
   // reads.
   Workspace join(const Decoder& decoder, const Pass& step, View<const int32_t, 1> rows) const {
-    Workspace space = one_stream(step.space);
+    Workspace space = own_space(step);
     const Pass pass = step.in(space);
     const auto residual = pass.live(space.residual);
     const auto state = pass.live(space.delta);

@@ -15,8 +15,12 @@ class Lister final : public WeightSupplier {
     for (const TensorName& part : parts) uses.push_back({part, std::nullopt, drafts_});
     return {};
   }
-  View<const int32_t, 1> ids(const TensorName& name, int64_t /*size*/,
+  View<const int32_t, 1> ids(const std::optional<TensorName>& name, int64_t /*size*/,
                              const Adjust& /*adjust*/) override {
+    if (name) uses.push_back({*name, std::nullopt, drafts_});
+    return {};
+  }
+  NgramTable table(const TensorName& name, int64_t /*vocab*/) override {
     uses.push_back({name, std::nullopt, drafts_});
     return {};
   }
@@ -67,11 +71,26 @@ class Packer final : public WeightSupplier {
     return {upload(values), {size}};
   }
 
-  View<const int32_t, 1> ids(const TensorName& name, int64_t size, const Adjust& adjust) override {
-    std::vector<float> values = source_.vector(name);
-    require_ids(name.name, values, name.id_limit);
+  View<const int32_t, 1> ids(const std::optional<TensorName>& name, int64_t size,
+                             const Adjust& adjust) override {
+    std::vector<float> values;
+    if (name) {
+      values = source_.vector(*name);
+      require_ids(name->name, values, name->id_limit);
+    }
     if (adjust) adjust(values);
     return {upload(std::vector<int32_t>(values.begin(), values.end())), {size}};
+  }
+
+  NgramTable table(const TensorName& name, int64_t vocab) override {
+    HostTable host = source_.table(name);
+    const int64_t runs = name.columns / kNgramScaleRun;
+    host.classes.resize(vocab);
+    return {
+        {reinterpret_cast<const Fp8*>(map(host.codes, name.rows * name.columns)),
+         {name.rows, name.columns}},
+        {reinterpret_cast<const uint8_t*>(map(host.scales, name.rows * runs)), {name.rows, runs}},
+        {upload(host.classes), {vocab}}};
   }
 
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
@@ -97,6 +116,15 @@ class Packer final : public WeightSupplier {
     device_.upload(memory, values.data(), bytes);
     wait_for(device_);
     return reinterpret_cast<const T*>(memory);
+  }
+
+  // The host's pages stay until the device has let go of them.
+  const std::byte* map(const std::shared_ptr<std::byte>& pages, int64_t bytes) {
+    Buffer mapped = device_.map_host(pages.get(), bytes);
+    const auto unmap = [pages, release = mapped.get_deleter()](std::byte* start) {
+      release(start);
+    };
+    return vectors_.emplace_back(mapped.release(), unmap).get();
   }
 
   MatrixSource read(const TensorName& name, WeightFormat format) {

@@ -38,7 +38,7 @@ class MtpDrafter final : public Drafter {
   void store(const Decoder& decoder, const Pass& step,
              View<const int32_t, 1> every_row) const override {
     keep_streams(step);
-    Workspace space = own_space(step);
+    Workspace space = own_space(step, streams_ > 0);
     const Pass pass = step.in(space);
     const Addends addends = join(decoder, pass, every_row);
     space.normed = space.delta;  // The model's hidden states are still needed for drafting.
@@ -49,7 +49,7 @@ class MtpDrafter final : public Drafter {
 
   void forward(const Decoder& decoder, const Pass& step,
                View<const int32_t, 1> rows) const override {
-    const Workspace space = own_space(step);
+    const Workspace space = own_space(step, streams_ > 0);
     const Pass pass = step.in(space);
     const Addends addends = join(decoder, pass, rows);
     decoder.run_layers({layer_, 1}, final_norm_, pass, pass, {addends}).finish();
@@ -57,10 +57,6 @@ class MtpDrafter final : public Drafter {
   }
 
  private:
-  Workspace own_space(const Pass& pass) const {
-    return streams_ > 0 ? pass.space : one_stream(pass.space);
-  }
-
   // Starts the layer's residual, but for what it returns.
   Addends join(const Decoder& decoder, const Pass& pass, View<const int32_t, 1> rows) const {
     if (streams_ > 0) return join_streams(decoder, pass, rows);

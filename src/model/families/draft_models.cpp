@@ -27,20 +27,6 @@ void require_same(const ModelKeys& keys, const char* key, int64_t models) {
   throw keys.wrong(key, fmt::format("the served model's is {}", models), kOtherDraftModel);
 }
 
-// `key` lists layers from 0, and `offset` turns those into the layers whose inputs are read.
-std::vector<int64_t> listed_layers(const ModelKeys& keys, const char* key, int64_t offset,
-                                   const ModelConfig& model) {
-  std::vector<int64_t> layers = keys.integers(key);
-  for (int64_t& layer : layers) layer += offset;
-  if (layers.empty() || layers.front() < 0 || layers.back() > model.layer_count() ||
-      std::ranges::adjacent_find(layers, std::greater_equal()) != layers.end()) {
-    throw keys.wrong(
-        key, fmt::format("it must list some of the model's {} layers, rising", model.layer_count()),
-        kOtherDraftModel);
-  }
-  return layers;
-}
-
 std::vector<int64_t> eagle3_layers(const ModelKeys& keys, const ModelConfig& model) {
   constexpr const char* kKey = "eagle_aux_hidden_state_layer_ids";
   const int64_t count = model.layer_count();
@@ -108,12 +94,7 @@ void read_dspark(const ModelKeys& keys, const ModelConfig& model, ModelConfig& o
   set_attention(own, gqa);
   draft.read_layers = listed_layers(keys, "target_layer_ids", 1, model);
   draft.gains_add_one = keys.flag("use_gemma_norm", false);
-  draft.markov_rank = keys.size("markov_rank");
-  keys.check_limit("the Markov head's rank", draft.markov_rank, model.hidden);
-  draft.block = std::min(keys.size("block_size"), kLongestBlock);
-  const int64_t mask = keys.size("mask_token_id", {}, 0);
-  if (mask >= model.vocab) throw keys.wrong("mask_token_id", "must be below vocab_size");
-  draft.mask_token = static_cast<TokenId>(mask);
+  read_dspark_block(keys, "", "mask_token_id", model, draft);
 }
 
 // A model of the other method, or of none, would otherwise fail on some tensor's name.
@@ -134,6 +115,37 @@ void check_method(const ModelKeys& keys, DraftMethod method) {
 
 }  // namespace
 
+std::vector<int64_t> listed_layers(const ModelKeys& keys, const char* key, int64_t offset,
+                                   const ModelConfig& model) {
+  std::vector<int64_t> layers = keys.integers(key);
+  for (int64_t& layer : layers) layer += offset;
+  if (layers.empty() || layers.front() < 0 || layers.back() > model.layer_count() ||
+      std::ranges::adjacent_find(layers, std::greater_equal()) != layers.end()) {
+    throw keys.wrong(
+        key, fmt::format("it must list some of the model's {} layers, rising", model.layer_count()),
+        kOtherDraftModel);
+  }
+  return layers;
+}
+
+void read_dspark_block(const ModelKeys& keys, const std::string& prefix, const char* mask_key,
+                       const ModelConfig& model, DraftModelConfig& draft) {
+  draft.markov_rank = keys.size(prefix + "markov_rank");
+  keys.check_limit("the Markov head's rank", draft.markov_rank, model.hidden);
+  draft.block = std::min(keys.size(prefix + "block_size"), kLongestBlock);
+  const int64_t mask = keys.size(mask_key, {}, 0);
+  if (mask >= model.vocab) throw keys.wrong(mask_key, "must be below vocab_size");
+  draft.mask_token = static_cast<TokenId>(mask);
+}
+
+void attach_bundled_draft(ModelConfig& model) {
+  if (!model.bundled_draft) {
+    throw invalid("--speculative-algorithm DSPARK needs a draft model, and this model bundles none",
+                  "add --speculative-draft-model-path");
+  }
+  model.draft_model = model.bundled_draft;
+}
+
 void attach_draft_model(ModelConfig& model, DraftMethod method,
                         const std::filesystem::path& folder) {
   const std::string source = (folder / "config.json").string();
@@ -151,6 +163,11 @@ void attach_draft_model(ModelConfig& model, DraftMethod method,
   if (is_dspark) usual.own_keys = {"is_causal"};
   ModelConfig own = read_decoder(keys, usual);
   own.names.layers = "layers";
+  own.names.dspark = {.reduce = "fc",
+                      .context_norm = "hidden_norm",
+                      .final_norm = "norm",
+                      .markov_down = "markov_head.markov_w1",
+                      .markov_up = "markov_head.markov_w2"};
   DraftModelConfig draft{.method = method, .norm_epsilon = own.norm_epsilon};
   (is_dspark ? read_dspark : read_eagle3)(keys, model, own, draft);
 

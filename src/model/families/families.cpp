@@ -16,7 +16,6 @@ constexpr const char* kFileRemedy = "save it as plain UTF-8 JSON, or download it
 constexpr std::pair<std::string_view, const char*> kUnbuiltFamilies[] = {
     {"qwen4", "Qwen3.8-Flash-Next is not supported: it needs gated streams and an n-gram table"},
     {"minimax_m3", "MiniMax-M3 is not supported: it needs block-sparse attention"},
-    {"deepseek_v41", "DeepSeek-V4.1 is not supported: it needs borrowed KV and n-gram tables"},
     {"kimi_k31", "Kimi-K3.1 is not supported: it needs its sparse attention"}};
 
 std::vector<TokenId> read_eos_tokens(const ConfigKeys& keys) {

@@ -16,7 +16,7 @@ Indexer::Indexer(const IndexerSpec& spec, int64_t query_rank, int64_t rope, int6
   const TensorNames::Indexer& names = weights.model().names.indexer;
   const int64_t hidden = weights.model().hidden;
   query_weight_ = weights.matrix({{names.query, spec_.heads * spec_.head_dim}}, query_rank);
-  if (ratio == 1) {
+  if (ratio == 0) {
     key_weight_ = weights.matrix({{names.key, spec_.head_dim}}, hidden);
     key_gain_ = weights.gain(names.key_norm, spec_.head_dim);
     key_bias_ = weights.biases({{names.key_norm, spec_.head_dim}});
@@ -29,12 +29,19 @@ IndexCache Indexer::cache_of(std::span<const Activations<3>> arrays) {
   return {arrays[0], {scales.as<float>().data, {scales.shape[0], scales.shape[1]}}};
 }
 
+// None if it would list every block.
+int64_t Indexer::shortlist_blocks(const StepLimits& limits) const {
+  const int64_t listed_tokens = spec_.shortlist_blocks * spec_.block_keys * tokens_per_key();
+  return listed_tokens < limits.context_length ? spec_.shortlist_blocks : 0;
+}
+
 void Indexer::declare_calls(const StepLimits& limits, int64_t top_k, Workload& workload) const {
   add_call(workload.matrices, query_weight_->shape());
   if (key_weight_) add_call(workload.matrices, key_weight_->shape());
   add_fp32_call(workload, *head_weight_);
-  add_call(workload.index,
-           {spec_.heads, spec_.head_dim, top_k, rope_, limits.absorbed_tokens, pairing(), ratio_});
+  add_call(workload.index, {spec_.heads, spec_.head_dim, top_k, rope_, limits.absorbed_tokens,
+                            pairing(), tokens_per_key(), /*pooled=*/ratio_ > 0,
+                            shortlist_blocks(limits), spec_.block_keys, spec_.makes_shortlist});
 }
 
 void Indexer::declare_buffers(SharedBuffers& buffers) {
@@ -44,6 +51,8 @@ void Indexer::declare_buffers(SharedBuffers& buffers) {
   place(query_codes_, index_type(buffers.workload(), buffers.sizing()),
         buffers.named("index query codes"), {tokens, spec_.heads, spec_.head_dim});
   place(head_weights_, buffers.named("index head weights"), {tokens, spec_.heads});
+  if (const int64_t blocks = shortlist_blocks(buffers.limits()); blocks > 0)
+    place(shortlist_, buffers.named("index shortlist"), {tokens, blocks});
 }
 
 std::vector<CacheArray> Indexer::cache_arrays(const Workload& workload,
@@ -51,8 +60,8 @@ std::vector<CacheArray> Indexer::cache_arrays(const Workload& workload,
   return {{.name = "index",
            .type = index_type(workload, sizing),
            .width = spec_.head_dim,
-           .tokens_per_entry = ratio_},
-          {.name = "index scale", .width = 1, .tokens_per_entry = ratio_}};
+           .tokens_per_entry = tokens_per_key()},
+          {.name = "index scale", .width = 1, .tokens_per_entry = tokens_per_key()}};
 }
 
 // Constant factors of a score are left out.
@@ -72,8 +81,14 @@ void Indexer::select(const Pass& pass, std::span<const Activations<3>> arrays,
                           cache, pass.live(query_codes_), pass.live(head_weights_),
                           key_weight_ ? 0 : spec_.head_dim - rope_});
   for (const AttentionRun& run : pass.attending_runs()) {
-    pass.ops.run(IndexSelect{run.of(query_codes_), run.of(head_weights_), cache, run.sequences,
-                             run.of(selected), ratio_});
+    pass.ops.run(
+        IndexSelect{run.of(query_codes_),
+                    run.of(head_weights_),
+                    cache,
+                    run.sequences,
+                    run.of(selected),
+                    tokens_per_key(),
+                    {run.of(pass.lasting(shortlist_)), spec_.block_keys, spec_.makes_shortlist}});
   }
 }
 

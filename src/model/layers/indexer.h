@@ -11,7 +11,7 @@ class Indexer {
   static constexpr int64_t kKernels = 12;  // At most, in a decode graph.
   static constexpr float kNormEpsilon = 1e-6F;
 
-  // With a ratio above 1, its keys are pooled entries, which its owner stores.
+  // With a ratio above 0, its keys are pooled entries, which some KeyPooler stores.
   Indexer(const IndexerSpec& spec, int64_t query_rank, int64_t rope, int64_t ratio,
           const WeightDeclarer& weights);
 
@@ -33,6 +33,9 @@ class Indexer {
     return spec_.interleaved_rope ? Pairing::kInterleaved : Pairing::kHalfSplit;
   }
 
+  int64_t tokens_per_key() const { return std::max<int64_t>(ratio_, 1); }
+  int64_t shortlist_blocks(const StepLimits& limits) const;
+
   IndexerSpec spec_;
   int64_t layer_;
   int64_t rope_;
@@ -48,6 +51,7 @@ class Indexer {
   Activations<2> key_;
   Activations<3> query_codes_;
   View<float, 2> head_weights_;
+  View<int32_t, 2> shortlist_;  // Kept for later indexers.
 };
 
 }  // namespace shoal

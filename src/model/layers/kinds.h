@@ -37,5 +37,9 @@ std::unique_ptr<FfnSublayer> dense_ffn(std::unique_ptr<Ffns> weights, int64_t wa
 
 void check_split(const MoeSpec& spec, SplitCheck& check);
 std::unique_ptr<FfnSublayer> declare_sublayer(const MoeSpec& spec, const WeightDeclarer& weights);
+std::unique_ptr<FfnSublayer> own_experts(const MoeSpec& spec, const WeightDeclarer& weights);
+
+std::unique_ptr<NgramSublayer> declare_sublayer(const NgramSpec& spec,
+                                                const WeightDeclarer& weights);
 
 }  // namespace shoal

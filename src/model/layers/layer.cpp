@@ -30,7 +30,8 @@ Layer declare_layer(const WeightDeclarer& weights) {
   const LayerSpec& spec = model.layer(weights.layer());
   const auto declare = [&](const auto& kind) { return declare_sublayer(kind, weights); };
   const TensorNames& names = model.names;
-  return {{weights, names.attention_norm, ResidualNorm::Before::kAttention},
+  return {spec.ngrams ? declare(*spec.ngrams) : nullptr,
+          {weights, names.attention_norm, ResidualNorm::Before::kAttention},
           std::visit(declare, spec.attention),
           {weights, names.ffn_norm, ResidualNorm::Before::kFfn},
           std::visit(declare, spec.ffn)};

@@ -61,7 +61,15 @@ class FfnSublayer : public Sublayer {
   }
 };
 
+// Adds to the residual before a layer. See LookUpNgrams.
+class NgramSublayer : public Sublayer {
+ public:
+  // It takes in the addends first.
+  virtual void run(const Pass& pass, const Addends& addends) const = 0;
+};
+
 struct Layer {
+  std::unique_ptr<NgramSublayer> ngrams;  // Or null.
   ResidualNorm attention_norm;
   std::unique_ptr<AttentionSublayer> attention;
   ResidualNorm ffn_norm;

@@ -39,7 +39,8 @@ class MlaSublayer final : public AttentionSublayer {
     out_ = weights.attention_output(names.out, spec.heads * spec.value);
     if (spec.gated) gate_ = weights.matrix({{names.gate, spec.heads * spec.value, ways}}, hidden);
     if (!spec.indexer) return;
-    indexer_.emplace(*spec.indexer, spec.query_rank, spec.rope, spec.group, weights);
+    indexer_.emplace(*spec.indexer, spec.query_rank, spec.rope, spec.group > 1 ? spec.group : 0,
+                     weights);
     if (spec.group == 1) return;
     pooler_.emplace(PoolWorkload{.width = spec.indexer->head_dim,
                                  .rope = spec.rope,

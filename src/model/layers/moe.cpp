@@ -37,7 +37,8 @@ class MoeSublayer final : public FfnSublayer {
     }
     const balance::Placement placement = layout.placement_of(layer_, moe_.experts);
     const auto own = placement.begin() + layout.slots().first;
-    experts_ = weights.experts({own, own + layout.experts_per_rank}, row_width_, spec.width);
+    experts_ = weights.experts({own, own + layout.experts_per_rank}, row_width_, spec.width,
+                               layout.expert_tp);
     if (spec.latent > 0) down_ = weights.unquantized({{names.latent_down, spec.latent}}, hidden_);
     if (spec.latent > 0 || spec.shared_width == 0) return;
     shared_ = weights.ffn(names.shared, spec.shared_width, shared_ways(spec, weights));
@@ -219,9 +220,12 @@ class LatentMoeSublayer final : public FfnSublayer {
 
 }  // namespace
 
-void check_split(const MoeSpec& spec, SplitCheck& check) { check.expert_width(spec.width); }
+void check_split(const MoeSpec& spec, SplitCheck& check) {
+  if (spec.own_experts == 0) check.expert_width(spec.width);
+}
 
 std::unique_ptr<FfnSublayer> declare_sublayer(const MoeSpec& spec, const WeightDeclarer& weights) {
+  if (spec.own_experts > 0) return own_experts(spec, weights);
   if (spec.latent == 0) return std::make_unique<MoeSublayer>(spec, weights);
   SHOAL_CHECK(spec.shared_width > 0 && !spec.shared_gate);
   return std::make_unique<LatentMoeSublayer>(spec, weights);

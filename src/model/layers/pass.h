@@ -12,6 +12,7 @@ namespace shoal {
 struct Workspace {
   View<float, 2> residual;
   View<float, 2> coefficients;  // See MixStreams. Null with one stream.
+  View<float, 2> reads;         // Likewise, and null unless they are delayed.
   View<float, 3> snapshots;     // See MixSnapshots. Null without attention residuals.
   View<StepToken, 1> resolved;  // See Embed. Null unless some layer routes by token id.
   Activations<2> normed;
@@ -28,9 +29,8 @@ struct Workspace {
     const auto rest = [&](const auto& all) {
       return all.data == nullptr ? all : all.rows(first, left);
     };
-    return {rest(residual), rest(coefficients), rest(snapshots),
-            rest(resolved), rest(normed),       rounded.rows(first, left),
-            rest(delta),    rest(features),     head_input,
+    return {rest(residual), rest(coefficients),        rest(reads), rest(snapshots), rest(resolved),
+            rest(normed),   rounded.rows(first, left), rest(delta), rest(features),  head_input,
             logits,         first_row + first};
   }
 };

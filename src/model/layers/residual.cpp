@@ -10,7 +10,8 @@ HyperConnection declare_connection(const WeightDeclarer& weights, const std::str
   const StreamsConfig& streams = *weights.model().streams;
   const int64_t width = weights.model().residual_width();
   const int64_t count = streams.count;
-  if (is_last && streams.end_in_mean) {  // The sigmoid of this base is 1 / count.
+  // The sigmoid of this base is 1 / count. Delayed reads take no weights from it.
+  if (is_last && (streams.end_in_mean || streams.delay_reads)) {
     return {{weights.constant(0, count * width).data, {count, width}},
             weights.constant(-std::log(static_cast<float>(count - 1)), count),
             weights.constant(0, 1)};
@@ -32,6 +33,7 @@ ResidualNorm::ResidualNorm(const WeightDeclarer& weights, const std::string& nor
   const int64_t layer = weights.layer();
   if (layer < model.layer_count() ? model.streams.has_value() : model.mtp_has_streams()) {
     connection_ = declare_connection(weights, name, before == Before::kHead);
+    starts_ = before == Before::kAttention && (layer == 0 || layer == model.layer_count());
   } else if (model.snapshot_period > 0) {
     const int64_t started =
         before == Before::kHead ? model.layer_count() : layer + (before == Before::kFfn ? 1 : 0);
@@ -57,7 +59,7 @@ void ResidualNorm::run(const Pass& pass, const Addends& addends,
   if (connection_) {
     pass.ops.run(MixStreams{residual, addends.delta, addends.apart, addends.mixes,
                             pass.live(space.coefficients), *connection_, gain_, epsilon_, normed,
-                            rounded});
+                            rounded, pass.live(space.reads), starts_});
   } else {
     pass.ops.run(AddNorm{residual, addends.delta, gain_, epsilon_, normed, rounded});
     if (addends.apart.data != nullptr)

@@ -40,6 +40,7 @@ class ResidualNorm {
   Vector gain_;
   float epsilon_ = 0;
   std::optional<HyperConnection> connection_;
+  bool starts_ = false;  // No connection comes before it.
   std::optional<Snapshots> snapshots_;
 };
 

@@ -74,9 +74,19 @@ Vector WeightDeclarer::gain(const std::string& module, int64_t size) const {
                           });
 }
 
-Vector WeightDeclarer::constant(float value, int64_t size) const {
-  return supplier_.vector({}, size,
-                          [&](std::vector<float>& values) { values.assign(size, value); });
+Vector WeightDeclarer::constant(const std::vector<float>& values) const {
+  return supplier_.vector({}, std::ssize(values), [&](std::vector<float>& out) { out = values; });
+}
+
+View<const int32_t, 1> WeightDeclarer::constant_ids(const std::vector<int32_t>& ids) const {
+  return supplier_.ids({}, std::ssize(ids),
+                       [&](std::vector<float>& out) { out.assign(ids.begin(), ids.end()); });
+}
+
+NgramTable WeightDeclarer::table(const std::string& module, const NgramSpec& spec) const {
+  TensorName name = share_of({module, spec.rows}, ".weight", spec.width);
+  name.role = TensorRole::kTable;
+  return supplier_.table(name, model_.vocab);
 }
 
 Vector WeightDeclarer::vector_share(const std::string& tensor, int64_t size, int64_t ways,
@@ -114,7 +124,7 @@ View<const int32_t, 1> WeightDeclarer::places(const std::string& tensor, int64_t
       values[token] = static_cast<float>(i);
     }
   };
-  return supplier_.ids({.name = name, .rows = count, .id_limit = vocab}, vocab, invert);
+  return supplier_.ids(TensorName{.name = name, .rows = count, .id_limit = vocab}, vocab, invert);
 }
 
 Vector WeightDeclarer::biases(const std::vector<Projection>& parts) const {
@@ -227,10 +237,10 @@ std::unique_ptr<Ffns> WeightDeclarer::ffn(const std::string& module, int64_t wid
 }
 
 std::unique_ptr<Ffns> WeightDeclarer::experts(const std::vector<int32_t>& experts, int64_t hidden,
-                                              int64_t width) const {
+                                              int64_t width, int64_t ways) const {
   const TensorNames& names = model_.names;
   const auto& parts = names.moe.expert_parts ? *names.moe.expert_parts : names.ffn_parts;
-  return ffns({prefix_ + names.moe.experts, parts, hidden, width, {}, experts}, layout_.expert_tp);
+  return ffns({prefix_ + names.moe.experts, parts, hidden, width, {}, experts}, ways);
 }
 
 std::unique_ptr<Ffns> WeightDeclarer::ffns(FfnName name, int64_t ways) const {

@@ -36,8 +36,9 @@ class WeightSupplier {
   // `adjust`, if set, is given the parts' values end to end, and must leave `size` of them.
   virtual Vector vector(const std::vector<TensorName>& parts, int64_t size,
                         const Adjust& adjust) = 0;
-  virtual View<const int32_t, 1> ids(const TensorName& name, int64_t size,
+  virtual View<const int32_t, 1> ids(const std::optional<TensorName>& name, int64_t size,
                                      const Adjust& adjust) = 0;
+  virtual NgramTable table(const TensorName& name, int64_t vocab) = 0;
   virtual std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
                                          const MatrixShape& shape) = 0;
   virtual std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) = 0;
@@ -74,7 +75,8 @@ class WeightDeclarer {
 
   Vector vector(const std::string& tensor, int64_t size) const;
   Vector gain(const std::string& module, int64_t size) const;
-  Vector constant(float value, int64_t size) const;
+  Vector constant(const std::vector<float>& values) const;
+  Vector constant(float value, int64_t size) const { return constant(std::vector(size, value)); }
   // This rank's share of a tensor whose values the attention group splits `ways` ways.
   Vector vector_share(const std::string& tensor, int64_t size, int64_t ways,
                       bool may_be_longer = false) const;
@@ -87,6 +89,8 @@ class WeightDeclarer {
                              int64_t limit) const;
   // From a tensor that says how far past each of `count` places its token is. See WidenLogits.
   View<const int32_t, 1> places(const std::string& tensor, int64_t count) const;
+  View<const int32_t, 1> constant_ids(const std::vector<int32_t>& ids) const;
+  NgramTable table(const std::string& module, const NgramSpec& spec) const;
   Vector biases(const std::vector<Projection>& parts) const;
   // [taps, channels], from modules that hold [channels, taps].
   View<const float, 2> convolution(const std::vector<Projection>& parts, int64_t taps) const;
@@ -109,8 +113,8 @@ class WeightDeclarer {
   // The width is split `ways` ways.
   std::unique_ptr<Ffns> ffn(const std::string& module, int64_t width, int64_t ways) const;
   // One FFN for each of these experts, on rows of `hidden` values.
-  std::unique_ptr<Ffns> experts(const std::vector<int32_t>& experts, int64_t hidden,
-                                int64_t width) const;
+  std::unique_ptr<Ffns> experts(const std::vector<int32_t>& experts, int64_t hidden, int64_t width,
+                                int64_t ways) const;
 
  private:
   Range attention_share(int64_t size, int64_t ways) const;

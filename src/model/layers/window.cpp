@@ -27,7 +27,9 @@ class WindowSublayer final : public AttentionSublayer {
     sinks_ = weights.vector_share(names.sinks, spec.heads, ways);
     out_down_ = weights.grouped({names.out_down, grouped_rows}, group_width(), spec.out_groups);
     out_up_ = weights.attention_output(names.out_up, grouped_rows);
-    if (spec.ratio > 0) declare_poolers(weights);
+    if (spec.ratio > 0 && !spec.lender) declare_poolers(weights);
+    if (spec.indexer)
+      indexer_.emplace(*spec.indexer, spec.query_rank, spec.rope, spec.ratio, weights);
   }
 
   AttentionTraits traits() const override {
@@ -43,14 +45,16 @@ class WindowSublayer final : public AttentionSublayer {
       add_call(workload.matrices, (*matrix)->shape());
     }
     add_call(workload.norms, {1, spec_.query_rank});
-    add_call(workload.window, {heads_, spec_.width, spec_.rope, spec_.window_tokens, spec_.ratio,
-                               top_k(limits), limits.absorbed_tokens});
-    if (!pooler_) return;
-    add_fp32_call(workload, *to_pool_);
-    pooler_->declare_calls(limits, workload);
-    if (!indexer_) return;
-    index_pooler_->declare_calls(limits, workload);
-    indexer_->declare_calls(limits, top_k(limits), workload);
+    add_call(workload.window,
+             {heads_, spec_.width, spec_.rope, spec_.window_tokens, spec_.ratio, top_k(limits),
+              limits.absorbed_tokens, spec_.norms_query, spec_.in_block});
+    for (const auto* matrix : {&to_pool_, &to_index_}) {
+      if (*matrix) add_fp32_call(workload, **matrix);
+    }
+    for (const auto* pooler : {&pooler_, &index_pooler_}) {
+      if (*pooler) (*pooler)->declare_calls(limits, workload);
+    }
+    if (indexer_) indexer_->declare_calls(limits, top_k(limits), workload);
   }
 
   void declare_buffers(SharedBuffers& buffers) override {
@@ -62,9 +66,13 @@ class WindowSublayer final : public AttentionSublayer {
     grouped_ = buffers.rows("grouped output", std::ssize(out_down_) * spec_.out_rank);
     if (pooler_)
       place(pool_input_, buffers.named("pool input"), {limits.tokens, to_pool_->shape().rows()});
-    if (!indexer_) return;
-    place(selected_, buffers.named("selected entries"), {limits.tokens, top_k(limits)});
-    indexer_->declare_buffers(buffers);
+    if (to_index_) {
+      entries_ = buffers.rows("unrotated entries", spec_.width);
+      place(index_input_, buffers.named("index input"), {limits.tokens, to_index_->shape().rows()});
+    }
+    if (spec_.top_k > 0)
+      place(selected_, buffers.named("selected entries"), {limits.tokens, top_k(limits)});
+    if (indexer_) indexer_->declare_buffers(buffers);
   }
 
   // In the order of Array.
@@ -86,6 +94,8 @@ class WindowSublayer final : public AttentionSublayer {
   void attend(const Pass& pass) const override {
     Ops& ops = pass.ops;
     const std::span<const Activations<3>> arrays = pass.kv.layers[layer_];
+    const std::span<const Activations<3>> lent = pass.kv.layers[spec_.lender.value_or(layer_)];
+    const auto selected = pass.lasting(selected_);
     const RopeTable rope = pass.tables.rope[layer_];
     const auto projected = pass.live(projected_);
     const auto compressed_query = projected.slice(1, 0, spec_.query_rank);
@@ -96,17 +106,17 @@ class WindowSublayer final : public AttentionSublayer {
     ops.run(RmsNorm{compressed_query.split_heads(1), query_gain_, epsilon_, rounded});
     ops.run(Linear{compressed_query, query_up_.get(), {}, pass.live(query_), rounded});
     ops.run(WindowStore{pass.tokens, query, projected.slice(1, spec_.query_rank, spec_.width),
-                        key_gain_, epsilon_, rope, arrays[kWindow]});
+                        key_gain_, epsilon_, rope, arrays[kWindow], spec_.norms_query});
     if (pooler_) pool(pass, arrays);
-    if (indexer_)
-      indexer_->select(pass, arrays.subspan(kIndex), compressed_query, rounded, selected_);
+    if (indexer_) indexer_->select(pass, lent.subspan(kIndex), compressed_query, rounded, selected);
 
     const auto scale = static_cast<float>(1 / std::sqrt(spec_.width));
     for (const AttentionRun& run : pass.attending_runs()) {
       ops.run(WindowAttention{run.of(query), arrays[kWindow], spec_.window_tokens,
-                              pooler_ ? arrays[kPooled] : KvLayer{},
-                              indexer_ ? run.of(selected_) : selected_, run.sequences, sinks_,
-                              scale, rope, run.of(attended_).split_heads(heads_)});
+                              spec_.ratio > 0 ? lent[kPooled] : KvLayer{},
+                              spec_.top_k > 0 ? run.of(selected) : selected, run.sequences, sinks_,
+                              scale, rope, run.of(attended_).split_heads(heads_),
+                              spec_.in_block ? run.of(pass.tokens) : View<const StepToken, 1>{}});
     }
   }
 
@@ -126,21 +136,32 @@ class WindowSublayer final : public AttentionSublayer {
 
   int64_t group_width() const { return spec_.heads * spec_.width / spec_.out_groups; }
   int64_t top_k(const StepLimits& limits) const {
-    return indexer_ ? std::min(spec_.top_k, ceil_div(limits.context_length, spec_.ratio)) : 0;
+    return spec_.top_k > 0 ? std::min(spec_.top_k, ceil_div(limits.context_length, spec_.ratio))
+                           : 0;
   }
 
   void declare_poolers(const WeightDeclarer& weights) {
     const TensorNames::Pools& names = weights.model().names.pools;
-    const int64_t series = spec_.indexer ? 2 : 1;
-    pooler_.emplace(PoolWorkload{spec_.width, spec_.rope, spec_.ratio, series}, names.keys,
-                    weights);
+    const bool derives_index = spec_.indexer && spec_.plain_groups;
+    PoolWorkload shape{.width = spec_.width,
+                       .rope = spec_.rope,
+                       .ratio = spec_.ratio,
+                       .series = spec_.indexer && !spec_.plain_groups ? 2 : 1,
+                       .keeps_unrotated = derives_index};
+    pooler_.emplace(shape, names.keys, weights);
     std::vector<Projection> parts = pooler_->projections();
     if (spec_.indexer) {
-      index_pooler_.emplace(
-          PoolWorkload{spec_.indexer->head_dim, spec_.rope, spec_.ratio, series, true},
-          names.index_keys, weights);
+      shape.width = spec_.indexer->head_dim;
+      shape.for_index = true;
+      shape.keeps_unrotated = false;
+    }
+    if (derives_index) {
+      const TensorNames::Indexer& indexer = weights.model().names.indexer;
+      to_index_ = weights.unquantized({{indexer.key, shape.width}}, spec_.width);
+      index_pooler_ = KeyPooler::of_last_values(shape, indexer.key_norm, weights);
+    } else if (spec_.indexer) {
+      index_pooler_.emplace(shape, names.index_keys, weights);
       std::ranges::copy(index_pooler_->projections(), std::back_inserter(parts));
-      indexer_.emplace(*spec_.indexer, spec_.query_rank, spec_.rope, spec_.ratio, weights);
     }
     to_pool_ = weights.unquantized(parts, weights.model().hidden);
   }
@@ -149,10 +170,13 @@ class WindowSublayer final : public AttentionSublayer {
     const auto input = pass.live(pool_input_);
     const int64_t width = pooler_->projected_width();
     pass.ops.run(Linear{pass.live(pass.space.normed), to_pool_.get(), {}, input});
-    pooler_->pool(pass, input.slice(1, 0, width), arrays[kStates], arrays[kPooled], {});
+    pooler_->pool(pass, input.slice(1, 0, width), arrays[kStates], arrays[kPooled], {}, entries_);
     if (!indexer_) return;
-    index_pooler_->pool(pass, input.slice(1, width, index_pooler_->projected_width()),
-                        arrays[kIndexStates], {}, Indexer::cache_of(arrays.subspan(kIndex)));
+    const auto keys = to_index_ ? pass.live(index_input_)
+                                : input.slice(1, width, index_pooler_->projected_width());
+    if (to_index_) pass.ops.run(Linear{pass.live(entries_), to_index_.get(), {}, keys});
+    index_pooler_->pool(pass, keys, arrays[kIndexStates], {},
+                        Indexer::cache_of(arrays.subspan(kIndex)));
   }
 
   WindowSpec spec_;
@@ -167,7 +191,8 @@ class WindowSublayer final : public AttentionSublayer {
   Vector sinks_;
   std::vector<std::unique_ptr<Matrix>> out_down_;  // One for each of this rank's groups.
   std::unique_ptr<Matrix> out_up_;
-  std::unique_ptr<Matrix> to_pool_;  // Stacked: each pooler's projections.
+  std::unique_ptr<Matrix> to_pool_;   // Stacked: each pooler's projections.
+  std::unique_ptr<Matrix> to_index_;  // From an entry to its index key.
   std::optional<KeyPooler> pooler_;
   std::optional<KeyPooler> index_pooler_;
   std::optional<Indexer> indexer_;
@@ -178,7 +203,9 @@ class WindowSublayer final : public AttentionSublayer {
   Activations<2> attended_;  // The same.
   Activations<2> grouped_;   // [tokens, groups * out_rank]
   View<float, 2> pool_input_;
-  View<int32_t, 2> selected_;  // [tokens, top_k]
+  Activations<2> entries_;
+  View<float, 2> index_input_;
+  View<int32_t, 2> selected_;  // [tokens, top_k], kept for later layers with no indexer
 };
 
 }  // namespace

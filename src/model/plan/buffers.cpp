@@ -23,6 +23,8 @@ Workspace declare_workspace(const MemoryPlan& plan, ModelWeights& weights, const
     if (const int64_t streams = plan.workload.streams; streams > 0) {
       place(space.coefficients, buffers.named("stream coefficients"),
             {limits.tokens, streams * (streams + 1)});
+      if (plan.workload.delays_reads)
+        place(space.reads, buffers.named("stream reads"), {limits.tokens, streams});
     }
     if (const int64_t snapshots = plan.workload.snapshots; snapshots > 0)
       place(space.snapshots, buffers.named("snapshots"), {limits.tokens, snapshots, hidden});
@@ -41,6 +43,7 @@ Workspace declare_workspace(const MemoryPlan& plan, ModelWeights& weights, const
     }
     if (weights.drafter) weights.drafter->declare_buffers(buffers);
     for (Layer& layer : weights.layers) {
+      if (layer.ngrams) layer.ngrams->declare_buffers(buffers);
       layer.attention->declare_buffers(buffers);
       layer.ffn->declare_buffers(buffers);
     }

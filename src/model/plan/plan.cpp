@@ -30,10 +30,13 @@ class WeightCounter final : public WeightSupplier {
     bytes_ += aligned(size * int64_t{sizeof(float)});
     return {nullptr, {size}};
   }
-  View<const int32_t, 1> ids(const TensorName& /*name*/, int64_t size,
+  View<const int32_t, 1> ids(const std::optional<TensorName>& /*name*/, int64_t size,
                              const Adjust& /*adjust*/) override {
     bytes_ += aligned(size * int64_t{sizeof(int32_t)});
     return {nullptr, {size}};
+  }
+  NgramTable table(const TensorName& /*name*/, int64_t vocab) override {
+    return {.classes = ids({}, vocab, {})};
   }
   std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& /*parts*/,
                                  const MatrixShape& shape) override {
@@ -69,14 +72,29 @@ Workload workload_of(const MemoryPlan& plan, const PlanOptions& options,
                 .fp8_cache = options.fp8_kv,
                 .deterministic = options.deterministic,
                 .power_of_two_scales = model.quantization.power_of_two_scales};
-  if (model.streams) work.streams = model.streams->count;
+  if (model.streams) {
+    work.streams = model.streams->count;
+    work.delays_reads = model.streams->delay_reads;
+  }
   work.snapshots = model.snapshots_before(model.layer_count());
   if (weights.drafter) weights.drafter->declare_calls(limits, work);
   for (const Layer& layer : weights.layers) {
+    if (layer.ngrams) layer.ngrams->declare_calls(limits, work);
     layer.attention->declare_calls(limits, work);
     layer.ffn->declare_calls(limits, work);
   }
   return work;
+}
+
+// CPU ranks share what their node's n-gram tables leave.
+int64_t rank_memory(const ModelConfig& model, const Hardware& hardware, int64_t node_ranks) {
+  if (hardware.gpu) return hardware.memory_bytes;
+  const int64_t tables = model.ngram_table_bytes();
+  if (tables < hardware.memory_bytes) return (hardware.memory_bytes - tables) / node_ranks;
+  throw DoesNotFit(ErrorKind::kInvalid,
+                   fmt::format("the model does not fit: its n-gram tables alone take {}, of {}",
+                               format_bytes(tables), format_bytes(hardware.memory_bytes)),
+                   "use a machine with more memory");
 }
 
 void take_traits(std::span<const Layer> layers, MemoryPlan& plan) {
@@ -228,7 +246,7 @@ MemoryPlan make_plan(const ModelConfig& model, const PlanOptions& options, const
   ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
   plan.head = weights.head->shape();
 
-  plan.rank_memory_bytes = hardware.memory_bytes / (hardware.gpu ? 1 : wanted.node_ranks());
+  plan.rank_memory_bytes = rank_memory(model, hardware, wanted.node_ranks());
   plan.bytes.weights = counter.bytes();
   size_steps(plan, weights, options, hardware, sizing);
   price_caches(plan, weights.layers, sizing);

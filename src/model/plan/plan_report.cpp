@@ -109,6 +109,8 @@ std::vector<std::pair<std::string, std::string>> describe_layout(const MemoryPla
                     format_bytes(plan.slot_bytes), count_of(plan.checkpoints, "checkpoint"),
                     format_bytes(plan.checkpoint_bytes)));
   }
+  if (const int64_t bytes = model.ngram_table_bytes(); bytes > 0)
+    lines.emplace_back("n-gram tables", format_bytes(bytes) + " of host memory on each node");
   lines.emplace_back("longest request", count_of(plan.longest_request(), "token"));
   return lines;
 }
@@ -176,6 +178,7 @@ nlohmann::ordered_json plan_json(const MemoryPlan& plan, int64_t request_length)
           {"state_slot_bytes", plan.slot_bytes},
           {"state_checkpoints_per_rank", plan.checkpoints},
           {"state_checkpoint_bytes", plan.checkpoint_bytes},
+          {"ngram_table_bytes", plan.model.ngram_table_bytes()},
           {"longest_request", plan.longest_request()},
           {"request_length", request_length},
           {"requests_that_fit_per_dp", requests_that_fit(plan, request_length)},

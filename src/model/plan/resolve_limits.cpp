@@ -110,7 +110,9 @@ PlanOptions without_refused_limits(const ModelConfig& model, PlanOptions options
                                    Refusals& refusals) {
   if (options.mtp && model.drafter_layers() == 0) {
     refusals.add(invalid("drafting with the MTP layer was asked for, and this model has none",
-                         "drop --speculative-algorithm, or use NGRAM"));
+                         model.bundled_draft
+                             ? "use --speculative-algorithm DSPARK, whose drafter it has"
+                             : "drop --speculative-algorithm, or use NGRAM"));
     options.mtp = false;
   }
   const int64_t groups = derive_layout(model, options.layout).attention_groups;

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "compute/ops/moe_ops.h"
+#include "compute/ops/ngram_ops.h"
 #include "model/spec/rope_config.h"
 
 namespace shoal {
@@ -15,6 +16,10 @@ struct IndexerSpec {
   int64_t heads = 0;
   int64_t head_dim = 0;
   bool interleaved_rope = false;
+  // Above 0, it makes a Shortlist of so many blocks, or follows the last one that was made.
+  int64_t shortlist_blocks = 0;
+  int64_t block_keys = 0;
+  bool makes_shortlist = false;
 
   bool operator==(const IndexerSpec&) const = default;
 };
@@ -67,9 +72,16 @@ struct WindowSpec {
   int64_t out_groups = 0;  // Of heads. Each is projected to out_rank values by itself.
   int64_t out_rank = 0;
   int64_t ratio = 0;  // The tokens in a group. 0: nothing is pooled.
-  // With an indexer, groups overlap and each token reads top_k entries. Without, it reads them all.
+  // Each token reads top_k entries, which its indexer chooses, or else the last before it. 0: all.
   std::optional<IndexerSpec> indexer;
   int64_t top_k = 0;
+  // Groups have no position bias, and index keys are projected from the entries. Otherwise an
+  // indexer pools keys of its own, and groups then overlap.
+  bool plain_groups = false;
+  std::optional<int64_t>
+      lender;  // The layer whose entries and index keys it reads, if not its own.
+  bool norms_query = true;
+  bool in_block = false;  // It is a block drafter's, and sees to the block's end.
 
   bool operator==(const WindowSpec&) const = default;
 };
@@ -104,8 +116,22 @@ struct MoeSpec {
   // Above 0, routed experts work on rows this wide, between a projection down, and an RMS norm
   // and a projection up.
   int64_t latent = 0;
+  // Above 0, its experts are not counted as the model's are. They then take no part in placement or
+  // the exchange, and ranks share them as they do a dense FFN.
+  int64_t own_experts = 0;
+  int64_t own_top_k = 0;
 
   bool operator==(const MoeSpec&) const = default;
+};
+
+// A table of rows for n-grams, which is added to the residual's streams before the layer.
+struct NgramSpec {
+  NgramHashing hashing;
+  int64_t rows = 0;
+  int64_t width = 0;
+
+  int64_t table_bytes() const { return rows * (width + width / kNgramScaleRun); }
+  bool operator==(const NgramSpec&) const = default;
 };
 
 using AttentionSpec = std::variant<MlaSpec, GqaSpec, WindowSpec, DeltaSpec>;
@@ -115,6 +141,7 @@ struct LayerSpec {
   AttentionSpec attention;
   FfnSpec ffn;
   std::optional<RopeConfig> rope;  // In place of the model's.
+  std::optional<NgramSpec> ngrams;
 
   bool has_experts() const { return std::holds_alternative<MoeSpec>(ffn); }
   bool operator==(const LayerSpec&) const = default;

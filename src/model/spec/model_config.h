@@ -27,14 +27,18 @@ struct StreamsConfig {
   float epsilon = 0;
   // They end in their mean, and the MTP layer has one. Or else in a connection, and it has all.
   bool end_in_mean = false;
+  bool delay_reads = false;  // See MixStreams::reads. They then end with no connection.
 };
 
 enum class DraftMethod { kEagle3, kDSpark };
 
-// A model with a checkpoint of its own that drafts from the served model's hidden states. It has
+// A model that drafts from the served model's hidden states. It has
 // the served model's hidden size and embeddings.
 struct DraftModelConfig {
   DraftMethod method{};
+  // It lies in the served model's checkpoint and has its kind of layers, not a checkpoint of its
+  // own.
+  bool is_bundled = false;
   // The layers whose inputs it reads, rising. The layer count stands for the final norm's input.
   std::vector<int64_t> read_layers;
   std::vector<LayerSpec> layers;
@@ -68,9 +72,11 @@ struct ModelConfig {
   bool tied_embeddings = false;
   RopeConfig rope;
   std::vector<LayerSpec> layers;
-  std::optional<LayerSpec> mtp;                 // The first multi-token prediction layer.
-  std::optional<DraftModelConfig> draft_model;  // In its place.
-  std::optional<MoeConfig> moe;                 // Set if any layer has experts.
+  std::optional<LayerSpec> mtp;                   // The first multi-token prediction layer.
+  std::optional<DraftModelConfig> draft_model;    // In its place.
+  std::optional<DraftModelConfig> bundled_draft;  // Becomes that if it is asked for.
+  int64_t token_classes = 0;     // Above 0, some layer has n-grams. See NgramHashing.
+  std::optional<MoeConfig> moe;  // Set if any layer has experts.
   std::optional<StreamsConfig> streams;
   int64_t snapshot_period = 0;  // In layers. Above 0, it has attention residuals: see MixSnapshots.
   Quantization quantization;
@@ -96,6 +102,11 @@ struct ModelConfig {
     const std::optional<RopeConfig>& own = layer(index).rope;
     return own ? *own : rope;
   }
+  int64_t ngram_table_bytes() const {
+    int64_t bytes = 0;
+    for (const LayerSpec& spec : layers) bytes += spec.ngrams ? spec.ngrams->table_bytes() : 0;
+    return bytes;
+  }
   bool has_dense_layers() const {
     return !std::ranges::all_of(layers, &LayerSpec::has_experts) || draft_model ||
            (mtp && !mtp->has_experts());
@@ -103,13 +114,14 @@ struct ModelConfig {
   // This, with the draft model's names and settings: what its layers are declared from.
   ModelConfig as_draft_model() const {
     ModelConfig draft = *this;
+    draft.names = draft_model->names;
+    if (draft_model->is_bundled) return draft;
     draft.norm_epsilon = draft_model->norm_epsilon;
     draft.gains_add_one = draft_model->gains_add_one;
     draft.glu = {};
     draft.streams.reset();
     draft.snapshot_period = 0;
     draft.quantization = draft_model->quantization;
-    draft.names = draft_model->names;
     return draft;
   }
 };

@@ -58,6 +58,13 @@ struct TensorNames {
     std::string layer;                        // If it is not `layers`.N.
     std::string module;                       // That holds the names above, if it is not the layer.
   };
+  struct DSpark {
+    std::string reduce, context_norm, final_norm, markov_down, markov_up;
+  };
+  struct Ngrams {
+    std::string table, projection;
+    std::string stream_gain, key_gain;  // Tensors' whole names.
+  };
 
   std::string embedding;
   std::string final_norm;
@@ -76,6 +83,8 @@ struct TensorNames {
   Indexer indexer;
   Moe moe;
   Mtp mtp;
+  DSpark dspark;
+  Ngrams ngrams;
   std::vector<NameAlias> aliases;  // Tried in turn for a tensor that a checkpoint lacks.
 };
 

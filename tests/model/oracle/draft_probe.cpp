@@ -14,6 +14,7 @@
 #include "model/families/draft_models.h"
 #include "model/families/families.h"
 #include "runtime/runner/bench.h"
+#include "text/tokenizer/token_classes.h"
 
 namespace shoal {
 namespace {
@@ -42,16 +43,22 @@ void probe(const std::vector<std::string>& words) {
   const std::string& device_name = words[1];
   DraftWatcher device(open_device(device_name));
   ModelConfig model = read_model_config(words[0], "{}");
-  const auto open = [](const std::string& folder, const auto& config) {
-    return checkpoint_source(folder, config.quantization, {.aliases = config.names.aliases});
+  std::vector<int32_t> classes;
+  if (model.token_classes > 0) classes = token_classes(Tokenizer::load(words[0]));
+  const auto open = [&](const std::string& folder, const auto& config) {
+    return checkpoint_source(folder, config.quantization,
+                             {.aliases = config.names.aliases, .token_classes = classes});
   };
   std::unique_ptr<TensorSource> source = open(words[0], model);
   SamplingParams sampling{.max_new_tokens = 32, .temperature = 0};
-  if (words.size() == 4) {
+  if (words.size() == 4)
+    sampling.logit_bias = {{5, 50}, {6, 50}};  // So a random drafter is often right.
+  if (model.bundled_draft) {
+    attach_bundled_draft(model);
+  } else if (words.size() == 4) {
     attach_draft_model(model, words[2] == "EAGLE3" ? DraftMethod::kEagle3 : DraftMethod::kDSpark,
                        words[3]);
     source = with_draft_model(std::move(source), open(words[3], *model.draft_model));
-    sampling.logit_bias = {{5, 50}, {6, 50}};  // So that a random draft model is often right.
   }
   const int64_t page_size =
       std::lcm(device_name == "cuda" ? 64 : 4, cache_needs(model).page_multiple);

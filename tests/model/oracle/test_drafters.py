@@ -16,12 +16,14 @@ from draft_checkpoints import DRAFTS, DraftOracle, method_of, write_draft
 from gpus import skip_without_a_gpu
 from instruction_sets import EVERY_CPU
 from shoal_process import BUILD
-from small_checkpoints import load_oracle, with_mtp, write_checkpoint
+from small_checkpoints import BUNDLED_DSPARK, V4, load_oracle, with_mtp, write_checkpoint
 from transformers.modeling_layers import MtpModel
 
 DRAW = random.Random(0)
 FIRST = [DRAW.randrange(509) for _ in range(260)]  # Two chunks, and twice index_topk.
 PROMPTS = [FIRST, [*FIRST[:200], 7, 8, 9]]  # The second leaves the first where a page ends.
+
+BUNDLING_V4 = V4 | BUNDLED_DSPARK | {"compress_ratios": [0, 0, 0], "num_hash_layers": 0}
 
 
 class StreamsMtp:
@@ -117,7 +119,8 @@ def checkpoint(tmp_path_factory):
     def make(name):
         family, _, draft = name.partition("+")
         folder = tmp_path_factory.mktemp(family)
-        weights = write_checkpoint(folder / "published", family if draft else with_mtp(family))
+        config = BUNDLING_V4 if family == "v4_dspark" else family if draft else with_mtp(family)
+        weights = write_checkpoint(folder / "published", config)
         model = load_oracle(folder / "oracle", weights)
         found = functools.partial(
             SimpleNamespace, folder=folder / "published", model=model, more=[]
@@ -125,6 +128,8 @@ def checkpoint(tmp_path_factory):
         if draft:
             oracle = DraftOracle(write_draft(folder / "draft", DRAFTS[draft]), weights, model)
             return found(mtp=oracle, more=[method_of(DRAFTS[draft]), folder / "draft"])
+        if "dspark_block_size" in weights.config:
+            return found(mtp=model, more=["DSPARK", folder / "published"])
         if family.startswith("v4"):
             return found(mtp=StreamsMtp(folder / "mtp", weights))
         if "layer_types" in weights.config:
@@ -187,6 +192,8 @@ DRAFTERS = [
     "qwen3_5_moe_fp8+eagle3",
     "glm5_next_fp8+eagle3_normed",
     "v3+eagle3_mla",
+    "v41_fp8",
+    "v4_dspark",
     "kimi_k3_mxfp4+dspark",
 ]
 DEVICES = ["reference", *(EVERY_CPU if TEST_ALL else []), "cuda"]
@@ -202,20 +209,20 @@ def sample_of(steps):
 
 @pytest.mark.parametrize(("family", "device"), CASES)
 def test_three_drafts_logits_agree_with_the_oracle(checkpoint, drafted, family, device):
-    steps = drafted(family, device)
+    steps, is_biased = drafted(family, device), bool(checkpoint(family).more)
     error = errors(checkpoint(family).model, checkpoint(family).mtp, sample_of(steps))
     print(family, device, error.max(), error.median(0).values)
     if device == "reference":
         assert error.max() < 0.001
         kept = {step["new"] - 1 for step in steps}
-        assert len(kept) > 1 if "+" in family else kept == {0, 1, 2, 3}
+        assert len(kept) > 1 if is_biased else kept == {0, 1, 2, 3}
     else:  # The bounds of the models' own comparison.
         rounds_activations = device == "cuda" and "fp8" in family
         assert error.median(0).values.max() < (0.15 if rounds_activations else 0.05)
-    assert steps[-1]["cached"] >= (128 if family == "v4_fp8" else 192)
+    assert steps[-1]["cached"] >= (128 if family.startswith("v4") else 192)
     for step in steps:
         logits = torch.tensor(step["logits"])
-        logits[:, 5:7] += 50 * ("+" in family)
+        logits[:, 5:7] += 50 * is_biased
         assert logits.argmax(-1).tolist() == step["drafts"]
 
 

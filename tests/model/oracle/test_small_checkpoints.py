@@ -11,7 +11,16 @@ from gpus import skip_without_a_gpu
 from instruction_sets import EVERY_CPU, FASTEST_CPU, FP32_CPU, rounds_inputs
 from oracle_rounding import indexers, reindex, round_cache, round_inputs, through_bf16, through_fp8
 from shoal_process import Server
-from small_checkpoints import FAMILIES, R1_WIDTHS, load_oracle, oracle_logprobs, write_checkpoint
+from small_checkpoints import (
+    FAMILIES,
+    R1_WIDTHS,
+    V4,
+    Weights,
+    load_oracle,
+    oracle_logprobs,
+    write_checkpoint,
+)
+from v41_oracle import DeepSeekV41
 
 WINDOW = 64
 PROMPT_LENGTHS = [600, 3, 150, 41]  # Chunks of 256 give both of MLA's forms, over a cached prefix.
@@ -306,7 +315,19 @@ def forget_old_tokens(model):
     change("dt_bias", lambda bias: bias.clamp(min=-3))(model)
 
 
-HYBRID_MISTAKES = {
+def scale_tensors(suffix, factor):
+    def mistake(model):
+        model.tensors |= {k: x * factor for k, x in model.tensors.items() if k.endswith(suffix)}
+
+    return mistake
+
+
+LATER_MISTAKES = {
+    "no n-grams": ("v41_fp8", scale_tensors("engram.wkv.weight", 0)),
+    "another padding token": ("v41_fp8", set_everywhere("engram_pad_token_id", 3)),
+    "no shortlist": ("v41_fp8", set_everywhere("candidate_source_layer_id", -1)),
+    "a borrowed choice": ("v41_fp8", set_everywhere("index_source_layer_ids", [0, 2])),
+    "pairs averaged": ("v41_fp8", scale_tensors("wgate.weight", 0)),
     "taps reversed": ("qwen3_5_moe_fp8", change("conv1d.weight", lambda taps: taps.flip(-1))),
     "a short memory": ("qwen3_5_moe_fp8", forget_old_tokens),
     "no shared gate": ("qwen3_5_moe_fp8", change("shared_expert_gate.weight", torch.zeros_like)),
@@ -322,12 +343,19 @@ HYBRID_MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", HYBRID_MISTAKES)
-def test_a_mistake_in_a_hybrid_fails_the_comparison(checkpoint, served, mistake):
-    family, plant = HYBRID_MISTAKES[mistake]
+@pytest.mark.parametrize("mistake", LATER_MISTAKES)
+def test_a_mistake_in_a_hybrid_or_in_v41_fails_the_comparison(checkpoint, served, mistake):
+    family, plant = LATER_MISTAKES[mistake]
     oracle = copy.deepcopy(checkpoint(family).oracle)
     plant(oracle)
     assert violations(oracle, served(family, "reference")[2:3], family, "reference") != []
+
+
+def test_v41s_oracle_is_transformers_in_what_v4_shares(tmp_path):
+    config = V4 | {"compress_ratios": [0, 0], "num_hidden_layers": 2, "num_hash_layers": 0}
+    weights, tokens = Weights(config), list(range(150))
+    expected = oracle_logprobs(load_oracle(tmp_path, weights), tokens)
+    assert (oracle_logprobs(DeepSeekV41(weights), tokens) - expected).abs().max() < 0.001
 
 
 @pytest.fixture(scope="module")

@@ -49,6 +49,10 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
            op.checkpoints, op.out);
   }
   void watch(const WidenLogits& op) { record(op, op.in, op.places, op.out); }
+  void watch(const LookUpNgrams& op) {
+    record(op, op.sequences, op.token_pool, op.table.codes, op.out);
+  }
+  void watch(const AddNgrams& op) { record(op, op.residual, op.keys, op.value); }
   void watch(const RmsNorm& op) { record(op, op.values, op.gain, op.epsilon); }
   void watch(const Linear& op) { record(op, op.in, op.weight, op.bias, op.out); }
   void watch(const FeedForward& op) { record(op, op.in, op.weights, op.out); }
