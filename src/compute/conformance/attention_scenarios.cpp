@@ -208,7 +208,8 @@ Results Window::store(Rig& rig, const WindowBatch& batch) const {
       .gain = rig.list(random.normals(width, 0.2F, 1)),
       .epsilon = 0.25F,
       .rope = batch.random_rope(rig, random, rope),
-      .window = batch.window.place_cache(rig, layout(), fp8 && !rig.is_reference())};
+      .window = batch.window.place_cache(rig, layout(), fp8 && !rig.is_reference()),
+      .norms_query = norms_query};
   rig.run(op);
   const double variance = summing(width + 2);
   return {rig.read("query", op.query, variance), read_cache(rig, op.window, layout(), variance)};
@@ -231,6 +232,11 @@ WindowAttention Window::place(Rig& rig, const WindowBatch& batch) const {
                      .softmax_scale = softmax_scale(width),
                      .rope = batch.random_rope(rig, random, rope),
                      .out = rig.activations<3>(shape)};
+  if (takes_tokens) {
+    std::vector<StepToken> tokens = batch.tokens;
+    for (StepToken& token : tokens) token.position /= 2;
+    op.tokens = rig.list(tokens);
+  }
   if (ratio > 0) {
     const Batch entries = batch.pooled(ratio);
     op.pooled = entries.place_cache(rig, layout(), fp8, entries.random_cache(random, width));
@@ -278,6 +284,7 @@ PoolKeys Pooling::place(Rig& rig, const WindowBatch& batch) const {
       .sequences = in_slots ? batch.place(rig) : batch.place_with_window(rig),
       .states = rig.floats<3>(kept, states, Strides::kDense)};
   if (in_slots) op.norm_bias = rig.list(random.normals(width, 0.5F));
+  if (keeps_unrotated) op.unrotated = rig.activations<2>({batch.rows(), width});
   const Batch entries = batch.pooled(ratio);
   if (for_index) {
     op.index = empty_index(rig, entries, width);
@@ -298,6 +305,7 @@ Results Pooling::read(Rig& rig, const PoolKeys& op) const {
                       : read_cache(rig, op.cache, Fp8Entry::mla(width - rope, rope), variance),
                   rig.read("states", op.states, pooling)};
   results[1].width = series * width;  // Means and logarithms each have their own size.
+  if (keeps_unrotated) results.push_back(rig.read("unrotated", op.unrotated, variance));
   return results;
 }
 

@@ -157,7 +157,9 @@ void linear_takes_any_shape_and_number_of_rows(Trial& trial) {
                                    {{128, 64}, 256, kNvfp4},
                                    {{72, 67}, 296, kNvfp4},
                                    {{130, 3, 65}, 259, kRowFp8},
-                                   {{128, 64}, 256, kRowFp8}}) {
+                                   {{128, 64}, 256, kRowFp8},
+                                   {{130, 3, 65}, 259, WeightFormat::kTileFp8},
+                                   {{96, 160}, 288, WeightFormat::kTileFp8}}) {
     trial.describe(
         fmt::format("{} x {} {}", shape.rows(), shape.columns, format_name(shape.format)));
     trial.expect_like_reference(workload_with(70, shape), [&](Rig& rig) {
@@ -286,6 +288,7 @@ void feed_forward_takes_any_shape_and_number_of_rows(Trial& trial) {
                                           {{1, 131, 259, kMxfp4}, few},
                                           {{1, 256, 128, kNvfp4}, few},
                                           {{1, 144, 208, kRowFp8}, few},
+                                          {{1, 160, 288, WeightFormat::kTileFp8}, few},
                                           {{1, 144, 208, kFp8}, few},
                                           {{1, 512, 384, kBf16}, few},
                                           {{1, 512, 384, kFp8}, few},

@@ -20,6 +20,23 @@ Result decoded(Result codes, const std::vector<float>& scales, int64_t first = 0
   return codes;
 }
 
+// Each token's last block and some others. What is not listed is far out of range.
+View<int32_t, 2> random_shortlist(Rig& rig, Random& random, const Batch& batch,
+                                  const IndexWorkload& call) {
+  const int64_t most = call.shortlist_blocks;
+  std::vector<int32_t> lists(batch.rows() * most, 1 << 30);
+  for (int64_t t = 0; t < batch.rows(); ++t) {
+    const int64_t blocks = ceil_div((batch.tokens[t].position + 1) / call.ratio, call.block_keys);
+    if (batch.tokens[t].is_padding() || blocks == 0) continue;
+    std::vector<int32_t> listed = random.permutation(blocks - 1);
+    listed.resize(std::min(blocks, most) - 1);
+    listed.push_back(static_cast<int32_t>(blocks - 1));
+    std::ranges::sort(listed);
+    std::ranges::copy(listed, &lists[t * most]);
+  }
+  return {rig.list(lists).data, {batch.rows(), most}};
+}
+
 constexpr Indexer kOddIndexer{{3, 16, 21, 6}};
 constexpr Indexer kDeepSeekIndexer{{64, 128, 130, 64}};
 constexpr Indexer kFewHeads{{3, 128, 40, 64}};
@@ -84,6 +101,27 @@ void the_indexer_takes_pooled_keys(Trial& trial) {
   }
 }
 
+// Lengths on both sides of top_k and of a whole shortlist, and last blocks of every size.
+void index_select_makes_and_follows_a_shortlist(Trial& trial) {
+  for (const bool makes : {true, false}) {
+    for (const auto& [indexer, page_size] :
+         {std::pair{Indexer{{3, 16, 21, 6, 0, Pairing::kInterleaved, 2, true, 9, 3, makes}}, 10},
+          {Indexer{{32, 128, 40, 64, 0, Pairing::kInterleaved, 1, true, 12, 8, makes}}, 64}}) {
+      const auto whole =
+          static_cast<int32_t>(indexer.shortlist_blocks * indexer.block_keys * indexer.ratio);
+      const Batch decode({{1, 1}, {1, 45}, kPadding, {1, whole}, {1, whole + 2}, {1, 1031}},
+                         page_size);
+      const Batch prefill({{6, 6}, {19, whole + 14}, kPadding, {3, 517}}, page_size);
+      for (const Batch& batch : {decode, prefill}) {
+        trial.describe(
+            fmt::format("{} heads, {} rows, made {}", indexer.heads, batch.rows(), makes));
+        trial.expect_like_reference(indexer.workload(batch),
+                                    [&](Rig& rig) { return indexer.select(rig, batch, 2); });
+      }
+    }
+  }
+}
+
 void the_indexer_replays_on_another_batch(Trial& trial) {
   const Batch first({{1, 3}, {1, 20}, kPadding, kPadding}, 16, 80);
   const Batch second({{1, 900}, kPadding, {1, 1}, {1, 130}}, 16, 80);
@@ -128,8 +166,8 @@ Results Indexer::store(Rig& rig, const Batch& batch, Pairing pairs) const {
       .cache = cache,
       .query_codes = rig.typed<3>(cache.keys.type, {rows, heads, width}),
       .head_weights = rig.floats<2>({rows, heads}, random.normals(rows * heads)),
-      .first_rotated = ratio > 1 ? width - rope : 0};
-  if (ratio == 1) {
+      .first_rotated = pooled ? width - rope : 0};
+  if (!pooled) {
     op.key = rig.activations<2>({rows, width}, random.normals(rows * width, 3, 2));
     op.gain = rig.list(random.normals(width, 0.2F, 1));
     op.bias = rig.list(random.normals(width, 0.5F));
@@ -148,7 +186,7 @@ Results Indexer::select(Rig& rig, const Batch& batch, float most) const {
   Random random(2);
   std::vector<float> scales = rounded(keys.random_cache(random, 1), 1);
   for (float& scale : scales) scale = std::exp2(scale - 7);
-  const IndexSelect op{
+  IndexSelect op{
       .query_codes = rig.typed<3>(DType::kFp8, {rows, heads, width},
                                   rounded(batch.random_rows(random, heads * width), most)),
       .head_weights = rig.floats<2>({rows, heads}, rounded(batch.random_rows(random, heads), most)),
@@ -157,9 +195,17 @@ Results Indexer::select(Rig& rig, const Batch& batch, float most) const {
                 rig.floats<2>({keys.pages, keys.page_size}, scales, Strides::kDense)},
       .sequences = batch.place(rig),
       .selected = rig.integers<2>({rows, top_k}),
-      .ratio = ratio};
+      .ratio = ratio,
+      .shortlist = {.block_keys = block_keys, .is_made = makes_shortlist}};
+  if (makes_shortlist) {
+    op.shortlist.blocks = rig.integers<2>({rows, shortlist_blocks});
+  } else if (shortlist_blocks > 0) {
+    op.shortlist.blocks = random_shortlist(rig, random, batch, *this);
+  }
   rig.run(op);
-  return {rig.read("selected", op.selected)};
+  Results results{rig.read("selected", op.selected)};
+  if (makes_shortlist) results.push_back(rig.read("shortlist", op.shortlist.blocks));
+  return results;
 }
 
 std::vector<Case> index_cases() {
@@ -168,6 +214,7 @@ std::vector<Case> index_cases() {
           SHOAL_CASE(index_select_breaks_ties_alike_in_a_long_sequence),
           SHOAL_CASE(index_select_takes_more_tokens_than_its_scratch_holds),
           SHOAL_CASE(the_indexer_takes_pooled_keys),
+          SHOAL_CASE(index_select_makes_and_follows_a_shortlist),
           SHOAL_CASE(the_indexer_replays_on_another_batch)};
 }
 

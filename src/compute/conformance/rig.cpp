@@ -39,6 +39,21 @@ Rig::Rig(std::unique_ptr<Device> device, const Workload& workload, const Precisi
   device_->reserve(workload);
 }
 
+const std::byte* Rig::in_host_memory(std::span<const std::byte> bytes) {
+  struct Mapped {
+    std::vector<std::byte> memory;
+    Buffer mapping;
+  };
+  constexpr int64_t kPage = 1 << 16;  // Mappings must not share a page.
+  const int64_t size = round_up(std::ssize(bytes), kPage);
+  auto mapped = std::make_unique<Mapped>(std::vector<std::byte>(size + kPage));
+  std::byte* first = mapped->memory.data();
+  first += -reinterpret_cast<uintptr_t>(first) % kPage;
+  std::ranges::copy(bytes, first);
+  mapped->mapping = device_->map_host(first, size);
+  return keep(std::move(mapped), weights_)->mapping.get();
+}
+
 const Matrix* Rig::pack(const MatrixShape& shape, std::span<const HostMatrix> parts) {
   return keep(device_->pack(shape, [&](int64_t part) { return parts[part].source(); }), weights_);
 }

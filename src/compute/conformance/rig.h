@@ -77,6 +77,9 @@ class Rig {
     return {reinterpret_cast<int32_t*>(upload(poison(bytes))), shape};
   }
 
+  // A copy that ops can read. Like weights, it is not refilled in a replay.
+  const std::byte* in_host_memory(std::span<const std::byte> bytes);
+
   const Matrix* pack(const MatrixShape& shape, std::span<const HostMatrix> parts);
   const Matrix* random_weights(const MatrixShape& shape, Random& random);
   const Ffns* random_weights(const FfnShape& shape, Random& random);

@@ -52,12 +52,14 @@ constexpr auto with_fp8_cache(auto attention) {
 // One MixStreams call.
 struct Mixing {
   enum class Delta { kNone, kMixed, kWithApart, kAdded };
+  enum class Reads { kOwn, kDelayed, kFirst };
 
   int64_t streams;
   int64_t hidden;
   Delta delta = Delta::kMixed;
   bool is_last = false;  // Its connection only reads.
   bool rounds_rows = false;
+  Reads reads = Reads::kOwn;
   int32_t rounds = 3;  // So few that one more or fewer would show.
 
   Workload workload(int64_t tokens) const;
@@ -149,7 +151,7 @@ struct Pooling : PoolWorkload {
 
   // The op on seeded rows, with a seeded state before each sequence and NaN in all the others.
   PoolKeys place(Rig& rig, const WindowBatch& batch) const;
-  // The entries, then the states.
+  // The entries, the states, and any unrotated rows.
   Results read(Rig& rig, const PoolKeys& op) const;
 
   Results pool(Rig& rig, const WindowBatch& batch) const;
@@ -162,7 +164,20 @@ struct Indexer : IndexWorkload {
   Results store(Rig& rig, const Batch& batch, Pairing pairs) const;
 
   // Small whole numbers and powers of two make every score exact, and a small `most` many equal.
+  // A shortlist that it makes is the second result.
   Results select(Rig& rig, const Batch& batch, float most) const;
+};
+
+struct Ngrams : NgramWorkload {
+  int64_t streams;
+  int64_t hidden;
+
+  Workload workload(const Batch& batch) const;
+
+  // From a small table in host memory, which `rig` keeps.
+  Results look_up(Rig& rig, const Batch& batch) const;
+
+  Results add(Rig& rig, int64_t tokens) const;
 };
 
 struct Recurrence : DeltaWorkload {

@@ -7,6 +7,7 @@ namespace shoal::conformance {
 namespace {
 
 using Delta = Mixing::Delta;
+using Reads = Mixing::Reads;
 
 void expect_mixing(Trial& trial, const Mixing& mixing, int64_t tokens) {
   trial.describe(fmt::format("{} tokens, {} x {}, delta {}, last {}", tokens, mixing.streams,
@@ -22,6 +23,15 @@ void mix_streams_writes_each_kind_of_delta_and_reads_the_next_input(Trial& trial
         expect_mixing(trial, {streams, hidden, delta, is_last}, 5);
       }
     }
+  }
+}
+
+void mix_streams_reads_as_the_connection_before_said(Trial& trial) {
+  for (const auto [streams, hidden, tokens] : {Shape<3>{3, 37, 5}, {4, 256, 5}, {4, 256, 70}}) {
+    expect_mixing(trial, {streams, hidden, Delta::kNone, false, true, Reads::kFirst}, tokens);
+    expect_mixing(trial, {streams, hidden, Delta::kMixed, false, true, Reads::kDelayed}, tokens);
+    expect_mixing(trial, {streams, hidden, Delta::kWithApart, true, false, Reads::kDelayed},
+                  tokens);
   }
 }
 
@@ -61,6 +71,7 @@ Workload Mixing::workload(int64_t tokens) const {
   Workload workload = workload_of(tokens);
   workload.hidden = hidden;
   workload.streams = streams;
+  workload.delays_reads = reads != Reads::kOwn;
   return workload;
 }
 
@@ -96,6 +107,12 @@ MixStreams Mixing::place(Rig& rig, int64_t tokens, uint64_t seed) const {
   }
   if (delta == Delta::kWithApart)
     op.apart = rig.activations<2>(rows, random.normals(tokens * hidden));
+  op.starts = reads == Reads::kFirst;
+  if (reads != Reads::kOwn) {
+    op.reads = rig.floats<2>({tokens, streams},
+                             random.normals(op.starts ? 0 : tokens * streams, 0.2F, 0.5F),
+                             Strides::kDense);
+  }
   return op;
 }
 
@@ -113,6 +130,7 @@ Results Mixing::mix(Rig& rig, int64_t tokens, uint64_t seed) const {
       rig.read("coefficients", op.coefficients,
                is_last ? 0 : weights + summing(2 * streams * rounds)),
       rig.read("out", op.out, out)};
+  if (reads != Reads::kOwn) results.push_back(rig.read("reads", op.reads, is_last ? 0 : weights));
   if (rounds_rows) results.push_back(rounded.read(op.out, out));
   return results;
 }
@@ -168,6 +186,7 @@ Results Snapshots::mix(Rig& rig, int64_t tokens) const {
 
 std::vector<Case> stream_cases() {
   return {SHOAL_CASE(mix_streams_writes_each_kind_of_delta_and_reads_the_next_input),
+          SHOAL_CASE(mix_streams_reads_as_the_connection_before_said),
           SHOAL_CASE(mix_streams_takes_real_widths_and_any_number_of_rows),
           SHOAL_CASE(mix_streams_replays_on_other_rows),
           SHOAL_CASE(mix_snapshots_weighs_each_number_of_them_and_sets_the_sum_aside)};

@@ -53,6 +53,7 @@ std::vector<Case> attention_cases();
 std::vector<Case> dense_cases();
 std::vector<Case> index_cases();
 std::vector<Case> moe_cases();
+std::vector<Case> ngram_cases();
 std::vector<Case> recurrent_cases();
 std::vector<Case> sampling_cases();
 std::vector<Case> stream_cases();

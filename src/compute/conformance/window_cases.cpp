@@ -19,6 +19,15 @@ constexpr Pooling kOverlapping{{512, 64, 4, 2}};
 constexpr Pooling kWholePage{{512, 64, 128, 1}};
 constexpr Pooling kForIndex{{128, 64, 4, 2, true}};
 constexpr Pooling kInSlots{{.width = 128, .ratio = 4, .for_index = true, .in_slots = true}};
+constexpr Pooling kInPairs{{.width = 512, .rope = 64, .ratio = 2, .keeps_unrotated = true}};
+constexpr Pooling kSingly{{.width = 512, .rope = 64, .ratio = 1, .keeps_unrotated = true}};
+
+// As a drafter of DeepSeek-V4.1 makes the calls.
+constexpr Window for_blocks(Window window) {
+  window.norms_query = false;
+  window.takes_tokens = true;
+  return window;
+}
 
 int64_t page_for(int64_t rope) { return rope % 64 == 0 ? kRealPage : kOddPage; }
 
@@ -36,7 +45,8 @@ void expect_pooling(Trial& trial, const std::vector<Chunk>& chunks) {
   for (const Pooling& pooling :
        {Pooling{{22, 6, 5, 1}}, with_fp8_cache(Pooling{{22, 6, 2, 2}}),
         Pooling{{16, 6, 5, 2, true}}, kOverlapping, with_fp8_cache(kOverlapping), kWholePage,
-        with_fp8_cache(kWholePage), kForIndex, kInSlots}) {
+        with_fp8_cache(kWholePage), kForIndex, kInSlots, kInPairs, with_fp8_cache(kSingly),
+        Pooling{{128, 64, 1, 1, true}}}) {
     trial.describe(fmt::format("{} x {}, ratio {}, FP8 {}", pooling.series, pooling.width,
                                pooling.ratio, pooling.fp8));
     const WindowBatch batch(chunks, page_for(pooling.rope), 2);
@@ -47,7 +57,7 @@ void expect_pooling(Trial& trial, const std::vector<Chunk>& chunks) {
 
 void window_store_norms_and_rotates_and_fills_only_the_steps_slots(Trial& trial) {
   for (const Window& window : {odd_window(), with_fp8_cache(odd_window()), real_window(64),
-                               with_fp8_cache(real_window(8))}) {
+                               with_fp8_cache(real_window(8)), for_blocks(real_window(8))}) {
     trial.describe(fmt::format("{} heads of {}, FP8 {}", window.heads, window.width, window.fp8));
     const WindowBatch batch({{7, 131}, kPadding, {1, 1}, {2, 300}}, page_for(window.rope),
                             window.window_tokens);
@@ -105,6 +115,8 @@ void window_attention_decodes_over_the_window_and_the_pooled_entries(Trial& tria
 void window_attention_takes_drafts_and_every_head(Trial& trial) {
   expect_attention(trial, with_fp8_cache(real_window(64, 4, 140)), {{3, 641}, kPadding, {2, 5}});
   expect_attention(trial, real_window(128, 128), {{2, 256}});
+  expect_attention(trial, for_blocks(real_window(8)), {{1, 200}, kPadding, {1, 9}});
+  expect_attention(trial, real_window(8, 1, 32), {{3, 140}, {1, 9}});
 }
 
 void window_attention_takes_chunks_that_start_anywhere(Trial& trial) {

@@ -57,8 +57,10 @@ void CpuOps::run(const WindowStore& op) {
     const View<const float, 1> angles = op.rope[token.position];
     for (int64_t head = 0; head < heads; ++head) {
       float* query = op.query.as<float>()[t][head].data;
-      const float mean = kernels.sum_of_squares(query, width) / static_cast<float>(width);
-      kernels.scale(query, 1 / std::sqrt(mean + op.epsilon), width, query);
+      if (op.norms_query) {
+        const float mean = kernels.sum_of_squares(query, width) / static_cast<float>(width);
+        kernels.scale(query, 1 / std::sqrt(mean + op.epsilon), width, query);
+      }
       rotate_last(query, width, angles);
     }
     if (token.is_padding()) return;

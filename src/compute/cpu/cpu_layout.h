@@ -16,8 +16,8 @@
 namespace shoal::cpu {
 
 inline constexpr std::array kKernelFormats{
-    WeightFormat::kBF16,  WeightFormat::kBlockFp8, WeightFormat::kInt8,  WeightFormat::kInt4,
-    WeightFormat::kMxfp4, WeightFormat::kNvfp4,    WeightFormat::kRowFp8};
+    WeightFormat::kBF16,  WeightFormat::kBlockFp8, WeightFormat::kInt8,   WeightFormat::kInt4,
+    WeightFormat::kMxfp4, WeightFormat::kNvfp4,    WeightFormat::kRowFp8, WeightFormat::kTileFp8};
 inline constexpr FormatList kFormatList{"CPU", kKernelFormats,
                                         "add --quantization w8a8_int8, or use --device reference"};
 
@@ -50,10 +50,21 @@ constexpr int64_t panel_bytes(int64_t columns, WeightFormat format) {
                                   : panel_elements(columns) * bits_of(format) / 8;
 }
 
-// A panel's FP32 scales. FP8 has one for each block or each row, and NVFP4 has its factor.
+// The columns that a GEMM sums before it scales them, and the rows that then share a scale.
+constexpr GroupShape block_shape(WeightFormat format) {
+  if (!has_fp8_codes(format)) return {kPanelRows, kBlockColumns};
+  const GroupShape group = format_row(format).group;
+  return {has_row_scales(format) ? kPanelRows : std::min(group.rows, kPanelRows),
+          std::min(group.columns, kBlockColumns)};
+}
+
+// A panel's FP32 scales. FP8 has one for each row, or else for each block's top and then, if they
+// differ, its bottom. NVFP4 has its factor.
 constexpr int64_t panel_scale_count(int64_t columns, WeightFormat format) {
   if (!has_fp8_codes(format)) return has_factor(format) ? 1 : 0;
-  return has_row_scales(format) ? kPanelRows : ceil_div(columns, kBlockColumns);
+  if (has_row_scales(format)) return kPanelRows;
+  const GroupShape block = block_shape(format);
+  return ceil_div(columns, block.columns) * (kPanelRows / block.rows);
 }
 
 // Its panels, and then their FP32 scales. Throws an Error for a format with no kernels.

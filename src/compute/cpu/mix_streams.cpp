@@ -69,13 +69,18 @@ class Mixer {
       const int64_t row = part * n_ + i;
       return scratch_.stream_logits[t][row] / rms * next.scale[part] + next.base[row];
     };
+    const auto weight = [&](int64_t k) {
+      const float own = sigmoid(logit(0, k)) + next.epsilon;
+      if (op_.reads.data == nullptr) return own;
+      const float earlier = op_.starts ? static_cast<float>(k == 0) : op_.reads[t][k];
+      if (next.writes()) op_.reads[t][k] = own;
+      return earlier;
+    };
 
     float* merged = scratch_.workers[worker].row.data();
-    kernels_.scale(streams.data, sigmoid(logit(0, 0)) + next.epsilon, hidden_, merged);
-    for (int64_t k = 1; k < n_; ++k) {
-      kernels_.blend(merged, 1, streams[k].data, sigmoid(logit(0, k)) + next.epsilon, hidden_,
-                     merged);
-    }
+    kernels_.scale(streams.data, weight(0), hidden_, merged);
+    for (int64_t k = 1; k < n_; ++k)
+      kernels_.blend(merged, 1, streams[k].data, weight(k), hidden_, merged);
     kernels_.rms_norm(merged, op_.gain.data, op_.epsilon, hidden_, op_.out.as<float>()[t].data);
     if (!next.writes()) return;
     float* coefficients = op_.coefficients[t].data;

@@ -50,10 +50,13 @@ void pack_fp8_panel(const Kernels& kernels, const Slice& slice, const PanelMatri
   fill_panel<Fp8>(kernels, matrix, panel,
                   [&](int64_t row, int64_t column) { return codes[slice.index(row, column)]; });
   float* scales = matrix.panel_scales(panel);
-  const bool by_row = has_row_scales(matrix.format);
   const int64_t count = panel_scale_count(matrix.columns, matrix.format);
-  for (int64_t i = 0; i < (by_row ? matrix.rows_in(panel) : count); ++i) {
-    scales[i] = slice.scale(panel * kPanelRows + (by_row ? i : 0), by_row ? 0 : i * kBlockColumns);
+  const GroupShape block =
+      has_row_scales(matrix.format) ? GroupShape{} : block_shape(matrix.format);
+  const int64_t down = kPanelRows / block.rows;
+  for (int64_t i = 0; i < count; ++i) {
+    if (const int64_t row = i % down * block.rows; row < matrix.rows_in(panel))
+      scales[i] = slice.scale(panel * kPanelRows + row, i / down * block.columns);
   }
   // The GEMM decodes FP8's two NaNs as numbers, so the scales carry the fault.
   for (const int nan : {0x7F, 0xFF}) {

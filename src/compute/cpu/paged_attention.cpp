@@ -217,11 +217,12 @@ void CpuOps::run(const WindowAttention& op) {
     if (sequence.length == 0) continue;
     context_.pool.for_each_row(
         sequence.tokens, heads * op.rope.shape[1], [&](int64_t t, int /*worker*/) {
-          const View<const float, 1> angles = op.rope[sequence.length - sequence.tokens + t];
-          for (int64_t head = 0; head < heads; ++head) {
-            rotate_last(op.out.as<float>()[sequence.first_token + t][head].data, width, angles,
-                        Turn::kBack);
-          }
+          const int64_t row = sequence.first_token + t;
+          const View<const float, 1> angles =
+              op.rope[op.tokens.data != nullptr ? op.tokens[row].position
+                                                : sequence.length - sequence.tokens + t];
+          for (int64_t head = 0; head < heads; ++head)
+            rotate_last(op.out.as<float>()[row][head].data, width, angles, Turn::kBack);
         });
   }
 }

@@ -70,9 +70,11 @@ void store_group(const Context& context, const PoolKeys& op, const Sequence& seq
                  int64_t group) {
   const int64_t width = op.gain.shape[0];
   const int64_t after = sequence.length - (group + 1) * op.ratio();
-  float* entry = context.scratch.pooled[sequence.first_token + sequence.tokens - 1 - after].data;
+  const int64_t row = sequence.first_token + sequence.tokens - 1 - after;
+  float* entry = context.scratch.pooled[row].data;
   if (op.norm_bias.data == nullptr)
     context.kernels.rms_norm(entry, op.gain.data, op.epsilon, width, entry);
+  if (op.unrotated.data != nullptr) std::copy_n(entry, width, op.unrotated.as<float>()[row].data);
   rotate_last(entry, width, op.rope[group * op.ratio()]);
   const int64_t slot =
       slot_of(&op.sequences.pages[sequence.first_page], op.page_size() / op.ratio(), group);
@@ -89,6 +91,8 @@ void CpuOps::run(const PoolKeys& op) {
   SHOAL_CHECK(tokens <= context_.scratch.pooled.shape[0] && op.series() <= kMostSeries,
               "{} tokens of {} series exceed the reserved workload", tokens, op.series());
   if (sequences.empty()) return;
+  for (int64_t t = 0; op.unrotated.data != nullptr && t < tokens; ++t)
+    std::fill_n(op.unrotated.as<float>()[t].data, width, 0.0F);
   if (op.norm_bias.data != nullptr) {
     context_.pool.for_each_row(tokens, width, [&](int64_t t, int /*worker*/) {
       layer_norm(context_.kernels, op.values[t].data, op.gain, op.norm_bias.data, op.epsilon,

@@ -89,6 +89,7 @@ class KernelChecks {
     for (const IndexWorkload& call : work_.index) indexer(call);
     for (const GqaWorkload& call : work_.gqa) grouped_attention(call);
     for (const DeltaWorkload& call : work_.delta) recurrence(call);
+    for (const NgramWorkload& call : work_.ngrams) ngrams(call);
     for (const MoeWorkload& call : work_.moe) routing(call);
     sampling();
     return std::move(found_);
@@ -128,11 +129,14 @@ class KernelChecks {
 
   void streams() {
     using Delta = conformance::Mixing::Delta;
+    using Reads = conformance::Mixing::Reads;
     const std::string op =
         fmt::format("MixStreams ({} streams of {})", work_.streams, work_.hidden);
     for (const Delta delta : {Delta::kNone, Delta::kMixed, Delta::kWithApart, Delta::kAdded}) {
-      const conformance::Mixing mixing{work_.streams, work_.hidden, delta,
-                                       delta == Delta::kWithApart, rounds_rows()};
+      conformance::Mixing mixing{work_.streams, work_.hidden, delta, delta == Delta::kWithApart,
+                                 rounds_rows()};
+      if (work_.delays_reads)
+        mixing.reads = delta == Delta::kNone ? Reads::kFirst : Reads::kDelayed;
       const int64_t tokens = delta == Delta::kMixed ? prefill_.rows() : kRows;
       compare(op, [&](Rig& rig) { return mixing.mix(rig, tokens); });
     }
@@ -206,6 +210,7 @@ class KernelChecks {
   void indexer(const IndexWorkload& call) {
     conformance::Indexer index{call};
     index.top_k = kChosenKeys;
+    if (call.shortlist_blocks > 0) index.shortlist_blocks = kChosenKeys / call.block_keys + 2;
     const std::string sizes = fmt::format("({} heads of {})", index.heads, index.width);
     const auto ratio = static_cast<int32_t>(call.ratio);
     const int64_t page_size = ratio == 1 ? page_size_ : page_size_for(ratio);
@@ -243,6 +248,14 @@ class KernelChecks {
       compare("ShortConv " + sizes, [&](Rig& rig) { return layer.convolve(rig, batch); });
       compare("DeltaRule " + sizes, [&](Rig& rig) { return layer.advance(rig, batch); });
     }
+  }
+
+  void ngrams(const NgramWorkload& call) {
+    const conformance::Ngrams memory{call, work_.streams, work_.hidden};
+    compare(fmt::format("LookUpNgrams ({} heads of {})", call.heads, call.width),
+            [&](Rig& rig) { return memory.look_up(rig, decode_); });
+    compare(fmt::format("AddNgrams ({} streams of {})", work_.streams, work_.hidden),
+            [&](Rig& rig) { return memory.add(rig, kRows); });
   }
 
   void routing(const MoeWorkload& call) {

@@ -10,8 +10,8 @@ namespace shoal::conformance {
 namespace {
 
 constexpr WeightFormat kFormats[] = {
-    WeightFormat::kBF16,  WeightFormat::kBlockFp8, WeightFormat::kInt8,  WeightFormat::kInt4,
-    WeightFormat::kMxfp4, WeightFormat::kNvfp4,    WeightFormat::kRowFp8};
+    WeightFormat::kBF16,  WeightFormat::kBlockFp8, WeightFormat::kInt8,   WeightFormat::kInt4,
+    WeightFormat::kMxfp4, WeightFormat::kNvfp4,    WeightFormat::kRowFp8, WeightFormat::kTileFp8};
 
 // Runs an op on rows [first, first + count).
 using RunRows = std::function<void(int64_t first, int64_t count)>;

@@ -9,7 +9,7 @@ namespace {
 TEST_P(Contract, AllocatedBytesEqualTheSizing) {
   for (const WeightFormat format :
        {WeightFormat::kBF16, WeightFormat::kBlockFp8, WeightFormat::kInt4, WeightFormat::kMxfp4,
-        WeightFormat::kNvfp4, WeightFormat::kRowFp8}) {
+        WeightFormat::kNvfp4, WeightFormat::kRowFp8, WeightFormat::kTileFp8}) {
     for (const bool odd : {false, true}) {
       const MatrixShape matrix =
           odd ? MatrixShape{{3, 130}, 131, format} : MatrixShape{{128, 576}, 256, format};

@@ -107,7 +107,7 @@ inline void multiply_fp8(Operands in, const Panel& panel, float* out, int64_t ou
       store_sums([&](int i) { return &sums[pass.row(i)][pass.output(i)]; }, sizeof sums[0]);
     });
     decode_to(end + kBlockColumns);
-    const Floats scale = hn::Set(kFloats, fp8_block_scale(panel, first));
+    const Floats scale = hn::Set(kFloats, fp8_block_scales(panel, first / kBlockColumns, false)[0]);
     for (int64_t row = 0; row < in.rows; ++row) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kPanelRows; i += kLanes) {
@@ -184,8 +184,9 @@ inline void multiply_int8(Operands in, const Panel& panel, float* out, int64_t o
 
 inline void multiply(Operands in, const Panel& panel, float* out, int64_t out_stride) {
   if (!has_scales(panel.format)) return multiply_bf16(in, panel, out, out_stride);
-  if (has_fp8_codes(panel.format)) return multiply_fp8(in, panel, out, out_stride);
-  if (bits_of(panel.format) == 8 && in.rows >= kFewestInt8Rows)
+  if (has_fp8_codes(panel.format) && block_shape(panel.format).columns == kBlockColumns)
+    return multiply_fp8(in, panel, out, out_stride);
+  if (is_integer(panel.format) && bits_of(panel.format) == 8 && in.rows >= kFewestInt8Rows)
     return multiply_int8(in, panel, out, out_stride);
   HWY_NAMESPACE::multiply<BF16>(in, panel, out, out_stride);
 }

@@ -99,8 +99,8 @@ struct Block {
   const Weight* weights;
   int64_t strip_stride;
   int64_t pairs;
-  float scale;
-  bool is_first;  // Of its panel, so it starts the sums.
+  std::array<float, 2> scales;  // Of the panel's top and bottom half.
+  bool is_first;                // Of its panel, so it starts the sums.
 };
 
 // A tile's share of the next block, which it fetches while it computes. In bytes.
@@ -158,11 +158,13 @@ HWY_NOINLINE void multiply_tile(const Operand* in, const Block<Weight>& block,
         halves[1] = hn::InterleaveWholeUpper(kFloats, even, halves[1]);
       }
     }
-    const Floats scale = hn::Set(kFloats, block.scale);
+    const std::array<float, 2> scales = block.scales;
     const bool is_first = block.is_first;
 #pragma GCC unroll 32
     for (int i = 0; i < Rows * kVectors; ++i) {
-      float* total = out + i / kVectors * out_stride + strip * kStripRows + i % kVectors * kLanes;
+      const int64_t output = strip * kStripRows + i % kVectors * kLanes;
+      const Floats scale = hn::Set(kFloats, output < kPanelRows / 2 ? scales[0] : scales[1]);
+      float* total = out + i / kVectors * out_stride + output;
       const Floats sum = sums[i / kVectors][i % kVectors];
       const Floats before = is_first ? hn::Zero(kFloats) : hn::LoadU(kFloats, total);
       hn::StoreU(hn::MulAdd(sum, scale, before), kFloats, total);
@@ -193,7 +195,7 @@ inline bool multiply_shifted(const float* in, int64_t rows, const Block<Fp8>& bl
     if (!all_finite(grown + first, 2 * block.pairs)) return false;
   }
   const Block<ShiftedFp8> shifted{reinterpret_cast<const ShiftedFp8*>(block.weights),
-                                  block.strip_stride, block.pairs, block.scale, block.is_first};
+                                  block.strip_stride, block.pairs, block.scales, block.is_first};
   with_rows<kFewRows>(rows, [&](auto height) HWY_ATTR {
     multiply_tile<height>(grown, shifted, ahead, out, out_stride);
   });
@@ -230,13 +232,14 @@ void multiply_block(const Operand* in, int64_t rows, const Block<Fp8>& block, Lo
       hn::Store(pairs[1], kWords, words + kLanes);
     }
   }
-  multiply_block(in, rows, Block<BF16>{decoded, kStride, block.pairs, block.scale, block.is_first},
+  multiply_block(in, rows, Block<BF16>{decoded, kStride, block.pairs, block.scales, block.is_first},
                  ahead, out, out_stride);
 }
 
-HWY_INLINE float fp8_block_scale(const Panel& panel, int64_t column) {
-  return (has_row_scales(panel.format) ? 1 : panel.scales[column / kBlockColumns]) *
-         kFp8DecodedScale;
+HWY_INLINE std::array<float, 2> fp8_block_scales(const Panel& panel, int64_t block, bool halves) {
+  if (has_row_scales(panel.format)) return {kFp8DecodedScale, kFp8DecodedScale};
+  const float* scales = panel.scales + (halves ? 2 * block : block);
+  return {scales[0] * kFp8DecodedScale, scales[halves ? 1 : 0] * kFp8DecodedScale};
 }
 
 // If the panel's scales are for rows, they apply to the finished sums.
@@ -249,6 +252,13 @@ inline void apply_row_scales(const Panel& panel, int64_t rows, float* out, int64
   }
 }
 
+template <class Operand>
+HWY_INLINE Operand* operand_at(Operands in, int64_t row, int64_t column) {
+  const int64_t offset = column % kBlockColumns;
+  return static_cast<Operand*>(in.data) + (column - offset) * in.rows + row * kBlockColumns +
+         offset;
+}
+
 template <class Operand, class Weight>
 void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_stride) {
   constexpr int64_t kBytes = sizeof(Weight);
@@ -257,21 +267,26 @@ void multiply_panel(Operands in, const Panel& panel, float* out, int64_t out_str
   const bool is_one_pass = in.rows <= kFewRows && tile_strips(static_cast<int>(in.rows)) == kStrips;
   // Wide vectors read FP8 fastest from a whole block ahead, as measured on Zen 5.
   const bool fetches_near = is_one_pass && (kLanes < 16 || !std::is_same_v<Weight, Fp8>);
-  for (int64_t column = 0; column < panel.columns; column += kBlockColumns) {
-    const int64_t end = std::min(column + kBlockColumns, panel.columns);
-    Block<Weight> block{weights + column * kStripRows, stride, ceil_div(end - column, 2), 1,
-                        column == 0};
-    if constexpr (std::is_same_v<Weight, Fp8>) block.scale = fp8_block_scale(panel, column);
-    // After the last block comes the next panel, which the same thread is likely to take.
-    const Weight* next = weights + (end < panel.columns ? end * kStripRows : kStrips * stride);
+  const GroupShape shape = block_shape(panel.format);
+  for (int64_t index = 0, column = 0; column < panel.columns; ++index, column += shape.columns) {
+    const int64_t end = std::min(column + shape.columns, panel.columns);
+    Block<Weight> block{
+        weights + column * kStripRows, stride, ceil_div(end - column, 2), {1, 1}, column == 0};
+    if constexpr (std::is_same_v<Weight, Fp8>)
+      block.scales = fp8_block_scales(panel, index, shape.rows < kPanelRows);
+    // After the last columns comes the next panel, which the same thread is likely to take.
+    const int64_t later = column + kBlockColumns;
+    const Weight* next =
+        weights + (later < panel.columns ? later * kStripRows
+                                         : kStrips * stride + column % kBlockColumns * kStripRows);
     if (fetches_near) next = block.weights + kFetchAheadBytes / kBytes;
     Lookahead ahead{reinterpret_cast<const char*>(next), stride * kBytes, kPairElements * kBytes};
     if (const int64_t share = ceil_div(std::ssize(panel.upcoming), kStrips)) {
       ahead = {reinterpret_cast<const char*>(panel.upcoming.data()), share,
                ceil_div(share, block.pairs)};
     }
-    multiply_block(static_cast<const Operand*>(in.data) + column * in.rows, in.rows, block, ahead,
-                   out, out_stride);
+    multiply_block(operand_at<const Operand>(in, 0, column), in.rows, block, ahead, out,
+                   out_stride);
   }
   apply_row_scales(panel, in.rows, out, out_stride);
 }
@@ -283,13 +298,6 @@ void multiply(Operands in, const Panel& panel, float* out, int64_t out_stride) {
   with_constant(panel.format, [&]<WeightFormat Format>() HWY_ATTR {
     if constexpr (has_short_groups(Format)) multiply_codes<Format>(in, panel, out, out_stride);
   });
-}
-
-template <class Operand>
-HWY_INLINE Operand* operand_at(Operands in, int64_t row, int64_t column) {
-  const int64_t offset = column % kBlockColumns;
-  return static_cast<Operand*>(in.data) + (column - offset) * in.rows + row * kBlockColumns +
-         offset;
 }
 
 template <class Operand>
