@@ -39,7 +39,7 @@ def plan(folder: Path, config: Json, overrides: Json) -> tuple[int, str]:
             {"rope_scaling": {"factor": 4}},
             "needs one",
         ),
-        ({"rope_scaling": YARN | {"mrope_section": [1, 1, 2]}}, {}, "mrope_section"),
+        ({"rope_scaling": YARN | {"long_factor": [1, 1, 2]}}, {}, "long_factor"),
         ({"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, {}, "extrapolation_factor"),
         ({"partial_rotary_factor": 0.5}, {"rope_scaling": None}, "partial_rotary_factor"),
         (MINIMAX, {"rotary_dim": 3}, "an even number of a head's 8"),

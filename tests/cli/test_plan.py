@@ -78,8 +78,10 @@ def test_without_a_fraction_kv_takes_what_is_left(figures):
 )
 def test_the_weights_have_their_published_size(plan, model, flags, published):
     result = plan(model, flags)  # A CPU with too little memory gives the size in its refusal.
-    weights = re.search(r"weights +([\d.]+) GiB", result.stdout + result.stderr)
-    assert float(weights[1]) * GIB == pytest.approx(published, rel=0.02)
+    weights = re.search(r"weights +([\d.]+) ([GT])iB", result.stdout + result.stderr)
+    assert float(weights[1]) * GIB * (1024 if weights[2] == "T" else 1) == pytest.approx(
+        published, rel=0.02
+    )
 
 
 @pytest.mark.parametrize(("flags", "kv_heads"), [("--tp 4", 2), ("--tp 8 --ep 8", 1)])

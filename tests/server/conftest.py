@@ -10,6 +10,7 @@ REASONING_PARSERS = {
     "deepseekv31": "deepseek-v3",
     "deepseekv32": "deepseek-v3",
     "deepseekv4": "deepseek-v4",
+    "deepseekv41": "deepseek-v41",
     "glm45": "glm45",
     "glm47": "glm45",
     "kimi_k2": "kimi_k2",

@@ -38,6 +38,7 @@ def parsers_of(server):
         ("deepseekv31", TEMPLATE, "deepseek-v3"),
         ("deepseekv32", TEMPLATE, "deepseek-v3"),
         ("deepseekv4", TEMPLATE, "deepseek-v4"),
+        ("deepseekv41", TEMPLATE, "deepseek-v41"),
         ("glm45", TEMPLATE, "glm45"),
         ("glm47", TEMPLATE, "glm45"),
         ("kimi_k2", TEMPLATE, "kimi_k2"),

@@ -11,6 +11,10 @@ DSML_CALL = (
 TAGGED = {
     "deepseekv32": ("<｜DSML｜function_calls>\n{}</｜DSML｜function_calls>", *DSML_CALL),
     "deepseekv4": ("<｜DSML｜tool_calls>\n{}</｜DSML｜tool_calls>", *DSML_CALL),
+    "deepseekv41": (
+        "<｜DSML｜ calls>\n{}</｜DSML｜ calls>",
+        *(part.replace("DSML｜", "DSML｜ ") for part in DSML_CALL),
+    ),
     "glm45": (
         "{}",
         "<tool_call>{name}\n{arguments}</tool_call>",

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's prompt. The expected texts are what DeepSeek's library deepseek-recipe gives."""
+"""DeepSeek-V4's and V4.1's prompts. The expected texts are those of DeepSeek's deepseek-recipe."""
 
 import hashlib
 
@@ -30,11 +30,9 @@ CHAT = [
 ]
 
 
-def render(probe, messages, thinking=False, effort="low", **fields):
+def render(probe, messages, thinking=False, effort="low", encoder="deepseek_v4", **fields):
     variables = {"thinking": thinking, "reasoning_effort": effort}
-    return probe(
-        "render", "", encoder="deepseek_v4", messages=messages, variables=variables, **fields
-    )
+    return probe("render", "", encoder=encoder, messages=messages, variables=variables, **fields)
 
 
 def digest(text):
@@ -108,3 +106,36 @@ def test_a_final_message_is_continued(probe, content, end):
 def test_a_conversation_that_the_model_cannot_read_is_refused(probe, messages, effort, words):
     with pytest.raises(ShoalError, match=words):
         render(probe, messages, True, effort)
+
+
+def test_v41_keeps_instructions_in_place_and_spaces_its_tags(probe):
+    system = [{"role": "system", "content": text} for text in ["A", "", "B"]]
+    messages = [system[0], *CHAT[:5], *system[1:], HI]
+    assert render(probe, messages, encoder="deepseek_v41") == (
+        f"{BOS}<｜System｜>A<｜User｜>Hi<｜Assistant｜></think>Wait.\n\n<｜DSML｜ calls>\n"
+        '<｜DSML｜ invoke name="f">\n'
+        '<｜DSML｜ parameter name="city" string="true">北京 "x"</｜DSML｜ parameter>\n'
+        '<｜DSML｜ parameter name="days" string="false">[1.0, null]</｜DSML｜ parameter>\n'
+        '</｜DSML｜ invoke>\n<｜DSML｜ invoke name="g">\n\n</｜DSML｜ invoke>\n'
+        '<｜DSML｜ invoke name="g">\n'
+        '<｜DSML｜ parameter name="arguments" string="true">{broken</｜DSML｜ parameter>\n'
+        f"</｜DSML｜ invoke>\n</｜DSML｜ calls>{EOS}<｜User｜><tool_result>yes</tool_result>\n\n"
+        "<tool_result></tool_result>\n\n<tool_result>no</tool_result>"
+        "<｜System｜>B<｜User｜>Hi<｜Assistant｜></think>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("effort", "budget"), [(None, 75), ("low", 50), ("max", 100), (7, 7), (0.3, 30), (0.0, 1)]
+)
+def test_v41_has_a_number_for_its_effort(probe, effort, budget):
+    assert render(probe, [HI], True, effort, "deepseek_v41").startswith(
+        f"{BOS}<｜System｜>Reasoning Effort: {budget} (range 1-100, the higher the value, the more "
+        "thorough the reasoning)\n\n<｜User｜>"
+    )
+
+
+@pytest.mark.parametrize("effort", [0, 101, 1.5, True, "most"])
+def test_v41_refuses_any_other_effort(probe, effort):
+    with pytest.raises(ShoalError, match="a whole number from 1 to 100"):
+        render(probe, [HI], True, effort, "deepseek_v41")

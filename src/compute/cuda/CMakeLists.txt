@@ -21,6 +21,7 @@ add_library(shoal_cuda_host OBJECT
   fa3/fa3_attention.cpp
   gemm/gemm_ops.cpp
   gemm/nibble_packing.cpp
+  gemm/tile_scales.cpp
   queue.cpp
   driver/cudart_runtime.cpp
   driver/driver.cpp
@@ -59,6 +60,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   rows/gate.cu
   rows/mix_snapshots.cu
   rows/mix_streams.cu
+  rows/ngrams.cu
   rows/rows.cu
   sampling/accept_drafts.cu
   sampling/logprobs.cu

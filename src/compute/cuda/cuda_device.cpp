@@ -51,6 +51,10 @@ class CudaDevice final : public Device {
     return bytes == 0 ? nullptr : runtime_->allocate_pinned(bytes);
   }
 
+  Buffer map_host(std::byte* memory, int64_t bytes) override {
+    return runtime_->pin(memory, bytes);
+  }
+
   void reserve(const Workload& workload) override {
     sizing_.check_supported(workload);
     const int64_t bytes = sizing_.scratch_bytes(workload);

@@ -324,8 +324,9 @@ void CudaOps::run(const PoolKeys& op) {
   const int64_t width = op.gain.shape[0];
   queue_.begin_op("PoolKeys ({} tokens, groups of {}, width {})", op.values.shape[0], op.ratio(),
                   width);
-  require_vectors(queue_, op.gain);
+  require_vectors(queue_, op.gain, op.unrotated);
   if (op.is_for_index()) {
+    require(queue_, op.unrotated.data == nullptr, "an index's keys cannot be kept unrotated");
     require(queue_,
             op.index.keys.type == DType::kFp8 && width == kIndexWidth &&
                 is_rope_or_none(op.rope.shape[1]),
@@ -350,17 +351,18 @@ void CudaOps::run(const WindowAttention& op) {
   require_window_cache(queue_, entries, width, op.rope);
   require(queue_, entries.type == op.window.type, "both caches must have one type");
   const int64_t ratio = pools ? op.window.shape[1] / op.pooled.shape[1] : 0;
-  launch_attention(queue_,
-                   {.form = AttentionForm::kWindow,
-                    .query = op.query.as<BF16>(),
-                    .cache = entries,
-                    .sequences = op.sequences,
-                    .selected = op.selected,
-                    .softmax_scale = op.softmax_scale,
-                    .out = op.out.as<BF16>(),
-                    .window = {op.window, static_cast<int32_t>(op.window_tokens),
-                               static_cast<int32_t>(ratio), op.sinks.data, op.rope}},
-                   attention_);
+  launch_attention(
+      queue_,
+      {.form = AttentionForm::kWindow,
+       .query = op.query.as<BF16>(),
+       .cache = entries,
+       .sequences = op.sequences,
+       .selected = op.selected,
+       .softmax_scale = op.softmax_scale,
+       .out = op.out.as<BF16>(),
+       .window = {op.window, static_cast<int32_t>(op.window_tokens), static_cast<int32_t>(ratio),
+                  op.sinks.data, op.rope, op.tokens.data}},
+      attention_);
 }
 
 void CudaOps::run(const IndexStore& op) {
@@ -402,6 +404,19 @@ void CudaOps::run(const DeltaRule& op) {
   launch_delta_rule(queue_, op, delta_);
 }
 
+void CudaOps::run(const LookUpNgrams& op) {
+  const auto [tokens, hashes, width] = op.out.shape;
+  queue_.begin_op("LookUpNgrams ({} tokens, {} rows of {})", tokens, hashes, width);
+  require_vectors(queue_, op.out);
+  launch_look_up_ngrams(queue_, op);
+}
+
+void CudaOps::run(const AddNgrams& op) {
+  queue_.begin_op("AddNgrams ({} tokens, hidden {})", op.value.shape[0], op.value.shape[1]);
+  require_vectors(queue_, op.residual, op.keys, op.value, op.stream_gain, op.key_gain);
+  launch_add_ngrams(queue_, op);
+}
+
 void CudaOps::run(const Route& op) {
   const auto [tokens, experts] = op.logits.shape;
   queue_.begin_op("Route ({} tokens, {} of {} experts)", tokens, op.slots.shape[1], experts);
@@ -431,9 +446,6 @@ void CudaOps::run(const Sample& op) {
   queue_.begin_op("Sample ({} rows, vocabulary {})", op.rows.shape[0], op.logits.shape[1]);
   launch_sample(queue_, op);
 }
-
-void CudaOps::run(const LookUpNgrams& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
-void CudaOps::run(const AddNgrams& /*op*/) { SHOAL_CHECK(false, "no kernel yet"); }
 
 void CudaOps::run(const WidenLogits& op) {
   queue_.begin_op("WidenLogits ({} rows of {})", op.in.shape[0], op.in.shape[1]);

@@ -18,9 +18,9 @@ constexpr int64_t kMaxExpandedRows = 256 * kMiB / 2 / (kMlaNope + kMlaValue);
 constexpr int64_t kMaxIndexScores = 256 * kMiB / 4;
 constexpr int64_t kMaxPreparedBlocks = 256 * kMiB / DeltaScratch::kBlockBytes;
 
-constexpr std::array kKernelFormats{WeightFormat::kBF16,   WeightFormat::kBlockFp8,
-                                    WeightFormat::kRowFp8, WeightFormat::kInt4,
-                                    WeightFormat::kMxfp4,  WeightFormat::kNvfp4};
+constexpr std::array kKernelFormats{
+    WeightFormat::kBF16,  WeightFormat::kBlockFp8, WeightFormat::kRowFp8, WeightFormat::kInt4,
+    WeightFormat::kMxfp4, WeightFormat::kNvfp4,    WeightFormat::kTileFp8};
 constexpr FormatList kFormatList{"CUDA", kKernelFormats,
                                  "serve a BF16, FP8 or 4-bit checkpoint, or use --device cpu"};
 
@@ -53,7 +53,7 @@ int64_t column_multiple(WeightFormat format) {
 }
 
 bool heads_stay_fp8(const MlaUpShape& shape) {
-  return MatrixLayout{.format = shape.format}.is_block_fp8() && shape.nope == kFp8Block &&
+  return shape.format == WeightFormat::kBlockFp8 && shape.nope == kFp8Block &&
          shape.value == kFp8Block;
 }
 

@@ -49,6 +49,7 @@ class Runtime {
   // Both give zeroed memory. Pinned memory is the host's, and kernels may write to it.
   virtual Buffer allocate(int64_t bytes) = 0;
   virtual Buffer allocate_pinned(int64_t bytes) = 0;
+  virtual Buffer pin(std::byte* memory, int64_t bytes) = 0;  // See Device::map_host().
 
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual TensorMap map(const BoxedArray& array) const = 0;  // Host work alone.

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "compute/cuda/gemm/nibble_packing.h"
+#include "compute/cuda/gemm/tile_scales.h"
 
 namespace shoal::cuda {
 namespace {
@@ -42,6 +43,7 @@ std::vector<BF16> rounded_values(const MatrixSource& source, WeightFormat format
 void convert_line(const MatrixSource& source, int64_t row, const MatrixLayout& layout,
                   std::byte* out) {
   if (layout.is_4_bits()) return pack_nibble_line(source, layout.format, row, out);
+  if (layout.format == WeightFormat::kTileFp8) return pack_tile_row(source, layout, row, out);
   if (has_codes_of(source.format, layout.is_fp8() ? DType::kFp8 : DType::kBF16)) {
     std::memcpy(out, source.data + row * source.row_stride * bits_of(source.format) / 8,
                 layout.line_bytes());
@@ -121,8 +123,9 @@ void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const Mat
     if (layout.is_4_bits()) return pack_nibble_scales(source, layout.format, index, out);
     for (int64_t block = 0; block < layout.column_blocks(); ++block) {
       reinterpret_cast<float*>(out)[block] =
-          layout.is_block_fp8() ? source.group_scale(index * layout.scale_rows, block * kFp8Block)
-                                : 1;
+          layout.is_block_fp8()
+              ? block_scale(source, layout, index * layout.scale_rows, block * kFp8Block)
+              : 1;
     }
   });
   write(2, layout.factor_rows(), [&](int64_t index, std::byte* out) {

@@ -17,7 +17,8 @@ struct KnownFormat {
 };
 
 // The first that fits counts.
-constexpr std::array<KnownFormat, 11> kKnownFormats{{
+constexpr std::array<KnownFormat, 12> kKnownFormats{{
+    {"deepseekv41", "deepseek-v41", {"<｜DSML｜ calls>"}, {"deepseek_v41"}},
     {"deepseekv4", "deepseek-v4", {"<｜DSML｜tool_calls>"}, {"deepseek_v4"}},
     {"deepseekv32", "deepseek-v3", {"<｜DSML｜function_calls>"}, {"deepseek_v32"}},
     {"deepseekv3", "deepseek-v3", {"<｜tool▁call▁begin｜>function<｜tool▁sep｜>"}, {"deepseek_v3"}},

@@ -1,6 +1,7 @@
 #include "server/app/reply_flags.h"
 
 #include "base/error.h"
+#include "flags/numbers.h"
 #include "net/http/json_body.h"
 #include "server/app/sglang_flags.h"
 #include "server/generation/generation_request.h"
@@ -12,9 +13,17 @@ namespace {
 constexpr int64_t kMostJsonBlanks = 1000;
 constexpr std::string_view kOtherFamily = "that family's format is not built";
 
+constexpr std::array<std::string_view, 7> kEfforts{"minimal", "low", "medium", "high",
+                                                   "xhigh",   "max", "ultra"};
+
 std::vector<std::string_view> parser_choices(std::vector<std::string_view> formats) {
   formats.insert(formats.begin(), {"auto", "none"});
   return formats;
+}
+
+http::Json read_effort(const std::string& text) {
+  if (std::ranges::count(kEfforts, text) > 0) return text;
+  return parse_integer("SGLANG_DSV41_REASONING_EFFORT, if it names no level,", text, 1, 100);
 }
 
 http::Json read_template_defaults(const std::string& text) {
@@ -52,6 +61,7 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
     std::optional<std::string> template_defaults;
     bool thinking = false;
     std::string effort;
+    std::optional<std::string> v41_effort;
     std::optional<std::string> whitespace;
     std::optional<int64_t> blanks;
   };
@@ -71,12 +81,17 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
       .shared(Sharing::kNone);
   flags
       .sets("SGLANG_DEFAULT_THINKING", asked.thinking,
-            "1 makes DeepSeek-V3.2 and V4 think unless they are told not to")
+            "1 makes DeepSeek-V3.2, V4 and V4.1 think unless they are told not to")
       .shared(Sharing::kNone);
   flags
       .choice("SGLANG_DSV4_REASONING_EFFORT=LEVEL", asked.effort,
-              {"minimal", "low", "medium", "high", "xhigh", "max", "ultra"},
+              {kEfforts.begin(), kEfforts.end()},
               "DeepSeek-V4's reasoning effort, unless it is told another")
+      .by_default("high")
+      .shared(Sharing::kNone);
+  flags
+      .text("SGLANG_DSV41_REASONING_EFFORT=LEVEL", asked.v41_effort,
+            "the same for DeepSeek-V4.1, which also takes a number from 1 to 100")
       .by_default("high")
       .shared(Sharing::kNone);
   flags
@@ -102,6 +117,8 @@ void declare_reply_flags(FlagTable& flags, api::ReplyOptions& replies) {
     }
     if (asked.thinking) replies.encoder_defaults["thinking"] = true;
     if (!asked.effort.empty()) replies.encoder_defaults["reasoning_effort"] = asked.effort;
+    if (asked.v41_effort)
+      replies.encoder_defaults["reasoning_effort"] = read_effort(*asked.v41_effort);
   });
   flags.then([&] {
     if (asked.blanks && asked.whitespace) {

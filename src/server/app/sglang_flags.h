@@ -6,7 +6,7 @@ namespace shoal {
 
 // The parsers that SGLang has and Shoal lacks.
 inline constexpr std::string_view kOtherToolParsers =
-    "apertus2509 beam cohere_command4 deepseekv41 dots ergo ernie55 gemma4 gigachat3 gigachat35 "
+    "apertus2509 beam cohere_command4 dots ergo ernie55 gemma4 gigachat3 gigachat35 "
     "gigachat4 gpt-oss granite_toolcall_parser hunyuan inkling inkling2 interns1 iquest_q1 "
     "k2_horizon lfm2 ling3 llama3 mimo minicpm5 minimax-m3 mistral muse poolside_v1 "
     "pythonic qwen4 response_template spark25 step3 trinity xing4_0 zyphra_xml";

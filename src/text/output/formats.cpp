@@ -25,6 +25,7 @@ constexpr std::array kReasoningFormats{
     ReasoningFormat{"deepseek-r1", kInside, false},
     ReasoningFormat{"deepseek-v3", kTagged, true},
     ReasoningFormat{"deepseek-v4", kTagged, true},
+    ReasoningFormat{"deepseek-v41", kTagged, true},
     ReasoningFormat{"glm45", kTagged, true, kToolCall},
     ReasoningFormat{"kimi_k2", kInside, true, kKimiCalls},
     ReasoningFormat{"kimi_k3", kInside, true, kXtmlCalls, false, &kXtmlTags},
@@ -33,7 +34,6 @@ constexpr std::array kReasoningFormats{
     ReasoningFormat{"qwen3", kTagged, true, kQwenCoderCall},
     ReasoningFormat{"qwen3-thinking", kInside, false, kQwenCoderCall},
     // SGLang's other names for those.
-    ReasoningFormat{"deepseek-v41", kTagged, true},
     ReasoningFormat{"dots", kTagged, true},
     ReasoningFormat{"gigachat35", kInside, false},
     ReasoningFormat{"interns1", kTagged, true},
@@ -43,14 +43,18 @@ constexpr std::array kReasoningFormats{
     ReasoningFormat{"step3p5", kInside, false},
 };
 
-constexpr ArgumentTags kDsmlTags{.begin = "<｜DSML｜parameter",
-                                 .before_key = " name=\"",
-                                 .after_key = "\"",
-                                 .value_begin = ">",
-                                 .end = "</｜DSML｜parameter>",
-                                 .string_type = R"( string="true")",
-                                 .json_type = R"( string="false")",
-                                 .reserved_token = "｜DSML｜"};
+constexpr ArgumentTags dsml_tags(std::string_view begin, std::string_view end) {
+  return {.begin = begin,
+          .before_key = " name=\"",
+          .after_key = "\"",
+          .value_begin = ">",
+          .end = end,
+          .string_type = R"( string="true")",
+          .json_type = R"( string="false")",
+          .reserved_token = "｜DSML｜"};
+}
+constexpr ArgumentTags kDsmlTags = dsml_tags("<｜DSML｜parameter", "</｜DSML｜parameter>");
+constexpr ArgumentTags kSpacedDsmlTags = dsml_tags("<｜DSML｜ parameter", "</｜DSML｜ parameter>");
 
 constexpr ArgumentTags glm_tags(std::string_view after_key) {
   return {.begin = "<arg_key>",
@@ -94,6 +98,14 @@ constexpr ToolFormat dsml(std::string_view name, std::string_view begin, std::st
           .after_name = "\">\n",
           .call_end = "</｜DSML｜invoke>",
           .tags = &kDsmlTags};
+}
+
+constexpr ToolFormat spaced_dsml(std::string_view name) {
+  ToolFormat format = dsml(name, "<｜DSML｜ calls>", "</｜DSML｜ calls>");
+  format.call_begin = "<｜DSML｜ invoke";
+  format.call_end = "</｜DSML｜ invoke>";
+  format.tags = &kSpacedDsmlTags;
+  return format;
 }
 
 constexpr ToolFormat glm(std::string_view name, std::string_view gap, const ArgumentTags& tags) {
@@ -151,6 +163,7 @@ constexpr std::array kToolFormats{
                .call_end = "<｜tool▁call▁end｜>"},
     dsml("deepseekv32", "<｜DSML｜function_calls>", "</｜DSML｜function_calls>"),
     dsml("deepseekv4", "<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"),
+    spaced_dsml("deepseekv41"),
     glm("glm45", "\n", kGlm45Tags),
     glm("glm47", "", kGlm47Tags),
     qwen("hermes"),

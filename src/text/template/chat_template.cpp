@@ -186,9 +186,9 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
 }
 
 ChatTemplate ChatTemplate::built_in(std::string_view encoder) {
-  static constexpr std::array kEncoders{Encoder{"deepseek_v32", deepseek_v32_prompt},
-                                        Encoder{"deepseek_v4", deepseek_v4_prompt},
-                                        Encoder{"kimi_k3", kimi_k3_prompt, true}};
+  static constexpr std::array kEncoders{
+      Encoder{"deepseek_v32", deepseek_v32_prompt}, Encoder{"deepseek_v4", deepseek_v4_prompt},
+      Encoder{"deepseek_v41", deepseek_v41_prompt}, Encoder{"kimi_k3", kimi_k3_prompt, true}};
   ChatTemplate chat(nullptr);
   chat.encoder_ = std::ranges::find(kEncoders, encoder, &Encoder::name);
   SHOAL_CHECK(chat.encoder_ != kEncoders.end(), "no encoder is named {}", encoder);

@@ -8,6 +8,8 @@ namespace {
 
 using jinja::Value;
 
+constexpr Tags kV32Tags{"function_calls", ""};
+
 // The model was trained on these exact words. Some copies of its encoder lose the blank lines.
 constexpr std::string_view kToolsPreamble = R"(## Tools
 
@@ -56,7 +58,7 @@ MarkedText declarations(const Value& tools, const Value& response_format) {
 // Arguments that are no object were written so by the model, and are shown as they are.
 MarkedText v32_arguments(const Value& arguments) {
   if (!arguments.is(Value::Type::kDict)) return concatenated(text_of(arguments), "\n");
-  return arguments.truthy() ? parameters(arguments) : MarkedText("\n");
+  return arguments.truthy() ? parameters(arguments, kV32Tags) : MarkedText("\n");
 }
 
 class V32Encoder {
@@ -128,7 +130,7 @@ class V32Encoder {
     }
     calls_ = calls.size();
     return concatenated(thinks() ? concatenated(reasoning, "</think>") : MarkedText(), content,
-                        call_block(calls, "function_calls", v32_arguments), continued ? "" : kEnd);
+                        call_block(calls, kV32Tags, v32_arguments), continued ? "" : kEnd);
   }
 
   MarkedText result(const MarkedText& content) {

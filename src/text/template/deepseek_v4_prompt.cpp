@@ -1,5 +1,6 @@
 #include "text/template/deepseek_v4_prompt.h"
 
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -10,6 +11,10 @@ namespace dsml {
 namespace {
 
 using jinja::Value;
+
+constexpr Tags kV4Tags{"tool_calls", ""};
+constexpr Tags kV41Tags{"calls", " "};
+constexpr std::string_view kSystem = "<｜System｜>";
 
 // The model was trained on these exact words.
 constexpr std::string_view kHighEffort =
@@ -31,17 +36,17 @@ constexpr std::string_view kBeforeTools = R"(
 
 ## Tools
 
-You have access to a set of tools to help answer the user's question. You can invoke tools by writing a "<｜DSML｜tool_calls>" block like the following:
+You have access to a set of tools to help answer the user's question. You can invoke tools by writing a "<｜DSML｜{0}{1}>" block like the following:
 
-<｜DSML｜tool_calls>
-<｜DSML｜invoke name="$TOOL_NAME">
-<｜DSML｜parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</｜DSML｜parameter>
+<｜DSML｜{0}{1}>
+<｜DSML｜{0}invoke name="$TOOL_NAME">
+<｜DSML｜{0}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</｜DSML｜{0}parameter>
 ...
-</｜DSML｜invoke>
-<｜DSML｜invoke name="$TOOL_NAME2">
+</｜DSML｜{0}invoke>
+<｜DSML｜{0}invoke name="$TOOL_NAME2">
 ...
-</｜DSML｜invoke>
-</｜DSML｜tool_calls>
+</｜DSML｜{0}invoke>
+</｜DSML｜{0}{1}>
 
 String parameters should be specified as is and set `string="true"`. For all other types (numbers, booleans, arrays, objects), pass the value in JSON format and set `string="false"`.
 
@@ -59,20 +64,44 @@ constexpr std::string_view kAnyObject =
     "\n\nYou are a helpful assistant designed to output JSON.\n"
     "## Response Format:\n\nReply with JSON object ONLY.";
 
-std::string_view effort_section(const jinja::Variables& variables) {
-  const auto given = variables.find("reasoning_effort");
-  if (given == variables.end() || given->second.is_none()) return kHighEffort;
-  const std::string effort = text_of(given->second).str();
-  if (effort == "minimal" || effort == "low") return "";
-  if (effort == "ultra" || effort == "max") return kMaxEffort;
-  if (effort == "none" || effort == "medium" || effort == "high" || effort == "xhigh")
-    return kHighEffort;
-  throw invalid_field("reasoning_effort",
-                      "must be the name of a level for this model; use low, high or max");
+Value effort_of(const jinja::Variables& variables) {
+  return variables.contains("reasoning_effort") ? variables.at("reasoning_effort") : nullptr;
 }
 
-MarkedText tools_section(const jinja::Items& tools) {
-  MarkedText text = concatenated(kBeforeTools);
+// 0 is low, 1 high and 2 max. `remedy` says what else the model takes.
+size_t level_of(const Value& given, std::string_view remedy) {
+  const std::string effort(given.is_none() ? "high" : text_of(given).str());
+  if (effort == "minimal" || effort == "low") return 0;
+  if (effort == "none" || effort == "medium" || effort == "high" || effort == "xhigh") return 1;
+  if (effort == "ultra" || effort == "max") return 2;
+  throw invalid_field("reasoning_effort", std::string(remedy));
+}
+
+std::string_view v4_effort(const Value& given) {
+  constexpr std::array<std::string_view, 3> kSections{"", kHighEffort, kMaxEffort};
+  return kSections[level_of(given,
+                            "must be the name of a level for this model; use low, high or max")];
+}
+
+std::string v41_effort(const Value& given) {
+  constexpr std::array kBudgets{50.0, 75.0, 100.0};
+  const double number = given.is_number() ? given.number() : -1;
+  double budget = number;
+  if (given.is(Value::Type::kFloat) && number >= 0 && number <= 1) {
+    budget = std::max(std::nearbyint(number * 100), 1.0);
+  } else if (!given.is(Value::Type::kInteger) || number < 1 || number > 100) {
+    budget = kBudgets[level_of(
+        given, "must be low, high, max, a whole number from 1 to 100, or a fraction of 1")];
+  }
+  return fmt::format(
+      "Reasoning Effort: {} (range 1-100, the higher the value, the more thorough the "
+      "reasoning)\n\n",
+      budget);
+}
+
+MarkedText tools_section(const jinja::Items& tools, const Tags& tags) {
+  if (tools.empty()) return {};
+  MarkedText text = concatenated(fmt::format(kBeforeTools, tags.lead, tags.block));
   for (const Value& tool : tools) {
     const Value function = member(tool, "function");
     const auto field = [&](const char* key, const char* otherwise) {
@@ -90,36 +119,60 @@ void add_paragraph(MarkedText& text, const MarkedText& more) {
   text.append(text.size() > 0 && more.size() > 0 ? "\n\n" : "").append(more);
 }
 
-// The format has one place for instructions, before the first turn.
-MarkedText instructions(const jinja::Items& messages, const jinja::Items& tools,
-                        const Value& schema) {
+bool instructs(const Value& message) {
+  const std::string role = role_of(message);
+  return role == "system" || role == "developer";
+}
+
+// V4 has one place for instructions, before the first turn.
+MarkedText v4_opening(const EncoderInput& input, const jinja::Items& tools) {
   MarkedText text;
-  for (const Value& message : messages) {
-    const std::string role = role_of(message);
-    if (role == "system" || role == "developer")
-      add_paragraph(text, text_of(member(message, "content")));
+  for (const Value& message : input.variables.at("messages").items()) {
+    if (instructs(message)) add_paragraph(text, text_of(member(message, "content")));
   }
-  if (!tools.empty()) text.append(tools_section(tools));
-  if (allows_any_object(schema)) {
+  text.append(tools_section(tools, kV4Tags));
+  if (allows_any_object(input.response_schema)) {
     text.append(kAnyObject);
-  } else if (!schema.is_none()) {
-    text.append(schema_section(schema));
+  } else if (!input.response_schema.is_none()) {
+    text.append(schema_section(input.response_schema));
   }
-  return text;
+  return concatenated(
+      asks_for_thinking(input.variables) ? v4_effort(effort_of(input.variables)) : "", text);
+}
+
+// It takes in the first message, if that instructs.
+MarkedText v41_opening(const EncoderInput& input, const jinja::Items& tools) {
+  const jinja::Items& messages = input.variables.at("messages").items();
+  MarkedText text;
+  if (asks_for_thinking(input.variables)) text.append(v41_effort(effort_of(input.variables)));
+  if (!messages.empty() && instructs(messages[0]))
+    text.append(text_of(member(messages[0], "content")));
+  text.append(tools_section(tools, kV41Tags));
+  if (allows_any_object(input.response_schema)) {
+    text.append(schema_section(
+        Value(jinja::Entries{{Value(MarkedText("type")), Value(MarkedText("json_object"))}})));
+  } else if (!input.response_schema.is_none()) {
+    text.append(schema_section(input.response_schema));
+  }
+  return text.size() > 0 ? concatenated(kSystem, text) : text;
 }
 
 // Arguments that are no object become the one member of one.
-MarkedText v4_arguments(const Value& arguments) {
-  if (arguments.is(Value::Type::kDict)) return parameters(arguments);
+MarkedText v4_arguments(const Value& arguments, const Tags& tags) {
+  if (&tags == &kV41Tags && arguments.is(Value::Type::kDict) && !arguments.truthy())
+    return MarkedText("\n");
+  if (arguments.is(Value::Type::kDict)) return parameters(arguments, tags);
   return parameters(
-      Value(jinja::Entries{{Value(MarkedText("arguments")), Value(text_of(arguments))}}));
+      Value(jinja::Entries{{Value(MarkedText("arguments")), Value(text_of(arguments))}}), tags);
 }
 
 // A turn that is continued with nothing said yet is still reasoning.
-MarkedText assistant_turn(const Value& message, bool shows_reasoning, bool is_continued) {
-  const MarkedText said =
-      concatenated(text_of(member(message, "content")),
-                   call_block(items_of(member(message, "tool_calls")), "tool_calls", v4_arguments));
+MarkedText assistant_turn(const Value& message, const Tags& tags, bool shows_reasoning,
+                          bool is_continued) {
+  const MarkedText said = concatenated(
+      text_of(member(message, "content")),
+      call_block(items_of(member(message, "tool_calls")), tags,
+                 [&](const Value& arguments) { return v4_arguments(arguments, tags); }));
   MarkedText text = concatenated(kAssistant);
   if (shows_reasoning) text.append("<think>").append(text_of(member(message, "reasoning_content")));
   if (shows_reasoning && is_continued && said.size() == 0) return text;
@@ -147,13 +200,13 @@ class UserTurn {
   std::optional<MarkedText> said_;
 };
 
-MarkedText v4_prompt(const jinja::Variables& variables, bool continues, const Value& schema) {
+MarkedText v4_prompt(const EncoderInput& input, bool is_v41) {
+  const jinja::Variables& variables = input.variables;
   const jinja::Items& messages = variables.at("messages").items();
   const jinja::Items tools = items_of(variables.at("tools"));
   const bool thinks = asks_for_thinking(variables);
   check_results(messages);
-  MarkedText prompt = concatenated(kBegin, thinks ? effort_section(variables) : "",
-                                   instructions(messages, tools, schema));
+  MarkedText prompt = concatenated(kBegin, (is_v41 ? v41_opening : v4_opening)(input, tools));
   UserTurn user_turn;
   for (size_t index = 0; index < messages.size(); ++index) {
     const Value& message = messages[index];
@@ -161,13 +214,16 @@ MarkedText v4_prompt(const jinja::Variables& variables, bool continues, const Va
     if (role == "assistant") {
       prompt.append(std::exchange(user_turn, {}).text());
       // Earlier reasoning is kept only where there are tools.
-      const bool is_continued = continues && index + 1 == messages.size();
-      prompt.append(
-          assistant_turn(message, thinks && (is_continued || !tools.empty()), is_continued));
+      const bool is_continued = input.continues && index + 1 == messages.size();
+      prompt.append(assistant_turn(message, is_v41 ? kV41Tags : kV4Tags,
+                                   thinks && (is_continued || !tools.empty()), is_continued));
     } else if (role == "user" || role == "tool") {
       user_turn.add(text_of(member(message, "content")), role == "tool");
-    } else if (role != "system" && role != "developer") {
+    } else if (!instructs(message)) {
       throw unknown_role(index);
+    } else if (const MarkedText said = text_of(member(message, "content"));
+               is_v41 && index > 0 && said.size() > 0) {
+      prompt.append(concatenated(std::exchange(user_turn, {}).text(), kSystem, said));
     }
   }
   prompt.append(std::exchange(user_turn, {}).text());
@@ -180,7 +236,11 @@ MarkedText v4_prompt(const jinja::Variables& variables, bool continues, const Va
 }  // namespace dsml
 
 MarkedText deepseek_v4_prompt(const EncoderInput& input) {
-  return dsml::v4_prompt(input.variables, input.continues, input.response_schema);
+  return dsml::v4_prompt(input, /*is_v41=*/false);
+}
+
+MarkedText deepseek_v41_prompt(const EncoderInput& input) {
+  return dsml::v4_prompt(input, /*is_v41=*/true);
 }
 
 }  // namespace shoal

@@ -35,27 +35,28 @@ MarkedText schema_section(const Value& schema) {
       python_json(schema));
 }
 
-MarkedText parameters(const Value& arguments) {
+MarkedText parameters(const Value& arguments, const Tags& tags) {
   MarkedText text;
   for (const auto& [key, value] : arguments.entries()) {
-    text.append(concatenated("<｜DSML｜parameter name=\"", key.text(),
+    text.append(concatenated("<｜DSML｜", tags.lead, "parameter name=\"", key.text(),
                              fmt::format(R"(" string="{}">)", value.is_string()),
-                             value.is_string() ? value.text() : python_json(value),
-                             "</｜DSML｜parameter>\n"));
+                             value.is_string() ? value.text() : python_json(value), "</｜DSML｜",
+                             tags.lead, "parameter>\n"));
   }
   return text;
 }
 
-MarkedText call_block(const jinja::Items& calls, std::string_view block_name,
-                      MarkedText (*body)(const Value& arguments)) {
+MarkedText call_block(const jinja::Items& calls, const Tags& tags,
+                      const std::function<MarkedText(const Value& arguments)>& body) {
   if (calls.empty()) return {};
-  MarkedText text = concatenated("\n\n<｜DSML｜", block_name, ">\n");
+  MarkedText text = concatenated("\n\n<｜DSML｜", tags.lead, tags.block, ">\n");
   for (const Value& call : calls) {
     const Value function = member(call, "function");
-    text.append(concatenated("<｜DSML｜invoke name=\"", text_of(member(function, "name")), "\">\n",
-                             body(member(function, "arguments")), "</｜DSML｜invoke>\n"));
+    text.append(concatenated(
+        "<｜DSML｜", tags.lead, "invoke name=\"", text_of(member(function, "name")), "\">\n",
+        body(member(function, "arguments")), "</｜DSML｜", tags.lead, "invoke>\n"));
   }
-  return text.append(concatenated("</｜DSML｜", block_name, ">"));
+  return text.append(concatenated("</｜DSML｜", tags.lead, tags.block, ">"));
 }
 
 }  // namespace shoal::dsml

@@ -24,6 +24,7 @@ struct AttentionWindow {
   int32_t ratio = 0;  // 0 if there are no pooled entries.
   const float* sinks = nullptr;
   RopeTable rope;
+  const StepToken* turned_by = nullptr;  // WindowAttention's `tokens`.
 };
 
 // Causal attention over a paged cache.
@@ -52,8 +53,8 @@ void launch_pool_keys(Queue& queue, const PoolKeys& op);
 void launch_index_store(Queue& queue, const IndexStore& op);
 void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch& layout);
 // Its second half. `scores` has a row for each of the pass's tokens, of which only those with more
-// keys than are selected are read.
-void launch_choose_keys(Queue& queue, const TokenPass& pass, View<const float, 2> scores,
+// keys than are selected are read. A shortlist spoils them.
+void launch_choose_keys(Queue& queue, const TokenPass& pass, View<float, 2> scores,
                         const IndexSelect& op);
 
 // slots[position] = that position's cache entry.

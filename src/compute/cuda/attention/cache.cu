@@ -125,8 +125,8 @@ struct WindowStoreKernel {
     const bool is_key = head == query.shape[1];
     const StepToken token = op.tokens[row];
     WindowVector values(is_key ? key[row].data : query[row][head].data);
-    values.norm_and_rotate(is_key ? op.gain.data : nullptr, op.epsilon,
-                           op.rope[token.position].data);
+    if (is_key || op.norms_query) values.norm(is_key ? op.gain.data : nullptr, op.epsilon);
+    values.rotate(op.rope[token.position].data);
     if (is_key) return values.store(op.window, token.window_slot);
     values.store(query[row][head].data);
   }

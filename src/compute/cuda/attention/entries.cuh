@@ -93,8 +93,8 @@ class WindowVector {
   SHOAL_DEVICE explicit WindowVector(const T* from)
       : halves_{load_vector(from + column(0)), load_vector(from + column(1))} {}
 
-  // `gain` may be null. `cos` is a row of a RopeTable.
-  SHOAL_DEVICE void norm_and_rotate(const float* gain, float epsilon, const float* cos) {
+  // `gain` may be null.
+  SHOAL_DEVICE void norm(const float* gain, float epsilon) {
     const float squares = sum_of_squares(halves_[0]) + sum_of_squares(halves_[1]);
     const float scale = inverse_rms(warp_reduce(squares, Sum()), kWindowWidth, epsilon);
     SHOAL_UNROLL
@@ -102,6 +102,10 @@ class WindowVector {
       const Vector gains = gain != nullptr ? load_vector(gain + column(half)) : filled(1);
       halves_[half] = normalized(halves_[half], scale, gains);
     }
+  }
+
+  // `cos` is a row of a RopeTable.
+  SHOAL_DEVICE void rotate(const float* cos) {
     if (in_rope() >= 0) halves_[1] = rotate_interleaved<kMlaRope>(halves_[1], cos, in_rope());
   }
 

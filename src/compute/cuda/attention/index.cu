@@ -6,6 +6,7 @@
 // through shared memory. An SM holds four warpgroups, so some multiply while others sum.
 //
 // Choosing is a radix search for the lowest score that is kept, and one ordered pass to list them.
+// Where a shortlist is followed every key is still scored, but only the listed ones are searched.
 
 #include <algorithm>
 
@@ -167,9 +168,10 @@ struct ChooseKernel {
   };
 
   TokenPass pass;
-  View<const float, 2> scores;
+  View<float, 2> scores;
   View<int32_t, 2> selected;
   int32_t ratio;
+  Shortlist shortlist;
 
   static SHOAL_DEVICE uint32_t rank(float score) {
     return static_cast<uint32_t>(rank_of(score, 0) >> 32);
@@ -183,17 +185,57 @@ struct ChooseKernel {
     }
     sync_block();
     const int32_t keys = shared.keys;
-    const auto top_k = static_cast<int32_t>(selected.shape[1]);
-    int32_t* out = selected[pass.first_token + token].data;
+    float* row = scores[token].data;
+    const View<int32_t, 1> out = selected[pass.first_token + token];
+    if (shortlist.blocks.data == nullptr) return keep_best(shared, row, keys, out);
+
+    const View<int32_t, 1> listed = shortlist.blocks[pass.first_token + token];
+    const auto size = static_cast<int32_t>(shortlist.block_keys);
+    const auto most = static_cast<int32_t>(listed.shape[0]);
+    const int32_t blocks = (keys + size - 1) / size;
+    const bool follows = !shortlist.is_made && blocks > most;
+    const auto position_of = [&](int32_t key) { return listed[key / size] * size + key % size; };
+    int32_t count = keys;
+    if (follows) {
+      const int32_t last = keys - listed[most - 1] * size;
+      count = (most - 1) * size + (last < size ? last : size);
+      shrink(row, count, [&](int32_t key) { return row[position_of(key)]; });
+    }
+    keep_best(shared, row, count, out);
+    sync_block();
+    for (int32_t i = thread_index(); follows && i < out.shape[0]; i += kThreads)
+      out[i] = position_of(out[i]);
+    if (!shortlist.is_made) return;
+    shrink(row, blocks > most ? blocks : 0, [&](int32_t block) {
+      float best = block + 1 < blocks ? -kInfinity : kInfinity;
+      for (int32_t i = 0; i < size && block + 1 < blocks; ++i)
+        best = fmaxf(best, row[block * size + i]);
+      return best;
+    });
+    keep_best(shared, row, blocks, listed);
+  }
+
+  // row[i] = value(i), which reads nothing before row[i].
+  static SHOAL_DEVICE void shrink(float* row, int32_t count, const auto& value) {
+    for (int32_t i = thread_index(); i - thread_index() < count; i += kThreads) {
+      const float own = i < count ? value(i) : 0;
+      sync_block();
+      if (i < count) row[i] = own;
+    }
+    sync_block();
+  }
+
+  static SHOAL_DEVICE void keep_best(Shared& shared, const float* row, int32_t keys,
+                                     const View<int32_t, 1>& out) {
+    const auto top_k = static_cast<int32_t>(out.shape[0]);
     if (keys <= top_k) {
       for (int32_t key = thread_index(); key < keys; key += kThreads) out[key] = key;
       return;
     }
     Cut cut{0, top_k};
-    for (int known = 0; known < 32; known += kDigitBits) {
-      cut = narrow(shared, scores[token].data, keys, cut, known);
-    }
-    list(shared, scores[token].data, keys, cut, out);
+    for (int known = 0; known < 32; known += kDigitBits)
+      cut = narrow(shared, row, keys, cut, known);
+    list(shared, row, keys, cut, out.data);
   }
 
   // Finds the next digit of a cut whose first `known` bits are right.
@@ -268,10 +310,10 @@ struct ChooseKernel {
 
 }  // namespace
 
-void launch_choose_keys(Queue& queue, const TokenPass& pass, View<const float, 2> scores,
+void launch_choose_keys(Queue& queue, const TokenPass& pass, View<float, 2> scores,
                         const IndexSelect& op) {
   launch(queue, {pass.tokens},
-         ChooseKernel{pass, scores, op.selected, static_cast<int32_t>(op.ratio)});
+         ChooseKernel{pass, scores, op.selected, static_cast<int32_t>(op.ratio), op.shortlist});
 }
 
 void launch_index_select(Queue& queue, const IndexSelect& op, const IndexScratch& layout) {

@@ -70,6 +70,10 @@ struct PoolKeysKernel {
     const QueryTile tile = is_head ? QueryTile{pass.sequences[block_index().x], 0, 1}
                                    : find_tile(pass, later, 1, run_positions);
     const Sequence& sequence = tile.sequence;
+    if (keeps_unrotated() && is_head && sequence.length == 0) {
+      for (int32_t position = -sequence.tokens; position < 0; ++position)
+        unrotated(sequence, position)[thread_index()] = {};
+    }
     if (tile.rows == 0 || sequence.length == 0) return;
     const int32_t first = sequence.length - sequence.tokens;
     const int32_t head_end = round_up(first + (Series > 1 ? ratio : 1), run_positions);
@@ -87,6 +91,8 @@ struct PoolKeysKernel {
            if (position < from) return;
            if (ends_group) {
              shared.entries[(position - from) / ratio][thread_index()] = state.means[Series - 1];
+           } else if (keeps_unrotated()) {
+             unrotated(sequence, position)[thread_index()] = {};
            }
            if (position + kStates < end_in_page(sequence, position)) return;
            if (is_head || position != rival) write(state, kept(sequence, position));
@@ -99,6 +105,15 @@ struct PoolKeysKernel {
     }
     sync_block();
     store_entries(shared, sequence, from / ratio, end / ratio - from / ratio);
+  }
+
+  SHOAL_DEVICE bool keeps_unrotated() const {
+    return Width == kWindowWidth && op.unrotated.data != nullptr;
+  }
+
+  SHOAL_DEVICE BF16* unrotated(const Sequence& sequence, int64_t position) const {
+    const int64_t row = sequence.first_token + sequence.tokens - sequence.length + position;
+    return reinterpret_cast<BF16*>(op.unrotated.data) + row * op.unrotated.stride[0];
   }
 
   // From here, the state at `position` can be made from nothing.
@@ -207,7 +222,9 @@ struct PoolKeysKernel {
         store_index_key(shared.entries[entry], cos, slot);
       } else {
         WindowVector values(shared.entries[entry]);
-        values.norm_and_rotate(op.gain.data, op.epsilon, cos);
+        values.norm(op.gain.data, op.epsilon);
+        if (keeps_unrotated()) values.store(unrotated(sequence, (group + 1) * ratio - 1));
+        values.rotate(cos);
         values.store(op.cache, slot);
       }
     }

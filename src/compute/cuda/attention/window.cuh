@@ -79,7 +79,9 @@ class WindowResult {
 
   SHOAL_DEVICE WindowResult(const AttentionWindow& window, const Piece& piece, int row,
                             int32_t group, RowSum sum) {
-    const int32_t position = piece.positions(row, group) - 1;
+    int32_t position = piece.positions(row, group) - 1;
+    if (window.turned_by != nullptr && position >= 0)
+      position = window.turned_by[piece.token(row, group)].position;
     cos_ = position >= 0 ? window.rope[position].data : nullptr;
     sum.total += fast_exp2(fmaf(window.sinks[piece.head(row, group)], std::numbers::log2e_v<float>,
                                 -base_of(sum.maximum)));

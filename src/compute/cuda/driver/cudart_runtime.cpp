@@ -116,6 +116,18 @@ class CudartRuntime final : public Runtime {
     return {static_cast<std::byte*>(memory), releasing_with(cudaFreeHost)};
   }
 
+  Buffer pin(std::byte* memory, int64_t bytes) override {
+    select();
+    check_cuda(cudaHostRegister(memory, bytes, cudaHostRegisterMapped),
+               fmt::format("pinning {} of host memory", format_bytes(bytes)));
+    const auto unpin = releasing_with(cudaHostUnregister);
+    Buffer pinned(memory, unpin);
+    void* seen = nullptr;
+    check_cuda(cudaHostGetDevicePointer(&seen, memory, 0), "mapping host memory");
+    return {static_cast<std::byte*>(seen),
+            [unpin, host = pinned.release()](std::byte*) { unpin(host); }};
+  }
+
   void copy(void* to, const void* from, int64_t bytes) override {
     check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, for_other_work()),
                "queueing a copy");

@@ -305,7 +305,13 @@ struct ReadStreamsKernel {
       prefetch_line(streams + i);
     }
     float* weights = shared.logits[warp_index()];
-    weights[lane_index()] = sigmoid(logit_of(token)) + op.next.epsilon;
+    const bool is_delayed = op.reads.data != nullptr;
+    if (!is_delayed) {
+      weights[lane_index()] = sigmoid(logit_of(token)) + op.next.epsilon;
+    } else if (lane_index() < kStreams) {
+      weights[lane_index()] =
+          op.starts ? (lane_index() == 0 ? 1 : 0) : op.reads[token][lane_index()];
+    }
     sync_warp();
     const auto merged = [&](int column) {
       Vector sum{};
@@ -318,6 +324,10 @@ struct ReadStreamsKernel {
     norm.run<kThreads>(
         token, merged, out[token], [](int /*column*/, const Vector& values) { return values; },
         [&](float squares) { return shared.block.reduce(squares, Sum()); });
+    // The norm's barrier lies between every warp's reading of these and this.
+    if (!is_delayed || !op.next.writes() || warp_index() != 0) return;
+    const float own = sigmoid(logit_of(token)) + op.next.epsilon;
+    if (lane_index() < kStreams) op.reads[token][lane_index()] = own;
   }
 
   SHOAL_DEVICE void make_coefficients(Shared& shared, int64_t first) const {

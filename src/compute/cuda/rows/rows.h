@@ -5,6 +5,7 @@
 #include "compute/cuda/queue.h"
 #include "compute/ops/attention_ops.h"
 #include "compute/ops/dense_ops.h"
+#include "compute/ops/ngram_ops.h"
 #include "compute/ops/stream_ops.h"
 
 namespace shoal::cuda {
@@ -13,6 +14,8 @@ void launch_embed(Queue& queue, const Embed& op, const BF16* table);
 void launch_add_norm(Queue& queue, const AddNorm& op);
 void launch_mix_streams(Queue& queue, const MixStreams& op);
 void launch_mix_snapshots(Queue& queue, const MixSnapshots& op);
+void launch_look_up_ngrams(Queue& queue, const LookUpNgrams& op);
+void launch_add_ngrams(Queue& queue, const AddNgrams& op);
 void launch_rms_norm(Queue& queue, const RmsNorm& op);
 // If `rounded` exist, they get the result as [tokens, groups * width], whose groups are whole runs.
 void launch_gate(Queue& queue, const Gate& op, const RoundedRows& rounded);

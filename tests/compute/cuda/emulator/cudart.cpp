@@ -44,6 +44,7 @@ constexpr int64_t kKernelCodeBytes = 2 * kMiB;
 thread_local std::string last_reason;
 thread_local std::shared_ptr<Capture> own_capture;
 std::map<const void*, size_t> loaded_kernels;  // With the shared memory that each may have.
+std::map<std::byte*, size_t> registered;       // Ranges of host memory.
 
 Gpu& gpu() { return Gpu::instance(); }
 
@@ -205,6 +206,31 @@ cudaError_t cudaMalloc(void** devPtr, size_t size) {
 cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned /*flags*/) {
   BEGIN_CALL();
   return allocate(pHost, size, Kind::kPinned);
+}
+
+cudaError_t cudaHostRegister(void* ptr, size_t size, unsigned /*flags*/) {
+  BEGIN_CALL();
+  if (own_capture) return refuse_in_capture();
+  auto* first = static_cast<std::byte*>(ptr);
+  for (const auto [other, bytes] : registered) {
+    if (first < other + bytes && other < first + size)
+      return refuse(cudaErrorHostMemoryAlreadyRegistered, "a part of the range is registered");
+  }
+  registered[first] = size;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** pDevice, void* pHost, unsigned /*flags*/) {
+  BEGIN_CALL();
+  *pDevice = pHost;
+  if (registered.contains(static_cast<std::byte*>(pHost))) return cudaSuccess;
+  return refuse(cudaErrorInvalidValue, "the memory is not registered");
+}
+
+cudaError_t cudaHostUnregister(void* ptr) {
+  const std::scoped_lock lock(gpu().lock);
+  SHOAL_CHECK(registered.erase(static_cast<std::byte*>(ptr)) == 1, "it was not registered");
+  return own_capture ? refuse_in_capture() : cudaSuccess;
 }
 
 cudaError_t cudaFree(void* devPtr) { return release(devPtr, Kind::kDevice); }
