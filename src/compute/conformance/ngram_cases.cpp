@@ -4,14 +4,14 @@
 namespace shoal::conformance {
 namespace {
 
-constexpr int64_t kVocab = 50;
-constexpr Ngrams kOdd{{3, 3, 32}, 3, 37};
-constexpr Ngrams kReal{{4, 8, 256}, 4, 5120};
+constexpr int64_t kClasses = 50;
+constexpr Ngrams kOddNgrams{{3, 3, 32}, 3, 37};
+constexpr Ngrams kRealNgrams{{4, 8, 256}, 4, 5120};
 
 // The first tokens reach back to the padding, and others across pages.
 void look_up_ngrams_gives_the_rows_of_each_tokens_hashes(Trial& trial) {
   const Batch batch({{5, 5}, kPadding, {1, 1}, {1, 17}, {9, 70}, kPadding}, 16);
-  for (const Ngrams& ngrams : {kOdd, kReal}) {
+  for (const Ngrams& ngrams : {kOddNgrams, kRealNgrams}) {
     trial.expect_like_reference(ngrams.workload(batch),
                                 [&](Rig& rig) { return ngrams.look_up(rig, batch); });
   }
@@ -21,13 +21,13 @@ void look_up_ngrams_replays_on_another_batch(Trial& trial) {
   const Batch first({{1, 3}, {1, 20}, kPadding, kPadding}, 16, 30);
   const Batch second({{1, 90}, kPadding, {1, 1}, {1, 130}}, 16, 30);
   trial.expect_replay_like_reference(
-      kReal.workload(second), [&](Rig& rig) { return kReal.look_up(rig, first); },
-      [&](Rig& rig) { return kReal.look_up(rig, second); });
+      kRealNgrams.workload(second), [&](Rig& rig) { return kRealNgrams.look_up(rig, first); },
+      [&](Rig& rig) { return kRealNgrams.look_up(rig, second); });
 }
 
 void add_ngrams_gates_the_value_for_each_stream(Trial& trial) {
   const Batch batch({{5, 5}}, 16);
-  for (const Ngrams& ngrams : {kOdd, Ngrams{kReal, 4, 256}, kReal}) {
+  for (const Ngrams& ngrams : {kOddNgrams, Ngrams{kRealNgrams, 4, 256}, kRealNgrams}) {
     trial.expect_like_reference(ngrams.workload(batch),
                                 [&](Rig& rig) { return ngrams.add(rig, batch.rows()); });
   }
@@ -48,7 +48,7 @@ Results Ngrams::look_up(Rig& rig, const Batch& batch) const {
   NgramHashing hashing{longest, heads, 2};
   // As large as a model's, whose products with a class only just fit.
   for (int64_t& multiplier : hashing.multipliers)
-    multiplier = (INT64_MAX / kVocab - random.below(1 << 30)) | 1;
+    multiplier = (INT64_MAX / kClasses - random.below(1 << 30)) | 1;
   for (int64_t hash = 0; hash < hashing.hashes(); ++hash)
     hashing.starts[hash + 1] = hashing.starts[hash] + 13 + 2 * hash;
   const int64_t rows = hashing.starts[hashing.hashes()];
@@ -64,7 +64,7 @@ Results Ngrams::look_up(Rig& rig, const Batch& batch) const {
   std::vector<TokenId> pool(batch.pages * batch.page_size, 1 << 30);
   for (int64_t s = 0; s < std::ssize(batch.sequences); ++s) {
     for (int64_t position = 0; position < batch.sequences[s].length; ++position)
-      pool[batch.slot(s, position)] = static_cast<TokenId>(random.below(kVocab));
+      pool[batch.slot(s, position)] = static_cast<TokenId>(random.below(kClasses));
   }
   const LookUpNgrams op{
       .sequences = batch.place(rig),
@@ -72,7 +72,7 @@ Results Ngrams::look_up(Rig& rig, const Batch& batch) const {
       .hashing = hashing,
       .table = {{reinterpret_cast<const Fp8*>(mapped), {rows, width}},
                 {reinterpret_cast<const uint8_t*>(mapped) + rows * width, {rows, runs}},
-                rig.list(random.permutation(kVocab))},
+                rig.list(random.permutation(kClasses))},
       .out = rig.activations<3>({batch.rows(), hashing.hashes(), width})};
   rig.run(op);
   return {rig.read("out", op.out)};

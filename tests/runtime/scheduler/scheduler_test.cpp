@@ -316,7 +316,9 @@ class RandomRun {
 
   DraftOptions pick_drafts() {
     if (between(0, 1) == 0) return {};
-    return {.most = between(1, 7), .mtp_rows = between(0, 1) * between(1, 8)};
+    return {.most = between(1, 7),
+            .mtp_rows = between(0, 1) * between(1, 8),
+            .in_blocks = between(0, 1) == 1};
   }
 
   SchedulerOptions pick_options(uint64_t model) {

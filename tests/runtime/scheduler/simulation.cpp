@@ -204,9 +204,12 @@ void HashModel::run_mtp(const StepRow& row, RowResult& out) {
     if (position >= row.first_position) recent.next_token = next;
     EXPECT_EQ(recent.next_token, next) << "in the window, at position " << position;
   }
+  EXPECT_TRUE(row.block == 0 || row.block >= row.next_drafts);
+  for (int64_t ahead = 0; ahead < std::max(row.next_drafts - 1, row.block); ++ahead) {
+    slot_at(row, kept_length + ahead).next_token = -1;
+    if (window_tokens_ > 0) window_slot_at(row, kept_length + ahead).next_token = -1;
+  }
   for (int64_t pass = 0; pass < row.next_drafts; ++pass) {
-    if (pass > 0) slot_at(row, kept_length - 1 + pass).next_token = -1;
-    if (pass > 0 && window_tokens_ > 0) window_slot_at(row, kept_length - 1 + pass).next_token = -1;
     prefix.add(prefix.hash_of_next(next));
     next = prefix.draw(row.request->sampling.seed);
     out.next_drafts.push_back(mix_bits(prefix.last) % 4 == 0 ? (next + 1) % kVocab : next);
