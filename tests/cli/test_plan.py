@@ -312,3 +312,10 @@ def test_a_config_that_cannot_be_read_says_why(tmp_path, saved, words):
     assert result.returncode == 2
     assert "config.json" in result.stderr
     assert words in result.stderr
+
+
+def test_v41s_tables_are_in_host_memory_and_make_up_its_published_size(figures):
+    found = figures("v41_flash", "--gpu-memory 1000 --speculative-algorithm DSPARK")
+    assert found["ngram_table_bytes"] == (384006168 + 384016682) * (256 + 8)
+    weights = found["bytes_per_rank"]["weights"]
+    assert weights == pytest.approx(509.3e9 - found["ngram_table_bytes"], rel=0.02)

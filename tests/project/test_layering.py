@@ -94,13 +94,13 @@ def test_outside_things_stay_in_their_folders():
         assert folders_that_match(pattern) == allowed, pattern
 
 
-def test_only_the_layers_ask_which_attention_a_layer_has():
+def test_once_a_config_is_read_only_the_layers_ask_which_attention_a_layer_has():
     kinds = re.search(
         r"AttentionSpec = std::variant<(.*)>", (ROOT / "src/model/spec/layer_spec.h").read_text()
     )[1].replace(", ", "|")
     assert folders_that_match(rf"\b({kinds})\b") == {"model/spec", "model/families", "model/layers"}
     asks = rf"(get|get_if|holds_alternative)<({kinds})>|visit\(.*attention\)|attention\.index\("
-    assert folders_that_match(asks) == {"model/layers"}
+    assert folders_that_match(asks) == {"model/families", "model/layers"}
     # The calls of each kind are for back ends to serve and for the self-check to try.
     readers = folders_that_match(r"\bwork(load|_)?\.(mla|gqa|index)\b")
     assert {name for name in readers if not name.startswith("compute/")} == {

@@ -111,6 +111,8 @@ def fill(w):
     w.matrix("head", c["vocab_size"], w.hidden, 1.5)
     if "dspark_block_size" in c:
         dspark(w)
+    for name in ["layers.0.ffn.gate.bias_vl", "vision.norm.weight", "image_start"]:
+        w[name] = torch.full([c["n_routed_experts"]], torch.nan)  # Only images use these.
     for name in list(w):
         if name.endswith(".attn.wq_b.weight"):  # No norm brings these queries back to size.
             w[name] /= 2

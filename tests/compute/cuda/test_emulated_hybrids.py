@@ -1,4 +1,4 @@
-"""Qwen3.5, GLM-5.3-Flash and Kimi-K3 through `shoal serve` on emulated GPUs."""
+"""Qwen3.5, GLM-5.3-Flash, Kimi-K3 and DeepSeek-V4.1 through `shoal serve` on emulated GPUs."""
 
 import functools
 import random
@@ -12,7 +12,7 @@ from shoal_process import SANITIZED, Server, write_config
 pytestmark = pytest.mark.skipif(SANITIZED, reason="the emulator takes minutes under sanitizers")
 slow = pytest.mark.skipif(not TEST_ALL, reason="`make test-all` runs it")
 
-FAMILIES = ["qwen3_5_moe_fp8", "glm5_next_fp8", "kimi_k3_mxfp4"]
+FAMILIES = ["qwen3_5_moe_fp8", "glm5_next_fp8", "kimi_k3_mxfp4", "v41_fp8"]
 SMALL = ["--skip-tokenizer-init", "--max-running-requests", 4, "--max-total-tokens", 1024]
 SMALL += ["--cuda-graph-bs", 1, 4, "--page-size", 16, "--context-length", 256]
 SAME_BITS = ["--enable-deterministic-inference", "--skip-self-check"]
@@ -119,7 +119,8 @@ def test_no_bit_depends_on_chunks_batches_prefixes_drafts_or_where_experts_are(c
         assert meta["cached_tokens"] > 0
         assert resumed == alone[-8:]
     flags = ["--tp", 2, "--dp", 2, "--enable-dp-attention", "--moe-a2a-backend", "deepep"]
-    flags += ["--moe-dense-tp-size", 1, *(["--speculative-algorithm", "NEXTN"] if drafts else [])]
+    flags += ["--moe-dense-tp-size", 1]
+    flags += ["--speculative-algorithm", "DSPARK" if family == "v41_fp8" else "NEXTN"] * drafts
     with serve(folder, *SAME_BITS, *flags, chunk=32, nodes=2) as server:
         prompts = [prompt_of(5), prompt, prompt_of(19)]
         assert scores(server, prompts, 8, temperature=0)[1][1] == alone

@@ -23,7 +23,12 @@ class ParameterCounter final : public WeightSupplier {
     count += size;
     return {};
   }
-  View<const int32_t, 2> ids(const TensorName& name) override {
+  View<const int32_t, 1> ids(const std::optional<TensorName>& /*name*/, int64_t size,
+                             const Adjust& /*adjust*/) override {
+    count += size;
+    return {};
+  }
+  NgramTable table(const TensorName& name, int64_t /*vocab*/) override {
     count += name.rows * name.columns;
     return {};
   }

@@ -309,6 +309,7 @@ class WeightsWithNan final : public TensorSource {
     return source;
   }
   std::vector<float> vector(const TensorName& name) override { return dummy_->vector(name); }
+  HostTable table(const TensorName& name) override { return dummy_->table(name); }
 
  private:
   std::unique_ptr<TensorSource> dummy_ = dummy_source();

@@ -25,6 +25,7 @@ class EchoingWeights final : public TensorSource {
     return source;
   }
   std::vector<float> vector(const TensorName& name) override { return dummy_->vector(name); }
+  HostTable table(const TensorName& name) override { return dummy_->table(name); }
 
  private:
   std::unique_ptr<TensorSource> dummy_ = dummy_source();

@@ -21,6 +21,7 @@ class OneAttention final : public TensorSource {
             name.columns, 0};
   }
   std::vector<float> vector(const TensorName& name) override { return dummy_->vector(name); }
+  HostTable table(const TensorName& name) override { return dummy_->table(name); }
 
  private:
   std::string prefix_;

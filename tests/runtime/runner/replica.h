@@ -48,6 +48,7 @@ class Weights final : public TensorSource {
     if (skewed_ && name.name.ends_with("correction_bias")) std::fill_n(values.begin(), 3, 9.0F);
     return values;
   }
+  HostTable table(const TensorName& name) override { return dummy_->table(name); }
 
  private:
   bool skewed_;
