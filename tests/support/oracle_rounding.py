@@ -103,6 +103,13 @@ def through_bf16(values):
     return values.bfloat16().float()
 
 
+def through_int8(values):
+    """As a CPU rounds the inputs of MXFP4 weights."""
+    groups = values.unflatten(-1, (-1, 32))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((groups / scale).round() * scale).flatten(-2)
+
+
 def round_inputs(model):
     """Gives each projection BF16 inputs, as CUDA and the CPU's BF16 dot products do."""
     if is_v41(model):

@@ -38,10 +38,11 @@ class DeepSeekV41(torch.nn.Module):
             name: x.float() if x.is_floating_point() else x for name, x in weights.items()
         }
         # A back end's own rounding can be put in.
-        self.round_input = self.round_entry = self.round_index = unchanged
+        self.round_input = self.round_routed = self.round_entry = self.round_index = unchanged
 
     def project(self, values, name):
-        return self.round_input(values) @ self.tensors[name + ".weight"].T
+        rounding = self.round_routed if ".experts." in name else unchanged
+        return rounding(self.round_input(values)) @ self.tensors[name + ".weight"].T
 
     def norm(self, values, name=None):
         gain = self.tensors[name + ".weight"] if name else None

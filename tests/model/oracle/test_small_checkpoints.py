@@ -9,7 +9,15 @@ import pytest
 import torch
 from gpus import skip_without_a_gpu
 from instruction_sets import EVERY_CPU, FASTEST_CPU, FP32_CPU, rounds_inputs
-from oracle_rounding import indexers, reindex, round_cache, round_inputs, through_bf16, through_fp8
+from oracle_rounding import (
+    indexers,
+    reindex,
+    round_cache,
+    round_inputs,
+    through_bf16,
+    through_fp8,
+    through_int8,
+)
 from shoal_process import Server
 from small_checkpoints import (
     FAMILIES,
@@ -88,6 +96,8 @@ def oracle_for(checkpoint, family, device, cache="auto", **index_mistake):
         round_cache(oracle, through_fp8)
     elif rounded and indexers(oracle):  # Any error can change which keys later layers choose.
         round_cache(oracle, through_bf16)
+    if family == "v41_fp8" and device.startswith("cpu"):  # It has three indexers in a row.
+        oracle.round_routed = through_int8
     return oracle
 
 
