@@ -11,11 +11,11 @@ using nlohmann::json;
 
 constexpr int64_t kLargestSize = 1 << 24;
 
-bool is_whole(const json& value, int64_t least) {
+bool is_whole(const json& value, int64_t least, int64_t most = kLargestSize) {
   if (!value.is_number()) return false;
   const auto number = value.get<double>();
   return number == std::floor(number) && number >= static_cast<double>(least) &&
-         number <= kLargestSize;
+         number <= static_cast<double>(most);
 }
 
 }  // namespace
@@ -109,7 +109,8 @@ json ConfigKeys::list(const std::string& key) const {
 std::vector<int64_t> ConfigKeys::integers(const std::string& key) const {
   std::vector<int64_t> values;
   for (const json& item : list(key)) {
-    if (!is_whole(item, -1)) throw wrong(key, "must hold whole numbers");
+    if (!is_whole(item, -1, INT32_MAX))
+      throw wrong(key, fmt::format("must hold whole numbers from -1 to {}", INT32_MAX));
     values.push_back(item.get<int64_t>());
   }
   return values;

@@ -1,6 +1,7 @@
 """Hybrid models, DeepSeek-V4.1 and their drafters, in every way of serving them."""
 
 import random
+import shutil
 
 import pytest
 from breadth import TEST_ALL
@@ -141,3 +142,32 @@ def test_a_draft_model_that_does_not_suit_is_refused(
         "plan", "--model-path", checkpoint("qwen3_5_moe").folder, "--device", "cpu", *flags
     )
     assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_drafter_on_one_side_alone_is_named_first_and_briefly(checkpoint, drafting):
+    with Pair("--model-path", checkpoint("v41").folder, *SMALL.split()) as pair:
+        for reply in pair.start_both(decode=drafting("bundled")).call(TOGETHER, 500):
+            assert "do not match: the drafter (--speculative-algorithm) is" in reply["message"]
+            assert len(reply["message"]) < 1000
+
+
+def test_a_model_may_name_its_own_folder_for_its_bundled_drafter(checkpoint):
+    folder = checkpoint("v41").folder
+    flags = ["--speculative-algorithm", "DSPARK", "--speculative-draft-model-path", f"{folder}/./"]
+    result = run("plan", "--model-path", folder, "--device", "cpu", *flags)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("command", ["plan", "serve"])
+def test_ngram_tables_need_the_tokenizer_that_they_were_trained_with(checkpoint, tmp_path, command):
+    def refusal(*flags):
+        flags = ["--device", "cpu", "--port", 0, "--skip-tokenizer-init", *flags]
+        result = run(command, "--model-path", tmp_path, *flags)
+        assert result.returncode == 2
+        return result.stderr
+
+    shutil.copytree(checkpoint("v41").folder, tmp_path, dirs_exist_ok=True)
+    other = '{"engram_compressed_vocab_size": 7}'
+    assert "tables were trained with 7" in refusal("--json-model-override-args", other)
+    (tmp_path / "tokenizer.json").unlink()
+    assert "n-gram tables need its tokenizer" in refusal()

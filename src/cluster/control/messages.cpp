@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "cluster/control/wire.h"
 
 namespace shoal::cluster {
@@ -18,6 +20,14 @@ std::string differences(const SharedSettings& here, const SharedSettings& there,
     if (value(here, name) == value(there, name)) continue;
     found.push_back(fmt::format("{:.100} is {:.200} here and {:.200} on {}", name,
                                 value(here, name), value(there, name), there_name));
+  }
+  // One flag can change many of a model's fields, so it comes first, and they are cut short.
+  constexpr int64_t kMostFields = 4;
+  const auto fields = std::ranges::stable_partition(
+      found, [](const std::string& line) { return !line.starts_with("model."); });
+  if (const int64_t more = std::ssize(fields) - kMostFields; more > 0) {
+    found.resize(found.size() - more);
+    found.push_back(fmt::format("and {} more of the model's settings differ", more));
   }
   return fmt::format("{}", fmt::join(found, "; "));
 }

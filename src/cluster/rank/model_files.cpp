@@ -6,6 +6,7 @@
 #include "model/families/draft_models.h"
 #include "model/families/families.h"
 #include "net/hub/hub.h"
+#include "text/tokenizer/token_classes.h"
 
 namespace shoal {
 
@@ -54,13 +55,34 @@ ModelConfig ModelFiles::config() const {
   ModelConfig model = read_model_config(config_folder(), options_.overrides);
   model.quantization.apply_flag(options_.quantization);
   const auto method = options_.draft_method;
-  const bool names_itself = options_.draft_path.empty() || options_.draft_path == options_.path;
-  if (method == DraftMethod::kDSpark && names_itself) {
+  if (!method) return model;
+  const fs::path draft =
+      options_.draft_path.empty() ? config_folder() : locate(options_.draft_path, false, false);
+  if (method == DraftMethod::kDSpark && fs::equivalent(draft, config_folder())) {
     attach_bundled_draft(model);
-  } else if (method) {
-    attach_draft_model(model, *method, locate(options_.draft_path, false, false));
+  } else {
+    attach_draft_model(model, *method, draft);
   }
   return model;
+}
+
+std::vector<int32_t> ModelFiles::token_classes(const ModelConfig& model) const {
+  if (model.ngram_table_bytes() == 0 || options_.load_format == "dummy") return {};
+  const fs::path folder = tokenizer_folder();
+  std::vector<int32_t> classes;
+  try {
+    classes = shoal::token_classes(Tokenizer::load(folder));
+  } catch (const Error& error) {
+    throw Error(error.kind(),
+                fmt::format("the model's n-gram tables need its tokenizer, but {}", error.what()),
+                error.remedy());
+  }
+  const int64_t count = std::ranges::max(classes) + 1;
+  if (count == model.token_classes) return classes;
+  throw invalid(fmt::format("the tokenizer in {} has {} classes of tokens, and the model's n-gram "
+                            "tables were trained with {}",
+                            folder.string(), count, model.token_classes),
+                "use the tokenizer that was published with the model, with no tokens added");
 }
 
 fs::path ModelFiles::config_folder() const { return locate(options_.path, false, false); }

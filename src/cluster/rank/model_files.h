@@ -33,6 +33,8 @@ class ModelFiles {
   std::filesystem::path model_folder() const;
   std::filesystem::path draft_folder() const;  // With its weights.
   std::filesystem::path tokenizer_folder() const;
+  // For the model's n-gram tables. Empty if it has none, or its weights are dummy ones.
+  std::vector<int32_t> token_classes(const ModelConfig& model) const;
   std::optional<std::string> commit() const;  // Unset for a model in a folder.
   // Unset for a hub id. Throws an Error for a path that is neither that nor a folder.
   std::optional<std::filesystem::path> local_folder(const std::string& path) const;

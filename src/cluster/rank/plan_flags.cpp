@@ -17,12 +17,12 @@ constexpr int64_t kMtpDraftTokens = 4;
 constexpr int64_t kNgramDraftTokens = 12;
 
 void choose_draft_model(FlagTable& flags, const std::string& algorithm, ModelOptions& model) {
-  if (algorithm == "EAGLE3") model.draft_method = DraftMethod::kEagle3;
-  if (algorithm == "DSPARK") model.draft_method = DraftMethod::kDSpark;
   if (algorithm == "EAGLE3" && model.draft_path.empty()) {
     throw invalid("--speculative-algorithm EAGLE3 needs a draft model",
                   "add --speculative-draft-model-path");
   }
+  if (algorithm == "EAGLE3") model.draft_method = DraftMethod::kEagle3;
+  if (algorithm == "DSPARK") model.draft_method = DraftMethod::kDSpark;
   if (!model.draft_method && !model.draft_path.empty()) {
     flags.note(
         "ignoring --speculative-draft-model-path: only EAGLE3 and DSPARK load one, and NEXTN and "
@@ -160,6 +160,10 @@ void declare_speculation_flags(FlagTable& flags, PlanOptions& plan, ModelOptions
     plan.mtp = algorithm != "NGRAM";
     if (algorithm == "DSPARK") {  // SGLang counts its one pass as one step.
       plan.draft_tokens = block ? *block + 1 : tokens.value_or(1);
+      if (steps > 1) {
+        flags.note(
+            "--speculative-num-steps has no effect on DSPARK; use --speculative-dspark-block-size");
+      }
       if (tokens && tokens != plan.draft_tokens) {
         throw invalid(fmt::format("a block of {} drafts is {} draft tokens, not {}", *block,
                                   plan.draft_tokens, *tokens),

@@ -13,7 +13,6 @@
 #include "model/plan/plan_report.h"
 #include "runtime/check/exchanges.h"
 #include "runtime/check/kernels.h"
-#include "text/tokenizer/token_classes.h"
 
 namespace shoal {
 namespace {
@@ -57,16 +56,10 @@ MemoryPlan first_plan(PlanOptions options, const ModelConfig& model, const BackE
   return options.slots == plan.slots() ? plan : plan_to_serve(options, model, back_end, number);
 }
 
-std::vector<int32_t> classes_for(const ModelConfig& model, const ModelFiles& files) {
-  if (model.ngram_table_bytes() == 0) return {};
-  const std::filesystem::path folder = files.tokenizer_folder();
-  std::vector<int32_t> classes = token_classes(Tokenizer::load(folder));
-  const int64_t count = std::ranges::max(classes) + 1;
-  if (count == model.token_classes) return classes;
-  throw invalid(fmt::format("the tokenizer in {} has {} classes of tokens, and the model's n-gram "
-                            "tables were trained with {}",
-                            folder.string(), count, model.token_classes),
-                "use the tokenizer that was published with the model, with no tokens added");
+std::string drafter_of(const MemoryPlan& plan) {
+  if (!plan.limits.mtp) return "none";
+  if (!plan.model.draft_model) return "the MTP layer";
+  return plan.model.draft_model->method == DraftMethod::kDSpark ? "DSPARK" : "EAGLE3";
 }
 
 cluster::SharedSettings cache_settings(const MemoryPlan& plan, const KvPools& kv) {
@@ -79,7 +72,7 @@ cluster::SharedSettings cache_settings(const MemoryPlan& plan, const KvPools& kv
     settings[fmt::format("the {}'s type (--kv-cache-dtype, --device)", pool.array.name)] =
         name_of(pool.array.type);
   }
-  settings["the MTP layer (--speculative-algorithm)"] = plan.limits.mtp ? "loaded" : "not loaded";
+  settings["the drafter (--speculative-algorithm)"] = drafter_of(plan);
   return settings;
 }
 
@@ -314,7 +307,7 @@ void place_experts(const BalancingOptions& options, MemoryPlan& plan) {
 std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files,
                                            const ModelConfig& model, Bootstrap* node) {
   if (options.load_format == "dummy") return dummy_source();
-  const std::vector<int32_t> classes = classes_for(model, files);
+  const std::vector<int32_t> classes = files.token_classes(model);
   const auto open = [&](const std::filesystem::path& folder, const auto& config) {
     return checkpoint_source(folder, config.quantization,
                              {.parallel_reads = options.parallel_reads,

@@ -215,11 +215,7 @@ void CudaOps::run(const GatherRows& op) {
 void CudaOps::run(const MergeRows& op) {
   const auto [tokens, width] = op.out.shape;
   queue_.begin_op("MergeRows ({} tokens, {} parts of {})", tokens, op.in.shape[1] / width, width);
-  if (op.out.type == DType::kF32) {
-    require_vectors(queue_, op.in, op.out.as<float>());
-  } else {
-    require_vectors(queue_, op.in, op.out);
-  }
+  if (op.out.type != DType::kF32) require_vectors(queue_, op.in, op.out);
   launch_merge_rows(queue_, op);
 }
 

@@ -287,8 +287,9 @@ void CudaSizing::check_supported(const Workload& workload) const {
   }
   for (const GateWorkload& gate : workload.gates)
     cuda::require_multiple("a gated width", gate.width, 8);
-  for (const MergeWorkload& merge : workload.merges)
-    cuda::require_multiple("hidden_size", merge.width, 8);
+  for (const MergeWorkload& merge : workload.merges) {
+    if (!merge.adds) cuda::require_multiple("the width of a drafter's input", merge.width, 8);
+  }
   for (const MatrixShape& shape : workload.fp32_matrices) {
     if (!has_fp8_codes(shape.format)) continue;
     throw invalid(

@@ -140,8 +140,11 @@ void read_dspark_block(const ModelKeys& keys, const std::string& prefix, const c
 
 void attach_bundled_draft(ModelConfig& model) {
   if (!model.bundled_draft) {
-    throw invalid("--speculative-algorithm DSPARK needs a draft model, and this model bundles none",
-                  "add --speculative-draft-model-path");
+    throw invalid(
+        "--speculative-algorithm DSPARK needs a draft model, and this model bundles none "
+        "for the layers in use",
+        "add --speculative-draft-model-path; or if the model has one and was cut short, "
+        "override dspark_target_layer_ids too");
   }
   model.draft_model = model.bundled_draft;
 }

@@ -152,8 +152,9 @@ void warn_of_states(const MemoryPlan& plan, const PlanOptions& options,
   if (options.caches_prefixes() && plan.checkpoints < std::min(plan.slots(), plan.kv_pages)) {
     warnings.push_back(fmt::format(
         "{} running requests share {} checkpoints of recurrent state, so few prefixes will be "
-        "reused; lower --max-running-requests for more",
-        plan.slots(), plan.checkpoints));
+        "reused; {} for more",
+        plan.slots(), plan.checkpoints,
+        options.max_states ? "raise --max-mamba-cache-size" : "lower --max-running-requests"));
   }
 }
 

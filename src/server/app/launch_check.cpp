@@ -37,16 +37,17 @@ LaunchCheck::LaunchCheck(const Invocation& call) : call_(call) {
 
 void LaunchCheck::check_text_files(const ServerOptions& server) {
   const ModelOptions& options = call_.options.model;
-  if (options.skip_tokenizer) {
+  const ModelFiles files(options, call_.environment);
+  if (options.skip_tokenizer && (!model_ || model_->token_classes == 0)) {
     if (model_) load_text_model(call_, server, *model_);
     return;
   }
   // A model that could not be read may have no folder either, which has been said.
-  const auto folder =
-      model_ || options.tokenizer_path != options.path
-          ? ModelFiles(options, call_.environment).local_folder(options.tokenizer_path)
-          : std::nullopt;
+  const auto folder = model_ || options.tokenizer_path != options.path
+                          ? files.local_folder(options.tokenizer_path)
+                          : std::nullopt;
   if (model_ && folder && has_more_than_settings(*folder)) {
+    files.token_classes(*model_);
     load_text_model(call_, server, *model_);
     return;
   }

@@ -230,6 +230,9 @@ void print_layouts(const Planned& planned, const std::vector<WorkingLayout>& lay
                format_bytes(plan.bytes.weights),
                capacity_text(plan, request_length(planned.question, plan)),
                launch_command(planned, options));
+    if (plan.longest_request() < std::min(kUsualRequestLength, plan.limits.context_length))
+      fmt::print("  warning: it has room for no request above {} tokens\n",
+                 grouped(plan.longest_request()));
     for (const std::string& refusal : refusals_of(planned.back_end, plan)) {
       fmt::print("  `shoal serve` cannot run it: {}\n", refusal);
     }

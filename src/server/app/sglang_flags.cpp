@@ -186,17 +186,23 @@ void declare_ignored_flags(FlagTable& flags) {
       "trust-mm-content-hashes allowed-media-domains+ media-url-max-file-size-mb= "
       "encoder-transfer-backend= encoder-bootstrap-port= enable-adaptive-dispatch-to-encoder "
       "language-model-only asr-max-buffer-seconds= asr-max-concurrent-sessions= "
-      "hybrid-kvcache-ratio* disable-hybrid-swa-memory "
-      "enable-scattered-sconv enable-deepseek-v4-fp4-indexer "
-      "enable-encoder-swa-bounded-replay enable-decoder-swa-bounded-replay "
-      "no-enable-decoder-swa-bounded-replay swa-prefix-tails= dsv4-prefill-backend= "
-      "dsv4-attn-backend= qsa-indexer-dtype= ple-offload-embedding "
-      "no-ple-offload-embedding ple-offload-backend= ple-offload-dir= engram-config= "
-      "enable-hi-engram hi-engram-config= inkling2-loop-num-passes= inkling2-loop-share-cache "
+      "enable-scattered-sconv qsa-indexer-dtype= ple-offload-embedding "
+      "no-ple-offload-embedding ple-offload-backend= ple-offload-dir= "
+      "inkling2-loop-num-passes= inkling2-loop-share-cache "
       "inkling2-tool-call-author-name-mode= no-mm-enable-dp-encoder enable-token-space-processor "
       "allow-private-media-hosts no-allow-private-media-hosts allow-local-media-files "
       "no-allow-local-media-files allowed-local-media-paths* media-url-timeout=",
       "it concerns model families that are not supported");
+  flags.ignore(
+      "enable-encoder-swa-bounded-replay enable-decoder-swa-bounded-replay "
+      "no-enable-decoder-swa-bounded-replay",
+      "prefill runs every layer on every token, which is exact");
+  flags.ignore(
+      "hybrid-kvcache-ratio* disable-hybrid-swa-memory swa-prefix-tails= dsv4-prefill-backend= "
+      "dsv4-attn-backend= enable-deepseek-v4-fp4-indexer",
+      "windowed attention has one set of kernels, and one pool that --swa-full-tokens-ratio sizes");
+  flags.ignore("engram-config= enable-hi-engram hi-engram-config=",
+               "n-gram tables are always whole in each node's host memory");
   flags.ignore(
       "max-loras-per-batch= lora-backend= max-lora-rank= lora-target-modules* max-loaded-loras= "
       "max-lora-chunk-size= lora-eviction-policy= enable-lora-overlap-loading "

@@ -33,10 +33,11 @@ SamplingParams chat_defaults(const GenerationConfig& generation) {
           .repetition_penalty = static_cast<float>(generation.repetition_penalty.value_or(1))};
 }
 
-Tokenizer load_tokenizer(const std::filesystem::path& folder) {
+Tokenizer load_tokenizer(const std::filesystem::path& folder, const ModelConfig& model) {
   try {
     return Tokenizer::load(folder);
   } catch (const Error& error) {
+    if (model.token_classes > 0) throw;  // Its n-gram tables need the tokenizer too.
     throw Error(error.kind(), error.what(),
                 error.remedy() + "\nor add --skip-tokenizer-init to take and give token ids");
   }
@@ -74,7 +75,7 @@ TextModel load_text_model(const Invocation& call, const ServerOptions& server,
   TextModel text;
   if (!options.skip_tokenizer) {
     const std::filesystem::path folder = files.tokenizer_folder();
-    text.tokenizer = load_tokenizer(folder);
+    text.tokenizer = load_tokenizer(folder, model);
     text.chat_template = ChatTemplate::load(folder, options.chat_template);
     if (!text.chat_template && !model.prompt_encoder.empty())
       text.chat_template = ChatTemplate::built_in(model.prompt_encoder);

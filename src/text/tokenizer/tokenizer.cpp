@@ -154,7 +154,7 @@ Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
                             exists(folder / "tokenizer.model")
                                 ? "only a SentencePiece tokenizer.model, which is not supported"
                                 : "neither tokenizer.json nor tiktoken.model"),
-                "add the model's tokenizer.json, or pass --skip-tokenizer-init and send token ids");
+                "add the model's tokenizer.json");
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {

@@ -17,9 +17,7 @@ constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 Error unsupported(const std::string& feature) {
-  return invalid(feature + " is not supported",
-                 "use a model with a byte-level BPE tokenizer, or pass --skip-tokenizer-init and "
-                 "send token ids");
+  return invalid(feature + " is not supported", "use a model with a byte-level BPE tokenizer");
 }
 
 // The file spells each byte as one printable character: itself, or the next from U+0100 on.

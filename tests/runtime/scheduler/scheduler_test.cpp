@@ -473,7 +473,7 @@ class RandomRun {
 
 std::array<RandomRun::Coverage, RandomRun::kModels> run_seeds(bool with_nans) {
   std::array<RandomRun::Coverage, RandomRun::kModels> seen;
-  for (uint64_t seed = 0; seed < 6000 && !testing::Test::HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 6600 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomRun(seed, with_nans).run(seen[seed % RandomRun::kModels]);
   }

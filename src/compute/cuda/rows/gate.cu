@@ -104,10 +104,31 @@ struct MergeRowsKernel {
   }
 };
 
+// A thread for one value, since FP32 rows may be logits, of any width.
+template <>
+struct MergeRowsKernel<float> {
+  static constexpr int kThreads = 256;
+
+  View<const float, 2> in;
+  View<float, 2> out;
+  bool adds;
+
+  SHOAL_DEVICE void run() const {
+    const int64_t row = block_index().x;
+    const int64_t column = block_index().y * kThreads + thread_index();
+    if (column >= out.shape[1]) return;
+    float sum = 0;
+    float parts = 0;
+    for (int64_t at = column; at < in.shape[1]; at += out.shape[1], ++parts) sum += in[row][at];
+    out[row][column] = (adds ? out[row][column] : 0) + sum / parts;
+  }
+};
+
 template <class Out>
 void launch_merge_into(Queue& queue, const MergeRows& op) {
   using Kernel = MergeRowsKernel<Out>;
-  launch(queue, {op.out.shape[0], ceil_div(op.out.shape[1] / kVector, Kernel::kThreads)},
+  const int64_t threads = op.out.shape[1] / (std::is_same_v<Out, float> ? 1 : kVector);
+  launch(queue, {op.out.shape[0], ceil_div(threads, Kernel::kThreads)},
          Kernel{op.in, op.out.as<Out>(), op.adds});
 }
 
