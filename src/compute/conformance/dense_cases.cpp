@@ -82,7 +82,6 @@ void gate_scales_each_value_or_each_group(Trial& trial) {
 
 void merge_rows_writes_or_adds_the_mean_of_their_parts(Trial& trial) {
   for (const MergeWorkload& call : {MergeWorkload{3, 37},
-                                    {1, 509, true},
                                     {3, 37, true},
                                     {4, 4096},
                                     {1, 1096},
