@@ -125,6 +125,11 @@ def test_v41_keeps_instructions_in_place_and_spaces_its_tags(probe):
     )
 
 
+def test_v41_keeps_a_paragraph_for_an_empty_message(probe):
+    messages = [HI, {"role": "user", "content": ""}, HI]
+    assert "Hi\n\n\n\nHi" in render(probe, messages, encoder="deepseek_v41")
+
+
 @pytest.mark.parametrize(
     ("effort", "budget"), [(None, 75), ("low", 50), ("max", 100), (7, 7), (0.3, 30), (0.0, 1)]
 )

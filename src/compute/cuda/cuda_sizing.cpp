@@ -53,7 +53,7 @@ int64_t column_multiple(WeightFormat format) {
 }
 
 bool heads_stay_fp8(const MlaUpShape& shape) {
-  return shape.format == WeightFormat::kBlockFp8 && shape.nope == kFp8Block &&
+  return format_row(shape.format).group.rows == kFp8Block && shape.nope == kFp8Block &&
          shape.value == kFp8Block;
 }
 

@@ -43,7 +43,7 @@ std::vector<BF16> rounded_values(const MatrixSource& source, WeightFormat format
 void convert_line(const MatrixSource& source, int64_t row, const MatrixLayout& layout,
                   std::byte* out) {
   if (layout.is_4_bits()) return pack_nibble_line(source, layout.format, row, out);
-  if (layout.format == WeightFormat::kTileFp8) return pack_tile_row(source, layout, row, out);
+  if (has_tile_scales(layout.format)) return pack_tile_row(source, layout, row, out);
   if (has_codes_of(source.format, layout.is_fp8() ? DType::kFp8 : DType::kBF16)) {
     std::memcpy(out, source.data + row * source.row_stride * bits_of(source.format) / 8,
                 layout.line_bytes());

@@ -182,9 +182,12 @@ MarkedText assistant_turn(const Value& message, const Tags& tags, bool shows_rea
 // All that comes between two of the assistant's turns: any results, and then any user messages.
 class UserTurn {
  public:
-  void add(const MarkedText& content, bool is_result) {
+  // In V4.1 an empty message is a paragraph too.
+  void add(const MarkedText& content, bool is_result, bool is_v41) {
     if (is_result) {
       add_paragraph(results_, concatenated("<tool_result>", content, "</tool_result>"));
+    } else if (is_v41 && said_) {
+      said_->append("\n\n").append(content);
     } else {
       add_paragraph(said_ ? *said_ : said_.emplace(), content);
     }
@@ -218,7 +221,7 @@ MarkedText v4_prompt(const EncoderInput& input, bool is_v41) {
       prompt.append(assistant_turn(message, is_v41 ? kV41Tags : kV4Tags,
                                    thinks && (is_continued || !tools.empty()), is_continued));
     } else if (role == "user" || role == "tool") {
-      user_turn.add(text_of(member(message, "content")), role == "tool");
+      user_turn.add(text_of(member(message, "content")), role == "tool", is_v41);
     } else if (!instructs(message)) {
       throw unknown_role(index);
     } else if (const MarkedText said = text_of(member(message, "content"));

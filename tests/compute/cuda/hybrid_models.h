@@ -1,6 +1,6 @@
 #pragma once
 
-// Overrides for kLatentModel: the hybrid families, with heads as wide as the real ones.
+// Overrides for kLatentModel: the hybrid families and DeepSeek-V4.1, with real widths of head.
 
 namespace shoal::cuda {
 
@@ -22,5 +22,13 @@ inline constexpr const char* kKimiHybrid = R"({"model_type": "kimi_k3", "hidden_
   "attn_res_block_size": 1, "hidden_act": "situ", "activation_situ_beta": 4,
   "activation_situ_linear_beta": 25, "num_experts": 16, "num_experts_per_token": 2,
   "num_shared_experts": 1, "routed_expert_hidden_size": 128})";
+inline constexpr const char* kBorrowing = R"({"model_type": "deepseek_v41", "head_dim": 512,
+  "o_groups": 2, "o_lora_rank": 128, "compress_ratios": [2, 1], "kv_source_layer_ids": [0, 1],
+  "index_source_layer_ids": [0, 1], "index_n_heads": 32, "index_head_dim": 128, "index_topk": 32,
+  "candidate_source_layer_id": 1, "candidate_topk_blocks": 8, "candidate_block_size": 8,
+  "engram_layer_ids": [1], "engram_num_embeddings": [900], "engram_max_ngram_size": 4,
+  "engram_vocab_size": 100, "engram_n_heads": 2, "engram_head_dim": 64,
+  "engram_compressed_vocab_size": 50, "quantization_config": {"quant_method": "fp8",
+  "weight_block_size": [32, 32], "scale_fmt": "ue8m0"}})";
 
 }  // namespace shoal::cuda

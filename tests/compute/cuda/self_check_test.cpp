@@ -126,7 +126,8 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
         gpu_plan(parse_model_config(kLatentModel, kSparse), {.fp8_kv = true}),
         gpu_plan(parse_model_config(kLatentModel, kQwenHybrid), {}),
         gpu_plan(parse_model_config(kLatentModel, kGlmHybrid), {.fp8_kv = true}),
-        gpu_plan(parse_model_config(kLatentModel, kKimiHybrid), {})}) {
+        gpu_plan(parse_model_config(kLatentModel, kKimiHybrid), {}),
+        gpu_plan(parse_model_config(kLatentModel, kBorrowing), {})}) {
     machine().kernels.clear();
     check::check_kernels(plan, make_device(open_runtime(0)));
     const std::set<const void*> checked = std::exchange(machine().kernels, {});
@@ -140,8 +141,8 @@ TEST_F(GpuSelfCheck, EveryKernelThatAStepOfAnySizeLaunchesIsChecked) {
 // The stand-in gives each kernel of a graph what drivers before 550 do.
 TEST_F(GpuSelfCheck, ThePlansReserveCoversItsGraphs) {
   machine().computes = false;
-  for (const char* overrides :
-       {kFp8, kGrouped, kWideNorm, kSparse, kWindowed, kQwenHybrid, kGlmHybrid, kKimiHybrid}) {
+  for (const char* overrides : {kFp8, kGrouped, kWideNorm, kSparse, kWindowed, kQwenHybrid,
+                                kGlmHybrid, kKimiHybrid, kBorrowing}) {
     ModelConfig model = parse_model_config(kLatentModel, overrides);
     const bool mtp = overrides == kFp8 || overrides == kWindowed;
     const PlanOptions options{.max_total_tokens = 4096, .mtp = mtp, .draft_tokens = mtp ? 4 : 1};

@@ -8,6 +8,7 @@ import transformers
 from instruction_sets import EVERY_CPU
 from openai_chat import client_of
 from shoal_process import DEFAULT_MODEL, Server
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 NEW_TOKENS = 32
 NEAR_TIE = 0.05  # In log-probability: the fast back ends' bound on the median error.
@@ -66,7 +67,7 @@ def test_greedy_tokens_are_those_of_transformers_apart_from_near_ties(client):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    letters = transformers.convert_slow_tokenizer.bytes_to_unicode()
+    letters = bytes_to_unicode()
     near_ties, total = [], 0
     for messages, reply in zip(CONVERSATIONS, replies, strict=True):
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

@@ -26,7 +26,7 @@ const std::array<std::byte, 256>& halved_codes(int halvings) {
 
 float block_scale(const MatrixSource& source, const MatrixLayout& layout, int64_t row,
                   int64_t column) {
-  if (source.format != WeightFormat::kTileFp8) return source.group_scale(row, column);
+  if (!has_tile_scales(source.format)) return source.group_scale(row, column);
   const int64_t top = row - row % layout.scale_rows;
   const int64_t bottom = std::min(top + layout.scale_rows, source.rows);
   const int64_t left = column - column % kFp8Block;
@@ -42,7 +42,7 @@ float block_scale(const MatrixSource& source, const MatrixLayout& layout, int64_
 void pack_tile_row(const MatrixSource& source, const MatrixLayout& layout, int64_t row,
                    std::byte* out) {
   const std::byte* codes = source.data + row * source.row_stride;
-  const int64_t tile = group_columns(WeightFormat::kTileFp8);
+  const int64_t tile = source.group.columns;
   int exponent = 0;
   for (int64_t first = 0; first < source.columns; first += tile) {
     if (first % kFp8Block == 0) exponent = std::ilogb(block_scale(source, layout, row, first));

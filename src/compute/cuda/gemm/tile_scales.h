@@ -8,6 +8,10 @@
 
 namespace shoal::cuda {
 
+constexpr bool has_tile_scales(WeightFormat format) {
+  return has_fp8_codes(format) && scale_type(format) == ScaleType::kE8M0;
+}
+
 // Of the block that has this place in `source`. Sources in block FP8 give their own.
 float block_scale(const MatrixSource& source, const MatrixLayout& layout, int64_t row,
                   int64_t column);
