@@ -110,7 +110,7 @@ def test_a_conversation_that_the_model_cannot_read_is_refused(probe, messages, e
 
 def test_v41_keeps_instructions_in_place_and_spaces_its_tags(probe):
     system = [{"role": "system", "content": text} for text in ["A", "", "B"]]
-    messages = [system[0], *CHAT[:5], *system[1:], HI]
+    messages = [system[1], system[0], *CHAT[:5], *system[1:], HI]
     assert render(probe, messages, encoder="deepseek_v41") == (
         f"{BOS}<｜System｜>A<｜User｜>Hi<｜Assistant｜></think>Wait.\n\n<｜DSML｜ calls>\n"
         '<｜DSML｜ invoke name="f">\n'

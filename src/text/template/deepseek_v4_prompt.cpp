@@ -1,5 +1,6 @@
 #include "text/template/deepseek_v4_prompt.h"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -140,13 +141,22 @@ MarkedText v4_opening(const EncoderInput& input, const jinja::Items& tools) {
       asks_for_thinking(input.variables) ? v4_effort(effort_of(input.variables)) : "", text);
 }
 
+// Empty instructions do not count.
+size_t first_message(const jinja::Items& messages) {
+  const auto counts = [](const Value& message) {
+    return !instructs(message) || text_of(member(message, "content")).size() > 0;
+  };
+  return std::ranges::find_if(messages, counts) - messages.begin();
+}
+
 // It takes in the first message, if that instructs.
 MarkedText v41_opening(const EncoderInput& input, const jinja::Items& tools) {
   const jinja::Items& messages = input.variables.at("messages").items();
   MarkedText text;
   if (asks_for_thinking(input.variables)) text.append(v41_effort(effort_of(input.variables)));
-  if (!messages.empty() && instructs(messages[0]))
-    text.append(text_of(member(messages[0], "content")));
+  if (const size_t first = first_message(messages);
+      first < messages.size() && instructs(messages[first]))
+    text.append(text_of(member(messages[first], "content")));
   text.append(tools_section(tools, kV41Tags));
   if (allows_any_object(input.response_schema)) {
     text.append(schema_section(
@@ -210,6 +220,7 @@ MarkedText v4_prompt(const EncoderInput& input, bool is_v41) {
   const bool thinks = asks_for_thinking(variables);
   check_results(messages);
   MarkedText prompt = concatenated(kBegin, (is_v41 ? v41_opening : v4_opening)(input, tools));
+  const size_t first = first_message(messages);
   UserTurn user_turn;
   for (size_t index = 0; index < messages.size(); ++index) {
     const Value& message = messages[index];
@@ -225,7 +236,7 @@ MarkedText v4_prompt(const EncoderInput& input, bool is_v41) {
     } else if (!instructs(message)) {
       throw unknown_role(index);
     } else if (const MarkedText said = text_of(member(message, "content"));
-               is_v41 && index > 0 && said.size() > 0) {
+               is_v41 && index > first && said.size() > 0) {
       prompt.append(concatenated(std::exchange(user_turn, {}).text(), kSystem, said));
     }
   }
