@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "compute/conformance/scenarios.h"
@@ -71,7 +72,7 @@ Workload Mixing::workload(int64_t tokens) const {
   Workload workload = workload_of(tokens);
   workload.hidden = hidden;
   workload.streams = streams;
-  workload.delays_reads = reads != Reads::kOwn;
+  workload.delays_reads = workload.power_of_two_scales = reads != Reads::kOwn;
   return workload;
 }
 
@@ -83,9 +84,12 @@ MixStreams Mixing::place(Rig& rig, int64_t tokens, uint64_t seed) const {
   const Shape<2> rows{tokens, hidden};
   const bool mixes = delta == Delta::kMixed || delta == Delta::kWithApart;
   const float spread = 1 / std::sqrt(static_cast<float>(width));
+  std::vector<float> residual = rows_with_faults(random, tokens, width);
+  // With given weights an infinity spoils one value, or once rounded perhaps all of its run.
+  if (reads != Reads::kOwn)
+    std::ranges::replace_if(residual, [](float x) { return std::isinf(x); }, kNan);
   MixStreams op{
-      .residual =
-          rig.floats<2>({tokens, width}, rows_with_faults(random, tokens, width), Strides::kDense),
+      .residual = rig.floats<2>({tokens, width}, residual, Strides::kDense),
       .mixes = delta != Delta::kAdded,
       .coefficients =
           rig.floats<2>({tokens, weights}, random.normals(mixes ? tokens * weights : 0, 0.1F, 0.4F),

@@ -12,7 +12,10 @@ from shoal_process import SANITIZED, Server, write_config
 pytestmark = pytest.mark.skipif(SANITIZED, reason="the emulator takes minutes under sanitizers")
 slow = pytest.mark.skipif(not TEST_ALL, reason="`make test-all` runs it")
 
-FAMILIES = ["qwen3_5_moe_fp8", "glm5_next_fp8", "kimi_k3_mxfp4", "v41_fp8"]
+FAMILIES = ["qwen3_5_moe_fp8", "glm5_next_fp8", "kimi_k3_mxfp4"]
+# Under FP8 inputs V4.1's oracle itself moves by 0.14, which would hide an error. So it is scored
+# with BF16 weights.
+SCORED = [*FAMILIES, "v41"]
 SMALL = ["--skip-tokenizer-init", "--max-running-requests", 4, "--max-total-tokens", 1024]
 SMALL += ["--cuda-graph-bs", 1, 4, "--page-size", 16, "--context-length", 256]
 SAME_BITS = ["--enable-deterministic-inference", "--skip-self-check"]
@@ -79,14 +82,15 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def make(family, drafts=False):
         folder = tmp_path_factory.mktemp(family)
-        config = small_checkpoints.with_mtp(family) if drafts else family
+        config = small_checkpoints.V41 if family == "v41" else family
+        config = small_checkpoints.with_mtp(config) if drafts else config
         return folder, small_checkpoints.write_checkpoint(folder, config)
 
     return make
 
 
 @slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SCORED)
 def test_log_probabilities_agree_with_the_oracle(checkpoint, tmp_path, family):
     import torch
     from oracle_rounding import reindex
@@ -106,7 +110,7 @@ def test_log_probabilities_agree_with_the_oracle(checkpoint, tmp_path, family):
 
 
 @slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "v41_fp8"])
 def test_no_bit_depends_on_chunks_batches_prefixes_drafts_or_where_experts_are(checkpoint, family):
     drafts = not family.startswith("kimi")
     folder, _ = checkpoint(family, drafts)
@@ -127,7 +131,7 @@ def test_no_bit_depends_on_chunks_batches_prefixes_drafts_or_where_experts_are(c
 
 
 @slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SCORED)
 def test_two_ranks_with_an_fp8_cache_score_as_the_reference_does(checkpoint, family):
     def run(*flags, device):
         folder, _ = checkpoint(family)

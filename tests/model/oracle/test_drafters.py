@@ -16,7 +16,7 @@ from draft_checkpoints import DRAFTS, DraftOracle, method_of, write_draft
 from gpus import skip_without_a_gpu
 from instruction_sets import EVERY_CPU
 from shoal_process import BUILD
-from small_checkpoints import BUNDLED_DSPARK, V4, load_oracle, with_mtp, write_checkpoint
+from small_checkpoints import BUNDLED_DSPARK, FAMILIES, V4, load_oracle, with_mtp, write_checkpoint
 from transformers.modeling_layers import MtpModel
 
 DRAW = random.Random(0)
@@ -111,6 +111,22 @@ class PlainMtp:
             hidden = torch.cat([hidden, own], 1)
 
 
+def config_of(family):
+    """A steady model has BF16 weights, and for DSpark it uses every key and every expert."""
+    if not family.endswith("_steady"):
+        return FAMILIES[family]
+    config = FAMILIES[family.replace("steady", "mxfp4" if "kimi" in family else "fp8")]
+    if family == "v41_steady":
+        config = config | {
+            "index_topk": 512,
+            "candidate_topk_blocks": 65,
+            "num_experts_per_tok": 16,
+        }
+    if family == "kimi_k3_steady":
+        config = config | {"num_experts_per_token": config["num_experts"]}
+    return {key: x for key, x in config.items() if key != "quantization_config"}
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     """For a family and its MTP layer, or for "family+draft model"."""
@@ -119,7 +135,10 @@ def checkpoint(tmp_path_factory):
     def make(name):
         family, _, draft = name.partition("+")
         folder = tmp_path_factory.mktemp(family)
-        config = BUNDLING_V4 if family == "v4_dspark" else family if draft else with_mtp(family)
+        if family == "v4_fp8_dspark":
+            config = BUNDLING_V4
+        else:
+            config = config_of(family) if draft else with_mtp(config_of(family))
         weights = write_checkpoint(folder / "published", config)
         model = load_oracle(folder / "oracle", weights)
         found = functools.partial(
@@ -193,13 +212,23 @@ DRAFTERS = [
     "glm5_next_fp8+eagle3_normed",
     "v3+eagle3_mla",
     "v41_fp8",
-    "v4_dspark",
+    "v4_fp8_dspark",
     "kimi_k3_mxfp4+dspark",
 ]
 DEVICES = ["reference", *(EVERY_CPU if TEST_ALL else []), "cuda"]
-CASES = [*itertools.product(DRAFTERS, DEVICES)]
+# These drafters pass on all of their model's rounding, which would hide an error of their own.
+STEADIED = {
+    "qwen3_5_moe_fp8+eagle3": "qwen3_5_moe_steady+eagle3",
+    "glm5_next_fp8+eagle3_normed": "glm5_next_steady+eagle3_normed",
+    "v41_fp8": "v41_steady",
+    "kimi_k3_mxfp4+dspark": "kimi_k3_steady+dspark",
+}
+CASES = [
+    (name if device == "reference" else STEADIED.get(name, name), device)
+    for name, device in itertools.product(DRAFTERS, DEVICES)
+]
 if not TEST_ALL:  # The wiring is the same on every back end, and their ops are tested apart.
-    CASES += [(name, EVERY_CPU[0]) for name in ["v3_fp8", "kimi_k3_mxfp4+dspark"]]
+    CASES += [(name, EVERY_CPU[0]) for name in ["v3_fp8", "kimi_k3_steady+dspark"]]
 
 
 def sample_of(steps):

@@ -109,11 +109,13 @@ def medians(error):
     return found | ({"prompt median": error[:-WINDOW].median()} if len(error) >= 2 * WINDOW else {})
 
 
-def movement_under_bf16(oracle, tokens):
+def movement_under_bf16(oracle, tokens, device):
     """How far transformers is from itself with BF16 inputs. A random indexer's last key matters as
     much as its first, so the few keys that rounding swaps move the result a long way."""
     rounded = copy.deepcopy(oracle)
     round_inputs(rounded)
+    if device == "cuda" and isinstance(rounded, DeepSeekV41):  # FP8 weights take FP8 inputs.
+        rounded.round_input = through_fp8
     logprobs = oracle_logprobs(rounded, tokens)[range(len(tokens) - 1), tokens[1:]]
     return medians(errors(oracle, tokens, logprobs.tolist()))
 
@@ -129,7 +131,7 @@ def violations(oracle, results, family, device):
         else:
             bounds = {"decoded median": median, "worst window": 2 * median, "prompt median": median}
             if rounds_inputs(device) and indexers(oracle):
-                moved = movement_under_bf16(oracle, tokens)
+                moved = movement_under_bf16(oracle, tokens, device)
                 bounds = {name: max(bounds[name], 2 * x) for name, x in moved.items()}
             checks = {name: (x, bounds[name]) for name, x in medians(error).items()}
         print(
