@@ -1,8 +1,9 @@
-// The ops of hybrid models: Qwen3.5-397B, GLM-5.3-Flash and Kimi-K3.
+// The ops of hybrid models: Qwen3.5-397B, GLM-5.3-Flash and Kimi-K3, and DeepSeek-V4.1's n-grams.
 
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "bench/gpu/batch.h"
 #include "bench/gpu/sections.h"
@@ -11,6 +12,41 @@ namespace shoal::bench {
 namespace {
 
 constexpr int64_t kHeadWidth = 128;
+
+// A table in host memory, whose bytes are all one valid code and scale.
+class NgramRows {
+ public:
+  static constexpr int64_t kHashes = 24;
+  static constexpr int64_t kWidth = 256;
+
+  NgramRows(Device& device, int64_t rows_each) : rows_(kHashes * rows_each) {
+    for (int64_t hash = 0; hash <= kHashes; ++hash) hashing_.starts[hash] = hash * rows_each;
+    memory_.assign(rows_ * (kWidth + kWidth / kNgramScaleRun), std::byte{0x70});
+    mapped_ = device.map_host(memory_.data(), std::ssize(memory_));
+  }
+
+  // For one sequence, each of whose tokens is a class of its own.
+  LookUpNgrams look_up(Arrays& arrays, int64_t tokens) const {
+    std::vector<int32_t> numbers(tokens);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    const View<const int32_t, 1> own = arrays.list(numbers);
+    const auto count = static_cast<int32_t>(tokens);
+    const std::byte* scales = mapped_.get() + rows_ * kWidth;
+    return {{arrays.list<Sequence>({{0, count, count, 0}}), arrays.list<PageId>({PageId{0}})},
+            {own.data, {1, tokens}},
+            hashing_,
+            {{reinterpret_cast<const Fp8*>(mapped_.get()), {rows_, kWidth}},
+             {reinterpret_cast<const uint8_t*>(scales), {rows_, kWidth / kNgramScaleRun}},
+             own},
+            arrays.zeros<3>(DType::kBF16, {tokens, kHashes, kWidth})};
+  }
+
+ private:
+  int64_t rows_;
+  NgramHashing hashing_{4, 8, 0, {1'000'003, 7'777'777'777, 99'991, 123'456'789'011}};
+  std::vector<std::byte> memory_;
+  Buffer mapped_;
+};
 
 // Sequence s has slot s + 1, and has come as far as earlier steps would have settled it.
 Sequences place_with_slots(Arrays& arrays, const Batch& batch) {
@@ -229,6 +265,7 @@ void time_hybrid_rows(const Stopwatch& watch) {
   constexpr int64_t kValues = kHeads * kHeadWidth;
   const auto device = options.open_device();
   device->reserve({.max_tokens = 8192});
+  const NgramRows table(*device, options.size(160'001, 11));
   for (const int64_t tokens : options.cases<int64_t>({1, 128, 8192})) {
     Arrays arrays(*device);
     const auto time = [&](std::string_view name, int64_t token_bytes, const auto& op) {
@@ -270,6 +307,16 @@ void time_hybrid_rows(const Stopwatch& watch) {
                 arrays.weights(MatrixShape{{kValues}, kHeadWidth}),
                 {},
                 arrays.floats(tokens, kValues)});
+
+    // These two have DeepSeek-V4.1's widths.
+    constexpr int64_t kStream = 5120;
+    const AddNgrams add{
+        arrays.floats(tokens, 4 * kStream), rows(4 * kStream),         rows(kStream),
+        arrays.floats(4, kStream),          arrays.floats(4, kStream), 1e-5F};
+    time("n-grams into 4 streams", 42 * kStream, add);
+    const LookUpNgrams look_up = table.look_up(arrays, tokens);
+    time("24 rows from host memory", NgramRows::kHashes * NgramRows::kWidth, look_up);
+    arrays.require_result(look_up.out);
   }
 }
 

@@ -171,3 +171,13 @@ def test_ngram_tables_need_the_tokenizer_that_they_were_trained_with(checkpoint,
     assert "tables were trained with 7" in refusal("--json-model-override-args", other)
     (tmp_path / "tokenizer.json").unlink()
     assert "n-gram tables need its tokenizer" in refusal()
+
+
+def test_a_context_too_short_to_need_a_shortlist_gives_the_bits_of_a_longer_one(checkpoint):
+    def run_with(context):
+        wide = '--json-model-override-args {"candidate_topk_blocks":512,"candidate_block_size":2}'
+        flags = f"--enable-deterministic-inference --context-length {context} {wide}"
+        with serve(checkpoint("v41").folder, flags) as server:
+            return bits(server.call("/generate", TOGETHER))
+
+    assert run_with(256) == run_with(2048)

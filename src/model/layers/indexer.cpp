@@ -39,9 +39,10 @@ void Indexer::declare_calls(const StepLimits& limits, int64_t top_k, Workload& w
   add_call(workload.matrices, query_weight_->shape());
   if (key_weight_) add_call(workload.matrices, key_weight_->shape());
   add_fp32_call(workload, *head_weight_);
-  add_call(workload.index, {spec_.heads, spec_.head_dim, top_k, rope_, limits.absorbed_tokens,
-                            pairing(), tokens_per_key(), /*pooled=*/ratio_ > 0,
-                            shortlist_blocks(limits), spec_.block_keys, spec_.makes_shortlist});
+  add_call(workload.index,
+           {spec_.heads, spec_.head_dim, top_k, rope_, limits.absorbed_tokens, pairing(),
+            tokens_per_key(), /*pooled=*/ratio_ > 0, shortlist_blocks(limits), spec_.block_keys,
+            spec_.makes_shortlist && shortlist_blocks(limits) > 0});
 }
 
 void Indexer::declare_buffers(SharedBuffers& buffers) {
@@ -81,14 +82,12 @@ void Indexer::select(const Pass& pass, std::span<const Activations<3>> arrays,
                           cache, pass.live(query_codes_), pass.live(head_weights_),
                           key_weight_ ? 0 : spec_.head_dim - rope_});
   for (const AttentionRun& run : pass.attending_runs()) {
-    pass.ops.run(
-        IndexSelect{run.of(query_codes_),
-                    run.of(head_weights_),
-                    cache,
-                    run.sequences,
-                    run.of(selected),
-                    tokens_per_key(),
-                    {run.of(pass.lasting(shortlist_)), spec_.block_keys, spec_.makes_shortlist}});
+    pass.ops.run(IndexSelect{run.of(query_codes_), run.of(head_weights_), cache, run.sequences,
+                             run.of(selected), tokens_per_key(),
+                             shortlist_.data == nullptr
+                                 ? Shortlist{}
+                                 : Shortlist{run.of(pass.lasting(shortlist_)), spec_.block_keys,
+                                             spec_.makes_shortlist}});
   }
 }
 
