@@ -76,7 +76,7 @@ def test_ranks_batch_chunks_cache_and_drafts_change_no_bit(checkpoint, drafting,
     assert right == each(again, "spec_num_correct_drafts")
 
 
-@pytest.mark.parametrize(("family", "drafter"), DRAFTERS if TEST_ALL else DRAFTERS[:4])
+@pytest.mark.parametrize(("family", "drafter"), DRAFTERS if TEST_ALL else DRAFTERS[1:4])
 def test_prefill_and_decode_apart_draft_as_one_server_does(checkpoint, drafting, family, drafter):
     """A drafter whose cache had not travelled would only be right less often."""
     folder, flags = checkpoint(family).folder, "--tp 2 " + drafting(drafter)

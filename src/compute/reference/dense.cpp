@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -52,10 +53,24 @@ std::vector<float> layer_norm(const float* in, View<const float, 1> gain, View<c
 
 void multiply(View<const float, 2> in, const PlainMatrix& weight, int64_t first_row,
               View<float, 2> out) {
+  // A few rows are summed side by side, each in the order of dot().
+  constexpr int64_t kRows = 16;
   std::vector<float> row(weight.values.columns);
-  for (int64_t r = 0; r < out.shape[1]; ++r) {
-    weight.values.read_row(first_row + r, row.data());
-    for (int64_t t = 0; t < in.shape[0]; ++t) out[t][r] = dot(in[t].data, row.data(), in.shape[1]);
+  std::vector<std::array<float, kRows>> columns(row.size());
+  for (int64_t first = 0; first < out.shape[1]; first += kRows) {
+    const int64_t count = std::min(kRows, out.shape[1] - first);
+    for (int64_t r = 0; r < count; ++r) {
+      weight.values.read_row(first_row + first + r, row.data());
+      for (size_t i = 0; i < row.size(); ++i) columns[i][r] = row[i];
+    }
+    for (int64_t t = 0; t < in.shape[0]; ++t) {
+      std::array<float, kRows> sums{};
+      for (int64_t i = 0; i < in.shape[1]; ++i) {
+#pragma GCC unroll 16
+        for (int64_t r = 0; r < kRows; ++r) sums[r] += in[t][i] * columns[i][r];
+      }
+      std::copy_n(sums.begin(), count, &out[t][first]);
+    }
   }
 }
 
