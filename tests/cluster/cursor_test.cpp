@@ -26,7 +26,7 @@ struct WindowedCache {
       arrays.emplace_back(next, shape);
       next += shape[0] * shape[1] * shape[2];
     }
-    remote.pools = pools_of({}, kv);
+    remote.pools = pools_of(kv);
   }
 
   std::vector<float> page(int64_t array, int64_t layer, int64_t index) const {

@@ -32,7 +32,7 @@ RemotePools pools_of_rank(int64_t rank, int64_t ranks) {
   KvPools kv = declare_caches(plan, loaded.weights.layers, device->sizing(),
                               [](int64_t) { return nullptr; });
   kv.tokens = {nullptr, {1, 1}};
-  return {std::to_string(rank), pools_of(plan, kv)};
+  return {std::to_string(rank), pools_of(kv)};
 }
 
 TEST(Pools, OneRankFindsEveryEntryOfMixedLayersAmongFour) {

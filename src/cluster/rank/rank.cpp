@@ -257,7 +257,7 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
   if (fabric_) begin_bounded("trying its links to the other ranks");
   runner_.emplace(plan_, *device_, fabric_.get(), source, start);
   if (call_.options.plan.role != Role::kWhole) {
-    port_.emplace(kv_setup_.port, transfer::pools_of(plan_, runner_->kv()));
+    port_.emplace(kv_setup_.port, transfer::pools_of(runner_->kv()));
     cache_settings_ = cache_settings(plan_, runner_->kv());
   }
   deadline_.reset();

@@ -20,25 +20,16 @@ Pool pool_of(const ConstActivations<3>& memory, int64_t layers, const CacheArray
 
 }  // namespace
 
-std::vector<Pool> pools_of(const MemoryPlan& plan, const KvPools& kv) {
+std::vector<Pool> pools_of(const KvPools& kv) {
   const auto [full_pages, page_size] = kv.tokens.shape;
   static_assert(sizeof(TokenId) == size_of(DType::kF32));
   std::vector<Pool> pools{pool_of(
       {reinterpret_cast<const std::byte*>(kv.tokens.data), DType::kF32, {full_pages, page_size, 1}},
       1)};
-  std::vector<Pool> of_mtp;
   for (const CachePool& cache : kv.pools) {
-    if (cache.array.kind == PageKind::kCheckpoint)
-      continue;  // A decode server has no use for them.
-    const int64_t pages = cache.memory.shape[0] / std::ssize(cache.layers);
-    const int64_t mtp = std::ranges::count(cache.layers, plan.model.layer_count());
-    const int64_t others = std::ssize(cache.layers) - mtp;
-    if (others > 0)
-      pools.push_back(pool_of(cache.memory.rows(0, others * pages), others, cache.array));
-    if (mtp == 0) continue;
-    of_mtp.push_back(pool_of(cache.memory.rows(others * pages, mtp * pages), mtp, cache.array));
+    if (cache.array.kind != PageKind::kCheckpoint)  // A decode server has no use for those.
+      pools.push_back(pool_of(cache.memory, std::ssize(cache.layers), cache.array));
   }
-  pools.insert(pools.end(), of_mtp.begin(), of_mtp.end());
   return pools;
 }
 

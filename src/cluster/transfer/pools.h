@@ -40,7 +40,7 @@ struct RemotePools {
 };
 
 // Without their keys.
-std::vector<Pool> pools_of(const MemoryPlan& plan, const KvPools& kv);
+std::vector<Pool> pools_of(const KvPools& kv);
 
 // The same bytes of each entry of some pages.
 struct Read {
