@@ -9,7 +9,8 @@ import threading
 
 import pytest
 from shoal_process import Server, run, tiny_server
-from small_checkpoints import FAMILIES, Weights, save, write_checkpoint
+from small_checkpoints import Weights, save, write_checkpoint
+from small_configs import FAMILIES
 
 SMALL = ["--skip-tokenizer-init", "--cpu-threads", 1, "--context-length", 96]
 ONE_AT_A_TIME = ["--max-running-requests", 1]

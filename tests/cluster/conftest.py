@@ -8,6 +8,7 @@ from narrow_models import MODELS
 from nodes import TwoHosts
 from shoal_process import TINY_CONFIG, write_config
 from small_checkpoints import load_oracle, oracle_logprobs, write_checkpoint
+from small_configs import with_mtp
 
 
 @pytest.fixture(scope="session")
@@ -40,3 +41,16 @@ def two_hosts():
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"network namespaces need root and iproute2: {error}")
         yield hosts
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """A family's small checkpoint at real widths, with its MTP layer if it has one."""
+
+    @functools.cache
+    def write(family):
+        folder = tmp_path_factory.mktemp(family)
+        write_checkpoint(folder, family if "k3" in family else with_mtp(family))
+        return folder
+
+    return write

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from breadth import TEST_ALL
 from draft_checkpoints import DRAFTS, method_of, write_draft
+from exact_serving import FEW_TOKENS, WHOLE_SUMS, bits
 from narrow_models import NARROW
 from pairs import Pair
 from shoal_process import Server, run, write_config
@@ -14,14 +15,12 @@ from small_checkpoints import load_oracle
 DRAW = random.Random(0)
 COMMON = [DRAW.randrange(509) for _ in range(70)]
 PROMPTS = [COMMON[:n] + [DRAW.randrange(509) for _ in range(n)] for n in [1, 20, 70]]
-FEW_TOKENS = {"5": 12, "6": 12, "7": 11}  # So even a random drafter is often right.
 SAMPLING = {"sampling_seed": 1, "max_new_tokens": 40, "ignore_eos": True, "logit_bias": FEW_TOKENS}
 SCORED = {"sampling_params": SAMPLING, "return_logprob": True, "top_logprobs_num": 2}
 TOGETHER = SCORED | {"input_ids": PROMPTS}
 SMALL = "--max-total-tokens 2048 --context-length 256 --max-running-requests 8"
 EXACT = SMALL + " --enable-deterministic-inference"
 CRAMPED = "--chunked-prefill-size 42 --cuda-graph-bs 1 2"
-WHOLE_SUMS = "--tp 2 --attn-dp-size 2 --moe-dense-tp-size 1 --moe-a2a-backend deepep"
 HALVES = " --enable-two-batch-overlap"
 GATHERED = "--tp 4 --attn-dp-size 2 --ep 2"
 DRAFTERS = [
@@ -48,11 +47,6 @@ def drafting(tmp_path):
 
 def serve(folder, flags, **more):
     return Server(folder, "--skip-tokenizer-init", "--cpu-threads", 1, *flags.split(), **more)
-
-
-def bits(replies):
-    keys = ["output_token_logprobs", "output_top_logprobs"]
-    return [[reply["meta_info"][key] for key in keys] for reply in replies]
 
 
 def each(replies, key):

@@ -1,6 +1,5 @@
 """A model with recurrent state gives the same bits in every way of serving it."""
 
-import functools
 import itertools
 import json
 import random
@@ -10,7 +9,6 @@ from breadth import TEST_ALL
 from exact_serving import LONG_DRAFTS, NGRAM, SCORED, WHOLE_SUMS, bits, each_alone, serve, total
 from pairs import Pair, poll
 from scrape import Scrape
-from small_checkpoints import with_mtp, write_checkpoint
 
 PAGE = 16
 DRAW = random.Random(0)
@@ -35,17 +33,6 @@ if TEST_ALL:
         (QWEN, "", "--tp 2"),
         *itertools.product(FAMILIES, ["--tp 2 --ep 2 --moe-dense-tp-size 1"], [""]),
     ]
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    @functools.cache
-    def write(family):
-        folder = tmp_path_factory.mktemp(family)
-        write_checkpoint(folder, family if "k3" in family else with_mtp(family))
-        return folder
-
-    return write
 
 
 @pytest.mark.parametrize(("family", "rounding", "drafts"), CRAMPED)

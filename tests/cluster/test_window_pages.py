@@ -1,6 +1,5 @@
 """A model with window pages gives the same bits in every way of serving it."""
 
-import functools
 import itertools
 import random
 
@@ -20,7 +19,6 @@ from exact_serving import (
 )
 from pairs import Pair, poll
 from scrape import Scrape
-from small_checkpoints import with_mtp, write_checkpoint
 
 PAGES = {"v4_fp8": 128, "odd_sizes_v4": 12}
 DRAW = random.Random(0)
@@ -44,17 +42,6 @@ if TEST_ALL:
         CRAMPED.append((family, rounding, drafts))
         APART.append((family, rounding, f"{drafts} {LEAST_POOL}"))
     APART.append(("odd_sizes_v4", "", WHOLE_SUMS))
-
-
-@pytest.fixture(scope="module")
-def folder_of(tmp_path_factory):
-    @functools.cache
-    def write(family):
-        folder = tmp_path_factory.mktemp(family)
-        write_checkpoint(folder, with_mtp(family))
-        return folder
-
-    return write
 
 
 @pytest.mark.parametrize(("family", "rounding", "drafts"), CRAMPED)

@@ -14,7 +14,7 @@ from openai_chat import client_of, tool
 from raw_http import read_json, send
 from scripted_model import BOS, EOS, MARKERS, TOKENIZER, VOCAB, cue, write_tokenizer
 from shoal_process import TINY_CONFIG, Server, run, write_config
-from small_checkpoints import FAMILIES
+from small_configs import FAMILIES
 
 Json = dict[str, Any]
 Servers = Callable[..., Server]

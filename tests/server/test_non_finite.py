@@ -5,7 +5,8 @@ import torch
 from damage import spoil
 from raw_http import IDLE
 from shoal_process import Server, eventually, run
-from small_checkpoints import with_mtp, write_checkpoint
+from small_checkpoints import write_checkpoint
+from small_configs import with_mtp
 
 BAD = 13
 SAMPLING = {"max_new_tokens": 4, "temperature": 0, "logit_bias": {str(BAD): -100}}

@@ -6,7 +6,8 @@ import random
 import pytest
 from scrape import Scrape
 from shoal_process import DEFAULT_MODEL, TINY_CONFIG, Server, run, write_config
-from small_checkpoints import load_oracle, oracle_logprobs, with_mtp, write_checkpoint
+from small_checkpoints import load_oracle, oracle_logprobs, write_checkpoint
+from small_configs import with_mtp
 
 NEXTN = ["--speculative-algorithm", "NEXTN"]
 NGRAM = ["--speculative-algorithm", "NGRAM"]

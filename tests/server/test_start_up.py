@@ -12,7 +12,8 @@ import torch
 from nodes import free_port
 from safetensors.torch import load_file, save_file
 from shoal_process import PROGRAM, Server, run, write_config
-from small_checkpoints import FAMILIES, write_checkpoint
+from small_checkpoints import write_checkpoint
+from small_configs import FAMILIES
 
 SHARD = "model-00002-of-00003.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -8,7 +8,8 @@ import json
 import torch
 import transformers
 from safetensors.torch import save_file
-from small_checkpoints import GROUPED, V3, YARN, Weights
+from small_checkpoints import Weights
+from small_configs import GROUPED, V3, YARN
 
 LLAMA = GROUPED | {"model_type": "llama", "num_hidden_layers": 1, "rope_theta": 500}
 READS = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}

@@ -1,6 +1,6 @@
 """Models whose heads and widths split over up to eight ranks."""
 
-from small_checkpoints import (
+from small_configs import (
     FP8,
     GLM5_NEXT,
     GROUPED,

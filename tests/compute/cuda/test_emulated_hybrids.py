@@ -78,12 +78,13 @@ def test_qwen_passes_the_self_check_and_scores_as_the_reference_does(tmp_path):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     import small_checkpoints  # It takes seconds to import.
+    import small_configs
 
     @functools.cache
     def make(family, drafts=False):
         folder = tmp_path_factory.mktemp(family)
-        config = small_checkpoints.V41 if family == "v41" else family
-        config = small_checkpoints.with_mtp(config) if drafts else config
+        config = small_configs.V41 if family == "v41" else family
+        config = small_configs.with_mtp(config) if drafts else config
         return folder, small_checkpoints.write_checkpoint(folder, config)
 
     return make

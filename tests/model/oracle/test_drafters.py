@@ -16,7 +16,8 @@ from draft_checkpoints import DRAFTS, DraftOracle, method_of, write_draft
 from gpus import skip_without_a_gpu
 from instruction_sets import EVERY_CPU
 from shoal_process import BUILD
-from small_checkpoints import BUNDLED_DSPARK, FAMILIES, V4, load_oracle, with_mtp, write_checkpoint
+from small_checkpoints import load_oracle, write_checkpoint
+from small_configs import BUNDLED_DSPARK, FAMILIES, V4, with_mtp
 from transformers.modeling_layers import MtpModel
 
 DRAW = random.Random(0)

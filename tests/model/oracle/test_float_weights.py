@@ -15,7 +15,8 @@ from gpus import skip_without_a_gpu
 from instruction_sets import EVERY_CPU, FASTEST_CPU
 from prompt_errors import errors, worst_cpu_median
 from shoal_process import Server, run, write_config
-from small_checkpoints import FAMILIES, FP8, Weights, save, write_checkpoint
+from small_checkpoints import Weights, save, write_checkpoint
+from small_configs import FAMILIES, FP8
 
 TP = "--tp 2 --moe-dense-tp-size 1"
 EP = TP + " --ep 2 --attn-dp-size 2"

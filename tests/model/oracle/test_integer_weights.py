@@ -5,12 +5,8 @@ from damage import spoil
 from integer_checkpoints import GROUPS_OF_32, ONLY_EXPERTS, compress_weights, compression, matrices
 from prompt_errors import errors, worst_cpu_median
 from shoal_process import run, write_config
-from small_checkpoints import (
-    FAMILIES,
-    Weights,
-    save,
-    write_checkpoint,
-)
+from small_checkpoints import Weights, save, write_checkpoint
+from small_configs import FAMILIES
 
 SPLIT = "--tp 2 --moe-dense-tp-size 1 --ranks-in-process"
 CHANNELS = {"num_bits": 8, "strategy": "channel"}

@@ -8,7 +8,8 @@ from typing import Any
 import pytest
 import torch
 from shoal_process import Server, write_config
-from small_checkpoints import FAMILIES, Weights, load_oracle, oracle_logprobs, save
+from small_checkpoints import Weights, load_oracle, oracle_logprobs, save
+from small_configs import FAMILIES
 
 Json = dict[str, Any]
 THETA = {"rope_theta": 500_000}

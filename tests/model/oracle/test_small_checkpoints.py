@@ -19,15 +19,8 @@ from oracle_rounding import (
     through_int8,
 )
 from shoal_process import Server
-from small_checkpoints import (
-    FAMILIES,
-    R1_WIDTHS,
-    V4,
-    Weights,
-    load_oracle,
-    oracle_logprobs,
-    write_checkpoint,
-)
+from small_checkpoints import Weights, load_oracle, oracle_logprobs, write_checkpoint
+from small_configs import FAMILIES, R1_WIDTHS, V4
 from v41_oracle import DeepSeekV41
 
 WINDOW = 64

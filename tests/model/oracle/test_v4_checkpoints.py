@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 from shoal_process import Server, run, write_config
-from small_checkpoints import FAMILIES, Weights, load_oracle, oracle_logprobs, save
+from small_checkpoints import Weights, load_oracle, oracle_logprobs, save
+from small_configs import FAMILIES
 from v4_checkpoints import quantized
 
 V4 = FAMILIES["v4_fp8"] | {
