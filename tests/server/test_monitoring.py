@@ -131,7 +131,8 @@ def test_the_json_log_reads_back_as_what_was_sent():
     flags = ["--log-requests", "--log-requests-format", "json"]
     with Server(DEFAULT_MODEL, *flags, stdout=subprocess.PIPE) as server:
         reply = server.generate(AWKWARD, {"max_new_tokens": 3}, rid=AWKWARD)
-        with send(server, {"text": "Hi", "sampling_params": {"ignore_eos": True}}):
+        long = {"ignore_eos": True, "max_new_tokens": 4000}
+        with send(server, {"text": "Hi", "sampling_params": long}):
             server.wait_for_load(num_reqs=1)
         lines = [server.process.stdout.readline() for _ in range(4)]
     assert all(line.isascii() for line in lines)
