@@ -12,7 +12,8 @@ from nodes import freeze
 from pairs import Pair, is_empty, poll
 from scrape import Scrape
 from shoal_process import TINY_CONFIG, Server, run, write_config
-from small_checkpoints import save
+from small_checkpoints import save, write_checkpoint
+from small_configs import FAMILIES
 
 DRAW = random.Random(4)
 PROMPTS = [[DRAW.randrange(509) for _ in range(n)] for n in [150, 1, 16, 33, 150]]
@@ -78,9 +79,10 @@ def test_the_two_give_one_servers_bits(checkpoint, name, common, prefill, decode
 
 
 @pytest.mark.parametrize(("name", "env"), [("v3", {}), ("v32", {"UCX_TLS": "tcp,cuda_copy"})])
-def test_two_processes_on_one_cuda_card_give_one_servers_bits(checkpoint, name, env):
+def test_two_processes_on_one_cuda_card_give_one_servers_bits(tmp_path, name, env):
     skip_without_a_gpu()
-    flags = ["--model-path", checkpoint(name).folder, "--enable-deterministic-inference"]
+    write_checkpoint(tmp_path / name, FAMILIES[name])
+    flags = ["--model-path", tmp_path / name, "--enable-deterministic-inference"]
     flags += ["--chunked-prefill-size", 64, "--max-total-tokens", 8192, "--device", "cuda"]
     with Pair(*flags, env=env) as pair:
         assert scored_apart(pair.start_both()) == scored_whole(*flags)

@@ -16,7 +16,7 @@ inline constexpr const char* kSmall =
   "num_attention_heads": 8, "intermediate_size": 16, "q_lora_rank": 8, "kv_lora_rank": 8,
   "qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 4, "moe_intermediate_size": 8,
   "num_experts_per_tok": 3})";
-inline constexpr const char* kCudaSized = R"({"num_attention_heads": 4, "intermediate_size": 512,
+inline constexpr const char* kCudaSized = R"({"num_attention_heads": 8, "intermediate_size": 512,
   "moe_intermediate_size": 512, "hidden_size": 256, "n_routed_experts": 8,
   "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
 
