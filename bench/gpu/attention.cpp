@@ -76,6 +76,50 @@ Line time_expanded(const Stopwatch& watch, int64_t heads, int64_t tokens, bool f
 
 }  // namespace
 
+// The FLOPS are those of the keys that each token sees.
+Line time_gqa(const Stopwatch& watch, const Batch& batch, const GqaWorkload& call, bool fp8,
+              bool fa3) {
+  const auto device = open_cuda_device(watch.options().module, 0, {.fa3 = fa3});
+  device->reserve(
+      {.max_tokens = batch.rows(), .max_length = batch.longest(), .gqa = {call}, .fp8_cache = fp8});
+  Arrays arrays(*device);
+  const Fp8Entry entry = Fp8Entry::gqa(call.kv_heads, call.head_dim);
+  const int64_t keys = batch.keys(batch.longest());
+  const int64_t bytes = keys * (fp8 ? entry.bytes() : 2 * entry.values());
+  const int64_t copies = watch.cold_copies(bytes);
+  const KvLayer caches = arrays.cache(entry, copies * batch.pages(), batch.page_size, fp8);
+  const std::array shape{batch.rows(), call.heads, call.head_dim};
+  GqaAttention op{.query = arrays.random<3>(DType::kBF16, shape),
+                  .sequences = batch.place(arrays),
+                  .softmax_scale = 0.0625F,
+                  .out = arrays.zeros<3>(DType::kBF16, shape)};
+  const auto seconds = watch.time(*device, copies, [&](int64_t copy) {
+    op.cache = caches.rows(copy * batch.pages(), batch.pages());
+    device->ops().run(op);
+  });
+  arrays.require_result(op.out);
+  const int64_t attended = keys * batch.tokens - batch.rows() * (batch.tokens - 1) / 2;
+  return {fmt::format("{} heads of {}, {}, {}", call.heads, call.head_dim, fp8 ? "FP8" : "BF16",
+                      batch.name),
+          {bytes + 4 * op.out.elements(), 4 * attended * call.heads * call.head_dim},
+          seconds};
+}
+
+// Qwen3-235B's heads, on one of four ranks and on one.
+void time_grouped_query(const Stopwatch& watch, Comparison& peers) {
+  const GpuOptions& options = watch.options();
+  for (const GqaWorkload& call : options.cases<GqaWorkload>({{16, 1, 128}, {64, 4, 128}})) {
+    for (const Batch& batch :
+         batches(options,
+                 {equal_lengths(1, 4096), equal_lengths(128, 4096), one_long(65536, 63, 4096),
+                  spread_lengths(128, 256, 32768), chunk_of(4096, 4096), chunk_of(8192, 32768)})) {
+      const Line ours = time_gqa(watch, batch, call, false);
+      watch.print(ours);
+      peers.print(ours, "FA3", {.seconds = time_gqa(watch, batch, call, false, true).seconds});
+    }
+  }
+}
+
 void time_mla_decode(const Stopwatch& watch, Comparison& peers) {
   const GpuOptions& options = watch.options();
   for (const int64_t heads : options.cases<int64_t>({16, 64, 128})) {

@@ -136,33 +136,6 @@ void time_delta_rule(const Stopwatch& watch, Device& device, const Batch& batch,
               seconds);
 }
 
-// The FLOPS are those of the keys that each token sees.
-void time_wide_heads(const Stopwatch& watch, const Batch& batch, const GqaWorkload& call,
-                     bool fp8) {
-  const auto device = watch.options().open_device();
-  device->reserve(
-      {.max_tokens = batch.rows(), .max_length = batch.longest(), .gqa = {call}, .fp8_cache = fp8});
-  Arrays arrays(*device);
-  const Fp8Entry entry = Fp8Entry::gqa(call.kv_heads, call.head_dim);
-  const int64_t keys = batch.keys(batch.longest());
-  const int64_t bytes = keys * (fp8 ? entry.bytes() : 2 * entry.values());
-  const int64_t copies = watch.cold_copies(bytes);
-  const KvLayer caches = arrays.cache(entry, copies * batch.pages(), batch.page_size, fp8);
-  const std::array shape{batch.rows(), call.heads, call.head_dim};
-  GqaAttention op{.query = arrays.random<3>(DType::kBF16, shape),
-                  .sequences = batch.place(arrays),
-                  .softmax_scale = 0.0625F,
-                  .out = arrays.zeros<3>(DType::kBF16, shape)};
-  const auto seconds = watch.time(*device, copies, [&](int64_t copy) {
-    op.cache = caches.rows(copy * batch.pages(), batch.pages());
-    device->ops().run(op);
-  });
-  arrays.require_result(op.out);
-  const int64_t attended = keys * batch.tokens - batch.rows() * (batch.tokens - 1) / 2;
-  watch.print(fmt::format("{} heads of 256, {}, {}", call.heads, fp8 ? "FP8" : "BF16", batch.name),
-              {bytes + 4 * op.out.elements(), 4 * attended * call.heads * call.head_dim}, seconds);
-}
-
 void time_key_groups(const Stopwatch& watch, const Batch& batch, bool fp8) {
   constexpr int64_t kHeads = 8;
   constexpr int64_t kGroup = 4;
@@ -248,7 +221,7 @@ void time_hybrid_attention(const Stopwatch& watch) {
     for (const bool fp8 : options.cases<bool>({false, true})) {
       for (const GqaWorkload& call :
            options.cases<GqaWorkload>({{4, 1, 256, 192}, {16, 2, 256, 192}})) {
-        time_wide_heads(watch, batch, call, fp8);
+        watch.print(time_gqa(watch, batch, call, fp8));
       }
       time_key_groups(watch, batch, fp8);
     }

@@ -4,6 +4,7 @@
 // options' model, and those for windows and streams DeepSeek-V4's, and the others DeepSeek-R1's,
 // unless they name a model.
 
+#include "bench/gpu/batch.h"
 #include "bench/gpu/comparison.h"
 #include "bench/gpu/stopwatch.h"
 
@@ -18,6 +19,9 @@ void sweep_tiles(const Stopwatch& watch);
 
 void time_mla_decode(const Stopwatch& watch, Comparison& peers);
 void time_mla_prefill(const Stopwatch& watch, Comparison& peers);
+void time_grouped_query(const Stopwatch& watch, Comparison& peers);
+Line time_gqa(const Stopwatch& watch, const Batch& batch, const GqaWorkload& call, bool fp8,
+              bool fa3 = false);
 void time_sparse_attention(const Stopwatch& watch, Comparison& peers);
 
 void time_window_attention(const Stopwatch& watch);
