@@ -115,29 +115,26 @@ void time_grouped_query(const Stopwatch& watch, Comparison& peers) {
                   spread_lengths(128, 256, 32768), chunk_of(4096, 4096), chunk_of(8192, 32768)})) {
       const Line ours = time_gqa(watch, batch, call, false);
       watch.print(ours);
+      if (batch.tokens == 1) continue;
       peers.print(ours, "FA3", {.seconds = time_gqa(watch, batch, call, false, true).seconds});
     }
   }
 }
 
-void time_mla_decode(const Stopwatch& watch, Comparison& peers) {
+void time_mla_decode(const Stopwatch& watch) {
   const GpuOptions& options = watch.options();
   for (const int64_t heads : options.cases<int64_t>({16, 64, 128})) {
     for (const Batch& batch :
          batches(options, {equal_lengths(1, 4096), equal_lengths(8, 32768), equal_lengths(67, 4096),
                            equal_lengths(128, 4096), one_long(65536, 63, 4096),
                            spread_lengths(128, 256, 32768)})) {
-      const auto time = [&](std::string_view kind) {
+      for (const std::string_view kind : {"MLA", "deterministic"}) {
         Workload workload = mla_workload(batch, heads);
         workload.deterministic = kind == "deterministic";
-        const auto device = open_cuda_device(options.module, 0, {.fa3 = kind == "FA3"});
+        const auto device = options.open_device();
         device->reserve(workload);
-        return time_absorbed(watch, *device, kind, batch, heads);
-      };
-      const Line ours = time("MLA");
-      watch.print(ours);
-      peers.print(ours, "FA3", {.seconds = time("FA3").seconds});
-      watch.print(time("deterministic"));
+        watch.print(time_absorbed(watch, *device, kind, batch, heads));
+      }
     }
   }
 }

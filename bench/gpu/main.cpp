@@ -28,7 +28,7 @@ void alone(const Stopwatch& watch, Comparison& /*peers*/) {
 
 constexpr Section kSections[] = {{"dense", time_dense, true},
                                  {"grouped", time_grouped, true},
-                                 {"decode", time_mla_decode},
+                                 {"decode", alone<time_mla_decode>},
                                  {"prefill", time_mla_prefill},
                                  {"gqa", time_grouped_query, true},
                                  {"sparse", time_sparse_attention},

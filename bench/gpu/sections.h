@@ -17,7 +17,7 @@ void time_gguf(const Stopwatch& watch);
 void time_exchange(const Stopwatch& watch);
 void sweep_tiles(const Stopwatch& watch);
 
-void time_mla_decode(const Stopwatch& watch, Comparison& peers);
+void time_mla_decode(const Stopwatch& watch);
 void time_mla_prefill(const Stopwatch& watch, Comparison& peers);
 void time_grouped_query(const Stopwatch& watch, Comparison& peers);
 Line time_gqa(const Stopwatch& watch, const Batch& batch, const GqaWorkload& call, bool fp8,

@@ -236,12 +236,10 @@ void CudaOps::run(const MlaAbsorb& op) {
 }
 
 void CudaOps::run(const MlaDecode& op) {
-  const bool in_library = fa3_ && fa3_->takes(op);
-  queue_.begin_op(SHOAL_LABEL(in_library, "MlaDecode ({} tokens of {} sequences, {} heads)"),
-                  op.query.shape[0], op.sequences.rows.shape[0], op.query.shape[1]);
+  queue_.begin_op("MlaDecode ({} tokens of {} sequences, {} heads)", op.query.shape[0],
+                  op.sequences.rows.shape[0], op.query.shape[1]);
   require_vectors(queue_, op.query, op.out);
   require_mla_cache(queue_, op.cache, op.query.shape[2] - kMlaLatent);
-  if (in_library) return fa3_->run(op);
   run_mla_decode(queue_, op, attention_);
 }
 

@@ -19,12 +19,14 @@ using conformance::WindowBatch;
 constexpr int64_t kRows = 3;
 constexpr int64_t kChosenKeys = 64;
 constexpr int64_t kLongest = 256;
+constexpr int32_t kPromptTokens = 128;  // A GPU takes fewer as it takes a decode step.
 
 // The plan's, with room for the batches below however small its limits are.
 Workload workload_for(const MemoryPlan& plan) {
   constexpr int64_t kTokens = 80;
   Workload workload = plan.workload;
-  workload.max_tokens = std::max(workload.max_tokens, kTokens);
+  workload.max_tokens =
+      std::max<int64_t>(workload.max_tokens, workload.gqa.empty() ? kTokens : kPromptTokens);
   workload.max_length = std::max(workload.max_length, kLongest);
   workload.max_logit_rows = std::max<int64_t>(workload.max_logit_rows, 4);
   workload.vocab = std::max<int64_t>(workload.vocab, 16);
@@ -236,7 +238,8 @@ class KernelChecks {
       compare("QkSquares and QkNorm " + sizes, [&](Rig& rig) { return gqa.norm(rig, decode_); });
     }
     compare("GqaStore " + sizes, [&](Rig& rig) { return gqa.store(rig, decode_); });
-    for (const Batch* batch : {&decode_, &prefill_}) {
+    const Batch prompt({{kPromptTokens, kPromptTokens + 6}}, page_size_);
+    for (const Batch* batch : {&decode_, rig_.device().is_host() ? &prefill_ : &prompt}) {
       compare("GqaAttention " + sizes, [&](Rig& rig) { return gqa.attend(rig, *batch); });
     }
   }

@@ -44,6 +44,7 @@ set(programs_with_cuda_cases conformance_test gpu_serving_test offload_test runn
 # FlashAttention-3 is on.
 set(twins Conformance.MlaStore*fa3 Conformance.GqaStore*fa3 Conformance.MlaAbsorb*fa3
   Conformance.QkNorm*fa3 Conformance.Sparse*fa3 Conformance.Deterministic*fa3
+  Conformance.MlaDecode*fa3 Conformance.StoresAndAttention*fa3
   *.EachLayerGivesWhatItGivesAmongItsOwnKind/cuda_fa3 *.EachLayerTakesALongRow/cuda
   *Speculation.*/cuda_ngram *Speculation.*/cuda_sparse_mtp)
 list(JOIN twins : twins)

@@ -75,7 +75,7 @@ TEST_F(GpuSelfCheck, GgufFormatsPassAndTheirEmbeddingIsTried) {
   EXPECT_THAT(machine().kernels, AllOf(testing::SizeIs(1), IsSubsetOf(checked)));
 }
 
-// Dense MLA and grouped-query attention of width 128 are the library's, unless bits must not vary.
+// The library has the prefills of dense MLA and of grouped heads of 128, unless bits must not vary.
 TEST_F(GpuSelfCheck, ItTriesEachOpThatFlashAttentionTakes) {
   machine().faults = {"wrong-fa3"};
   const auto wrong_ops = [](const std::string& overrides, const PlanOptions& options) {
@@ -88,7 +88,7 @@ TEST_F(GpuSelfCheck, ItTriesEachOpThatFlashAttentionTakes) {
     return ops;
   };
   const PlanOptions usual{.max_running_requests = 2, .chunked_prefill_size = 128};
-  EXPECT_THAT(wrong_ops("{}", usual), testing::ElementsAre("MlaDecode", "MlaPrefill"));
+  EXPECT_THAT(wrong_ops("{}", usual), testing::ElementsAre("MlaPrefill"));
   std::string wide = kGrouped;
   wide.replace(wide.find("64"), 2, "128");
   EXPECT_THAT(wrong_ops(wide, usual), testing::ElementsAre("GqaAttention"));

@@ -114,7 +114,7 @@ def test_flash_attention_serves_unless_it_is_wrong_or_unwanted(
 def test_a_fault_in_flash_attention_names_the_flag_that_avoids_it(serve):
     error = refusal(serve, "--max-total-tokens", 1024, env=machine("faulting-fa3"))
     assert re.search(
-        r"MlaDecode \(.*\) in FlashAttention-3, which --attention-backend shoal", error
+        r"MlaPrefill \(.*\) in FlashAttention-3, which --attention-backend shoal", error
     )
 
 

@@ -46,9 +46,8 @@ void launch_flash(Queue& queue, const Attention& op, const AttentionScratch& lay
   // keys.
   const int64_t sms = std::min<int64_t>(queue.multiprocessors(), AttentionScratch::kBlocks);
   const int64_t line = schedule.longest_line(layout.max_length);
-  const bool is_prefill = op.sequences.max_tokens >= kPrefillTokens && !op.mostly_empty;
   const int64_t units = schedule.top_k > 0 ? schedule.numbers() : tokens * heads / Kernel::kRows;
-  if ((is_prefill && units >= sms) || line > kMaxLine) {
+  if ((is_prefill(op.sequences) && !op.mostly_empty && units >= sms) || line > kMaxLine) {
     // Spans need slots. A window's units are short and alike, and gain from following each other.
     const int64_t blocks = layout.fixed_spans || Kernel::kHasWindow ? sms : schedule.numbers();
     schedule.blocks = static_cast<int32_t>(blocks);

@@ -9,7 +9,7 @@ function(add_fa3_kernels)
   source_package(flash_attn VERSION 2.8.3.post2 PATTERNS flash_attn-2.8.3.post2/LICENSE
     SHA256 d0f9f0b08a986cdeadbffcf5ec8b3a8f514366c68ad1853d3ab061bc83cc340b)
   find_path(CUTE_INCLUDE_DIR cute/layout.hpp REQUIRED)
-  add_library(shoal_fa3 OBJECT fa3/combine.cu fa3/gqa.cu fa3/mla_decode.cu fa3/mla_prefill.cu
+  add_library(shoal_fa3 OBJECT fa3/gqa.cu fa3/mla_prefill.cu
     ${FA3_DIR}/flash_prepare_scheduler.cu)
   set_target_properties(shoal_fa3 PROPERTIES CUDA_STANDARD 17 POSITION_INDEPENDENT_CODE ON)
   target_include_directories(shoal_fa3 PRIVATE ${PROJECT_SOURCE_DIR}/src)

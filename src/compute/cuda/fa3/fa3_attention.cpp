@@ -5,15 +5,14 @@
 #include "compute/cuda/fa3/launchers.h"
 #include "compute/cuda/fa3/lists.h"
 #include "compute/cuda/rows/rows.h"
+#include "compute/cuda/sm90/attention/tiling.h"
 
 namespace shoal::cuda {
 namespace {
 
-constexpr int64_t kFa3MlaTileRows = 64;
 constexpr int64_t kFa3TileRows = 128;
-constexpr int64_t kFa3MaxSequences = 65535;  // Its merge has a grid's z for each.
-constexpr int64_t kFa3SequencesPerWarp =
-    31;  // Its scheduler has a kernel for 1, 2, 4 ... 32 warps.
+// Its scheduler has a kernel for 1, 2, 4 ... 32 warps.
+constexpr int64_t kFa3SequencesPerWarp = 31;
 constexpr int64_t kKeysWorthSplitting = 2048;
 
 // The library counts in 32 bits, and rounds up.
@@ -63,26 +62,8 @@ void set_lengths(Flash_fwd_params& params, int64_t sequences, int64_t tokens, in
 
 }  // namespace
 
-struct Fa3Attention::Paged {
-  void (*launch)(Flash_fwd_params&, cudaStream_t);
-  int64_t tile_rows;
-  View<const BF16, 3> query;
-  View<const BF16, 3> value_query;  // MLA's latent part, which meets the values. Or null.
-  View<const BF16, 3> keys;         // Of the first page.
-  View<const BF16, 3> values;
-  int64_t pages;
-  Sequences sequences;
-  float softmax_scale;
-  View<BF16, 3> out;
-};
-
 Fa3Attention::Fa3Attention(Queue& queue, const Workload& workload)
-    : queue_(queue),
-      max_length_(workload.max_length),
-      has_mla_(!workload.mla.empty()),
-      has_gqa_(!workload.gqa.empty()),
-      paged_(workload),
-      prefill_(workload) {
+    : queue_(queue), paged_(workload), prefill_(workload) {
   if (paged_.max_pairs > 0 || prefill_.key_rows > 0) load_kernels();
 }
 
@@ -100,11 +81,8 @@ void Fa3Attention::load_kernels() {
       const Sequences sequences{
           {region<Sequence>(anywhere, 0), std::array{std::min(count, paged_.max_sequences)}},
           {region<PageId>(anywhere, 0), std::array<int64_t, 1>{1}}};
-      constexpr int64_t kEntry = kMlaLatent + kMlaRope;
-      if (has_mla_) run(MlaDecode{rows(kEntry), rows(kEntry), sequences, 1, rows(kMlaLatent), {}});
-      if (has_gqa_)
-        run(GqaAttention{rows(kFa3GqaWidth), rows(2 * kFa3GqaWidth), sequences, 1,
-                         rows(kFa3GqaWidth)});
+      run(GqaAttention{rows(kFa3GqaWidth), rows(2 * kFa3GqaWidth), sequences, 1,
+                       rows(kFa3GqaWidth)});
       if (count >= std::min(paged_.max_sequences, 16 * kFa3SequencesPerWarp + 1)) break;
     }
     if (prefill_.key_rows == 0) return;
@@ -114,28 +92,18 @@ void Fa3Attention::load_kernels() {
   });
 }
 
-bool Fa3Attention::fits(const Sequences& sequences, const KvLayer& cache, int64_t tokens,
-                        int64_t heads) const {
-  const int64_t count = sequences.rows.shape[0];
-  const int64_t tiles =
-      (count + tokens * heads / kFa3MlaTileRows) * ceil_div(max_length_, kFa3SplitKeys);
-  return cache.type == DType::kBF16 && tokens > 0 && tokens * heads <= paged_.max_pairs &&
-         count <= std::min(paged_.max_sequences, kFa3MaxSequences) &&
-         is_countable(tokens * heads) && is_countable(tiles) && is_countable(cache.shape[0]) &&
-         is_countable(sequences.pages.shape[0] * cache.shape[1]);
-}
-
-bool Fa3Attention::takes(const MlaDecode& op) const {
-  return op.selected.data == nullptr && op.query.shape[2] == kMlaLatent + kMlaRope &&
-         fits(op.sequences, op.cache, op.query.shape[0], op.query.shape[1]);
-}
-
 bool Fa3Attention::takes(const GqaAttention& op) const {
-  return op.query.shape[2] == kFa3GqaWidth &&
-         fits(op.sequences, op.cache, op.query.shape[0], op.query.shape[1]);
+  const auto [tokens, heads, width] = op.query.shape;
+  const int64_t keys = op.sequences.pages.shape[0] * op.cache.shape[1];
+  const bool fits =
+      width == kFa3GqaWidth && op.cache.type == DType::kBF16 && tokens > 0 &&
+      tokens * heads <= paged_.max_pairs && op.sequences.rows.shape[0] <= paged_.max_sequences &&
+      is_countable(tokens * heads) && is_countable(op.cache.shape[0]) && is_countable(keys);
+  const int64_t tiles = tokens * heads / kFa3TileRows;
+  return fits && is_prefill(op.sequences) &&
+         (keys <= kKeysWorthSplitting || tiles >= queue_.multiprocessors());
 }
 
-// This form does not split keys, and ours does: a few tokens after a long prefix need that.
 bool Fa3Attention::takes(const MlaPrefill& op) const {
   if (op.query.shape[0] == 0 || op.length > prefill_.key_rows || !is_countable(prefill_.key_rows))
     return false;
@@ -144,55 +112,29 @@ bool Fa3Attention::takes(const MlaPrefill& op) const {
   return op.length <= kKeysWorthSplitting || 2 * tiles >= queue_.multiprocessors();
 }
 
-void Fa3Attention::run(const MlaDecode& op) {
-  const View<const BF16, 3> query = op.query.as<BF16>();
-  const View<const BF16, 3> page(op.cache.as<BF16>().data,
-                                 {op.cache.shape[1], 1, op.cache.shape[2]});
-  run({fa3::mla_decode, kFa3MlaTileRows, query.slice(2, kMlaLatent, kMlaRope),
-       query.slice(2, 0, kMlaLatent), page.slice(2, kMlaLatent, kMlaRope),
-       page.slice(2, 0, kMlaLatent), op.cache.shape[0], op.sequences, op.softmax_scale,
-       op.out.as<BF16>()});
-}
-
 void Fa3Attention::run(const GqaAttention& op) {
-  const int64_t heads = op.cache.shape[2] / (2 * kFa3GqaWidth);
-  const View<const BF16, 3> page(op.cache.as<BF16>().data,
-                                 {op.cache.shape[1], 2 * heads, kFa3GqaWidth});
-  run({fa3::gqa,
-       kFa3TileRows,
-       op.query.as<BF16>(),
-       {},
-       page.slice(1, 0, heads),
-       page.slice(1, heads, heads),
-       op.cache.shape[0],
-       op.sequences,
-       op.softmax_scale,
-       op.out.as<BF16>()});
-}
-
-void Fa3Attention::run(const Paged& call) {
   std::byte* scratch = queue_.scratch(paged_);
   const auto list = [&](int64_t i) {
     return region<int32_t>(scratch, paged_.lists) + i * paged_.list_stride;
   };
-  const int64_t page_size = call.keys.shape[0];
+  const auto [pages, page_size, entry] = op.cache.shape;
   const Fa3Lists lists{list(0), list(1), list(2), list(3)};
-  launch_fa3_lists(queue_, call.sequences.rows, page_size, lists);
+  launch_fa3_lists(queue_, op.sequences.rows, page_size, lists);
 
-  Flash_fwd_params params = params_of(call.query, call.keys, call.values, call.out,
-                                      call.softmax_scale, queue_.usable_multiprocessors());
-  set_lengths(params, call.sequences.rows.shape[0], call.sequences.max_tokens,
-              call.sequences.pages.shape[0] * page_size);
-  params.qv_ptr = address_of(call.value_query.data);
-  params.qv_row_stride = call.value_query.stride[0];
-  params.qv_head_stride = call.value_query.stride[1];
+  const int64_t heads = entry / (2 * kFa3GqaWidth);
+  const View<const BF16, 3> page(op.cache.as<BF16>().data, {page_size, 2 * heads, kFa3GqaWidth});
+  Flash_fwd_params params =
+      params_of(op.query.as<BF16>(), page.slice(1, 0, heads), page.slice(1, heads, heads),
+                op.out.as<BF16>(), op.softmax_scale, queue_.usable_multiprocessors());
+  set_lengths(params, op.sequences.rows.shape[0], op.sequences.max_tokens,
+              op.sequences.pages.shape[0] * page_size);
   params.cu_seqlens_q = lists.first_token;
   params.seqused_q = lists.tokens;
   params.leftpad_k = lists.first_key;
   params.seqused_k = lists.end_key;
-  params.page_table = const_cast<int*>(reinterpret_cast<const int*>(call.sequences.pages.data));
+  params.page_table = const_cast<int*>(reinterpret_cast<const int*>(op.sequences.pages.data));
   params.page_size = static_cast<int>(page_size);
-  params.num_pages = static_cast<int>(call.pages);
+  params.num_pages = static_cast<int>(pages);
   params.pack_gqa = params.varlen_sort_batches = params.head_swizzle = true;
   params.num_splits_dynamic_ptr = list(4);
   params.num_m_blocks_ptr = list(5);
@@ -200,26 +142,7 @@ void Fa3Attention::run(const Paged& call) {
   params.num_nheads_in_l2_ptr = list(7);
   params.tile_count_semaphore = list(8);
   params.softmax_lse_ptr = scratch + paged_.sums;
-
-  // Its scheduler picks each sequence's splits on the GPU, up to enough for one to fill the GPU.
-  const int64_t pairs = int64_t{params.total_q} * params.h;
-  const int64_t tiles =
-      params.h_k * ceil_div(call.sequences.max_tokens * (params.h / params.h_k), call.tile_rows);
-  const int64_t splits =
-      std::min({kFa3MaxSplits, params.num_sm / tiles, ceil_div(max_length_, kFa3SplitKeys),
-                paged_.partial_values / (pairs * params.dv)});
-  params.num_splits = static_cast<int>(std::max<int64_t>(splits, 1));
-  params.oaccum_ptr = scratch + paged_.partials;  // [splits, heads, tokens, width]
-  params.oaccum_row_stride = params.dv;
-  params.oaccum_head_stride = int64_t{params.total_q} * params.dv;
-  params.oaccum_split_stride = pairs * params.dv;
-  params.softmax_lseaccum_ptr = scratch + paged_.partial_sums;
-  params.lseaccum_head_stride = params.total_q;
-  params.lseaccum_split_stride = pairs;
-  queue_.launch_library([&](void* stream) {
-    call.launch(params, static_cast<cudaStream_t>(stream));
-    if (params.num_splits > 1) fa3::combine(params, static_cast<cudaStream_t>(stream));
-  });
+  queue_.launch_library([&](void* stream) { fa3::gqa(params, static_cast<cudaStream_t>(stream)); });
 }
 
 // The library wants each head's key whole, so the shared rope part is repeated.

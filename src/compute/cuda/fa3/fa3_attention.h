@@ -15,32 +15,24 @@ struct ExpandedPass {
   View<BF16, 3> out;
 };
 
-// Hands attention to FlashAttention-3. A call that it does not take is for our own kernels.
+// Hands prefills to FlashAttention-3. A call that it does not take is for our own kernels, as is
+// any whose keys should be split: the library's merge drops a split whose sum is NaN.
 class Fa3Attention {
  public:
   // The queue has its scratch. This loads the library's code onto the GPU.
   Fa3Attention(Queue& queue, const Workload& workload);
 
-  bool takes(const MlaDecode& op) const;
   bool takes(const GqaAttention& op) const;
   bool takes(const MlaPrefill& op) const;
 
-  void run(const MlaDecode& op);
   void run(const GqaAttention& op);
   void run(const ExpandedPass& pass);
   int64_t key_rows() const { return prefill_.key_rows; }  // The most keys times heads of a pass.
 
  private:
-  struct Paged;
-
-  bool fits(const Sequences& sequences, const KvLayer& cache, int64_t tokens, int64_t heads) const;
-  void run(const Paged& call);
   void load_kernels();
 
   Queue& queue_;
-  int64_t max_length_;
-  bool has_mla_;
-  bool has_gqa_;
   Fa3PagedScratch paged_;
   Fa3PrefillScratch prefill_;
 };

@@ -8,11 +8,8 @@
 
 namespace shoal::cuda::fa3 {
 
-// These two are causal, take sequences of any lengths from pages, and may split their keys.
-void mla_decode(Flash_fwd_params& params, cudaStream_t stream);  // Widths 64 and 512, with `qv`.
-void gqa(Flash_fwd_params& params, cudaStream_t stream);         // Width 128.
-// Merges those splits, of which there are at most 128.
-void combine(Flash_fwd_params& params, cudaStream_t stream);
+// Causal, for sequences of any lengths in pages, with heads of 128.
+void gqa(Flash_fwd_params& params, cudaStream_t stream);
 // Causal, for one sequence whose keys are 192 wide, and its values 128.
 void mla_prefill(Flash_fwd_params& params, cudaStream_t stream);
 

@@ -5,13 +5,11 @@
 namespace shoal::cuda {
 
 inline constexpr int64_t kFa3GqaWidth = 128;
-inline constexpr int64_t kFa3MaxSplits = 128;
-inline constexpr int64_t kFa3SplitKeys = 64;  // Its smallest tile of keys.
 
 // Both are planned whichever kernels serve, since ours may have to take over at start-up. They are
 // empty in deterministic mode.
 
-// For MlaDecode and GqaAttention. A pair is one token and one head.
+// For GqaAttention. A pair is one token and one head.
 struct Fa3PagedScratch : ScratchLayout {
   static constexpr int64_t kLists = 9;
 
@@ -19,11 +17,8 @@ struct Fa3PagedScratch : ScratchLayout {
   int64_t max_sequences = 0;
   int64_t list_stride = 0;
   int64_t max_pairs = 0;
-  int64_t partial_values = 0;
-  int64_t lists = 0;         // int32 [kLists, list_stride]
-  int64_t sums = 0;          // float [max_pairs]
-  int64_t partials = 0;      // float [partial_values]
-  int64_t partial_sums = 0;  // float [partial_values / kFa3GqaWidth]
+  int64_t lists = 0;  // int32 [kLists, list_stride]
+  int64_t sums = 0;   // float [max_pairs]
 };
 
 // For MlaPrefill. It lies after the AttentionScratch, which holds the expanded values.

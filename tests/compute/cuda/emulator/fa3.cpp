@@ -41,7 +41,7 @@ void check_common(const Params& p, int key_width, int value_width) {
 void check_paged(const Params& p) {
   FA3_RULE(p.page_table != nullptr && p.page_size > 0 && p.num_pages > 0 && !p.pagedkv_tma);
   FA3_RULE(p.cu_seqlens_q != nullptr && p.seqused_k != nullptr && p.cu_seqlens_k == nullptr);
-  FA3_RULE(p.num_splits >= 1 && p.num_splits <= 128 && p.b <= 65535);
+  FA3_RULE(p.num_splits == 1);
   FA3_RULE(p.varlen_sort_batches);  // Its scheduler's template always reads the sorted order.
   for (const int* list : {p.num_splits_dynamic_ptr, p.num_m_blocks_ptr, p.varlen_batch_idx_ptr,
                           p.num_nheads_in_l2_ptr}) {
@@ -80,12 +80,11 @@ void for_each_pair(const Params& p, const std::function<void(const Pair&)>& visi
   }
 }
 
-// Gives the log of the weights' sum.
-float attend_keys(const Params& p, const Pair& pair, int begin, int end, std::vector<float>& out) {
+std::vector<float> attend_keys(const Params& p, const Pair& pair) {
   const int64_t kv_head = pair.head / (p.h / p.h_k);
   std::vector<float> scores;
   std::vector<const BF16*> values;
-  for (int key = begin; key < end; ++key) {
+  for (int key = 0; key < pair.visible; ++key) {
     int64_t row = key;
     int64_t page = 0;
     if (p.page_table != nullptr) {
@@ -95,25 +94,21 @@ float attend_keys(const Params& p, const Pair& pair, int begin, int end, std::ve
     }
     values.push_back(row_of(
         p.v_ptr, page * p.v_batch_stride + row * p.v_row_stride + kv_head * p.v_head_stride));
-    float score = dot(
+    const float score = dot(
         row_of(p.q_ptr, pair.token * p.q_row_stride + pair.head * p.q_head_stride),
         row_of(p.k_ptr, page * p.k_batch_stride + row * p.k_row_stride + kv_head * p.k_head_stride),
         p.d);
-    if (p.qv_ptr != nullptr) {
-      score += dot(row_of(p.qv_ptr, pair.token * p.qv_row_stride + pair.head * p.qv_head_stride),
-                   values.back(), p.dv);
-    }
     scores.push_back(machine().has("wrong-fa3") ? -score : score * p.scale_softmax);
   }
-  out.assign(p.dv, 0);
-  if (scores.empty()) return -INFINITY;
+  std::vector<float> out(p.dv);
+  if (scores.empty()) return out;
   const float most = std::ranges::max(scores);
   for (float& score : scores) score = std::exp(score - most);
   const float sum = std::reduce(scores.begin(), scores.end());
   for (size_t key = 0; key < scores.size(); ++key) {
     for (int i = 0; i < p.dv; ++i) out[i] += scores[key] / sum * to_float(values[key][i]);
   }
-  return most + std::log(sum);
+  return out;
 }
 
 void write_output(const Params& p, const Pair& pair, const std::vector<float>& values) {
@@ -123,16 +118,10 @@ void write_output(const Params& p, const Pair& pair, const std::vector<float>& v
   static_cast<float*>(p.softmax_lse_ptr)[int64_t{pair.head} * p.total_q + pair.token] = NAN;
 }
 
-float* partial_of(const Params& p, const Pair& pair, int split) {
-  return static_cast<float*>(p.oaccum_ptr) + split * p.oaccum_split_stride +
-         pair.head * p.oaccum_head_stride + pair.token * p.oaccum_row_stride;
-}
-
-// Every other sequence gets all the splits that are allowed.
 void schedule(const Params& p) {
   *p.tile_count_semaphore = 0;
   for (int b = 0; b < p.b; ++b) {
-    p.num_splits_dynamic_ptr[b] = b % 2 == 0 ? p.num_splits : 1;
+    p.num_splits_dynamic_ptr[b] = 1;
     p.num_m_blocks_ptr[b] = p.varlen_batch_idx_ptr[b] = p.num_nheads_in_l2_ptr[b] = -1;
   }
 }
@@ -141,79 +130,31 @@ void attend_all(const Params& p) {
   if (machine().has("faulting-fa3")) throw failure("an illegal memory access");
   if (p.page_table != nullptr) schedule(p);
   FA3_RULE(std::exchange(*p.tile_count_semaphore, -1) == 0);
-  std::vector<float> out;
-  for_each_pair(p, [&](const Pair& pair) {
-    const int splits = p.page_table != nullptr ? p.num_splits_dynamic_ptr[pair.b] : 1;
-    const int step = (pair.visible + splits - 1) / splits;
-    for (int split = 0; split < splits; ++split) {
-      const float sum =
-          attend_keys(p, pair, split * step, std::min((split + 1) * step, pair.visible), out);
-      if (splits == 1) return write_output(p, pair, out);
-      std::ranges::copy(out, partial_of(p, pair, split));
-      // The kernel assumes these strides, and the merge is told them.
-      static_cast<float*>(
-          p.softmax_lseaccum_ptr)[(int64_t{split} * p.h + pair.head) * p.total_q + pair.token] =
-          sum;
-    }
-  });
+  for_each_pair(p, [&](const Pair& pair) { write_output(p, pair, attend_keys(p, pair)); });
 }
 
-void merge_all(const Params& p) {
-  for_each_pair(p, [&](const Pair& pair) {
-    const int splits = p.num_splits_dynamic_ptr[pair.b];
-    if (splits == 1) return;
-    std::vector<float> sums(splits);
-    for (int split = 0; split < splits; ++split) {
-      sums[split] = static_cast<const float*>(
-          p.softmax_lseaccum_ptr)[split * p.lseaccum_split_stride +
-                                  pair.head * p.lseaccum_head_stride + pair.token];
-    }
-    const float most = std::ranges::max(sums);
-    std::vector<float> out(p.dv);
-    for (float& sum : sums) sum = std::exp(sum - most);
-    const float total = std::reduce(sums.begin(), sums.end());
-    for (int split = 0; split < splits && pair.visible > 0; ++split) {
-      for (int i = 0; i < p.dv; ++i) out[i] += sums[split] / total * partial_of(p, pair, split)[i];
-    }
-    write_output(p, pair, out);
-  });
-}
-
-void enqueue_library(const Params& params, cudaStream_t stream, void (*work)(const Params&),
-                     int kernels) {
+void enqueue_library(const Params& params, cudaStream_t stream, int kernels) {
   const std::scoped_lock lock(Gpu::instance().lock);
   machine().launches += kernels;
-  Gpu::instance().enqueue(stream, [params, work] {
-    if (machine().computes) work(params);
+  Gpu::instance().enqueue(stream, [params] {
+    if (machine().computes) attend_all(params);
   });
   stream->ends_in_kernel = true;
 }
 
 }  // namespace
 
-void mla_decode(Params& params, cudaStream_t stream) {
-  check_common(params, 64, 512);
-  check_paged(params);
-  FA3_RULE(is_aligned(params.qv_ptr, {params.qv_row_stride, params.qv_head_stride}));
-  enqueue_library(params, stream, attend_all, 2);
-}
-
 void gqa(Params& params, cudaStream_t stream) {
   check_common(params, 128, 128);
   check_paged(params);
-  enqueue_library(params, stream, attend_all, 2);
-}
-
-void combine(Params& params, cudaStream_t stream) {
-  FA3_RULE(is_aligned(params.oaccum_ptr, {params.oaccum_row_stride, params.oaccum_head_stride}));
-  enqueue_library(params, stream, merge_all, 1);
+  enqueue_library(params, stream, 2);
 }
 
 void mla_prefill(Params& params, cudaStream_t stream) {
   check_common(params, 192, 128);
   FA3_RULE(params.page_table == nullptr && params.cu_seqlens_q == nullptr &&
            params.num_splits == 1);
-  enqueue_library(params, stream, attend_all, 1);
+  enqueue_library(params, stream, 1);
 }
 
 }  // namespace shoal::cuda::fa3

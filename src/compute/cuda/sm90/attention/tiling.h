@@ -29,6 +29,10 @@ constexpr int32_t blocks_for_line(int64_t longest, int64_t most) {
 
 // A call is a prefill if some sequence has this many tokens in it.
 inline constexpr int kPrefillTokens = 128;
+constexpr bool is_prefill(const Sequences& sequences) {
+  return sequences.max_tokens >= kPrefillTokens;
+}
+
 // From this many tokens of one sequence, sparse attention widens an FP8 cache ahead of its blocks.
 inline constexpr int kWideningTokens = 32;
 
