@@ -157,7 +157,7 @@ SpeedReport premises(const SpeedQuestion& question, const speed::Rates& rates,
                         rates.device);
   if (rates.gpu)
     report.text +=
-        "Shoal itself has not been timed on a GPU. Other engines reach about two thirds of "
+        "No whole model has been timed in Shoal on GPUs. Other engines reach about two thirds of "
         "such\nestimates of throughput.\n";
   report.text += fmt::format("Requests have {} tokens in and {} out, and no cached prefix.\n",
                              grouped(traffic.input_tokens), grouped(traffic.output_tokens));
