@@ -16,11 +16,19 @@ target_link_libraries(scheduler_bench PRIVATE shoal_scheduler)
 add_executable(router_bench router_bench.cpp)
 target_link_libraries(router_bench PRIVATE shoal_router)
 
-add_executable(host_bench host/child.cpp host/main.cpp host/server.cpp host/sockets.cpp
-  host/stand_in.cpp host/thread_times.cpp)
-target_link_libraries(host_bench PRIVATE shoal_app shoal_router)
+shoal_library(host_server SOURCES host/child.cpp host/server.cpp host/stand_in.cpp
+  PUBLIC shoal_app shoal_router)
+
+add_executable(host_bench host/main.cpp host/sockets.cpp host/thread_times.cpp)
+target_link_libraries(host_bench PRIVATE shoal_host_server)
 shoal_compile_by_folder(host_bench)
-shoal_runs_once(host_bench)
+
+add_executable(length_bench length/main.cpp length/steps.cpp length/turns.cpp)
+target_link_libraries(length_bench PRIVATE shoal_cpu shoal_host_server shoal_runner)
+target_compile_definitions(length_bench
+  PRIVATE SHOAL_PROSE_FILE="${PROJECT_SOURCE_DIR}/docs/architecture.md")
+shoal_compile_by_folder(length_bench)
+shoal_runs_once(shoal_host_server host_bench length_bench)
 
 add_executable(exchange_bench exchange_bench.cpp process_pair.cpp)
 target_link_libraries(exchange_bench PRIVATE shoal_cpu shoal_families shoal_runner shoal_ucx)

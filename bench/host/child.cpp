@@ -43,4 +43,17 @@ Json Child::ask(const Json& question) const {
   return line_.receive();
 }
 
+void run_and_exit(const std::function<void()>& work) {
+  int status = 0;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    const auto* own = dynamic_cast<const Error*>(&error);
+    std::fprintf(stderr, "error: %s\n", own != nullptr ? own->one_line().c_str() : error.what());
+    status = 1;
+  }
+  std::fflush(stdout);
+  _exit(status);
+}
+
 }  // namespace shoal::bench

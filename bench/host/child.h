@@ -36,4 +36,7 @@ class Child {
   Line line_{-1};
 };
 
+// For main(). Prints what `work` throws, and ends the process without waiting for its threads.
+[[noreturn]] void run_and_exit(const std::function<void()>& work);
+
 }  // namespace shoal::bench

@@ -8,7 +8,6 @@
 #include "bench/host/server.h"
 #include "bench/host/sockets.h"
 #include "bench/host/thread_times.h"
-#include "cluster/control/handshake.h"
 #include "flags/flag_table.h"
 #include "flags/help.h"
 
@@ -71,16 +70,8 @@ struct Window {
 StandIn stand_in_for(const HostOptions& options) {
   const Tokenizer tokenizer = Tokenizer::load(options.folder);
   const int64_t rows = (options.streams + options.groups - 1) / options.groups;
-  StandIn model;
-  model.groups = options.groups;
-  model.step = std::chrono::milliseconds(options.step_ms);
-  model.bounds = {tokenizer.size(), kContextLength, rows, kPrefillTokens + rows, 0};
-  model.rules.secret = {cluster::random_secret(), "this process"};
-  for (TokenId id = 0; id < tokenizer.size(); ++id) {
-    if (!tokenizer.is_special(id) && tokenizer.decode({&id, 1}, false) == tokenizer.token_bytes(id))
-      model.words.push_back(id);
-  }
-  return model;
+  return make_stand_in(tokenizer, options.groups, std::chrono::milliseconds(options.step_ms),
+                       {tokenizer.size(), kContextLength, rows, kPrefillTokens + rows, 0});
 }
 
 class HostBench {
@@ -88,11 +79,7 @@ class HostBench {
   explicit HostBench(const HostOptions& options)
       : options_(options),
         model_(stand_in_for(options)),
-        ranks_([this](const Line& parent) {
-          start_ranks(model_, parent.receive().get<uint16_t>());
-          parent.send(true);
-          parent.receive();
-        }),
+        ranks_([this](const Line& parent) { run_ranks(model_, parent); }),
         clients_([&](const Line& parent) { run_clients(parent, options.clients_poll); }),
         router_(run_router),
         server_(model_, options.folder, ranks_),
@@ -259,14 +246,5 @@ void run(const std::vector<std::string>& words) {
 }  // namespace shoal::bench
 
 int main(int argc, char** argv) {
-  int status = 0;
-  try {
-    shoal::bench::run({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    const auto* own = dynamic_cast<const shoal::Error*>(&error);
-    std::fprintf(stderr, "error: %s\n", own != nullptr ? own->one_line().c_str() : error.what());
-    status = 1;
-  }
-  std::fflush(stdout);
-  _exit(status);
+  shoal::bench::run_and_exit([&] { shoal::bench::run({argv + 1, argv + argc}); });
 }

@@ -20,6 +20,7 @@ class HostServer {
 
   uint16_t port() const { return http_->port(); }
   void use_style(api::StreamStyle style);  // For the requests that come later.
+  const api::Service& service(api::StreamStyle style) const { return services_.at(style); }
   int64_t generated_tokens() const;
   void await_requests(int64_t count) const;  // Until exactly so many are running.
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/arithmetic.h"
+#include "cluster/control/handshake.h"
 
 namespace shoal::bench {
 namespace {
@@ -55,10 +56,24 @@ void run_rank(const StandIn& model, uint16_t leader_port, int64_t rank) {
 
 }  // namespace
 
-void start_ranks(const StandIn& model, uint16_t leader_port) {
+StandIn make_stand_in(const Tokenizer& tokenizer, int64_t groups, StandIn::Clock::duration step,
+                      const cluster::StepBounds& bounds) {
+  StandIn model{groups, step, bounds};
+  model.rules.secret = {cluster::random_secret(), "this process"};
+  for (TokenId id = 0; id < tokenizer.size(); ++id) {
+    if (!tokenizer.is_special(id) && tokenizer.decode({&id, 1}, false) == tokenizer.token_bytes(id))
+      model.words.push_back(id);
+  }
+  return model;
+}
+
+void run_ranks(const StandIn& model, const Line& parent) {
+  const auto leader_port = parent.receive().get<uint16_t>();
   for (int64_t rank = 0; rank < model.groups; ++rank) {
     std::thread(run_rank, std::cref(model), leader_port, rank).detach();
   }
+  parent.send(true);
+  parent.receive();
 }
 
 }  // namespace shoal::bench

@@ -2,7 +2,9 @@
 
 #include <chrono>
 
+#include "bench/host/child.h"
 #include "cluster/control/remote_steps.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace shoal::bench {
 
@@ -22,7 +24,11 @@ struct StandIn {
   }
 };
 
-// Starts every rank, as threads that serve the leader at that port for as long as the process runs.
-void start_ranks(const StandIn& model, uint16_t leader_port);
+// It draws the tokens that are whole text.
+StandIn make_stand_in(const Tokenizer& tokenizer, int64_t groups, StandIn::Clock::duration step,
+                      const cluster::StepBounds& bounds);
+
+// Runs every rank, as threads that serve the leader at the port that the parent names.
+void run_ranks(const StandIn& model, const Line& parent);
 
 }  // namespace shoal::bench
