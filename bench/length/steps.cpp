@@ -85,8 +85,9 @@ class StepPath {
       plan = std::get<StepPlan>(cluster::decode_message(cluster::encode_message(std::move(plan))));
       receiver_.complete(plan);
     });
-    times.staging = seconds_of(
-        [&] { StagedStep(std::move(plan), {}, 0, limits_, host_, on_device_).upload(*device_); });
+    times.staging = seconds_of([&] {
+      StagedStep(std::move(plan), {}, 0, limits_, page_tables_, host_, on_device_).upload(*device_);
+    });
     effects_.clear();
     times.scheduler += seconds_of([&] { scheduler_.apply(std::move(result), effects_); });
     return times;
@@ -124,6 +125,7 @@ class StepPath {
   Scheduler scheduler_;
   StepLimits limits_;
   cluster::StepReceiver receiver_;
+  PageTables page_tables_;
   StepArrays host_;
   StepArrays on_device_;
   Effects effects_;

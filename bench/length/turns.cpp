@@ -53,7 +53,8 @@ std::string Turns::draw_text(int64_t tokens) {
 }
 
 std::array<std::string, 2> Turns::draw_bodies(int64_t tokens) {
-  Json body{{"stream", true}, {"max_tokens", kReplyTokens}, {"stop", {"\nObservation:", "@@@@"}}};
+  Json body{
+      {"stream", true}, {"max_tokens", kReplyTokens}, {"stop", {"\nObservation:", "</answer>"}}};
   Json& messages = body["messages"];
   const auto add = [&](const char* role, int64_t length) {
     messages.push_back({{"role", role}, {"content", draw_text(length - kMarkupTokens)}});

@@ -3,6 +3,7 @@
 // The bytes of control messages. A struct travels as its fields, so a new field needs no code here.
 // Numbers are little-endian, and a list is its length and then its items.
 
+#include <algorithm>
 #include <array>
 #include <boost/pfr/core.hpp>
 #include <cstring>
@@ -126,7 +127,13 @@ class Reader {
   template <class T>
   void get(std::vector<T>& items) {
     items.clear();
-    for (uint64_t left = length(); left > 0; --left) items.push_back(next<T>());
+    if constexpr (Plain<T>) {
+      const std::string_view bytes = take(length() * sizeof(T));
+      items.resize(bytes.size() / sizeof(T));
+      std::ranges::copy(bytes, reinterpret_cast<char*>(items.data()));
+    } else {
+      for (uint64_t left = length(); left > 0; --left) items.push_back(next<T>());
+    }
   }
   template <class T, size_t Count>
   void get(std::array<T, Count>& items) {

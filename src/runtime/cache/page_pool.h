@@ -48,6 +48,7 @@ class PagePool {
   std::optional<PageId> find(const PageContent& content) const;
   // Drops the pages that have left the tree since the match was last checked.
   void recheck(PrefixMatch& match) const;
+  bool was_cached_by(PageId page, int64_t as_of) const { return state(page).entry_number <= as_of; }
   // Enters a held page in the tree. If another page has that content, returns that one instead.
   PageId remember(const PageContent& content, PageId page);
   // Takes a page out of the tree, held or not. Its descendants can no longer be reached from the

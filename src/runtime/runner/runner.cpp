@@ -186,7 +186,7 @@ std::shared_ptr<StagedStep> Runner::stage(StepPlan step, const GroupRows& groups
                                           const HostSlot& slot) {
   const int64_t half = groups.halved ? groups.tokens[plan_.layout.attention_group()] / 2 : 0;
   auto staged = std::make_shared<StagedStep>(std::move(step), groups.bucket, half, plan_.limits,
-                                             slot.arrays, arrays_);
+                                             page_tables_, slot.arrays, arrays_);
   staged->upload(device_);
   return staged;
 }

@@ -92,6 +92,7 @@ class Runner final : public Executor {
   Tables tables_;
   KvPools kv_;
   StepArrays arrays_;
+  PageTables page_tables_;
   std::array<HostSlot, kMaxStepsInFlight> slots_;
   int64_t launched_ = 0;
   std::map<Bucket, DecodeGraphs> graphs_;

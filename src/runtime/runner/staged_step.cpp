@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
+#include <utility>
 
 #include "base/error.h"
 #include "compute/ops/recurrent_ops.h"
@@ -18,6 +20,13 @@ void append(const View<T, 1>& array, int64_t& used, const std::type_identity_t<T
 
 int32_t narrow(int64_t count) { return static_cast<int32_t>(count); }
 
+// Gives their end. GCC would make std::fill_n a loop of single stores.
+PageId* fill_reserved(PageId* pages, int64_t count) {
+  static_assert(kReservedPage == PageId{0});
+  std::memset(pages, 0, count * sizeof(PageId));
+  return pages + count;
+}
+
 const LogprobParams* logprobs_of(const StepRow& row) {
   return row.request->logprobs ? &*row.request->logprobs : nullptr;
 }
@@ -25,19 +34,20 @@ const LogprobParams* logprobs_of(const StepRow& row) {
 }  // namespace
 
 StepToken step_token(const StepRow& row, TokenRef token, int64_t position, int64_t page_size) {
-  return {token, narrow(position), slot_of(row.pages.data(), page_size, position),
-          row.window_pages.empty() ? 0 : slot_of(row.window_pages.data(), page_size, position)};
+  const int64_t listed = position - row.kept_pages * page_size;
+  return {token, narrow(position), slot_of(row.pages.data(), page_size, listed),
+          row.window_pages.empty() ? 0 : slot_of(row.window_pages.data(), page_size, listed)};
 }
 
 StagedStep::StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLimits& limits,
-                       const StepArrays& host, const StepArrays& device)
+                       PageTables& page_tables, const StepArrays& host, const StepArrays& device)
     : plan_(std::move(plan)),
       bucket_(bucket),
       half_(half),
       limits_(limits),
       host_(host),
       device_(device) {
-  for (const StepRow& row : plan_.rows) add_row(row);
+  for (const StepRow& row : plan_.rows) add_row(row, page_tables.update(row));
   while (tokens_ < std::max<int64_t>(bucket.rows, 1)) add_padding_row();
   if (tokens_ < 2 * half) {
     add_sequence({.tokens = 1});
@@ -56,14 +66,15 @@ StagedStep::StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLim
   }
 }
 
-void StagedStep::add_row(const StepRow& row) {
+void StagedStep::add_row(const StepRow& row, std::span<const PageId> page_table) {
   const int64_t pages = ceil_div(row.reach(), limits_.page_size);
-  SHOAL_CHECK(row.reach() <= limits_.context_length && pages <= std::ssize(row.pages) &&
-                  row.request_index < limits_.requests,
+  SHOAL_CHECK(row.reach() <= limits_.context_length && pages <= row.page_count() &&
+                  row.kept_pages <= row.first_position / limits_.page_size &&
+                  row.request_index < limits_.requests && pages_ + pages <= host_.pages.shape[0],
               "a row with request index {} has {} tokens in {} pages", row.request_index,
-              row.reach(), row.pages.size());
-  const int64_t first_page = pages_;
-  for (int64_t i = 0; i < pages; ++i) append(host_.pages, pages_, row.pages[i]);
+              row.reach(), row.page_count());
+  const int64_t first_page = std::exchange(pages_, pages_ + pages);
+  std::copy_n(page_table.begin(), pages, host_.pages.data + first_page);
   if (limits_.window_tokens > 0) add_window_pages(row, {first_page, pages});
   if (limits_.recurrent) add_saves(row, {first_page, pages});
 
@@ -90,13 +101,15 @@ void StagedStep::add_row(const StepRow& row) {
 }
 
 void StagedStep::add_window_pages(const StepRow& row, Range pages) {
+  const int64_t listed = pages.count - row.kept_pages;
   const int64_t first_read =
-      first_window_page(row.first_position, limits_.window_tokens, limits_.page_size);
-  SHOAL_CHECK(pages.count <= std::ssize(row.window_pages) &&
-                  std::count(&row.window_pages[first_read], row.window_pages.data() + pages.count,
-                             kReservedPage) == 0,
+      first_window_page(row.first_position, limits_.window_tokens, limits_.page_size) -
+      row.kept_pages;
+  const PageId* window = row.window_pages.data();
+  SHOAL_CHECK(first_read >= 0 && listed <= std::ssize(row.window_pages) &&
+                  std::count(window + first_read, window + listed, kReservedPage) == 0,
               "a row from position {} to {} lacks a window page", row.first_position, row.reach());
-  std::copy_n(row.window_pages.begin(), pages.count, &host_.window_pages[pages.first]);
+  std::copy_n(window, listed, fill_reserved(&host_.window_pages[pages.first], row.kept_pages));
 }
 
 void StagedStep::add_saves(const StepRow& row, Range pages) {
@@ -109,7 +122,7 @@ void StagedStep::add_saves(const StepRow& row, Range pages) {
                   end - span.to <= kLoggedPositions,
               "a row from position {} to {} settles its state from {} to {}", row.first_position,
               end, span.from, span.to);
-  std::fill_n(&host_.checkpoints[pages.first], pages.count, kReservedPage);
+  fill_reserved(&host_.checkpoints[pages.first], pages.count);
   for (const StepRow::Save& save : row.saves) {
     SHOAL_CHECK(
         save.page >= row.first_position / limits_.page_size && save.page < end / limits_.page_size,

@@ -5,6 +5,7 @@
 #include "compute/ops/device.h"
 #include "model/layers/pass.h"
 #include "model/plan/buffers.h"
+#include "runtime/step/page_tables.h"
 #include "runtime/step/step.h"
 
 namespace shoal {
@@ -29,7 +30,7 @@ class StagedStep {
   // fits in it, and is padded to it.
   // With `half` above 0, it is padded to twice that many tokens, and no run spans the middle.
   StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLimits& limits,
-             const StepArrays& host, const StepArrays& device);
+             PageTables& page_tables, const StepArrays& host, const StepArrays& device);
 
   const StepPlan& plan() const { return plan_; }
   Bucket bucket() const { return bucket_; }
@@ -51,7 +52,7 @@ class StagedStep {
   StepResult result() const;
 
  private:
-  void add_row(const StepRow& row);
+  void add_row(const StepRow& row, std::span<const PageId> page_table);
   void add_window_pages(const StepRow& row, Range pages);
   void add_saves(const StepRow& row, Range pages);
   void add_padding_row();

@@ -25,6 +25,7 @@ void Scheduler::handle(LoseSteps /*lose*/, Effects& /*effects*/) {
 
   for (auto next = running_.begin(); next != running_.end();) {
     ScheduledRequest& job = next++->second;
+    job.pages_listed = 0;  // A rank may have seen any of the lost rows.
     const auto lost = first_lost.find(job.id);
     const bool has_rows = lost != first_lost.end();
     // One that has just been admitted may have hit their window pages or checkpoints.

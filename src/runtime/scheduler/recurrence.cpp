@@ -31,12 +31,6 @@ int64_t worth_of_skipping(int64_t pages) {
 
 // Hits
 
-int64_t Scheduler::longest_with_checkpoint(std::span<const PageId> pages) const {
-  int64_t hit = std::ssize(pages);
-  while (hit > 0 && checkpoints_.beside(pages[hit - 1]) == kReservedPage) --hit;
-  return hit;
-}
-
 // For a waiting job whose match is up to date. The reserved one if it has no hit.
 PageId Scheduler::checkpoint_of_hit(const ScheduledRequest& job) const {
   return job.pages_matched == 0 ? kReservedPage
@@ -158,7 +152,7 @@ void Scheduler::cache_checkpoints(ScheduledRequest& job) {
   while (!state.unnamed.empty() && state.unnamed.begin()->first <= job.pages_in_tree) {
     const auto [pages, save] = *state.unnamed.begin();
     state.unnamed.erase(pages);
-    const PageId cached = checkpoints_.attach(job.pages[pages - 1], save.checkpoint);
+    const PageId cached = attach(checkpoints_, job.pages[pages - 1], save.checkpoint);
     const bool branches = save.reason >= SaveReason::kBranch;
     const int64_t worth =
         (branches ? kBranchWorth : 1) * worth_of_skipping(pages - state.last_shared);

@@ -371,6 +371,7 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   job.pages.resize(job.pages_matched);
   for (const PageId page : job.pages) pool_.hold(page);
   job.pages_in_tree = job.pages_matched;
+  job.pages_listed = 0;
   job.planned = job.pages_in_tree * options_.page_size;
   while (std::ssize(job.pages) < pages_for(job.length())) job.pages.push_back(take_page());
   job.first_step = step.id;
@@ -403,37 +404,53 @@ int64_t Scheduler::match_prefix(ScheduledRequest& job) {
   const int64_t reusable = reusable_pages(job);
   pool_.recheck(job.match);
   std::vector<PageId>& pages = job.match.pages;
+  last_match_ = job.match.as_of;
+  const bool was_refilled = std::exchange(job.refills_seen, refills_) != refills_;
+  const int64_t searched = was_refilled ? 0 : std::min(job.pages_searched, std::ssize(pages));
   while (shares_pages(job) && std::ssize(pages) < reusable) {
     const std::optional<PageId> hit = pool_.find(content_of(job, pages, std::ssize(pages)));
     if (!hit) break;
     pages.push_back(*hit);
   }
-  int64_t hit = std::ssize(pages);
-  do {
-    job.pages_matched = hit;
-    if (has_windows()) hit = longest_with_window(std::span(pages).first(hit));
-    if (options_.recurrent) hit = longest_with_checkpoint(std::span(pages).first(hit));
-  } while (hit != job.pages_matched);
-  return hit;
+  int64_t hit = job.pages_searched = std::ssize(pages);
+  while (hit > 0 && !can_resume_after(std::span(pages).first(hit)))
+    hit = hit <= searched ? std::min(hit - 1, job.pages_matched) : hit - 1;
+  return job.pages_matched = hit;
 }
 
-// What it would take from the available pages. Those that another job holds cost nothing.
+// Whether all the state that a row needs is cached at the end of these tree pages.
+bool Scheduler::can_resume_after(std::span<const PageId> pages) const {
+  return (!options_.recurrent || checkpoints_.beside(pages.back()) != kReservedPage) &&
+         (!has_windows() || has_window_after(pages));
+}
+
+PageId Scheduler::attach(SidePool& side, PageId full, PageId page) {
+  if (side.beside(full) == kReservedPage && pool_.was_cached_by(full, last_match_)) ++refills_;
+  return side.attach(full, page);
+}
+
+// What it would take from the available pages. Those that another job holds cost nothing, and they
+// come first.
 int64_t Scheduler::pages_to_admit(ScheduledRequest& job) {
   const int64_t matched = match_prefix(job);
-  return pages_for(job.length()) -
-         std::ranges::count_if(std::span(job.match.pages).first(matched),
-                               [&](PageId page) { return pool_.is_held(page); });
+  const auto hit = std::span(job.match.pages).first(matched);
+  const auto is_held = [&](PageId page) { return pool_.is_held(page); };
+  return pages_for(job.length()) - (std::ranges::partition_point(hit, is_held) - hit.begin());
 }
 
 void Scheduler::add_row(ScheduledRequest& job, int64_t count, StepPlan& step) {
   const int64_t end = job.planned + count;
   const int64_t prompt_length = std::ssize(job.request->prompt);
+  const int64_t kept = std::min(job.pages_listed, has_windows() ? window_start(job.planned)
+                                                                : job.planned / options_.page_size);
+  job.pages_listed = pages_for(end);
   StepRow row{.request = job.request,
               .request_index = job.request_index,
               .first_position = job.planned,
-              .pages = {job.pages.begin(), job.pages.begin() + pages_for(end)},
+              .pages = {job.pages.begin() + kept, job.pages.begin() + job.pages_listed},
               .samples = end == job.length() && end < job.final_length(),
-              .owner = job.id};
+              .owner = job.id,
+              .kept_pages = kept};
   for (int64_t position = job.planned; position < end; ++position) {
     row.tokens.push_back(position < std::ssize(job.tokens)
                              ? TokenRef::known(job.tokens[position])
@@ -447,7 +464,7 @@ void Scheduler::add_row(ScheduledRequest& job, int64_t count, StepPlan& step) {
   StepInFlight& flight = in_flight_.back();
   flight.owners.push_back({job.place(), job.preemptions, end == job.length(), job.planned, end});
   flight.written_pages.insert(flight.written_pages.end(),
-                              row.pages.begin() + job.planned / options_.page_size,
+                              row.pages.begin() + (job.planned / options_.page_size - kept),
                               row.pages.end());
   job.planned = end;
   job.unread += row.samples ? 1 : 0;
@@ -488,9 +505,10 @@ void Scheduler::share_full_pages(ScheduledRequest& job) {
     PageId& page = job.pages[job.pages_in_tree];
     const PageId twin = pool_.remember(content_of(job, job.pages, job.pages_in_tree), page);
     if (has_windows() && job.pages_in_tree >= job.window.first)
-      windows_.attach(twin, job.window.at(job.pages_in_tree));
+      attach(windows_, twin, job.window.at(job.pages_in_tree));
     if (twin == page) continue;
     pool_.hold(twin);
+    job.pages_listed = std::min(job.pages_listed, job.pages_in_tree);
     release_after_last_step(job, {std::exchange(page, twin)}, std::nullopt);
   }
   if (options_.recurrent) cache_checkpoints(job);

@@ -206,6 +206,9 @@ class Scheduler {
 
     // While it waits:
     PrefixMatch match;
+    // No hit ends after pages_matched and within so many pages, as of that count of refills.
+    int64_t pages_searched = 0;
+    int64_t refills_seen = 0;
     int64_t overtaken = 0;
 
     // While it runs:
@@ -216,8 +219,9 @@ class Scheduler {
     HeldState state;
     int64_t pages_to_branch = 0;  // Its whole match, with or without a window or a checkpoint.
     int64_t pages_in_tree = 0;
-    int64_t planned = 0;  // Positions in the cache, once the steps in flight have finished.
-    int64_t unread = 0;   // Tokens that those steps draw.
+    int64_t pages_listed = 0;  // Those that its rows have given the executor, and are unchanged.
+    int64_t planned = 0;       // Positions in the cache, once the steps in flight have finished.
+    int64_t unread = 0;        // Tokens that those steps draw.
     std::optional<StepId> last_step;
 
     Place place() const { return {request->priority, id}; }
@@ -282,7 +286,7 @@ class Scheduler {
   bool has_windows() const { return options_.window_tokens > 0; }
   int64_t window_start(int64_t position) const;
   int64_t window_claim(const ScheduledRequest& job) const;
-  int64_t longest_with_window(std::span<const PageId> pages) const;
+  bool has_window_after(std::span<const PageId> pages) const;
   std::vector<PageId> window_of_hit(const ScheduledRequest& job) const;
   bool open_window(ScheduledRequest& job, StepId step);
   int64_t window_reach(const ScheduledRequest& job) const;
@@ -291,7 +295,6 @@ class Scheduler {
   void close_window(ScheduledRequest& job);
   void cache_window_pages(const ScheduledRequest& job, int64_t end, bool stops);
 
-  int64_t longest_with_checkpoint(std::span<const PageId> pages) const;
   PageId checkpoint_of_hit(const ScheduledRequest& job) const;
   void open_state(ScheduledRequest& job);
   void add_state(ScheduledRequest& job, StepRow& row, StepId step);
@@ -310,6 +313,8 @@ class Scheduler {
   ScheduledRequest* admit_next(int64_t& headroom_pages, StepPlan& step);
   int64_t reusable_pages(const ScheduledRequest& job) const;
   int64_t match_prefix(ScheduledRequest& job);
+  bool can_resume_after(std::span<const PageId> pages) const;
+  PageId attach(SidePool& side, PageId full, PageId page);
   int64_t pages_to_admit(ScheduledRequest& job);
   void add_row(ScheduledRequest& job, int64_t count, StepPlan& step);
   PageId take_page();
@@ -352,6 +357,9 @@ class Scheduler {
   std::unordered_map<RequestId, Place> places_;
   std::deque<StepInFlight> in_flight_;
   int64_t steps_planned_ = 0;
+  // A refill puts a window page or a checkpoint beside a page that some match may have found bare.
+  int64_t refills_ = 0;
+  int64_t last_match_ = 0;  // Its `as_of`.
   AcceptanceStats acceptance_;
   SchedulerLoad counted_;  // The figures that the members above do not give.
 };

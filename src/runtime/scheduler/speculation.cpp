@@ -51,9 +51,9 @@ void Scheduler::add_drafts(StepPlan& step, const DraftBudget& terms) {
         row.block = std::min(options_.drafts.most, room);
       mtp_rows -= row.next_drafts > 0 ? 1 : 0;
     }
-    while (std::ssize(row.pages) < pages_for(row.reach())) {
-      if (job.pages.size() == row.pages.size()) job.pages.push_back(take_page());
-      row.pages.push_back(job.pages[row.pages.size()]);
+    while (row.page_count() < pages_for(row.reach())) {
+      if (std::ssize(job.pages) == row.page_count()) job.pages.push_back(take_page());
+      row.pages.push_back(job.pages[row.page_count()]);
     }
     if (has_windows()) add_window_pages(job, row, step.id);
     if (options_.recurrent) add_saves(job, row, row.length(), step.id);

@@ -3,6 +3,7 @@
 // drafts or costs a step's wait, but preempts no one.
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/window_pages.h"
 #include "runtime/scheduler/scheduler.h"
@@ -20,13 +21,11 @@ int64_t Scheduler::window_claim(const ScheduledRequest& job) const {
 
 // Hits
 
-// The most of these tree pages after which a row would find its whole window cached.
-int64_t Scheduler::longest_with_window(std::span<const PageId> pages) const {
-  int64_t hit = std::ssize(pages);
-  for (int64_t index = hit - 1; index >= window_start(hit * options_.page_size); --index) {
-    if (windows_.beside(pages[index]) == kReservedPage) hit = index;
-  }
-  return hit;
+// Whether a row that follows these tree pages would find its whole window cached.
+bool Scheduler::has_window_after(std::span<const PageId> pages) const {
+  const int64_t first = window_start(std::ssize(pages) * options_.page_size);
+  return std::ranges::none_of(pages.subspan(first) | std::views::reverse,
+                              [&](PageId page) { return windows_.beside(page) == kReservedPage; });
 }
 
 // For a waiting job whose match is up to date.
@@ -59,10 +58,11 @@ int64_t Scheduler::window_reach(const ScheduledRequest& job) const {
 
 // Gives the row a window page beside each of its pages that has none yet.
 void Scheduler::add_window_pages(ScheduledRequest& job, StepRow& row, StepId step) {
-  windows_.extend(job.window, std::ssize(row.pages));
+  windows_.extend(job.window, row.page_count());
   if (row.window_pages.empty())
-    row.window_pages.resize(window_start(row.first_position), kReservedPage);
-  for (int64_t index = std::ssize(row.window_pages); index < std::ssize(row.pages); ++index) {
+    row.window_pages.resize(window_start(row.first_position) - row.kept_pages, kReservedPage);
+  for (int64_t index = row.kept_pages + std::ssize(row.window_pages); index < row.page_count();
+       ++index) {
     const PageId page = row.window_pages.emplace_back(job.window.at(index));
     if (index >= row.first_position / options_.page_size) windows_.note_write(page, step);
   }
@@ -100,7 +100,7 @@ void Scheduler::cache_window_pages(const ScheduledRequest& job, int64_t end, boo
     const auto serves = [&](int64_t least, int64_t most) {
       return index >= window_start(least * size) && index < most;
     };
-    const PageId page = windows_.attach(job.pages[index], job.window.at(index));
+    const PageId page = attach(windows_, job.pages[index], job.window.at(index));
     if (serves(job.pages_to_branch, job.pages_to_branch) ||
         serves(lasting_pages(job), prompt / size) ||
         (stops && serves(job.pages_in_tree, job.pages_in_tree))) {

@@ -71,8 +71,9 @@ Cost StepTimer::time(const StepShape& shape) {
   StepPlan planned = plan_step(plan_, shape);
   const GroupRows groups = group_rows(plan_, planned);
   count_rows(planned.size().tokens, shape.groups, groups.tokens);
+  PageTables page_tables;
   const StagedStep step(std::move(planned), groups.bucket, groups.halved ? groups.tokens[0] / 2 : 0,
-                        plan_.limits, arrays_, arrays_);
+                        plan_.limits, page_tables, arrays_, arrays_);
   forward(step, groups);
   sample(groups);
   if (plan_.limits.mtp) store_for_drafts(step);

@@ -23,7 +23,7 @@ struct StepRow {
   int32_t request_index = 0;
   int64_t first_position = 0;
   std::vector<TokenRef> tokens;
-  std::vector<PageId> pages;  // Enough for reach().
+  std::vector<PageId> pages;  // Those after `kept_pages`, and enough for reach().
   bool samples = false;       // The row reaches the request's last token, and draws the next.
   // It draws under the step's masks, which then also answer for min_new_tokens.
   bool masked = false;
@@ -45,14 +45,18 @@ struct StepRow {
   // If the model has recurrent state: its span, and the checkpoints that the row writes. Each gets
   // the state at the end of a page whose last position is among the row's tokens and drafts.
   struct Save {
-    int64_t page = 0;  // Among `pages`.
+    int64_t page = 0;  // Among all of the request's.
     PageId checkpoint = kReservedPage;
   };
   StateSpan state;
   std::vector<Save> saves;
 
   int64_t block = 0;  // The positions after its last that a block drafter works on.
+  // The request's first so many pages are as the last row with this request index left them, so a
+  // row's size does not follow its context. They lie before its first position and its window.
+  int64_t kept_pages = 0;
 
+  int64_t page_count() const { return kept_pages + std::ssize(pages); }
   int64_t length() const { return first_position + std::ssize(tokens); }
   int64_t token_rows() const { return std::ssize(tokens) + std::ssize(drafts); }
   int64_t draws() const { return samples ? 1 + std::ssize(drafts) : 0; }

@@ -34,6 +34,16 @@ TEST(RecurrentState, AHitEndsAtACheckpointAndTheBranchThenGetsOne) {
             20 * kPageTokens);
 }
 
+TEST(RecurrentState, AWaitingRequestFindsACheckpointWhereItHadFoundNone) {
+  Simulation sim(hybrid(4));
+  sim.run_alone(counting(60 * kPageTokens, 1));
+  const RequestId first = sim.submit(branching(20 * kPageTokens, 60 * kPageTokens, 1));
+  const RequestId second = sim.submit(branching(30 * kPageTokens, 60 * kPageTokens, 2));
+  sim.run_until_idle();
+  EXPECT_EQ(sim.output(first).cached_tokens, 0);
+  EXPECT_EQ(sim.output(second).cached_tokens, 20 * kPageTokens);
+}
+
 TEST(RecurrentState, RequestsThatArriveTogetherComputeTheirCommonPrefixOnce) {
   // The branch is within a chunk, or at its end. The first request may be far past it by the time
   // that the others start.

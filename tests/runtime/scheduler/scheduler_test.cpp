@@ -36,6 +36,12 @@ TEST(Scheduler, CancelKeepsPagesUntilTheRunningStepFinishes) {
   EXPECT_EQ(sim.free_pages(), 2);
 }
 
+TEST(Scheduler, RowsListOnlyThePagesThatTheyWrite) {
+  Simulation sim(small(1100));
+  sim.run_alone(counting(4000, 100));
+  EXPECT_EQ(sim.listed_pages(), 1000 + 99);  // The last token is not fed back.
+}
+
 TEST(Scheduler, LostStepsCostADecodingRequestOnlyTheirOwnPositions) {
   Simulation sim(
       {.pages = 8, .page_size = 4, .max_running = 2, .prefill_tokens = 16, .prefix_cache = false});

@@ -293,6 +293,14 @@ void Simulation::flush_cache() { apply(FlushCache{}); }
 const StepPlan* Simulation::launch_step(const DraftBudget& terms) {
   std::optional<StepPlan> step = scheduler_.plan(terms);
   if (!step) return nullptr;
+  for (StepRow& row : step->rows) {
+    listed_pages_ += std::ssize(row.pages);
+    const std::span<const PageId> pages = page_tables_.update(row);
+    row.pages.assign(pages.begin(), pages.end());
+    if (options_.window_tokens > 0)
+      row.window_pages.insert(row.window_pages.begin(), row.kept_pages, kReservedPage);
+    EXPECT_LE(std::exchange(row.kept_pages, 0), row.first_position / options_.page_size);
+  }
   check(*step);
   for (const StepRow& row : step->rows) computed_positions_ += std::ssize(row.tokens);
   start_order_.insert(start_order_.end(), step->started.begin(), step->started.end());
@@ -312,6 +320,7 @@ void Simulation::finish_step(std::optional<RequestId> late) {
 }
 
 void Simulation::lose_steps() {
+  if (!in_flight_.empty()) page_tables_ = {};  // A rank may or may not have seen their rows.
   for (const StepPlan& step : std::exchange(in_flight_, {})) model_.spoil(step);
   apply(LoseSteps{});
 }

@@ -7,6 +7,7 @@
 
 #include "compute/ops/recurrent_ops.h"
 #include "runtime/scheduler/scheduler.h"
+#include "runtime/step/page_tables.h"
 
 namespace shoal {
 
@@ -142,6 +143,7 @@ class Simulation {
   int64_t free_pages() const { return options_.pages - load().held_pages; }
   const Output& output(RequestId id) { return outputs_[id]; }
   int64_t computed_positions() const { return computed_positions_; }
+  int64_t listed_pages() const { return listed_pages_; }  // By all rows, as they were planned.
   const std::vector<RequestId>& start_order() const { return start_order_; }
 
  private:
@@ -152,6 +154,7 @@ class Simulation {
   SchedulerOptions options_;
   Scheduler scheduler_;
   HashModel model_;
+  PageTables page_tables_;  // The model's rows list all of their pages.
   std::deque<StepPlan> in_flight_;
   std::map<RequestId, Output> outputs_;
   std::set<RequestId> cancelled_;
@@ -159,6 +162,7 @@ class Simulation {
   std::vector<RequestId> start_order_;
   int64_t next_id_ = 0;
   int64_t computed_positions_ = 0;
+  int64_t listed_pages_ = 0;
 };
 
 }  // namespace shoal
