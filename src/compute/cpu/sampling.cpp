@@ -12,24 +12,36 @@ namespace shoal::cpu {
 namespace {
 
 void apply_penalties(const Sample& op, const SamplingRow& row, const SamplerScratch& scratch) {
-  const auto token_at = [&](int64_t position) {
-    const PageId* pages = op.pages.data + row.first_page;
-    return op.token_pool.data[slot_of(pages, op.token_pool.shape[1], position)];
+  const auto for_each_token = [&](int64_t position, int64_t end, const auto& visit) {
+    const int64_t page_size = op.token_pool.shape[1];
+    while (position < end) {
+      const int64_t count = std::min(end - position, page_size - position % page_size);
+      const int64_t slot = slot_of(op.pages.data + row.first_page, page_size, position);
+      for (const TokenId token : std::span(op.token_pool.data + slot, count)) visit(token);
+      position += count;
+    }
   };
-  // A token in the history counts 1, plus the times that it was generated.
-  for (int64_t position = 0; position < row.length; ++position) {
-    int32_t& count = scratch.counts[token_at(position)];
-    count = std::max(count, 1) + (position >= row.prompt_length ? 1 : 0);
-  }
-  for (int64_t position = 0; position < row.length; ++position) {
-    const TokenId token = token_at(position);
-    const int32_t generated = std::exchange(scratch.counts[token], 0) - 1;
-    if (generated < 0) continue;  // Penalised at an earlier position.
+  // A token in the history counts 1, plus the times that it was generated. Only the repetition
+  // penalty concerns the prompt.
+  int32_t* counts = scratch.counts.data();
+  const int64_t prompt = std::min(row.prompt_length, row.length);
+  const int64_t first = row.repetition_penalty == 1 ? prompt : 0;
+  for_each_token(first, prompt, [&](TokenId token) { counts[token] = 1; });
+  for_each_token(prompt, row.length,
+                 [&](TokenId token) { counts[token] = std::max(counts[token], 1) + 1; });
+  const auto penalise = [&](TokenId token) {
+    const int32_t generated = std::exchange(counts[token], 0) - 1;
+    if (generated < 0) return;  // Not in the history, or penalised already.
     float& logit = scratch.logits[token];
     logit = logit > 0 ? logit / row.repetition_penalty : logit * row.repetition_penalty;
     if (generated > 0) {
       logit -= static_cast<float>(generated) * row.frequency_penalty + row.presence_penalty;
     }
+  };
+  if (const int64_t vocab = op.logits.shape[1]; vocab < row.length - first) {
+    for (TokenId token = 0; token < vocab; ++token) penalise(token);
+  } else {
+    for_each_token(first, row.length, penalise);
   }
 }
 
