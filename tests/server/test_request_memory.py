@@ -158,6 +158,7 @@ def test_an_upload_with_no_key_is_refused_unread(tmp_path, kind):
 
 
 def test_large_requests_fill_the_budget_only_for_other_large_ones(fast):
+    eventually(lambda: fast.status("/flush_cache") == 200)  # The tokens of earlier tests.
     with contextlib.ExitStack() as stack:
         for announced_mib in [1, 2, 63] * 10:
             stack.enter_context(start_upload(fast, announced_mib, 0))

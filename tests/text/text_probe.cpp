@@ -4,11 +4,15 @@
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "text/output/output_text.h"
 #include "text/template/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/tokenizer_config.h"
+#include "text/tokenizer/tokenizer_model.h"
 
 namespace shoal {
 namespace {
@@ -47,7 +51,38 @@ Json stream(const Tokenizer& tokenizer, const Json& request) {
           {"matched", text.matched_stop() ? Json(*text.matched_stop()) : Json()}};
 }
 
-Json answer(const Json& request, std::map<std::string, Tokenizer>& tokenizers) {
+MarkedText marked_text(const Json& runs) {
+  MarkedText text;
+  for (const Json& run : runs) {
+    text.append(MarkedText(run.at("text").get<std::string>(),
+                           {0, run.value("literal", false), run.value("apart", false)}));
+  }
+  return text;
+}
+
+// Every place that a search from any byte finds.
+std::set<size_t> word_ends(const std::filesystem::path& folder, const std::string& text) {
+  static std::map<std::filesystem::path, WordEnds> finders;
+  if (!finders.contains(folder)) {
+    const TokenizerModel model =
+        read_tokenizer_json(folder / "tokenizer.json", read_tokenizer_config(folder));
+    finders[folder] = WordEnds(model.splits, model.add_prefix_space, model.last_split);
+  }
+  std::set<size_t> ends;
+  for (size_t from = 1; from < text.size(); ++from) ends.insert(finders[folder].find(text, from));
+  ends.erase(std::string::npos);
+  return ends;
+}
+
+struct Loaded {
+  explicit Loaded(const std::string& folder) : tokenizer(Tokenizer::load(folder)) {}
+
+  Tokenizer tokenizer;
+  MemoryBudget memory{kGiB};
+  TokenCache cache{memory, 4 * kMiB};
+};
+
+Json answer(const Json& request, std::map<std::string, Loaded>& tokenizers) {
   const std::string action = request.at("action");
   if (action == "render") {
     const std::optional<ChatPrompt> prompt = render(request);
@@ -55,8 +90,15 @@ Json answer(const Json& request, std::map<std::string, Tokenizer>& tokenizers) {
   }
 
   const std::string folder = request.at("folder");
-  if (!tokenizers.contains(folder)) tokenizers.emplace(folder, Tokenizer::load(folder));
-  const Tokenizer& tokenizer = tokenizers.at(folder);
+  if (action == "word ends") return word_ends(folder, request.at("text"));
+  Loaded& loaded = tokenizers.try_emplace(folder, folder).first->second;
+  const Tokenizer& tokenizer = loaded.tokenizer;
+  if (action == "encode runs") return tokenizer.encode(marked_text(request.at("runs")), false);
+  if (action == "encode cached") {
+    const Json ids = tokenizer.encode(marked_text(request.at("runs")), false, {},
+                                      TokenCache::Path(loaded.cache, ""));
+    return {{"ids", ids}, {"reused", loaded.cache.reused_tokens()}};
+  }
   if (action == "encode chat") return tokenizer.encode(render(request).value().text, false);
   if (action == "stream") return stream(tokenizer, request);
   if (action == "encode") {
@@ -76,7 +118,7 @@ Json answer(const Json& request, std::map<std::string, Tokenizer>& tokenizers) {
 
 int main() try {
   std::ios::sync_with_stdio(false);
-  std::map<std::string, shoal::Tokenizer> tokenizers;
+  std::map<std::string, shoal::Loaded> tokenizers;
   for (std::string line; std::getline(std::cin, line);) {
     shoal::Json reply;
     try {

@@ -108,11 +108,13 @@ http::Piece metrics(const Service& service, const Field& /*body*/) {
     throw Error(ErrorKind::kNotFound, "metrics are off", "start the server with --enable-metrics");
   }
   return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
-          .bytes = service.metrics->scrape(service.engine.status(), service.memory)};
+          .bytes = service.metrics->scrape(service.engine.status(), service.memory,
+                                           *service.token_cache)};
 }
 
 http::Piece flush_cache(const Service& service, const Field& /*body*/) {
   const bool flushed = service.engine.flush_cache();
+  if (flushed) service.token_cache->clear();
   return {.status = flushed ? 200 : 400,
           .content_type = "text/plain; charset=utf-8",
           .bytes = flushed ? "Cache flushed.\n"

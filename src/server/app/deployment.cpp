@@ -104,6 +104,7 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   engine_.emplace(engine, executors, call.log);
 
   api::ServiceOptions settings = service_options(server, plan);
+  settings.caches_tokens = options.plan.prefix_cache;
   settings.eos_tokens = text.eos_tokens;
   settings.chat_defaults = text.chat_defaults;
   settings.replies = text.replies;

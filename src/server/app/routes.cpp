@@ -236,8 +236,7 @@ ReplyPtr Api::handle(const http::Request& request, http::Wake wake) {
     try {
       reply = dispatch(request, wake);
     } catch (const BudgetSpent&) {  // What is only kept for later gives way to a request.
-      const std::optional<GrammarCompiler>& grammars = ready_service(false).grammars;
-      if (!grammars || !grammars->give_back_memory()) throw;
+      if (!ready_service(false).give_back_memory()) throw;
       reply = dispatch(request, std::move(wake));
     }
   } catch (const Error& error) {

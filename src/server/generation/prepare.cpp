@@ -120,7 +120,7 @@ class Preparer {
     if (auto* chat = std::get_if<Conversation>(&content)) {
       RenderedChat rendered = render_chat(service_, *chat, field, constraint);
       prepared.tokens =
-          chat->tokens.empty() ? encode(rendered.prompt, false, field) : std::move(chat->tokens);
+          chat->tokens.empty() ? encode(rendered.prompt, false, prompt) : std::move(chat->tokens);
       prepared.text_options.shown_special_tokens = std::move(rendered.markers);
       prepared.syntax = std::move(rendered.syntax);
       std::optional<Constraint> of_content = constraint;
@@ -133,7 +133,7 @@ class Preparer {
     }
     if (auto* text = std::get_if<std::string>(&content)) {
       if (prompt.keep_text) prepared.text = *text;
-      prepared.tokens = encode(MarkedText(std::move(*text)), true, field);
+      prepared.tokens = encode(MarkedText(std::move(*text)), true, prompt);
     } else {
       prepared.tokens = std::move(std::get<std::vector<TokenId>>(content));
     }
@@ -145,7 +145,8 @@ class Preparer {
   }
 
   std::vector<TokenId> encode(const MarkedText& text, bool add_special_tokens,
-                              const std::string& field) {
+                              const Prompt& prompt) {
+    const std::string& field = prompt.content.field;
     const Tokenizer& tokenizer = service_.tokenizer_for(field);
     const int64_t longest = service_.longest_request();
     if (!options_.truncate_prompts && std::ssize(text) > longest * service_.longest_token_bytes) {
@@ -156,7 +157,8 @@ class Preparer {
     limits.will_use = [&](int64_t bytes) {
       result_.memory.resize(request_bytes_ + lasting_bytes() + bytes, "tokenising the prompt");
     };
-    std::vector<TokenId> ids = tokenizer.encode(text, add_special_tokens, limits);
+    std::vector<TokenId> ids = tokenizer.encode(text, add_special_tokens, limits,
+                                                service_.token_path(prompt.cache_salt, true));
     if (ids.empty()) throw invalid_field(field, "must not be empty");
     if (std::ssize(ids) > limits.tokens && !options_.truncate_prompts) {
       throw too_long(field, fmt::format("the prompt alone has over {}; shorten it", limits.tokens));
@@ -315,14 +317,17 @@ PreparedRequest prepare(const Service& service, GenerationRequest request, Memor
 }
 
 int64_t count_prompt_tokens(const Service& service, Named<Prompt::Content> chat,
-                            const std::optional<Constraint>& constraint, MemoryClaim& memory) {
+                            const std::optional<Constraint>& constraint,
+                            std::string_view cache_salt, MemoryClaim& memory) {
   const RenderedChat rendered =
       render_chat(service, std::get<Conversation>(chat.value), chat.field, constraint);
   EncodeLimits limits;
   limits.will_use = [&, held = memory.bytes()](int64_t bytes) {
     memory.resize(held + bytes, "tokenising the prompt");
   };
-  return std::ssize(service.tokenizer->encode(rendered.prompt, false, limits));
+  // A count leaves nothing in the prefix cache, so a client may well send it without its salt.
+  const auto cache = service.token_path(cache_salt, false);
+  return std::ssize(service.tokenizer->encode(rendered.prompt, false, limits, cache));
 }
 
 int64_t held_bytes(const Output& output) {

@@ -56,7 +56,8 @@ PreparedRequest prepare(const Service& service, GenerationRequest request, Memor
 
 // The tokens of a conversation's prompt, even if that is longer than the context.
 int64_t count_prompt_tokens(const Service& service, Named<Prompt::Content> chat,
-                            const std::optional<Constraint>& constraint, MemoryClaim& memory);
+                            const std::optional<Constraint>& constraint,
+                            std::string_view cache_salt, MemoryClaim& memory);
 
 // What holding an Output's tokens, text and scores takes.
 int64_t held_bytes(const Output& output);

@@ -297,7 +297,8 @@ void Metrics::count_finish(bool stream, int64_t prompt_tokens, int64_t tokens, d
 
 void Metrics::count_abort() { series_->aborted.Increment(); }
 
-std::string Metrics::scrape(const EngineStatus& status, const MemoryBudget& memory) const {
+std::string Metrics::scrape(const EngineStatus& status, const MemoryBudget& memory,
+                            const TokenCache& token_cache) const {
   const TokenTally::Counts recent = series_->tokens.take();
   for (const size_t i : {0, 1}) series_->by_streaming[i].generated.Increment(recent.tokens[i]);
   series_->between_tokens.ObserveMultiple(recent.gaps, recent.gap_seconds);
@@ -333,6 +334,11 @@ std::string Metrics::scrape(const EngineStatus& status, const MemoryBudget& memo
   series_->all.add(families,
                    {"request_memory_used_bytes", MetricType::Gauge, "Of --request-memory-gib.",
                     static_cast<double>(memory.claimed())},
+                   {});
+  series_->all.add(families,
+                   {"tokenizer_cached_tokens_total", MetricType::Counter,
+                    "Prompt tokens that were not tokenised again.",
+                    static_cast<double>(token_cache.reused_tokens())},
                    {});
   series_->all.add(
       families,

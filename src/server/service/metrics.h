@@ -31,7 +31,8 @@ class Metrics {
   void count_abort();
 
   // Prometheus's text format. The groups' series all come from the one status, so they add up.
-  std::string scrape(const EngineStatus& status, const MemoryBudget& memory) const;
+  std::string scrape(const EngineStatus& status, const MemoryBudget& memory,
+                     const TokenCache& token_cache) const;
 
  private:
   struct Series;

@@ -11,6 +11,8 @@
 namespace shoal::api {
 namespace {
 
+constexpr int64_t kTokenCacheShare = 16;  // Of the request memory.
+
 int64_t longest_token(const std::optional<Tokenizer>& tokenizer) {
   int64_t longest = 1;
   for (TokenId id = 0; tokenizer && id < tokenizer->size(); ++id) {
@@ -62,6 +64,7 @@ Service::Service(ServiceOptions settings, Engine& running, std::optional<Tokeniz
       longest_token_bytes(longest_token(tokenizer)),
       started_at(unix_seconds()),
       responses(std::make_unique<ResponseStore>(budget)),
+      token_cache(std::make_unique<TokenCache>(budget, budget.bytes() / kTokenCacheShare)),
       metrics(options.monitoring.metrics ? std::make_unique<Metrics>(options) : nullptr),
       request_log(
           options.monitoring.request_log
@@ -77,6 +80,16 @@ const Tokenizer& Service::tokenizer_for(const std::string& field) const {
   throw invalid_field(
       field,
       "needs a tokenizer, and the server was started with --skip-tokenizer-init; use token ids");
+}
+
+std::optional<TokenCache::Path> Service::token_path(std::string_view salt, bool stores) const {
+  if (!options.caches_tokens) return std::nullopt;
+  return TokenCache::Path(*token_cache, salt, stores);
+}
+
+bool Service::give_back_memory() const {
+  const bool held_tokens = token_cache->clear();
+  return (grammars && grammars->give_back_memory()) || held_tokens;
 }
 
 uint64_t Service::fresh_seed() const { return mix_bits(mix_bits(options.seed) + seeds_++); }

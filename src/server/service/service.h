@@ -42,6 +42,7 @@ struct ServiceOptions {
   SamplingParams chat_defaults;
   ReplyOptions replies;
   uint64_t seed = 0;  // Seeds the requests that bring none.
+  bool caches_tokens = true;
   bool truncate_prompts = false;
   bool report_cached_tokens = false;
   PriorityRules priorities;
@@ -65,6 +66,10 @@ class Service {
 
   // Throws an Error that names `field` if the server has no tokenizer.
   const Tokenizer& tokenizer_for(const std::string& field) const;
+  // For Tokenizer::encode. Nothing if the server keeps no prompts.
+  std::optional<TokenCache::Path> token_path(std::string_view salt, bool stores) const;
+  // Empties the caches that only save work. Returns whether they held any memory.
+  bool give_back_memory() const;
   int64_t longest_request() const { return std::min(options.context_length, options.kv_tokens); }
   uint64_t fresh_seed() const;
   uint64_t fresh_salt() const;  // For one reply's ids.
@@ -79,6 +84,7 @@ class Service {
   const int64_t longest_token_bytes;
   const int64_t started_at;  // Unix seconds.
   const std::unique_ptr<ResponseStore> responses;
+  const std::unique_ptr<TokenCache> token_cache;
   // Each is null unless it was asked for.
   const std::unique_ptr<Metrics> metrics;
   const std::unique_ptr<const RequestLog> request_log;

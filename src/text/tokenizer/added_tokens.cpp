@@ -8,6 +8,7 @@ namespace shoal {
 
 // DeepSeek does not call its turn markers special. So all but words and white space count.
 void AddedTokenFinder::add(const AddedToken& token) {
+  is_first_byte_[static_cast<uint8_t>(token.content[0])] = true;
   by_node_[trie_.insert(ByteTrie::kRoot, token.content)] = {
       token, token.special || punctuation_.search(token.content, 0).has_value()};
 }
@@ -38,7 +39,12 @@ std::vector<AddedTokenFinder::Segment> AddedTokenFinder::split(const MarkedText&
                                                                std::string_view text) const {
   std::vector<Segment> segments;
   size_t done = 0;
-  for (size_t position = 0; position < text.size();) {
+  const auto may_begin_token = [&](char byte) {
+    return is_first_byte_[static_cast<uint8_t>(byte)];
+  };
+  for (size_t position = 0; !by_node_.empty();) {
+    position = std::find_if(text.begin() + position, text.end(), may_begin_token) - text.begin();
+    if (position == text.size()) break;
     const AddedToken* token = longest_at(whole, text.substr(position));
     const size_t begin = position;
     position += token != nullptr ? token->content.size() : 1;

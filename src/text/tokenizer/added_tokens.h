@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -48,6 +49,7 @@ class AddedTokenFinder {
   const AddedToken* longest_at(const MarkedText& whole, std::string_view text) const;
   bool touches_word(std::string_view text, size_t begin, size_t end) const;
 
+  std::array<bool, 256> is_first_byte_{};
   ByteTrie trie_;
   std::unordered_map<int32_t, Entry> by_node_;
   // Rust's \w, which `tokenizers` uses here.

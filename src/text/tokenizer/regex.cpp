@@ -37,7 +37,7 @@ OnigEncoding utf8() {
 
 }  // namespace
 
-Regex::Regex(std::string_view pattern, Syntax syntax) {
+Regex::Regex(std::string_view pattern, Syntax syntax) : source_(pattern), syntax_(syntax) {
   require_utf8(pattern, "a pattern");
   OnigSyntaxType* dialect = syntax == Syntax::kPython    ? ONIG_SYNTAX_PYTHON
                             : syntax == Syntax::kLiteral ? ONIG_SYNTAX_ASIS

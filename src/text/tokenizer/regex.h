@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 struct re_pattern_buffer;  // NOLINT(readability-identifier-naming): Oniguruma's name.
@@ -30,7 +31,12 @@ class Regex {
   std::optional<Match> search(std::string_view text, size_t from, uint64_t max_retries = 0,
                               const WillUse& will_use = {}) const;
 
+  const std::string& source() const { return source_; }
+  Syntax syntax() const { return syntax_; }
+
  private:
+  std::string source_;
+  Syntax syntax_;
   std::shared_ptr<re_pattern_buffer> compiled_;
 };
 

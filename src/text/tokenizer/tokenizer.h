@@ -12,6 +12,7 @@
 
 #include "base/ids.h"
 #include "text/tokenizer/marked_text.h"
+#include "text/tokenizer/token_cache.h"
 
 namespace shoal {
 
@@ -34,9 +35,10 @@ class Tokenizer {
   // around a plain prompt, such as BOS; a rendered chat has those already.
   // Throws an Error if `text` is not UTF-8.
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const;
-  // The same, but literal bytes are part of no control token.
+  // The same, but literal bytes are part of no control token. A cache changes no token.
   std::vector<TokenId> encode(const MarkedText& marked, bool add_special_tokens,
-                              const EncodeLimits& limits = {}) const;
+                              const EncodeLimits& limits = {},
+                              std::optional<TokenCache::Path> cache = {}) const;
 
   // Always valid UTF-8: broken characters become U+FFFD.
   std::string decode(std::span<const TokenId> ids, bool skip_special_tokens) const;

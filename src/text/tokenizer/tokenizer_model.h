@@ -10,6 +10,7 @@
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/split.h"
+#include "text/tokenizer/word_ends.h"
 
 namespace shoal {
 
@@ -29,6 +30,7 @@ struct TokenizerModel {
   std::vector<Split> splits;
   bool add_prefix_space = false;  // To each word that `splits` leaves.
   std::optional<Split> last_split;
+  WordEnds word_ends;  // Follows from the three above.
   Bpe bpe;
   std::vector<TokenId> prefix;  // With `suffix`, what add_special_tokens adds.
   std::vector<TokenId> suffix;

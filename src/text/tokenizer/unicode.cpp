@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "base/error.h"
@@ -38,12 +39,51 @@ Prefix first_character(std::string_view bytes) {
   return {length, Prefix::State::kWhole};
 }
 
+// Of the first byte at or after `offset` that is not ASCII, or the text's size.
+size_t end_of_ascii(std::string_view text, size_t offset) {
+  for (uint64_t word = 0; offset + sizeof word <= text.size(); offset += sizeof word) {
+    std::memcpy(&word, text.data() + offset, sizeof word);
+    if ((word & 0x8080808080808080) != 0) break;
+  }
+  while (offset < text.size() && (text[offset] & 0x80) == 0) ++offset;
+  return offset;
+}
+
 int combining_class(int32_t character) { return utf8proc_get_property(character)->combining_class; }
+
+// Any other character changes only if one of these follows it.
+bool may_change_in_nfc(char32_t character) {
+  const utf8proc_property_t* property = utf8proc_get_property(static_cast<int32_t>(character));
+  const bool decomposes = property->decomp_seqindex != UINT16_MAX && property->decomp_type == 0;
+  return decomposes || leans_back(character);
+}
+
+// utf8proc's one-call form orders marks in quadratic time, so its steps are taken here.
+void append_nfc(std::string& composed, std::string_view text) {
+  std::vector<int32_t> characters;
+  for (size_t offset = 0; offset < text.size();) {
+    std::array<int32_t, 4> parts{};  // No canonical decomposition is longer.
+    const auto count =
+        utf8proc_decompose_char(static_cast<int32_t>(next_character(text, offset)), parts.data(),
+                                parts.size(), UTF8PROC_DECOMPOSE, nullptr);
+    SHOAL_CHECK(count > 0 && count <= std::ssize(parts));
+    characters.insert(characters.end(), parts.begin(), parts.begin() + count);
+  }
+  for (auto marks = characters.begin(); marks != characters.end();) {
+    const auto end = std::ranges::find(marks, characters.end(), 0, combining_class);
+    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, combining_class);
+    marks = std::find_if(end, characters.end(), combining_class);
+  }
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the options are bit flags.
+  const auto compose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+  characters.resize(utf8proc_normalize_utf32(characters.data(), std::ssize(characters), compose));
+  for (const int32_t character : characters) append_character(composed, character);
+}
 
 }  // namespace
 
 void require_utf8(std::string_view text, std::string_view subject) {
-  for (size_t offset = 0; offset < text.size();) {
+  for (size_t offset = 0; (offset = end_of_ascii(text, offset)) < text.size();) {
     const Prefix prefix = first_character(text.substr(offset));
     if (prefix.state != Prefix::State::kWhole) {
       throw invalid(fmt::format("{} is not valid UTF-8 at byte {}", subject, offset),
@@ -74,6 +114,7 @@ std::string Utf8Repair::finish() {
 }
 
 char32_t next_character(std::string_view text, size_t& offset) {
+  if (offset < text.size() && (text[offset] & 0x80) == 0) return text[offset++];
   int32_t character = 0;
   const auto length = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data() + offset),
                                        std::ssize(text) - static_cast<int64_t>(offset), &character);
@@ -118,30 +159,20 @@ bool leans_back(char32_t character) {
   return is_mark || ends_hangul_syllable || property->comb_issecond != 0;
 }
 
-// utf8proc's one-call form orders marks in quadratic time, so its steps are taken here.
 std::string to_nfc(std::string_view text) {
-  if (std::ranges::all_of(text, [](char byte) { return (byte & 0x80) == 0; })) {
-    return std::string(text);
-  }
-  std::vector<int32_t> characters;
-  for (size_t offset = 0; offset < text.size();) {
-    std::array<int32_t, 4> parts{};  // No canonical decomposition is longer.
-    const auto count =
-        utf8proc_decompose_char(static_cast<int32_t>(next_character(text, offset)), parts.data(),
-                                parts.size(), UTF8PROC_DECOMPOSE, nullptr);
-    SHOAL_CHECK(count > 0 && count <= std::ssize(parts));
-    characters.insert(characters.end(), parts.begin(), parts.begin() + count);
-  }
-  for (auto marks = characters.begin(); marks != characters.end();) {
-    const auto end = std::ranges::find(marks, characters.end(), 0, combining_class);
-    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, combining_class);
-    marks = std::find_if(end, characters.end(), combining_class);
-  }
-  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the options are bit flags.
-  const auto compose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-  characters.resize(utf8proc_normalize_utf32(characters.data(), std::ssize(characters), compose));
   std::string composed;
-  for (const int32_t character : characters) append_character(composed, character);
+  composed.reserve(text.size());
+  size_t done = 0;
+  for (size_t offset = 0; (offset = end_of_ascii(text, offset)) < text.size();) {
+    size_t begin = offset;
+    if (!may_change_in_nfc(next_character(text, offset))) continue;
+    if (begin > 0) previous_character(text, begin);
+    offset = text.size() - strip_left(text.substr(offset), may_change_in_nfc).size();
+    composed += text.substr(done, begin - done);
+    append_nfc(composed, text.substr(begin, offset - begin));
+    done = offset;
+  }
+  composed += text.substr(done);
   return composed;
 }
 

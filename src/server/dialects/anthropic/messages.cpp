@@ -61,8 +61,9 @@ http::Piece count_message_tokens(const Service& service, const Field& body, Memo
   std::optional<Constraint> constraint = read_constraint(body);
   for (const Field& format : {body["output_config"]["format"], body["output_format"]})
     add_response_format(format, constraint);
-  const int64_t tokens = count_prompt_tokens(
-      service, read_message_prompt(service, body, tools, left_out), constraint, memory);
+  const int64_t tokens =
+      count_prompt_tokens(service, read_message_prompt(service, body, tools, left_out), constraint,
+                          read_cache_salt(body["cache_salt"], body["extra_key"]), memory);
   http::Piece piece = json_piece({{"input_tokens", tokens}});
   piece.left_out = left_out.header();
   return piece;

@@ -133,7 +133,9 @@ http::Piece count_input_tokens(const Service& service, const Field& body, Memory
   ResponsePrompt read(service, body, stored);
   std::optional<Constraint> constraint = read_constraint(body);
   add_response_format(body["text"]["format"], constraint);
-  const int64_t tokens = count_prompt_tokens(service, std::move(read.content), constraint, memory);
+  const int64_t tokens =
+      count_prompt_tokens(service, std::move(read.content), constraint,
+                          read_cache_salt(body["cache_salt"], body["extra_key"]), memory);
   http::Piece piece = json_piece({{"object", "response.input_tokens"}, {"input_tokens", tokens}});
   piece.left_out = read.left_out.header();
   return piece;
