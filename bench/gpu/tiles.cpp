@@ -32,13 +32,21 @@ struct Sweep {
   int multiprocessors = 0;
   std::vector<Case> cases;
 
-  // Cuts that are far from the best matter little.
+  // The chosen cut's time over the best one's.
+  double loss_of(const Case& tried, const GemmCosts& costs) const {
+    const GemmCut chosen = choose_cut(tried.size, multiprocessors, costs);
+    return std::ranges::find(tried.timings, chosen, &Timing::cut)->ns / tried.best_ns();
+  }
+
+  // A bad choice matters most, and the times of cuts that are far from the best least.
   double error_of(const GemmCosts& costs) const {
+    constexpr double kChoiceWeight = 25;
     double sum = 0;
     for (const Case& tried : cases) {
+      sum += kChoiceWeight * std::pow(std::log(loss_of(tried, costs)), 2);
       for (const auto& [cut, ns] : tried.timings) {
         const double miss = std::log(predict_ns(tried.size, cut, multiprocessors, costs) / ns);
-        sum += miss * miss * std::pow(tried.best_ns() / ns, 4);
+        sum += miss * miss * tried.best_ns() / ns;
       }
     }
     return sum;
@@ -69,9 +77,7 @@ struct Sweep {
     double logarithms = 0;
     double worst = 1;
     for (const Case& tried : cases) {
-      const GemmCut chosen = choose_cut(tried.size, multiprocessors, costs);
-      const double loss =
-          std::ranges::find(tried.timings, chosen, &Timing::cut)->ns / tried.best_ns();
+      const double loss = loss_of(tried, costs);
       logarithms += std::log(loss);
       worst = std::max(worst, loss);
     }
