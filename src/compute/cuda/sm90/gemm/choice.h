@@ -35,16 +35,16 @@ struct GemmCosts {
   float memory_ns = 0;  // For memory to give one SM its share of a MiB for each SM.
 };
 
-// `gpu_bench tiles` prints this table.
-inline constexpr GemmCosts kGemmCosts{{{{{16, 64}, false, 140, 300, 1500, 40},
-                                        {{64, 64}, false, 200, 500, 1800, 200},
-                                        {{64, 128}, false, 290, 600, 2000, 400},
-                                        {{128, 128}, false, 420, 900, 0, 0},
-                                        {{128, 128}, true, 390, 1100, 0, 0},
-                                        {{128, 256}, false, 760, 1500, 0, 0},
-                                        {{128, 256}, true, 710, 1700, 0, 0}}},
-                                      2000,
-                                      46000};
+// Fitted to the times that `gpu_bench tiles` took on an H200. It prints such a table.
+inline constexpr GemmCosts kGemmCosts{{{{{16, 64}, false, 142, 171, 382, 2},
+                                        {{64, 64}, false, 211, 392, 1041, 151},
+                                        {{64, 128}, false, 289, 917, 1583, 154},
+                                        {{128, 128}, false, 477, 873, 0, 0},
+                                        {{128, 128}, true, 468, 1376, 0, 0},
+                                        {{128, 256}, false, 785, 1569, 0, 0},
+                                        {{128, 256}, true, 819, 1801, 0, 0}}},
+                                      3094,
+                                      31712};
 
 // Estimates from the instructions that widen a step's weights, and from its wgmmas.
 inline constexpr std::array kCodedTileCosts{TileCost{kSmallCodedTile, false, 300, 400, 1600, 80},
