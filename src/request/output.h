@@ -51,6 +51,12 @@ struct DraftCounts {
   }
 };
 
+// The cached tokens that were not on the device.
+struct TierTokens {
+  int64_t host = 0;
+  int64_t disk = 0;
+};
+
 // What is new in one request since its last Output.
 struct Output {
   std::vector<TokenId> tokens;
@@ -62,6 +68,7 @@ struct Output {
   DraftCounts drafts;
   std::optional<Finish> finish;  // Set in the last Output.
   bool pages_void = false;       // From a prefill server: the pages that it sent must not be used.
+  TierTokens tier_tokens;        // Among `cached_tokens`.
 };
 
 }  // namespace shoal

@@ -149,7 +149,10 @@ def test_another_commands_flag_is_not_an_abbreviation(command, flag, owner):
     [
         ("--schedule-policy uniboost", "uniboost is served as fcfs"),
         ("--load-format fastsafetensors", "fastsafetensors is served by"),
-        ("--enable-hicache", "--enable-hierarchical-cache has no effect"),
+        ("--enable-lmcache", "--enable-lmcache has no effect"),
+        ("--hicache-ratio 3", "--hicache-ratio has no effect without --enable-hierarchical-cache"),
+        ("--enable-hicache --hicache-write-policy write_back", "is served as write_through"),
+        ("--enable-hicache --hicache-storage-backend nixl", "nixl has no effect"),
         (
             """--model-loader-extra-config '{"enable_multithread_load": true}'""",
             "config has no effect",
@@ -217,7 +220,7 @@ def test_a_row_gives_its_flags_default_or_its_reason():
     assert working_flags("verify")["--timeout"] == "300"
     reasons = {row[0]: row[1] for row in rows_of("serve")}
     assert reasons["`--dtype`"].startswith("refused unless `auto`")
-    assert reasons["`--hicache-ratio`"].startswith("no effect")
+    assert reasons["`--hicache-io-backend`"].startswith("no effect")
 
 
 @pytest.mark.parametrize("command", COMMANDS)

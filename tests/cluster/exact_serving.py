@@ -15,9 +15,9 @@ LONG_DRAFTS = f"{MTP} --speculative-num-steps 6 --speculative-num-draft-tokens 7
 WHOLE_SUMS = "--tp 2 --attn-dp-size 2 --moe-dense-tp-size 1 --moe-a2a-backend deepep"
 
 
-def serve(folder, flags):
+def serve(folder, flags, **options):
     common = ["--skip-tokenizer-init", "--cpu-threads", 1, "--enable-metrics"]
-    return Server(folder, *common, *EXACT, *flags.split())
+    return Server(folder, *common, *EXACT, *flags.split(), **options)
 
 
 def bits(replies):

@@ -65,6 +65,8 @@ void Leader::receive(Link link, Message message) {
   MemberState& member = (sender.is_rank ? ranks_ : nodes_)[sender.number];
   if (auto* result = std::get_if<StepResult>(&message)) {
     if (member.line) member.line->add_result(std::move(*result));
+  } else if (const auto* disk = std::get_if<DiskReports>(&message)) {
+    if (member.line) member.line->add_disk_reports(disk->reports);
   } else if (auto* answer = std::get_if<RankCall>(&message)) {
     if (const auto asked = calls_.extract(answer->number))
       asked.mapped().on_answer(std::move(answer->bytes));

@@ -125,10 +125,15 @@ struct Waited {
   double seconds = 0;
 };
 
+// From a rank that does not answer for its group's steps.
+struct DiskReports {
+  std::vector<DiskReport> reports;
+};
+
 // In a StepPlan, a row without a request has the one last sent for its request index.
 using Message = std::variant<Hello, Stop, Welcome, Assembled, Phase, Gather, Gathered, Ready, Fault,
                              Leaving, StepPlan, Masks, StepResult, RankCall, Admitted, Restart,
-                             Halt, Regroup, Obeyed, Waited>;
+                             Halt, Regroup, Obeyed, Waited, DiskReports>;
 
 std::string encode_message(const Message& message);
 // Throws an Error for bytes that are no message.

@@ -30,9 +30,14 @@ PendingStep RemoteGroup::launch(StepPlan plan) {
       row.request = nullptr;
   }
   const auto masks = plan.masks;
+  const bool is_idle = plan.is_idle();
   line->send(std::move(plan));
   if (masks.valid()) masks_.push({line, masks});
-  return [line] { return line->next_result(); };
+  return [line, is_idle] {
+    StepResult result = line->next_result();
+    if (!is_idle) line->take_disk_reports(result);
+    return result;
+  };
 }
 
 void RemoteGroup::forward_masks() {
@@ -111,7 +116,11 @@ std::optional<Message> run_steps(Member& member, Executor& executor, const StepB
       guard([&] { result = step(); });
       room.release();
       is_sound &= result.has_value();
-      if (answers && is_sound) member.send(std::move(*result));
+      if (answers && is_sound) {
+        member.send(std::move(*result));
+      } else if (is_sound && !result->disk.empty()) {
+        member.send(DiskReports{std::move(result->disk)});
+      }
     }
   });
   std::optional<Message> order;

@@ -23,6 +23,15 @@ void StepLine::add_result(StepResult result) {
   results_.push(std::move(result));
 }
 
+void StepLine::add_disk_reports(const std::vector<DiskReport>& reports) {
+  for (const DiskReport& report : reports) disk_reports_.push(report);
+}
+
+void StepLine::take_disk_reports(StepResult& result) {
+  while (const std::optional<DiskReport> report = disk_reports_.try_pop())
+    result.disk.push_back(*report);
+}
+
 void StepLine::close() {
   const std::scoped_lock lock(mutex_);
   ranks_.clear();

@@ -23,6 +23,9 @@ class StepLine {
   void add_result(StepResult result);
   void close();
 
+  void add_disk_reports(const std::vector<DiskReport>& reports);
+  void take_disk_reports(StepResult& result);
+
   int64_t tokens() const { return tokens_; }  // In all of its steps.
   bool awaits_result() const { return unanswered_ > 0; }
 
@@ -31,6 +34,7 @@ class StepLine {
   std::mutex mutex_;
   std::vector<ControlLinks::Link> ranks_;
   Channel<StepResult> results_;
+  Channel<DiskReport> disk_reports_;
   std::atomic<int64_t> tokens_ = 0;
   std::atomic<int64_t> unanswered_ = 0;
 };

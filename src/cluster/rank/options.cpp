@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "cluster/rank/model_files.h"
 #include "cluster/rank/offload_flags.h"
+#include "cluster/rank/tier_flags.h"
 #include "compute/registry/host_side.h"
 #include "flags/log_flag.h"
 #include "net/http/server_flags.h"
@@ -113,6 +114,7 @@ void declare_serving_rank_flags(FlagTable& flags, Options& options) {
   declare_serving_device_flags(flags, options.device);
   declare_limit_flags(flags, options.plan);
   http::declare_request_memory(flags, options.request_memory_bytes);
+  declare_tier_flags(flags, options.plan.tiers);
   declare_layout_flags(flags, options.plan.layout, options.layout_wishes);
   declare_expert_flags(flags, options.plan, options.balancing);
   declare_offload_flags(flags, options);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/units.h"
+#include "cluster/rank/cache_identity.h"
 #include "cluster/rank/numa_placement.h"
 #include "cluster/rank/shared_settings.h"
 #include "compute/offload/offload_device.h"
@@ -98,7 +99,7 @@ Rank::Rank(const Invocation& call, const ModelConfig& model, int64_t number,
       libraries_(libraries_in_effect(back_end_, plan_.workload, plan_.limits.page_size,
                                      plan_.limits.draft_tokens)) {
   keep_to_numa_nodes(call, number % call.options.plan.layout.node_ranks(), back_end_,
-                     plan_.bytes.total());
+                     plan_.bytes.total() + plan_.host_tier.bytes);
   place_experts(call.options.balancing, plan_);
   if (number == 0) {
     for (const auto& [label, value] : describe_layout(plan_)) call.log.info("{}: {}", label, value);
@@ -269,7 +270,13 @@ const Fingerprint& Rank::fingerprint(TensorSource& source) {
 
 Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
   replace_fabric(std::move(fabric));
-  if (call_.options.plan.role != Role::kWhole) fingerprint(source);
+  std::optional<disk::PageFiles> page_files;
+  if (plan_.host_tier.disk_bytes > 0) {
+    page_files.emplace(call_.options.plan.tiers.disk_folder, plan_.host_tier.disk_bytes);
+    if (number_ == 0)
+      call_.log.info("the disk tier's files are in {}", page_files->folder().string());
+  }
+  if (call_.options.plan.role != Role::kWhole || page_files) fingerprint(source);
   StartUp start{.tries_weights = call_.options.device.self_check,
                 .patience_seconds = stall_limit_seconds(call_.options, back_end_.name)};
   start.connected = [&](const Peers& peers) {
@@ -289,6 +296,11 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
   };
   if (fabric_) begin_bounded("trying its links to the other ranks");
   runner_.emplace(plan_, *device_, fabric_.get(), source, start);
+  if (page_files) {
+    runner_->open_disk(std::move(*page_files),
+                       cache_identity(call_.options.model, plan_, runner_->kv(), *fingerprint_,
+                                      back_end_.name, *device_));
+  }
   const int64_t on_host = plan_.split.offloads() ? host_bytes_of(*device_) : 0;
   SHOAL_CHECK(on_host == plan_.host.total(), "{} bytes of the host were allocated and {} planned",
               on_host, plan_.host.total());

@@ -63,6 +63,17 @@ struct OffloadOptions {
   bool follows_memory() const { return host_gib == 0 && !gpu_experts && !gpu_share; }
 };
 
+// The prefix cache's tiers below the device.
+struct TierOptions {
+  bool host = false;
+  double host_ratio = 2;  // Its size over that of the device's caches,
+  double host_gb = 0;     // unless this is above 0.
+  bool stores_at_once = true;
+  bool disk = false;
+  std::string disk_folder = "/tmp/hicache";
+  double disk_gb = 32;
+};
+
 enum class Role { kWhole, kPrefill, kDecode };
 
 // Every flag that bears on memory. Unset values are chosen to suit the model and the hardware.
@@ -96,6 +107,7 @@ struct PlanOptions {
   ExpertOptions experts;
   bool deterministic = false;
   OffloadOptions offload;
+  TierOptions tiers;
 
   // A decode server's pages come from elsewhere, whole.
   bool caches_prefixes() const { return prefix_cache && role != Role::kDecode; }

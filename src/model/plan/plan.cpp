@@ -13,6 +13,7 @@
 #include "model/plan/offload_plan.h"
 #include "model/plan/reserve.h"
 #include "model/plan/resolve_limits.h"
+#include "model/plan/size_host_tier.h"
 #include "model/plan/size_kv.h"
 #include "model/plan/size_states.h"
 #include "model/plan/weight_counter.h"
@@ -198,8 +199,10 @@ std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions&
 
 MemoryPlan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardware& hardware,
                      const Sizing& sizing) {
-  return options.offload.is_wanted() ? plan_offloading(model, options, hardware, sizing)
-                                     : plan_device(model, options, hardware, sizing, {});
+  MemoryPlan plan = options.offload.is_wanted() ? plan_offloading(model, options, hardware, sizing)
+                                                : plan_device(model, options, hardware, sizing, {});
+  size_host_tier(plan, options, hardware);
+  return plan;
 }
 
 MemoryPlan plan_device(const ModelConfig& model, const PlanOptions& options,

@@ -28,6 +28,16 @@ struct HostShare {
   int64_t total() const { return weights + workspace; }
 };
 
+// A rank's copies of cached state in host memory. All are 0 if it keeps none.
+struct HostTierPlan {
+  int64_t pages = 0;
+  int64_t window_pages = 0;
+  int64_t checkpoints = 0;
+  int64_t bytes = 0;
+  int64_t step_pages = 0;  // The most that a step loads.
+  int64_t disk_bytes = 0;  // The limit of the disk tier behind it, or 0.
+};
+
 // Everything that a rank will allocate, from config.json and the flags alone.
 struct MemoryPlan {
   ModelConfig model;
@@ -42,7 +52,9 @@ struct MemoryPlan {
   RankBytes bytes;
   ExpertSplit split;
   HostShare host;
+  HostTierPlan host_tier;
   int64_t kv_bytes_per_token = 0;
+  int64_t kv_page_bytes = 0;
   int64_t kv_pages = 0;      // Those that requests can have. The reserved page comes on top.
   int64_t window_pages = 0;  // Likewise.
   int64_t window_page_bytes = 0;

@@ -81,6 +81,24 @@ nlohmann::ordered_json offload_json(const MemoryPlan& plan) {
             {"total", plan.host.total()}}}};
 }
 
+std::string host_tier_text(const MemoryPlan& plan) {
+  const HostTierPlan& tier = plan.host_tier;
+  std::string text = count_of(tier.pages * plan.limits.page_size, "token");
+  if (plan.window_pages > 0) text += ", " + count_of(tier.window_pages, "window page");
+  if (plan.limits.recurrent) text += ", " + count_of(tier.checkpoints, "checkpoint");
+  return fmt::format("{} a rank, in {} of host memory", text, format_bytes(tier.bytes));
+}
+
+nlohmann::ordered_json host_tier_json(const MemoryPlan& plan) {
+  const HostTierPlan& tier = plan.host_tier;
+  if (tier.pages == 0) return nullptr;
+  return {{"kv_tokens_per_rank", tier.pages * plan.limits.page_size},
+          {"window_pages_per_rank", tier.window_pages},
+          {"state_checkpoints_per_rank", tier.checkpoints},
+          {"bytes_per_rank", tier.bytes},
+          {"disk_limit_bytes", tier.disk_bytes}};
+}
+
 }  // namespace
 
 std::string grouped(int64_t number) { return fmt::format("{}", fmt::group_digits(number)); }
@@ -144,6 +162,10 @@ std::vector<std::pair<std::string, std::string>> describe_layout(const MemoryPla
                     format_bytes(plan.slot_bytes), count_of(plan.checkpoints, "checkpoint"),
                     format_bytes(plan.checkpoint_bytes)));
   }
+  if (plan.host_tier.pages > 0) lines.emplace_back("host tier", host_tier_text(plan));
+  if (const int64_t bytes = plan.host_tier.disk_bytes; bytes > 0)
+    lines.emplace_back("disk tier",
+                       fmt::format("up to {}, for all who share its folder", format_bytes(bytes)));
   if (const int64_t bytes = model.ngram_table_bytes(); bytes > 0)
     lines.emplace_back("n-gram tables", format_bytes(bytes) + " of host memory on each node");
   lines.emplace_back("longest request", count_of(plan.longest_request(), "token"));
@@ -234,6 +256,7 @@ nlohmann::ordered_json plan_json(const MemoryPlan& plan, int64_t request_length)
             {"reserve", bytes.reserve},
             {"total", bytes.total()}}},
           {"offload", offload_json(plan)},
+          {"host_tier", host_tier_json(plan)},
           {"warnings", plan.warnings}};
 }
 

@@ -115,7 +115,8 @@ DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
 
 void price_caches(MemoryPlan& plan, std::span<const Layer> layers, const Sizing& sizing) {
   const std::vector<CachePool> pools = pools_of(plan, layers, sizing);
-  plan.kv_bytes_per_token = page_bytes(plan, pools, PageKind::kFull) / plan.limits.page_size;
+  plan.kv_page_bytes = page_bytes(plan, pools, PageKind::kFull);
+  plan.kv_bytes_per_token = plan.kv_page_bytes / plan.limits.page_size;
   plan.window_page_bytes = page_bytes(plan, pools, PageKind::kWindow);
   plan.slot_bytes = page_bytes(plan, pools, PageKind::kSlot);
   plan.checkpoint_bytes = page_bytes(plan, pools, PageKind::kCheckpoint);

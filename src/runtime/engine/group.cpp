@@ -192,7 +192,7 @@ void Group::note_start(Member& member) const {
 void Group::take_result(StepResult result, StepCounts counts, Clock::duration took) {
   const Change change(*this);
   halved_steps_ += result.was_halved ? 1 : 0;
-  meter_.record(counts, took, scheduler_.load());
+  if (!result.rows.empty()) meter_.record(counts, took, scheduler_.load());
   fail_grammars();
   for (const DiscardDraws& late : masks_.take_late()) apply(late);
   masks_.cut_at_dead_ends(result);
@@ -238,7 +238,11 @@ void Group::deliver(RequestId id, Output output) {
   if (member.delivery) {
     const Output& before = member.totals_before;
     Output& totals = member.delivery->totals;
-    if (member.request->resumed > 0) output.cached_tokens = before.cached_tokens;
+    if (member.request->resumed > 0) {
+      output.cached_tokens = before.cached_tokens;
+      output.tier_tokens = before.tier_tokens;
+    }
+    totals.tier_tokens = output.tier_tokens;
     totals.cached_tokens = output.cached_tokens;
     totals.preemptions = output.preemptions += before.preemptions;
     totals.drafts = output.drafts = output.drafts + before.drafts;

@@ -86,13 +86,14 @@ bool Replica::plan_step() {
   }
   const auto step = std::make_shared<Step>();
   step->sizes.resize(serving_.size());
+  std::atomic<bool> idle = true;
   for_each_serving([&](Lane& lane, size_t place) {
     lane.planned = lane.group.plan(terms);
     step->sizes[place] = lane.planned.size();
+    if (!lane.planned.is_idle()) idle = false;
   });
 
   lock.lock();
-  const bool idle = std::ranges::max(step->sizes, {}, &StepSize::tokens).tokens == 0;
   if (idle && !(balancer_ && balancer_->has_orders())) return false;
   if (balancer_) step->orders = balancer_->orders_for_next_step();
   step->unfinished = std::ssize(serving_);
@@ -131,8 +132,9 @@ void Replica::launch(Lane& lane, StepPlan plan, const std::shared_ptr<Step>& ste
   const StepSize size = plan.size();
   const StepCounts counts{size.tokens - size.drafts,
                           std::ranges::count(plan.rows, true, &StepRow::samples)};
+  const bool is_idle = plan.is_idle();
   PendingStep collect = lane.executor.launch(std::move(plan));
-  lane.to_collector.push({step, std::move(collect), counts});
+  lane.to_collector.push({step, std::move(collect), counts, is_idle});
 }
 
 void Replica::collect_steps(Lane& lane) {
@@ -150,8 +152,8 @@ void Replica::collect_steps(Lane& lane) {
     const Clock::time_point began = std::max(last_done, launched->step->planned_at);
     last_done = Clock::now();
     std::vector<int32_t> slot_tokens = std::move(result.slot_tokens);
-    // The scheduler never planned an empty step.
-    if (!result.rows.empty())
+    // The scheduler never planned an idle step.
+    if (!launched->is_idle)
       lane.group.take_result(std::move(result), launched->counts, last_done - began);
     finish(*launched->step, std::move(slot_tokens));
   }

@@ -59,6 +59,7 @@ class Replica {
     std::shared_ptr<Step> step;
     PendingStep collect;
     StepCounts counts;
+    bool is_idle = false;
   };
 
   struct Lane {

@@ -114,6 +114,7 @@ void Runner::allocate_kv() {
   kv_ = declare_caches(plan_, loaded_.weights.layers, device_.sizing(), on_device);
   std::byte* token_pool = on_device(pages * page_size * int64_t{sizeof(TokenId)});
   kv_.tokens = {reinterpret_cast<TokenId*>(token_pool), {pages, page_size}};
+  if (plan_.host_tier.pages > 0) host_pages_.emplace(plan_, device_, kv_);
 }
 
 void Runner::fill_tables() {
@@ -191,7 +192,35 @@ std::shared_ptr<StagedStep> Runner::stage(StepPlan step, const GroupRows& groups
   return staged;
 }
 
+// Among several ranks the forward pass always runs. Its exchanges are what shows the answering rank
+// that the others have made their copies.
 PendingStep Runner::launch(StepPlan step) {
+  SHOAL_CHECK(host_pages_ || step.tiers.empty(), "a step has copies, and there is no host tier");
+  if (!host_pages_ || step.is_idle()) return launch_rows(std::move(step));
+  const bool waits = step.tiers.awaits_disk && step.tiers.loads.empty() &&
+                     std::ranges::max(step.sizes(), {}, &StepSize::tokens).tokens == 0;
+  host_pages_->queue(std::exchange(step.tiers, {}));
+  const bool computes = !step.rows.empty() || plan_.layout.ranks > 1;
+  return [this, waits, collect = computes ? launch_rows(std::move(step)) : launch_no_rows(step)] {
+    StepResult result = collect();
+    result.disk = host_pages_->take_disk_reports(waits);
+    return result;
+  };
+}
+
+PendingStep Runner::launch_no_rows(const StepPlan& step) {
+  const HostSlot& slot = slots_[launched_++ % kMaxStepsInFlight];
+  const auto add_load = experts_->launch(step.experts);
+  slot.done->record();
+  return [id = step.id, &slot, add_load] {
+    slot.done->wait();
+    StepResult result{.id = id};
+    if (add_load) add_load(result);
+    return result;
+  };
+}
+
+PendingStep Runner::launch_rows(StepPlan step) {
   for (const StepRow& row : step.rows) check_ids(row, plan_);
   const int64_t turn = launched_++ % kMaxStepsInFlight;
   const HostSlot& slot = slots_[turn];

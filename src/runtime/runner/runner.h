@@ -8,6 +8,7 @@
 #include "runtime/runner/draft_runner.h"
 #include "runtime/runner/expert_tables.h"
 #include "runtime/runner/group_rows.h"
+#include "runtime/runner/host_pages.h"
 #include "runtime/runner/peers.h"
 #include "runtime/runner/staged_step.h"
 #include "runtime/step/step.h"
@@ -40,6 +41,11 @@ class Runner final : public Executor {
   PendingStep launch(StepPlan step) override;
   const KvPools& kv() const { return kv_; }
 
+  // Before the first request, if the plan has a disk tier. See disk::CacheShape for `identity`.
+  void open_disk(disk::PageFiles files, std::string identity) {
+    host_pages_->open_disk(plan_, kv_, std::move(files), std::move(identity));
+  }
+
   // A rank regroups by these, in order, once every step has been collected or has thrown. Its
   // caches stay as they are.
   const HeldExperts& held_experts() const { return held_experts_; }
@@ -60,6 +66,8 @@ class Runner final : public Executor {
     std::unique_ptr<Fence> done;
   };
 
+  PendingStep launch_rows(StepPlan step);
+  PendingStep launch_no_rows(const StepPlan& step);
   std::shared_ptr<StagedStep> stage(StepPlan step, const GroupRows& groups, const HostSlot& slot);
 
   Allocate allocator(Buffer (Device::*source)(int64_t));
@@ -99,6 +107,7 @@ class Runner final : public Executor {
   HeldExperts held_experts_;
   std::optional<ExpertTables> experts_;
   std::optional<DraftRunner> drafter_;
+  std::optional<HostPages> host_pages_;
 };
 
 }  // namespace shoal

@@ -84,6 +84,7 @@ void Scheduler::handle(Received& received, Effects& effects) {
   job.state.settled = settled_position(job.planned - 1);
   job.unread = std::ssize(first.tokens);
   job.cached_tokens = first.cached_tokens;
+  job.tier_tokens = first.tier_tokens;
   RowResult row{std::move(first.tokens), std::move(first.scores), std::move(first.prompt_scores)};
   job.isolated = first.pages_void;
   const Place place = job.place();

@@ -13,6 +13,7 @@ namespace shoal {
 // common prefix.
 void Scheduler::isolate(ScheduledRequest& job) {
   for (int64_t i = job.pages_matched; i < job.pages_in_tree; ++i) forget_page(job.pages[i]);
+  forget_on_host(job, job.pages_matched);
   job.isolated = job.on_trial = true;
   requeue(job.place());
 }
@@ -21,9 +22,9 @@ void Scheduler::isolate(ScheduledRequest& job) {
 void Scheduler::end_trial(ScheduledRequest& job) {
   job.on_trial = false;
   ++counted_.recovered;
-  const int64_t full = (std::ssize(job.tokens) - tokens_past_page()) / options_.page_size;
+  forget_on_host(job, 0);
   std::vector<PageId> cached;
-  while (std::ssize(cached) < full) {
+  while (std::ssize(cached) < named_pages(job)) {
     const std::optional<PageId> hit = pool_.find(content_of(job, cached, std::ssize(cached)));
     if (!hit) break;
     cached.push_back(*hit);

@@ -10,7 +10,7 @@ namespace shoal {
 void Scheduler::handle(const LimitOutput& limit, Effects& /*effects*/) {
   const auto known = places_.find(limit.id);
   if (known == places_.end()) return;
-  for (Requests* jobs : {&running_, &waiting_, &receiving_}) {
+  for (Requests* jobs : {&running_, &waiting_, &receiving_, &fetching_}) {
     const auto found = jobs->find(known->second);
     if (found != jobs->end()) found->second.output_limit = limit.tokens;
   }

@@ -30,7 +30,7 @@ void Scheduler::handle(LoseSteps /*lose*/, Effects& /*effects*/) {
     const bool has_rows = lost != first_lost.end();
     // One that has just been admitted may have hit their window pages or checkpoints.
     const bool may_have_read =
-        job.first_step >= first_step ||
+        job.first_step >= first_step || job.is_loading() ||
         std::ranges::any_of(std::span(job.pages).first(job.pages_in_tree),
                             [&](PageId page) { return spoilt.contains(page); });
     // A slot is updated in place, so it cannot go back.
@@ -45,6 +45,7 @@ void Scheduler::handle(LoseSteps /*lose*/, Effects& /*effects*/) {
   for (const StepInFlight& step : in_flight_) {
     for (const PageId page : step.written_pages) forget_page(page);
   }
+  lose_stores();
   windows_.detach_written_since(first_step);
   checkpoints_.detach_written_since(first_step);
   for (; !in_flight_.empty(); in_flight_.pop_front()) release_held(in_flight_.front());

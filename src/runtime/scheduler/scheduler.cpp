@@ -32,6 +32,7 @@ int64_t Scheduler::ScheduledRequest::allowed_length() const {
 }
 
 int64_t Scheduler::ScheduledRequest::positions_to_plan() const {
+  if (is_loading()) return 0;
   const bool draws = request->sampling.max_new_tokens > 0;
   return std::min(length(), allowed_length() - (draws ? 1 : 0)) - planned;
 }
@@ -41,6 +42,7 @@ Scheduler::Scheduler(const SchedulerOptions& options)
       pool_(options.pages),
       windows_(options.window_pages),
       checkpoints_(options.checkpoints),
+      host_(options.host),
       index_holders_(options.max_running) {
   SHOAL_CHECK(!options.recurrent ||
               (options.page_size % kStateBlock == 0 && options.drafts.most < kMostOpenTokens));
@@ -53,13 +55,16 @@ Scheduler::Scheduler(const SchedulerOptions& options)
 
 SchedulerLoad Scheduler::load() const {
   SchedulerLoad load = counted_;
-  load.waiting = std::ssize(waiting_);
+  load.waiting = std::ssize(waiting_) + std::ssize(fetching_);
   load.running = std::ssize(running_) + std::ssize(receiving_);
   load.steps_in_flight = std::ssize(in_flight_);
   load.pages = pool_.capacity();
   load.held_pages = pool_.capacity() - pool_.available();
   load.cached_pages = pool_.cached();
   load.evicted_pages = pool_.evictions();
+  load.host_pages = host_.pages.capacity();
+  load.held_host_pages = load.host_pages - host_.pages.available();
+  load.cached_host_pages = host_.pages.cached();
   load.window_pages = windows_.capacity();
   load.held_window_pages = windows_.held();
   load.evictable_window_pages = windows_.evictable();
@@ -96,8 +101,10 @@ void Scheduler::handle(Submit& submit, Effects& /*effects*/) {
   }
   SHOAL_CHECK(job.length() > 0 && pages_for(job.final_length()) <= pool_.capacity(),
               "a request needs {} pages of {}", pages_for(job.final_length()), pool_.capacity());
-  places_.emplace(job.id, job.place());
+  const Place place = places_[job.id] = job.place();
+  const bool fetches = has_disk_tier() && begin_fetch(job);
   enqueue(std::move(job));
+  if (fetches) fetching_.insert(waiting_.extract(place));
 }
 
 void Scheduler::handle(const Cancel& cancel, Effects& /*effects*/) {
@@ -108,7 +115,8 @@ void Scheduler::handle(const Cancel& cancel, Effects& /*effects*/) {
   } else if (auto receiver = receiving_.extract(known.mapped())) {
     vacate(receiver.mapped());
   } else {
-    dequeue(waiting_.find(known.mapped()));
+    waiting_.insert(fetching_.extract(known.mapped()));
+    host_.pages.release(dequeue(waiting_.find(known.mapped())).host_path);
   }
 }
 
@@ -117,6 +125,9 @@ void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
   pool_.forget_all();
   windows_.detach_all();
   checkpoints_.detach_all();
+  abandon_disk_orders();
+  host_.forget_all();
+  stores_ = {};
 }
 
 void Scheduler::handle(StepResult& result, Effects& effects) {
@@ -125,6 +136,7 @@ void Scheduler::handle(StepResult& result, Effects& effects) {
   const StepInFlight step = std::move(in_flight_.front());
   in_flight_.pop_front();
   release_held(step);
+  take_disk_reports(result.disk);
 
   for (size_t i = 0; i < result.rows.size(); ++i) {
     const RowOwner& owner = step.owners[i];
@@ -155,6 +167,7 @@ void Scheduler::take_row(ScheduledRequest& job, const RowOwner& owner, RowResult
     return;
   }
   Output output{.cached_tokens = *job.cached_tokens, .preemptions = job.preemptions};
+  output.tier_tokens = job.tier_tokens;
   job.next_scored += std::ssize(row.prompt_scores);
   std::ranges::move(row.prompt_scores, std::back_inserter(job.prompt_scores));
   if (owner.discards_draws && !row.tokens.empty() && !row.non_finite) {
@@ -203,6 +216,9 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
   if (std::ssize(in_flight_) == kMaxStepsInFlight || awaits_results(terms)) return std::nullopt;
   make_room_for_urgent_jobs();
   if (has_windows() || options_.checkpoints > 0) protect_coming_hits();
+  if (has_host_tier()) {
+    for (auto& [place, job] : running_) store_pages(job);
+  }
   StepPlan step{.id = StepId{steps_planned_}};
   in_flight_.push_back({.id = step.id});
 
@@ -221,6 +237,10 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
     }
     next = running_.upper_bound(place);
   }
+
+  step.tiers.stores = std::exchange(stores_, {});
+  in_flight_.back().stores = step.tiers.stores.full;
+  for (ScheduledRequest* job : prefilling) load_pages(*job, step);
 
   // Prompts share the budget. Those that have begun go before new ones of their priority.
   int64_t budget = options_.prefill_tokens;
@@ -244,7 +264,8 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
     }
   }
 
-  if (step.rows.empty()) {
+  if (has_disk_tier()) send_disk_orders(step);
+  if (step.is_idle()) {
     in_flight_.pop_back();
     return std::nullopt;
   }
@@ -378,10 +399,12 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   job.request_index = free_indices_.back();
   free_indices_.pop_back();
   index_holders_[job.request_index] = 1;
+  const TierTokens loaded = has_host_tier() ? extend_hit_from_host(job, step) : TierTokens{};
   if (!job.cached_tokens) {
-    job.cached_tokens = job.planned;
-    counted_.cached_tokens += job.planned;
-    counted_.unsaved_tokens += job.pages_to_branch * options_.page_size - job.planned;
+    job.cached_tokens = job.pages_matched * options_.page_size;
+    job.tier_tokens = loaded;
+    counted_.cached_tokens += *job.cached_tokens;
+    counted_.unsaved_tokens += job.pages_to_branch * options_.page_size - *job.cached_tokens;
     counted_.prompt_tokens += job.length();
     step.started.push_back(job.id);
   }
@@ -544,6 +567,7 @@ Scheduler::ScheduledRequest Scheduler::dequeue(Requests::iterator waiting) {
 void Scheduler::vacate(ScheduledRequest& job) {
   if (has_windows()) close_window(job);
   if (options_.recurrent) close_state(job);
+  if (has_host_tier()) leave_host(job);
   release_after_last_step(job, std::exchange(job.pages, {}), job.request_index);
 }
 

@@ -7,6 +7,8 @@
 #include <utility>
 #include <variant>
 
+#include "base/range.h"
+#include "runtime/cache/host_tier.h"
 #include "runtime/cache/page_pool.h"
 #include "runtime/cache/window_pool.h"
 #include "runtime/scheduler/draft_proposer.h"
@@ -14,6 +16,11 @@
 #include "runtime/step/step.h"
 
 namespace shoal {
+
+struct DiskTierOptions {
+  int64_t ranks = 0;        // That report on each order. 0: there is no such tier.
+  int64_t least_pages = 1;  // Fewer are computed sooner than they are fetched.
+};
 
 struct SchedulerOptions {
   int64_t pages = 0;
@@ -35,6 +42,8 @@ struct SchedulerOptions {
   int64_t window_pages = 0;  // At least least_window_pages().
   bool recurrent = false;    // See base/recurrent_state.h.
   int64_t checkpoints = 0;
+  HostTierOptions host;
+  DiskTierOptions disk;  // It needs a host tier.
 };
 
 // A request's part in disaggregation. Either way, pages are pinned to the transfer until Unpinned.
@@ -112,12 +121,20 @@ struct SchedulerLoad {
   int64_t checkpoints = 0;
   int64_t held_checkpoints = 0;
   int64_t evictable_checkpoints = 0;
+  int64_t host_pages = 0;
+  int64_t held_host_pages = 0;
+  int64_t cached_host_pages = 0;
 
   // Totals since the start. The last three count each request once, when it first runs.
   DraftCounts drafts;
   int64_t preemptions = 0;
   int64_t recovered = 0;  // Requests whose logits were not finite, until they ran in isolation.
   int64_t evicted_pages = 0;
+  int64_t stored_pages = 0;   // Full pages, to the host tier,
+  int64_t loaded_pages = 0;   // and from it.
+  int64_t written_pages = 0;  // To the disk tier,
+  int64_t read_pages = 0;     // and from it.
+  int64_t disk_failures = 0;
   int64_t generated_tokens = 0;
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
@@ -194,6 +211,7 @@ class Scheduler {
     std::vector<PositionScores> prompt_scores;
     int64_t next_scored = 0;  // The first prompt token whose score is not yet known.
     std::optional<int64_t> cached_tokens;
+    TierTokens tier_tokens;
     int64_t preemptions = 0;
     DraftProposer proposer;
     DraftCounts draft_counts;
@@ -210,6 +228,7 @@ class Scheduler {
     int64_t pages_searched = 0;
     int64_t refills_seen = 0;
     int64_t overtaken = 0;
+    Range from_disk;  // The pages of its `host_path` that were read for it.
 
     // While it runs:
     StepId first_step{};
@@ -223,7 +242,10 @@ class Scheduler {
     int64_t planned = 0;       // Positions in the cache, once the steps in flight have finished.
     int64_t unread = 0;        // Tokens that those steps draw.
     std::optional<StepId> last_step;
+    std::vector<PageId> host_path;  // The copies of its first pages, which it holds.
+    int64_t pages_to_load = 0;      // Where its hit on the host ends.
 
+    bool is_loading() const { return pages_in_tree < pages_to_load; }
     Place place() const { return {request->priority, id}; }
     int64_t length() const { return std::ssize(tokens) + unread; }
     int64_t final_length() const;
@@ -250,10 +272,22 @@ class Scheduler {
     StepId id{};
     std::vector<RowOwner> owners;
     std::vector<PageId> written_pages;
+    std::vector<PageCopy> stores;  // Of full pages.
     std::vector<std::vector<PageId>> pages_to_release;
     std::vector<PageId> window_pages_to_release;
     std::vector<int32_t> indices_to_release;
     bool speculates = false;  // It checks drafts or makes them.
+  };
+
+  struct DiskWork {
+    DiskOrder order;
+    Place owner;
+    int64_t after_steps = 0;  // So many must have finished before it is sent.
+    bool is_sent = false;
+    int64_t reports_owed = 0;
+    int64_t pages = INT64_MAX;  // These two are the least of its reports'.
+    bool is_whole = true;
+    int64_t most_pages = 0;  // Of ranks that share files, only some write.
   };
 
   void handle(Submit& submit, Effects& effects);
@@ -306,6 +340,33 @@ class Scheduler {
   void demote_outdated(ScheduledRequest& job, int64_t latest);
   void close_state(ScheduledRequest& job);
 
+  bool has_host_tier() const { return options_.host.pages > 0; }
+  void follow_host_path(ScheduledRequest& job, int64_t most);
+  void store_pages(ScheduledRequest& job);
+  void store_beside(const ScheduledRequest& job, const SidePool& device, SidePool& host,
+                    std::vector<PageCopy>& stores) const;
+  void leave_host(ScheduledRequest& job);
+  int64_t longest_on_host(const ScheduledRequest& job) const;
+  TierTokens extend_hit_from_host(ScheduledRequest& job, StepPlan& step);
+  bool load_window(ScheduledRequest& job, int64_t hit, StepPlan& step);
+  void load_checkpoint(ScheduledRequest& job, int64_t hit, StepPlan& step);
+  void load_pages(ScheduledRequest& job, StepPlan& step);
+  void forget_on_host(const ScheduledRequest& job, int64_t first);
+  void lose_stores();
+
+  bool has_disk_tier() const { return options_.disk.ranks > 0; }
+  DiskWork& order_disk(DiskOrder::Kind kind, const ScheduledRequest& job, int64_t pages);
+  void send_disk_orders(StepPlan& step);
+  void take_disk_reports(std::span<const DiskReport> reports);
+  void release_disk_pages(const DiskOrder& order);
+  void abandon_disk_orders();
+  bool begin_fetch(ScheduledRequest& job);
+  int64_t least_disk_hit(const ScheduledRequest& job) const;
+  bool begin_read(ScheduledRequest& job, int64_t hit);
+  void take_read(ScheduledRequest& job, const DiskWork& read);
+  void end_fetch(Requests::iterator fetching);
+  void write_path(const ScheduledRequest& job);
+
   void protect_coming_hits();
   void make_room_for_urgent_jobs();
   bool grow(ScheduledRequest& job);
@@ -339,6 +400,9 @@ class Scheduler {
   int64_t headroom_of_running() const;
   // The MTP layer's entry for a position depends on the next token, so that names a page too.
   int64_t tokens_past_page() const { return options_.drafts.mtp() ? 1 : 0; }
+  int64_t named_pages(const ScheduledRequest& job) const {
+    return (std::ssize(job.tokens) - tokens_past_page()) / options_.page_size;
+  }
   PageContent content_of(const ScheduledRequest& job, std::span<const PageId> pages,
                          int64_t index) const;
 
@@ -346,9 +410,15 @@ class Scheduler {
   PagePool pool_;
   WindowPool windows_;
   SidePool checkpoints_;
+  HostTier host_;
+  PageCopies stores_;                        // For the next step.
   std::vector<PageId> checkpoints_in_step_;  // Held by the step that is being planned.
   std::vector<int32_t> free_indices_;
-  std::vector<int32_t> index_holders_;  // Its request, and the pin on its slot.
+  std::vector<int32_t> index_holders_;     // Its request, and the pin on its slot.
+  std::map<int64_t, DiskWork> disk_work_;  // By number.
+  int64_t disk_orders_made_ = 0;
+  bool resets_disk_ = false;
+  Requests fetching_;  // They wait for the disk, and hold up no others.
   Requests waiting_;
   Requests running_;
   Requests receiving_;  // They have request indices and pages, and cannot be preempted.

@@ -11,6 +11,7 @@
 #include "base/token_mask.h"
 #include "request/output.h"
 #include "request/request.h"
+#include "runtime/step/tier_orders.h"
 
 namespace shoal {
 
@@ -97,7 +98,9 @@ struct StepPlan {
   std::shared_future<std::vector<MaskWord>> masks;
   std::vector<StepSize> groups;  // Of every group in the replica, or empty if there is only one.
   ExpertOrders experts;
+  TierOrders tiers;
 
+  bool is_idle() const { return rows.empty() && tiers.empty(); }
   StepSize size() const {
     StepSize size;
     for (const StepRow& row : rows) {
@@ -127,6 +130,7 @@ struct StepResult {
   bool was_halved = false;
   // If asked for, from a replica's first rank: [layers, slots] tokens since the last report.
   std::vector<int32_t> slot_tokens;
+  std::vector<DiskReport> disk;  // From any of the group's ranks. An idle step brings none.
 };
 
 // A step will never finish, because its replica has lost a rank. Nor will those launched behind it.

@@ -21,6 +21,8 @@ api::ServiceOptions service_options(const ServerOptions& server, const MemoryPla
           .kv_tokens = plan.kv_tokens(),
           .page_size = plan.limits.page_size,
           .groups = plan.layout.attention_groups * plan.layout.replicas,
+          .has_host_tier = plan.host_tier.pages > 0,
+          .has_disk_tier = plan.host_tier.disk_bytes > 0,
           .seed = static_cast<uint64_t>(server.seed),
           .truncate_prompts = server.truncate_prompts,
           .report_cached_tokens = server.report_cached_tokens,

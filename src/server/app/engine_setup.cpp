@@ -7,6 +7,8 @@
 namespace shoal {
 namespace {
 
+constexpr int64_t kLeastDiskTokens = 256;  // Fewer are computed in the steps that a fetch takes.
+
 EngineOptions basic_options(const Options& options, const ServerOptions& server,
                             const MemoryPlan& plan) {
   const std::string& balance = options.cluster.balance;
@@ -23,6 +25,12 @@ EngineOptions basic_options(const Options& options, const ServerOptions& server,
                              .window_pages = plan.window_pages,
                              .recurrent = plan.limits.recurrent,
                              .checkpoints = plan.checkpoints};
+  const HostTierPlan& tier = plan.host_tier;
+  scheduler.host = {tier.pages, tier.window_pages, tier.checkpoints, tier.step_pages,
+                    options.plan.tiers.stores_at_once};
+  if (tier.disk_bytes > 0) {
+    scheduler.disk = {plan.layout.attention_tp, ceil_div(kLeastDiskTokens, plan.limits.page_size)};
+  }
   scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
                                                    server.conservativeness);
   return {.scheduler = scheduler,

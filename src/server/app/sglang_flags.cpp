@@ -67,18 +67,20 @@ void declare_ignored_flags(FlagTable& flags) {
                "it tunes a --schedule-policy that is served as fcfs");
   flags.ignore(
       "radix-eviction-policy= radix-cache-backend= enable-session-radix-cache strip-thinking-cache "
-      "prefill-only-disable-kv-cache enable-hierarchical-cache|enable-hicache hicache-ratio= "
-      "hicache-size= hicache-write-policy= hicache-io-backend= hicache-storage-backend= "
-      "hicache-mem-layout= hicache-storage-prefetch-policy= hicache-storage-backend-extra-config= "
-      "disable-hicache-numa-detect enable-lmcache lmcache-config-file= enable-flexkv "
+      "prefill-only-disable-kv-cache enable-lmcache lmcache-config-file= enable-flexkv "
       "flexkv-config-file= kv-events-config= radix-eviction-policy-config= "
+      "enable-unified-cache-external-linker "
+      "unified-cache-external-linker-backend= unified-cache-external-linker-config= "
+      "enable-linker-mla-dedup",
+      "there is one prefix cache, Shoal's own, and it evicts the least recently used");
+  flags.ignore(
+      "hicache-io-backend= hicache-mem-layout= hicache-storage-prefetch-policy= "
+      "hicache-storage-backend-extra-config= disable-hicache-numa-detect "
       "hicache-host-memory-mode= hicache-host-memory-fraction= "
       "hicache-storage-prefetch-retry-poll-interval= hicache-storage-prefetch-retry-max-attempts= "
       "hicache-storage-key-scheme= hicache-storage-head-partition= "
-      "hicache-storage-layer-partition= enable-unified-cache-external-linker "
-      "unified-cache-external-linker-backend= unified-cache-external-linker-config= "
-      "enable-linker-mla-dedup",
-      "the prefix cache has one tier, on the device, and evicts the least recently used");
+      "hicache-storage-layer-partition=",
+      "the cache's tiers have one way to lay out, copy and fetch pages");
   flags.ignore(
       "mamba-radix-cache-strategy|mamba-scheduler-strategy= mamba-track-interval= "
       "mamba-max-states-per-path= hybrid-cache-checkpoints-level=",

@@ -59,6 +59,7 @@ class Replay {
 
   void pass_on(Output output, bool was_sent) const {
     output.cached_tokens = earlier_.cached_tokens;  // The client may have been told already.
+    output.tier_tokens = {};                        // A journal does not tell tiers apart.
     output.preemptions += earlier_.preemptions;
     output.drafts = output.drafts + earlier_.drafts;
     sink_(std::move(output), was_sent);
@@ -80,6 +81,7 @@ void merge(Output& total, Output more) {
   append(total.prompt_scores, more.prompt_scores);
   total.text += more.text;
   total.cached_tokens = more.cached_tokens;
+  total.tier_tokens = more.tier_tokens;
   total.preemptions = more.preemptions;
   total.drafts = more.drafts;
   total.finish = std::move(more.finish);

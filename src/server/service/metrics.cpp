@@ -103,8 +103,28 @@ std::vector<GroupFigure> figures_of(const GroupStatus& group, const ServiceOptio
           "Cached prompt tokens that were computed again for want of a checkpoint.",
           count(load.unsaved_tokens)}});
   }
-  if (load.window_pages == 0) return figures;
   const auto tokens = [&](int64_t pages) { return count(pages * service.page_size); };
+  if (service.has_host_tier) {
+    figures.insert(figures.end(),
+                   {{"hicache_host_total_tokens", Gauge, "Tokens that the host tier can hold.",
+                     tokens(load.host_pages)},
+                    {"hicache_host_used_tokens", Gauge, "Tokens in the host tier.",
+                     tokens(load.cached_host_pages)},
+                    {"hicache_backup_tokens_total", Counter,
+                     "Tokens copied from the device to the host.", tokens(load.stored_pages)},
+                    {"load_back_tokens_total", Counter,
+                     "Tokens copied from the host to the device.", tokens(load.loaded_pages)}});
+  }
+  if (service.has_disk_tier) {
+    figures.insert(figures.end(), {{"backuped_tokens_total", Counter,
+                                    "Tokens written to the disk tier.", tokens(load.written_pages)},
+                                   {"prefetched_tokens_total", Counter,
+                                    "Tokens read from the disk tier.", tokens(load.read_pages)},
+                                   {"hicache_storage_failures_total", Counter,
+                                    "Prefixes that the disk tier read or wrote only in part.",
+                                    count(load.disk_failures)}});
+  }
+  if (load.window_pages == 0) return figures;
   const int64_t free_pages =
       load.window_pages - load.held_window_pages - load.evictable_window_pages;
   figures.insert(
@@ -234,8 +254,14 @@ struct Metrics::Series {
   Catalogue all{service};
   std::array<ByStreaming, 2> by_streaming{ByStreaming(all, options, {{"is_streaming", "false"}}),
                                           ByStreaming(all, options, {{"is_streaming", "true"}})};
-  Counter& cached_tokens = all.counter("cached_tokens_total", "Prompt tokens found in the cache.",
-                                       {{"cache_source", "device"}});
+  Counter* cached_in(const char* source, bool exists) {
+    if (!exists) return nullptr;
+    return &all.counter("cached_tokens_total", "Prompt tokens found in the cache.",
+                        {{"cache_source", source}});
+  }
+  Counter* cached_on_device = cached_in("device", true);
+  Counter* cached_on_host = cached_in("host", service.has_host_tier);
+  Counter* cached_on_disk = cached_in("storage", service.has_disk_tier);
   Counter& aborted =
       all.counter("num_aborted_requests_total", "Requests abandoned, aborted, shed or failed.");
   TokenTally tokens{decades(-3, 1, options.between_token_buckets)};  // Since the last scrape.
@@ -275,12 +301,20 @@ void Metrics::count_start(int64_t group, double waited) {
   series_->queue_times[group]->Observe(waited);
 }
 
-void Metrics::count_first_output(bool stream, int64_t prompt_tokens, int64_t cached_tokens,
+void Metrics::count_first_output(bool stream, int64_t prompt_tokens, const Output& output,
                                  double waited) {
   ByStreaming& series = series_->by_streaming[stream ? 1 : 0];
   series.prompt_tokens.Increment(static_cast<double>(prompt_tokens));
   series.first_token.Observe(waited);
-  series_->cached_tokens.Increment(static_cast<double>(cached_tokens));
+  // A decode server reports the prefill server's hits, and has none of its tiers.
+  int64_t on_device = output.cached_tokens;
+  for (const auto& [counter, tokens] : {std::pair(series_->cached_on_host, output.tier_tokens.host),
+                                        {series_->cached_on_disk, output.tier_tokens.disk}}) {
+    if (counter == nullptr) continue;
+    counter->Increment(static_cast<double>(tokens));
+    on_device -= tokens;
+  }
+  series_->cached_on_device->Increment(static_cast<double>(on_device));
 }
 
 void Metrics::count_tokens(bool stream, int64_t tokens, std::optional<double> gap) {

@@ -24,7 +24,7 @@ class Metrics {
 
   // These are quick enough to call from a request's sink.
   void count_start(int64_t group, double waited);
-  void count_first_output(bool stream, int64_t prompt_tokens, int64_t cached_tokens, double waited);
+  void count_first_output(bool stream, int64_t prompt_tokens, const Output& output, double waited);
   // `gap` is the time since the sequence's last tokens, if it had any.
   void count_tokens(bool stream, int64_t tokens, std::optional<double> gap);
   void count_finish(bool stream, int64_t prompt_tokens, int64_t tokens, double took);

@@ -73,8 +73,7 @@ void RequestWatch::see(Sequence& sequence, const Output& output) {
   Metrics& metrics = *service_.metrics;
   if (tokens > 0 || completed(output.finish)) {
     const std::optional<double> last = std::exchange(sequence.last_output, now);
-    if (!last)
-      metrics.count_first_output(stream_, sequence.prompt_tokens, output.cached_tokens, now);
+    if (!last) metrics.count_first_output(stream_, sequence.prompt_tokens, output, now);
     metrics.count_tokens(stream_, tokens, last ? std::optional(now - *last) : std::nullopt);
   }
   if (completed(output.finish)) {

@@ -38,6 +38,8 @@ struct ServiceOptions {
   int64_t kv_tokens = 0;
   int64_t page_size = 0;
   int64_t groups = 1;
+  bool has_host_tier = false;
+  bool has_disk_tier = false;
   std::vector<TokenId> eos_tokens;
   SamplingParams chat_defaults;
   ReplyOptions replies;

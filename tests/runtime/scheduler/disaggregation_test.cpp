@@ -21,9 +21,10 @@ class DisaggregatedRun {
     int64_t preempted_senders = 0;
     int64_t window_copies = 0;
     int64_t slot_copies = 0;
+    int64_t loaded = 0;
   };
 
-  explicit DisaggregatedRun(uint64_t seed) : random_(seed) {}
+  DisaggregatedRun(uint64_t seed, bool with_tiers) : random_(seed), with_tiers_(with_tiers) {}
 
   void run(Coverage& seen) {
     for (int turn = 0; turn < 600; ++turn) act(seen, true);
@@ -32,6 +33,7 @@ class DisaggregatedRun {
     EXPECT_EQ(decode_.free_pages(), decode_pages_);
     EXPECT_EQ(prefill_.load().held_window_pages + decode_.load().held_window_pages, 0);
     EXPECT_EQ(prefill_.load().held_slots + decode_.load().held_slots, 0);
+    seen.loaded += prefill_.load().loaded_pages;
     seen.preempted_senders += prefill_.load().preemptions;
     for (const auto& [id, request] : requests_) {
       const Output& output = decode_.output(id);
@@ -61,6 +63,7 @@ class DisaggregatedRun {
 
   SchedulerOptions options(int64_t pages, bool prefix_cache) {
     const int64_t least = least_window_pages(window_tokens_, page_size_);
+    const bool has_tiers = with_tiers_ && prefix_cache;
     return {.pages = pages,
             .page_size = page_size_,
             .max_running = between(1, 6),
@@ -72,7 +75,10 @@ class DisaggregatedRun {
             .window_tokens = window_tokens_,
             .window_pages = between(least, 5 * least),
             .recurrent = recurrent_,
-            .checkpoints = recurrent_ && prefix_cache ? between(0, 6) : 0};
+            .checkpoints = recurrent_ && prefix_cache ? between(0, 6) : 0,
+            .host = has_tiers ? HostTierOptions{3 * pages, 10 * least, 8, between(1, 3)}
+                              : HostTierOptions{},
+            .disk = {.ranks = has_tiers ? between(0, 1) : 0}};
   }
 
   bool is_busy() const {
@@ -174,6 +180,7 @@ class DisaggregatedRun {
   }
 
   std::mt19937_64 random_;
+  bool with_tiers_;
   bool recurrent_ = between(0, 2) == 0;
   int64_t page_size_ = recurrent_ ? kStateBlock : between(1, 4);
   int64_t longest_prompt_ = recurrent_ ? 3 * kStateBlock + 2 : 12;
@@ -192,12 +199,12 @@ class DisaggregatedRun {
 
 TEST(DisaggregationRole, GivesEveryRequestItsOwnTokensAndBothSidesEveryPageBack) {
   DisaggregatedRun::Coverage seen;
-  for (uint64_t seed = 0; seed < 3000 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 4000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    DisaggregatedRun(seed).run(seen);
+    DisaggregatedRun(seed, seed >= 3000).run(seen);
   }
   EXPECT_GT(std::min({seen.finished, seen.late_copies, seen.preempted, seen.reused,
-                      seen.preempted_senders, seen.window_copies, seen.slot_copies}),
+                      seen.preempted_senders, seen.window_copies, seen.slot_copies, seen.loaded}),
             100);
   EXPECT_GT(seen.voided, 10);
 }

@@ -303,22 +303,33 @@ class RandomRun {
  public:
   static constexpr uint64_t kModels = 3;  // Plain, with window pages, and with recurrent state.
 
-  RandomRun(uint64_t seed, bool with_nans)
+  RandomRun(uint64_t seed, bool with_nans, bool with_tiers)
       : random_(seed),
-        options_(pick_options(seed % kModels)),
+        options_(with_tiers ? with_host(pick_options(seed % kModels))
+                            : pick_options(seed % kModels)),
         with_nans_(with_nans),
         sim_(options_) {
     if (with_nans) sim_.model().draft_bad_tokens();
+    sim_.model().slow_disk_down(1 + seed % 4);
   }
 
   struct Coverage {
     int64_t finished = 0, cancelled = 0, preempted = 0, reused = 0, overtaken = 0;
-    int64_t failed = 0, recovered = 0;
+    int64_t failed = 0, recovered = 0, from_host = 0, from_disk = 0;
     std::array<DraftCounts, 2> drafts;  // From repeats, and from the MTP layer.
   };
 
   void run(Coverage& seen) {
     for (int64_t actions = between(20, 200); actions > 0; --actions) act();
+    if (options_.disk.ranks > 0) {  // Few requests so far have found the disk ahead of the host.
+      for (const auto& [id, request] : requests_) sim_.limit_output(id, std::nullopt);
+      sim_.run_until_idle();
+      sim_.flush_cache();
+      sim_.model().damage_file(random_());
+      for (int again = 0; again < 2 && !requests_.empty(); ++again)
+        submit(requests_[RequestId{between(0, std::ssize(requests_) - 1)}]);
+      for (int64_t actions = between(20, 100); actions > 0; --actions) act();
+    }
     for (const auto& [id, request] : requests_) sim_.limit_output(id, std::nullopt);
     sim_.run_until_idle();
     EXPECT_EQ(sim_.load().waiting + sim_.load().running, 0);
@@ -326,6 +337,7 @@ class RandomRun {
     EXPECT_EQ(sim_.free_pages(), options_.pages);
     EXPECT_EQ(sim_.load().held_window_pages, 0);
     EXPECT_EQ(sim_.load().held_slots + sim_.load().held_checkpoints, 0);
+    EXPECT_EQ(sim_.load().held_host_pages, 0);
     seen.recovered += sim_.load().recovered;
     for (const auto& [id, request] : requests_) check(id, request, seen);
   }
@@ -383,6 +395,21 @@ class RandomRun {
     return options;
   }
 
+  // It may be smaller than the device's pools.
+  SchedulerOptions with_host(SchedulerOptions options) {
+    options.prefix_cache = true;
+    options.host = {.pages = between(1, 8 * options.pages),
+                    .window_pages = between(0, 8 * options.window_pages),
+                    .checkpoints = between(0, 8 * options.checkpoints),
+                    .step_pages = between(1, between(1, 12)),
+                    .stores_at_once = between(0, 3) > 0};
+    if (between(0, 1) == 0) {
+      options.disk = {.ranks = between(1, 3), .least_pages = between(1, 2)};
+      options.host.pages = between(1, 2 * options.pages);
+    }
+    return options;
+  }
+
   Request pick_request() {
     const int64_t capacity = options_.pages * options_.page_size;
     Request request{.cache_salt = between(0, 7) == 0 ? "other" : ""};
@@ -412,14 +439,17 @@ class RandomRun {
     return request;
   }
 
+  void submit(const Request& request) {
+    const RequestId id = sim_.submit(request);
+    requests_[id] = request;
+    starts_before_[id] = std::ssize(sim_.start_order());
+  }
+
   void act() {
     const SchedulerLoad load = sim_.load();
     const int64_t roll = between(0, 99);
     if (roll < 15) {
-      const Request request = pick_request();
-      const RequestId id = sim_.submit(request);
-      requests_[id] = request;
-      starts_before_[id] = std::ssize(sim_.start_order());
+      submit(pick_request());
     } else if (roll < 19 && !requests_.empty()) {
       const RequestId id{between(0, std::ssize(requests_) - 1)};
       if (!sim_.output(id).finish) cancelled_.insert(id);
@@ -436,7 +466,8 @@ class RandomRun {
     } else if (roll > 96) {
       sim_.lose_steps();
     } else {
-      sim_.finish_step(roll < 75 ? std::optional(pick_started()) : std::nullopt);
+      const bool is_late = roll < 75 && !sim_.start_order().empty();
+      sim_.finish_step(is_late ? std::optional(pick_started()) : std::nullopt);
     }
   }
 
@@ -463,7 +494,7 @@ class RandomRun {
   void check(RequestId id, const Request& request, Coverage& seen) {
     const Output& output = sim_.output(id);
     Output expected = HashModel::expected(request);
-    check_order(id, seen);
+    if (options_.disk.ranks == 0) check_order(id, seen);
     DraftCounts& drafts = seen.drafts[options_.drafts.mtp() ? 1 : 0];
     drafts = drafts + output.drafts;
     if (options_.drafts.most > 0 && !output.tokens.empty()) {
@@ -471,6 +502,9 @@ class RandomRun {
     }
     seen.preempted += output.preemptions > 0 ? 1 : 0;
     seen.reused += output.cached_tokens > 0 ? 1 : 0;
+    seen.from_host += output.tier_tokens.host > 0 ? 1 : 0;
+    seen.from_disk += output.tier_tokens.disk > 0 ? 1 : 0;
+    EXPECT_LE(output.tier_tokens.host + output.tier_tokens.disk, output.cached_tokens);
     if (cancelled_.contains(id)) {
       ++seen.cancelled;
       expected.tokens.resize(std::min(expected.tokens.size(), output.tokens.size()));
@@ -494,11 +528,12 @@ class RandomRun {
   std::set<RequestId> cancelled_;
 };
 
-std::array<RandomRun::Coverage, RandomRun::kModels> run_seeds(bool with_nans) {
+std::array<RandomRun::Coverage, RandomRun::kModels> run_seeds(bool with_nans,
+                                                              bool with_tiers = false) {
   std::array<RandomRun::Coverage, RandomRun::kModels> seen;
   for (uint64_t seed = 0; seed < 6600 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    RandomRun(seed, with_nans).run(seen[seed % RandomRun::kModels]);
+    RandomRun(seed, with_nans, with_tiers).run(seen[seed % RandomRun::kModels]);
   }
   return seen;
 }
@@ -512,6 +547,15 @@ TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
       EXPECT_GT(std::min(drafts.kept, drafts.checked - drafts.kept), 1000);
     }
     EXPECT_EQ(seen.recovered, 0);
+  }
+}
+
+TEST(Scheduler, GivesEveryRequestItsOwnTokensThroughTheTiers) {
+  for (const bool with_nans : {false, true}) {
+    for (const RandomRun::Coverage& seen : run_seeds(with_nans, true)) {
+      EXPECT_GT(std::min(seen.from_host, seen.from_disk), 100);
+      EXPECT_EQ(seen.recovered > 0, with_nans);
+    }
   }
 }
 

@@ -35,6 +35,10 @@ size_t entry_of(PageId page, int64_t entries, int64_t position) {
 
 StepResult HashModel::run(const StepPlan& step, std::optional<RequestId> unmasked) {
   StepResult result{.id = step.id};
+  take_disk_orders(step.tiers);
+  result.disk = work_on_disk(step.id);
+  copy(step.tiers.stores, false);
+  copy(step.tiers.loads, true);
   const bool recurrent = !recurrences_.empty();
   std::vector<std::pair<WindowRead, StateRead>> reads;
   reads.reserve(step.rows.size());
@@ -52,6 +56,7 @@ StepResult HashModel::run(const StepPlan& step, std::optional<RequestId> unmaske
 
 void HashModel::spoil(const StepPlan& step) {
   const Slot garbage{.hash = 0xbad};
+  spoil(step.tiers);
   for (const StepRow& row : step.rows) {
     last_sampled_[row.request_index] = kBadToken;
     for (int64_t position = row.first_position; position < row.first_position + row.token_rows();
@@ -352,6 +357,7 @@ void Simulation::apply(Event event) {
     total.prompt_scores.insert(total.prompt_scores.end(), more.prompt_scores.begin(),
                                more.prompt_scores.end());
     total.cached_tokens = more.cached_tokens;
+    total.tier_tokens = more.tier_tokens;
     total.preemptions = more.preemptions;
     total.drafts = more.drafts;
     total.finish = more.finish;
@@ -392,6 +398,8 @@ void Simulation::check(const StepPlan& step) const {
       }
     }
   }
+  EXPECT_LE(std::ssize(step.tiers.loads.full), options_.host.step_pages);
+  EXPECT_LE(std::ssize(step.tiers.stores.full), options_.host.step_pages + options_.max_running);
   EXPECT_LE(prefill_tokens, options_.prefill_tokens);
   EXPECT_LE(step.size().drafting_rows, options_.drafts.mtp_rows);
 }

@@ -39,7 +39,11 @@ class HashModel {
         window_slots_((options.window_pages + 1) * page_size_),
         states_((options.window_pages + 1) * kKeptStates),
         recurrences_(options.recurrent ? options.max_running + 1 : 0),
-        checkpoints_(options.checkpoints + 1) {}
+        checkpoints_(options.checkpoints + 1),
+        host_pages_(options.host.pages + 1, std::vector<Slot>(page_size_)),
+        host_windows_(options.host.window_pages + 1, {std::vector<Slot>(page_size_)}),
+        host_checkpoints_(options.host.checkpoints + 1),
+        disk_ranks_(options.disk.ranks) {}
   // The row of `unmasked` draws other tokens than it should.
   StepResult run(const StepPlan& step, std::optional<RequestId> unmasked = {});
   void spoil(const StepPlan& step);  // All that it would write gets wrong values.
@@ -47,6 +51,12 @@ class HashModel {
   void copy_window_page(HashModel& source, PageId from, PageId into);
   void copy_recurrence(const HashModel& source, PageId from, PageId into);
   void draft_bad_tokens() { drafts_bad_tokens_ = true; }  // Now and then.
+
+  // The disk finishes an order in about one step of this many, and no sooner than it must.
+  void slow_disk_down(uint64_t steps) { disk_steps_ = steps; }
+  void damage_file(uint64_t which);  // It is still found, but cannot be read.
+  int64_t files() const { return std::ssize(files_); }
+  void take_files_of(const HashModel& other) { files_ = other.files_; }
 
   // What a request must give, computed with no scheduler.
   static Output expected(const Request& request);
@@ -91,6 +101,19 @@ class HashModel {
     Digest settled;  // Before the row's `to`, if that is not past its first position.
   };
 
+  struct WindowPage {
+    std::vector<Slot> slots;
+    std::array<uint64_t, kKeptStates> states{};
+  };
+
+  using FileName = std::tuple<std::string, std::vector<TokenId>, size_t>;  // And File's index.
+  using File = std::variant<std::vector<Slot>, WindowPage, Carried, std::monostate>;
+
+  void take_disk_orders(const TierOrders& orders);
+  std::vector<DiskReport> work_on_disk(StepId step);
+  DiskReport carry_out(const DiskOrder& order);
+  void copy(const PageCopies& copies, bool loads);
+  void spoil(const TierOrders& orders);
   Slot& slot_at(const StepRow& row, int64_t position);
   Slot& window_slot_at(const StepRow& row, int64_t position);
   uint64_t& state_at(const StepRow& row, int64_t position);
@@ -110,6 +133,14 @@ class HashModel {
   std::vector<uint64_t> states_;
   std::vector<Recurrence> recurrences_;
   std::vector<Carried> checkpoints_;
+  std::vector<std::vector<Slot>> host_pages_;
+  std::vector<WindowPage> host_windows_;
+  std::vector<Carried> host_checkpoints_;
+  int64_t disk_ranks_;
+  uint64_t disk_steps_ = 1;
+  std::deque<DiskOrder> disk_orders_;
+  std::vector<DiskReport> late_reports_;  // Of the other ranks.
+  std::map<FileName, File> files_;
   std::map<int32_t, TokenId> last_sampled_;
 };
 

@@ -110,6 +110,12 @@ Json MetaInfo::of(const Choice& choice, const Sent& skipped, LazyJson& out) cons
     for (const auto& [key, list] : lists.items()) meta[key] = std::move(list);
   }
   if (total.finish) meta["e2e_latency"] = choice.seconds;
+  if (total.finish && options_.has_host_tier) {
+    const auto [host, disk] = total.tier_tokens;
+    Json& details = meta["cached_tokens_details"];
+    details = {{"device", total.cached_tokens - host - disk}, {"host", host}};
+    if (options_.has_disk_tier) details["storage"] = disk;
+  }
   if (total.finish && total.drafts.steps > 0) meta.update(speculation_report(total));
   return meta;
 }

@@ -1,0 +1,186 @@
+"""A prefix that comes back from host memory or from disk gives the bits that computing it gives."""
+
+import json
+import os
+import random
+import shutil
+import signal
+
+import pytest
+from breadth import TEST_ALL
+from exact_serving import EXACT, MTP, SCORED, WHOLE_SUMS, bits, each_alone, serve
+from nodes import Cluster
+from pairs import Pair
+from scrape import Scrape
+from shoal_process import eventually, run
+
+DRAW = random.Random(0)
+PROMPT, OTHER = ([DRAW.randrange(90) for _ in range(length)] for length in (300, 480))
+HIT = 288
+HOST = "--max-total-tokens 512 --enable-hierarchical-cache --hicache-ratio 4"
+DISK = f"{HOST} --hicache-storage-backend file"
+
+# A model, the flags that may change bits, and those that may not.
+CASES = [("v32", "", MTP), ("llama", "--tp 2", ""), ("qwen3_5_moe", "", ""), ("v41", "", "")]
+if TEST_ALL:
+    CASES += [
+        ("v3", "--tp 2", ""),
+        ("v3", "", WHOLE_SUMS),
+        ("v3", "", "--dp 2"),
+        ("v3", "--device reference", "--disable-overlap-schedule"),
+        ("v3_fp8", "--kv-cache-dtype fp8_e4m3", ""),
+        ("v41", "--tp 2", "--speculative-algorithm DSPARK"),
+        ("glm5_next", "--tp 2", MTP),
+        ("kimi_k3", "", ""),
+    ]
+
+
+def in_folder(folder):
+    return os.environ | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder)}
+
+
+def ask(server, prompt=PROMPT, **fields):
+    return server.call(
+        "/generate", SCORED | {"input_ids": prompt, "data_parallel_rank": 0} | fields
+    )
+
+
+def sources(reply):
+    details = reply["meta_info"]["cached_tokens_details"]
+    assert sum(details.values()) == reply["meta_info"]["cached_tokens"]
+    return {tier: tokens for tier, tokens in details.items() if tokens}
+
+
+def await_written(server, tokens=HIT):
+    eventually(lambda: Scrape(server)("backuped_tokens_total") >= tokens)
+
+
+def flush(server):
+    eventually(lambda: server.status("/flush_cache") == 200)
+
+
+@pytest.mark.parametrize(("model", "rounding", "flags"), CASES)
+def test_no_tier_changes_a_bit(checkpoint, tmp_path, model, rounding, flags):
+    folder = checkpoint(model).folder
+    with serve(folder, f"{rounding} {flags} {DISK}", env=in_folder(tmp_path)) as server:
+        computed = ask(server)
+        await_written(server)
+        ask(server, OTHER)
+        from_host = ask(server)
+        flush(server)
+        assert Scrape(server)("hicache_host_used_tokens") == 0
+        from_disk, from_device = ask(server), ask(server)
+        metrics = Scrape(server)
+    replies = [computed, from_host, from_disk, from_device]
+    assert bits(replies) == each_alone(folder, rounding, [PROMPT]) * 4
+    assert list(map(sources, replies)) == [{}, {"host": HIT}, {"storage": HIT}, {"device": HIT}]
+    for source in ["device", "host", "storage"]:
+        assert metrics("cached_tokens_total", cache_source=source) == HIT
+    assert metrics("load_back_tokens_total") == 2 * HIT
+    assert metrics("prefetched_tokens_total") == HIT
+    assert metrics("hicache_storage_failures_total") == 0
+
+
+def test_files_outlive_a_server_and_damaged_ones_are_computed_again(checkpoint, tmp_path):
+    folder = checkpoint("v3").folder
+    with serve(folder, DISK, env=in_folder(tmp_path)) as server:
+        replies = [ask(server)]
+        await_written(server)
+    with serve(folder, f"{DISK} --cpu-threads 2", env=in_folder(tmp_path)) as server:
+        replies.append(ask(server))
+        assert sources(replies[-1]) == {"storage": HIT}
+        assert sources(ask(server, cache_salt="another")) == {}
+        await_written(server)
+    # A later page's file has an earlier time.
+    files = sorted(tmp_path.glob("*/*/*"), key=lambda file: file.stat().st_mtime_ns)
+    tenth = files[len(files) // 2 - 10]
+    tenth.write_bytes(tenth.read_bytes()[:-1] + b"?")
+    with serve(folder, DISK, env=in_folder(tmp_path)) as server:
+        replies.append(ask(server))
+        assert sources(replies[-1]) == {"storage": 9 * 16}
+        assert Scrape(server)("hicache_storage_failures_total") == 1
+    assert bits(replies) == each_alone(folder, "", [PROMPT]) * 3
+
+
+def test_only_servers_that_would_cache_the_same_values_share_files(checkpoint, tmp_path):
+    folder = checkpoint("v3").folder
+    edited = shutil.copytree(folder, tmp_path / "edited")
+
+    def hit(model, flags=""):
+        with serve(model, f"{DISK} {flags}", env=in_folder(tmp_path)) as server:
+            cached = ask(server)["meta_info"]["cached_tokens"]
+            await_written(server, HIT - cached)
+        return cached
+
+    assert [hit(folder), hit(edited), hit(folder, WHOLE_SUMS)] == [0, HIT, HIT]
+    next(edited.glob("*.safetensors")).touch()
+    assert hit(edited) == 0
+    overrides = '--json-model-override-args {"rms_norm_eps":0.001}'
+    for flags in [overrides, "--tp 2", "--device reference"]:
+        assert hit(folder, flags) == 0, flags
+
+
+def test_a_prefill_server_loads_what_it_sends(checkpoint):
+    folder = checkpoint("v3").folder
+    with Pair("--model-path", folder, "--skip-tokenizer-init", *EXACT, *HOST.split()) as pair:
+        pair.start_both()
+        replies = [pair.call(SCORED | {"input_ids": ids}) for ids in [PROMPT, OTHER, PROMPT]]
+        assert Scrape(pair.prefill)("cached_tokens_total", cache_source="host") > 0
+        assert "there is no prefix cache on a decode server" in "".join(pair.decode.log)
+    assert bits([replies[2][1]]) == each_alone(folder, "", [PROMPT])
+
+
+def test_a_replica_that_starts_again_has_lost_its_host_tier_and_not_its_files(checkpoint, tmp_path):
+    flags = ["--model-path", checkpoint("v3").folder, "--dp", 2, *EXACT, *DISK.split()]
+    with Cluster(*flags, nodes=1) as cluster:
+        server = cluster.start(0, "--enable-metrics", env=in_folder(tmp_path))
+        server.await_ready()
+        first = ask(server)
+        await_written(server)
+        os.kill(server.pid_of(0), signal.SIGKILL)
+        server.await_line("goes on without rank 0")
+        eventually(lambda: Scrape(server)("rank_serving") == 2, 60)
+        again = ask(server)
+    assert sources(again) == {"storage": HIT}
+    assert bits([again]) == bits([first])
+
+
+def test_ranks_that_regroup_keep_their_host_tiers(checkpoint, tmp_path):
+    layout = "--tp 4 --attn-dp-size 4 --moe-a2a-backend deepep --max-lost-ranks 1"
+    flags = ["--model-path", checkpoint("v3").folder, *EXACT, *f"{layout} {DISK}".split()]
+    with Cluster(*flags, nodes=1) as cluster:
+        server = cluster.start(0, env=in_folder(tmp_path)).await_ready()
+        first = ask(server)
+        long = {"input_ids": OTHER[:200], "data_parallel_rank": 0, "stream": True}
+        long["sampling_params"] = {"max_new_tokens": 300, "ignore_eos": True}
+        with server.open("/generate", long) as stream:
+            stream.readline()
+            os.kill(server.pid_of(1), signal.SIGKILL)
+            assert stream.read().endswith(b"data: [DONE]\n\n")
+        server.await_line("goes on without rank 1")
+        again = ask(server)
+    assert sources(again) == {"host": HIT}
+    assert bits([again]) == bits([first])
+
+
+def test_the_plan_sizes_the_host_tier(checkpoint):
+    def plan(flags):
+        model = checkpoint("qwen3_5_moe").folder
+        common = ["--device", "cpu", "--skip-tokenizer-init", "--json"]
+        return run("plan", "--model-path", model, *common, *flags.split())
+
+    planned = json.loads(plan(HOST).stdout)
+    tier = planned["host_tier"]
+    assert tier["kv_tokens_per_rank"] == 4 * 512
+    assert tier["state_checkpoints_per_rank"] == 4 * planned["state_checkpoints_per_rank"] > 0
+    sized = json.loads(plan(f"{HOST} --hicache-size 0.05").stdout)["host_tier"]
+    assert 0.049e9 < sized["bytes_per_rank"] <= 0.05e9
+    assert json.loads(plan(f"{HOST} --disable-radix-cache").stdout)["host_tier"] is None
+    assert "the host tier does not fit" in plan(f"{HOST} --hicache-size 1e6").stderr
+    assert "less than one page" in plan(f"{HOST} --hicache-size 1e-9").stderr
+
+
+def test_a_folder_that_cannot_be_made_stops_the_start(checkpoint, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(RuntimeError, match=r"the disk tier cannot use .*: Not a directory"):
+        serve(checkpoint("v3").folder, DISK, env=in_folder(tmp_path / "file"))

@@ -1,0 +1,1 @@
+shoal_test(disk SOURCES page_files_test.cpp LINK shoal_disk)
