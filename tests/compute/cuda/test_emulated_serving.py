@@ -93,6 +93,9 @@ def test_plan_warns_of_a_flag_that_deep_gemm_cannot_serve(tmp_path, quantization
     assert (result.returncode, "deep_gemm has no effect" in result.stdout) == (0, warns)
 
 
+LONG_CHUNKS = ["--max-total-tokens", 1024, "--chunked-prefill-size", 256]  # It takes only prefills.
+
+
 @pytest.mark.parametrize(
     ("flags", "fault", "serving"),
     [
@@ -104,7 +107,7 @@ def test_plan_warns_of_a_flag_that_deep_gemm_cannot_serve(tmp_path, quantization
 def test_flash_attention_serves_unless_it_is_wrong_or_unwanted(
     serve, one_rank, flags, fault, serving
 ):
-    with serve("--max-total-tokens", 1024, *flags, env=machine(fault)) as server:
+    with serve(*LONG_CHUNKS, *flags, env=machine(fault)) as server:
         assert scores(server) == pytest.approx(one_rank, abs=0.05)
         assert server.call("/server_info")["attention_backend"] == serving
         warned = "FlashAttention-3 failed the self-check" in "".join(server.log)
@@ -112,7 +115,7 @@ def test_flash_attention_serves_unless_it_is_wrong_or_unwanted(
 
 
 def test_a_fault_in_flash_attention_names_the_flag_that_avoids_it(serve):
-    error = refusal(serve, "--max-total-tokens", 1024, env=machine("faulting-fa3"))
+    error = refusal(serve, *LONG_CHUNKS, env=machine("faulting-fa3"))
     assert re.search(
         r"MlaPrefill \(.*\) in FlashAttention-3, which --attention-backend shoal", error
     )
