@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from breadth import TEST_ALL
@@ -100,6 +101,62 @@ def test_files_outlive_a_server_and_damaged_ones_are_computed_again(checkpoint, 
         assert sources(replies[-1]) == {"storage": 9 * 16}
         assert Scrape(server)("hicache_storage_failures_total") == 1
     assert bits(replies) == each_alone(folder, "", [PROMPT]) * 3
+
+
+def test_one_recomputation_replaces_all_damaged_files_and_a_removed_folder(checkpoint, tmp_path):
+    parent = tmp_path / "parent"
+
+    def empty_each_file():
+        for file in parent.glob("*/*/*"):
+            file.write_bytes(b"")
+
+    with serve(checkpoint("v3").folder, DISK, env=in_folder(parent)) as server:
+        ask(server)
+        await_written(server)
+        for damage in [empty_each_file, lambda: shutil.rmtree(parent)]:
+            written = Scrape(server)("backuped_tokens_total")
+            damage()
+            flush(server)
+            assert sources(ask(server)) == {}
+            await_written(server, written + HIT)
+        flush(server)
+        assert sources(ask(server)) == {"storage": HIT}
+
+
+def test_a_hub_model_that_has_moved_on_does_not_read_the_old_commits_files(checkpoint, tmp_path):
+    repository = tmp_path / "hub/models--org--model"
+    (repository / "refs").mkdir(parents=True)
+    env = in_folder(tmp_path) | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+
+    def hit(commit):
+        snapshot = repository / "snapshots" / commit
+        shutil.copytree(checkpoint("v3").folder, snapshot, dirs_exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+        with serve("org/model", DISK, env=env) as server:
+            cached = ask(server)["meta_info"]["cached_tokens"]
+            await_written(server, HIT - cached)
+        return cached
+
+    assert [hit(digit * 40) for digit in "aab"] == [0, HIT, 0]
+
+
+def test_a_flush_does_not_make_requests_wait_for_a_stuck_disk(checkpoint, tmp_path):
+    with serve(checkpoint("v3").folder, DISK, env=in_folder(tmp_path)) as server:
+        ask(server)
+        await_written(server)
+        flush(server)
+        pipe = max(tmp_path.glob("*/*/*"), key=lambda file: file.stat().st_mtime_ns)  # Page 0.
+        pipe.unlink()
+        os.mkfifo(pipe)  # Opening it blocks the reader.
+        body = {"input_ids": PROMPT, "rid": "stuck"}
+        with ThreadPoolExecutor() as pool:
+            stuck = pool.submit(server.status, "/generate", body)
+            eventually(lambda: server.call("/get_load")[0]["num_reqs"] == 1)
+            ask(server, PROMPT[:8])
+            server.status("/abort_request", {"rid": "stuck"})
+            stuck.result()
+        flush(server)
+        assert ask(server, PROMPT[:8])["output_ids"]
 
 
 def test_only_servers_that_would_cache_the_same_values_share_files(checkpoint, tmp_path):

@@ -4,17 +4,18 @@
 #include <map>
 
 #include "cluster/control/wire.h"
+#include "cluster/rank/model_files.h"
 
 namespace shoal {
 namespace {
 
-// A fingerprint only samples large tensors. So a checkpoint from the hub must have the same name
+// A fingerprint only samples large tensors. So a checkpoint from the hub must have the same commit
 // too, and a local one's files the same times.
-std::map<std::string, int64_t> origin_of(const std::string& path, const std::string& revision) {
+std::map<std::string, int64_t> origin_of(const std::string& path, HubCommits& commits) {
   namespace fs = std::filesystem;
   std::map<std::string, int64_t> times;
   std::error_code error;
-  if (!fs::exists(path, error)) return {{path + "@" + revision, 0}};
+  if (const auto commit = commits.of(path)) return {{path + "@" + *commit, 0}};
   const auto add = [&](const fs::path& file) {
     if (file.extension() == ".safetensors" || file.extension() == ".gguf")
       times[file.filename()] = fs::last_write_time(file, error).time_since_epoch().count();
@@ -49,8 +50,8 @@ std::string cache_identity(const ModelOptions& options, const MemoryPlan& plan, 
   out.put(
       std::vector<std::string>{SHOAL_VERSION, back_end, options.load_format, options.quantization});
   out.put(weights);
-  out.put(origin_of(options.path, options.revision));
-  if (options.draft_method) out.put(origin_of(options.draft_path, options.draft_revision));
+  out.put(origin_of(options.path, *options.commits));
+  if (options.draft_method) out.put(origin_of(options.draft_path, *options.commits));
   out.put(plan.model);
   out.put(std::vector{plan.limits.page_size, plan.limits.context_length});
   out.put(plan.limits.mtp);

@@ -69,9 +69,13 @@ fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weight
 
 std::optional<std::string> ModelFiles::commit() const {
   locate(options_.path, false, false);
-  const std::scoped_lock lock(options_.commits->mutex_);
-  const auto& found = options_.commits->by_repository_;
-  return found.contains(options_.path) ? std::optional(found.at(options_.path)) : std::nullopt;
+  return options_.commits->of(options_.path);
+}
+
+std::optional<std::string> HubCommits::of(const std::string& repository) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = by_repository_.find(repository);
+  return found != by_repository_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 ModelConfig ModelFiles::config() const {

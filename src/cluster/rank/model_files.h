@@ -15,6 +15,11 @@ inline constexpr const char* kCommitVariable = "SHOAL_MODEL_COMMIT";
 // The commit that each repository was first found at. A branch may move while a server starts, and
 // all of a model's files must be of one version.
 class HubCommits {
+ public:
+  // Of a repository whose files have been located.
+  std::optional<std::string> of(const std::string& repository);
+
+ private:
   friend class ModelFiles;
 
   std::mutex mutex_;

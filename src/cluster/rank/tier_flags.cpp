@@ -31,6 +31,7 @@ void declare_tier_flags(FlagTable& flags, TierOptions& tiers) {
       .shared(Sharing::kNone);
   flags.then([&, section] {
     tiers.disk = storage == "file";
+    if (tiers.disk_folder.empty()) tiers.disk_folder = TierOptions().disk_folder;
     tiers.stores_at_once = policy != "write_through_selective";
     if (tiers.host) {
       if (policy == "write_back")

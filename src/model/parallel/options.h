@@ -70,7 +70,7 @@ struct TierOptions {
   double host_gb = 0;     // unless this is above 0.
   bool stores_at_once = true;
   bool disk = false;
-  std::string disk_folder = "/tmp/hicache";
+  std::string disk_folder = "/tmp";
   double disk_gb = 32;
 };
 

@@ -60,6 +60,8 @@ std::vector<DiskReport> DiskTier::take_reports(std::chrono::milliseconds patienc
 void DiskTier::reset() {
   std::unique_lock lock(mutex_);
   unfinished_ -= std::ssize(std::exchange(reads_, {}));
+  unfinished_ -= static_cast<int64_t>(std::erase_if(
+      writes_, [](const DiskOrder& order) { return order.kind == DiskOrder::Kind::kWrite; }));
   changed_.wait(lock, [&] { return unfinished_ == 0; });
   reports_.clear();
 }
@@ -104,12 +106,14 @@ DiskReport DiskTier::read(const DiskOrder& order, const Keys& keys,
                           const std::stop_token& stop) const {
   DiskReport report;
   const auto read_one = [&](int64_t index, Part part, std::span<std::byte> page) {
-    report.is_whole =
-        report.is_whole && !stop.stop_requested() && files_.read(keys.of(index, part), page);
+    if (stop.stop_requested()) return report.is_whole = false;
+    // What damaged one file may have damaged those after it, which a write would pass over.
+    if (!report.is_whole) files_.remove(keys.of(index, part));
+    report.is_whole = report.is_whole && files_.read(keys.of(index, part), page);
     return report.is_whole;
   };
-  for (const PageId page : order.pages) {
-    if (read_one(order.first + report.pages, Part::kFull, shape_.full.page(page))) ++report.pages;
+  for (int64_t index = order.first; const PageId page : order.pages) {
+    if (read_one(index++, Part::kFull, shape_.full.page(page))) ++report.pages;
   }
   for (const auto [index, page] : order.window)
     read_one(index, Part::kWindow, shape_.window.page(page));

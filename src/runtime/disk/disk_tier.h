@@ -39,7 +39,8 @@ class DiskTier {
   void start(DiskOrder order);
   // Waits up to `patience` for there to be one.
   std::vector<DiskReport> take_reports(std::chrono::milliseconds patience);
-  // Drops the reads that have not begun, and returns once no order is left. None is reported.
+  // Drops the reads and writes that have not begun, and returns once no order is left. None is
+  // reported.
   void reset();
 
  private:

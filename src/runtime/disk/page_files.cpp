@@ -80,6 +80,11 @@ bool is_private(const fs::path& folder) {
          status.st_uid == geteuid() && (status.st_mode & (S_IRWXG | S_IRWXO)) == 0;
 }
 
+// A page's, whole or partial. No other file is ever removed, wherever the folder may lead.
+bool is_page_name(const std::string& name) {
+  return std::min(name.find_first_not_of("0123456789abcdef"), name.size()) == 2 * sizeof(Digest);
+}
+
 // Until the file is closed.
 bool lock(const Descriptor& file) {
   const auto end = std::chrono::steady_clock::now() + kLockPatience;
@@ -148,6 +153,8 @@ bool PageFiles::read(const Digest& key, std::span<std::byte> page) const {
 // A file gets its name only once it is whole. It is not synced, since the checksum shows a loss.
 bool PageFiles::write(const Digest& key, std::span<const std::byte> page) const {
   const fs::path path = path_of(key);
+  std::error_code ignored;
+  fs::create_directories(folder_.parent_path(), ignored);
   mkdir(folder_.c_str(), S_IRWXU);
   if (!is_private(folder_) || !reserve(int64_t{sizeof(Header)} + std::ssize(page))) return false;
   mkdir(path.parent_path().c_str(), S_IRWXU);
@@ -205,8 +212,10 @@ int64_t PageFiles::trim_to(int64_t bytes) const {
   for (fs::recursive_directory_iterator next(folder_, error), end; !error && next != end;
        next.increment(error)) {
     struct stat status{};
-    if (next.depth() != 1 || lstat(next->path().c_str(), &status) != 0 || !S_ISREG(status.st_mode))
+    if (next.depth() != 1 || !is_page_name(next->path().filename()) ||
+        lstat(next->path().c_str(), &status) != 0 || !S_ISREG(status.st_mode)) {
       continue;
+    }
     files.push_back(
         {{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, status.st_size, next->path()});
     used += status.st_size;

@@ -97,6 +97,17 @@ void Scheduler::abandon_disk_orders() {
   while (!fetching_.empty()) end_fetch(fetching_.begin());
 }
 
+// For a flush, which drops the stores that they wait for. Other orders keep their pages and end in
+// their own time, so that no step waits for the disk.
+void Scheduler::drop_unsent_writes() {
+  std::erase_if(disk_work_, [&](const auto& entry) {
+    const DiskWork& work = entry.second;
+    if (work.is_sent || work.order.kind != DiskOrder::Kind::kWrite) return false;
+    release_disk_pages(work.order);
+    return true;
+  });
+}
+
 // Reading
 
 // For a new job. False if the disk could not add enough to what the other tiers have, or has

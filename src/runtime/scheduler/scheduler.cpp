@@ -125,7 +125,7 @@ void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
   pool_.forget_all();
   windows_.detach_all();
   checkpoints_.detach_all();
-  abandon_disk_orders();
+  drop_unsent_writes();
   host_.forget_all();
   stores_ = {};
 }

@@ -360,6 +360,7 @@ class Scheduler {
   void take_disk_reports(std::span<const DiskReport> reports);
   void release_disk_pages(const DiskOrder& order);
   void abandon_disk_orders();
+  void drop_unsent_writes();
   bool begin_fetch(ScheduledRequest& job);
   int64_t least_disk_hit(const ScheduledRequest& job) const;
   bool begin_read(ScheduledRequest& job, int64_t hit);
