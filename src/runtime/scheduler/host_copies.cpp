@@ -20,11 +20,9 @@ constexpr int64_t kLeastPagesForCheckpoint = 2;
 // Holds the pages that continue the job's path on the host, up to the first `most`.
 void Scheduler::follow_host_path(ScheduledRequest& job, int64_t most) {
   std::vector<PageId>& path = job.host_path;
-  while (std::ssize(path) < most) {
-    const std::optional<PageId> page = host_.pages.find(content_of(job, path, std::ssize(path)));
-    if (!page) return;
-    host_.pages.hold(path.emplace_back(*page));
-  }
+  const size_t held = path.size();
+  follow_tree(host_.pages, job, path, most);
+  for (const PageId page : std::span(path).subspan(held)) host_.pages.hold(page);
 }
 
 // Storing
@@ -83,16 +81,12 @@ void Scheduler::leave_host(ScheduledRequest& job) {
 
 // The most of the job's pages on the host after which it would find its state there too.
 int64_t Scheduler::longest_on_host(const ScheduledRequest& job) const {
-  const auto has_state = [&](int64_t pages) {
-    const std::span<const PageId> path = std::span(job.host_path).first(pages);
-    if (options_.recurrent && host_.checkpoints.beside(path.back()) == kReservedPage) return false;
-    return !has_windows() ||
-           std::ranges::all_of(
-               path.subspan(window_start(pages * options_.page_size)),
-               [&](PageId page) { return host_.windows.beside(page) != kReservedPage; });
-  };
-  int64_t hit = std::ssize(job.host_path);
-  while (hit > job.pages_matched && !has_state(hit)) --hit;
+  const std::span<const PageId> path = job.host_path;
+  int64_t hit = std::ssize(path);
+  while (hit > job.pages_matched &&
+         !can_resume_after(path.first(hit), host_.windows, host_.checkpoints)) {
+    --hit;
+  }
   return hit;
 }
 
@@ -171,11 +165,7 @@ void Scheduler::load_pages(ScheduledRequest& job, StepPlan& step) {
 // The copies of the job's pages from index `first` on may be spoilt.
 void Scheduler::forget_on_host(const ScheduledRequest& job, int64_t first) {
   std::vector<PageId> path;
-  while (std::ssize(path) < named_pages(job)) {
-    const std::optional<PageId> page = host_.pages.find(content_of(job, path, std::ssize(path)));
-    if (!page) break;
-    path.push_back(*page);
-  }
+  follow_tree(host_.pages, job, path, named_pages(job));
   for (const PageId page : path | std::views::drop(first)) host_.forget(page);
   if (has_disk_tier())
     order_disk(DiskOrder::Kind::kRemove, job, named_pages(job)).order.first = first;

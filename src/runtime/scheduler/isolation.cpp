@@ -24,11 +24,7 @@ void Scheduler::end_trial(ScheduledRequest& job) {
   ++counted_.recovered;
   forget_on_host(job, 0);
   std::vector<PageId> cached;
-  while (std::ssize(cached) < named_pages(job)) {
-    const std::optional<PageId> hit = pool_.find(content_of(job, cached, std::ssize(cached)));
-    if (!hit) break;
-    cached.push_back(*hit);
-  }
+  follow_tree(pool_, job, cached, named_pages(job));
   for (const PageId page : cached) forget_page(page);
 }
 

@@ -430,21 +430,28 @@ int64_t Scheduler::match_prefix(ScheduledRequest& job) {
   last_match_ = job.match.as_of;
   const bool was_refilled = std::exchange(job.refills_seen, refills_) != refills_;
   const int64_t searched = was_refilled ? 0 : std::min(job.pages_searched, std::ssize(pages));
-  while (shares_pages(job) && std::ssize(pages) < reusable) {
-    const std::optional<PageId> hit = pool_.find(content_of(job, pages, std::ssize(pages)));
-    if (!hit) break;
-    pages.push_back(*hit);
-  }
+  if (shares_pages(job)) follow_tree(pool_, job, pages, reusable);
   int64_t hit = job.pages_searched = std::ssize(pages);
-  while (hit > 0 && !can_resume_after(std::span(pages).first(hit)))
+  while (hit > 0 && !can_resume_after(std::span(pages).first(hit), windows_, checkpoints_))
     hit = hit <= searched ? std::min(hit - 1, job.pages_matched) : hit - 1;
   return job.pages_matched = hit;
 }
 
-// Whether all the state that a row needs is cached at the end of these tree pages.
-bool Scheduler::can_resume_after(std::span<const PageId> pages) const {
-  return (!options_.recurrent || checkpoints_.beside(pages.back()) != kReservedPage) &&
-         (!has_windows() || has_window_after(pages));
+// Adds the pages of this tier's tree that continue the job's `path`, until that has `most`.
+void Scheduler::follow_tree(const PagePool& tree, const ScheduledRequest& job,
+                            std::vector<PageId>& path, int64_t most) const {
+  while (std::ssize(path) < most) {
+    const std::optional<PageId> page = tree.find(content_of(job, path, std::ssize(path)));
+    if (!page) return;
+    path.push_back(*page);
+  }
+}
+
+// Whether a tier has all the state that a row needs at the end of these pages of its tree.
+bool Scheduler::can_resume_after(std::span<const PageId> pages, const SidePool& windows,
+                                 const SidePool& checkpoints) const {
+  return (!options_.recurrent || checkpoints.beside(pages.back()) != kReservedPage) &&
+         (!has_windows() || has_window_after(pages, windows));
 }
 
 PageId Scheduler::attach(SidePool& side, PageId full, PageId page) {

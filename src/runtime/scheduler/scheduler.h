@@ -320,7 +320,7 @@ class Scheduler {
   bool has_windows() const { return options_.window_tokens > 0; }
   int64_t window_start(int64_t position) const;
   int64_t window_claim(const ScheduledRequest& job) const;
-  bool has_window_after(std::span<const PageId> pages) const;
+  bool has_window_after(std::span<const PageId> pages, const SidePool& windows) const;
   std::vector<PageId> window_of_hit(const ScheduledRequest& job) const;
   bool open_window(ScheduledRequest& job, StepId step);
   int64_t window_reach(const ScheduledRequest& job) const;
@@ -375,7 +375,10 @@ class Scheduler {
   ScheduledRequest* admit_next(int64_t& headroom_pages, StepPlan& step);
   int64_t reusable_pages(const ScheduledRequest& job) const;
   int64_t match_prefix(ScheduledRequest& job);
-  bool can_resume_after(std::span<const PageId> pages) const;
+  void follow_tree(const PagePool& tree, const ScheduledRequest& job, std::vector<PageId>& path,
+                   int64_t most) const;
+  bool can_resume_after(std::span<const PageId> pages, const SidePool& windows,
+                        const SidePool& checkpoints) const;
   PageId attach(SidePool& side, PageId full, PageId page);
   int64_t pages_to_admit(ScheduledRequest& job);
   void add_row(ScheduledRequest& job, int64_t count, StepPlan& step);

@@ -22,10 +22,10 @@ int64_t Scheduler::window_claim(const ScheduledRequest& job) const {
 // Hits
 
 // Whether a row that follows these tree pages would find its whole window cached.
-bool Scheduler::has_window_after(std::span<const PageId> pages) const {
+bool Scheduler::has_window_after(std::span<const PageId> pages, const SidePool& windows) const {
   const int64_t first = window_start(std::ssize(pages) * options_.page_size);
   return std::ranges::none_of(pages.subspan(first) | std::views::reverse,
-                              [&](PageId page) { return windows_.beside(page) == kReservedPage; });
+                              [&](PageId page) { return windows.beside(page) == kReservedPage; });
 }
 
 // For a waiting job whose match is up to date.
