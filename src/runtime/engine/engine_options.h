@@ -14,7 +14,7 @@ struct EngineOptions {
   int64_t vocab = 0;
   int64_t longest_request = 0;
   int64_t max_waiting = 0;
-  bool overlap = true;  // Plan the next step while this one runs.
+  bool overlap = true;  // Plan the next step while this one runs. Stages always do.
   int64_t steps_per_log_line = 40;
   int64_t replica_groups = 1;  // This many consecutive groups share experts, and step together.
   GroupPolicy balance = GroupPolicy::kRoundRobin;
@@ -24,6 +24,10 @@ struct EngineOptions {
       DisaggregationRole::kNone;  // Of the requests that have a bootstrap address.
   std::function<std::unique_ptr<KvTransfer>(KvTransferListener&)>
       make_transfer;  // Called once, at the start.
+
+  int64_t steps_in_flight() const {
+    return overlap || scheduler.stages > 1 ? scheduler.steps_in_flight() : 1;
+  }
 };
 
 }  // namespace shoal

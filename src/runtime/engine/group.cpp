@@ -180,7 +180,7 @@ StepPlan Group::plan(const DraftBudget& terms) {
   for (const RequestId id : step.started) note_start(members_.at(id));
   pass_on_pinned();
   masks_.order(step);
-  if (scheduler_.load().steps_in_flight == 1) masks_.start();
+  masks_.start(scheduler_.oldest_step());
   return step;
 }
 
@@ -198,7 +198,7 @@ void Group::take_result(StepResult result, StepCounts counts, Clock::duration to
   masks_.cut_at_dead_ends(result);
   unposted_.reserve(result.rows.size());
   apply(std::move(result));
-  masks_.start();
+  masks_.start(scheduler_.oldest_step());
   probe_if_due();
 }
 

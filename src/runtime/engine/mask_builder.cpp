@@ -101,15 +101,18 @@ void MaskBuilder::order(StepPlan& step) {
     masks += row.draws();
   }
   if (rows.empty()) return;
-  SHOAL_CHECK(!ordered_, "two steps wait for their masks");
-  ordered_ = Order{.step = step.id, .rows = std::move(rows), .mask_count = masks};
-  step.masks = ordered_->masks.get_future();
+  ordered_.push_back({.step = step.id, .rows = std::move(rows), .mask_count = masks});
+  step.masks = ordered_.back().masks.get_future();
 }
 
-void MaskBuilder::start() {
-  if (!ordered_) return;
+void MaskBuilder::start(StepId last) {
+  for (; !ordered_.empty() && ordered_.front().step <= last; ordered_.pop_front())
+    start(std::move(ordered_.front()));
+}
+
+void MaskBuilder::start(Order order) {
   const std::scoped_lock lock(mutex_);
-  for (Row& row : ordered_->rows) {
+  for (Row& row : order.rows) {
     const auto found = guides_.find(row.id);
     if (found == guides_.end()) continue;
     Guide& guide = found->second;
@@ -124,13 +127,12 @@ void MaskBuilder::start() {
       late_.push_back({row.id});
     }
   }
-  started_.push_back(*std::exchange(ordered_, std::nullopt));
+  started_.push_back(std::move(order));
   order_started_.notify_one();
 }
 
 void MaskBuilder::forget_steps() {
-  if (!ordered_) return;
-  ordered_->rows.clear();
+  for (Order& order : ordered_) order.rows.clear();
   start();
 }
 

@@ -35,8 +35,9 @@ class MaskBuilder {
   std::vector<LimitOutput> take_limits();
   // Marks the step's rows that draw under a grammar, and promises their masks.
   void order(StepPlan& step);
-  // Starts on what was ordered. Every earlier step's tokens must have been taken.
-  void start();
+  // Starts on what was ordered for the steps up to this one. The tokens of those before it must
+  // have been taken, unless no result will be.
+  void start(StepId last = StepId{INT64_MAX});
   // The requests whose grammars failed. Their rows drew freely, so they must end before that
   // step's result is applied.
   std::vector<std::pair<RequestId, Error>> take_failures();
@@ -96,6 +97,7 @@ class MaskBuilder {
     double seconds = 0;
   };
 
+  void start(Order order);
   void pace(RequestId id, Guide& guide);
   void build_paced(RequestId id, GrammarMatcher& matcher, std::span<const TokenId> drawn);
   void serve(const std::stop_token& stop);
@@ -106,7 +108,7 @@ class MaskBuilder {
   FairWorkers& slow_workers_;
   const std::function<void()> on_paced_mask_;
   std::map<RequestId, Guide> guides_;
-  std::optional<Order> ordered_;
+  std::deque<Order> ordered_;
   std::vector<LimitOutput> limits_;
 
   std::mutex mutex_;

@@ -55,14 +55,15 @@ bool Replica::guarded(const std::function<void()>& work) const {
 void Replica::plan_ahead() {
   if (!may_plan()) return;
   const std::scoped_lock planning(planning_mutex_);
-  for (int64_t steps = 0; steps < kMaxStepsInFlight && may_plan() && plan_step(); ++steps) {
+  for (int64_t steps = 0; steps < options_.steps_in_flight() && may_plan() && plan_step();
+       ++steps) {
   }
 }
 
 bool Replica::may_plan() const {
   const std::scoped_lock lock(mutex_);
   return !is_paused_ && awaited_step_ != steps_finished_ &&
-         steps_planned_ - steps_finished_ < (options_.overlap ? kMaxStepsInFlight : 1);
+         steps_planned_ - steps_finished_ < options_.steps_in_flight();
 }
 
 // While any group has work, the idle ones get an empty step.

@@ -213,7 +213,8 @@ void Scheduler::take_row(ScheduledRequest& job, const RowOwner& owner, RowResult
 // Planning
 
 std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
-  if (std::ssize(in_flight_) == kMaxStepsInFlight || awaits_results(terms)) return std::nullopt;
+  if (std::ssize(in_flight_) == options_.steps_in_flight() || awaits_results(terms))
+    return std::nullopt;
   make_room_for_urgent_jobs();
   if (has_windows() || options_.checkpoints > 0) protect_coming_hits();
   if (has_host_tier()) {
@@ -225,15 +226,18 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
   // Decodes, in order. Growing may preempt from the other end, never a job already passed.
   bool admitting = true;
   std::vector<ScheduledRequest*> prefilling;
+  const int64_t most_decodes = decode_budget();
   for (auto next = running_.begin(); next != running_.end();) {
     const Place place = next->first;
     ScheduledRequest& job = next->second;
-    if (job.positions_to_plan() != 1 || job.planned < std::ssize(job.request->prompt)) {
-      prefilling.push_back(&job);
-    } else if (grow(job)) {
-      add_row(job, 1, step);
-    } else {
-      admitting = false;
+    if (job.positions_to_plan() != 1 || !job.is_past_prompt()) {
+      if (job.unread == 0 || !has_stages()) prefilling.push_back(&job);
+    } else if (std::ssize(step.rows) < most_decodes && (job.unread == 0 || !has_stages())) {
+      if (grow(job)) {
+        add_row(job, 1, step);
+      } else {
+        admitting = false;
+      }
     }
     next = running_.upper_bound(place);
   }
@@ -243,7 +247,7 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
   for (ScheduledRequest* job : prefilling) load_pages(*job, step);
 
   // Prompts share the budget. Those that have begun go before new ones of their priority.
-  int64_t budget = options_.prefill_tokens;
+  int64_t budget = prefill_budget();
   int64_t headroom_pages = headroom_of_running();
   for (auto begun = prefilling.begin(); budget > 0;) {
     const bool has_begun = begun != prefilling.end();

@@ -44,6 +44,11 @@ struct SchedulerOptions {
   int64_t checkpoints = 0;
   HostTierOptions host;
   DiskTierOptions disk;  // It needs a host tier.
+  // Of a pipeline. Only the last knows a token that the host has not read, so with several no row
+  // refers to one.
+  int64_t stages = 1;
+
+  int64_t steps_in_flight() const { return stages > 1 ? stages : kMaxStepsInFlight; }
 };
 
 // A request's part in disaggregation. Either way, pages are pinned to the transfer until Unpinned.
@@ -159,7 +164,7 @@ class Scheduler {
   explicit Scheduler(const SchedulerOptions& options);
 
   void apply(Event event, Effects& effects);
-  // The next step, unless there is nothing to compute, kMaxStepsInFlight are unfinished, or it
+  // The next step, unless there is nothing to compute, as many are unfinished as may be, or it
   // awaits results.
   std::optional<StepPlan> plan(const DraftBudget& terms = {});
   // Drafts follow tokens that the host has read, so no step is planned behind one that has them.
@@ -167,6 +172,8 @@ class Scheduler {
   // Those that events and plans have made since the last call.
   std::vector<PinnedPages> take_pinned() { return std::exchange(newly_pinned_, {}); }
   SchedulerLoad load() const;
+  // The one whose result comes next.
+  StepId oldest_step() const { return StepId{steps_planned_ - std::ssize(in_flight_)}; }
 
  private:
   // So many requests at the head of the queue have a say in what is saved and what is evicted.
@@ -246,6 +253,7 @@ class Scheduler {
     int64_t pages_to_load = 0;      // Where its hit on the host ends.
 
     bool is_loading() const { return pages_in_tree < pages_to_load; }
+    bool is_past_prompt() const { return planned >= std::ssize(request->prompt); }
     Place place() const { return {request->priority, id}; }
     int64_t length() const { return std::ssize(tokens) + unread; }
     int64_t final_length() const;
@@ -367,6 +375,10 @@ class Scheduler {
   void take_read(ScheduledRequest& job, const DiskWork& read);
   void end_fetch(Requests::iterator fetching);
   void write_path(const ScheduledRequest& job);
+
+  bool has_stages() const { return options_.stages > 1; }
+  int64_t decode_budget() const;
+  int64_t prefill_budget() const;
 
   void protect_coming_hits();
   void make_room_for_urgent_jobs();

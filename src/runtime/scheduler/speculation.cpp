@@ -16,7 +16,7 @@ int64_t Scheduler::ScheduledRequest::room_for_drafts(int64_t sure_length) const 
 }
 
 bool Scheduler::awaits_results(const DraftBudget& terms) const {
-  if (in_flight_.empty() || options_.drafts.most == 0) return false;
+  if (in_flight_.empty() || options_.drafts.most == 0 || has_stages()) return false;
   return in_flight_.back().speculates || std::ranges::any_of(running_, [&](const auto& entry) {
            const ScheduledRequest& job = entry.second;
            return job.unread > 0 && job.room_for_drafts(job.length()) > 0 &&

@@ -15,7 +15,7 @@
 
 namespace shoal {
 
-// One step runs while the next is queued behind it.
+// On one rank: a step runs while the next is queued behind it.
 inline constexpr int64_t kMaxStepsInFlight = 2;
 
 // Computes the next few positions of one request. Prefill and decode differ only in how many.
@@ -144,7 +144,7 @@ using PendingStep = std::function<StepResult()>;
 class Executor {
  public:
   virtual ~Executor() = default;
-  // At most kMaxStepsInFlight steps may be launched and not yet collected. On a CPU the work is
+  // A rank takes at most kMaxStepsInFlight steps that are not yet collected. On a CPU the work is
   // done in this call; on a GPU it is only queued. Either way the call waits for the plan's masks.
   virtual PendingStep launch(StepPlan plan) = 0;
 };

@@ -78,7 +78,8 @@ class DisaggregatedRun {
             .checkpoints = recurrent_ && prefix_cache ? between(0, 6) : 0,
             .host = has_tiers ? HostTierOptions{3 * pages, 10 * least, 8, between(1, 3)}
                               : HostTierOptions{},
-            .disk = {.ranks = has_tiers ? between(0, 1) : 0}};
+            .disk = {.ranks = has_tiers ? between(0, 1) : 0},
+            .stages = between(1, between(1, 4))};
   }
 
   bool is_busy() const {

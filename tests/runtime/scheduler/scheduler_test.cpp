@@ -303,13 +303,17 @@ class RandomRun {
  public:
   static constexpr uint64_t kModels = 3;  // Plain, with window pages, and with recurrent state.
 
-  RandomRun(uint64_t seed, bool with_nans, bool with_tiers)
+  struct Features {
+    bool nans = false, tiers = false, stages = false;
+  };
+
+  RandomRun(uint64_t seed, Features with)
       : random_(seed),
-        options_(with_tiers ? with_host(pick_options(seed % kModels))
-                            : pick_options(seed % kModels)),
-        with_nans_(with_nans),
+        options_(pick_options(seed % kModels, with)),
+        with_nans_(with.nans),
         sim_(options_) {
-    if (with_nans) sim_.model().draft_bad_tokens();
+    if (with.stages && between(0, 1) == 0) sim_.be_first_stage();
+    if (with.nans) sim_.model().draft_bad_tokens();
     sim_.model().slow_disk_down(1 + seed % 4);
   }
 
@@ -407,6 +411,12 @@ class RandomRun {
       options.disk = {.ranks = between(1, 3), .least_pages = between(1, 2)};
       options.host.pages = between(1, 2 * options.pages);
     }
+    return options;
+  }
+
+  SchedulerOptions pick_options(uint64_t model, Features with) {
+    SchedulerOptions options = with.tiers ? with_host(pick_options(model)) : pick_options(model);
+    if (with.stages) options.stages = between(2, 5);
     return options;
   }
 
@@ -528,18 +538,17 @@ class RandomRun {
   std::set<RequestId> cancelled_;
 };
 
-std::array<RandomRun::Coverage, RandomRun::kModels> run_seeds(bool with_nans,
-                                                              bool with_tiers = false) {
+std::array<RandomRun::Coverage, RandomRun::kModels> run_seeds(RandomRun::Features with) {
   std::array<RandomRun::Coverage, RandomRun::kModels> seen;
   for (uint64_t seed = 0; seed < 6600 && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    RandomRun(seed, with_nans, with_tiers).run(seen[seed % RandomRun::kModels]);
+    RandomRun(seed, with).run(seen[seed % RandomRun::kModels]);
   }
   return seen;
 }
 
 TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
-  for (const RandomRun::Coverage& seen : run_seeds(false)) {
+  for (const RandomRun::Coverage& seen : run_seeds({})) {
     EXPECT_GT(
         std::min({seen.finished, seen.cancelled, seen.preempted, seen.reused, seen.overtaken}),
         1000);
@@ -552,15 +561,23 @@ TEST(Scheduler, GivesEveryRequestItsOwnTokensAndGetsEveryPageBack) {
 
 TEST(Scheduler, GivesEveryRequestItsOwnTokensThroughTheTiers) {
   for (const bool with_nans : {false, true}) {
-    for (const RandomRun::Coverage& seen : run_seeds(with_nans, true)) {
+    for (const RandomRun::Coverage& seen : run_seeds({.nans = with_nans, .tiers = true})) {
       EXPECT_GT(std::min(seen.from_host, seen.from_disk), 100);
       EXPECT_EQ(seen.recovered > 0, with_nans);
     }
   }
 }
 
+TEST(Scheduler, GivesEveryRequestItsOwnTokensThroughStages) {
+  for (const RandomRun::Coverage& seen : run_seeds({.stages = true})) {
+    EXPECT_GT(std::min({seen.cancelled, seen.preempted, seen.reused, seen.drafts[1].kept}), 1000);
+  }
+  for (const RandomRun::Coverage& seen : run_seeds({.nans = true, .tiers = true, .stages = true}))
+    EXPECT_GT(std::min({seen.from_host, seen.from_disk, seen.recovered}), 100);
+}
+
 TEST(Scheduler, FailsOnlyTheRequestsThatHoldANanThemselves) {
-  for (const RandomRun::Coverage& seen : run_seeds(true)) {
+  for (const RandomRun::Coverage& seen : run_seeds({.nans = true})) {
     EXPECT_GT(std::min({seen.failed, seen.recovered, seen.reused}), 1000);
   }
 }

@@ -309,6 +309,7 @@ const StepPlan* Simulation::launch_step(const DraftBudget& terms) {
   check(*step);
   for (const StepRow& row : step->rows) computed_positions_ += std::ssize(row.tokens);
   start_order_.insert(start_order_.end(), step->started.begin(), step->started.end());
+  if (is_first_stage_) early_results_.push_back(model_.run(*step));
   return &in_flight_.emplace_back(std::move(*step));
 }
 
@@ -318,7 +319,9 @@ void Simulation::limit_output(RequestId id, std::optional<int64_t> tokens) {
 }
 
 void Simulation::finish_step(std::optional<RequestId> late) {
-  StepResult result = model_.run(in_flight_.front(), late);
+  if (!is_first_stage_) early_results_.push_back(model_.run(in_flight_.front(), late));
+  StepResult result = std::move(early_results_.front());
+  early_results_.pop_front();
   in_flight_.pop_front();
   if (late) apply(DiscardDraws{*late});
   apply(std::move(result));
@@ -326,7 +329,11 @@ void Simulation::finish_step(std::optional<RequestId> late) {
 
 void Simulation::lose_steps() {
   if (!in_flight_.empty()) page_tables_ = {};  // A rank may or may not have seen their rows.
-  for (const StepPlan& step : std::exchange(in_flight_, {})) model_.spoil(step);
+  for (StepPlan& step : std::exchange(in_flight_, {})) {
+    if (is_first_stage_) step.tiers.disk.clear();  // It has them already.
+    model_.spoil(step);
+  }
+  early_results_.clear();
   apply(LoseSteps{});
 }
 
@@ -366,7 +373,7 @@ void Simulation::apply(Event event) {
 }
 
 void Simulation::check(const StepPlan& step) const {
-  EXPECT_LT(std::ssize(in_flight_), kMaxStepsInFlight);
+  EXPECT_LT(std::ssize(in_flight_), options_.steps_in_flight());
   std::set<int32_t> request_indices;
   int64_t prefill_tokens = 0;
   for (const StepRow& row : step.rows) {
@@ -375,6 +382,8 @@ void Simulation::check(const StepPlan& step) const {
     if (row.tokens.size() > 1 || row.length() <= std::ssize(row.request->prompt)) {
       prefill_tokens += std::ssize(row.tokens);
     }
+    const std::vector<TokenId> unread(options_.max_running, -1);
+    EXPECT_TRUE(options_.stages == 1 || row.tokens.back().resolve(unread.data()) >= 0);
     const int64_t least = std::ssize(row.request->prompt) + row.request->sampling.min_new_tokens;
     EXPECT_TRUE(row.length() >= least || row.length() + row.draws() <= least);
     EXPECT_LE(std::max(std::ssize(row.drafts), row.next_drafts), options_.drafts.most);

@@ -163,6 +163,9 @@ class Simulation {
   // The oldest one. The mask of `late` was not ready for it.
   void finish_step(std::optional<RequestId> late = {});
   void lose_steps();
+  // The model then runs a step when it is launched, far ahead of its result. Otherwise it is the
+  // last stage.
+  void be_first_stage() { is_first_stage_ = true; }
   void limit_output(RequestId id, std::optional<int64_t> tokens);
   void run_until_idle();
   Output run_alone(const Request& request);  // And checks its tokens.
@@ -187,6 +190,8 @@ class Simulation {
   HashModel model_;
   PageTables page_tables_;  // The model's rows list all of their pages.
   std::deque<StepPlan> in_flight_;
+  bool is_first_stage_ = false;
+  std::deque<StepResult> early_results_;
   std::map<RequestId, Output> outputs_;
   std::set<RequestId> cancelled_;
   std::map<RequestId, std::optional<int64_t>> limits_;
