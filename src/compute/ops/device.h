@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "compute/ops/exchange_ops.h"
@@ -23,6 +24,16 @@ class Fence {
   // Blocks until the work before the last record() is done, and throws if it faulted.
   // The one call that may come from a second thread while the Device is in use.
   virtual void wait() = 0;
+};
+
+// `count` runs of `bytes`. On each side, a run starts one stride after the last.
+struct StridedCopy {
+  std::byte* to = nullptr;
+  int64_t to_stride = 0;
+  const std::byte* from = nullptr;
+  int64_t from_stride = 0;
+  int64_t bytes = 0;
+  int64_t count = 0;
 };
 
 // Memory, weights and one ordered queue of work. Only the loader and the runner see it.
@@ -60,6 +71,15 @@ class Device {
   // the host's, upload() also takes the memory of another Device on the same hardware.
   virtual void upload(void* device, const void* host, int64_t bytes) = 0;
   virtual void download(void* host, const void* device, int64_t bytes) = 0;
+  // Makes the copies in order, after all that is queued and beside what is queued next. Each side
+  // is device or staging memory. Work that is queued after a call of the result comes after them.
+  virtual std::function<void()> copy_aside(std::span<const StridedCopy> copies) {
+    for (const auto& [to, to_stride, from, from_stride, bytes, count] : copies) {
+      for (int64_t run = 0; run < count; ++run)
+        upload(to + run * to_stride, from + run * from_stride, bytes);
+    }
+    return [] {};
+  }
   virtual std::unique_ptr<Fence> make_fence() = 0;
 
   // Returns a function that queues the ops that `calls` makes, with the same arguments each time.

@@ -39,6 +39,9 @@ class ForwardingDevice : public Device, private Ops {
   void download(void* host, const void* device, int64_t bytes) override {
     inner_->download(host, device, bytes);
   }
+  std::function<void()> copy_aside(std::span<const StridedCopy> copies) override {
+    return inner_->copy_aside(copies);
+  }
   std::unique_ptr<Fence> make_fence() override { return inner_->make_fence(); }
   std::function<void()> capture(std::function<void()> calls) override {
     return inner_->capture(std::move(calls));
