@@ -58,6 +58,12 @@ void embed_fills_every_stream_and_resolves_tokens(Trial& trial) {
   }
 }
 
+void embed_only_records_without_a_table(Trial& trial) {
+  const WindowBatch batch({{7, 50}, kPadding, {1, 4}}, 16, 8);
+  trial.expect_like_reference(batch.workload(),
+                              [&](Rig& rig) { return embed(rig, batch, 100, 0, 1); });
+}
+
 void embed_replays_on_another_batch(Trial& trial) {
   const Batch first({{1, 5}, kPadding, kPadding}, 16, 12);
   const Batch second({{1, 40}, {1, 17}, {1, 1}}, 16, 12);
@@ -435,7 +441,8 @@ Workload workload_with(int64_t tokens, const MatrixShape& shape) {
 Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden, int64_t streams,
               WeightFormat format) {
   Random random(1);
-  const Matrix* table = rig.random_weights(MatrixShape{{vocab}, hidden, format}, random);
+  const Matrix* table =
+      hidden > 0 ? rig.random_weights(MatrixShape{{vocab}, hidden, format}, random) : nullptr;
   std::vector<StepToken> tokens = batch.tokens;
   for (StepToken& token : tokens) {
     if (token.is_padding()) continue;
@@ -445,12 +452,15 @@ Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden, int64
   Embed op{.tokens = rig.list(tokens),
            .last_sampled_tokens = rig.list<TokenId>({static_cast<TokenId>(vocab - 1), 7}),
            .table = table,
-           .token_pool = rig.integers<2>({batch.pages, batch.page_size}),
-           .residual = rig.floats<2>({batch.rows(), std::max<int64_t>(streams, 1) * hidden}, {},
-                                     streams > 0 ? Strides::kDense : Strides::kGaps)};
+           .token_pool = rig.integers<2>({batch.pages, batch.page_size})};
+  if (table != nullptr) {
+    op.residual = rig.floats<2>({batch.rows(), std::max<int64_t>(streams, 1) * hidden}, {},
+                                streams > 0 ? Strides::kDense : Strides::kGaps);
+  }
   if (streams > 0) op.resolved = rig.list(std::vector<StepToken>(batch.rows(), {{}, -1, -1, -1}));
   rig.run(op);
-  Results results{rig.read("residual", op.residual), rig.read("token pool", op.token_pool)};
+  Results results{rig.read("token pool", op.token_pool)};
+  if (table != nullptr) results.insert(results.begin(), rig.read("residual", op.residual));
   if (streams == 0) return results;
   Result& resolved = results.emplace_back("resolved tokens", std::vector<float>{}, 4);
   constexpr TokenId kUnresolved[] = {-1, -1};
@@ -570,6 +580,7 @@ std::vector<Case> dense_cases() {
   return {SHOAL_CASE(embed_copies_rows_and_records_tokens),
           SHOAL_CASE(embed_decodes_a_quantised_table),
           SHOAL_CASE(embed_fills_every_stream_and_resolves_tokens),
+          SHOAL_CASE(embed_only_records_without_a_table),
           SHOAL_CASE(embed_replays_on_another_batch),
           SHOAL_CASE(add_norm_updates_the_residual_and_normalises_it),
           SHOAL_CASE(rms_norm_treats_each_group_alone),

@@ -32,7 +32,7 @@ class RoundedOutput {
 };
 
 Workload workload_with(int64_t tokens, const MatrixShape& shape);
-// With streams, it also asks for the resolved tokens.
+// With streams, it also asks for the resolved tokens. With no hidden size, it has no table.
 Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden, int64_t streams = 0,
               WeightFormat format = WeightFormat::kBF16);
 Results add_norm(Rig& rig, int64_t tokens, int64_t hidden, bool with_delta);

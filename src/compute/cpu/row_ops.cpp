@@ -11,15 +11,19 @@
 namespace shoal::cpu {
 
 void CpuOps::run(const Embed& op) {
-  const PanelMatrix& table = static_cast<const PackedMatrix&>(*op.table).parts[0];
   const auto resolve = [&](int64_t t) {
     return op.tokens[t].token.resolve(op.last_sampled_tokens.data);
   };
   // Padding rows share a slot, so this part stays on one thread.
-  for (int64_t t = 0; t < op.tokens.shape[0] && op.token_pool.data != nullptr; ++t) {
-    op.token_pool.data[op.tokens[t].slot] = resolve(t);
+  for (int64_t t = 0; t < op.tokens.shape[0]; ++t) {
+    if (op.token_pool.data != nullptr) op.token_pool.data[op.tokens[t].slot] = resolve(t);
+    if (op.resolved.data == nullptr) continue;
+    op.resolved[t] = op.tokens[t];
+    op.resolved[t].token = TokenRef::known(resolve(t));
   }
+  if (op.table == nullptr) return;
 
+  const PanelMatrix& table = static_cast<const PackedMatrix&>(*op.table).parts[0];
   context_.pool.for_each_row(
       op.tokens.shape[0], op.residual.shape[1], [&](int64_t t, int /*worker*/) {
         const TokenId id = resolve(t);
@@ -29,9 +33,6 @@ void CpuOps::run(const Embed& op) {
         for (int64_t first = table.columns; first < op.residual.shape[1]; first += table.columns) {
           std::copy_n(out, table.columns, out + first);
         }
-        if (op.resolved.data == nullptr) return;
-        op.resolved[t] = op.tokens[t];
-        op.resolved[t].token = TokenRef::known(id);
       });
 }
 

@@ -120,8 +120,12 @@ void CudaOps::set_workload(const Workload& workload, bool fa3, const DeepGemmUse
 }
 
 void CudaOps::run(const Embed& op) {
-  const MatrixView& table = packed(op.table).matrix.view;
   queue_.leave_layers();
+  if (op.table == nullptr) {
+    queue_.begin_op("Embed ({} tokens, with no table)", op.tokens.shape[0]);
+    return launch_embed(queue_, op);
+  }
+  const MatrixView& table = packed(op.table).matrix.view;
   queue_.begin_op("Embed ({} tokens, vocabulary {}, hidden {})", op.tokens.shape[0],
                   op.table->shape().rows(), table.layout.columns);
   require_vectors(queue_, op.residual);

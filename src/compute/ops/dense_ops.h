@@ -20,6 +20,7 @@ struct RoundedRows {
 };
 
 // Starts the residual stream, and records each token beside its cache entry for the penalties.
+// With a null table it only records, and leaves `residual` alone.
 struct Embed {
   View<const StepToken, 1> tokens;
   View<const TokenId, 1> last_sampled_tokens;  // Resolves TokenRef.

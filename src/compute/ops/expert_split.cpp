@@ -44,10 +44,6 @@ int64_t SplitSizing::scratch_bytes(const Workload& workload) const {
   return bytes;
 }
 
-int64_t SplitSizing::host_packed_bytes(const FfnShape& shape) const {
-  return split_.applies_to(shape) ? split_.offloaded() * host_bytes_each(shape) : 0;
-}
-
 int64_t SplitSizing::host_scratch_bytes(const Workload& workload) const {
   int64_t bytes = 0;
   for (const int64_t part : buffers(workload).mailbox_bytes()) bytes += part;

@@ -74,7 +74,6 @@ class SplitSizing final : public Sizing {
   int64_t packed_bytes(const MlaUpShape& shape) const override { return gpu_.packed_bytes(shape); }
   int64_t scratch_bytes(const Workload& workload) const override;
 
-  int64_t host_packed_bytes(const FfnShape& shape) const;
   int64_t host_scratch_bytes(const Workload& workload) const;  // With the mailbox.
   int64_t host_bytes_each(const FfnShape& shape) const;
 

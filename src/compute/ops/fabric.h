@@ -1,8 +1,8 @@
 #pragma once
 
-// What a transport gives the ranks of one replica. Every rank makes the same calls in the same
-// order, queued with its device's ops. A lost peer or a stalled call is the cluster's to notice,
-// and to end with abort(). Only a Window's waits have a deadline of their own.
+// What a transport gives some ranks: a stage's, or two in neighbouring stages. Every rank makes the
+// same calls in the same order, queued with its device's ops. A lost peer or a stalled call is the
+// cluster's to notice, and to end with abort(). Only a Window's waits have a deadline of their own.
 
 #include <span>
 #include <string>
@@ -50,8 +50,9 @@ class Window;  // See expert_link.h.
 
 enum class Team { kAttentionGroup, kReplica };
 
-// A device has one at a time. Destroy the graphs that captured its calls first, and then its links
-// and windows. After abort() none of that waits for a peer, and the device can then connect again.
+// A device's fabrics are aborted together. Destroy the graphs that captured their calls first, and
+// then their links and windows. After abort() none of that waits for a peer, and once all are
+// destroyed the device can connect again.
 class Fabric {
  public:
   virtual ~Fabric() = default;

@@ -86,12 +86,13 @@ void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, Vi
 }
 
 void ReferenceOps::run(const Embed& op) {
-  const MatrixSource& table = static_cast<const StackedMatrix*>(op.table)->parts[0].values;
   for (int64_t t = 0; t < op.tokens.shape[0]; ++t) {
     const TokenId token = op.tokens[t].token.resolve(op.last_sampled_tokens.data);
     if (op.token_pool.data != nullptr) op.token_pool.data[op.tokens[t].slot] = token;
-    for (int64_t first = 0; first < op.residual.shape[1]; first += table.columns) {
-      table.read_row(token, &op.residual[t][first]);
+    if (op.table != nullptr) {
+      const MatrixSource& table = static_cast<const StackedMatrix*>(op.table)->parts[0].values;
+      for (int64_t first = 0; first < op.residual.shape[1]; first += table.columns)
+        table.read_row(token, &op.residual[t][first]);
     }
     if (op.resolved.data == nullptr) continue;
     op.resolved[t] = op.tokens[t];

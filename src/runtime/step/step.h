@@ -73,6 +73,7 @@ struct StepSize {
   int64_t drafts = 0;         // Among the tokens.
   int64_t drafting_rows = 0;  // Those with next_drafts,
   int64_t draft_passes = 0;   // and the most that one has.
+  int64_t context = 0;        // The positions before its rows, all together.
 };
 
 struct LayerPlacement {
@@ -105,6 +106,7 @@ struct StepPlan {
     StepSize size;
     for (const StepRow& row : rows) {
       size.tokens += row.token_rows();
+      size.context += row.first_position;
       size.logit_rows += row.scored + row.draws();
       size.decodes &= row.tokens.size() == 1 && row.samples && row.scored == 0;
       size.drafts += std::ssize(row.drafts);

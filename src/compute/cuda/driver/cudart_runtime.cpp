@@ -49,8 +49,8 @@ class EventFence final : public Fence {
       const Clock::time_point now = Clock::now();
       // A query takes the driver's lock, which the thread that launches needs too.
       if (now - started > 1ms) std::this_thread::sleep_for(20us);
-      if (!stream_.check_network || now - checked < 100ms) continue;
-      stream_.check_network();
+      if (now - checked < 100ms) continue;
+      for (const std::function<void()>& check : stream_.network_checks) check();
       checked = now;
     }
     check_cuda(status, "waiting for the GPU");

@@ -4,6 +4,7 @@
 
 #include <exception>
 #include <functional>
+#include <list>
 #include <utility>
 
 namespace shoal::cuda {
@@ -14,8 +15,8 @@ struct Stream {
   cudaStream_t handle = nullptr;
   // The last thing queued was one of our kernels. Only then may the next be a dependent launch.
   bool follows_kernel = false;
-  // If set, it is called during long waits, and throws once the network has failed.
-  std::function<void()> check_network;
+  // One for each fabric. They are called during long waits, and throw once its network has failed.
+  std::list<std::function<void()>> network_checks;
   std::function<void()> before_other_work;  // See Runtime.
   std::exception_ptr unreported;            // From that call, where a destructor made it.
 

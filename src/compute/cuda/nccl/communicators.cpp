@@ -33,7 +33,8 @@ void Communicators::connect(Bootstrap& bootstrap) {
                                          number, &group_, nullptr),
                "connecting an attention group");
   }
-  rank_.stream.check_network = [this] { check_network(); };
+  auto& checks = rank_.stream.network_checks;
+  network_check_ = checks.emplace(checks.end(), [this] { check_network(); });
 }
 
 // Such an error is fatal to a communicator, whose kernels would wait for ever.
@@ -77,13 +78,13 @@ void Communicators::release(const std::function<void()>& calls) noexcept {
 
 Communicators::~Communicators() {
   abort();
-  rank_.stream.check_network = nullptr;
+  if (network_check_) rank_.stream.network_checks.erase(*network_check_);
   release([&] {
     for (ncclComm_t communicator : {group_, replica_}) {
       if (communicator != nullptr) SHOAL_NCCL(ncclCommAbort)(communicator);
     }
   });
-  rank_.queue.forget_peers();
+  if (rank_.stream.network_checks.empty()) rank_.queue.forget_peers();
 }
 
 WindowMemory::WindowMemory(Communicators& owner, int64_t bytes)

@@ -39,6 +39,7 @@ class Communicators {
   NcclRank rank_;
   ncclComm_t replica_ = nullptr;
   ncclComm_t group_ = nullptr;
+  std::optional<std::list<std::function<void()>>::iterator> network_check_;  // In the stream's.
   std::mutex mutex_;
   bool aborted_ = false;
   std::vector<std::jthread> revokers_;

@@ -112,9 +112,10 @@ struct EmbedKernel {
 }  // namespace
 
 void launch_embed(Queue& queue, const Embed& op) {
+  const Grid grid{op.tokens.shape[0]};
+  if (op.table == nullptr) return launch(queue, grid, EmbedKernel<Bf16Table>{op, {}, 0});
   const MatrixView& table = packed(op.table).matrix.view;
   const int64_t hidden = table.layout.columns;
-  const Grid grid{op.tokens.shape[0]};
   if (has_fp4_codes(table.layout.format)) {
     const Mxfp4Table lines{reinterpret_cast<const uint32_t*>(table.values),
                            reinterpret_cast<const uint8_t*>(table.scales),
