@@ -69,6 +69,9 @@ struct Output {
   std::optional<Finish> finish;  // Set in the last Output.
   bool pages_void = false;       // From a prefill server: the pages that it sent must not be used.
   TierTokens tier_tokens;        // Among `cached_tokens`.
+  // If asked for, [positions, layers, top_k]: those that led to its tokens, and perhaps a few more.
+  std::vector<int32_t> experts;
+  std::optional<std::string> weight_version;  // Of its tokens. Unset if it is the last Output's.
 };
 
 }  // namespace shoal

@@ -48,6 +48,7 @@ struct Request {
   // The prompt ends with this many tokens of the request's own output, from an earlier run. They
   // count as output for penalties, and `sampling` limits only what is still to come.
   int64_t resumed = 0;
+  std::optional<int64_t> experts_from;  // Give the routed experts of each position from this one.
 
   // What is left to do once it has given these tokens, and with the first its prompt's scores.
   Request after(std::span<const TokenId> drawn) const;

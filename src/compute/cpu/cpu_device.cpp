@@ -39,8 +39,20 @@ class CpuDevice final : public HostDevice {
   std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& read) override {
     return packer_.pack(shape, read, allocate(sizing_.packed_bytes(shape)));
   }
+  void repack(Matrix& packed, const MatrixReader& read) override {
+    pack_over<PackedMatrix>(packed, read);
+  }
+  void repack(Ffns& packed, const FfnReader& read) override { pack_over<PackedFfns>(packed, read); }
+  void repack(MlaUp& packed, const MatrixReader& read) override {
+    pack_over<PackedMlaUp>(packed, read);
+  }
 
  private:
+  template <class Own>
+  void pack_over(auto& packed, const auto& read) {
+    packer_.pack(packed.shape(), read, {static_cast<Own&>(packed).memory.get(), [](std::byte*) {}});
+  }
+
   ThreadPool pool_;
   Kernels kernels_;
   CpuSizing sizing_;

@@ -134,6 +134,7 @@ void pack_panel(const Kernels& kernels, const Slice& slice, const PanelMatrix& m
   }
   if (has_factor(format)) *matrix.panel_scales(panel) = source.factor;
   if (has_short_groups(format)) {
+    std::fill_n(matrix.panel_data(panel), panel_bytes(matrix.columns, format), std::byte{});
     pack_coded_panel(source, {first_row, matrix.rows_in(panel)}, format, matrix.panel_data(panel));
   } else if (has_codes_of(format, DType::kF32)) {
     pack_float_panel<float>(kernels, source, first_row, matrix, panel);

@@ -65,7 +65,8 @@ struct PackedMlaUp final : MlaUp {
   std::vector<PanelMatrix> values;  // W_UV
 };
 
-// Fills zeroed `memory`, of Sizing::packed_bytes(shape), with a checkpoint's weights.
+// Fills `memory`, of Sizing::packed_bytes(shape), with a checkpoint's weights. It must be zeroed,
+// or have been filled for the same shape.
 struct Packer {
   const Kernels& kernels;
   ThreadPool& pool;

@@ -92,6 +92,7 @@ void route_token(const Kernels& kernels, const Route& op, int64_t t, std::span<f
   } else {
     choose_experts(kernels, op, scores, scratch.subspan(experts), {slots, slots + top_k});
   }
+  if (op.experts.data != nullptr) std::copy_n(slots, top_k, op.experts[t].data);
 
   float sum = 0;
   for (int64_t k = 0; k < top_k; ++k) sum += scores[slots[k]];

@@ -23,6 +23,7 @@ add_library(shoal_cuda_host OBJECT
   gemm/nibble_packing.cpp
   gemm/tile_scales.cpp
   queue.cpp
+  driver/arena.cpp
   driver/cudart_runtime.cpp
   driver/driver.cpp
   nccl/communicators.cpp

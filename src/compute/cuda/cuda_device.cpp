@@ -1,5 +1,6 @@
 #include "compute/cuda/cuda_device.h"
 
+#include <map>
 #include <utility>
 
 #include "compute/cuda/comm/exchange.h"
@@ -43,7 +44,9 @@ class CudaDevice final : public Device {
 
   Buffer allocate(int64_t bytes) override {
     if (bytes == 0) return nullptr;
-    Buffer memory = runtime_->allocate(bytes);
+    Buffer memory = region_ == Region::kLasting
+                        ? runtime_->allocate(bytes)
+                        : Buffer(arena(region_).allocate(bytes), [](std::byte*) {});
     allocated_bytes_ += round_up(bytes, kAllocationAlignment);
     return memory;
   }
@@ -64,6 +67,9 @@ class CudaDevice final : public Device {
   }
 
   int64_t allocated_bytes() const override { return allocated_bytes_; }
+  void allocate_in(Region region) override { region_ = region; }
+  void release(Region region) override { arena(region).release(); }
+  void restore(Region region) override { arena(region).restore(); }
 
   std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& read) override {
     return packer_.pack(shape, read);
@@ -73,6 +79,15 @@ class CudaDevice final : public Device {
   }
   std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& read) override {
     return packer_.pack(shape, read);
+  }
+  void repack(Matrix& packed, const MatrixReader& read) override {
+    packer_.write(static_cast<PackedMatrix&>(packed), read);
+  }
+  void repack(Ffns& packed, const FfnReader& read) override {
+    packer_.write(static_cast<PackedFfns&>(packed), read);
+  }
+  void repack(MlaUp& packed, const MatrixReader& read) override {
+    packer_.write(static_cast<PackedMlaUp&>(packed), read);
   }
 
   void upload(void* device, const void* host, int64_t bytes) override { copy(device, host, bytes); }
@@ -100,7 +115,15 @@ class CudaDevice final : public Device {
     if (bytes > 0) queue_.naming_faults([&] { runtime_->copy(to, from, bytes); });
   }
 
+  Arena& arena(Region region) {
+    std::unique_ptr<Arena>& arena = arenas_[region];
+    if (!arena) arena = runtime_->make_arena();
+    return *arena;
+  }
+
   std::unique_ptr<Runtime> runtime_;
+  std::map<Region, std::unique_ptr<Arena>> arenas_;
+  Region region_ = Region::kLasting;
   bool fa3_;
   DeepGemmUse deep_gemm_;
   CudaSizing sizing_;

@@ -32,6 +32,15 @@ struct Launch {
   void** parameters = nullptr;          // A library's kernel takes these in place of `argument`.
 };
 
+// Device memory whose addresses outlast it. See Device::release().
+class Arena {
+ public:
+  virtual ~Arena() = default;
+  virtual std::byte* allocate(int64_t bytes) = 0;  // Zeroed. It lasts as long as the arena.
+  virtual void release() = 0;
+  virtual void restore() = 0;
+};
+
 class Queue;
 
 // One GPU and one stream on it: all that the back end asks of CUDA. Failures throw an Error.
@@ -50,6 +59,7 @@ class Runtime {
   virtual Buffer allocate(int64_t bytes) = 0;
   virtual Buffer allocate_pinned(int64_t bytes) = 0;
   virtual Buffer pin(std::byte* memory, int64_t bytes) = 0;  // See Device::map_host().
+  virtual std::unique_ptr<Arena> make_arena() = 0;
 
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual TensorMap map(const BoxedArray& array) const = 0;  // Host work alone.

@@ -67,19 +67,8 @@ DeviceMatrix coded_matrix(const CodedLayout& layout, const std::byte* panels) {
 std::unique_ptr<Matrix> WeightPacker::pack(const MatrixShape& shape, const MatrixReader& read) {
   check_supported(shape);
   auto result = std::make_unique<PackedMatrix>(shape);
-  if (is_coded(shape)) {
-    const CodedLayout layout = coded_layout(shape);
-    result->matrix = allocate(layout, 1);
-    for (int64_t part = 0; part < std::ssize(layout.parts); ++part)
-      write_panels(result->matrix.arrays[0].get(), layout.parts[part], shape.columns, read(part));
-    return result;
-  }
-  result->matrix = allocate(layout_of(shape));
-  int64_t first_row = 0;
-  for (int64_t part = 0; part < std::ssize(shape.part_rows); ++part) {
-    write_part(result->matrix, first_row, read(part));
-    first_row += shape.part_rows[part];
-  }
+  result->matrix = is_coded(shape) ? allocate(coded_layout(shape), 1) : allocate(layout_of(shape));
+  write(*result, read);
   return result;
 }
 
@@ -90,27 +79,56 @@ std::unique_ptr<Ffns> WeightPacker::pack(const FfnShape& shape, const FfnReader&
     const auto [gate_up, down] = CodedFfnLayout(shape);
     result->gate_up = allocate(gate_up, shape.count);
     result->down = coded_matrix(down, result->gate_up.view.values);
-    const std::array parts{gate_up.parts[0], gate_up.parts[1], down.parts[0]};
-    for (int64_t index = 0; index < shape.count; ++index) {
-      for (const FfnPart part : kFfnParts) {
-        write_panels(result->memory_of(index)[0].data(), parts[static_cast<size_t>(part)],
-                     shape.columns_of(part), read(index, part));
-      }
-    }
-    return result;
+  } else {
+    result->gate_up = allocate(gate_up_layout(shape));
+    result->down = allocate(down_layout(shape));
   }
-  result->gate_up = allocate(gate_up_layout(shape));
-  result->down = allocate(down_layout(shape));
-  for (int64_t index = 0; index < shape.count; ++index) {
-    write_part(result->gate_up, 2 * index * shape.width, read(index, FfnPart::kGate));
-    write_part(result->gate_up, (2 * index + 1) * shape.width, read(index, FfnPart::kUp));
-    write_part(result->down, index * shape.hidden, read(index, FfnPart::kDown));
-  }
+  write(*result, read);
   return result;
 }
 
 std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixReader& read) {
   check_supported(shape);
+  auto result = std::make_unique<PackedMlaUp>(shape);
+  result->expand = allocate(expand_layout(shape));
+  result->absorb = allocate(absorb_layout(shape));
+  write(*result, read);
+  return result;
+}
+
+void WeightPacker::write(PackedMatrix& packed, const MatrixReader& read) {
+  const MatrixShape& shape = packed.shape();
+  DeviceMatrix& matrix = packed.matrix;
+  int64_t first_row = 0;
+  for (int64_t part = 0; part < std::ssize(shape.part_rows); ++part) {
+    if (matrix.coded) {
+      write_panels(matrix.arrays[0].get(), matrix.coded->parts[part], shape.columns, read(part));
+    } else {
+      write_part(matrix, first_row, read(part));
+    }
+    first_row += shape.part_rows[part];
+  }
+}
+
+void WeightPacker::write(PackedFfns& packed, const FfnReader& read) {
+  const FfnShape& shape = packed.shape();
+  for (int64_t index = 0; index < shape.count; ++index) {
+    if (const CodedLayout* gate_up = packed.gate_up.coded.get()) {
+      const std::array parts{gate_up->parts[0], gate_up->parts[1], packed.down.coded->parts[0]};
+      for (const FfnPart part : kFfnParts) {
+        write_panels(packed.memory_of(index)[0].data(), parts[static_cast<size_t>(part)],
+                     shape.columns_of(part), read(index, part));
+      }
+      continue;
+    }
+    write_part(packed.gate_up, 2 * index * shape.width, read(index, FfnPart::kGate));
+    write_part(packed.gate_up, (2 * index + 1) * shape.width, read(index, FfnPart::kUp));
+    write_part(packed.down, index * shape.hidden, read(index, FfnPart::kDown));
+  }
+}
+
+void WeightPacker::write(PackedMlaUp& packed, const MatrixReader& read) {
+  const MlaUpShape& shape = packed.shape();
   MatrixSource source;
   std::vector<BF16> widened;
   if (shape.transposed_keys || is_blocked(shape.format)) {
@@ -125,12 +143,8 @@ std::unique_ptr<MlaUp> WeightPacker::pack(const MlaUpShape& shape, const MatrixR
     source = {reinterpret_cast<const std::byte*>(widened.data()), WeightFormat::kBF16,
               expand_layout(shape).rows, shape.latent, shape.latent};
   }
-  auto result = std::make_unique<PackedMlaUp>(shape);
-  result->expand = allocate(expand_layout(shape));
-  result->absorb = allocate(absorb_layout(shape));
-  write_part(result->expand, 0, source);
-  write_transposed_keys(result->absorb, shape, source);
-  return result;
+  write_part(packed.expand, 0, source);
+  write_transposed_keys(packed.absorb, shape, source);
 }
 
 DeviceMatrix WeightPacker::allocate(const MatrixLayout& layout) {
@@ -164,15 +178,15 @@ void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const Mat
                   (can_pack(layout.format, source.format) || !has_scales(layout.format)),
               "a {} x {} {} part starts at row {} of a {} x {} matrix", source.rows, source.columns,
               format_name(source.format), first_row, layout.rows, layout.columns);
-  const auto write = [&](size_t array, int64_t rows_each, const RowWriter& write_one) {
+  const auto write_array = [&](size_t array, int64_t rows_each, const RowWriter& write_one) {
     const int64_t bytes = layout.array_bytes(rows_each)[array];
     if (bytes == 0) return;
     write_rows(matrix.arrays[array].get() + layout.array_bytes(first_row)[array],
                ceil_div(source.rows, rows_each), bytes, write_one);
   };
-  write(0, layout.line_rows(),
-        [&](int64_t line, std::byte* out) { convert_line(source, line, layout, out); });
-  write(1, layout.scale_rows, [&](int64_t index, std::byte* out) {
+  write_array(0, layout.line_rows(),
+              [&](int64_t line, std::byte* out) { convert_line(source, line, layout, out); });
+  write_array(1, layout.scale_rows, [&](int64_t index, std::byte* out) {
     if (layout.is_4_bits()) return pack_nibble_scales(source, layout.format, index, out);
     for (int64_t block = 0; block < layout.column_blocks(); ++block) {
       reinterpret_cast<float*>(out)[block] =
@@ -181,7 +195,7 @@ void WeightPacker::write_part(DeviceMatrix& matrix, int64_t first_row, const Mat
               : 1;
     }
   });
-  write(2, layout.factor_rows(), [&](int64_t index, std::byte* out) {
+  write_array(2, layout.factor_rows(), [&](int64_t index, std::byte* out) {
     *reinterpret_cast<float*>(out) = layout.is_fp8() ? source.group_scale(index, 0) : source.factor;
   });
 }

@@ -17,6 +17,10 @@ class WeightPacker {
   std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& read);
   std::unique_ptr<Ffns> pack(const FfnShape& shape, const FfnReader& read);
   std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& read);
+  // Over whatever they hold.
+  void write(PackedMatrix& packed, const MatrixReader& read);
+  void write(PackedFfns& packed, const FfnReader& read);
+  void write(PackedMlaUp& packed, const MatrixReader& read);
 
  private:
   struct Stage {

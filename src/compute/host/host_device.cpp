@@ -24,7 +24,22 @@ Buffer HostDevice::allocate(int64_t bytes) {
   Buffer memory = allocate_staging(bytes);
   // Only advice: where the kernel has no huge pages, small ones serve.
   madvise(memory.get(), bytes, MADV_HUGEPAGE);
-  return memory;
+  if (region_ == Region::kLasting || memory == nullptr) return memory;
+  auto& listed = releasable_[region_];
+  listed[memory.get()] = bytes;
+  const auto unlist = [&listed, unmap = memory.get_deleter()](std::byte* start) {
+    listed.erase(start);
+    unmap(start);
+  };
+  return {memory.release(), unlist};
+}
+
+void HostDevice::release(Region region) {
+  for (const auto& [start, bytes] : releasable_[region]) {
+    if (madvise(start, bytes, MADV_DONTNEED) == 0) continue;
+    throw failure(
+        fmt::format("cannot release {} of memory: {}", format_bytes(bytes), system_message(errno)));
+  }
 }
 
 Buffer HostDevice::allocate_staging(int64_t bytes) {

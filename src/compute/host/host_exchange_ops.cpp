@@ -107,4 +107,9 @@ void HostExchangeOps::run(const CountSlots& op) {
   }
 }
 
+void HostExchangeOps::run(const StoreExperts& op) {
+  for (int64_t t = 0; t < op.tokens.shape[0]; ++t)
+    std::copy_n(op.experts[t].data, op.experts.shape[1], op.record[op.tokens[t].slot].data);
+}
+
 }  // namespace shoal

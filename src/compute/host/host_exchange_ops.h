@@ -14,6 +14,7 @@ class HostExchangeOps final : public ExchangeOps {
   void run(const OpenMessages& op) override;
   void run(const Combine& op) override;
   void run(const CountSlots& op) override;
+  void run(const StoreExperts& op) override;
 };
 
 }  // namespace shoal

@@ -48,15 +48,21 @@ const HostExperts& HostPools::pack(const FfnShape& shape, const FfnReader& read)
   HostExperts& layer = *layers_.emplace_back(std::make_unique<HostExperts>());
   layer.number = std::ssize(layers_);
   for (int64_t pool = 0; pool < split_.pools; ++pool) {
-    const Range own = split_.pool_slots(pool);
-    const FfnReader read_own = [&](int64_t index, FfnPart part) {
-      return read(split_.resident + own.first + index, part);
-    };
-    on_cores_of(pool, [&] {
-      layer.pools.push_back(devices_[pool]->pack(with_count(shape, own.count), read_own));
-    });
+    const FfnShape own = with_count(shape, split_.pool_slots(pool).count);
+    on_cores_of(pool,
+                [&] { layer.pools.push_back(devices_[pool]->pack(own, reader_of(pool, read))); });
   }
   return layer;
+}
+
+void HostPools::repack(const HostExperts& layer, const FfnReader& read) {
+  for (int64_t pool = 0; pool < split_.pools; ++pool)
+    on_cores_of(pool, [&] { devices_[pool]->repack(*layer.pools[pool], reader_of(pool, read)); });
+}
+
+FfnReader HostPools::reader_of(int64_t pool, const FfnReader& read) const {
+  return [first = split_.resident + split_.pool_slots(pool).first, &read](
+             int64_t index, FfnPart part) { return read(first + index, part); };
 }
 
 void HostPools::start(const SplitSizing& sizing, const Workload& workload, const Mailbox& mailbox) {

@@ -38,6 +38,7 @@ class HostPools {
 
   // `read` is asked for the offloaded slots, in order. The result lasts as long as the pools.
   const HostExperts& pack(const FfnShape& shape, const FfnReader& read);
+  void repack(const HostExperts& layer, const FfnReader& read);  // While no round is queued.
   // The mailbox's memory must outlast the pools.
   void start(const SplitSizing& sizing, const Workload& workload, const Mailbox& mailbox);
   // Threads sleep unless they know of a round that is queued, since the GPU cannot wake them.
@@ -48,6 +49,7 @@ class HostPools {
  private:
   // Threads that `work` starts, and pages that it first touches, keep to the pool's cores too.
   void on_cores_of(int64_t pool, const std::function<void()>& work) const;
+  FfnReader reader_of(int64_t pool, const FfnReader& read) const;
   void serve(int64_t pool);
   bool await(int64_t round) const;
   void answer(int64_t pool) const;

@@ -79,6 +79,14 @@ class OffloadDevice final : public ForwardingDevice<OffloadDevice> {
     return packed;
   }
 
+  using ForwardingDevice::repack;
+  void repack(Ffns& packed, const FfnReader& read) override {
+    if (!split_.applies_to(packed.shape())) return inner_->repack(packed, read);
+    const auto& experts = static_cast<const Experts&>(packed);
+    if (experts.layer.resident) inner_->repack(*experts.layer.resident, read);
+    pools_.repack(*experts.host, read);
+  }
+
   void download(void* host, const void* device, int64_t bytes) override {
     receive();
     inner_->download(host, device, bytes);

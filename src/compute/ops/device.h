@@ -36,6 +36,9 @@ struct StridedCopy {
   int64_t count = 0;
 };
 
+// What memory is for. A device can do without all but the first for a while.
+enum class Region { kLasting, kWeights, kCache };
+
 // Memory, weights and one ordered queue of work. Only the loader and the runner see it.
 // It is used from one thread at a time, though not always the same one.
 class Device {
@@ -61,10 +64,21 @@ class Device {
   virtual void reserve(const Workload& workload) = 0;
   // Everything so far from allocate(), reserve() and pack(); freeing does not lower it.
   virtual int64_t allocated_bytes() const = 0;
+  // Where those three put memory from now on. Only the first region's is sure to be reused if
+  // freed.
+  virtual void allocate_in(Region region) = 0;
+  // Gives a region's memory back to the system, once the queue is empty. Nothing may touch it until
+  // it is restored: zeroed, and at the same addresses, so that graphs stay valid.
+  virtual void release(Region region) = 0;
+  virtual void restore(Region region) = 0;
 
   virtual std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& read) = 0;
   virtual std::unique_ptr<Ffns> pack(const FfnShape& shape, const FfnReader& read) = 0;
   virtual std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& read) = 0;
+  // Packs other values over what pack() gave, and allocates nothing. The queue must be empty.
+  virtual void repack(Matrix& packed, const MatrixReader& read) = 0;
+  virtual void repack(Ffns& packed, const FfnReader& read) = 0;
+  virtual void repack(MlaUp& packed, const MatrixReader& read) = 0;
 
   // Queued like ops: the host's side must stay untouched until a later fence has passed.
   // Any host memory will do, but only staging memory is copied without blocking. In place of

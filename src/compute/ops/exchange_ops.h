@@ -37,6 +37,13 @@ struct CountSlots {
   View<int32_t, 1> counts;  // [this rank's slots]
 };
 
+// Keeps each token's experts beside its cache entry: record[token.slot] = experts[t].
+struct StoreExperts {
+  View<const StepToken, 1> tokens;
+  View<const int32_t, 2> experts;  // [tokens, top_k], dense
+  View<int32_t, 2> record;         // [pages * page_size, top_k]
+};
+
 // Queued with a device's Ops, and under the same rules. They use no scratch and no thread pool, so
 // they may also run aside.
 class ExchangeOps {
@@ -49,6 +56,7 @@ class ExchangeOps {
   virtual void run(const OpenMessages& op) = 0;
   virtual void run(const Combine& op) = 0;
   virtual void run(const CountSlots& op) = 0;
+  virtual void run(const StoreExperts& op) = 0;
 };
 
 }  // namespace shoal

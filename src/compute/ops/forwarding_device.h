@@ -24,6 +24,9 @@ class ForwardingDevice : public Device, private Ops {
   }
   void reserve(const Workload& workload) override { inner_->reserve(workload); }
   int64_t allocated_bytes() const override { return inner_->allocated_bytes(); }
+  void allocate_in(Region region) override { inner_->allocate_in(region); }
+  void release(Region region) override { inner_->release(region); }
+  void restore(Region region) override { inner_->restore(region); }
   std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& read) override {
     return inner_->pack(shape, read);
   }
@@ -33,6 +36,9 @@ class ForwardingDevice : public Device, private Ops {
   std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& read) override {
     return inner_->pack(shape, read);
   }
+  void repack(Matrix& packed, const MatrixReader& read) override { inner_->repack(packed, read); }
+  void repack(Ffns& packed, const FfnReader& read) override { inner_->repack(packed, read); }
+  void repack(MlaUp& packed, const MatrixReader& read) override { inner_->repack(packed, read); }
   void upload(void* device, const void* host, int64_t bytes) override {
     inner_->upload(device, host, bytes);
   }

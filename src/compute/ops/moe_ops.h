@@ -41,6 +41,9 @@ struct Route {
   // and the scores only weight them. An expert that a row repeats gets the sum of its weights at
   // its first place, and kNoSlot with weight 0 at the others.
   View<const int32_t, 2> experts_of_token;
+  // [tokens, top_k], dense, or null: the experts themselves, in the order of their slots. The rows
+  // of padding, and of a token with a non-finite logit, are left as they were.
+  View<int32_t, 2> experts;
 
   constexpr const int32_t* table_of(int64_t token) const {
     return slot_of_expert.data + token * logits.shape[1] % slot_of_expert.shape[0];

@@ -60,6 +60,7 @@ void route_token(const Route& op, int64_t t) {
   const std::vector<int32_t> order = choose(op, t, scores);
 
   const int64_t top_k = op.slots.shape[1];
+  if (op.experts.data != nullptr) std::copy_n(order.begin(), top_k, op.experts[t].data);
   float sum = 0;
   for (int64_t k = 0; k < top_k; ++k) sum += scores[order[k]];
   const float divisor = op.rule.normalize ? sum + 1e-20F : 1;

@@ -13,9 +13,10 @@ namespace shoal {
 namespace {
 
 Readers readers_of(const ReadOptions& options) {
-  if (options.node == nullptr) return {options.parallel_reads};
-  const int64_t ranks = options.node->ranks();
-  return {ceil_div(options.parallel_reads, ranks), options.node->rank(), ranks};
+  const Bootstrap* node = options.node;
+  const int64_t ranks = node != nullptr ? node->ranks() : options.node_ranks;
+  return {ceil_div(options.parallel_reads, ranks),
+          node != nullptr ? node->rank() : options.node_rank, ranks};
 }
 
 }  // namespace
@@ -66,13 +67,23 @@ HostTable FileSource::table(const TensorName& name) {
   reader_->next();
   SHOAL_CHECK(!options_.token_classes.empty(), "{} needs the tokens' classes", name.name);
   HostTable table{
-      read_for_node(weight.pieces[0].tensor, readers_, options_.node), {}, options_.token_classes};
+      read_for_node(weight.pieces[0].tensor, sharers(), options_.node), {}, options_.token_classes};
   if (weight.pieces.size() == 1) {
     table.format = weight.share.format;
   } else {
-    table.scales = read_for_node(weight.pieces[1].tensor, readers_, options_.node);
+    table.scales = read_for_node(weight.pieces[1].tensor, sharers(), options_.node);
   }
   return table;
+}
+
+// A rank that has started again shares no pages, so none can count on another to read a part.
+void FileSource::read_table_over(const TensorName& name, const HostTable& table) {
+  const StoredWeight& weight = next_weight(name);
+  reader_->next();
+  const std::array arrays{table.codes.get(), table.scales.get()};
+  SHOAL_CHECK(weight.pieces.size() == (table.format ? 1 : 2));
+  for (size_t piece = 0; piece < weight.pieces.size(); ++piece)
+    read_part(weight.pieces[piece].tensor, {readers_.threads}, arrays[piece]);
 }
 
 void FileSource::end_reading() {
@@ -90,7 +101,7 @@ Fingerprint FileSource::fingerprint(const std::vector<TensorUse>& uses) {
   Fingerprint fingerprint;
   std::vector<StoredTensor> own;
   for (const auto& [name, tensor] : tensors) {
-    if (std::ssize(fingerprint.tensors) * readers_.ranks / std::ssize(tensors) == readers_.rank)
+    if (std::ssize(fingerprint.tensors) * sharers().ranks / std::ssize(tensors) == sharers().rank)
       own.push_back(tensor);
     fingerprint.tensors.push_back(name);
   }
@@ -107,7 +118,7 @@ Fingerprint FileSource::fingerprint(const std::vector<TensorUse>& uses) {
 }
 
 std::vector<std::string> FileSource::meet(std::string mine) const {
-  if (readers_.ranks == 1) return {std::move(mine)};
+  if (sharers().ranks == 1) return {std::move(mine)};
   return options_.node->all_gather(std::move(mine));
 }
 

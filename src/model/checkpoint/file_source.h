@@ -18,6 +18,7 @@ class FileSource : public TensorSource {
   MatrixSource matrix(const TensorName& name, WeightFormat format) final;
   std::vector<float> vector(const TensorName& name) final;
   HostTable table(const TensorName& name) final;
+  void read_table_over(const TensorName& name, const HostTable& table) final;
   // A derived class calls it before it closes its files, which are being read until then.
   void end_reading() override;
   Fingerprint fingerprint(const std::vector<TensorUse>& uses) final;
@@ -34,6 +35,10 @@ class FileSource : public TensorSource {
   virtual std::vector<float> decode_vector(const TensorName& name, const StoredWeight& weight,
                                            const std::byte* data) = 0;
 
+  // Those that can divide work between them.
+  Readers sharers() const {
+    return options_.node != nullptr ? readers_ : Readers{readers_.threads};
+  }
   std::vector<std::string> meet(std::string mine) const;
   const StoredWeight& next_weight(const TensorName& name);
 

@@ -50,16 +50,19 @@ std::shared_ptr<std::byte> read_for_node(const StoredTensor& tensor, const Reade
   if (!makes) descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (descriptor < 0) throw no_table_memory(tensor.bytes);
   const std::shared_ptr<std::byte> memory = mapped_pages(tensor.bytes, MAP_SHARED, descriptor);
+  read_part(tensor, readers, memory.get());
+  meet({});
+  return memory;
+}
 
+void read_part(const StoredTensor& tensor, const Readers& readers, std::byte* whole) {
   const int64_t pieces = ceil_div(tensor.bytes, kTablePieceBytes);
   in_parallel(ceil_div(pieces, readers.ranks), readers.threads, [&](int64_t turn) {
     const int64_t first = (turn * readers.ranks + readers.rank) * kTablePieceBytes;
     if (first >= tensor.bytes) return;
     const auto bytes = static_cast<size_t>(std::min(kTablePieceBytes, tensor.bytes - first));
-    tensor.file->read(tensor.offset + first, {memory.get() + first, bytes});
+    tensor.file->read(tensor.offset + first, {whole + first, bytes});
   });
-  meet({});
-  return memory;
 }
 
 std::shared_ptr<std::byte> zero_pages(int64_t bytes) {

@@ -16,6 +16,9 @@ class Bootstrap;
 std::shared_ptr<std::byte> read_for_node(const StoredTensor& tensor, const Readers& readers,
                                          Bootstrap* node);
 
+// Reads this rank's part of the tensor to its place in `whole`.
+void read_part(const StoredTensor& tensor, const Readers& readers, std::byte* whole);
+
 // They take memory only if they are written.
 std::shared_ptr<std::byte> zero_pages(int64_t bytes);
 

@@ -22,6 +22,9 @@ class PairedSource final : public TensorSource {
   }
   std::vector<float> vector(const TensorName& name) override { return next().vector(name); }
   HostTable table(const TensorName& name) override { return next().table(name); }
+  void read_table_over(const TensorName& name, const HostTable& table) override {
+    next().read_table_over(name, table);
+  }
 
   void end_reading() override {
     model_->end_reading();

@@ -60,6 +60,8 @@ class TensorSource {
   // All of a tensor that is not packed, row after row.
   virtual std::vector<float> vector(const TensorName& name) = 0;
   virtual HostTable table(const TensorName& name) = 0;
+  // In place of table(), over what an earlier source gave. A table that is made up stays as it is.
+  virtual void read_table_over(const TensorName& /*name*/, const HostTable& /*table*/) {}
   virtual void end_reading() {}
 
   // Of these tensors and their scales. Empty for weights that are made up.
@@ -75,6 +77,9 @@ struct ReadOptions {
   int64_t pace_values = int64_t{1} << 30;
   std::vector<NameAlias> aliases;      // See TensorNames.
   std::vector<int32_t> token_classes;  // For a model with n-gram tables.
+  // Without `node`: its place among ranks that read at the same time, but wait for no other.
+  int64_t node_rank = 0;
+  int64_t node_ranks = 1;
 };
 
 // Takes a folder of safetensors, or the GGUF file that `quantization` was read from.

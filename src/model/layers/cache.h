@@ -63,6 +63,7 @@ struct KvPools {
   std::vector<CachePool> pools;
   std::vector<std::vector<Activations<3>>> layers;  // Each one's arrays, as it declared them.
   View<TokenId, 2> tokens;                          // [pages, page_size]
+  View<int32_t, 3> experts;  // [pages * page_size, layers, top_k] or null. It is one of the pools.
 };
 
 }  // namespace shoal

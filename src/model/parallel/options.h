@@ -108,6 +108,8 @@ struct PlanOptions {
   bool deterministic = false;
   OffloadOptions offload;
   TierOptions tiers;
+  bool records_experts = false;  // See StepLimits.
+  bool memory_saver = false;     // Weights and caches can be released.
 
   // A decode server's pages come from elsewhere, whole.
   bool caches_prefixes() const { return prefix_cache && role != Role::kDecode; }

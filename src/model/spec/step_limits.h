@@ -36,6 +36,7 @@ struct StepLimits {
   int64_t low_latency_tokens = 0;
   std::vector<int64_t> graph_batches;   // Rising.
   std::vector<int64_t> verify_batches;  // The tokens of each graph that checks drafts. Rising.
+  bool records_experts = false;         // Each token's are kept beside its cache entry.
 
   int64_t draws() const { return requests * draft_tokens; }
   bool drafts_blocks() const { return block_filler >= 0; }

@@ -367,5 +367,6 @@ void OpTimer::run(const PackMessages& op) { row_op(bytes_of(op.in, op.in)); }
 void OpTimer::run(const RelayMessages& op) { row_op(bytes_of(op.in, op.out)); }
 void OpTimer::run(const OpenMessages& op) { row_op(bytes_of(op.slots)); }
 void OpTimer::run(const CountSlots& op) { row_op(bytes_of(op.slots)); }
+void OpTimer::run(const StoreExperts& op) { row_op(2 * bytes_of(op.experts)); }
 
 }  // namespace shoal::speed

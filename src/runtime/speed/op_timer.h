@@ -57,6 +57,7 @@ class OpTimer final : public Ops, public ExchangeOps {
   void run(const RelayMessages& op) override;
   void run(const OpenMessages& op) override;
   void run(const CountSlots& op) override;
+  void run(const StoreExperts& op) override;
 
  private:
   // Some calls of one kernel.

@@ -124,6 +124,7 @@ struct RowResult {
   std::vector<PositionScores> prompt_scores;
   bool non_finite = false;  // The logits held NaN or infinity, so the rest means nothing.
   std::vector<TokenId> next_drafts;
+  std::vector<int32_t> experts;  // See Output.
 };
 
 struct StepResult {

@@ -159,6 +159,19 @@ struct CountSlotsKernel {
   }
 };
 
+struct StoreExpertsKernel {
+  static constexpr int kThreads = 256;
+
+  StoreExperts op;
+
+  SHOAL_DEVICE void run() const {
+    const int64_t index = item_index<kThreads>();
+    if (index >= op.experts.elements()) return;
+    const int64_t top_k = op.experts.shape[1];
+    op.record[op.tokens[index / top_k].slot][index % top_k] = op.experts.data[index];
+  }
+};
+
 }  // namespace
 
 void CudaExchangeOps::run(const SumParts& op) {
@@ -210,6 +223,11 @@ void CudaExchangeOps::run(const Combine& op) {
 void CudaExchangeOps::run(const CountSlots& op) {
   queue_.begin_op("CountSlots ({} choices, {} slots)", op.slots.elements(), op.counts.shape[0]);
   launch_threads(queue_, op.slots.elements(), CountSlotsKernel{op});
+}
+
+void CudaExchangeOps::run(const StoreExperts& op) {
+  queue_.begin_op("StoreExperts ({} choices)", op.experts.elements());
+  launch_threads(queue_, op.experts.elements(), StoreExpertsKernel{op});
 }
 
 }  // namespace shoal::cuda

@@ -16,6 +16,7 @@ class CudaExchangeOps final : public ExchangeOps {
   void run(const OpenMessages& op) override;
   void run(const Combine& op) override;
   void run(const CountSlots& op) override;
+  void run(const StoreExperts& op) override;
 
  private:
   Queue& queue_;

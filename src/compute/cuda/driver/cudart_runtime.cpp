@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "compute/cuda/driver/arena.h"
 #include "compute/cuda/driver/driver.h"
 #include "compute/cuda/driver/kernel_list.h"
 #include "compute/cuda/nccl/nccl_fabric.h"
@@ -127,6 +128,8 @@ class CudartRuntime final : public Runtime {
     return {static_cast<std::byte*>(seen),
             [unpin, host = pinned.release()](std::byte*) { unpin(host); }};
   }
+
+  std::unique_ptr<Arena> make_arena() override { return open_arena(stream_); }
 
   void copy(void* to, const void* from, int64_t bytes) override {
     check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, for_other_work()),

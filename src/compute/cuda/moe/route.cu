@@ -52,6 +52,8 @@ struct RouteKernel {
     if (!has_table() && op.rule.kept_groups < op.rule.groups) exclude_weak_groups(shared);
 
     const int32_t chosen = has_table() ? listed : choose(shared);
+    if (op.experts.data != nullptr && lane_index() < op.slots.shape[1])
+      op.experts[token][lane_index()] = chosen;
     float sum = 0;
     int32_t uses = 0;
     bool is_repeat = false;
