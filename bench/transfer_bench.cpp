@@ -17,6 +17,7 @@ constexpr int64_t kPages = 64;  // A prompt of 4,096 tokens.
 void read_pages(Bootstrap& bootstrap) {
   using namespace transfer;
   Pool pool{.layers = 61, .pages = kPages + 1, .entries = 64, .entry_bytes = 1152};
+  while (std::ssize(pool.arrays) < pool.layers) pool.arrays.push_back(std::ssize(pool.arrays));
   pool.parts = {{.bytes = pool.entry_bytes}};
   const std::unique_ptr<Device> device = make_cpu_device({});
   const Buffer memory = device->allocate(pool.bytes());

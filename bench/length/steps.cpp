@@ -86,7 +86,8 @@ class StepPath {
       receiver_.complete(plan);
     });
     times.staging = seconds_of([&] {
-      StagedStep(std::move(plan), {}, 0, limits_, page_tables_, host_, on_device_).upload(*device_);
+      StagedStep(std::move(plan), {}, {}, limits_, page_tables_, host_, on_device_)
+          .upload(*device_);
     });
     effects_.clear();
     times.scheduler += seconds_of([&] { scheduler_.apply(std::move(result), effects_); });

@@ -47,6 +47,22 @@ def test_kimis_two_halves_fit(figures):
     assert prefill["kv_tokens_per_rank"] == 131072
 
 
+def test_with_split_kv_eight_gpus_hold_glms_whole_context(figures):
+    flags = "--gpu h200 --tp 8 --speculative-algorithm EAGLE --speculative-num-steps 5"
+    assert figures("glm53", flags)["longest_request"] < 250_000
+    assert figures("glm53", f"{flags} --dcp-size 8")["longest_request"] == 1_048_576
+
+
+def test_stages_are_balanced_and_start_where_keys_are_chosen(figures):
+    flags = "--gpu h200 --tp 4 --pp-size 4 --nnodes 2"
+    found = figures("glm53", flags)
+    assert (found["world_size"], found["nodes"]) == (16, 2)
+    assert found["layers_per_stage"] == [18, 20, 20, 20]
+    given = figures("glm53", flags, env={"SGLANG_PP_LAYER_PARTITION": "14, 20, 20, 24"})
+    assert (given["layers_per_stage"], given["stage"]) == ([14, 20, 20, 24], 3)
+    assert given["kv_tokens_per_rank"] < found["kv_tokens_per_rank"]
+
+
 @pytest.mark.parametrize("prefix", ["SGLANG", "SGL"])
 def test_the_dispatch_capacity_sizes_the_exchange_and_never_refuses(figures, prefix):
     usual = figures("k2", K2_DECODE)
@@ -214,7 +230,7 @@ def test_the_text_shows_the_layout_the_memory_and_the_capacity(plan):
         ("r1", "--gpu h200 --tp 8 --nnodes 2 --dist-init-addr x", "is not HOST:PORT", "node 0"),
         ("r1", "--gpu h200 --tp 8 --mem-fraction-static 0.5", "weights alone", "use 0.5"),
         ("r1", "--gpu h200 --tp 8 --context-length 200000", "163840", "LONGER_CONTEXT_LEN=1"),
-        ("r1", "--gpu h200 --tp 8 --pp 2", "pipeline parallelism", "use 1"),
+        ("r1", "--gpu h200 --tp 8 --pp 2", "needs 16 GPUs", "use --nnodes 2"),
         ("r1", "--gpu-memory 81559 --tp 16", "81559", "MiB"),
     ],
 )

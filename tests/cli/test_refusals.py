@@ -50,8 +50,8 @@ def check(found, expected):
         (
             "v32",
             """--gpu h100 --nnodes 2 --node-rank 0 --dist-init-addr 127.0.0.1:20000 --tp-size 8
-            --pp-size 2 --enable-dsa-prefill-context-parallel --page-size 64""",
-            ["pipeline parallelism", "context parallelism", "without the refused flags, the model"],
+            --moe-dp-size 2 --dense-dwdp-size 2 --page-size 64""",
+            ["never grows", "fetches none", "without the refused flags, the model"],
         ),
         (
             "v32",
@@ -95,8 +95,10 @@ def test_the_fit_is_checked_without_a_refused_limit(causes):
 
 
 def test_a_misread_word_has_no_echo_and_shows_no_value(causes):
-    found = causes("r1", "--gpu h200 --tpp 8 --api-kye sesame --nnodes two --node-rank 1 --pp 2")
-    check(found, ["--tpp", "--api-kye", '--nnodes is "two"', "pipeline"])
+    found = causes(
+        "r1", "--gpu h200 --tpp 8 --api-kye sesame --nnodes two --node-rank 1 --dwdp-size 2"
+    )
+    check(found, ["--tpp", "--api-kye", '--nnodes is "two"', "never grows"])
     assert "sesame" not in str(found)
 
 

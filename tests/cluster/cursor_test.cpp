@@ -22,7 +22,10 @@ struct WindowedCache {
           CacheArray{.width = 5, .kind = PageKind::kWindow, .states = 2}}) {
       const int64_t pages = 2 * (array.kind == PageKind::kFull ? full_pages : window_pages);
       const std::array shape{pages, array.entries(8), array.width};
-      kv.pools.push_back({array, {1, 2}, {reinterpret_cast<std::byte*>(next), DType::kF32, shape}});
+      kv.pools.push_back({array,
+                          {1, 2},
+                          {reinterpret_cast<std::byte*>(next), DType::kF32, shape},
+                          std::vector(2, std::ssize(arrays))});
       arrays.emplace_back(next, shape);
       next += shape[0] * shape[1] * shape[2];
     }

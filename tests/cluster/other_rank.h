@@ -15,11 +15,13 @@ namespace shoal::transfer {
 inline constexpr int kPages = 16;
 
 inline Pool sample_pool() {
-  return {.layers = 32,
-          .pages = kPages + 1,
-          .entries = 64,
-          .entry_bytes = 1152,
-          .parts = {{.bytes = 1152}}};
+  Pool pool{.layers = 32,
+            .pages = kPages + 1,
+            .entries = 64,
+            .entry_bytes = 1152,
+            .parts = {{.bytes = 1152}}};
+  while (std::ssize(pool.arrays) < pool.layers) pool.arrays.push_back(std::ssize(pool.arrays));
+  return pool;
 }
 
 // Of all pages but the reserved one, each into its own place.

@@ -72,8 +72,9 @@ def started(folder, flags, nodes=1):
         yield cluster, *every
 
 
-def test_a_replica_fails_alone_and_starts_again(checkpoint):
-    with started(checkpoint("v3").folder, "--tp 2 --dp 2") as (_, server):
+@pytest.mark.parametrize("layout", ["--tp 2", "--pp-size 2"])
+def test_a_replica_fails_alone_and_starts_again(checkpoint, layout):
+    with started(checkpoint("v3").folder, f"{layout} --dp 2") as (_, server):
         expected = undisturbed(server)
         sibling = server.pid_of(3)
         with streams(server, expected):

@@ -190,3 +190,19 @@ MODELS["k3"] = R1 | {
     "routed_expert_hidden_size": 3584,
     "quantization_config": MXFP4_EXPERTS,
 }
+MODELS["glm53"] = MODELS["v32"] | {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 78,
+    "num_attention_heads": 64,
+    "max_position_embeddings": 1048576,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,
+    "indexer_types": ["full"] * 2 + ["full", "shared", "shared", "shared"] * 19,
+}

@@ -64,7 +64,7 @@ void Leader::receive(Link link, Message message) {
   const Sender sender = senders_.at(link);
   MemberState& member = (sender.is_rank ? ranks_ : nodes_)[sender.number];
   if (auto* result = std::get_if<StepResult>(&message)) {
-    if (member.line) member.line->add_result(std::move(*result));
+    if (member.line) member.line->add_result(stage_of(sender.number), std::move(*result));
   } else if (const auto* disk = std::get_if<DiskReports>(&message)) {
     if (member.line) member.line->add_disk_reports(disk->reports);
   } else if (auto* answer = std::get_if<RankCall>(&message)) {
@@ -149,7 +149,8 @@ void Leader::admit_node(Sender node, const std::string& differing) {
 
 void Leader::gather(int64_t rank, Gather part) {
   if (part.first < 0 || rank < part.first || part.count > options_.ranks - part.first ||
-      rank >= part.first + part.count) {
+      rank >= part.first + part.count || part.stride < 1 || part.stride > part.count ||
+      (rank - part.first) % part.stride != 0) {
     throw failure("it joined a gather that it is not part of");
   }
   const int64_t replica = rank / replica_ranks();
@@ -159,11 +160,11 @@ void Leader::gather(int64_t rank, Gather part) {
   }
   const Gather& mine = ranks_[rank].gather.emplace(std::move(part));
   std::vector<MemberState*> team;
-  for (int64_t other = mine.first; other < mine.first + mine.count; ++other) {
+  for (int64_t other = mine.first; other < mine.first + mine.count; other += mine.stride) {
     if (mine.epoch != 0 && !roster_->is_serving(other)) continue;
     const std::optional<Gather>& theirs = team.emplace_back(&ranks_[other])->gather;
-    if (!theirs || std::tie(theirs->first, theirs->count, theirs->epoch) !=
-                       std::tie(mine.first, mine.count, mine.epoch)) {
+    if (!theirs || std::tie(theirs->first, theirs->count, theirs->stride, theirs->epoch) !=
+                       std::tie(mine.first, mine.count, mine.stride, mine.epoch)) {
       return;
     }
   }
@@ -258,8 +259,10 @@ std::optional<Error> Leader::watch() {
     }
   }
   if (!stop_ && announced_ && now - polled_at_ > kPollPeriod) {
-    for (int64_t replica = 0; replica < options_.replicas; ++replica)
-      find_straggler(replica, now - polled_at_);
+    for (int64_t replica = 0; replica < options_.replicas; ++replica) {
+      for (int64_t stage = 0; stage < options_.stages; ++stage)
+        find_straggler(replica, stage, now - polled_at_);
+    }
     polled_at_ = now;
   }
   if (!stop_ && roster_) log_late_ranks();
@@ -364,17 +367,21 @@ void Leader::ask(int64_t rank, std::string rank_call, std::function<void(std::st
 
 std::shared_ptr<StepLine> Leader::line_to(Range ranks) {
   const std::scoped_lock lock(mutex_);
-  const auto group = std::span(ranks_).subspan(ranks.first, ranks.count);
-  if (group[0].line) return group[0].line;
+  if (ranks_[ranks.first].line) return ranks_[ranks.first].line;
   if (stop_ || !replicas_[ranks.first / replica_ranks()].is_open) {
-    auto closed = std::make_shared<StepLine>(links_, std::vector<Link>());
+    auto closed = std::make_shared<StepLine>(links_, std::vector<Link>(), options_.stages);
     closed->close();
     return closed;
   }
+  std::vector<MemberState*> group;
   std::vector<Link> links;
-  for (const MemberState& member : group) links.push_back(*member.link);
-  const auto line = std::make_shared<StepLine>(links_, std::move(links));
-  for (MemberState& member : group) member.line = line;
+  for (int64_t stage = 0; stage < options_.stages; ++stage) {
+    for (MemberState& member :
+         std::span(ranks_).subspan(ranks.first + stage * stage_ranks(), ranks.count))
+      links.push_back(*group.emplace_back(&member)->link);
+  }
+  const auto line = std::make_shared<StepLine>(links_, std::move(links), options_.stages);
+  for (MemberState* member : group) member->line = line;
   return line;
 }
 

@@ -21,6 +21,7 @@ struct LeaderOptions {
   uint16_t http_port = 0;
   Seconds arrival{1800};  // How long the nodes have to come.
   int64_t replicas = 1;
+  int64_t stages = 1;  // In each. A stage's ranks are consecutive.
 };
 
 inline constexpr const char* kRankIsLost = "its rank is lost";
@@ -61,7 +62,8 @@ class Leader {
   void stop();
   void flush() { links_.flush(); }
 
-  // The current one for the group with these ranks. A fault that ends the server never closes it.
+  // The current one for the group whose first stage has these ranks. A fault that ends the server
+  // never closes it.
   std::shared_ptr<StepLine> line_to(Range ranks);
   // `on_answer` must be quick, and must not call the leader. If the rank is lost, it is told so.
   void ask(int64_t rank, std::string rank_call, std::function<void(std::string)> on_answer);
@@ -100,7 +102,7 @@ class Leader {
     bool is_interrupted = false;   // Since its last change was taken.
     bool is_open = true;
     int64_t epoch = 0;
-    StragglerFinder stragglers;
+    std::map<int64_t, StragglerFinder> stragglers;  // By stage.
   };
 
   struct Sender {
@@ -133,6 +135,8 @@ class Leader {
   void tell(const MemberState& member, const Message& message);
   int64_t node_ranks() const { return options_.ranks / options_.nodes; }
   int64_t replica_ranks() const { return options_.ranks / options_.replicas; }
+  int64_t stage_ranks() const { return replica_ranks() / options_.stages; }
+  int64_t stage_of(int64_t rank) const { return rank / stage_ranks() % options_.stages; }
   std::vector<int64_t> serving(int64_t replica) const;
 
   // In recovery.cpp.
@@ -148,7 +152,7 @@ class Leader {
   bool await_obedience(std::unique_lock<std::mutex>& lock, int64_t replica, Seconds patience,
                        const std::stop_token& stop);
   // In waits.cpp.
-  void find_straggler(int64_t replica, Seconds period);
+  void find_straggler(int64_t replica, int64_t stage, Seconds period);
   void take_waited(int64_t rank, double seconds);
 
   const LeaderOptions options_;

@@ -46,6 +46,7 @@ struct Gather {
   std::string bytes;
   int64_t epoch = 0;  // If not 0, of the Regroup that it serves. Only that one's ranks take part.
   bool is_kept = false;  // The leader keeps the result, for ranks that start again.
+  int64_t stride = 1;    // Of the `count` ranks from `first`, those this far apart take part.
 };
 
 struct Gathered {

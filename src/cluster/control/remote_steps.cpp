@@ -53,7 +53,8 @@ void StepReceiver::complete(StepPlan& step) {
   for (StepRow& row : step.rows) complete(row);
   for (const StepSize& size : step.groups) {
     require(size.tokens >= 0 && size.tokens <= bounds_.tokens && size.logit_rows >= 0 &&
-                size.logit_rows <= bounds_.tokens && size.draft_passes <= bounds_.drafts,
+                size.logit_rows <= bounds_.tokens && size.draft_passes <= bounds_.drafts &&
+                size.context >= 0,
             "a group's size");
   }
 }

@@ -9,7 +9,8 @@
 
 namespace shoal::cluster {
 
-// Runs a group's steps on its ranks. All get every step, and the first answers. Never blocks.
+// Runs a group's steps on its ranks. All get every step, and each stage's first answers. Never
+// blocks.
 class RemoteGroup final : public Executor {
  public:
   RemoteGroup(Leader& leader, int64_t first_rank, int64_t ranks);

@@ -5,22 +5,31 @@ namespace shoal::cluster {
 void StepLine::send(const Message& message) {
   if (const auto* step = std::get_if<StepPlan>(&message)) {
     tokens_ += step->size().tokens;
-    ++unanswered_;
+    unanswered_ += std::ssize(results_);
   }
   const std::string bytes = encode_message(message);
   const std::scoped_lock lock(mutex_);
   for (const ControlLinks::Link rank : ranks_) links_.send(rank, bytes);
 }
 
+// The last stage has the rows, and each has its own layers' load.
 StepResult StepLine::next_result() {
-  std::optional<StepResult> result = results_.pop();
-  if (!result) throw StepLost();
-  return std::move(*result);
+  StepResult whole;
+  for (Channel<StepResult>& stage : results_) {
+    std::optional<StepResult> result = stage.pop();
+    if (!result) throw StepLost();
+    result->slot_tokens.resize(std::max(result->slot_tokens.size(), whole.slot_tokens.size()));
+    for (size_t i = 0; i < whole.slot_tokens.size(); ++i)
+      result->slot_tokens[i] += whole.slot_tokens[i];
+    result->disk.insert(result->disk.end(), whole.disk.begin(), whole.disk.end());
+    whole = std::move(*result);
+  }
+  return whole;
 }
 
-void StepLine::add_result(StepResult result) {
+void StepLine::add_result(int64_t stage, StepResult result) {
   --unanswered_;
-  results_.push(std::move(result));
+  results_[stage].push(std::move(result));
 }
 
 void StepLine::add_disk_reports(const std::vector<DiskReport>& reports) {
@@ -35,7 +44,7 @@ void StepLine::take_disk_reports(StepResult& result) {
 void StepLine::close() {
   const std::scoped_lock lock(mutex_);
   ranks_.clear();
-  results_.close();
+  for (Channel<StepResult>& stage : results_) stage.close();
 }
 
 }  // namespace shoal::cluster

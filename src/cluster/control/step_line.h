@@ -12,15 +12,15 @@ namespace shoal::cluster {
 // ranks change. Thread-safe, and it shares no lock with another group's.
 class StepLine {
  public:
-  StepLine(ControlLinks& links, std::vector<ControlLinks::Link> ranks)
-      : links_(links), ranks_(std::move(ranks)) {}
+  StepLine(ControlLinks& links, std::vector<ControlLinks::Link> ranks, int64_t stages)
+      : links_(links), ranks_(std::move(ranks)), results_(stages) {}
 
   // A StepPlan or Masks. Nothing leaves once close() has returned.
   void send(const Message& message);
-  // Blocks until there is one, or throws StepLost once it is closed.
+  // Blocks until every stage has given one, or throws StepLost once it is closed.
   StepResult next_result();
 
-  void add_result(StepResult result);
+  void add_result(int64_t stage, StepResult result);
   void close();
 
   void add_disk_reports(const std::vector<DiskReport>& reports);
@@ -33,7 +33,7 @@ class StepLine {
   ControlLinks& links_;
   std::mutex mutex_;
   std::vector<ControlLinks::Link> ranks_;
-  Channel<StepResult> results_;
+  std::vector<Channel<StepResult>> results_;  // By stage.
   Channel<DiskReport> disk_reports_;
   std::atomic<int64_t> tokens_ = 0;
   std::atomic<int64_t> unanswered_ = 0;

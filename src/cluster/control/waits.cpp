@@ -7,8 +7,9 @@
 namespace shoal::cluster {
 
 // Judges the answers to the last question, and asks again.
-void Leader::find_straggler(int64_t replica, Seconds period) {
-  const std::vector<int64_t> ranks = serving(replica);
+void Leader::find_straggler(int64_t replica, int64_t stage, Seconds period) {
+  std::vector<int64_t> ranks = serving(replica);
+  std::erase_if(ranks, [&](int64_t rank) { return stage_of(rank) != stage; });
   if (ranks.size() < 2 || !replicas_[replica].is_open) return;
   std::vector<RankProgress> progress;
   bool awaits_step = false;
@@ -22,7 +23,7 @@ void Leader::find_straggler(int64_t replica, Seconds period) {
     tell(member, Waited{});
   }
   const std::optional<Straggler> found =
-      replicas_[replica].stragglers.take(progress, period.count(), awaits_step);
+      replicas_[replica].stragglers[stage].take(progress, period.count(), awaits_step);
   for (size_t place = 0; place < ranks.size(); ++place) {
     const int64_t rank = ranks[place];
     RankHealth& health = health_[rank];

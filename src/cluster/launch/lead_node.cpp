@@ -19,7 +19,8 @@ cluster::LeaderOptions leader_options(const Invocation& call, uint16_t http_port
                                  .settings = node_settings(call),
                                  .http_port = http_port,
                                  .arrival = cluster::Seconds(call.options.cluster.arrival_seconds),
-                                 .replicas = layout.world_size() / layout.tp};
+                                 .replicas = layout.world_size() / layout.replica_ranks(),
+                                 .stages = layout.pp};
   if (layout.nodes > 1) {
     options.address = parse_leader_address(call.options.cluster.leader);
     options.on_every_interface = hides_own_address(options.address.host);
@@ -55,9 +56,8 @@ std::vector<RankReport> LeadNode::await_ranks() {
   for (const std::string& bytes : leader_.await_ranks())
     reports.push_back(decode_rank_report(bytes));
   const Layout& layout = reports[0].plan.layout;
-  for (int64_t first = 0; first < layout.world_size(); first += layout.attention_tp) {
-    groups_.emplace_back(leader_, first, layout.attention_tp);
-  }
+  for (int64_t group = 0; group < layout.replicas * layout.attention_groups; ++group)
+    groups_.emplace_back(leader_, layout.ranks_of_group(group).front(), layout.attention_tp);
   return reports;
 }
 

@@ -142,6 +142,21 @@ void serve(Rank& rank, Executor& executor, cluster::Member& member, int64_t numb
   }
 }
 
+RankFabrics connect(Rank& rank, cluster::Member& member, const RankLaunchArgs& args) {
+  const Layout& layout = rank.plan().layout;
+  if (args.threads != nullptr)
+    return args.threads->fabrics(layout.stage, layout.rank, rank.device());
+  const int64_t number = args.number;
+  Meeting stage(member, {number - layout.rank, layout.ranks}, number);
+  Meeting previous(member, number - layout.ranks, number, number);
+  Meeting next(member, number, number + layout.ranks, number);
+  RankFabrics fabrics;
+  if (layout.ranks > 1) fabrics.stage = rank.connect(stage, layout.attention_tp);
+  if (!layout.is_first_stage()) fabrics.previous = rank.connect(previous, 1);
+  if (!layout.is_last_stage()) fabrics.next = rank.connect(next, 1);
+  return fabrics;
+}
+
 void serve_as_rank(const Invocation& call, const RankLaunchArgs& args, cluster::Member& member,
                    Bootstrap& everyone, bool is_late) {
   RankTies ties = ties_of(args, member, everyone);
@@ -163,7 +178,10 @@ void serve_as_rank(const Invocation& call, const RankLaunchArgs& args, cluster::
 
   phase("fetching weights");
   const int64_t node_ranks = call.options.plan.layout.node_ranks();
-  Meeting node(member, {args.number - args.number % node_ranks, node_ranks}, args.number);
+  // Ranks of a node read together, unless their stages want different tensors.
+  const int64_t readers =
+      plan.layout.stages > 1 ? std::min(node_ranks, plan.layout.ranks) : node_ranks;
+  Meeting node(member, {args.number - args.number % readers, readers}, args.number);
   std::unique_ptr<TensorSource> source =
       open_weights(call.options.model, files, model, is_late ? nullptr : &node);
   if (node_ranks < everyone.ranks() || can_recover(call.options)) {
@@ -173,14 +191,9 @@ void serve_as_rank(const Invocation& call, const RankLaunchArgs& args, cluster::
     everyone.all_gather({});  // The ranks connect under a deadline, which no download may use up.
   }
 
-  const Layout& layout = plan.layout;
-  Meeting replica(member, {args.number - layout.rank, layout.ranks}, args.number);
-  std::unique_ptr<Fabric> fabric;
-  if (layout.ranks > 1 && !(is_late && layout.regroups)) {
-    fabric = args.threads != nullptr ? args.threads->fabric(layout.rank, rank.device())
-                                     : rank.connect(replica);
-  }
-  Executor& executor = rank.load(*source, std::move(fabric));
+  const bool waits_to_regroup = is_late && plan.layout.regroups;
+  Executor& executor =
+      rank.load(*source, waits_to_regroup ? RankFabrics{} : connect(rank, member, args));
   source.reset();
 
   phase(cluster::kServing);
@@ -223,7 +236,8 @@ void run_member_rank(const Invocation& call, const RankLaunchArgs& args) {
 // A thread cannot be ended and started again.
 bool can_recover(const Options& options) {
   const LayoutOptions& layout = options.plan.layout;
-  return !options.cluster.in_process && (layout.lost_ranks || layout.world_size() > layout.tp);
+  return !options.cluster.in_process &&
+         (layout.lost_ranks || layout.world_size() > layout.replica_ranks());
 }
 
 RankReport decode_rank_report(std::string_view bytes) { return wire::decode<RankReport>(bytes); }

@@ -12,8 +12,8 @@ struct RankLaunchArgs {
   cluster::Address leader;
   std::string kv_interfaces;
   cluster::LinkRules rules;
-  InProcessRanks* threads = nullptr;  // Its replica's, if it is a thread. Null for a process.
-  NcclLog* nccl_log = nullptr;        // If it is a process.
+  InProcessReplica* threads = nullptr;  // Its replica's, if it is a thread. Null for a process.
+  NcclLog* nccl_log = nullptr;          // If it is a process.
 };
 
 // The life of one rank among several: it joins the leader, agrees with the others, loads, and runs

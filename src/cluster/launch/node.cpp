@@ -89,7 +89,7 @@ void Node::start_ranks(const std::string& own_address) {
     return;
   }
   for (int64_t number = first; number < first + count; ++number) {
-    if (number % layout.tp == 0) replicas_.emplace_back(layout.tp);
+    if (number % layout.replica_ranks() == 0) replicas_.emplace_back(layout.pp, layout.tp);
     const RankLaunchArgs args{number, leader_, kv_interfaces_, rules_, &replicas_.back()};
     threads_.emplace_back([this, args] {
       name_thread(fmt::format("rank {}", args.number));

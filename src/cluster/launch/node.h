@@ -45,7 +45,7 @@ class Node {
   cluster::Member member_;
   std::mutex mutex_;
   RankProcesses processes_;
-  std::deque<InProcessRanks> replicas_;
+  std::deque<InProcessReplica> replicas_;
   std::vector<std::jthread> threads_;
   std::string kv_interfaces_;
   std::map<std::string, std::string> variables_;

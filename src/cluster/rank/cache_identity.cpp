@@ -29,7 +29,7 @@ std::map<std::string, int64_t> origin_of(const std::string& path, HubCommits& co
 void put_arithmetic(wire::Writer& out, const MemoryPlan& plan, const std::string& back_end,
                     const Device& device) {
   const Layout& layout = plan.layout;
-  out.put(std::vector{layout.attention_tp, layout.dense_tp, layout.expert_tp});
+  out.put(std::vector{layout.attention_tp, layout.attention_cp, layout.dense_tp, layout.expert_tp});
   out.put(layout.exchange == ExpertExchange::kGather ? layout.expert_groups : 1);
   const std::string description = device.description();
   if (plan.split.offloads()) {

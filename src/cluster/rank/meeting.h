@@ -15,6 +15,12 @@ class Meeting final : public Bootstrap {
         form_{.first = ranks.first, .count = ranks.count, .is_kept = is_kept},
         rank_(number - ranks.first),
         ranks_(ranks.count) {}
+  // Two ranks.
+  Meeting(cluster::Member& member, int64_t first, int64_t second, int64_t number)
+      : member_(member),
+        form_{.first = first, .count = second - first + 1, .stride = second - first},
+        rank_(number == first ? 0 : 1),
+        ranks_(2) {}
   // Those of the order, which include this one.
   Meeting(cluster::Member& member, const cluster::Regroup& order, int64_t number)
       : member_(member),

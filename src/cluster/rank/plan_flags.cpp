@@ -1,8 +1,11 @@
 #include "cluster/rank/plan_flags.h"
 
 #include "base/error.h"
+#include "base/split.h"
+#include "base/trim.h"
 #include "cluster/rank/cluster_flags.h"
 #include "cluster/rank/options.h"
+#include "flags/numbers.h"
 #include "model/parallel/algorithm_flag.h"
 
 namespace shoal {
@@ -183,6 +186,57 @@ void declare_speculation_flags(FlagTable& flags, PlanOptions& plan, ModelOptions
   });
 }
 
+namespace {
+
+std::vector<int64_t> parse_layer_counts(const std::string& source, std::string_view text) {
+  std::vector<int64_t> counts;
+  for (const std::string_view count : split(text, ','))
+    counts.push_back(parse_integer(source, std::string(trimmed(count)), 1, INT32_MAX));
+  return counts;
+}
+
+void declare_stage_flags(FlagTable& flags, LayoutOptions& layout) {
+  flags.integer("pp-size|pp|pipeline-parallel-size=N", layout.pp, 1, kMaxRanks,
+                "pipeline stages, each with a range of layers and --tp-size ranks");
+  auto& counts = flags.keep<std::string>();
+  flags.text("SGLANG_PP_LAYER_PARTITION", counts, "each stage's number of layers, with commas")
+      .by_default("balanced by cost")
+      .checked([&](const std::string& source) {
+        layout.stage_layers = parse_layer_counts(source, counts);
+      });
+}
+
+// It needs the groups to be known.
+void declare_context_flags(FlagTable& flags, LayoutOptions& layout) {
+  struct Asked {
+    bool shares_prefill = false;
+    bool splits_kv = false;
+  };
+  auto& asked = flags.keep<Asked>();
+  flags.section("Layout", Sharing::kRanksAndNodes);
+  flags.integer(
+      "attn-cp-size|attention-context-parallel-size=N", layout.cp, 1, kMaxRanks,
+      "ranks of an attention group that have the same heads, and share a prefill's tokens");
+  flags.sets(
+      "enable-prefill-cp|enable-prefill-context-parallel|enable-dsa-prefill-context-parallel|"
+      "enable-nsa-prefill-context-parallel",
+      asked.shares_prefill, "without --attn-cp-size, all of a group's ranks share them");
+  flags.integer("dcp-size|decode-context-parallel-size=N", layout.kv_ways, 1, kMaxRanks,
+                "ranks of an attention group that each hold different layers' KV");
+  flags.sets("enable-kv-cache-sharding|enable-dsa-cache-layer-split", asked.splits_kv,
+             "without --dcp-size, split KV over the ranks that share a prefill, or else over the "
+             "whole group");
+  flags.then([&] {
+    const int64_t group = std::max<int64_t>(layout.tp / (layout.dp_attention ? layout.dp : 1), 1);
+    if (asked.shares_prefill && layout.cp == 1) layout.cp = group;
+    if (asked.splits_kv && layout.kv_ways == 1) layout.kv_ways = layout.cp > 1 ? layout.cp : group;
+    if (group == 1 && (asked.shares_prefill || asked.splits_kv))
+      flags.note("context parallelism has no effect, since an attention group has one rank");
+  });
+}
+
+}  // namespace
+
 void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes& wishes) {
   struct Asked {
     int64_t dp = 1;
@@ -197,8 +251,9 @@ void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes&
   const FlagSection section = flags.section("Layout", Sharing::kRanksAndNodes);
   flags
       .integer("tp-size|tp|tensor-parallel-size=N", layout.tp, 1, kMaxRanks,
-               "ranks that share one copy of the model")
+               "ranks that share one copy of the model, or of a pipeline stage")
       .by_default("1; on a CPU with no layout, up to one for each NUMA node");
+  declare_stage_flags(flags, layout);
   flags.integer("dp-size|dp|data-parallel-size=N", asked.dp, 1, kMaxRanks,
                 "copies of the model or, with --enable-dp-attention, attention groups in one copy");
   flags.integer("attn-dp-size|attention-data-parallel-size=N", asked.attention_dp, 1, kMaxRanks,
@@ -269,6 +324,7 @@ void declare_layout_flags(FlagTable& flags, LayoutOptions& layout, LayoutWishes&
                     "drop --dp-size; for replicas, start one server for each");
     }
   });
+  declare_context_flags(flags, layout);
 }
 
 void declare_expert_flags(FlagTable& flags, PlanOptions& plan, BalancingOptions& balancing) {
@@ -334,6 +390,9 @@ std::string layout_flags(const LayoutOptions& layout) {
   std::string flags = fmt::format("--tp-size {}", layout.tp);
   const auto add = [&](bool wanted, const std::string& flag) { flags += wanted ? " " + flag : ""; };
   const bool gathers = layout.exchange == ExpertExchange::kGather;
+  add(layout.pp > 1, fmt::format("--pp-size {}", layout.pp));
+  add(layout.cp > 1, fmt::format("--attn-cp-size {}", layout.cp));
+  add(layout.kv_ways > 1, fmt::format("--dcp-size {}", layout.kv_ways));
   add(layout.dp > 1, fmt::format("--{}dp-size {}", layout.dp_attention ? "attn-" : "", layout.dp));
   add(layout.dp_lm_head, "--enable-dp-lm-head");
   add(layout.replicate_dense, "--moe-dense-tp-size 1");

@@ -30,12 +30,13 @@ BackEnd back_end_of(const Invocation& call, int64_t number, bool is_late) {
   // The other replicas already hold their offloaded experts, so all that is free is this one's.
   const LayoutOptions& layout = call.options.plan.layout;
   if (is_late && back_end.hardware.gpu)
-    back_end.hardware.host.memory_bytes *= layout.world_size() / layout.tp;
+    back_end.hardware.host.memory_bytes *= layout.world_size() / layout.replica_ranks();
   return back_end;
 }
 
-MemoryPlan plan_to_serve(const PlanOptions& options, const ModelConfig& model,
-                         const BackEnd& back_end, int64_t number) {
+MemoryPlan plan_to_serve(PlanOptions options, const ModelConfig& model, const BackEnd& back_end,
+                         int64_t number) {
+  options.stage = number / options.layout.tp % options.layout.pp;
   MemoryPlan plan = make_plan(model, options, back_end.hardware, *back_end.sizing);
   back_end.sizing->check_supported(plan.workload);
   plan.layout.rank = number % plan.layout.ranks;
@@ -192,10 +193,9 @@ void Rank::offload_experts() {
   if (number_ == 0) call_.log.info("with the host: {}", device_->description());
 }
 
-std::unique_ptr<Fabric> Rank::connect(Bootstrap& bootstrap) {
+std::unique_ptr<Fabric> Rank::connect(Bootstrap& bootstrap, int64_t group_ranks) {
   begin_bounded("connecting to the other ranks");
-  std::unique_ptr<Fabric> fabric =
-      back_end_.connect(device(), bootstrap, plan_.layout.attention_tp);
+  std::unique_ptr<Fabric> fabric = back_end_.connect(device(), bootstrap, group_ranks);
   deadline_.reset();
   return fabric;
 }
@@ -210,7 +210,7 @@ void Rank::check_links(const Peers& peers) {
             "run `shoal check` with the same --nnodes and --dist-init-addr, and report this "
             "message with its output");
   }
-  links_ = {fabric_->description(), ties_.transports()};
+  links_ = {fabrics_.any()->description(), ties_.transports()};
   if (peers.has_windows()) links_.low_latency = "kernels write to their peers";
   if (const auto& why = peers.why_no_windows()) {
     links_.low_latency = fmt::format(
@@ -268,8 +268,8 @@ const Fingerprint& Rank::fingerprint(TensorSource& source) {
   return *fingerprint_;
 }
 
-Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
-  replace_fabric(std::move(fabric));
+Executor& Rank::load(TensorSource& source, RankFabrics fabrics) {
+  replace_fabrics(std::move(fabrics));
   std::optional<disk::PageFiles> page_files;
   if (plan_.host_tier.disk_bytes > 0) {
     page_files.emplace(call_.options.plan.tiers.disk_folder, plan_.host_tier.disk_bytes);
@@ -278,9 +278,10 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
   }
   if (call_.options.plan.role != Role::kWhole || page_files) fingerprint(source);
   StartUp start{.tries_weights = call_.options.device.self_check,
-                .patience_seconds = stall_limit_seconds(call_.options, back_end_.name)};
+                .patience_seconds = stall_limit_seconds(call_.options, back_end_.name),
+                .neighbours = fabrics_.neighbours()};
   start.connected = [&](const Peers& peers) {
-    if (fabric_) check_links(peers);
+    if (fabrics_.any() != nullptr) check_links(peers);
     // What NCCL has taken may leave no room, which is better known before the weights are read.
     if (back_end_.free_bytes) plan_with(call_.options.plan, plan_.bytes.exchange);
     deadline_.reset();
@@ -294,8 +295,8 @@ Executor& Rank::load(TensorSource& source, std::unique_ptr<Fabric> fabric) {
     size_kv(plan, allocated_bytes);
     begin_bounded("warming up");
   };
-  if (fabric_) begin_bounded("trying its links to the other ranks");
-  runner_.emplace(plan_, *device_, fabric_.get(), source, start);
+  if (fabrics_.any() != nullptr) begin_bounded("trying its links to the other ranks");
+  runner_.emplace(plan_, *device_, fabrics_.stage.get(), source, start);
   if (page_files) {
     runner_->open_disk(std::move(*page_files),
                        cache_identity(call_.options.model, plan_, runner_->kv(), *fingerprint_,
@@ -316,7 +317,7 @@ void Rank::regroup(Layout layout, const std::function<std::unique_ptr<TensorSour
                    Bootstrap& bootstrap, const std::function<bool()>& is_halted) {
   abort();
   runner_->leave();
-  replace_fabric(nullptr);
+  replace_fabrics({});
   runner_->adopt(std::move(layout), [&](const std::vector<TensorUse>& uses) {
     try {
       std::unique_ptr<TensorSource> source = open();
@@ -327,25 +328,25 @@ void Rank::regroup(Layout layout, const std::function<std::unique_ptr<TensorSour
                     kChangedWeightsRemedy);
     }
   });
-  replace_fabric(back_end_.connect(device(), bootstrap, plan_.layout.attention_tp));
+  replace_fabrics({back_end_.connect(device(), bootstrap, plan_.layout.attention_tp)});
   if (is_halted()) abort();
-  runner_->join(*fabric_);
+  runner_->join(*fabrics_.stage);
 }
 
-// The old one is destroyed with no lock held, since the heartbeats' thread takes that.
-void Rank::replace_fabric(std::unique_ptr<Fabric> fabric) {
+// The old ones are destroyed with no lock held, since the heartbeats' thread takes that.
+void Rank::replace_fabrics(RankFabrics fabrics) {
   const std::scoped_lock lock(fabric_mutex_);
-  fabric_.swap(fabric);
+  std::swap(fabrics_, fabrics);
 }
 
 void Rank::abort() {
   const std::scoped_lock lock(fabric_mutex_);
-  if (fabric_) fabric_->abort();
+  fabrics_.abort();
 }
 
 double Rank::seconds_waited() const {
   const std::scoped_lock lock(fabric_mutex_);
-  return fabric_ ? fabric_->seconds_waited() : 0;
+  return fabrics_.stage ? fabrics_.stage->seconds_waited() : 0;
 }
 
 RankReport Rank::report() const {
@@ -356,7 +357,7 @@ RankReport Rank::report() const {
           links_,
           port_->remote_pools(),
           cache_settings_,
-          plan_.layout.rank == 0 ? *fingerprint_ : Fingerprint(),
+          plan_.layout.rank == 0 && plan_.layout.is_first_stage() ? *fingerprint_ : Fingerprint(),
           kv_setup_.transports};
 }
 

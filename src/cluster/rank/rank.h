@@ -67,12 +67,12 @@ class Rank {
   // The back end's own, without any offloaded experts.
   Device& device() { return *own_device_; }
 
-  std::unique_ptr<Fabric> connect(Bootstrap& bootstrap);
+  std::unique_ptr<Fabric> connect(Bootstrap& bootstrap, int64_t group_ranks);
   // Every rank of a node must ask, or none.
   const Fingerprint& fingerprint(TensorSource& source);
   // Checks the exchanges, reads this rank's weights, gives KV what every rank has room for, and
   // warms up. One of several ranks that has no fabric serves once it has regrouped.
-  Executor& load(TensorSource& source, std::unique_ptr<Fabric> fabric);
+  Executor& load(TensorSource& source, RankFabrics fabrics);
 
   // These come after that.
   RankReport report() const;
@@ -95,7 +95,7 @@ class Rank {
   void check_kernels();
   void offload_experts();
   void check_links(const Peers& peers);
-  void replace_fabric(std::unique_ptr<Fabric> fabric);
+  void replace_fabrics(RankFabrics fabrics);
   MemoryPlan plan_with(PlanOptions options, int64_t allocated_bytes) const;
   void size_kv(MemoryPlan& plan, int64_t allocated_bytes);
 
@@ -109,8 +109,8 @@ class Rank {
   KernelLibraries libraries_;
   std::unique_ptr<Device> device_;
   Device* own_device_ = nullptr;     // That one, or the GPU within it.
-  mutable std::mutex fabric_mutex_;  // For the pointer.
-  std::unique_ptr<Fabric> fabric_;
+  mutable std::mutex fabric_mutex_;  // For the pointers.
+  RankFabrics fabrics_;
   std::optional<Runner> runner_;
   std::optional<Fingerprint> fingerprint_;
   KvSetup kv_setup_;

@@ -22,12 +22,14 @@ class Cursor {
   Get next(const Pull& pull, const std::vector<Pool>& own) {
     const Read& read = pull.reads[read_];
     const Pool& into = own[read.into];
-    const auto place = [&](const Pool& pool, const std::vector<PageId>& pages, int64_t offset) {
-      return pool.address_of(layer_, pages[page_]) + entry_ * pool.entry_bytes + offset;
+    const auto place = [&](const Pool& pool, int64_t first_layer, const std::vector<PageId>& pages,
+                           int64_t offset) {
+      return pool.address_of(first_layer + layer_, pages[page_]) + entry_ * pool.entry_bytes +
+             offset;
     };
     const auto here = [&] {
-      return Get{&read, place(read.from, pull.from_pages, read.from_offset),
-                 place(into, pull.into_pages, read.into_offset), read.bytes};
+      return Get{&read, place(read.from, read.from_layers.first, pull.from_pages, read.from_offset),
+                 place(into, read.into_layer, pull.into_pages, read.into_offset), read.bytes};
     };
     Get get = here();
     if (read.bytes == into.entry_bytes && read.bytes == read.from.entry_bytes) {
@@ -42,7 +44,7 @@ class Cursor {
     }
     carry(entry_, into.entries, page_);
     carry(page_, std::ssize(pull.from_pages), layer_);
-    carry(layer_, into.layers, read_);
+    carry(layer_, read.from_layers.count, read_);
     return get;
   }
 

@@ -21,6 +21,8 @@ struct Pool {
   std::vector<EntryPart> parts;
   PageKind kind = PageKind::kFull;
   std::string key;  // Random bytes, without which it cannot be read.
+  // One for each of `layers`. In any layout, the same id stands for the same array of the model.
+  std::vector<int64_t> arrays;
 
   int64_t bytes() const { return layers * pages * entries * entry_bytes; }
   uint64_t address_of(int64_t layer, PageId page) const {
@@ -47,6 +49,8 @@ struct Read {
   int64_t source = 0;  // In Pull::workers.
   Pool from;
   int64_t into = 0;  // One of the reader's pools.
+  Range from_layers;
+  int64_t into_layer = 0;  // Where the first of those goes.
   int64_t from_offset = 0;
   int64_t into_offset = 0;
   int64_t bytes = 0;
@@ -62,8 +66,8 @@ struct Pull {
   int64_t bytes() const;
 };
 
-// Where `own` finds its entries among an attention group's ranks. Of those that have the same, it
-// takes the first from number `turn` on. Throws an Error if none has some part.
+// Where `own` finds its entries among an attention group's ranks, of all stages. Of those that have
+// the same, it takes the first from number `turn` on. Throws an Error if none has some part.
 Pull plan_pull(const RemotePools& own, std::span<const RemotePools> group, int64_t turn,
                PageKind kind = PageKind::kFull);
 

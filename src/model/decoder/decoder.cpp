@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/layers/attention.h"
+
 namespace shoal {
 
 void Decoder::embed(const Pass& pass, View<float, 2> out, View<TokenId, 2> token_pool) const {
@@ -17,9 +19,43 @@ void Decoder::embed_normed(const Pass& pass, Vector gain, float epsilon, const A
   pass.ops.run(AddNorm{embedded, {}, gain, epsilon, out, rounded});
 }
 
+std::vector<Activations<2>> Decoder::handed_rows(const Pass& pass, int64_t layer) const {
+  const Workspace& space = pass.space;
+  const View<float, 2> snapshots(space.snapshots.data,
+                                 {space.snapshots.shape[0], space.snapshots.stride[0]});
+  std::vector<Activations<2>> rows{space.normed, space.residual, space.coefficients, space.reads,
+                                   snapshots};
+  if (space.features.data != nullptr && model_.draft_model->read_layers.front() <= layer)
+    rows.push_back(space.features);
+  std::erase_if(rows, [](const Activations<2>& all) { return all.data == nullptr; });
+  for (Activations<2>& all : rows) all = pass.live(all);
+  return rows;
+}
+
 LayerCoroutine Decoder::run_model(const Pass& pass, const Pass& wanted) const {
-  embed(pass, pass.live(pass.space.residual), pass.kv.tokens);
-  return run_layers({0, model_.layer_count()}, weights_.final_norm, pass, wanted, {});
+  const Layout& layout = pass.comm.layout();
+  const Range layers = layout.layers_of(layout.stage, model_);
+  const int64_t end = layers.first + layers.count;
+  Workspace unrounded = pass.space;
+  unrounded.rounded = {};
+  const Pass taken_over = pass.in(unrounded);
+  Entry entry;
+  if (layout.is_first_stage()) {
+    embed(pass, pass.live(pass.space.residual), pass.kv.tokens);
+  } else {
+    pass.ops.run(Embed{.tokens = pass.tokens,
+                       .last_sampled_tokens = pass.tables.last_sampled_tokens,
+                       .token_pool = pass.kv.tokens,
+                       .resolved = pass.live(pass.space.resolved)});
+    for (const Activations<2>& rows : handed_rows(pass, layers.first)) pass.comm.take_over(rows);
+    entry.attending = &taken_over;
+  }
+  const ResidualNorm& last_norm =
+      layout.is_last_stage() ? weights_.final_norm : layer(end).attention_norm;
+  for (LayerCoroutine own = run_layers(layers, last_norm, pass, wanted, entry); own.advance();)
+    co_await LayerCoroutine::Pause{};
+  if (layout.is_last_stage()) co_return;
+  for (const Activations<2>& rows : handed_rows(pass, end)) pass.comm.hand_on(rows);
 }
 
 void Decoder::forward(const Pass& pass, const Pass& wanted) const {
@@ -56,9 +92,7 @@ LayerCoroutine Decoder::run_layers(Range layers, const ResidualNorm& final_norm,
       layer.attention_norm.run(pass, addends, feature(pass, i));
       attending = &pass;
     }
-    layer.attention->attend(*attending);
-    layer.attention->project(*attending);
-    pass.comm.sum_attention(pass.live(pass.space.delta));
+    run_attention(*layer.attention, i, *attending, pass);
     const Pass& rows = layers.holds(i + 1) ? pass : wanted;
     const auto delta = rows.live(rows.space.delta);
     layer.ffn_norm.run(rows, {delta});
@@ -66,7 +100,10 @@ LayerCoroutine Decoder::run_layers(Range layers, const ResidualNorm& final_norm,
       co_await LayerCoroutine::Pause{};
     addends = {delta, layer.ffn->apart(rows)};
   }
-  final_norm.run(wanted, addends, feature(wanted, layers.first + layers.count));
+  const int64_t end = layers.first + layers.count;
+  if (end < model_.layer_count() && layer(end).ngrams)
+    layer(end).ngrams->run(pass, std::exchange(addends, {}));
+  final_norm.run(wanted, addends, feature(wanted, end));
 }
 
 void Decoder::logits(Ops& ops, Comm& comm, const Workspace& space,

@@ -11,8 +11,9 @@ class Decoder {
   Decoder(const ModelConfig& model, const ModelWeights& weights)
       : model_(model), weights_(weights) {}
 
-  // Runs every layer, and leaves the final hidden states in space.normed. Only `wanted`, which is
-  // the pass or its last rows, gets them: the others stop after the last layer's attention.
+  // Runs this stage's layers. The last leaves the final hidden states in space.normed. Only
+  // `wanted`, which is the pass or its last rows, gets them: the others stop after the last layer's
+  // attention.
   void forward(const Pass& pass, const Pass& wanted) const;
   // All of a step's two halves, of equal size. One computes while the other exchanges.
   void forward_halves(const Pass& first, const Pass& second) const;
@@ -45,6 +46,8 @@ class Decoder {
 
  private:
   LayerCoroutine run_model(const Pass& pass, const Pass& wanted) const;
+  // What one stage hands on to the next, whose first layer is this one.
+  std::vector<Activations<2>> handed_rows(const Pass& pass, int64_t layer) const;
   // Where a draft model wants this layer's input, if it does.
   Activations<2> feature(const Pass& pass, int64_t layer) const;
 

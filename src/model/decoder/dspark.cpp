@@ -25,7 +25,6 @@ class DSparkDrafter final : public Drafter {
   }
 
   void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
-    declare_feature_calls(hidden_, workload);
     add_call(workload.matrices, reduce_->shape());
     add_call(workload.norms, {1, hidden_});
     add_call(workload.merges, {1, rank_});

@@ -33,7 +33,6 @@ class Eagle3Drafter final : public Drafter {
   }
 
   void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
-    declare_feature_calls(hidden_, workload);
     add_call(workload.merges, {1, hidden_});
     add_call(workload.matrices, reduce_->shape());
     if (small_head_) add_fp32_call(workload, *small_head_);

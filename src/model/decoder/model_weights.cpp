@@ -35,21 +35,34 @@ void declare_drafter(const ModelConfig& model, const Layout& layout, WeightSuppl
 
 }  // namespace
 
+std::vector<Sublayer*> ModelWeights::sublayers() const {
+  std::vector<Sublayer*> all{drafter.get()};
+  for (const Layer& layer : layers)
+    all.insert(all.end(), {layer.ngrams.get(), layer.attention.get(), layer.ffn.get()});
+  std::erase(all, nullptr);
+  return all;
+}
+
 ModelWeights declare_weights(const ModelConfig& model, const Layout& layout, bool with_mtp,
                              WeightSupplier& supplier) {
   const WeightDeclarer outer(model, layout, supplier);
   ModelWeights weights;
-  weights.embedding = outer.embedding(model.names.embedding, model.hidden);
+  const bool is_last = layout.is_last_stage();
+  if (layout.is_first_stage() || (is_last && (with_mtp || model.tied_embeddings)))
+    weights.embedding = outer.embedding(model.names.embedding, model.hidden);
   for (int64_t index = 0; index < model.layer_count(); ++index) {
     weights.layers.push_back(declare_layer({model, layout, index, supplier}));
   }
-  weights.final_norm = {outer, model.names.final_norm, ResidualNorm::Before::kHead};
-  weights.head = declare_head(outer, weights.embedding);
-  if (!model.names.rope_factors.empty()) {
-    const int64_t pairs = weights.layers[0].attention->traits().rope_width / 2;
-    weights.rope_factors = outer.host_vector(model.names.rope_factors, pairs);
+  if (is_last) {
+    weights.final_norm = {outer, model.names.final_norm, ResidualNorm::Before::kHead};
+    weights.head = declare_head(outer, weights.embedding);
   }
-  if (with_mtp)
+  if (!model.names.rope_factors.empty()) {
+    const Layer& first = weights.layers[layout.layers_of(layout.stage, model).first];
+    weights.rope_factors =
+        outer.host_vector(model.names.rope_factors, first.attention->traits().rope_width / 2);
+  }
+  if (with_mtp && is_last)
     declare_drafter(model.draft_model ? model.as_draft_model() : model, layout, supplier, weights);
   return weights;
 }

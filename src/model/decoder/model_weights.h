@@ -4,7 +4,7 @@
 
 namespace shoal {
 
-// One rank's weights.
+// One rank's weights. What only other stages use is null.
 struct ModelWeights {
   std::shared_ptr<Matrix> embedding;
   std::vector<Layer> layers;  // The drafter's come last.
@@ -12,6 +12,8 @@ struct ModelWeights {
   std::shared_ptr<Matrix> head;
   std::vector<float> rope_factors;   // For the model's own layers. See rope_table().
   std::unique_ptr<Drafter> drafter;  // Null unless it is asked for.
+
+  std::vector<Sublayer*> sublayers() const;  // Those that it has, and the drafter.
 };
 
 // The one list of a model's weights.

@@ -56,6 +56,17 @@ struct CachePool {
   CacheArray array;
   std::vector<int64_t> layers;  // Rising.
   Activations<3> memory;        // [layers * pages of its kind, entries, width]
+  std::vector<int64_t> places;  // Of each among its layer's arrays.
+  // With split KV, `layers` are those whose home is this rank. Its allocation then has room for as
+  // many as any rank has, and for one more into which it borrows.
+  bool is_split = false;
+  int64_t allocated_layers = std::ssize(layers);
+};
+
+// One array of full pages of a layer that has a home.
+struct LentArray {
+  Activations<3> own;  // Null on the other ranks.
+  Activations<3> borrowed;
 };
 
 // One page id indexes every array of its kind. Page 0 is the reserved one.
@@ -64,6 +75,8 @@ struct KvPools {
   std::vector<std::vector<Activations<3>>> layers;  // Each one's arrays, as it declared them.
   View<TokenId, 2> tokens;                          // [pages, page_size]
   View<int32_t, 3> experts;  // [pages * page_size, layers, top_k] or null. It is one of the pools.
+  std::vector<std::vector<LentArray>>
+      lent;  // By layer. Away from its home, `layers` has these too.
 };
 
 }  // namespace shoal

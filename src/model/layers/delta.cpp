@@ -40,12 +40,13 @@ class DeltaSublayer final : public AttentionSublayer {
     log_rates_ = weights.vector_share(names.log_rates, spec.heads, ways_, /*may_be_longer=*/true);
     decay_bias_ = weights.vector_share(names.decay_bias, decay.rows, ways_);
     gain_ = weights.vector(names.norm + ".weight", spec.value_width);
-    out_ = weights.attention_output(names.out, gate.rows);
+    out_ = weights.attention_output(names.out, gate.rows, ways_);
     if (tiles_heads()) head_order_ = weights.constant_ids(tiled_order());
   }
 
   AttentionTraits traits() const override {
-    return {.extra_kernels = (is_kda() ? kLowRankKernels : 0) + (tiles_heads() ? 1 : 0)};
+    return {.extra_kernels = (is_kda() ? kLowRankKernels : 0) + (tiles_heads() ? 1 : 0),
+            .spans_group = true};
   }
 
   void declare_calls(const StepLimits& /*limits*/, Workload& workload) const override {
@@ -221,7 +222,12 @@ class DeltaSublayer final : public AttentionSublayer {
 
 }  // namespace
 
+Sources sources_of(const DeltaSpec& /*spec*/, const ModelConfig& /*model*/, int64_t /*layer*/) {
+  return {};
+}
+
 void check_split(const DeltaSpec& spec, SplitCheck& check) {
+  check.span_group(true);
   const int64_t ways = check.attention_ways();
   if (check.heads("linear attention", spec.heads) &&
       check.heads("linear attention key", spec.key_heads, /*may_replicate=*/true) &&

@@ -17,19 +17,19 @@ class GqaSublayer final : public AttentionSublayer {
     const TensorNames::Gqa& names = weights.model().names.gqa;
     const Layout& layout = weights.layout();
     const int64_t hidden = weights.model().hidden;
-    const int64_t ways = layout.attention_tp;
+    const int64_t ways = layout.head_ways();
     const int64_t kv_ways = std::min(ways, spec.kv_heads);  // Past that, KV heads are replicated.
     own_ = {spec.heads / ways, spec.kv_heads / kv_ways, spec.head_dim, spec.unrotated};
-    first_kv_head_ = layout.attention_rank() * spec.kv_heads / ways;
+    first_kv_head_ = layout.head_rank() * spec.kv_heads / ways;
 
     const std::vector<Projection> in{{names.query, spec.heads * query_stride(), ways},
                                      {names.key, spec.kv_heads * spec.head_dim, kv_ways},
                                      {names.value, spec.kv_heads * spec.head_dim, kv_ways}};
     in_ = weights.matrix(in, weights.attention_input());
-    out_ = weights.attention_output(names.out, spec.heads * spec.head_dim);
+    out_ = weights.attention_output(names.out, spec.heads * spec.head_dim, ways);
     if (spec.qkv_bias) in_bias_ = weights.biases(in);
     if (spec.out_bias) out_bias_ = weights.biases({{names.out, hidden}});
-    if (layout.attention_rank() > 0) out_bias_ = {};
+    if (layout.head_rank() > 0) out_bias_ = {};
     if (spec.qk_norm == QkNormSpan::kEachHead) {
       query_gain_ = weights.gain(names.query_norm, spec.head_dim);
       key_gain_ = weights.gain(names.key_norm, spec.head_dim);
@@ -83,8 +83,11 @@ class GqaSublayer final : public AttentionSublayer {
   void attend(const Pass& pass) const override {
     const KvLayer& cache = pass.kv.layers[layer_][0];
     const auto projected = pass.live(projected_);
-    pass.ops.run(Linear{pass.live(pass.space.normed), in_.get(), in_bias_, projected,
-                        pass.live(pass.space.rounded)});
+    for (const Pass& part : pass.own_parts()) {
+      pass.ops.run(Linear{part.live(pass.space.normed), in_.get(), in_bias_, part.live(projected_),
+                          part.live(pass.space.rounded)});
+    }
+    pass.comm.gather_context(projected);
     const auto query = part_of_queries(pass, 0);
     const int64_t kv_width = own_.kv_heads * own_.head_dim;
     const auto keys_and_values = projected.slice(1, own_.heads * query_stride(), 2 * kv_width);
@@ -126,7 +129,7 @@ class GqaSublayer final : public AttentionSublayer {
     const auto query = projected.slice(1, 0, own_.heads * own_.head_dim);
     const auto key = projected.slice(1, query.shape[1], own_.kv_heads * own_.head_dim);
     const View<float, 3> squares{squares_.data, {own_.norm_ranks, projected.shape[0], 2}};
-    pass.ops.run(QkSquares{query, key, squares[pass.comm.layout().attention_rank()]});
+    pass.ops.run(QkSquares{query, key, squares[pass.comm.layout().head_rank()]});
     pass.comm.gather_attention(squares);
     pass.ops.run(QkNorm{query, key, squares, query_gain_, key_gain_, epsilon_});
   }
@@ -142,7 +145,7 @@ class GqaSublayer final : public AttentionSublayer {
   Vector query_gain_;
   Vector key_gain_;
   std::unique_ptr<Matrix> out_;
-  Vector out_bias_;  // Only on a group's first rank, since the outputs are added.
+  Vector out_bias_;  // Only with the first heads, since the outputs are added.
 
   Activations<2> projected_;
   Activations<2> attended_;  // [tokens, heads * head_dim]
@@ -150,6 +153,12 @@ class GqaSublayer final : public AttentionSublayer {
 };
 
 }  // namespace
+
+Sources sources_of(const GqaSpec& /*spec*/, const ModelConfig& /*model*/, int64_t /*layer*/) {
+  return {.has_full_pages = true};
+}
+
+void add_needs(const GqaSpec& /*spec*/, CacheNeeds& needs) { needs.homes_need_heads = true; }
 
 void check_split(const GqaSpec& spec, SplitCheck& check) {
   const int64_t ways = check.attention_ways();

@@ -69,14 +69,21 @@ std::vector<CacheArray> Indexer::cache_arrays(const Workload& workload,
 void Indexer::select(const Pass& pass, std::span<const Activations<3>> arrays,
                      const ConstActivations<2>& compressed_query, const RoundedRows& rounded,
                      View<int32_t, 2> selected) const {
+  if (pass.is_away()) return;
   const IndexCache cache = cache_of(arrays);
   const auto normed = pass.live(pass.space.normed);
-  pass.ops.run(Linear{compressed_query, query_weight_.get(), {}, pass.live(query_), rounded});
   if (key_weight_) {
     pass.ops.run(
         Linear{normed, key_weight_.get(), {}, pass.live(key_), pass.live(pass.space.rounded)});
   }
-  pass.ops.run(Linear{normed, head_weight_.get(), {}, pass.live(head_weights_)});
+  for (const Pass& part : pass.own_parts()) {
+    pass.ops.run(Linear{part.live(compressed_query),
+                        query_weight_.get(),
+                        {},
+                        part.live(query_),
+                        part.live(rounded)});
+    pass.ops.run(Linear{part.live(normed), head_weight_.get(), {}, part.live(head_weights_)});
+  }
   pass.ops.run(IndexStore{pass.tokens, pass.live(query_).split_heads(spec_.heads), pass.live(key_),
                           key_gain_, key_bias_, kNormEpsilon, pass.tables.rope[layer_], pairing(),
                           cache, pass.live(query_codes_), pass.live(head_weights_),

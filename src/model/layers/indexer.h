@@ -22,8 +22,8 @@ class Indexer {
   void declare_buffers(SharedBuffers& buffers);
   std::vector<CacheArray> cache_arrays(const Workload& workload, const Sizing& sizing) const;
 
-  // Adds the pass's keys to `arrays`, unless they are pooled, and fills `selected`.
-  // `rounded` is of `compressed_query`.
+  // Adds the pass's keys to `arrays`, unless they are pooled, and fills `selected` for its
+  // own runs. Away from the layer's home it does nothing. `rounded` is of `compressed_query`.
   void select(const Pass& pass, std::span<const Activations<3>> arrays,
               const ConstActivations<2>& compressed_query, const RoundedRows& rounded,
               View<int32_t, 2> selected) const;

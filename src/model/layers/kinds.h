@@ -7,27 +7,36 @@
 
 namespace shoal {
 
+// Where the state that a layer's attention reads comes from.
+struct Sources {
+  bool has_full_pages = false;      // Of its own.
+  std::optional<int64_t> lender;    // An earlier layer, whose pages it reads.
+  std::optional<int64_t> selector;  // An earlier layer, whose choice of keys it reads.
+};
+
+Sources sources_of(const MlaSpec& spec, const ModelConfig& model, int64_t layer);
 void check_split(const MlaSpec& spec, SplitCheck& check);
 std::unique_ptr<AttentionSublayer> declare_sublayer(const MlaSpec& spec,
                                                     const WeightDeclarer& weights);
 void add_needs(const MlaSpec& spec, CacheNeeds& needs);
 
+Sources sources_of(const GqaSpec& spec, const ModelConfig& model, int64_t layer);
+void add_needs(const GqaSpec& spec, CacheNeeds& needs);
 void check_split(const GqaSpec& spec, SplitCheck& check);
 std::unique_ptr<AttentionSublayer> declare_sublayer(const GqaSpec& spec,
                                                     const WeightDeclarer& weights);
 
+Sources sources_of(const WindowSpec& spec, const ModelConfig& model, int64_t layer);
 void check_split(const WindowSpec& spec, SplitCheck& check);
 std::unique_ptr<AttentionSublayer> declare_sublayer(const WindowSpec& spec,
                                                     const WeightDeclarer& weights);
 void add_needs(const WindowSpec& spec, CacheNeeds& needs);
 
+Sources sources_of(const DeltaSpec& spec, const ModelConfig& model, int64_t layer);
 void check_split(const DeltaSpec& spec, SplitCheck& check);
 std::unique_ptr<AttentionSublayer> declare_sublayer(const DeltaSpec& spec,
                                                     const WeightDeclarer& weights);
 void add_needs(const DeltaSpec& spec, CacheNeeds& needs);
-
-// An entry for every token, held as long as its request, suits any page.
-void add_needs(const auto& /*spec*/, CacheNeeds& /*needs*/) {}
 
 void check_split(const DenseFfnSpec& spec, SplitCheck& check);
 std::unique_ptr<FfnSublayer> declare_sublayer(const DenseFfnSpec& spec,

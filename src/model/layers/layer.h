@@ -29,8 +29,9 @@ inline void add_fp32_call(Workload& workload, const Matrix& matrix) {
 struct AttentionTraits {
   int64_t heads = 0;  // This rank's.
   int64_t rope_width = 0;
-  bool takes_long_rows = true;  // See StepLimits::long_row_tokens.
-  int64_t extra_kernels = 0;    // In a decode graph, beyond those of a usual layer.
+  int64_t extra_kernels = 0;  // In a decode graph, beyond those of a usual layer.
+  // Its rows cannot be shared, so its heads are split over all of a group's ranks.
+  bool spans_group = false;
 };
 
 class AttentionSublayer : public Sublayer {
@@ -68,6 +69,8 @@ class NgramSublayer : public Sublayer {
   virtual void run(const Pass& pass, const Addends& addends) const = 0;
 };
 
+// What another stage has is null. A stage's last two parts are the first two of the next layer, so
+// that it hands on nothing but rows of the Workspace.
 struct Layer {
   std::unique_ptr<NgramSublayer> ngrams;  // Or null.
   ResidualNorm attention_norm;
@@ -76,6 +79,7 @@ struct Layer {
   std::unique_ptr<FfnSublayer> ffn;
 };
 
+// The parts that this rank's stage has.
 Layer declare_layer(const WeightDeclarer& weights);
 
 // What the layers' cached state asks of pages and of steps.
@@ -84,12 +88,15 @@ struct CacheNeeds {
   int64_t window_tokens = 0;  // See StepLimits.
   bool recurrent = false;
   int64_t most_draft_tokens = INT64_MAX;
+  bool takes_long_rows = true;  // See StepLimits::long_row_tokens.
+  // Some layer can attend at a home only for the heads that the home has.
+  bool homes_need_heads = false;
 };
 
 CacheNeeds cache_needs(const ModelConfig& model);
 
 // Throws an Error, with the numbers and the nearest values that would work, unless every layer
-// divides over the ranks.
-Layout make_layout(const ModelConfig& model, const LayoutOptions& options);
+// divides over the ranks. It gives each layer its stage and its home.
+Layout make_layout(const ModelConfig& model, const LayoutOptions& asked);
 
 }  // namespace shoal

@@ -23,7 +23,7 @@ class LayerCoroutine {
     if (handle_) handle_.destroy();
   }
 
-  // Runs the next stage. False if that was the last.
+  // Runs to the next pause. False if it has ended instead.
   bool advance() {
     handle_.resume();
     return !handle_.done();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ranges>
 #include <span>
 
 #include "compute/ops/ops.h"
@@ -52,11 +53,19 @@ struct AttentionRun {
   // For a long sequence only: its keys, and where its pages start in the step's page list.
   int64_t long_length = 0;
   int64_t long_first_page = 0;
+  bool is_own = true;  // If not, another rank with the same heads attends for it.
 
   template <class Rows>
   Rows of(const Rows& all) const {
     return all.rows(first_token, tokens);
   }
+};
+
+// A step as a rank sees it that has borrowed a layer's pages: they are numbered afresh, from 1.
+struct Borrowing {
+  View<const int32_t, 1> lent_pages;  // Their own numbers. Later ones start empty.
+  View<const StepToken, 1> tokens;
+  std::span<const AttentionRun> runs;
 };
 
 // All that one trip through the layers reads and writes, apart from their own members.
@@ -69,20 +78,38 @@ struct Pass {
   View<const StepToken, 1> tokens;
   std::span<const AttentionRun> runs;
   bool only_stores = false;  // Attention fills its cache and does no more, so it needs no rank.
+  const Borrowing* borrowing = nullptr;  // Null if each layer with a home attends there.
+  std::optional<int64_t> home;           // While such a layer does: its kv_rank().
+  int64_t first_row = 0;                 // Of live().
 
-  std::span<const AttentionRun> attending_runs() const {
-    return runs.first(only_stores ? 0 : runs.size());
+  auto attending_runs() const {
+    return runs.first(only_stores ? 0 : runs.size()) | std::views::filter(&AttentionRun::is_own);
   }
+  bool is_away() const { return home && home != comm.layout().kv_rank(); }
 
   // The same pass on other memory, which must outlive it.
   Pass in(const Workspace& other) const {
-    return {ops, comm, other, tables, kv, tokens, runs, only_stores};
+    return {ops, comm, other, tables, kv, tokens, runs, only_stores, borrowing, home, first_row};
+  }
+
+  // For the rows of attending_runs(), to make the calls that treat each row alone.
+  std::vector<Pass> own_parts() const {
+    if (!comm.shares_rows()) return {*this};
+    const Layout& layout = comm.layout();
+    std::vector<Pass> parts;
+    for (const Range rows :
+         context_blocks(tokens.shape[0], layout.context_rank(), layout.attention_cp)) {
+      if (rows.count == 0) continue;
+      parts.emplace_back(*this).first_row = rows.first;
+      parts.back().tokens = tokens.rows(rows.first, rows.count);
+    }
+    return parts;
   }
 
   // A workspace buffer's rows for this step.
   template <class Rows>
   Rows live(const Rows& all) const {
-    return all.rows(0, tokens.shape[0]);
+    return all.rows(first_row, tokens.shape[0]);
   }
 
   View<const StepToken, 1> routed_tokens() const {

@@ -217,7 +217,7 @@ std::vector<std::unique_ptr<Matrix>> WeightDeclarer::grouped(const Projection& w
                                                              int64_t groups) const {
   const std::string module = prefix_ + whole.module;
   const int64_t rows = whole.rows / groups;
-  const Range own = attention_share(groups, layout_.attention_tp);
+  const Range own = attention_share(groups, layout_.head_ways());
   std::vector<std::unique_ptr<Matrix>> matrices;
   for (int64_t group = own.first; own.holds(group); ++group) {
     matrices.push_back(declare({{module + ".weight", whole.rows, columns, {group * rows, rows}}},
@@ -226,10 +226,10 @@ std::vector<std::unique_ptr<Matrix>> WeightDeclarer::grouped(const Projection& w
   return matrices;
 }
 
-std::unique_ptr<Matrix> WeightDeclarer::attention_output(const std::string& module,
-                                                         int64_t columns) const {
+std::unique_ptr<Matrix> WeightDeclarer::attention_output(const std::string& module, int64_t columns,
+                                                         int64_t ways) const {
   const int64_t rows = model_.hidden;
-  const Range own = attention_share(columns, layout_.attention_tp);
+  const Range own = attention_share(columns, ways);
   return declare(
       {{prefix_ + module + ".weight", rows, columns, {0, rows}, own, TensorRole::kOutput}},
       {model_.quantization.format_of({prefix_ + module})});
@@ -274,7 +274,7 @@ std::unique_ptr<MlaUp> WeightDeclarer::mla_up(const std::string& module,
                                               const MlaUpShape& whole) const {
   const std::string at = prefix_ + module;
   MlaUpShape shape = whole;
-  shape.heads /= layout_.attention_tp;
+  shape.heads /= layout_.head_ways();
   const Quantization& quantization = model_.quantization;
   // It is small, and is read in two directions, so it is never rounded to 4 bits.
   const auto format_of = [&](const std::string& part) {
@@ -287,7 +287,7 @@ std::unique_ptr<MlaUp> WeightDeclarer::mla_up(const std::string& module,
   if (is_split) shape.transposed_keys = format_of(at + kKeysPart);
   const int64_t rows = whole.heads * (whole.nope + whole.value);
   return supplier_.mla_up(
-      {at + ".weight", rows, whole.latent, attention_share(rows, layout_.attention_tp)}, shape);
+      {at + ".weight", rows, whole.latent, attention_share(rows, layout_.head_ways())}, shape);
 }
 
 std::unique_ptr<Ffns> WeightDeclarer::ffn(const std::string& module, int64_t width,

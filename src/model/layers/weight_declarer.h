@@ -105,8 +105,9 @@ class WeightDeclarer {
   // A module of `groups` matrices, which the attention group shares out whole. Gives this rank's.
   std::vector<std::unique_ptr<Matrix>> grouped(const Projection& whole, int64_t columns,
                                                int64_t groups) const;
-  // Back to the hidden size, from columns that the attention group splits.
-  std::unique_ptr<Matrix> attention_output(const std::string& module, int64_t columns) const;
+  // Back to the hidden size, from columns that the attention group splits `ways` ways.
+  std::unique_ptr<Matrix> attention_output(const std::string& module, int64_t columns,
+                                           int64_t ways) const;
   std::unique_ptr<Matrix> into_fp32(const std::string& module, int64_t rows, int64_t columns) const;
   std::unique_ptr<Matrix> unquantized(const std::vector<Projection>& parts, int64_t columns) const;
   // A row for each token. Every rank has them all.

@@ -14,10 +14,10 @@ class WindowSublayer final : public AttentionSublayer {
   WindowSublayer(const WindowSpec& spec, const WeightDeclarer& weights)
       : spec_(spec),
         layer_(weights.layer()),
-        heads_(spec.heads / weights.layout().attention_tp),
+        heads_(spec.heads / weights.layout().head_ways()),
         epsilon_(weights.model().norm_epsilon) {
     const TensorNames::Window& names = weights.model().names.window;
-    const int64_t ways = weights.layout().attention_tp;
+    const int64_t ways = weights.layout().head_ways();
     const int64_t grouped_rows = spec.out_groups * spec.out_rank;
     in_ = weights.matrix({{names.query_down, spec.query_rank}, {names.key, spec.width}},
                          weights.model().hidden);
@@ -26,7 +26,7 @@ class WindowSublayer final : public AttentionSublayer {
     key_gain_ = weights.gain(names.key_norm, spec.width);
     sinks_ = weights.vector_share(names.sinks, spec.heads, ways);
     out_down_ = weights.grouped({names.out_down, grouped_rows}, group_width(), spec.out_groups);
-    out_up_ = weights.attention_output(names.out_up, grouped_rows);
+    out_up_ = weights.attention_output(names.out_up, grouped_rows, ways);
     if (spec.ratio > 0 && !spec.lender) declare_poolers(weights);
     if (spec.indexer)
       indexer_.emplace(*spec.indexer, spec.query_rank, spec.rope, spec.ratio, weights);
@@ -35,7 +35,6 @@ class WindowSublayer final : public AttentionSublayer {
   AttentionTraits traits() const override {
     return {.heads = heads_,
             .rope_width = spec_.rope,
-            .takes_long_rows = false,
             .extra_kernels = 2 * std::ssize(out_down_) + (pooler_ ? KeyPooler::kKernels : 0) +
                              (indexer_ ? KeyPooler::kKernels + Indexer::kKernels : 0)};
   }
@@ -104,7 +103,10 @@ class WindowSublayer final : public AttentionSublayer {
     ops.run(Linear{
         pass.live(pass.space.normed), in_.get(), {}, projected, pass.live(pass.space.rounded)});
     ops.run(RmsNorm{compressed_query.split_heads(1), query_gain_, epsilon_, rounded});
-    ops.run(Linear{compressed_query, query_up_.get(), {}, pass.live(query_), rounded});
+    for (const Pass& part : pass.own_parts()) {
+      ops.run(Linear{
+          part.live(compressed_query), query_up_.get(), {}, part.live(query_), part.live(rounded)});
+    }
     ops.run(WindowStore{pass.tokens, query, projected.slice(1, spec_.query_rank, spec_.width),
                         key_gain_, epsilon_, rope, arrays[kWindow], spec_.norms_query});
     if (pooler_) pool(pass, arrays);
@@ -210,6 +212,11 @@ class WindowSublayer final : public AttentionSublayer {
 
 }  // namespace
 
+// Its choice of keys, and any shortlist, come from its lender or a later layer.
+Sources sources_of(const WindowSpec& spec, const ModelConfig& /*model*/, int64_t /*layer*/) {
+  return {.has_full_pages = spec.ratio > 0 && !spec.lender, .lender = spec.lender};
+}
+
 void check_split(const WindowSpec& spec, SplitCheck& check) {
   if (check.attention_parts("output groups", spec.out_groups) &&
       check.attention_width("the grouped output", spec.out_groups * spec.out_rank,
@@ -222,6 +229,8 @@ void check_split(const WindowSpec& spec, SplitCheck& check) {
 void add_needs(const WindowSpec& spec, CacheNeeds& needs) {
   // Pooling reads the state of the position before.
   needs.window_tokens = std::max({needs.window_tokens, spec.window_tokens - 1, int64_t{1}});
+  needs.takes_long_rows = false;
+  needs.homes_need_heads = true;
   if (spec.ratio > 0) KeyPooler::add_needs(spec.ratio, needs);
 }
 

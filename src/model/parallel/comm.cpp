@@ -8,17 +8,9 @@
 namespace shoal {
 namespace {
 
-// What goes to a rank, and what comes from it.
-struct Trade {
-  Parcel sent;
-  Parcel received;
-};
-
-Parcel parcel_of(Range rows, int64_t row_bytes) {
-  return {rows.first * row_bytes, rows.count * row_bytes};
-}
-
-int64_t row_bytes_of(const Activations<2>& dense) { return dense.shape[1] * size_of(dense.type); }
+// Past this, a rank hands on only its share of the rows, since the next stage's ranks have faster
+// links to each other.
+constexpr int64_t kRowsHandedOnWhole = 32;
 
 int64_t total(std::span<const int64_t> counts) { return std::reduce(counts.begin(), counts.end()); }
 
@@ -29,7 +21,7 @@ Range rows_of_group(std::span<const int64_t> group_rows, int64_t group) {
 
 }  // namespace
 
-void Comm::trade(const void* from, void* to, const auto& parcels_for) {
+void Comm::trade(const void* from, void* to, const std::function<Trade(int64_t)>& parcels_for) {
   std::vector<Parcel> sent(layout().ranks);
   std::vector<Parcel> received(layout().ranks);
   for (int64_t rank = 0; rank < layout().ranks; ++rank) {
@@ -63,14 +55,19 @@ void Comm::gather_groups(const void* own, void* all, int64_t row_bytes,
   });
 }
 
-void Comm::gather_shares(const Activations<2>& values) {
-  if (layout().attention_tp == 1) return;
+void Comm::gather_pieces(Range ranks, const Activations<2>& values,
+                         const std::function<Range(int64_t)>& piece_of) {
+  if (ranks.count == 1) return;
   const int64_t row_bytes = row_bytes_of(values);
   trade(values.data, values.data, [&](int64_t rank) {
-    if (rank == layout().rank || !group_ranks().holds(rank)) return Trade{};
-    return Trade{parcel_of(share_of(layout().rank), row_bytes),
-                 parcel_of(share_of(rank), row_bytes)};
+    if (rank == layout().rank || !ranks.holds(rank)) return Trade{};
+    return Trade{parcel_of(piece_of(layout().rank), row_bytes),
+                 parcel_of(piece_of(rank), row_bytes)};
   });
+}
+
+void Comm::gather_shares(const Activations<2>& values) {
+  gather_pieces(group_ranks(), values, [this](int64_t rank) { return share_of(rank); });
 }
 
 // `partial` holds the rows of the groups in `ranks`. Each rank adds up its share, for its group.
@@ -100,7 +97,7 @@ void Comm::sum_in_group(const Activations<2>& values) {
   if (ranks.count == 1) return;
   const Team team = ranks.count == layout().ranks ? Team::kReplica : Team::kAttentionGroup;
   if (!wiring_.ordered_sums && wiring_.fabric->all_reduce(team, values)) return;
-  if (std::ranges::max(group_tokens_) > kRowsSummedEverywhere) {
+  if (most_group_rows() > kRowsSummedEverywhere) {
     sum_shares(ranks, values, values);
     return;
   }
@@ -113,6 +110,21 @@ void Comm::sum_in_group(const Activations<2>& values) {
   wiring_.ops.run(SumParts{{addends, values.type, {ranks.count, rows, hidden}}, values});
 }
 
+Range Comm::handed_rows(const Activations<2>& rows) const {
+  return most_group_rows() > kRowsHandedOnWhole ? share_of(layout().rank) : Range{0, rows.shape[0]};
+}
+
+void Comm::take_over(const Activations<2>& rows) {
+  const std::array<Parcel, 2> received{parcel_of(handed_rows(rows), row_bytes_of(rows)), {}};
+  wiring_.neighbours.previous->all_to_all(rows.data, std::array<Parcel, 2>{}, rows.data, received);
+  if (most_group_rows() > kRowsHandedOnWhole) gather_shares(rows);
+}
+
+void Comm::hand_on(const Activations<2>& rows) {
+  const std::array<Parcel, 2> sent{Parcel{}, parcel_of(handed_rows(rows), row_bytes_of(rows))};
+  wiring_.neighbours.next->all_to_all(rows.data, sent, rows.data, std::array<Parcel, 2>{});
+}
+
 void Comm::begin(View<const StepToken, 1> tokens) {
   if (StepToken* all = wiring_.buffers.all_tokens.data) {
     gather_groups(tokens.data, all, sizeof(StepToken), group_tokens_);
@@ -121,12 +133,14 @@ void Comm::begin(View<const StepToken, 1> tokens) {
 
 void Comm::gather_attention(View<float, 3> parts) {
   const Range ranks = group_ranks();
-  if (ranks.count == 1) return;
+  if (layout().head_ways() == 1) return;
   const int64_t bytes = parts.stride[0] * int64_t{sizeof(float)};
+  const int64_t cp = layout().attention_cp;
   trade(parts.data, parts.data, [&](int64_t rank) {
-    if (rank == layout().rank || !ranks.holds(rank)) return Trade{};
-    return Trade{parcel_of({layout().attention_rank(), 1}, bytes),
-                 parcel_of({rank - ranks.first, 1}, bytes)};
+    if (rank == layout().rank || !ranks.holds(rank) || rank % cp != layout().context_rank())
+      return Trade{};
+    return Trade{parcel_of({layout().head_rank(), 1}, bytes),
+                 parcel_of({(rank - ranks.first) / cp, 1}, bytes)};
   });
 }
 
@@ -135,7 +149,7 @@ void Comm::sum_attention(const Activations<2>& values) { sum_in_group(values); }
 std::vector<FfnTile> Comm::enter_ffn(Spread spread, const FfnRows& group) {
   const ExchangeBuffers& buffers = wiring_.buffers;
   FfnRows rows = group;
-  int64_t most = ceil_div(std::ranges::max(group_tokens_), layout().attention_tp);
+  int64_t most = ceil_div(most_group_rows(), layout().attention_tp);
   if (spread != Spread::kEveryRow) {
     rows = group.rows(share_of(layout().rank));
   } else if (layout().attention_groups > 1) {

@@ -68,4 +68,18 @@ void InProcessRanks::abort() {
   changed_.notify_all();
 }
 
+InProcessReplica::InProcessReplica(int64_t stages, int64_t ranks) : ranks_(ranks) {
+  while (std::ssize(stages_) < stages) stages_.emplace_back(ranks);
+  while (std::ssize(pairs_) < (stages - 1) * ranks) pairs_.emplace_back(2);
+}
+
+RankFabrics InProcessReplica::fabrics(int64_t stage, int64_t rank, Device& device) {
+  const int64_t number = stage * ranks_ + rank;
+  RankFabrics own;
+  if (ranks_ > 1) own.stage = stages_[stage].fabric(rank, device);
+  if (stage > 0) own.previous = pairs_[number - ranks_].fabric(1, device);
+  if (number < std::ssize(pairs_)) own.next = pairs_[number].fabric(0, device);
+  return own;
+}
+
 }  // namespace shoal

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 
-#include "compute/ops/fabric.h"
+#include "model/parallel/rank_fabrics.h"
 
 namespace shoal {
 
@@ -33,6 +34,19 @@ class InProcessRanks {
   size_t arrived_ = 0;
   int64_t meetings_ = 0;
   bool aborted_ = false;
+};
+
+// The same for a replica of any number of stages.
+class InProcessReplica {
+ public:
+  InProcessReplica(int64_t stages, int64_t ranks);
+
+  RankFabrics fabrics(int64_t stage, int64_t rank, Device& device);
+
+ private:
+  int64_t ranks_;  // Of a stage.
+  std::deque<InProcessRanks> stages_;
+  std::deque<InProcessRanks> pairs_;  // Each rank before the last stage, with its next.
 };
 
 }  // namespace shoal

@@ -7,7 +7,12 @@
 namespace shoal {
 
 Layout derive_layout(const ModelConfig& model, const LayoutOptions& options) {
-  Layout layout{.ranks = options.tp, .nodes = options.nodes};
+  Layout layout{.ranks = options.tp,
+                .nodes = ceil_div(options.nodes, options.pp),
+                .all_nodes = options.nodes,
+                .stages = options.pp,
+                .attention_cp = options.cp,
+                .kv_ways = options.kv_ways};
   (options.dp_attention ? layout.attention_groups : layout.replicas) = options.dp;
   layout.attention_tp = std::max<int64_t>(1, layout.ranks / layout.attention_groups);
   layout.dense_tp = options.replicate_dense ? 1 : layout.ranks;
@@ -28,6 +33,34 @@ Layout derive_layout(const ModelConfig& model, const LayoutOptions& options) {
                  ceil_div(model.moe->experts, left));
   }
   return layout;
+}
+
+std::optional<int64_t> Layout::home_of(int64_t layer) const {
+  if (layer >= std::ssize(kv_homes) || kv_homes[layer] < 0) return std::nullopt;
+  return kv_homes[layer];
+}
+
+int64_t Layout::stage_of(int64_t layer) const {
+  return std::ranges::upper_bound(stage_starts, layer) - stage_starts.begin();
+}
+
+Range Layout::layers_of(int64_t of_stage, const ModelConfig& model) const {
+  const int64_t first = of_stage == 0 ? 0 : stage_starts.at(of_stage - 1);
+  return {first,
+          (of_stage == stages - 1 ? model.layer_count() : stage_starts.at(of_stage)) - first};
+}
+
+int64_t Layout::group_of(int64_t number) const {
+  return number / replica_ranks() * attention_groups + number % ranks / attention_tp;
+}
+
+std::vector<int64_t> Layout::ranks_of_group(int64_t group) const {
+  const int64_t first =
+      group / attention_groups * replica_ranks() + group % attention_groups * attention_tp;
+  std::vector<int64_t> numbers(stages * attention_tp);
+  for (int64_t i = 0; i < std::ssize(numbers); ++i)
+    numbers[i] = first + i / attention_tp * ranks + i % attention_tp;
+  return numbers;
 }
 
 Range Layout::node_ranks(int64_t of_rank) const {

@@ -32,8 +32,13 @@ struct LayoutOptions {
   // If set, a replica regroups when it loses ranks, and has slots to spare for this many at least.
   std::optional<int64_t> lost_ranks;
   const char* groups_flag = "--attn-dp-size";  // For messages: what sets `dp` under DP attention.
+  int64_t pp = 1;
+  std::vector<int64_t> stage_layers;  // How many each stage has. If empty, they are balanced.
+  int64_t cp = 1;
+  int64_t kv_ways = 1;
 
-  int64_t world_size() const { return dp_attention ? tp : tp * dp; }
+  int64_t replica_ranks() const { return tp * pp; }
+  int64_t world_size() const { return replica_ranks() * (dp_attention ? 1 : dp); }
   // Rounded up, for nodes that make_layout() has yet to refuse.
   int64_t node_ranks() const { return ceil_div(world_size(), nodes); }
 };
@@ -110,6 +115,7 @@ struct PlanOptions {
   TierOptions tiers;
   bool records_experts = false;  // See StepLimits.
   bool memory_saver = false;     // Weights and caches can be released.
+  std::optional<int64_t> stage;  // The one to plan. If unset, that with the least memory to spare.
 
   // A decode server's pages come from elsewhere, whole.
   bool caches_prefixes() const { return prefix_cache && role != Role::kDecode; }

@@ -27,6 +27,7 @@ Layout regrouped(const Layout& full, std::span<const int64_t> ranks) {
     if (std::exchange(last_node, node) != node) ++layout.nodes;
     layout.node_of_rank.push_back(layout.nodes - 1);
   }
+  layout.all_nodes = layout.nodes;
   return layout;
 }
 

@@ -23,9 +23,16 @@ std::string uneven(const ModelConfig& model, const char* what, int64_t width, in
 }
 
 void check_ranks(const LayoutOptions& options, std::vector<Flaw>& flaws) {
-  if (options.tp % options.nodes != 0) {
-    flaws.push_back({fmt::format("{} ranks do not divide over {} nodes", options.tp, options.nodes),
+  if (options.replica_ranks() % options.nodes != 0) {
+    flaws.push_back({fmt::format("{} ranks do not divide over {} nodes", options.replica_ranks(),
+                                 options.nodes),
                      "--nnodes", &LayoutOptions::nodes});
+  } else if (options.nodes % options.pp != 0 && options.pp % options.nodes != 0) {
+    flaws.push_back(
+        {fmt::format("{} stages on {} nodes would not each have whole nodes, or a share "
+                     "of one",
+                     options.pp, options.nodes),
+         "--nnodes", &LayoutOptions::nodes});
   }
   if (options.dp > 1 && options.nodes > 1 && !options.dp_attention) {
     flaws.push_back(
@@ -41,6 +48,26 @@ void check_ranks(const LayoutOptions& options, std::vector<Flaw>& flaws) {
   if (options.dp_lm_head && !options.dp_attention) {
     flaws.push_back({.cause = "--enable-dp-lm-head needs data-parallel attention",
                      .other_remedy = "use --attn-dp-size in place of --dp-size, or drop the flag"});
+  }
+}
+
+void check_context(const LayoutOptions& options, const Layout& layout, std::vector<Flaw>& flaws) {
+  const auto divides = [&](int64_t ways, const char* flag, int64_t LayoutOptions::* value) {
+    if (layout.attention_tp % ways == 0) return true;
+    flaws.push_back(
+        {fmt::format("{} {} does not divide an attention group's {} rank{}", flag, ways,
+                     layout.attention_tp, layout.attention_tp == 1 ? "" : "s"),
+         flag, value,
+         fmt::format("make --tp-size a multiple of {}", ways * layout.attention_groups)});
+    return false;
+  };
+  if (divides(options.kv_ways, "--dcp-size", &LayoutOptions::kv_ways) &&
+      divides(options.cp, "--attn-cp-size", &LayoutOptions::cp) && options.cp > 1 &&
+      options.kv_ways > 1 && options.kv_ways != options.cp) {
+    flaws.push_back(
+        {.cause = fmt::format("KV cannot be split over {} ranks while {} share a prefill",
+                              options.kv_ways, options.cp),
+         .other_remedy = "give --dcp-size and --attn-cp-size one value"});
   }
 }
 
@@ -73,7 +100,10 @@ void check_regrouping(const ModelConfig& model, const LayoutOptions& options, co
   if (!options.lost_ranks) return;
   const char* const use_replicas = "use --dp-size, whose whole replicas fail alone with no flag";
   const int64_t lost = round_up(*options.lost_ranks, layout.attention_tp);
-  if (!model.moe) {
+  if (options.pp > 1) {
+    flaws.push_back({.cause = "the ranks of a pipeline cannot regroup",
+                     .other_remedy = "drop --max-lost-ranks or --pp-size"});
+  } else if (!model.moe) {
     flaws.push_back({.cause = "this model has no experts, so its ranks cannot regroup",
                      .other_remedy = fmt::format("drop --max-lost-ranks and {}", use_replicas)});
   } else if (layout.attention_groups == 1 || layout.exchange == ExpertExchange::kGather) {
@@ -182,7 +212,9 @@ std::vector<LayoutFlaw> SplitCheck::flaws() const {
     }
   };
   check_ranks(options_, all);
-  add(attention_);
+  const size_t before = all.size();
+  check_context(options_, layout_, all);
+  if (all.size() == before) add(attention_);
   check_experts(model_, options_, layout_, all);
   check_regrouping(model_, options_, layout_, all);
   add(experts_);

@@ -22,7 +22,11 @@ class SplitCheck {
   SplitCheck(const ModelConfig& model, const LayoutOptions& options)
       : model_(model), options_(options), layout_(derive_layout(model, options)) {}
 
-  int64_t attention_ways() const { return layout_.attention_tp; }
+  // Until the next call, heads are split over all of a group's ranks, or else Layout::head_ways().
+  void span_group(bool spans) { spans_group_ = spans; }
+  int64_t attention_ways() const {
+    return spans_group_ ? layout_.attention_tp : std::max<int64_t>(layout_.head_ways(), 1);
+  }
   // These three return false for a flaw. `kind` is as in "KV", and `what` as in "a KV projection".
   bool attention_parts(std::string_view parts, int64_t count);
   bool heads(const char* kind, int64_t count, bool may_replicate = false);
@@ -39,6 +43,7 @@ class SplitCheck {
   const ModelConfig& model_;
   LayoutOptions options_;
   Layout layout_;
+  bool spans_group_ = false;
   std::vector<LayoutFlaw> attention_;
   std::vector<LayoutFlaw> experts_;
   std::vector<LayoutFlaw> dense_;

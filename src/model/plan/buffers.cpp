@@ -1,6 +1,7 @@
 #include "model/plan/buffers.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/arithmetic.h"
 #include "request/request.h"
@@ -34,19 +35,16 @@ Workspace declare_workspace(const MemoryPlan& plan, ModelWeights& weights, const
     space.normed = buffers.rows("normed", hidden);
     space.rounded = buffers.rounded_rows("normed", hidden);
     space.delta = buffers.rows("delta", hidden);
-    place(space.head_input, sizing.activation_type(), buffers.named("head input"),
-          {limits.logit_rows, hidden});
-    place(space.logits, buffers.named("logits"), {limits.logit_rows, plan.model.vocab});
-    if (weights.drafter && plan.model.draft_model) {
+    if (weights.head) {
+      place(space.head_input, sizing.activation_type(), buffers.named("head input"),
+            {limits.logit_rows, hidden});
+      place(space.logits, buffers.named("logits"), {limits.logit_rows, plan.model.vocab});
+    }
+    if (limits.mtp && plan.model.draft_model) {
       space.features =
           buffers.rows("features", std::ssize(plan.model.draft_model->read_layers) * hidden);
     }
-    if (weights.drafter) weights.drafter->declare_buffers(buffers);
-    for (Layer& layer : weights.layers) {
-      if (layer.ngrams) layer.ngrams->declare_buffers(buffers);
-      layer.attention->declare_buffers(buffers);
-      layer.ffn->declare_buffers(buffers);
-    }
+    for (Sublayer* sublayer : weights.sublayers()) sublayer->declare_buffers(buffers);
   };
   declare();
   buffers.allocate(allocate);
@@ -61,7 +59,8 @@ Tables declare_tables(const MemoryPlan& plan, std::span<const Layer> layers,
   const int64_t count = std::ssize(layers);
   Tables tables{.rope = std::vector<View<float, 2>>(count)};
   for (int64_t layer = 0; layer < count; ++layer) {
-    const int64_t width = layers[layer].attention->traits().rope_width;
+    const int64_t width =
+        layers[layer].attention ? layers[layer].attention->traits().rope_width : 0;
     if (width == 0) {
       tables.rope[layer] = {nullptr, {plan.limits.context_length, 0}};
       continue;
@@ -103,6 +102,13 @@ StepArrays declare_step_arrays(const ModelConfig& model, const StepLimits& limit
   place(arrays.answers, allocate, {queries});
   place(arrays.top_tokens, allocate, {tops});
   place(arrays.top_logprobs, allocate, {tops});
+  if (limits.borrowed_positions == 0) return arrays;
+  const int64_t listed =
+      limits.borrowed_positions / limits.page_size +
+      limits.requests * ceil_div(limits.draft_tokens + limits.page_size, limits.page_size);
+  place(arrays.lent_pages, allocate, {listed});
+  place(arrays.borrowed_pages, allocate, {listed});
+  place(arrays.borrowed_tokens, allocate, {limits.tokens});
   return arrays;
 }
 
@@ -116,29 +122,56 @@ KvPools declare_caches(const MemoryPlan& plan, std::span<const Layer> layers, co
   const auto pages_of = [&](const CachePool& pool) {
     return 1 + pages_of_kind(plan, pool.array.kind);
   };
+  const Layout& layout = plan.layout;
   KvPools kv;
   struct Place {
-    int64_t layer, pool, index;
+    int64_t layer, pool, index;  // The index is -1 away from the layer's home.
   };
   std::vector<Place> places;
+  std::map<std::pair<int64_t, int64_t>, int64_t> held;  // Layers, by pool and home.
   for (int64_t layer = 0; layer < std::ssize(layers); ++layer) {
-    for (const CacheArray& array : layers[layer].attention->cache_arrays(plan.workload, sizing)) {
-      const int64_t pool = std::ranges::find(kv.pools, array, &CachePool::array) - kv.pools.begin();
-      if (pool == std::ssize(kv.pools)) kv.pools.push_back({array});
-      places.push_back({layer, pool, std::ssize(kv.pools[pool].layers)});
-      kv.pools[pool].layers.push_back(layer);
+    if (!layers[layer].attention) continue;
+    const std::vector<CacheArray> arrays =
+        layers[layer].attention->cache_arrays(plan.workload, sizing);
+    for (int64_t place = 0; place < std::ssize(arrays); ++place) {
+      const CacheArray& array = arrays[place];
+      const bool is_split = array.kind == PageKind::kFull && layout.home_of(layer);
+      const int64_t home = is_split ? *layout.home_of(layer) : layout.kv_rank();
+      const int64_t index =
+          std::ranges::find_if(kv.pools,
+                               [&](const CachePool& pool) {
+                                 return pool.array == array && pool.is_split == is_split;
+                               }) -
+          kv.pools.begin();
+      if (index == std::ssize(kv.pools)) kv.pools.push_back({.array = array, .is_split = is_split});
+      CachePool& pool = kv.pools[index];
+      const int64_t count = ++held[{index, home}];
+      pool.allocated_layers = std::max(pool.allocated_layers, count + (is_split ? 1 : 0));
+      const bool is_away = home != layout.kv_rank();
+      places.push_back({layer, index, is_away ? -1 : count - 1});
+      if (is_away) continue;
+      pool.layers.push_back(layer);
+      pool.places.push_back(place);
     }
   }
   for (CachePool& pool : kv.pools) {
     place(pool.memory, pool.array.type, allocate,
-          {std::ssize(pool.layers) * pages_of(pool), pool.array.entries(plan.limits.page_size),
+          {pool.allocated_layers * pages_of(pool), pool.array.entries(plan.limits.page_size),
            pool.array.width});
+    pool.memory.shape[0] = std::ssize(pool.layers) * pages_of(pool);
   }
   kv.layers.resize(layers.size());
-  for (const auto [layer, pool, index] : places) {
-    const Activations<3>& memory = kv.pools[pool].memory;
-    const int64_t pages = pages_of(kv.pools[pool]);
-    if (memory.data != nullptr) kv.layers[layer].push_back(memory.rows(index * pages, pages));
+  kv.lent.resize(layers.size());
+  for (const auto [layer, pool_index, index] : places) {
+    const CachePool& pool = kv.pools[pool_index];
+    if (pool.memory.data == nullptr) continue;
+    const auto array_at = [&](int64_t at) {
+      return pool.memory.rows(at * pages_of(pool), pages_of(pool));
+    };
+    const Activations<3> borrowed = array_at(pool.allocated_layers - 1);
+    kv.layers[layer].push_back(index < 0 ? borrowed : array_at(index));
+    if (pool.is_split)
+      kv.lent[layer].push_back({index < 0 ? Activations<3>{} : array_at(index), borrowed});
   }
   return kv;
 }

@@ -27,6 +27,10 @@ struct StepArrays {
   View<float, 1> answers;
   View<TokenId, 1> top_tokens;
   View<float, 1> top_logprobs;
+  // See Borrowing. They are null unless KV is split.
+  View<int32_t, 1> lent_pages;
+  View<PageId, 1> borrowed_pages;  // Beside `pages`.
+  View<StepToken, 1> borrowed_tokens;
 };
 
 // Also gives each layer its own buffers.

@@ -141,7 +141,8 @@ ExchangeBuffers declare_exchange(const MemoryPlan& plan, const Sizing& sizing,
   const Layout& layout = plan.layout;
   if (layout.ranks == 1) return buffers;
   declare_sums(plan, sizing.activation_type(), allocate, buffers);
-  if (layout.head_tp > 1) declare_head(plan, sizing.activation_type(), allocate, buffers);
+  if (layout.head_tp > 1 && layout.is_last_stage())
+    declare_head(plan, sizing.activation_type(), allocate, buffers);
   if (layout.counts_load) {
     place(buffers.slot_tokens, allocate,
           {layout.expert_groups, plan.model.layer_count(), layout.experts_per_rank});

@@ -71,6 +71,7 @@ class OffloadPlanner {
     const OffloadOptions& asked = options.offload;
     options_.experts.rebalance = false;
     layout_ = make_layout(model, options.layout);
+    layout_.stage = options.stage.value_or(0);
     WeightCounter counter(sizing);
     declare_weights(model, layout_, options.mtp, counter);
     for (const FfnShape& shape : counter.ffn_shapes()) {

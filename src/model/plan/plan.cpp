@@ -11,6 +11,7 @@
 #include "model/plan/buffers.h"
 #include "model/plan/exchange.h"
 #include "model/plan/offload_plan.h"
+#include "model/plan/pipeline_plan.h"
 #include "model/plan/reserve.h"
 #include "model/plan/resolve_limits.h"
 #include "model/plan/size_host_tier.h"
@@ -40,12 +41,8 @@ Workload workload_of(const MemoryPlan& plan, const PlanOptions& options,
     work.delays_reads = model.streams->delay_reads;
   }
   work.snapshots = model.snapshots_before(model.layer_count());
-  if (weights.drafter) weights.drafter->declare_calls(limits, work);
-  for (const Layer& layer : weights.layers) {
-    if (layer.ngrams) layer.ngrams->declare_calls(limits, work);
-    layer.attention->declare_calls(limits, work);
-    layer.ffn->declare_calls(limits, work);
-  }
+  if (limits.mtp && model.draft_model) declare_feature_calls(model.hidden, work);
+  for (const Sublayer* sublayer : weights.sublayers()) sublayer->declare_calls(limits, work);
   return work;
 }
 
@@ -62,10 +59,10 @@ int64_t rank_memory(const ModelConfig& model, const Hardware& hardware, int64_t 
 
 void take_traits(std::span<const Layer> layers, MemoryPlan& plan) {
   for (const Layer& layer : layers) {
+    if (!layer.attention) continue;
     const AttentionTraits traits = layer.attention->traits();
     plan.attention_heads = std::max(plan.attention_heads, traits.heads);
     plan.extra_kernels = std::max(plan.extra_kernels, traits.extra_kernels);
-    if (!traits.takes_long_rows) plan.limits.long_row_tokens = plan.limits.tokens + 1;
   }
   if (plan.model.streams) plan.extra_kernels += ResidualNorm::kStreamKernels;
 }
@@ -79,6 +76,7 @@ int64_t fixed_workspace_bytes(const MemoryPlan& plan, ModelWeights& weights, con
   declare_workspace(plan, weights, sizing, count);
   declare_tables(plan, weights.layers, count);
   declare_step_arrays(plan.model, plan.limits, count);
+  if (!plan.layout.is_last_stage()) return bytes;
   declare_draft_space(plan.limits, count);
   declare_draft_arrays(plan.limits, count);
   return bytes;
@@ -183,7 +181,9 @@ std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions&
   }
   if (options.experts.overlap_tokens && limits.lanes == 1) {
     warnings.emplace_back(
-        "no experts are on other ranks, so --enable-two-batch-overlap does nothing");
+        plan.layout.exchange == ExpertExchange::kGather
+            ? "no experts are on other ranks, so --enable-two-batch-overlap does nothing"
+            : "--enable-two-batch-overlap does nothing beside context parallelism");
   }
   const bool sets_graphs = options.graph_max_batch || !options.graph_batches.empty();
   if (sets_graphs && options.max_running_requests && !limits.graph_batches.empty() &&
@@ -197,10 +197,16 @@ std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions&
 
 }  // namespace
 
+MemoryPlan plan_stage(const ModelConfig& model, const PlanOptions& options,
+                      const Hardware& hardware, const Sizing& sizing) {
+  return options.offload.is_wanted() ? plan_offloading(model, options, hardware, sizing)
+                                     : plan_device(model, options, hardware, sizing, {});
+}
+
 MemoryPlan make_plan(const ModelConfig& model, const PlanOptions& options, const Hardware& hardware,
                      const Sizing& sizing) {
-  MemoryPlan plan = options.offload.is_wanted() ? plan_offloading(model, options, hardware, sizing)
-                                                : plan_device(model, options, hardware, sizing, {});
+  if (options.layout.pp > 1) return plan_pipeline(model, options, hardware, sizing);
+  MemoryPlan plan = plan_stage(model, options, hardware, sizing);
   size_host_tier(plan, options, hardware);
   return plan;
 }
@@ -220,11 +226,12 @@ MemoryPlan plan_device(const ModelConfig& model, const PlanOptions& options,
   plan.model = model;
   plan.split = split;
   plan.layout = make_layout(model, wanted);
+  plan.layout.stage = options.stage.value_or(0);
   allow_for(options.experts, options.deterministic, model, plan.layout);
 
   WeightCounter counter(sizing);
   ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);
-  plan.head = weights.head->shape();
+  if (weights.head) plan.head = weights.head->shape();
 
   plan.rank_memory_bytes = rank_memory(model, hardware, wanted.node_ranks());
   plan.bytes.weights = counter.bytes();

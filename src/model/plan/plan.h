@@ -44,7 +44,7 @@ struct MemoryPlan {
   Layout layout;
   StepLimits limits;
   Workload workload;
-  MatrixShape head;  // This rank's part of the output head.
+  MatrixShape head;  // This rank's part of the output head, on the last stage.
   // The most that any layer has. See AttentionTraits.
   int64_t attention_heads = 0;
   int64_t extra_kernels = 0;

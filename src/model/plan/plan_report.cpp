@@ -45,6 +45,22 @@ const char* exchange_name(ExpertExchange exchange) {
   return kNames.at(static_cast<size_t>(exchange));
 }
 
+std::vector<int64_t> stage_layers(const MemoryPlan& plan) {
+  std::vector<int64_t> counts(plan.layout.stages);
+  for (int64_t stage = 0; stage < plan.layout.stages; ++stage)
+    counts[stage] = plan.layout.layers_of(stage, plan.model).count;
+  return counts;
+}
+
+std::string context_text(const Layout& layout) {
+  std::vector<std::string> parts;
+  if (layout.attention_cp > 1)
+    parts.push_back(fmt::format("{} ranks share a prefill's tokens", layout.attention_cp));
+  if (layout.kv_ways > 1)
+    parts.push_back(fmt::format("KV is split {} ways, by layer", layout.kv_ways));
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
 int64_t spare_ranks(const MemoryPlan& plan) {
   const Layout& layout = plan.layout;
   return layout.regroups ? layout.ranks - least_ranks(layout, plan.model.moe->experts) : 0;
@@ -115,13 +131,21 @@ std::vector<std::pair<std::string, std::string>> describe_layout(const MemoryPla
                                  model.quantization.gguf ? "mostly " : "",
                                  format_name(model.quantization.main_format())));
   if (layout.world_size() > 1) {
-    lines.emplace_back(
-        "ranks", fmt::format("{} on {}, as {}", layout.world_size(), count_of(layout.nodes, "node"),
-                             count_of(layout.replicas, "replica")));
+    lines.emplace_back("ranks", fmt::format("{} on {}, as {}", layout.world_size(),
+                                            count_of(layout.all_nodes, "node"),
+                                            count_of(layout.replicas, "replica")));
+    if (layout.stages > 1) {
+      lines.emplace_back("stages",
+                         fmt::format("{} of {}, with {} layers; the figures below are stage {}'s",
+                                     layout.stages, count_of(layout.ranks, "rank"),
+                                     fmt::join(stage_layers(plan), " + "), layout.stage));
+    }
     lines.emplace_back(
         "attention",
         fmt::format("{} of {}, {} a rank", count_of(layout.attention_groups, "group"),
                     count_of(layout.attention_tp, "rank"), count_of(plan.attention_heads, "head")));
+    if (layout.attention_cp > 1 || layout.kv_ways > 1)
+      lines.emplace_back("context", context_text(layout));
     if (model.moe) {
       lines.emplace_back("experts",
                          fmt::format("{} a rank, each {}; exchange: {}", layout.experts_per_rank,
@@ -220,10 +244,15 @@ nlohmann::ordered_json plan_json(const MemoryPlan& plan, int64_t request_length)
   return {{"version", 1},
           {"model_type", plan.model.model_type},
           {"world_size", layout.world_size()},
-          {"nodes", layout.nodes},
+          {"nodes", layout.all_nodes},
           {"replicas", layout.replicas},
           {"attention_dp_size", layout.attention_groups},
           {"attention_tp_size", layout.attention_tp},
+          {"attention_cp_size", layout.attention_cp},
+          {"dcp_size", layout.kv_ways},
+          {"pp_size", layout.stages},
+          {"layers_per_stage", stage_layers(plan)},
+          {"stage", layout.stage},
           {"ep_size", layout.expert_groups},
           {"expert_tp_size", layout.expert_tp},
           {"expert_exchange", exchange_name(layout.exchange)},

@@ -31,6 +31,7 @@ constexpr int64_t kDeterministicRoundTokens = 16384;
 constexpr int64_t kDecodeRoundTokens = 65536;
 // From about this many query tokens, MLA's expanded form costs less than the absorbed one.
 constexpr int64_t kLongRowTokens = 128;
+constexpr int64_t kBorrowedContexts = 2;
 
 int64_t resolve_context(const ModelConfig& model, const PlanOptions& options) {
   const int64_t length = options.context_length.value_or(model.max_positions);
@@ -173,16 +174,23 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
 
   const int64_t graph_rows =
       (limits.graph_batches.empty() ? 0 : limits.graph_batches.back()) * limits.draft_tokens;
-  if (options.experts.overlap_tokens && layout.exchange != ExpertExchange::kGather) {
+  if (options.experts.overlap_tokens && layout.exchange != ExpertExchange::kGather &&
+      layout.attention_cp == 1 && layout.kv_ways == 1) {
     limits.lanes = 2;
     limits.overlap_tokens = *options.experts.overlap_tokens * layout.attention_tp;
   }
   limits.tokens = round_up(limits.prefill_tokens + limits.draws(), limits.lanes);
   limits.absorbed_tokens = std::min(limits.tokens, std::max(graph_rows, +kLeastAbsorbedTokens));
   limits.logit_rows = std::min(limits.tokens, std::max(graph_rows, +kLeastLogitRows));
-  limits.long_row_tokens = options.deterministic ? limits.tokens + 1 : kLongRowTokens;
+  limits.long_row_tokens =
+      options.deterministic || !needs.takes_long_rows ? limits.tokens + 1 : kLongRowTokens;
   limits.sequences = std::max(graph_rows, limits.requests + limits.tokens / limits.absorbed_tokens);
   if (limits.lanes > 1) limits.sequences += 2;  // One is cut at the middle, and one pads.
+  if (layout.attention_cp > 1) limits.sequences += 2 * layout.attention_cp;
+  if (layout.kv_ways > 1) {
+    limits.sequences += limits.tokens / limits.absorbed_tokens;
+    limits.borrowed_positions = kBorrowedContexts * limits.context_length;
+  }
 
   const int64_t share = ceil_div(limits.tokens, layout.attention_tp);
   const bool uses_both = layout.exchange == ExpertExchange::kAuto;

@@ -40,12 +40,17 @@ int64_t page_cap(const MemoryPlan& plan, const PlanOptions& options, const Hardw
   return std::min(*options.max_total_tokens / page_size, +kMaxKvPages);
 }
 
+// A stage may have no windowed layer.
+int64_t window_price(const MemoryPlan& plan) {
+  return std::max<int64_t>(plan.window_page_bytes, 1);
+}
+
 // Each lies beside a full page, so there is no use for more than `full_pages`.
 int64_t window_pages_for(const MemoryPlan& plan, const PlanOptions& options, const KvBudget& budget,
                          int64_t full_pages) {
   const StepLimits& limits = plan.limits;
   const auto bytes = static_cast<double>(budget.bytes);
-  const auto each = static_cast<double>(plan.window_page_bytes);
+  const auto each = static_cast<double>(window_price(plan));
   if (const auto ratio = options.window_ratio) {
     const double fitting = bytes / (static_cast<double>(budget.page_bytes) + *ratio * each);
     return static_cast<int64_t>(*ratio * std::min(fitting, static_cast<double>(full_pages)));
@@ -61,22 +66,24 @@ std::vector<CachePool> pools_of(const MemoryPlan& plan, std::span<const Layer> l
   return declare_caches(plan, layers, sizing, [](int64_t) { return nullptr; }).pools;
 }
 
+int64_t page_bytes(const MemoryPlan& plan, const CachePool& pool) {
+  return pool.allocated_layers * pool.array.entries(plan.limits.page_size) * pool.array.width *
+         size_of(pool.array.type);
+}
+
 int64_t page_bytes(const MemoryPlan& plan, std::span<const CachePool> pools, PageKind kind) {
   int64_t bytes = 0;
-  for (const auto& [array, users, memory] : pools) {
-    if (array.kind != kind) continue;
-    bytes += std::ssize(users) * array.entries(plan.limits.page_size) * array.width *
-             size_of(array.type);
-  }
+  for (const CachePool& pool : pools) bytes += pool.array.kind == kind ? page_bytes(plan, pool) : 0;
   return bytes;
 }
 
 // What the pools of these two kinds allocate.
-int64_t allocated_bytes(std::span<const CachePool> pools, PageKind one, PageKind other) {
+int64_t allocated_bytes(const MemoryPlan& plan, std::span<const CachePool> pools, PageKind one,
+                        PageKind other) {
   int64_t bytes = 0;
-  for (const auto& [array, users, memory] : pools) {
-    if (array.kind == one || array.kind == other)
-      bytes += aligned(memory.elements() * size_of(array.type));
+  for (const CachePool& pool : pools) {
+    if (const PageKind kind = pool.array.kind; kind == one || kind == other)
+      bytes += aligned((pages_of_kind(plan, kind) + 1) * page_bytes(plan, pool));
   }
   return bytes;
 }
@@ -102,10 +109,11 @@ DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
   return {
       ErrorKind::kInvalid,
       fmt::format(
-          "the model does not fit: each of {} {} has {}, and needs {} before any KV "
+          "the model does not fit: each of {} {}{} has {}, and needs {} before any KV "
           "(weights {}, {}workspaces {}, exchange buffers {}, reserve {})",
-          plan.layout.world_size(), hardware.gpu ? "GPUs" : "CPU ranks", format_bytes(memory),
-          format_bytes(bytes.total()), format_bytes(bytes.weights),
+          plan.layout.world_size() / plan.layout.stages, hardware.gpu ? "GPUs" : "CPU ranks",
+          plan.layout.stages > 1 ? fmt::format(" of stage {}", plan.layout.stage) : "",
+          format_bytes(memory), format_bytes(bytes.total()), format_bytes(bytes.weights),
           bytes.state > 0 ? fmt::format("recurrent state {}, ", format_bytes(bytes.state)) : "",
           format_bytes(bytes.workspace), format_bytes(bytes.exchange), format_bytes(bytes.reserve)),
       remedy};
@@ -138,7 +146,7 @@ void size_kv(MemoryPlan& plan, std::span<const Layer> layers, const PlanOptions&
   const int64_t kv_page = page_bytes(plan, pools, PageKind::kFull);
 
   RankBytes& bytes = plan.bytes;
-  bytes.state = allocated_bytes(pools, PageKind::kSlot, PageKind::kCheckpoint);
+  bytes.state = allocated_bytes(plan, pools, PageKind::kSlot, PageKind::kCheckpoint);
   const int64_t padding = std::max(std::ssize(pools), kUsualCachePools) * kAllocationAlignment;
   const int64_t token_page = page_size * int64_t{sizeof(TokenId)};
   const int64_t memory = plan.rank_memory_bytes;
@@ -171,14 +179,14 @@ void size_kv(MemoryPlan& plan, std::span<const Layer> layers, const PlanOptions&
   if (plan.window_pages > 0) {
     int64_t wanted = kMaxKvPages;
     for (const KvBudget& budget : budgets) {
-      const int64_t most = (budget.bytes - 2 * budget.page_bytes) / plan.window_page_bytes - 1;
+      const int64_t most = (budget.bytes - 2 * budget.page_bytes) / window_price(plan) - 1;
       wanted = std::min({wanted, most, window_pages_for(plan, options, budget, plan.kv_pages)});
     }
     plan.window_pages = std::max(plan.window_pages, options.window_pages.value_or(wanted));
   }
   for (const KvBudget& budget : budgets)
     plan.kv_pages = std::min(plan.kv_pages, full_pages(budget));
-  bytes.kv = allocated_bytes(pools_of(plan, layers, sizing), PageKind::kFull, PageKind::kWindow);
+  bytes.kv = allocated_bytes(plan, pools, PageKind::kFull, PageKind::kWindow);
   bytes.workspace += aligned((plan.kv_pages + 1) * token_page);
 }
 

@@ -34,6 +34,8 @@ struct StepLimits {
   // What one lane sends to experts in one round, in each mode. 0 if the mode is not used.
   int64_t normal_tokens = 0;
   int64_t low_latency_tokens = 0;
+  // With split KV, a step may borrow pages if its rows have at most this many positions in all.
+  int64_t borrowed_positions = 0;
   std::vector<int64_t> graph_batches;   // Rising.
   std::vector<int64_t> verify_batches;  // The tokens of each graph that checks drafts. Rising.
   bool records_experts = false;         // Each token's are kept beside its cache entry.

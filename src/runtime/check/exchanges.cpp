@@ -53,7 +53,7 @@ class ExchangeChecks {
         for (const bool decodes : {false, true}) dispatch(tokens, decodes, half);
       }
     }
-    if (layout_.head_tp > 1) head(uneven(1, plan_.limits.logit_rows));
+    if (layout_.head_tp > 1 && layout_.is_last_stage()) head(uneven(1, plan_.limits.logit_rows));
     return std::move(found_);
   }
 

@@ -167,8 +167,10 @@ class KernelChecks {
     for (const MatrixShape& shape : work_.matrices)
       checks.linear(shape, work_.max_tokens, std::ranges::count(work_.fp32_matrices, shape) > 0);
     const Layout& layout = plan_.layout;
-    checks.linear(plan_.head, work_.max_logit_rows * ceil_div(layout.head_tp, layout.attention_tp),
-                  true);
+    if (layout.is_last_stage()) {
+      checks.linear(plan_.head,
+                    work_.max_logit_rows * ceil_div(layout.head_tp, layout.attention_tp), true);
+    }
     for (const FfnShape& shape : work_.dense_ffns) checks.feed_forward(shape, work_.max_tokens);
     for (const MoeWorkload& moe : work_.moe) checks.experts(moe);
     for (const MlaWorkload& mla : work_.mla) checks.mla_projections(mla);

@@ -82,9 +82,6 @@ DraftRunner::AddDrafts DraftRunner::launch(const StagedStep& step, int64_t slot)
     store_graphs_.at(step.bucket())();
   } else {
     store(step);
-    // A group's first rank reports the step, and a decode server then reads every rank's entries.
-    parts_.peers->comm(std::vector<int64_t>(parts_.plan.layout.attention_groups, 1), true)
-        .sum_attention(parts_.space.delta.rows(0, 1));
   }
 
   // Every group makes as many passes as any, with one row of padding if it has none.

@@ -50,6 +50,7 @@ std::function<void(StepResult&)> ExpertTables::launch(const ExpertOrders& orders
   if (orders.report_load) report(*host);
   for (const LayerPlacement& move : orders.moves) {
     check(move);
+    if (plan_.layout.stage_of(move.layer) != plan_.layout.stage) continue;
     const std::vector<int32_t> next = own_part(plan_.layout, move.experts);
     for (size_t slot = 0; slot < next.size(); ++slot) {
       if (held_[move.layer][slot] != next[slot]) held_[move.layer][slot] = kUnknownExpert;
@@ -79,7 +80,7 @@ std::function<void(StepResult&)> ExpertTables::launch(const ExpertOrders& orders
   };
 }
 
-// The first rank of each expert group tells the replica's first, and all start again from zero.
+// The first rank of each expert group tells the stage's first, and all start again from zero.
 void ExpertTables::report(HostCopies& host) {
   const Layout& layout = plan_.layout;
   if (!layout.counts_load) throw failure("the leader asked for a load that is not counted");

@@ -21,7 +21,7 @@ HostPages::Kind HostPages::make_kind(const MemoryPlan& plan, const KvPools& kv, 
     made.arrays.push_back({reinterpret_cast<std::byte*>(kv.tokens.data),
                            plan.limits.page_size * int64_t{sizeof(TokenId)}});
   }
-  for (const auto& [array, layers, memory] : kv.pools) {
+  for (const auto& [array, layers, memory, places, is_split, allocated] : kv.pools) {
     if (array.kind != kind) continue;
     const int64_t bytes = memory.shape[1] * memory.shape[2] * size_of(array.type);
     for (int64_t layer = 0; layer < std::ssize(layers); ++layer)

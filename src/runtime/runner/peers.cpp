@@ -22,9 +22,19 @@ constexpr int64_t kMostPaddedBytes = 16 * kMiB;
 
 }  // namespace
 
-Peers::Peers(const MemoryPlan& plan, Device& device, Fabric* fabric, double patience_seconds)
-    : plan_(plan), device_(device), fabric_(fabric), lanes_(plan.limits.lanes) {
+Peers::Peers(const MemoryPlan& plan, Device& device, Fabric* fabric, double patience_seconds,
+             Neighbours neighbours)
+    : plan_(plan),
+      device_(device),
+      fabric_(fabric),
+      neighbours_(neighbours),
+      lanes_(plan.limits.lanes) {
   SHOAL_CHECK((fabric != nullptr) == (plan.layout.ranks > 1));
+  for (const int64_t bytes : {int64_t{8}, kLargeProbeBytes}) {
+    if (neighbours.previous != nullptr)
+      probe_links({.ranks = 2, .rank = 1}, device, *neighbours.previous, bytes);
+    if (neighbours.next != nullptr) probe_links({.ranks = 2}, device, *neighbours.next, bytes);
+  }
   if (fabric == nullptr) return;
   if (lanes_.size() > 1 && device.is_host()) {
     threaded_ = std::make_unique<ThreadedFabric>(*fabric);
@@ -101,10 +111,14 @@ bool Peers::pads(int64_t rows) const {
 }
 
 bool Peers::can_be_captured(int64_t rows) const {
-  return fabric_ == nullptr || (fabric_->can_be_captured() && (!why_no_windows_ || pads(rows)));
+  for (const Fabric* fabric : {fabric_, neighbours_.previous, neighbours_.next}) {
+    if (fabric != nullptr && !fabric->can_be_captured()) return false;
+  }
+  return !why_no_windows_ || pads(rows);
 }
 
-Comm Peers::comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half) const {
+Comm Peers::comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half,
+                 bool shares_rows) const {
   const StepLimits& limits = plan_.limits;
   const Lane& lane = lanes_[half.value_or(0)];
   const bool low_latency = limits.low_latency_tokens > 0 && (decodes || limits.normal_tokens == 0);
@@ -121,7 +135,9 @@ Comm Peers::comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<
                .round_tokens = low_latency ? limits.low_latency_tokens : normal_tokens_,
                .tile_tokens = limits.tokens,
                .ordered_sums = plan_.workload.deterministic,
-               .overlaps = half.has_value()},
+               .overlaps = half.has_value(),
+               .neighbours = neighbours_,
+               .shares_rows = shares_rows},
               std::move(group_tokens));
 }
 

@@ -11,15 +11,16 @@ inline constexpr double kDefaultPatienceSeconds = 360;
 // low-latency exchange if the plan has one.
 class Peers {
  public:
-  // `fabric` is null for a lone rank. All three must outlive this. A kernel waits for other ranks'
-  // rows for `patience_seconds` at most.
+  // `fabric` is null for a stage of one rank. The arguments must outlive this. A kernel waits for
+  // other ranks' rows for `patience_seconds` at most.
   Peers(const MemoryPlan& plan, Device& device, Fabric* fabric,
-        double patience_seconds = kDefaultPatienceSeconds);
+        double patience_seconds = kDefaultPatienceSeconds, Neighbours neighbours = {});
   ~Peers();
 
   // The channel for a step, or for one half of it, in which attention group g has group_tokens[g]
   // token rows.
-  Comm comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half = {}) const;
+  Comm comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half = {},
+            bool shares_rows = false) const;
   // Whether a decode step with this many rows in each group may be in a graph.
   bool can_be_captured(int64_t rows) const;
 
@@ -46,6 +47,7 @@ class Peers {
   const MemoryPlan& plan_;
   Device& device_;
   Fabric* fabric_;
+  Neighbours neighbours_;
   Buffer memory_;
   std::optional<Error> why_no_windows_;
   int64_t padded_tokens_ = 0;

@@ -38,7 +38,7 @@ Runner::Runner(MemoryPlan plan, Device& device, Fabric* fabric, TensorSource& so
   start.size_kv(plan_, allocated_bytes());
   allocate_kv();
   fill_tables();
-  if (plan_.limits.mtp) {
+  if (loaded_.weights.drafter) {
     drafter_.emplace(
         DraftRunner::Parts{plan_, device_, peers_, decoder_, space_, tables_, kv_, arrays_},
         allocator(&Device::allocate), allocator(&Device::allocate_staging));
@@ -81,7 +81,7 @@ void Runner::join(Fabric& fabric) {
 
 LoadedWeights Runner::load(Fabric* fabric, TensorSource& source, const StartUp& start) {
   if (fabric != nullptr || plan_.layout.ranks == 1)
-    start.connected(peers_.emplace(plan_, device_, fabric, patience_seconds_));
+    start.connected(peers_.emplace(plan_, device_, fabric, patience_seconds_, start.neighbours));
   uncounted_bytes_ = device_.allocated_bytes() - plan_.bytes.exchange;
   LoadedWeights loaded =
       load_weights(plan_.model, plan_.layout, plan_.limits.mtp, source, device_, start.progress);
@@ -150,11 +150,11 @@ void Runner::capture(Bucket bucket) {
   wait_for(device_);
   const std::function<void()> to_logits = [this, padding, groups] {
     forward(*padding, groups);
-    compute_logits(groups, 0);
+    if (has_head()) compute_logits(groups, 0);
   };
-  graphs_[bucket] = {
-      .forward = peers_->can_be_captured(bucket.rows) ? device_.capture(to_logits) : to_logits,
-      .sample = device_.capture([this, bucket] { sample(0, bucket.rows); })};
+  DecodeGraphs& graphs = graphs_[bucket];
+  graphs.forward = peers_->can_be_captured(bucket.rows) ? device_.capture(to_logits) : to_logits;
+  if (has_head()) graphs.sample = device_.capture([this, bucket] { sample(0, bucket.rows); });
   if (drafter_) drafter_->capture_store(padding);
 }
 
@@ -174,7 +174,7 @@ void Runner::try_weights(bool in_graph) {
   step.groups.assign(plan_.layout.attention_groups,
                      {.tokens = 1, .logit_rows = 1, .decodes = in_graph});
   step.experts.report_load = plan_.layout.counts_load;
-  if (!launch(std::move(step))().rows[0].non_finite) return;
+  if (std::ranges::none_of(launch(std::move(step))().rows, &RowResult::non_finite)) return;
   throw failure(
       fmt::format("a trial step on token {} gave logits that are not finite{}", token,
                   in_graph ? " in a decode graph" : ""),
@@ -185,9 +185,9 @@ void Runner::try_weights(bool in_graph) {
 
 std::shared_ptr<StagedStep> Runner::stage(StepPlan step, const GroupRows& groups,
                                           const HostSlot& slot) {
-  const int64_t half = groups.halved ? groups.tokens[plan_.layout.attention_group()] / 2 : 0;
-  auto staged = std::make_shared<StagedStep>(std::move(step), groups.bucket, half, plan_.limits,
-                                             page_tables_, slot.arrays, arrays_);
+  auto staged =
+      std::make_shared<StagedStep>(std::move(step), groups.bucket, run_cuts(plan_, groups),
+                                   plan_.limits, page_tables_, slot.arrays, arrays_);
   staged->upload(device_);
   return staged;
 }
@@ -227,29 +227,43 @@ PendingStep Runner::launch_rows(StepPlan step) {
   const GroupRows groups = group_rows(plan_, step);
   const auto staged = stage(std::move(step), groups, slot);
   if (groups.bucket.rows > 0) {
-    const DecodeGraphs& graphs = graphs_.at(groups.bucket);
-    graphs.forward();
-    staged->upload_masks(device_);
-    graphs.sample();
-    score(*staged, 0, groups.bucket.rows);
+    run_captured(*staged);
   } else {
     run_uncaptured(*staged, groups);
   }
-  staged->download(device_);
+  if (has_head()) staged->download(device_);
   const auto add_drafts = drafter_ ? drafter_->launch(*staged, turn) : nullptr;
+  if (groups.bucket.rows == 0 && (drafter_ || plan_.layout.attention_cp > 1)) meet_group();
   const auto add_load = experts_->launch(staged->plan().experts);
   slot.done->record();
-  return [staged, &slot, add_drafts, add_load] {
+  return [this, staged, &slot, add_drafts, add_load] {
     slot.done->wait();
-    StepResult result = staged->result();
+    StepResult result = has_head() ? staged->result() : StepResult{.id = staged->plan().id};
     if (add_drafts) add_drafts(result);
     if (add_load) add_load(result);
     return result;
   };
 }
 
+// A group's first rank reports the step, and a decode server then reads every rank's entries. So it
+// must hear from them after they have stored their last.
+void Runner::meet_group() {
+  peers_->comm(std::vector<int64_t>(plan_.layout.attention_groups, 1), true)
+      .sum_attention(space_.delta.rows(0, 1));
+}
+
+void Runner::run_captured(const StagedStep& step) {
+  const DecodeGraphs& graphs = graphs_.at(step.bucket());
+  graphs.forward();
+  if (!has_head()) return;
+  step.upload_masks(device_);
+  graphs.sample();
+  score(step, 0, step.bucket().rows);
+}
+
 void Runner::run_uncaptured(const StagedStep& step, const GroupRows& groups) {
   forward(step, groups);
+  if (!has_head()) return;
   for (int64_t first = 0; first < std::ranges::max(groups.logits);
        first += plan_.limits.logit_rows) {
     const int64_t rows = compute_logits(groups, first);
@@ -265,9 +279,10 @@ void Runner::forward(const StagedStep& step, const GroupRows& groups) {
   const int64_t first = first_wanted_row(plan_, step, groups);
   std::vector<int64_t> wanted_tokens = groups.tokens;
   const int64_t wanted = wanted_tokens[plan_.layout.attention_group()] -= first;
-  Comm comm = peers_->comm(groups.tokens, groups.decodes);
+  Comm comm = peers_->comm(groups.tokens, groups.decodes, {}, groups.shares_rows);
   Comm wanted_comm = peers_->comm(wanted_tokens, groups.decodes);
-  decoder_.forward({device_.ops(), comm, space_, tables_, kv_, step.tokens(), step.runs(0)},
+  decoder_.forward({device_.ops(), comm, space_, tables_, kv_, step.tokens(), step.runs(0),
+                    /*only_stores=*/false, step.borrowing()},
                    {device_.ops(), wanted_comm, space_.from_row(first), tables_, kv_,
                     step.tokens().rows(first, wanted)});
 }

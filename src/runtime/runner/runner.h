@@ -25,14 +25,16 @@ struct StartUp {
   std::function<void(MemoryPlan&, int64_t allocated_bytes)> size_kv = [](MemoryPlan&, int64_t) {};
   bool tries_weights = false;  // One token goes through them, and must give finite logits.
   double patience_seconds = kDefaultPatienceSeconds;  // See Peers.
+  Neighbours neighbours;
 };
 
 // Runs steps on one device. It allocates what the plan says when it is made, and nothing later.
 class Runner final : public Executor {
  public:
-  // `device` and `fabric` must outlive it. A lone rank has no fabric. With one, every rank of the
-  // replica must be making its Runner, and must then be given the same run of steps. With none, one
-  // of several ranks runs no step until it has joined.
+  // `device` and `fabric` must outlive it. A stage's only rank has no fabric. Every rank of the
+  // replica must be making its Runner, and must then be given the same run of steps. With no
+  // fabric, one of several ranks runs no step until it has joined. Only the last stage's results
+  // have rows.
   Runner(MemoryPlan plan, Device& device, Fabric* fabric, TensorSource& source,
          const StartUp& start = {});
   Runner(const Runner&) = delete;
@@ -81,11 +83,14 @@ class Runner final : public Executor {
   void warm_up();
   void try_weights(bool in_graph);
 
+  bool has_head() const { return plan_.layout.is_last_stage(); }
   void forward(const StagedStep& step, const GroupRows& groups);
   void forward_halves(const StagedStep& step, const GroupRows& groups);
   int64_t compute_logits(const GroupRows& groups, int64_t first);
   void sample(int64_t first, int64_t rows);
   void score(const StagedStep& step, int64_t first, int64_t rows);
+  void meet_group();
+  void run_captured(const StagedStep& step);
   void run_uncaptured(const StagedStep& step, const GroupRows& groups);
 
   MemoryPlan plan_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
@@ -39,21 +40,22 @@ StepToken step_token(const StepRow& row, TokenRef token, int64_t position, int64
           row.window_pages.empty() ? 0 : slot_of(row.window_pages.data(), page_size, listed)};
 }
 
-StagedStep::StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLimits& limits,
+StagedStep::StagedStep(StepPlan plan, Bucket bucket, RunCuts cuts, const StepLimits& limits,
                        PageTables& page_tables, const StepArrays& host, const StepArrays& device)
     : plan_(std::move(plan)),
       bucket_(bucket),
-      half_(half),
+      cuts_(std::move(cuts)),
       limits_(limits),
       host_(host),
       device_(device) {
   for (const StepRow& row : plan_.rows) add_row(row, page_tables.update(row));
   while (tokens_ < std::max<int64_t>(bucket.rows, 1)) add_padding_row();
-  if (tokens_ < 2 * half) {
+  if (tokens_ < 2 * cuts_.half) {
     add_sequence({.tokens = 1});
     append(host_.tokens, tokens_, {});
   }
   widen_run();
+  if (cuts_.borrows) renumber_pages();
 
   int64_t token_row = 0;
   for (const StepRow& row : plan_.rows) {
@@ -79,11 +81,10 @@ void StagedStep::add_row(const StepRow& row, std::span<const PageId> page_table)
   if (limits_.recurrent) add_saves(row, {first_page, pages});
 
   StateSpan state = row.state;
-  const bool is_long = std::ssize(row.tokens) >= limits_.long_row_tokens;
   const int64_t length = row.first_position + row.token_rows();
   for (int64_t position = row.first_position; position < length;) {
-    int64_t end = is_long ? length : std::min(length, position + limits_.absorbed_tokens);
-    if (tokens_ < half_) end = std::min(end, position + half_ - tokens_);
+    const int64_t most = is_long(std::ssize(row.tokens)) ? length : limits_.absorbed_tokens;
+    const int64_t end = std::min(length, position + std::min(most, cut_after(tokens_) - tokens_));
     state.to = std::clamp(narrow(end / kStateBlock * kStateBlock), state.from, row.state.to);
     add_sequence({.tokens = narrow(end - position),
                   .length = narrow(end),
@@ -148,19 +149,54 @@ void StagedStep::widen_run() {
   run.sequences.max_tokens = limits_.draft_tokens;
 }
 
+int64_t StagedStep::cut_after(int64_t token_row) const {
+  if (token_row < cuts_.half) return cuts_.half;
+  const auto next = std::ranges::upper_bound(cuts_.rows, token_row);
+  return next == cuts_.rows.end() ? INT64_MAX : *next;
+}
+
+// Those that hold earlier steps' entries come first, since only they must be lent.
+void StagedStep::renumber_pages() {
+  SHOAL_CHECK(pages_ <= host_.borrowed_pages.shape[0], "a step borrows {} pages", pages_);
+  std::unordered_map<PageId, PageId> numbers{{kReservedPage, kReservedPage}};
+  const auto number_of = [&](PageId page) {
+    return numbers.try_emplace(page, PageId{narrow(std::ssize(numbers))}).first->second;
+  };
+  const PageId* pages = host_.pages.data;
+  for (const StepRow& row : plan_.rows) {
+    for (const PageId page : std::span(pages, ceil_div(row.first_position, limits_.page_size)))
+      host_.lent_pages[static_cast<int64_t>(number_of(page)) - 1] = static_cast<int32_t>(page);
+    pages += ceil_div(row.reach(), limits_.page_size);
+  }
+  borrowing_.lent_pages = device_.lent_pages.rows(0, std::ssize(numbers) - 1);
+  std::transform(host_.pages.data, host_.pages.data + pages_, host_.borrowed_pages.data, number_of);
+  for (int64_t row = 0; row < tokens_; ++row) {
+    StepToken& token = host_.borrowed_tokens[row] = host_.tokens[row];
+    const PageId page = number_of(PageId{narrow(token.slot / limits_.page_size)});
+    token.slot = slot_of(&page, limits_.page_size, token.slot % limits_.page_size);
+  }
+  borrowed_runs_ = runs_[0];
+  for (AttentionRun& run : borrowed_runs_) run.sequences.pages = device_.borrowed_pages;
+  borrowing_.tokens = device_.borrowed_tokens.rows(0, tokens_);
+  borrowing_.runs = borrowed_runs_;
+}
+
 // Comes before the sequence's tokens are added.
 void StagedStep::add_sequence(Sequence sequence) {
-  const bool in_second = half_ > 0 && tokens_ >= half_;
+  const bool in_second = cuts_.half > 0 && tokens_ >= cuts_.half;
   std::vector<AttentionRun>& runs = runs_[in_second ? 1 : 0];
   if (in_second && runs.empty()) widen_run();
-  const bool is_long = sequence.tokens >= limits_.long_row_tokens;
-  if (is_long || runs.empty() || runs.back().long_length > 0 ||
-      runs.back().tokens + sequence.tokens > limits_.absorbed_tokens) {
-    runs.push_back({.first_token = tokens_ - (in_second ? half_ : 0),
+  const bool has_own_run = is_long(sequence.tokens);
+  if (has_own_run || runs.empty() || runs.back().long_length > 0 ||
+      runs.back().tokens + sequence.tokens > limits_.absorbed_tokens ||
+      std::ranges::binary_search(cuts_.rows, tokens_)) {
+    const auto holds_it = [&](Range own) { return own.holds(tokens_); };
+    runs.push_back({.first_token = tokens_ - (in_second ? cuts_.half : 0),
                     .sequences = {device_.sequences.rows(sequences_, 0), device_.pages, 1,
                                   device_.window_pages, device_.checkpoints, limits_.page_size},
-                    .long_length = is_long ? sequence.length : 0,
-                    .long_first_page = is_long ? sequence.first_page : 0});
+                    .long_length = has_own_run ? sequence.length : 0,
+                    .long_first_page = has_own_run ? sequence.first_page : 0,
+                    .is_own = cuts_.own.empty() || std::ranges::any_of(cuts_.own, holds_it)});
   }
   AttentionRun& run = runs.back();
   sequence.first_token = narrow(run.tokens);
@@ -233,6 +269,11 @@ void StagedStep::upload(Device& device) const {
   copy(&StepArrays::pages, pages_);
   if (limits_.window_tokens > 0) copy(&StepArrays::window_pages, pages_);
   if (limits_.recurrent) copy(&StepArrays::checkpoints, pages_);
+  if (cuts_.borrows) {
+    copy(&StepArrays::lent_pages, borrowing_.lent_pages.shape[0]);
+    copy(&StepArrays::borrowed_pages, pages_);
+    copy(&StepArrays::borrowed_tokens, tokens_);
+  }
   copy(&StepArrays::logit_rows, logit_rows());
   copy(&StepArrays::sampling, sampling_rows_);
   copy(&StepArrays::biases, biases_);
@@ -273,7 +314,7 @@ PositionScores StagedStep::scores_at(int64_t logit_row, TokenId chosen,
 }
 
 StepResult StagedStep::result() const {
-  StepResult result{.id = plan_.id, .was_halved = half_ > 0};
+  StepResult result{.id = plan_.id, .was_halved = cuts_.half > 0};
   int64_t sampling_row = 0;
   int64_t scored_row = sampling_rows_;
   for (const StepRow& row : plan_.rows) {

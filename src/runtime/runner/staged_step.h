@@ -18,6 +18,16 @@ struct Bucket {
   auto operator<=>(const Bucket&) const = default;
 };
 
+// How a step's token rows fall into runs.
+struct RunCuts {
+  // Above 0, the step is padded to twice this many tokens, and no run spans the middle.
+  int64_t half = 0;
+  std::vector<int64_t> rows;  // Rising. No run spans one of these either.
+  std::vector<Range> own;     // If there are any, this rank attends only for these rows.
+  bool allows_long = true;    // See StepLimits::long_row_tokens.
+  bool borrows = false;       // See Borrowing.
+};
+
 StepToken step_token(const StepRow& row, TokenRef token, int64_t position, int64_t page_size);
 
 // A StepPlan written out as the arrays that kernels read, and their answers read back.
@@ -28,8 +38,7 @@ class StagedStep {
  public:
   // `host` is this step's own copy of the arrays. With a bucket, the plan must be a decode that
   // fits in it, and is padded to it.
-  // With `half` above 0, it is padded to twice that many tokens, and no run spans the middle.
-  StagedStep(StepPlan plan, Bucket bucket, int64_t half, const StepLimits& limits,
+  StagedStep(StepPlan plan, Bucket bucket, RunCuts cuts, const StepLimits& limits,
              PageTables& page_tables, const StepArrays& host, const StepArrays& device);
 
   const StepPlan& plan() const { return plan_; }
@@ -38,6 +47,7 @@ class StagedStep {
   View<const StepToken, 1> tokens() const { return device_.tokens.rows(0, tokens_); }
   // The second half's count their tokens from the middle.
   std::span<const AttentionRun> runs(int half) const { return runs_[half]; }
+  const Borrowing* borrowing() const { return cuts_.borrows ? &borrowing_ : nullptr; }
   int64_t sampling_rows() const { return sampling_rows_; }
   int64_t logit_rows() const { return std::ssize(first_query_) - 1; }
   int64_t first_row_with_logits() const;  // Among the token rows. The last, if none has any.
@@ -57,6 +67,11 @@ class StagedStep {
   void add_saves(const StepRow& row, Range pages);
   void add_padding_row();
   void widen_run();
+  int64_t cut_after(int64_t token_row) const;
+  bool is_long(int64_t tokens) const {
+    return cuts_.allows_long && tokens >= limits_.long_row_tokens;
+  }
+  void renumber_pages();
   void add_sequence(Sequence sequence);
   void add_sampling_rows(const StepRow& row, int64_t first_page);
   void add_logit_row(int64_t token_row, const LogprobParams* params, TokenRef chosen);
@@ -64,11 +79,13 @@ class StagedStep {
 
   StepPlan plan_;
   Bucket bucket_;
-  int64_t half_;
+  RunCuts cuts_;
   const StepLimits& limits_;
   const StepArrays& host_;
   const StepArrays& device_;
   std::array<std::vector<AttentionRun>, 2> runs_;
+  std::vector<AttentionRun> borrowed_runs_;
+  Borrowing borrowing_;
   std::vector<int64_t> first_query_{0};
   int64_t tokens_ = 0;
   int64_t sequences_ = 0;

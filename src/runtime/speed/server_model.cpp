@@ -5,6 +5,7 @@
 
 #include "model/plan/size_kv.h"
 #include "runtime/speed/step_timer.h"
+#include "runtime/step/stages.h"
 
 namespace shoal::speed {
 namespace {
@@ -154,6 +155,7 @@ Prediction ServerModel::running(const Batch& batch) {
   if (role_ != Role::kDecode) {
     const int64_t input = traffic_.input_tokens;
     const int64_t chunk = plan_.limits.prefill_tokens;
+    const int64_t chunks = ceil_div(input, chunk_in_stages(input, chunk, plan_.layout.stages));
     const int64_t own = ceil_div(input, chunk);
     const int64_t in_flight = drafts > 0 ? 1 : kMaxStepsInFlight;
     // An idle server starts on the first prompt without waiting for the others.
@@ -174,6 +176,9 @@ Prediction ServerModel::running(const Batch& batch) {
       found.first_token = *found.first_token + moved * -1;
       decode = decode + moved;
     }
+    // A prompt's chunks fill the stages that no other batch does.
+    found.first_token =
+        *found.first_token * (real(chunks + batch.stages - 1) / real(chunks * batch.stages));
   }
   if (decodes) found.per_token = decode * (1 / later_tokens);
   found.busy = decode + found.first_token.value_or(Cost{});
@@ -189,8 +194,10 @@ Prediction ServerModel::at(int64_t concurrency) {
   if (const auto found = known_.find(concurrency); found != known_.end()) return found->second;
   const int64_t admitted = std::min(concurrency, room_ * groups());
   const int64_t each = ceil_div(admitted, groups());
-  Prediction found =
-      running({ceil_div(admitted, each * plan_.layout.replicas), each}).times(real(admitted));
+  const int64_t batches = std::min(each, plan_.layout.stages);
+  Prediction found = running({ceil_div(admitted, each * plan_.layout.replicas),
+                              ceil_div(each, batches), plan_.layout.stages / batches})
+                         .times(real(admitted));
   found.concurrency = concurrency;
   if (found.first_token) {
     found.first_token->add(Part::kWaiting, Bound::kQueue,

@@ -40,6 +40,7 @@ class ServerModel {
   struct Batch {
     int64_t groups = 1;
     int64_t requests = 1;
+    int64_t stages = 1;  // So many of a pipeline's stages are there for each such batch.
   };
 
   int64_t groups() const { return plan_.layout.attention_groups * plan_.layout.replicas; }

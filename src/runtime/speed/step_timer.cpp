@@ -14,6 +14,15 @@ std::byte* placeholder(int64_t bytes) {
   return bytes > 0 ? const_cast<std::byte*>(&kNothing) : nullptr;
 }
 
+MemoryPlan on_one_rank(MemoryPlan plan) {
+  Layout& layout = plan.layout;
+  layout.stages = 1;
+  layout.stage = 0;
+  layout.stage_starts.clear();
+  for (int64_t& home : layout.kv_homes) home = std::min<int64_t>(home, 0);
+  return plan;
+}
+
 ModelWeights shapes_of_weights(const MemoryPlan& plan, const Sizing& sizing) {
   WeightCounter counter(sizing);
   return declare_weights(plan.model, plan.layout, plan.limits.mtp, counter);
@@ -29,13 +38,15 @@ StepPlan plan_step(const MemoryPlan& plan, const StepShape& shape) {
   const StepLimits& limits = plan.limits;
   const auto request = std::make_shared<Request>();
   StepPlan step;
+  int32_t pages = 0;
   const auto add = [&](const Chunk& chunk, int64_t drafts) {
     const auto index = static_cast<int32_t>(step.rows.size());
     StepRow& row = step.rows.emplace_back(request, index, chunk.first_position);
     row.tokens.resize(chunk.tokens);
     row.samples = chunk.samples;
     row.drafts.resize(drafts);
-    row.pages.assign(ceil_div(row.reach(), limits.page_size), PageId{1});
+    row.pages.resize(ceil_div(row.reach(), limits.page_size));
+    for (PageId& page : row.pages) page = PageId{++pages};
     if (limits.window_tokens > 0) row.window_pages = row.pages;
     if (!limits.recurrent) return;
     row.state = {.slot = slot_of_request(index),
@@ -51,15 +62,15 @@ StepPlan plan_step(const MemoryPlan& plan, const StepShape& shape) {
 
 StepTimer::StepTimer(const MemoryPlan& plan, const Sizing& sizing, const Rates& rates,
                      double balancedness)
-    : plan_(plan),
-      timeline_{plan, rates, balancedness},
-      normal_links_(both_lanes(timeline_, round_shape(plan, sizing, /*low_latency=*/false))),
-      low_latency_links_(both_lanes(timeline_, round_shape(plan, sizing, /*low_latency=*/true))),
-      weights_(shapes_of_weights(plan, sizing)),
-      space_(declare_workspace(plan, weights_, sizing, placeholder)),
-      tables_(declare_tables(plan, weights_.layers, placeholder)),
-      kv_(declare_caches(plan, weights_.layers, sizing, placeholder)),
-      buffers_(declare_exchange(plan, sizing, placeholder)),
+    : plan_(on_one_rank(plan)),
+      timeline_{plan_, rates, balancedness},
+      normal_links_(both_lanes(timeline_, round_shape(plan_, sizing, /*low_latency=*/false))),
+      low_latency_links_(both_lanes(timeline_, round_shape(plan_, sizing, /*low_latency=*/true))),
+      weights_(shapes_of_weights(plan_, sizing)),
+      space_(declare_workspace(plan_, weights_, sizing, placeholder)),
+      tables_(declare_tables(plan_, weights_.layers, placeholder)),
+      kv_(declare_caches(plan_, weights_.layers, sizing, placeholder)),
+      buffers_(declare_exchange(plan_, sizing, placeholder)),
       draft_space_(declare_draft_space(plan.limits, placeholder)),
       arrays_(declare_step_arrays(plan.model, plan.limits, [this](int64_t bytes) {
         return staging_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
@@ -72,8 +83,8 @@ Cost StepTimer::time(const StepShape& shape) {
   const GroupRows groups = group_rows(plan_, planned);
   count_rows(planned.size().tokens, shape.groups, groups.tokens);
   PageTables page_tables;
-  const StagedStep step(std::move(planned), groups.bucket, groups.halved ? groups.tokens[0] / 2 : 0,
-                        plan_.limits, page_tables, arrays_, arrays_);
+  const StagedStep step(std::move(planned), groups.bucket, run_cuts(plan_, groups), plan_.limits,
+                        page_tables, arrays_, arrays_);
   forward(step, groups);
   sample(groups);
   if (plan_.limits.mtp) store_for_drafts(step);
@@ -81,7 +92,8 @@ Cost StepTimer::time(const StepShape& shape) {
   return timeline_.spent;
 }
 
-Comm StepTimer::comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half) {
+Comm StepTimer::comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half,
+                     bool shares_rows) {
   const StepLimits& limits = plan_.limits;
   const bool low_latency = limits.low_latency_tokens > 0 && (decodes || limits.normal_tokens == 0);
   ExpertLinkTimer& link = (low_latency ? low_latency_links_ : normal_links_).at(half.value_or(0));
@@ -93,7 +105,8 @@ Comm StepTimer::comm(std::vector<int64_t> group_tokens, bool decodes, std::optio
                .round_tokens = link.shape().tokens,
                .tile_tokens = limits.tokens,
                .ordered_sums = plan_.workload.deterministic,
-               .overlaps = half.has_value()},
+               .overlaps = half.has_value(),
+               .shares_rows = shares_rows},
               std::move(group_tokens));
 }
 
@@ -103,9 +116,15 @@ void StepTimer::count_rows(int64_t live, int64_t groups, const std::vector<int64
 
 void StepTimer::forward(const StagedStep& step, const GroupRows& groups) {
   const auto pass = [&](Comm& channel, const Workspace& space, int64_t count, int half) {
-    return Pass{ops_,           channel, space,
-                tables_,        kv_,     step.tokens().rows(space.first_row, count),
-                step.runs(half)};
+    return Pass{ops_,
+                channel,
+                space,
+                tables_,
+                kv_,
+                step.tokens().rows(space.first_row, count),
+                step.runs(half),
+                /*only_stores=*/false,
+                step.borrowing()};
   };
   std::vector<int64_t> part = groups.tokens;
   if (groups.halved) {
@@ -118,7 +137,7 @@ void StepTimer::forward(const StagedStep& step, const GroupRows& groups) {
   }
   const int64_t skipped = first_wanted_row(plan_, step, groups);
   part[0] -= skipped;
-  Comm all = comm(groups.tokens, groups.decodes);
+  Comm all = comm(groups.tokens, groups.decodes, {}, groups.shares_rows);
   Comm wanted = comm(part, groups.decodes);
   decoder_.forward(pass(all, space_, groups.tokens[0], 0),
                    pass(wanted, space_.from_row(skipped), part[0], 0));

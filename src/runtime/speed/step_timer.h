@@ -29,10 +29,10 @@ struct StepShape {
 StepPlan plan_step(const MemoryPlan& plan, const StepShape& shape);
 
 // Times steps by running the decoder itself, as a replica's first rank would, over weights and
-// buffers that have only shapes.
+// buffers that have only shapes. It takes every stage's layers in turn, and is every layer's home.
 class StepTimer {
  public:
-  // The first three must outlive it.
+  // `sizing` and `rates` must outlive it.
   StepTimer(const MemoryPlan& plan, const Sizing& sizing, const Rates& rates,
             double balancedness = 1);
   StepTimer(const StepTimer&) = delete;
@@ -41,14 +41,15 @@ class StepTimer {
   Cost time(const StepShape& shape);
 
  private:
-  Comm comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half = {});
+  Comm comm(std::vector<int64_t> group_tokens, bool decodes, std::optional<int> half = {},
+            bool shares_rows = false);
   void count_rows(int64_t live, int64_t groups, const std::vector<int64_t>& padded);
   void forward(const StagedStep& step, const GroupRows& groups);
   void sample(const GroupRows& groups);
   void store_for_drafts(const StagedStep& step);
   void draft(const StepShape& shape);
 
-  const MemoryPlan& plan_;
+  const MemoryPlan plan_;
   Timeline timeline_;
   OpTimer ops_{timeline_};
   FabricTimer fabric_{timeline_};

@@ -131,7 +131,7 @@ struct StepResult {
   StepId id{};
   std::vector<RowResult> rows;  // In the plan's order.
   bool was_halved = false;
-  // If asked for, from a replica's first rank: [layers, slots] tokens since the last report.
+  // If asked for, from a stage's first rank: [layers, slots] tokens since the last report.
   std::vector<int32_t> slot_tokens;
   std::vector<DiskReport> disk;  // From any of the group's ranks. An idle step brings none.
 };

@@ -49,7 +49,7 @@ RankTies ties_of_only_rank(const Invocation& call, const ShowPhase& phase) {
 Executor& load_only_rank(const Invocation& call, const ModelFiles& files, Rank& rank,
                          const ShowPhase& phase) {
   phase("fetching weights");
-  return rank.load(*open_weights(call.options.model, files, rank.plan().model, nullptr), nullptr);
+  return rank.load(*open_weights(call.options.model, files, rank.plan().model, nullptr), {});
 }
 
 using ProfilingDone = std::function<void(std::string problem)>;

@@ -24,12 +24,14 @@ EngineOptions basic_options(const Options& options, const ServerOptions& server,
                              .window_tokens = plan.limits.window_tokens,
                              .window_pages = plan.window_pages,
                              .recurrent = plan.limits.recurrent,
-                             .checkpoints = plan.checkpoints};
+                             .checkpoints = plan.checkpoints,
+                             .stages = plan.layout.stages};
   const HostTierPlan& tier = plan.host_tier;
   scheduler.host = {tier.pages, tier.window_pages, tier.checkpoints, tier.step_pages,
                     options.plan.tiers.stores_at_once};
   if (tier.disk_bytes > 0) {
-    scheduler.disk = {plan.layout.attention_tp, ceil_div(kLeastDiskTokens, plan.limits.page_size)};
+    scheduler.disk = {plan.layout.stages * plan.layout.attention_tp,
+                      ceil_div(kLeastDiskTokens, plan.limits.page_size)};
   }
   scheduler.headroom_tokens = static_cast<int64_t>(static_cast<double>(scheduler.headroom_tokens) *
                                                    server.conservativeness);
@@ -72,11 +74,13 @@ transfer::EndpointOptions endpoint_options(const Invocation& call,
     endpoint.rules.longest_silence = silence;
     endpoint.rules.setting = "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL times _MAX_FAILURE";
   }
-  endpoint.settings = ranks[0].cache_settings;
   endpoint.weights = ranks[0].weights;
-  for (const RankReport& rank : ranks) {
-    if (rank.plan.layout.attention_rank() == 0) endpoint.groups.emplace_back();
-    endpoint.groups.back().push_back(rank.remote_pools);
+  const Layout& layout = ranks[0].plan.layout;
+  endpoint.groups.resize(layout.replicas * layout.attention_groups);
+  for (int64_t number = 0; number < std::ssize(ranks); ++number) {
+    const RankReport& rank = ranks[number];
+    endpoint.settings.insert(rank.cache_settings.begin(), rank.cache_settings.end());
+    endpoint.groups[layout.group_of(number)].push_back(rank.remote_pools);
   }
   return endpoint;
 }
@@ -97,8 +101,16 @@ EngineOptions engine_options(const Invocation& call, const ServerOptions& server
   options.make_transfer = [&, endpoint = endpoint_options(call, ranks)](KvTransferListener& host) {
     std::unique_ptr<transfer::TransferEndpoint> own;
     if (flags.plan.role == Role::kDecode) {
+      // The endpoint counts ranks group by group.
+      const auto pull_in_group = [layout = plan.layout, pull_on](int64_t place, transfer::Pull pull,
+                                                                 transfer::KvPort::Done done) {
+        const int64_t each = layout.stages * layout.attention_tp;
+        pull_on(layout.ranks_of_group(place / each)[place % each], std::move(pull),
+                std::move(done));
+      };
       own = transfer::make_kv_receiver(
-          endpoint, {plan.model.vocab, pull_on, flags.transfer.allowed_networks}, host, call.log);
+          endpoint, {plan.model.vocab, pull_in_group, flags.transfer.allowed_networks}, host,
+          call.log);
     } else {
       transfer::PrefillOptions prefill{{flags.host, flags.transfer.bootstrap_port},
                                        cluster::Seconds(flags.transfer.bootstrap_seconds)};

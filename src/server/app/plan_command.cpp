@@ -133,7 +133,7 @@ void check_node_size(const Invocation& call, const PlanQuestion& question) {
   if (layout.node_ranks() > present) {
     remedy = layout.dp > 1 && !layout.dp_attention
                  ? "lower --dp-size, and start more servers behind `shoal router`"
-                 : fmt::format("use --nnodes {}", nodes_for(layout.tp, present));
+                 : fmt::format("use --nnodes {}", nodes_for(layout.replica_ranks(), present));
   }
   throw invalid(
       fmt::format("the layout needs {} GPUs on one node, and a node has {}", needed, present),

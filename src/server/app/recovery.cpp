@@ -18,7 +18,8 @@ Recovery::Recovery(spdlog::logger& log, MemoryPlan plan, cluster::Leader& leader
       endpoint_(endpoint),
       patience_(patience_seconds) {
   const Layout& layout = plan_.layout;
-  cluster::Survival survival{layout.ranks, layout.ranks, layout.ranks};
+  cluster::Survival survival{layout.replica_ranks(), layout.replica_ranks(),
+                             layout.replica_ranks()};
   if (plan_.layout.regroups)
     survival = {layout.ranks, layout.attention_tp, least_ranks(layout, plan_.model.moe->experts)};
   leader.survive(survival);
@@ -75,14 +76,15 @@ void Recovery::offer_pools(const cluster::Change& change) const {
   if (endpoint_ == nullptr) return;
   std::map<int64_t, std::vector<transfer::RemotePools>> groups;
   for (const auto& [rank, report] : change.joined)
-    groups[rank / plan_.layout.attention_tp].push_back(decode_rank_report(report).remote_pools);
+    groups[plan_.layout.group_of(rank)].push_back(decode_rank_report(report).remote_pools);
   for (auto& [group, pools] : groups) endpoint_->replace_group(group, std::move(pools));
 }
 
 std::vector<int64_t> Recovery::groups_of(std::span<const int64_t> ranks) const {
   std::vector<int64_t> groups;
   for (const int64_t rank : ranks) {
-    if (rank % plan_.layout.attention_tp == 0) groups.push_back(rank / plan_.layout.attention_tp);
+    const int64_t group = plan_.layout.group_of(rank);
+    if (rank == plan_.layout.ranks_of_group(group).front()) groups.push_back(group);
   }
   return groups;
 }

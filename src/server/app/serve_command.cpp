@@ -75,7 +75,7 @@ void watch(const Invocation& call, Deployment& deployment, LeadNode* lead, api::
     }
     if (status.step_age <= deployment.step_limit()) continue;
     if (lead != nullptr) {
-      const int64_t ranks = call.options.plan.layout.tp;
+      const int64_t ranks = call.options.plan.layout.replica_ranks();
       lead->leader().blame(status.oldest_step_replica * ranks, ranks, overdue(status));
     } else {
       engine.fail(overdue(status));

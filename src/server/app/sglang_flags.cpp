@@ -203,6 +203,13 @@ void declare_ignored_flags(FlagTable& flags) {
       "hybrid-kvcache-ratio* disable-hybrid-swa-memory swa-prefix-tails= dsv4-prefill-backend= "
       "dsv4-attn-backend= enable-deepseek-v4-fp4-indexer",
       "windowed attention has one set of kernels, and one pool that --swa-full-tokens-ratio sizes");
+  flags.ignore(
+      "pp-max-micro-batch-size|max-micro-batch-size= pp-async-batch-depth= enable-dynamic-chunking",
+      "each stage has one step at a time, and the scheduler makes them equal");
+  flags.ignore(
+      "dsa-prefill-cp-mode|nsa-prefill-cp-mode= prefill-cp-mode= cp-strategy= cp-kv-layout= "
+      "dcp-comm-backend= dcp-replicate-q-proj no-dcp-replicate-q-proj enable-cp-decode-attn-tp",
+      "a rank takes an early and a late block of a step's tokens, and KV is split by layer");
   flags.ignore("engram-config= enable-hi-engram hi-engram-config=",
                "n-gram tables are always whole in each node's host memory");
   flags.ignore(
@@ -212,9 +219,7 @@ void declare_ignored_flags(FlagTable& flags) {
       "lora-strict-loading no-lora-strict-loading record-nolora-graph no-record-nolora-graph "
       "lora-drain-wait-threshold= ds-channel-config-path= ds-heavy-channel-num= "
       "ds-heavy-token-num= ds-heavy-channel-type= ds-sparse-decode-threshold= "
-      "pp-max-micro-batch-size|max-micro-batch-size= pp-async-batch-depth= enable-dynamic-chunking "
-      "dsa-prefill-cp-mode|nsa-prefill-cp-mode= prefill-cp-mode= cp-strategy= dcp-comm-backend= "
-      "dcp-replicate-q-proj no-dcp-replicate-q-proj enable-cp-decode-attn-tp offload-num-in-group= "
+      "offload-num-in-group= "
       "offload-prefetch-step= offload-mode= "
       "hisparse-config|hierarchical-sparse-attention-extra-config= dllm-block-size= "
       "dllm-algorithm-config= dllm-fdfo no-dllm-fdfo elastic-ep-join-rank-offset= "
@@ -224,7 +229,7 @@ void declare_ignored_flags(FlagTable& flags) {
       "return-aux-hidden-state-layer-ids+ sampling-mask-max-tokens= "
       "prefill-kv-cache-dequant-dtype= enable-w4a4-mxfp4-megamoe moe-ascend-ops-config= "
       "elastic-ep-retiree-lifecycle= elastic-ep-reuse-cuda-graph paged-experts-num-resident= "
-      "paged-experts-enable-disk paged-experts-host-memory-gb= cp-kv-layout= "
+      "paged-experts-enable-disk paged-experts-host-memory-gb= "
       "disable-normalize-embedding grpc-response-timeout-secs= "
       "http2-initial-connection-window-size=",
       "it only tunes a feature that is refused");
@@ -264,13 +269,6 @@ void declare_ignored_variables(FlagTable& flags) {
 }
 
 void declare_refused_flags(FlagTable& flags) {
-  flags.refuse("pp-size|pp|pipeline-parallel-size=1", "pipeline parallelism is not supported");
-  flags.refuse(
-      "attn-cp-size|attention-context-parallel-size=1 dcp-size|decode-context-parallel-size=1 "
-      "enable-prefill-cp|enable-prefill-context-parallel enable-dsa-cache-layer-split "
-      "enable-dsa-prefill-context-parallel|enable-nsa-prefill-context-parallel "
-      "enable-kv-cache-sharding",
-      "context parallelism is not supported");
   flags.refuse(
       "moe-dp-size|moe-data-parallel-size=1 dwdp-size=1 "
       "elastic-ep-join-mode= elastic-ep-initial-size= max-ep-size= enable-elastic-expert-backup",

@@ -48,7 +48,8 @@ inline Scheduler scheduler_for(const MemoryPlan& plan) {
                     .window_tokens = plan.limits.window_tokens,
                     .window_pages = plan.window_pages,
                     .recurrent = plan.limits.recurrent,
-                    .checkpoints = plan.checkpoints});
+                    .checkpoints = plan.checkpoints,
+                    .stages = plan.layout.stages});
 }
 
 // Its output is forced, so that rounding cannot send two back ends down different paths.

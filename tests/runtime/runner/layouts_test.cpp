@@ -79,9 +79,41 @@ std::vector<LayoutOptions> every_layout(int64_t tp,
 
 std::string name_of(const LayoutOptions& layout) {
   return fmt::format(
-      "tp {} on {} nodes, dp {}, ep {}, exchange {}, whole dense {}, dp head {}, {} redundant",
+      "tp {} on {} nodes, dp {}, ep {}, exchange {}, whole dense {}, dp head {}, {} redundant, pp "
+      "{}, cp {}, KV {} ways",
       layout.tp, layout.nodes, layout.dp, layout.ep, static_cast<int>(layout.exchange),
-      layout.replicate_dense, layout.dp_lm_head, layout.redundant_experts);
+      layout.replicate_dense, layout.dp_lm_head, layout.redundant_experts, layout.pp, layout.cp,
+      layout.kv_ways);
+}
+
+// Stages, shared rows and split KV, alone and with the rest.
+std::vector<LayoutOptions> long_context_layouts() {
+  using enum ExpertExchange;
+  return {{.pp = 2},
+          {.tp = 2, .ep = 2, .pp = 2},
+          {.tp = 4, .dp = 2, .ep = 4, .dp_attention = true, .exchange = kAuto, .pp = 2},
+          {.tp = 2, .cp = 2},
+          {.tp = 4, .cp = 2},
+          {.tp = 4, .ep = 4, .replicate_dense = true, .exchange = kAuto, .cp = 4},
+          {.tp = 4, .kv_ways = 4},
+          {.tp = 4, .kv_ways = 2},
+          {.tp = 4, .cp = 2, .kv_ways = 2},
+          {.tp = 4, .dp = 2, .dp_attention = true, .kv_ways = 2},
+          {.tp = 4,
+           .dp = 2,
+           .ep = 4,
+           .dp_attention = true,
+           .exchange = kAuto,
+           .pp = 2,
+           .cp = 2,
+           .kv_ways = 2}};
+}
+
+// Those with one rank's bits.
+std::vector<LayoutOptions> exact_long_context_layouts() {
+  return {{.pp = 2},
+          {.tp = 2, .ep = 2, .replicate_dense = true, .cp = 2},
+          {.tp = 2, .ep = 2, .replicate_dense = true, .pp = 2, .cp = 2, .kv_ways = 2}};
 }
 
 // Rising. A missing or NaN value counts as infinite.
@@ -142,7 +174,31 @@ TEST(Layouts, EveryOneRunsLayersOfMixedKinds) {
   setting.layers.insert(setting.layers.end(), {{sparse, experts}, {borrowing, experts}});
   const Load load = uneven_load({0, 1, 7, 0, 3, 0, 0, 9}, 40);
   const Logprobs2d expected = Replica(setting, {}).run(load);
-  for (const LayoutOptions& layout : every_layout(4)) {
+  for (const auto& layouts : {every_layout(4), long_context_layouts()}) {
+    for (const LayoutOptions& layout : layouts) {
+      EXPECT_LT(errors_between(Replica(setting, layout).run(load), expected).back(), 2e-5)
+          << name_of(layout);
+    }
+  }
+}
+
+// Each layer has another home. The first step's prompts are too many to borrow for, and are more
+// rows than a home takes at once.
+TEST(Layouts, HomesReadTheKeysThatAnotherHomeChoseForStepsOfAnySize) {
+  Setting setting{.layers = parse_model_config(kLatentModel, kSmall).layers,
+                  .prefill_tokens = 1200};
+  const MlaSpec sparse{4, 6, 12, 4, 2, 2, /*top_k=*/5, IndexerSpec{2, 4}};
+  MlaSpec borrowing = sparse;
+  borrowing.indexer.reset();
+  setting.layers[1].attention = sparse;
+  setting.layers[2].attention = borrowing;
+  Load load(2);
+  for (uint64_t seed = 0; seed < 7; ++seed) load[0].push_back(scored_request(190, 3, seed));
+  load[1].push_back(scored_request(30, 3, 9));
+  const Logprobs2d expected = Replica(setting, {}).run(load);
+  for (const LayoutOptions& layout : {LayoutOptions{.tp = 4, .kv_ways = 4},
+                                      {.tp = 4, .dp = 2, .dp_attention = true, .kv_ways = 2},
+                                      {.tp = 4, .cp = 4, .kv_ways = 4}}) {
     EXPECT_LT(errors_between(Replica(setting, layout).run(load), expected).back(), 2e-5)
         << name_of(layout);
   }
@@ -160,6 +216,8 @@ TEST_P(Deterministic, LayoutsThatSplitNoSumGiveOneRanksBits) {
       varied.restless = layout.redundant_experts > 0;
       EXPECT_TRUE(Replica(varied, layout).run(load) == expected) << name_of(layout);
     }
+    for (const LayoutOptions& layout : exact_long_context_layouts())
+      EXPECT_TRUE(Replica(setting, layout).run(load) == expected) << name_of(layout);
   }
 }
 
@@ -174,6 +232,13 @@ TEST_P(Deterministic, EveryLayoutGivesARequestTheSameBitsInAnyBatchAndGroup) {
     Replica replica({.device = GetParam(), .deterministic = true}, layout);
     EXPECT_TRUE(replica.run(crowd)[0] == replica.run(alone)[0]) << name_of(layout);
   }
+}
+
+TEST_P(Deterministic, SplittingKvChangesNoBit) {
+  const Setting setting{.device = GetParam(), .deterministic = true};
+  const Load load = uneven_load({0, 0, 7, 0, 3, 0, 0, 9}, 170);
+  EXPECT_TRUE(Replica(setting, {.tp = 4, .kv_ways = 4}).run(load) ==
+              Replica(setting, {.tp = 4}).run(load));
 }
 
 INSTANTIATE_TEST_SUITE_P(, Deterministic, testing::ValuesIn(whole_model_backends()),
@@ -191,9 +256,11 @@ TEST_P(OfModel, EveryLayoutDraftsWhatOneRankDraftsAndGivesTheSameOutput) {
   Replica one_rank({.model = GetParam(), .mtp = true}, {});
   one_rank.run(load);
   ASSERT_GT(one_rank.drafts.at(RequestId{0}).size(), 3);
-  for (const LayoutOptions& layout : every_layout(4)) {
-    Replica replica({.model = GetParam(), .mtp = true, .restless = layout.redundant_experts > 0},
-                    layout);
+  std::vector<LayoutOptions> layouts = every_layout(4);
+  std::ranges::copy(long_context_layouts(), std::back_inserter(layouts));
+  for (const LayoutOptions& layout : layouts) {
+    const bool restless = layout.redundant_experts > 0 || layout.pp > 1;
+    Replica replica({.model = GetParam(), .mtp = true, .restless = restless}, layout);
     EXPECT_LT(errors_between(replica.run(load), expected).back(), 2e-5) << name_of(layout);
     EXPECT_EQ(replica.drafts, one_rank.drafts) << name_of(layout);
   }
@@ -206,7 +273,9 @@ TEST_P(OfModel, EveryLayoutMaySkipTheLastFfnForRowsWithNoLogits) {
   load[2].front().logprobs->prompt_start.reset();
   // Counting the load skips nothing.
   const Logprobs2d expected = Replica({.model = GetParam()}, {}).run(load);
-  for (const LayoutOptions& layout : every_layout(4)) {
+  std::vector<LayoutOptions> layouts = every_layout(4);
+  std::ranges::copy(long_context_layouts(), std::back_inserter(layouts));
+  for (const LayoutOptions& layout : layouts) {
     Replica replica({.model = GetParam(), .counts_load = false}, layout);
     EXPECT_LT(errors_between(replica.run(load), expected).back(), 2e-5) << name_of(layout);
   }
@@ -311,6 +380,19 @@ TEST_P(GpuLayouts, Fp8DispatchHalvingAndMovingAddNoRounding) {
                              .replicate_dense = true,
                              .exchange = ExpertExchange::kLowLatency};
   EXPECT_EQ(Replica(setting, layout).run(load), Replica(setting, {}).run(load));
+}
+
+// The second chunk borrows the first one's pages, and the decode attends at each layer's home.
+TEST_P(GpuLayouts, StagesSharedRowsAndSplitKvAddNoRounding) {
+  Setting setting{
+      .device = "cuda", .model = kCudaSized, .deterministic = true, .prefill_tokens = 32};
+  const Load load{{scored_request(64, 2, 0)}};
+  const LayoutOptions shared{.tp = 2, .ep = 2, .replicate_dense = true, .cp = 2, .kv_ways = 2};
+  EXPECT_EQ(Replica(setting, shared).run(load), Replica(setting, {}).run(load));
+  setting.layers.assign(2, parse_model_config(kLatentModel, kCudaSized).layers[1]);
+  const Load short_load{{scored_request(6, 2, 0)}};
+  EXPECT_EQ(Replica(setting, {.tp = 2, .pp = 2, .kv_ways = 2}).run(short_load),
+            Replica(setting, {.tp = 2}).run(short_load));
 }
 
 INSTANTIATE_TEST_SUITE_P(, GpuLayouts, testing::Values("cuda"),

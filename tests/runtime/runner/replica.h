@@ -85,11 +85,11 @@ inline void on_every_rank(int64_t ranks, const std::function<void(int64_t)>& cal
 class Replica {
  public:
   Replica(const Setting& setting, const LayoutOptions& layout)
-      : meeting_(layout.tp), ranks_(layout.tp) {
+      : meeting_(layout.pp, layout.tp), ranks_(layout.replica_ranks()) {
     const int64_t groups = layout.dp;
-    const PlanOptions options{
+    PlanOptions options{
         .layout = layout,
-        .max_total_tokens = 1024,
+        .max_total_tokens = std::max<int64_t>(1024, 2 * setting.prefill_tokens),
         .max_running_requests = 80 * groups,
         .chunked_prefill_size = setting.prefill_tokens * groups,
         .page_size = 4,
@@ -106,19 +106,23 @@ class Replica {
     for (Rank& rank : ranks_) rank.device = open_device(setting.device);
     ModelConfig model = parse_model_config(kLatentModel, setting.model);
     if (!setting.layers.empty()) model.layers = setting.layers;
-    plan_ = make_plan(model, options, setting.hardware, ranks_[0].device->sizing());
+    std::vector<MemoryPlan> stages;
+    for (options.stage = 0; options.stage < layout.pp; ++*options.stage)
+      stages.push_back(make_plan(model, options, setting.hardware, ranks_[0].device->sizing()));
+    plan_ = stages.back();
     for (Rank& rank : ranks_) {
       if (plan_.split.offloads())
         rank.device = setting.add_host(std::move(rank.device), plan_.split);
       if (setting.poisoned) rank.device = std::make_unique<PoisonedDevice>(std::move(rank.device));
     }
-    on_every_rank(layout.tp, [&](int64_t number) {
+    on_every_rank(std::ssize(ranks_), [&](int64_t number) {
       Rank& rank = ranks_[number];
-      MemoryPlan plan = plan_;
-      plan.layout.rank = number;
-      if (layout.tp > 1) rank.fabric = meeting_.fabric(number, *rank.device);
+      MemoryPlan plan = stages[number / layout.tp];
+      plan.layout.rank = number % layout.tp;
+      rank.fabrics = meeting_.fabrics(plan.layout.stage, plan.layout.rank, *rank.device);
       Weights weights(setting.skewed);
-      rank.runner.emplace(plan, *rank.device, rank.fabric.get(), weights);
+      rank.runner.emplace(plan, *rank.device, rank.fabrics.stage.get(), weights,
+                          StartUp{.neighbours = rank.fabrics.neighbours()});
     });
   }
 
@@ -146,7 +150,7 @@ class Replica {
  private:
   struct Rank {
     std::unique_ptr<Device> device;
-    std::unique_ptr<Fabric> fabric;
+    RankFabrics fabrics;
     std::optional<Runner> runner;
   };
 
@@ -166,8 +170,9 @@ class Replica {
     const int64_t ways = plan_.layout.attention_tp;
     std::vector<StepResult> results(ranks_.size());
     on_every_rank(std::ssize(ranks_), [&](int64_t number) {
-      results[number] = ranks_[number].runner->launch(steps[number / ways])();
+      results[number] = ranks_[number].runner->launch(steps[plan_.layout.group_of(number)])();
     });
+    results.erase(results.begin(), results.end() - plan_.layout.ranks);  // Only the last stage's.
     halved_steps += results[0].was_halved ? 1 : 0;
     if (orders.report_load) take_counts(results[0], orders);
     // The server listens to a group's first rank. Its last must have come to the same answer.
@@ -219,7 +224,7 @@ class Replica {
 
   std::mt19937_64 random_{1};     // NOLINT(bugprone-random-generator-seed): the run must repeat.
   balance::Placement placement_;  // The last layer's.
-  InProcessRanks meeting_;
+  InProcessReplica meeting_;
   std::vector<Rank> ranks_;
   MemoryPlan plan_;
   int64_t steps_ = 0;
