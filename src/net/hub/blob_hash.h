@@ -1,12 +1,10 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
 #include <string>
 
+#include "base/hasher.h"
 #include "net/hub/listing.h"
-
-struct evp_md_ctx_st;  // NOLINT(readability-identifier-naming): OpenSSL's name.
 
 namespace shoal {
 
@@ -20,7 +18,7 @@ class BlobHash {
   std::string finish();
 
  private:
-  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+  Hasher hasher_;
 };
 
 }  // namespace shoal

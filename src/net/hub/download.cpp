@@ -1,7 +1,6 @@
 #include "net/hub/download.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,6 +13,7 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/descriptor.h"
 #include "base/error.h"
 #include "base/gguf_header.h"
 #include "base/units.h"
@@ -32,47 +32,41 @@ constexpr int64_t kFirstHeaderBytes = 256 * kKiB;  // Each later read doubles wh
 // A file open for writing. Failures throw filesystem_error.
 class OpenFile {
  public:
-  explicit OpenFile(fs::path path) : path_(std::move(path)) {
-    create_directories(path_.parent_path());
-    descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    check(descriptor_ >= 0);
+  explicit OpenFile(fs::path path) : path_(std::move(path)), file_(create(path_)) {
+    check(file_.is_open());
   }
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  ~OpenFile() { close(descriptor_); }
 
-  // The lock that Python's filelock takes. It lasts until the file is closed.
   bool try_lock() const {
-    if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return true;
+    if (file_.try_lock()) return true;
     check(errno == EWOULDBLOCK);
     return false;
   }
 
   bool was_removed() const {
     struct stat status{};
-    check(fstat(descriptor_, &status) == 0);
+    check(fstat(file_.number(), &status) == 0);
     return status.st_nlink == 0;
   }
 
   void write_at(int64_t offset, std::string_view bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
-      check(written > 0);
-      bytes.remove_prefix(written);
-      offset += written;
-    }
+    check(file_.write_at(offset, std::as_bytes(std::span(bytes))));
   }
 
-  void truncate() const { check(ftruncate(descriptor_, 0) == 0); }
-  void sync() const { check(fsync(descriptor_) == 0); }
+  void truncate() const { check(ftruncate(file_.number(), 0) == 0); }
+  void sync() const { check(fsync(file_.number()) == 0); }
 
  private:
+  static int create(const fs::path& path) {
+    create_directories(path.parent_path());
+    return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  }
+
   void check(bool succeeded) const {
     if (!succeeded) throw fs::filesystem_error("write", path_, {errno, std::generic_category()});
   }
 
   fs::path path_;
-  int descriptor_ = -1;
+  Descriptor file_;
 };
 
 // -1 if there is no such file.

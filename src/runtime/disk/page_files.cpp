@@ -2,17 +2,16 @@
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
-#include <openssl/evp.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <memory>
 #include <thread>
 #include <vector>
 
+#include "base/descriptor.h"
 #include "base/error.h"
+#include "base/hasher.h"
 #include "base/units.h"
 
 namespace shoal::disk {
@@ -39,46 +38,30 @@ Header header_for(const Digest& key, std::span<const std::byte> page) {
   return {.checksum = digest_of({bytes_of(key), page})};
 }
 
-class Descriptor {
+// The folder as it is now, if it is this user's alone. Others may be able to rename it or a parent,
+// and put their own in its place, so every path goes through the descriptor that was checked.
+class PrivateFolder {
  public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (is_open()) close(number_);
+  explicit PrivateFolder(const fs::path& path)
+      : held_(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)) {
+    struct stat status{};
+    if (held_.is_open() && fstat(held_.number(), &status) == 0 && status.st_uid == geteuid() &&
+        (status.st_mode & (S_IRWXG | S_IRWXO)) == 0) {
+      path_ = fmt::format("/proc/self/fd/{}/", held_.number());
+    }
   }
 
-  bool is_open() const { return number_ >= 0; }
-  int number() const { return number_; }
-
-  bool read_at(int64_t offset, std::span<std::byte> bytes) const {
-    return move_all(pread, offset, bytes);
-  }
-  bool write_at(int64_t offset, std::span<const std::byte> bytes) const {
-    return move_all(pwrite, offset, bytes);
+  bool exists() const { return !path_.empty(); }
+  // These two are empty if it does not, and so name no file.
+  const fs::path& path() const { return path_; }
+  fs::path path_of(const Digest& key) const {
+    return exists() ? path_ / fmt::format("{:02x}/{:02x}", key[0], fmt::join(key, "")) : path_;
   }
 
  private:
-  bool move_all(auto call, int64_t offset, auto bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t moved = call(number_, bytes.data(), bytes.size(), offset);
-      if (moved < 0 && errno == EINTR) continue;
-      if (moved <= 0) return false;
-      offset += moved;
-      bytes = bytes.subspan(moved);
-    }
-    return true;
-  }
-
-  int number_;
+  Descriptor held_;
+  fs::path path_;
 };
-
-// In a parent that all may write to, another user could make the folder anew once it is removed.
-bool is_private(const fs::path& folder) {
-  struct stat status{};
-  return lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
-         status.st_uid == geteuid() && (status.st_mode & (S_IRWXG | S_IRWXO)) == 0;
-}
 
 // A page's, whole or partial. No other file is ever removed, wherever the folder may lead.
 bool is_page_name(const std::string& name) {
@@ -88,7 +71,7 @@ bool is_page_name(const std::string& name) {
 // Until the file is closed.
 bool lock(const Descriptor& file) {
   const auto end = std::chrono::steady_clock::now() + kLockPatience;
-  while (flock(file.number(), LOCK_EX | LOCK_NB) != 0) {
+  while (!file.try_lock()) {
     if (errno != EWOULDBLOCK || std::chrono::steady_clock::now() > end) return false;
     std::this_thread::sleep_for(200us);
   }
@@ -98,17 +81,13 @@ bool lock(const Descriptor& file) {
 }  // namespace
 
 Digest digest_of(std::initializer_list<std::span<const std::byte>> parts) {
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(),
-                                                                        EVP_MD_CTX_free);
-  bool works = context && EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1;
+  Hasher hasher;
   for (const std::span<const std::byte> part : parts) {
-    const uint64_t size = part.size();
-    works = works && EVP_DigestUpdate(context.get(), &size, sizeof size) == 1 &&
-            EVP_DigestUpdate(context.get(), part.data(), part.size()) == 1;
+    hasher.add(bytes_of(std::array<uint64_t, 1>{part.size()}));
+    hasher.add(part);
   }
   Digest digest{};
-  works = works && EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) == 1;
-  SHOAL_CHECK(works, "OpenSSL cannot compute SHA-256");
+  std::ranges::copy(hasher.finish(), digest.begin());
   return digest;
 }
 
@@ -125,22 +104,24 @@ PageFiles::PageFiles(const fs::path& parent, int64_t limit_bytes)
                               error ? error.message() : system_message(errno)),
                   kRemedy);
   }
-  if (!is_private(folder_)) {
+  const PrivateFolder folder(folder_);
+  if (!folder.exists()) {
     throw invalid(fmt::format("the disk tier's {} is not a folder that only this user can open",
                               folder_.string()),
                   fmt::format("remove it, or {}", kRemedy));
   }
+  if (access(folder.path().c_str(), W_OK) != 0)
+    throw invalid("the disk tier needs /proc/self/fd",
+                  "mount /proc, or drop --hicache-storage-backend");
 }
 
-fs::path PageFiles::path_of(const Digest& key) const {
-  return folder_ / fmt::format("{:02x}/{:02x}", key[0], fmt::join(key, ""));
+bool PageFiles::has(const Digest& key) const {
+  return access(PrivateFolder(folder_).path_of(key).c_str(), F_OK) == 0;
 }
-
-bool PageFiles::has(const Digest& key) const { return access(path_of(key).c_str(), F_OK) == 0; }
 
 bool PageFiles::read(const Digest& key, std::span<std::byte> page) const {
-  const Descriptor file(open(path_of(key).c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file.is_open() || !is_private(folder_)) return false;
+  const Descriptor file(open(PrivateFolder(folder_).path_of(key).c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file.is_open()) return false;
   Header header;
   if (file.read_at(0, std::as_writable_bytes(std::span(&header, 1))) &&
       file.read_at(sizeof header, page) && header == header_for(key, page)) {
@@ -152,11 +133,13 @@ bool PageFiles::read(const Digest& key, std::span<std::byte> page) const {
 
 // A file gets its name only once it is whole. It is not synced, since the checksum shows a loss.
 bool PageFiles::write(const Digest& key, std::span<const std::byte> page) const {
-  const fs::path path = path_of(key);
   std::error_code ignored;
   fs::create_directories(folder_.parent_path(), ignored);
   mkdir(folder_.c_str(), S_IRWXU);
-  if (!is_private(folder_) || !reserve(int64_t{sizeof(Header)} + std::ssize(page))) return false;
+  const PrivateFolder folder(folder_);
+  if (!folder.exists() || !reserve(folder.path(), int64_t{sizeof(Header)} + std::ssize(page)))
+    return false;
+  const fs::path path = folder.path_of(key);
   mkdir(path.parent_path().c_str(), S_IRWXU);
   std::string partial = path.string() + ".XXXXXX";
   const Header header = header_for(key, page);
@@ -174,33 +157,36 @@ bool PageFiles::write(const Digest& key, std::span<const std::byte> page) const 
 
 bool PageFiles::touch(const Digest& key, fs::file_time_type time) const {
   std::error_code error;
-  fs::last_write_time(path_of(key), time, error);
+  fs::last_write_time(PrivateFolder(folder_).path_of(key), time, error);
   return !error;
 }
 
-void PageFiles::remove(const Digest& key) const { unlink(path_of(key).c_str()); }
+void PageFiles::remove(const Digest& key) const {
+  unlink(PrivateFolder(folder_).path_of(key).c_str());
+}
 
 // The usage file counts a page before it is written, and forgets none until the next trim. So a
 // writer that fails or is killed leaves it too high, not too low.
-bool PageFiles::reserve(int64_t bytes) const {
+bool PageFiles::reserve(const fs::path& folder, int64_t bytes) const {
   std::error_code error;
-  const auto free_bytes = static_cast<int64_t>(fs::space(folder_, error).available);
+  const auto free_bytes = static_cast<int64_t>(fs::space(folder, error).available);
   if (error || bytes > limit_bytes_) return false;
   const Descriptor usage(
-      open((folder_ / kUsageFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
+      open((folder / kUsageFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
   if (!usage.is_open() || !lock(usage)) return false;
   int64_t used = 0;
   const std::span<std::byte> stored = std::as_writable_bytes(std::span(&used, 1));
-  if (!usage.read_at(0, stored) || used < 0 || used > limit_bytes_) used = trim_to(limit_bytes_);
+  if (!usage.read_at(0, stored) || used < 0 || used > limit_bytes_)
+    used = trim_to(folder, limit_bytes_);
   const int64_t room = std::min(limit_bytes_, used + free_bytes - kLeftFreeBytes);
   if (bytes > room) return false;
-  if (used + bytes > room) used = trim_to(room - std::max(bytes, room / kTrimmedShare));
+  if (used + bytes > room) used = trim_to(folder, room - std::max(bytes, room / kTrimmedShare));
   used += bytes;
   return usage.write_at(0, stored);
 }
 
 // Gives what is left. Files that a killed writer left behind age like any others.
-int64_t PageFiles::trim_to(int64_t bytes) const {
+int64_t PageFiles::trim_to(const fs::path& folder, int64_t bytes) {
   struct File {
     std::pair<int64_t, int64_t> touched;
     int64_t bytes = 0;
@@ -209,7 +195,7 @@ int64_t PageFiles::trim_to(int64_t bytes) const {
   std::vector<File> files;
   int64_t used = 0;
   std::error_code error;
-  for (fs::recursive_directory_iterator next(folder_, error), end; !error && next != end;
+  for (fs::recursive_directory_iterator next(folder, error), end; !error && next != end;
        next.increment(error)) {
     struct stat status{};
     if (next.depth() != 1 || !is_page_name(next->path().filename()) ||

@@ -37,9 +37,8 @@ class PageFiles {
   void remove(const Digest& key) const;
 
  private:
-  std::filesystem::path path_of(const Digest& key) const;
-  bool reserve(int64_t bytes) const;
-  int64_t trim_to(int64_t bytes) const;
+  bool reserve(const std::filesystem::path& folder, int64_t bytes) const;
+  static int64_t trim_to(const std::filesystem::path& folder, int64_t bytes);
 
   std::filesystem::path folder_;
   int64_t limit_bytes_;
