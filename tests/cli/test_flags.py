@@ -151,7 +151,6 @@ def test_another_commands_flag_is_not_an_abbreviation(command, flag, owner):
         ("--load-format fastsafetensors", "fastsafetensors is served by"),
         ("--enable-lmcache", "--enable-lmcache has no effect"),
         ("--hicache-ratio 3", "--hicache-ratio has no effect without --enable-hierarchical-cache"),
-        ("--enable-hicache --hicache-write-policy write_back", "is served as write_through"),
         ("--enable-hicache --hicache-storage-backend nixl", "nixl has no effect"),
         (
             """--model-loader-extra-config '{"enable_multithread_load": true}'""",

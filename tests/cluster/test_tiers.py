@@ -22,10 +22,20 @@ HOST = "--max-total-tokens 512 --enable-hierarchical-cache --hicache-ratio 4"
 DISK = f"{HOST} --hicache-storage-backend file"
 
 # A model, the flags that may change bits, and those that may not.
-CASES = [("v32", "", MTP), ("llama", "--tp 2", ""), ("qwen3_5_moe", "", ""), ("v41", "", "")]
+CASES = [
+    ("v32", "--tp 2", MTP),
+    ("llama", "--tp 2", ""),
+    ("qwen3_5_moe", "", ""),
+    ("v41", "", ""),
+    ("v3", "--tp 2", "--dcp-size 2"),
+]
 if TEST_ALL:
     CASES += [
-        ("v3", "--tp 2", ""),
+        ("v32", "--tp 2", "--pp-size 2"),
+        ("v32", "--tp 2 --attn-cp-size 2", ""),
+        ("qwen3_5_moe", "--tp 2", "--pp-size 2"),
+        ("v32", "", MTP),
+        ("v3", "--tp 4 --attn-dp-size 2", ""),
         ("v3", "", WHOLE_SUMS),
         ("v3", "", "--dp 2"),
         ("v3", "--device reference", "--disable-overlap-schedule"),
@@ -80,6 +90,19 @@ def test_no_tier_changes_a_bit(checkpoint, tmp_path, model, rounding, flags):
     assert metrics("load_back_tokens_total") == 2 * HIT
     assert metrics("prefetched_tokens_total") == HIT
     assert metrics("hicache_storage_failures_total") == 0
+
+
+@pytest.mark.parametrize(("model", "rounding"), [("v3", "--tp 2"), ("qwen3_5_moe", "")])
+def test_writing_back_stores_only_what_is_evicted_and_changes_no_bit(checkpoint, model, rounding):
+    folder = checkpoint(model).folder
+    flags = f"{rounding} {HOST} --hicache-write-policy write_back --max-mamba-cache-size 64"
+    with serve(folder, flags) as server:
+        computed = ask(server)
+        assert Scrape(server)("hicache_backup_tokens_total") == 0
+        ask(server, OTHER)
+        from_host = ask(server)
+    assert sources(from_host) == {"host": HIT}
+    assert bits([computed, from_host]) == each_alone(folder, rounding, [PROMPT]) * 2
 
 
 def test_files_outlive_a_server_and_damaged_ones_are_computed_again(checkpoint, tmp_path):
@@ -183,8 +206,55 @@ def test_a_prefill_server_loads_what_it_sends(checkpoint):
         pair.start_both()
         replies = [pair.call(SCORED | {"input_ids": ids}) for ids in [PROMPT, OTHER, PROMPT]]
         assert Scrape(pair.prefill)("cached_tokens_total", cache_source="host") > 0
-        assert "there is no prefix cache on a decode server" in "".join(pair.decode.log)
+        assert "there is no prefix cache on a decode server without" in "".join(pair.decode.log)
     assert bits([replies[2][1]]) == each_alone(folder, "", [PROMPT])
+
+
+# A model, the prefill server's layout, and the decode server's.
+APART = [("v32", "", "--tp 2"), ("qwen3_5_moe", "", ""), ("v41", "", "")]
+if TEST_ALL:
+    APART += [("v3", "--tp 2", "--tp 2 --pp-size 2"), ("llama", "", "--tp 2")]
+
+
+@pytest.mark.parametrize(("model", "prefill", "decode"), APART)
+def test_only_what_a_decode_server_lacks_moves_to_it(checkpoint, model, prefill, decode):
+    flags = ["--model-path", checkpoint(model).folder, "--skip-tokenizer-init", *EXACT]
+    with Pair(*flags) as pair:
+        pair.start_both(prefill, f"{decode} {HOST} --disaggregation-decode-enable-radix-cache")
+
+        def move(prompt):
+            reply = pair.call(SCORED | {"input_ids": prompt})[1]
+            return reply, Scrape(pair.decode)("kv_transfer_total_mb")
+
+        (first, whole), (from_device, rest) = move(PROMPT), move(PROMPT)
+        move(OTHER)
+        from_host, rest_again = move(PROMPT)
+        assert Scrape(pair.decode)("load_back_tokens_total") == HIT
+        next_turn = PROMPT + first["output_ids"] + OTHER[:20]
+        cached = move(next_turn)[0]
+        flush(pair.decode)
+        uncached = move(next_turn)[0]
+        # One whole page less, with the same window and state.
+        page = whole - move(OTHER[: len(PROMPT) - 16])[1]
+    assert rest == rest_again == pytest.approx(whole - HIT // 16 * page)
+    assert page > 0
+    assert bits([from_device, from_host, cached]) == bits([first, first, uncached])
+
+
+def test_a_decode_server_keeps_its_own_output_unless_told_not_to(checkpoint):
+    flags = ["--model-path", checkpoint("v3").folder, "--skip-tokenizer-init"]
+    with Pair(*flags, "--disaggregation-decode-enable-radix-cache") as pair:
+        pair.start_both()
+
+        def moved_for_next_turn():
+            reply = pair.call(SCORED | {"input_ids": PROMPT})[1]
+            pair.call(SCORED | {"input_ids": PROMPT + reply["output_ids"]})
+            return Scrape(pair.decode)("kv_transfer_total_mb")
+
+        last_page = moved_for_next_turn()
+        pair.decode.process.kill()
+        pair.start("decode", "--disaggregation-decode-radix-cache-prompt-only").await_ready()
+        assert moved_for_next_turn() == pytest.approx(3 * last_page)
 
 
 def test_a_replica_that_starts_again_has_lost_its_host_tier_and_not_its_files(checkpoint, tmp_path):
@@ -218,6 +288,36 @@ def test_ranks_that_regroup_keep_their_host_tiers(checkpoint, tmp_path):
         again = ask(server)
     assert sources(again) == {"host": HIT}
     assert bits([again]) == bits([first])
+
+
+def test_groups_of_two_ranks_read_their_files_after_a_loss_and_a_return(checkpoint, tmp_path):
+    layout = "--tp 4 --attn-dp-size 2 --moe-a2a-backend deepep --max-lost-ranks 2"
+    flags = ["--model-path", checkpoint("v3").folder, *EXACT, *f"{layout} {DISK}".split()]
+    with Cluster(*flags, nodes=1) as cluster:
+        server = cluster.start(0, "--enable-metrics", env=in_folder(tmp_path)).await_ready()
+        replies = [ask(server)]
+        await_written(server)
+        os.kill(server.pid_of(1), signal.SIGKILL)
+        server.await_line("goes on without rank")
+        eventually(lambda: Scrape(server)("rank_serving") == 4, 60)
+        replies += [ask(server, data_parallel_rank=group) for group in [0, 1]]
+    assert list(map(sources, replies)) == [{}, {"storage": HIT}, {"storage": HIT}]
+    assert bits(replies) == bits(replies[:1]) * 3
+
+
+def test_a_nodes_ranks_keep_one_copy_of_equal_entries(checkpoint):
+    def tier(model, flags):
+        common = ["--model-path", checkpoint(model).folder, "--device", "cpu", "--json"]
+        result = run("plan", *common, "--skip-tokenizer-init", *f"{HOST} {flags}".split())
+        return json.loads(result.stdout)["host_tier"]
+
+    alone = tier("v3", "")
+    for flags, ranks in [("--tp 4", 4), ("--tp 4 --nnodes 2", 2), ("--tp 4 --attn-dp-size 2", 2)]:
+        shared = tier("v3", flags)
+        assert shared["ranks_per_kv_copy"] == ranks
+        assert shared["bytes_per_rank"] * ranks == alone["bytes_per_rank"]
+        assert shared["kv_tokens_per_rank"] == alone["kv_tokens_per_rank"]
+    assert tier("llama", "--tp 2")["ranks_per_kv_copy"] == 1
 
 
 def test_the_plan_sizes_the_host_tier(checkpoint):

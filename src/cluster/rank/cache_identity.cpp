@@ -43,7 +43,7 @@ void put_arithmetic(wire::Writer& out, const MemoryPlan& plan, const std::string
 
 }  // namespace
 
-std::string cache_identity(const ModelOptions& options, const MemoryPlan& plan, const KvPools& kv,
+std::string cache_identity(const ModelOptions& options, const MemoryPlan& plan,
                            const Fingerprint& weights, const std::string& back_end,
                            const Device& device) {
   wire::Writer out;
@@ -55,10 +55,6 @@ std::string cache_identity(const ModelOptions& options, const MemoryPlan& plan, 
   out.put(plan.model);
   out.put(std::vector{plan.limits.page_size, plan.limits.context_length});
   out.put(plan.limits.mtp);
-  for (const CachePool& pool : kv.pools) {
-    out.put(pool.array);  // It says which heads are this rank's.
-    out.put(pool.layers);
-  }
   out.put(plan.workload.deterministic);
   if (plan.workload.deterministic) put_arithmetic(out, plan, back_end, device);
   return std::move(out.bytes);

@@ -298,9 +298,9 @@ Executor& Rank::load(TensorSource& source, RankFabrics fabrics) {
   if (fabrics_.any() != nullptr) begin_bounded("trying its links to the other ranks");
   runner_.emplace(plan_, *device_, fabrics_.stage.get(), source, start);
   if (page_files) {
-    runner_->open_disk(std::move(*page_files),
-                       cache_identity(call_.options.model, plan_, runner_->kv(), *fingerprint_,
-                                      back_end_.name, *device_));
+    runner_->open_disk(
+        std::move(*page_files),
+        cache_identity(call_.options.model, plan_, *fingerprint_, back_end_.name, *device_));
   }
   const int64_t on_host = plan_.split.offloads() ? host_bytes_of(*device_) : 0;
   SHOAL_CHECK(on_host == plan_.host.total(), "{} bytes of the host were allocated and {} planned",

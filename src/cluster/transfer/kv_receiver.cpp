@@ -252,14 +252,16 @@ class KvReceiver final : public TransferEndpoint {
     if (transfer.pulls == 0) transfer.pulling_since = Clock::now();
 
     const std::vector<RemotePools>& group = peer.offer.groups[more.group];
-    start_pulls(id, group, PageKind::kFull, more.pages.full, std::span(full).subspan(first, count));
+    const int64_t cached = std::clamp<int64_t>(transfer.pages.cached - first, 0, count);
+    start_pulls(id, group, PageKind::kFull, std::span(more.pages.full).subspan(cached),
+                std::span(full).subspan(first + cached, count - cached));
     start_pulls(id, group, PageKind::kWindow, more.pages.window, last.window);
     start_pulls(id, group, PageKind::kSlot, more.pages.slots, last.slots);
   }
 
   // One for each rank of the request's own group.
   void start_pulls(RequestId id, std::span<const RemotePools> group, PageKind kind,
-                   const std::vector<PageId>& from, std::span<const PageId> into) {
+                   std::span<const PageId> from, std::span<const PageId> into) {
     if (from.empty()) return;
     Transfer& transfer = transfers_.at(id);
     const std::vector<RemotePools>& ranks = options.groups[transfer.group];
@@ -271,7 +273,7 @@ class KvReceiver final : public TransferEndpoint {
         require(lowest > kReservedPage && static_cast<int64_t>(highest) < read.from.pages,
                 "a page that it lacks");
       }
-      pull.from_pages = from;
+      pull.from_pages.assign(from.begin(), from.end());
       pull.into_pages.assign(into.begin(), into.end());
       transfer.bytes += pull.bytes();
       ++transfer.pulls;

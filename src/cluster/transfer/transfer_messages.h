@@ -4,7 +4,7 @@
 //
 //   decode   Expect   it has the request
 //   decode   Want     it has pages for the prompt, so prefill may begin
-//   prefill  Pages    after each chunk, the last with any window pages; decode's ranks read them
+//   prefill  Pages    after each chunk, the last with any window pages; decode reads those it lacks
 //   decode   Done     they have read all
 //   prefill  Commit   it held the pages throughout, so what was read is right, or it says not
 //

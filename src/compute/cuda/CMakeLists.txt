@@ -14,6 +14,7 @@ include(fa3/fa3.cmake)
 # library_function(), make_nccl_window(), FlashAttention-3's launchers and DeepGEMM's kernels.
 add_library(shoal_cuda_host OBJECT
   attention/mla.cpp
+  copy_stream.cpp
   cuda_device.cpp
   cuda_ops.cpp
   deep_gemm/deep_gemm_ops.cpp

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "compute/cuda/comm/exchange.h"
+#include "compute/cuda/copy_stream.h"
 #include "compute/cuda/cuda_ops.h"
 #include "compute/cuda/offload/offload.h"
 #include "compute/cuda/queue.h"
@@ -94,6 +95,9 @@ class CudaDevice final : public Device {
   void download(void* host, const void* device, int64_t bytes) override {
     copy(host, device, bytes);
   }
+  std::function<void()> copy_aside(std::span<const StridedCopy> copies) override {
+    return copies_.copy(copies);
+  }
 
   std::unique_ptr<Fence> make_fence() override {
     return std::make_unique<FaultNamingFence>(runtime_->make_fence(), queue_);
@@ -130,6 +134,7 @@ class CudaDevice final : public Device {
   Queue queue_{*runtime_};
   CudaOps ops_{queue_};
   CudaExchangeOps exchange_ops_{queue_};
+  CopyStream copies_{queue_};
   WeightPacker packer_{*this};
   int64_t allocated_bytes_ = 0;
 };

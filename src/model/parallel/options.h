@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/write_policy.h"
 #include "compute/ops/hardware.h"
 
 namespace shoal {
@@ -73,7 +74,9 @@ struct TierOptions {
   bool host = false;
   double host_ratio = 2;  // Its size over that of the device's caches,
   double host_gb = 0;     // unless this is above 0.
-  bool stores_at_once = true;
+  WritePolicy policy = WritePolicy::kThrough;
+  bool on_decode = false;    // A decode server has a prefix cache too,
+  bool prompt_only = false;  // with only the pages that it has received.
   bool disk = false;
   std::string disk_folder = "/tmp";
   double disk_gb = 32;
@@ -117,8 +120,11 @@ struct PlanOptions {
   bool memory_saver = false;     // Weights and caches can be released.
   std::optional<int64_t> stage;  // The one to plan. If unset, that with the least memory to spare.
 
-  // A decode server's pages come from elsewhere, whole.
-  bool caches_prefixes() const { return prefix_cache && role != Role::kDecode; }
+  bool caches_prefixes() const {
+    return prefix_cache && (role != Role::kDecode || tiers.on_decode);
+  }
+  // A decode server gets its recurrent state from elsewhere, whole.
+  bool keeps_checkpoints() const { return prefix_cache && role != Role::kDecode; }
 };
 
 }  // namespace shoal

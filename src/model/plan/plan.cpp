@@ -110,7 +110,7 @@ void warn_of_states(const MemoryPlan& plan, const PlanOptions& options,
                     "drop it for more",
                     *options.max_states, plan.slots() * groups, asked * groups));
   }
-  if (options.caches_prefixes() && plan.checkpoints < std::min(plan.slots(), plan.kv_pages)) {
+  if (options.keeps_checkpoints() && plan.checkpoints < std::min(plan.slots(), plan.kv_pages)) {
     warnings.push_back(fmt::format(
         "{} running requests share {} checkpoints of recurrent state, so few prefixes will be "
         "reused; {} for more",
@@ -250,6 +250,7 @@ MemoryPlan plan_device(const ModelConfig& model, const PlanOptions& options,
       return cache_room(with_slots(slots), options);
     }));
   }
+  price_host_tier(plan, weights.layers, options, sizing);
   size_kv(plan, weights.layers, options, hardware, sizing);
   plan.warnings = warnings_for(plan, options, hardware);
   return plan;

@@ -28,14 +28,20 @@ struct HostShare {
   int64_t total() const { return weights + workspace; }
 };
 
-// A rank's copies of cached state in host memory. All are 0 if it keeps none.
+// An attention group's copies of cached state in host memory. All are 0 if it keeps none.
 struct HostTierPlan {
   int64_t pages = 0;
   int64_t window_pages = 0;
   int64_t checkpoints = 0;
-  int64_t bytes = 0;
-  int64_t step_pages = 0;  // The most that a step loads.
-  int64_t disk_bytes = 0;  // The limit of the disk tier behind it, or 0.
+  int64_t bytes = 0;  // On each rank.
+  // By PageKind: the most that a page takes on any rank. A full one has its token ids too.
+  std::array<int64_t, 4> page_bytes{};
+  // Likewise: so many neighbouring ranks keep one copy between them.
+  std::array<int64_t, 4> sharers{1, 1, 1, 1};
+  int64_t relay_pages = 0;  // That they pass to each other at once,
+  int64_t relay_bytes = 0;  // in this much of the workspace.
+  int64_t step_pages = 0;   // The most that a step loads.
+  int64_t disk_bytes = 0;   // The limit of the disk tier behind it, or 0.
 };
 
 // Everything that a rank will allocate, from config.json and the flags alone.

@@ -102,7 +102,9 @@ std::string host_tier_text(const MemoryPlan& plan) {
   std::string text = count_of(tier.pages * plan.limits.page_size, "token");
   if (plan.window_pages > 0) text += ", " + count_of(tier.window_pages, "window page");
   if (plan.limits.recurrent) text += ", " + count_of(tier.checkpoints, "checkpoint");
-  return fmt::format("{} a rank, in {} of host memory", text, format_bytes(tier.bytes));
+  text += fmt::format(" a rank, in {} of host memory", format_bytes(tier.bytes));
+  if (tier.sharers[0] > 1) text += fmt::format("; {} ranks keep one copy of KV", tier.sharers[0]);
+  return text;
 }
 
 nlohmann::ordered_json host_tier_json(const MemoryPlan& plan) {
@@ -112,6 +114,7 @@ nlohmann::ordered_json host_tier_json(const MemoryPlan& plan) {
           {"window_pages_per_rank", tier.window_pages},
           {"state_checkpoints_per_rank", tier.checkpoints},
           {"bytes_per_rank", tier.bytes},
+          {"ranks_per_kv_copy", tier.sharers[0]},
           {"disk_limit_bytes", tier.disk_bytes}};
 }
 

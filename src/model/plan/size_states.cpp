@@ -55,7 +55,7 @@ int64_t count_slots(const MemoryPlan& plan, const PlanOptions& options, const Ha
                     const std::function<int64_t(int64_t requests)>& room_with) {
   const int64_t groups = plan.layout.attention_groups;
   const int64_t asked = plan.limits.requests;
-  const int64_t each = options.caches_prefixes() ? kCheckpointsEach : 0;
+  const int64_t each = options.keeps_checkpoints() ? kCheckpointsEach : 0;
   const auto fits = [&](int64_t slots, int64_t checkpoints) {
     return state_bytes(plan, slots, checkpoints) <= share_of(room_with(slots), kMostStateShare);
   };
@@ -90,7 +90,7 @@ int64_t count_slots(const MemoryPlan& plan, const PlanOptions& options, const Ha
 
 int64_t count_checkpoints(const MemoryPlan& plan, const PlanOptions& options,
                           const Hardware& hardware, int64_t room) {
-  if (plan.checkpoint_bytes == 0 || !options.caches_prefixes()) return 0;
+  if (plan.checkpoint_bytes == 0 || !options.keeps_checkpoints()) return 0;
   const int64_t slots = plan.slots();
   const int64_t taken = state_bytes(plan, slots, 0);
   const int64_t budget = state_budget(options, hardware, room);

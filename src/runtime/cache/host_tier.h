@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/write_policy.h"
 #include "runtime/cache/page_pool.h"
 #include "runtime/cache/side_pool.h"
 
@@ -9,8 +10,8 @@ struct HostTierOptions {
   int64_t pages = 0;  // 0: there is no such tier.
   int64_t window_pages = 0;
   int64_t checkpoints = 0;
-  int64_t step_pages = 0;      // The most full pages that a step loads, and about as many stored.
-  bool stores_at_once = true;  // Otherwise a page is stored once a second request has used it.
+  int64_t step_pages = 0;  // The most full pages that a step loads, and about as many stored.
+  WritePolicy policy = WritePolicy::kThrough;
 };
 
 // Which cached state has a copy in host memory. It has the form of the device's cache: a prefix

@@ -1,5 +1,6 @@
 #include "runtime/cache/page_pool.h"
 
+#include <algorithm>
 #include <ranges>
 
 #include "base/error.h"
@@ -39,6 +40,7 @@ PageId PagePool::take() {
 
 void PagePool::hold(PageId page) {
   State& entry = state(page);
+  entry.is_clean = false;
   if (entry.holders++ > 0) return;
   SHOAL_CHECK(entry.key != nullptr, "page {} is free", static_cast<int32_t>(page));
   evictable_.erase(entry.place);
@@ -49,6 +51,7 @@ void PagePool::release(std::span<const PageId> pages) {
   for (const PageId page : std::views::reverse(pages)) {
     State& entry = state(page);
     SHOAL_CHECK(entry.holders > 0, "page {} is not held", static_cast<int32_t>(page));
+    entry.is_clean = false;
     if (--entry.holders > 0) continue;
     --held_;
     if (entry.key == nullptr) {
@@ -80,6 +83,7 @@ PageId PagePool::remember(const PageContent& content, PageId page) {
   if (is_new) {
     state(page).key = &entry->first;
     state(page).entry_number = ++entries_made_;
+    state(page).parent = content.parent;
   }
   return entry->second;
 }
@@ -100,6 +104,30 @@ void PagePool::forget_all() {
   free_.insert(free_.end(), evictable_.begin(), evictable_.end());
   evictable_.clear();
   tree_.clear();
+}
+
+std::vector<PageId> PagePool::next_evicted(int64_t takes) const {
+  const int64_t count = std::clamp<int64_t>(takes - (available() - evictable()), 0, evictable());
+  return {evictable_.begin(), std::next(evictable_.begin(), count)};
+}
+
+PrefixMatch PagePool::path_to(PageId page) const {
+  PrefixMatch path{.as_of = entries_made_};
+  // A parent whose entry is the later one has been reused.
+  for (int64_t child = INT64_MAX; page != kReservedPage; page = state(page).parent) {
+    if (state(page).key == nullptr || state(page).entry_number > child) return {};
+    child = state(page).entry_number;
+    path.pages.push_back(page);
+  }
+  std::ranges::reverse(path.pages);
+  return path;
+}
+
+PageContent PagePool::content(PageId page, int64_t tokens) const {
+  const std::string_view named = std::string_view(*state(page).key).substr(sizeof(int64_t));
+  return {state(page).parent,
+          {reinterpret_cast<const TokenId*>(named.data()), static_cast<size_t>(tokens)},
+          named.substr(tokens * sizeof(TokenId))};
 }
 
 }  // namespace shoal

@@ -35,6 +35,7 @@ class PagePool {
 
   int64_t capacity() const { return capacity_; }
   int64_t available() const { return capacity_ - held_; }  // Free, or cached and not held.
+  int64_t evictable() const { return std::ssize(evictable_); }
   int64_t cached() const { return std::ssize(tree_); }
   int64_t evictions() const { return evictions_; }
 
@@ -56,12 +57,24 @@ class PagePool {
   void forget(PageId page);
   void forget_all();
 
+  // The cached pages that so many calls of take() would evict, in order.
+  std::vector<PageId> next_evicted(int64_t takes) const;
+  // From the root to this page. Empty if it cannot be reached.
+  PrefixMatch path_to(PageId page) const;
+  // Of a cached page that was named by so many tokens. It is valid while the page is cached.
+  PageContent content(PageId page, int64_t tokens) const;
+  // A page is clean from this call until it is next held or released.
+  void mark_clean(PageId page) { state(page).is_clean = true; }
+  bool is_clean(PageId page) const { return state(page).is_clean; }
+
  private:
   struct State {
     int32_t holders = 0;
     const std::string* key = nullptr;   // In `tree_`, if cached.
     std::list<PageId>::iterator place;  // In `evictable_`, if cached and not held.
     int64_t entry_number = 0;           // Tells this content from the page's earlier ones.
+    PageId parent = kReservedPage;
+    bool is_clean = false;
   };
 
   State& state(PageId page) { return states_[static_cast<size_t>(page)]; }

@@ -98,6 +98,15 @@ void SidePool::want(std::span<const PageId> pages) {
   for (const PageId page : std::views::reverse(pages)) line_up(page, true);
 }
 
+std::vector<PageId> SidePool::next_bared(int64_t takes) const {
+  const int64_t count = std::max<int64_t>(takes - (capacity_ - held_ - evictable()), 0);
+  std::vector<PageId> pages;
+  for (const Place& place : evictable_ | std::views::take(count)) {
+    if (worth(place.page) > 0) pages.push_back(state(place.page).full);
+  }
+  return pages;
+}
+
 // Makes it the last of its like to be evicted, unless it is held.
 void SidePool::line_up(PageId page, bool is_wanted) {
   State& entry = state(page);

@@ -51,6 +51,8 @@ class SidePool {
   // Waiting requests will hit these cached pages, so until the next call they outlive all others,
   // and the earlier the later.
   void want(std::span<const PageId> pages);
+  // The full pages that so many calls of take() would leave without a page of some worth.
+  std::vector<PageId> next_bared(int64_t takes) const;
 
  protected:
   // A page counts once for each holder, or once if it is only pinned.

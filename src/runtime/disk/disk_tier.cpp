@@ -11,12 +11,18 @@ namespace shoal::disk {
 
 std::span<std::byte> HostPool::page(PageId id) const {
   const auto number = static_cast<int64_t>(id);
-  SHOAL_CHECK(number >= 1 && number * page_bytes <= std::ssize(memory), "there is no host page {}",
+  const int64_t offset = (number - 1) / sharers * page_bytes;
+  SHOAL_CHECK(number >= 1 && offset + page_bytes <= std::ssize(memory), "there is no host page {}",
               number);
-  return memory.subspan((number - 1) * page_bytes, page_bytes);
+  return memory.subspan(offset, page_bytes);
 }
 
-DiskTier::Keys::Keys(const CacheShape& shape, const DiskOrder& order) {
+const HostPool& DiskTier::pool_of(const CacheShape& shape, Part part) {
+  if (part == Part::kFull) return shape.full;
+  return part == Part::kWindow ? shape.window : shape.checkpoints;
+}
+
+DiskTier::Keys::Keys(const CacheShape& shape, const DiskOrder& order) : shape_(shape) {
   const int64_t named = shape.page_size + shape.tokens_past_page;
   Digest key = digest_of({bytes_of(shape.identity), bytes_of(order.salt)});
   for (std::span left(order.tokens); std::ssize(left) >= named;
@@ -27,24 +33,29 @@ DiskTier::Keys::Keys(const CacheShape& shape, const DiskOrder& order) {
 
 Digest DiskTier::Keys::of(int64_t index, Part part) const {
   SHOAL_CHECK(index >= 0 && index < pages(), "an order names page {} of {}", index, pages());
-  if (part == Part::kFull) return chain_[index];
-  return digest_of({bytes_of(chain_[index]), std::as_bytes(std::span(&part, 1))});
+  return digest_of({bytes_of(chain_[index]), std::as_bytes(std::span(&part, 1)),
+                    bytes_of(pool_of(shape_, part).contents)});
 }
 
 DiskTier::DiskTier(PageFiles files, CacheShape shape)
     : files_(std::move(files)),
       shape_(std::move(shape)),
-      reader_(start_without_signals([this](const std::stop_token& stop) {
-        name_thread("disk reader");
-        serve(reads_, stop);
-      })),
-      writer_(start_without_signals([this](const std::stop_token& stop) {
-        name_thread("disk writer");
-        serve(writes_, stop);
-      })) {}
+      finder_(start_serving(look_ups_, "disk finder")),
+      reader_(start_serving(reads_, "disk reader")),
+      writer_(start_serving(writes_, "disk writer")) {}
+
+std::jthread DiskTier::start_serving(std::deque<DiskOrder>& queue, const char* name) {
+  return start_without_signals([this, &queue, name](const std::stop_token& stop) {
+    name_thread(name);
+    serve(queue, stop);
+  });
+}
 
 void DiskTier::start(DiskOrder order) {
-  std::deque<DiskOrder>& queue = order.only_reads_files() ? reads_ : writes_;
+  using enum DiskOrder::Kind;
+  std::deque<DiskOrder>& queue = order.kind == kLookUp ? look_ups_
+                                 : order.kind == kRead ? reads_
+                                                       : writes_;
   const std::scoped_lock lock(mutex_);
   queue.push_back(std::move(order));
   ++unfinished_;
@@ -59,7 +70,7 @@ std::vector<DiskReport> DiskTier::take_reports(std::chrono::milliseconds patienc
 
 void DiskTier::reset() {
   std::unique_lock lock(mutex_);
-  unfinished_ -= std::ssize(std::exchange(reads_, {}));
+  unfinished_ -= std::ssize(std::exchange(look_ups_, {})) + std::ssize(std::exchange(reads_, {}));
   unfinished_ -= static_cast<int64_t>(std::erase_if(
       writes_, [](const DiskOrder& order) { return order.kind == DiskOrder::Kind::kWrite; }));
   changed_.wait(lock, [&] { return unfinished_ == 0; });
@@ -79,6 +90,7 @@ void DiskTier::serve(std::deque<DiskOrder>& queue, const std::stop_token& stop) 
                         : order.kind == kWrite ? write(order, keys, stop)
                                                : remove(order, keys);
     report.number = order.number;
+    report.share = shape_.full.share;
     lock.lock();
     reports_.push_back(report);
     --unfinished_;
@@ -104,21 +116,24 @@ DiskReport DiskTier::look_up(const DiskOrder& order, const Keys& keys) const {
 
 DiskReport DiskTier::read(const DiskOrder& order, const Keys& keys,
                           const std::stop_token& stop) const {
+  const auto started = std::chrono::steady_clock::now();
   DiskReport report;
-  const auto read_one = [&](int64_t index, Part part, std::span<std::byte> page) {
+  const auto read_one = [&](int64_t index, Part part, PageId page) {
+    const HostPool& pool = pool_of(shape_, part);
     if (stop.stop_requested()) return report.is_whole = false;
+    if (!pool.keeps(page)) return report.is_whole;
     // What damaged one file may have damaged those after it, which a write would pass over.
     if (!report.is_whole) files_.remove(keys.of(index, part));
-    report.is_whole = report.is_whole && files_.read(keys.of(index, part), page);
+    report.is_whole = report.is_whole && files_.read(keys.of(index, part), pool.page(page));
     return report.is_whole;
   };
   for (int64_t index = order.first; const PageId page : order.pages) {
-    if (read_one(index++, Part::kFull, shape_.full.page(page))) ++report.pages;
+    if (read_one(index++, Part::kFull, page)) ++report.pages;
   }
-  for (const auto [index, page] : order.window)
-    read_one(index, Part::kWindow, shape_.window.page(page));
-  for (const auto [index, page] : order.checkpoints)
-    read_one(index, Part::kCheckpoint, shape_.checkpoints.page(page));
+  for (const auto [index, page] : order.window) read_one(index, Part::kWindow, page);
+  for (const auto [index, page] : order.checkpoints) read_one(index, Part::kCheckpoint, page);
+  report.read_seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
   return report;
 }
 
@@ -126,22 +141,22 @@ DiskReport DiskTier::read(const DiskOrder& order, const Keys& keys,
 DiskReport DiskTier::write(const DiskOrder& order, const Keys& keys,
                            const std::stop_token& stop) const {
   DiskReport report;
-  if (!shape_.writes) return report;
   const auto now = std::filesystem::file_time_type::clock::now();
   // Gives whether the file is new.
-  const auto write_one = [&](int64_t index, Part part, std::span<const std::byte> page) {
+  const auto write_one = [&](int64_t index, Part part, PageId page) {
+    const HostPool& pool = pool_of(shape_, part);
+    if (!pool.keeps(page)) return false;
     const Digest key = keys.of(index, part);
     const auto time = now - std::chrono::nanoseconds(index);
     if (files_.touch(key, time)) return false;
-    report.is_whole = report.is_whole && !stop.stop_requested() && files_.write(key, page);
+    report.is_whole =
+        report.is_whole && !stop.stop_requested() && files_.write(key, pool.page(page));
     return report.is_whole && files_.touch(key, time);
   };
   for (int64_t index = 0; index < std::ssize(order.pages); ++index)
-    report.pages += write_one(index, Part::kFull, shape_.full.page(order.pages[index])) ? 1 : 0;
-  for (const auto [index, page] : order.window)
-    write_one(index, Part::kWindow, shape_.window.page(page));
-  for (const auto [index, page] : order.checkpoints)
-    write_one(index, Part::kCheckpoint, shape_.checkpoints.page(page));
+    report.pages += write_one(index, Part::kFull, order.pages[index]) ? 1 : 0;
+  for (const auto [index, page] : order.window) write_one(index, Part::kWindow, page);
+  for (const auto [index, page] : order.checkpoints) write_one(index, Part::kCheckpoint, page);
   return report;
 }
 

@@ -10,17 +10,22 @@
 
 namespace shoal::disk {
 
-// The host tier's pages of one kind, from id 1 on.
+// A rank's host pages of one kind. The ids, from 1 on, go to its sharers by turns.
 struct HostPool {
   std::span<std::byte> memory;
   int64_t page_bytes = 0;
+  std::string contents;  // See PageArrays.
+  int64_t sharers = 1;
+  int64_t share = 0;
 
-  std::span<std::byte> page(PageId id) const;
+  int64_t keeper_of(PageId id) const { return (static_cast<int64_t>(id) - 1) % sharers; }
+  bool keeps(PageId id) const { return keeper_of(id) == share; }
+  std::span<std::byte> page(PageId id) const;  // One that it keeps.
 };
 
 // What a rank caches.
 struct CacheShape {
-  std::string identity;  // All that changes a cached value, apart from the salt and the tokens.
+  std::string identity;  // All else that changes a cached value, but the salt and the tokens.
   int64_t page_size = 0;
   int64_t tokens_past_page = 0;  // That a page's values depend on.
   int64_t window_tokens = 0;
@@ -28,10 +33,10 @@ struct CacheShape {
   HostPool full;
   HostPool window;
   HostPool checkpoints;
-  bool writes = true;  // Otherwise another rank writes the same files.
 };
 
-// Carries out one rank's DiskOrders on two threads, so that no read waits behind writes.
+// Carries out one rank's DiskOrders for the pages that it keeps. Look-ups, reads and writes each
+// have a thread, so that none waits behind another kind.
 class DiskTier {
  public:
   DiskTier(PageFiles files, CacheShape shape);
@@ -39,8 +44,8 @@ class DiskTier {
   void start(DiskOrder order);
   // Waits up to `patience` for there to be one.
   std::vector<DiskReport> take_reports(std::chrono::milliseconds patience);
-  // Drops the reads and writes that have not begun, and returns once no order is left. None is
-  // reported.
+  // Drops the orders that have not begun, except removals, and returns once no order is left. None
+  // is reported.
   void reset();
 
  private:
@@ -55,9 +60,12 @@ class DiskTier {
     Digest of(int64_t index, Part part = Part::kFull) const;
 
    private:
+    const CacheShape& shape_;
     std::vector<Digest> chain_;
   };
 
+  static const HostPool& pool_of(const CacheShape& shape, Part part);
+  std::jthread start_serving(std::deque<DiskOrder>& queue, const char* name);
   void serve(std::deque<DiskOrder>& queue, const std::stop_token& stop);
   DiskReport look_up(const DiskOrder& order, const Keys& keys) const;
   DiskReport read(const DiskOrder& order, const Keys& keys, const std::stop_token& stop) const;
@@ -68,10 +76,12 @@ class DiskTier {
   const CacheShape shape_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::deque<DiskOrder> reads_;   // And look-ups.
+  std::deque<DiskOrder> look_ups_;
+  std::deque<DiskOrder> reads_;
   std::deque<DiskOrder> writes_;  // And removals.
   int64_t unfinished_ = 0;
   std::vector<DiskReport> reports_;
+  std::jthread finder_;
   std::jthread reader_;
   std::jthread writer_;
 };

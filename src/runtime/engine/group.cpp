@@ -1,5 +1,7 @@
 #include "runtime/engine/group.h"
 
+#include <spdlog/logger.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -44,6 +46,7 @@ Group::Group(Context context, int64_t index, const std::string& log_prefix, Outp
       scheduler_(context_.options.scheduler),
       meter_(context_.log, log_prefix, context_.options.steps_per_log_line,
              context_.options.scheduler.pages),
+      load_costs_(context_.options.scheduler.page_size),
       health_(context_.log, log_prefix, context_.options.vocab,
               std::min(context_.options.longest_request,
                        context_.options.scheduler.pages * context_.options.scheduler.page_size)),
@@ -193,6 +196,7 @@ void Group::take_result(StepResult result, StepCounts counts, Clock::duration to
   const Change change(*this);
   halved_steps_ += result.was_halved ? 1 : 0;
   if (!result.rows.empty()) meter_.record(counts, took, scheduler_.load());
+  if (context_.options.scheduler.host.pages > 0) price_loads(result, counts, took);
   fail_grammars();
   for (const DiscardDraws& late : masks_.take_late()) apply(late);
   masks_.cut_at_dead_ends(result);
@@ -200,6 +204,25 @@ void Group::take_result(StepResult result, StepCounts counts, Clock::duration to
   apply(std::move(result));
   masks_.start(scheduler_.oldest_step());
   probe_if_due();
+}
+
+void Group::price_loads(const StepResult& result, StepCounts counts, Clock::duration took) {
+  const double seconds = std::chrono::duration<double>(took).count();
+  const LoadPrices before = load_costs_.prices();
+  if (counts.computed > 2 * counts.sampled) load_costs_.record_prefill(counts.computed, seconds);
+  if (counts.copied > 0) load_costs_.record_copies(counts.copied, seconds);
+  for (const DiskReport& report : result.disk) {
+    if (report.read_seconds > 0) load_costs_.record_read(report.pages, report.read_seconds);
+  }
+  const LoadPrices prices = load_costs_.prices();
+  if (before.host + before.disk < 1 && prices.host + prices.disk >= 1) {
+    context_.log.warn(
+        "a page from the {} tier has taken {:.2g} times as long as computing it, so that tier is "
+        "not read for some minutes",
+        prices.host >= 1 ? "host" : "disk",
+        prices.host >= 1 ? prices.host : prices.host + prices.disk);
+  }
+  apply(prices);
 }
 
 void Group::lose_steps() {

@@ -6,6 +6,7 @@
 #include "runtime/engine/engine_options.h"
 #include "runtime/engine/engine_status.h"
 #include "runtime/engine/health_monitor.h"
+#include "runtime/engine/load_cost_model.h"
 #include "runtime/engine/mask_builder.h"
 
 namespace shoal {
@@ -89,6 +90,7 @@ class Group {
   SchedulerLoad load() const;
   void enter(GroupRequest request);
   void submit(Member& member);
+  void price_loads(const StepResult& result, StepCounts counts, Clock::duration took);
   void note_start(Member& member) const;
   void prepare();
   void probe_if_due();
@@ -110,6 +112,7 @@ class Group {
   mutable std::mutex mutex_;
   Scheduler scheduler_;
   StepMeter meter_;
+  LoadCostModel load_costs_;
   HealthMonitor health_;
   MaskBuilder masks_;
   std::unordered_map<RequestId, Member> members_;

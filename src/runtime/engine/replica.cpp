@@ -131,8 +131,10 @@ void Replica::launch(Lane& lane, StepPlan plan, const std::shared_ptr<Step>& ste
   plan.experts = step->orders;
   if (step->sizes.size() > 1) plan.groups = step->sizes;
   const StepSize size = plan.size();
-  const StepCounts counts{size.tokens - size.drafts,
-                          std::ranges::count(plan.rows, true, &StepRow::samples)};
+  StepCounts counts{size.tokens - size.drafts,
+                    std::ranges::count(plan.rows, true, &StepRow::samples)};
+  if (size.loads > 0 && std::ranges::max(step->sizes, {}, &StepSize::tokens).tokens == 0)
+    counts.copied = std::ssize(plan.tiers.loads.full) + std::ssize(plan.tiers.stores.full);
   const bool is_idle = plan.is_idle();
   PendingStep collect = lane.executor.launch(std::move(plan));
   lane.to_collector.push({step, std::move(collect), counts, is_idle});
@@ -198,6 +200,8 @@ bool Replica::await_rest(const std::stop_token& stop) {
 
 void Replica::resume(std::vector<int64_t> serving, const balance::Topology& topology,
                      std::vector<balance::Placement> placements) {
+  // No step is in flight, but reports on disk orders may have been.
+  for (const int64_t index : serving) lanes_[index].group.lose_steps();
   {
     const std::scoped_lock planning(planning_mutex_);
     const std::scoped_lock lock(mutex_);

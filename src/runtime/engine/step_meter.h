@@ -14,6 +14,7 @@ using Clock = std::chrono::steady_clock;
 struct StepCounts {
   int64_t computed = 0;  // Positions.
   int64_t sampled = 0;
+  int64_t copied = 0;  // Full pages, if the step loads some and no group has a row in it.
 };
 
 // The last whole run of steps.

@@ -1,47 +1,58 @@
 #pragma once
 
-#include "compute/ops/device.h"
-#include "model/layers/cache.h"
-#include "model/plan/plan.h"
+#include <array>
+#include <deque>
+#include <mutex>
+
 #include "runtime/disk/disk_tier.h"
+#include "runtime/runner/page_relay.h"
 
 namespace shoal {
 
-// One rank's memory for the host tier, and the disk tier behind it. A page lies in one piece, with
-// all of its layers.
+// One rank's share of the host tier, and the disk tier behind it. Its pages are packed.
 class HostPages {
  public:
-  // `device` and the pools must outlive it.
-  HostPages(const MemoryPlan& plan, Device& device, const KvPools& kv);
+  // `plan`, `device` and the pools must outlive it. See PageRelay for `relay`.
+  HostPages(const MemoryPlan& plan, Device& device, const KvPools& kv, std::byte* relay);
 
   // See disk::CacheShape for `identity`.
-  void open_disk(const MemoryPlan& plan, const KvPools& kv, disk::PageFiles files,
-                 std::string identity);
-  void queue(TierOrders orders);
-  // Safe on a second thread. With `waits`, it waits a few milliseconds for there to be one.
-  std::vector<DiskReport> take_disk_reports(bool waits);
+  void open_disk(disk::PageFiles files, std::string identity);
+  // Carries out the step's TierOrders, beside what `launch_rest` queues for the rest of it.
+  PendingStep launch(StepPlan step, Fabric* fabric,
+                     const std::function<PendingStep(StepPlan)>& launch_rest);
 
  private:
-  // One layer's array on the device.
-  struct Array {
-    std::byte* first = nullptr;
-    int64_t page_bytes = 0;
-  };
-
   struct Kind {
+    PageArrays device;
+    std::vector<PageCopy> PageCopies::* copies;
     disk::HostPool host;
-    std::vector<Array> arrays;
-    int64_t device_pages = 0;
     Buffer memory;
   };
 
-  Kind make_kind(const MemoryPlan& plan, const KvPools& kv, PageKind kind, int64_t pages) const;
-  void copy(const Kind& kind, const std::vector<PageCopy>& copies, bool loads);
+  // They wait until this rank has made the copies of so many steps.
+  struct HeldOrders {
+    int64_t after_steps = 0;
+    std::vector<DiskOrder> orders;
+  };
 
+  Kind make_kind(const KvPools& kv, PageKind kind, int64_t pages,
+                 std::vector<PageCopy> PageCopies::* copies) const;
+  std::function<void()> start_copies(const TierOrders& orders);
+  std::vector<StridedCopy> own_copies(const PageCopies& pages, bool loads) const;
+  std::vector<PageRelay::Load> shared_loads(const PageCopies& loads) const;
+  void order_disk(TierOrders& orders);
+  void start_due_orders(int64_t copied_steps);
+  std::vector<DiskReport> take_disk_reports(bool waits);
+
+  const MemoryPlan& plan_;
   Device& device_;
-  Kind full_;
-  Kind window_;
-  Kind checkpoints_;
+  std::array<Kind, 3> kinds_;  // Full, window and checkpoint.
+  PageRelay relay_;
+  std::array<std::unique_ptr<Fence>, kMaxStepsInFlight> copied_;
+  int64_t copying_steps_ = 0;  // Launched so far.
+  std::mutex mutex_;           // For the next two, which collecting changes too.
+  int64_t copied_steps_ = 0;
+  std::deque<HeldOrders> held_orders_;
   std::optional<disk::DiskTier> disk_;
 };
 

@@ -102,6 +102,7 @@ void Runner::allocate_workspaces() {
   space_ = declare_workspace(plan_, loaded_.weights, device_.sizing(), on_device);
   tables_ = declare_tables(plan_, loaded_.weights.layers, on_device);
   arrays_ = declare_step_arrays(plan_.model, plan_.limits, on_device);
+  if (plan_.host_tier.relay_bytes > 0) relay_ = on_device(plan_.host_tier.relay_bytes);
   for (HostSlot& slot : slots_) {
     slot = {declare_step_arrays(plan_.model, plan_.limits, on_host), device_.make_fence()};
   }
@@ -114,7 +115,7 @@ void Runner::allocate_kv() {
   kv_ = declare_caches(plan_, loaded_.weights.layers, device_.sizing(), on_device);
   std::byte* token_pool = on_device(pages * page_size * int64_t{sizeof(TokenId)});
   kv_.tokens = {reinterpret_cast<TokenId*>(token_pool), {pages, page_size}};
-  if (plan_.host_tier.pages > 0) host_pages_.emplace(plan_, device_, kv_);
+  if (plan_.host_tier.pages > 0) host_pages_.emplace(plan_, device_, kv_, relay_);
 }
 
 void Runner::fill_tables() {
@@ -192,20 +193,14 @@ std::shared_ptr<StagedStep> Runner::stage(StepPlan step, const GroupRows& groups
   return staged;
 }
 
-// Among several ranks the forward pass always runs. Its exchanges are what shows the answering rank
-// that the others have made their copies.
+// Among several ranks the forward pass always runs, since other groups may have rows.
 PendingStep Runner::launch(StepPlan step) {
   SHOAL_CHECK(host_pages_ || step.tiers.empty(), "a step has copies, and there is no host tier");
-  if (!host_pages_ || step.is_idle()) return launch_rows(std::move(step));
-  const bool waits = step.tiers.awaits_disk && step.tiers.loads.empty() &&
-                     std::ranges::max(step.sizes(), {}, &StepSize::tokens).tokens == 0;
-  host_pages_->queue(std::exchange(step.tiers, {}));
-  const bool computes = !step.rows.empty() || plan_.layout.ranks > 1;
-  return [this, waits, collect = computes ? launch_rows(std::move(step)) : launch_no_rows(step)] {
-    StepResult result = collect();
-    result.disk = host_pages_->take_disk_reports(waits);
-    return result;
-  };
+  if (!host_pages_) return launch_rows(std::move(step));
+  const bool computes = step.is_idle() || !step.rows.empty() || plan_.layout.ranks > 1;
+  return host_pages_->launch(std::move(step), peers_->fabric(), [&](StepPlan rest) {
+    return computes ? launch_rows(std::move(rest)) : launch_no_rows(rest);
+  });
 }
 
 PendingStep Runner::launch_no_rows(const StepPlan& step) {

@@ -45,7 +45,7 @@ class Runner final : public Executor {
 
   // Before the first request, if the plan has a disk tier. See disk::CacheShape for `identity`.
   void open_disk(disk::PageFiles files, std::string identity) {
-    host_pages_->open_disk(plan_, kv_, std::move(files), std::move(identity));
+    host_pages_->open_disk(std::move(files), std::move(identity));
   }
 
   // A rank regroups by these, in order, once every step has been collected or has thrown. Its
@@ -112,6 +112,7 @@ class Runner final : public Executor {
   HeldExperts held_experts_;
   std::optional<ExpertTables> experts_;
   std::optional<DraftRunner> drafter_;
+  std::byte* relay_ = nullptr;  // See PageRelay.
   std::optional<HostPages> host_pages_;
 };
 

@@ -1,6 +1,8 @@
 // The scheduler's part in disaggregation. A pin is one more holder of a page, so it outlasts a
 // cancellation, a preemption or the request's end with no case of its own.
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "runtime/scheduler/scheduler.h"
 
@@ -19,6 +21,7 @@ void Scheduler::pin(ScheduledRequest& job, int64_t pages) {
   PageLists& held = pinned_[job.id];
   if (job.pages_pinned >= pages) return;
   PageLists more{.full = {job.pages.begin() + job.pages_pinned, job.pages.begin() + pages}};
+  if (job.receives()) more.cached = job.pages_in_tree;
   for (const PageId page : more.full) pool_.hold(held.full.emplace_back(page));
   const int64_t prompt = std::ssize(job.request->prompt);
   if (has_windows() && pages == pages_for(prompt)) {
@@ -62,10 +65,22 @@ bool Scheduler::void_pins_that_block() {
   return true;
 }
 
-void Scheduler::await_pages(ScheduledRequest& job, StepPlan& step) {
-  SHOAL_CHECK(job.planned == 0);
-  step.started.pop_back();  // Its pin says so instead, since there may be no step.
+// For a job that is being admitted. A transfer writes out of turn with the steps, and a rank may
+// yet have to store what the job's pages held.
+void Scheduler::prepare_to_receive(ScheduledRequest& job, StepPlan& step) {
   if (has_windows()) windows_.extend(job.window, std::ssize(job.pages));
+  if (!has_host_tier()) return;
+  step.tiers.confirms = true;
+  job.last_step = step.id;
+}
+
+// Its transfer begins once it depends on no step in flight. Until then it can start again.
+void Scheduler::await_pages(ScheduledRequest& job) {
+  const auto is_needed = [&](const StepInFlight& step) {
+    return step.id == job.last_step ||
+           have_common_page(std::span(job.pages).first(job.pages_in_tree), step.written_pages);
+  };
+  if (job.is_loading() || std::ranges::any_of(in_flight_, is_needed)) return;
   pin(job, std::ssize(job.pages));
   receiving_.insert(running_.extract(job.place()));
 }
@@ -79,8 +94,10 @@ void Scheduler::handle(Received& received, Effects& effects) {
   SHOAL_CHECK(!node.empty());
   ScheduledRequest& job = running_.insert(std::move(node)).position->second;
   Output& first = received.first;
+  handle(Unpinned{job.id}, effects);  // Some of its pages may now give way to twins.
   job.role = DisaggregationRole::kNone;
   job.planned = job.length();
+  job.pages_received = job.planned / options_.page_size;
   job.state.settled = settled_position(job.planned - 1);
   job.unread = std::ssize(first.tokens);
   job.cached_tokens = first.cached_tokens;

@@ -62,12 +62,16 @@ void Scheduler::take_disk_reports(std::span<const DiskReport> reports) {
     if (found == disk_work_.end()) continue;
     DiskWork& work = found->second;
     work.pages = std::min(work.pages, report.pages);
-    work.most_pages = std::max(work.most_pages, report.pages);
+    if (work.order.kind == DiskOrder::Kind::kWrite)
+      work.written[report.share] = std::max(work.written[report.share], report.pages);
     work.is_whole &= report.is_whole;
     if (--work.reports_owed > 0) continue;
     const DiskWork done = std::move(disk_work_.extract(found).mapped());
     counted_.disk_failures += done.is_whole ? 0 : 1;
-    if (done.order.kind == DiskOrder::Kind::kWrite) counted_.written_pages += done.most_pages;
+    int64_t written = 0;
+    for (const auto [share, pages] : done.written) written += pages;
+    // A pipeline's stages may share pages out in different ways.
+    counted_.written_pages += std::min(written, std::ssize(done.order.pages));
     if (const auto job = fetching_.find(done.owner); job != fetching_.end()) {
       if (done.order.kind == DiskOrder::Kind::kRead) take_read(job->second, done);
       if (done.order.kind == DiskOrder::Kind::kRead || !begin_read(job->second, done.pages))
@@ -90,10 +94,8 @@ void Scheduler::release_disk_pages(const DiskOrder& order) {
 // For when orders, reports or stores may have been lost. The next step has the ranks leave the host
 // tier alone before it does anything else.
 void Scheduler::abandon_disk_orders() {
-  for (const auto& [number, work] : std::exchange(disk_work_, {})) {
-    resets_disk_ |= work.is_sent;
-    release_disk_pages(work.order);
-  }
+  for (const auto& [number, work] : std::exchange(disk_work_, {})) release_disk_pages(work.order);
+  resets_disk_ = has_disk_tier();  // A lost step may have been the one to say so.
   while (!fetching_.empty()) end_fetch(fetching_.begin());
 }
 
@@ -110,10 +112,10 @@ void Scheduler::drop_unsent_writes() {
 
 // Reading
 
-// For a new job. False if the disk could not add enough to what the other tiers have, or has
-// stopped answering.
+// For a new job. False if the disk could not add enough to what the other tiers have, is
+// slower than computing, or has stopped answering.
 bool Scheduler::begin_fetch(ScheduledRequest& job) {
-  if (!shares_pages(job)) return false;
+  if (!shares_pages(job) || prices_.disk + prices_.host >= 1) return false;
   for (const auto& [number, work] : disk_work_) {
     if (steps_planned_ - work.after_steps < kPatienceSteps) break;
     if (work.order.only_reads_files()) return false;
@@ -134,7 +136,8 @@ int64_t Scheduler::least_disk_hit(const ScheduledRequest& job) const {
   return std::max(job.pages_matched, longest_on_host(job)) + options_.disk.least_pages;
 }
 
-// The files reach to `hit` pages. False if too little of that is new, or has room on the host.
+// The files reach to `hit` pages. False if too little of that is new, or has room on the host. The
+// host needs the whole path, so pages that the device has may be read too.
 bool Scheduler::begin_read(ScheduledRequest& job, int64_t hit) {
   follow_host_path(job, hit);
   const int64_t first = std::ssize(job.host_path);
@@ -143,7 +146,9 @@ bool Scheduler::begin_read(ScheduledRequest& job, int64_t hit) {
   const auto has_room = [](const SidePool& pool, int64_t pages) {
     return pool.held() + pages <= pool.capacity();
   };
+  const auto gained = static_cast<double>(hit - std::max(job.pages_matched, longest_on_host(job)));
   if (hit < least_disk_hit(job) || hit - first > host_.pages.available() ||
+      prices_.disk * static_cast<double>(hit - first) + prices_.host * gained >= gained ||
       !has_room(host_.windows, window) ||
       !has_room(host_.checkpoints, options_.recurrent ? 1 : 0)) {
     return false;

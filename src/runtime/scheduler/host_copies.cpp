@@ -2,7 +2,8 @@
 // needs no hold on its source: it opens the next step, before anything that could overwrite that.
 //
 // A request whose hit is on the host is admitted like any other. It then loads its pages in place
-// of computing them, a bounded number in each step.
+// of computing them, a bounded number in each step. Copies run beside a step's rows, so its first
+// row comes in the step after.
 
 #include <algorithm>
 #include <ranges>
@@ -14,6 +15,11 @@ namespace {
 
 // A checkpoint is as large as many pages, so one is loaded only to skip this many.
 constexpr int64_t kLeastPagesForCheckpoint = 2;
+
+std::vector<PageId> device_pages(const std::vector<PageCopy>& copies) {
+  const auto pages = copies | std::views::transform(&PageCopy::device);
+  return {pages.begin(), pages.end()};
+}
 
 }  // namespace
 
@@ -27,12 +33,15 @@ void Scheduler::follow_host_path(ScheduledRequest& job, int64_t most) {
 
 // Storing
 
-// Only between steps' plans, or before the job has a row in the one that is being made.
-void Scheduler::store_pages(ScheduledRequest& job) {
-  if (!shares_pages(job)) return;
-  const int64_t end = options_.host.stores_at_once
-                          ? job.pages_in_tree
-                          : std::min(job.pages_in_tree, job.pages_to_branch);
+int64_t Scheduler::pages_to_store(const ScheduledRequest& job) const {
+  if (!shares_pages(job) || options_.host.policy == WritePolicy::kBack) return 0;
+  if (options_.host.policy == WritePolicy::kThrough) return job.pages_in_tree;
+  return std::min(job.pages_in_tree, job.pages_to_branch);
+}
+
+// Those before index `end`, as far as a step and the host have room. Only between steps' plans, or
+// before the job has a row in the one that is being made.
+void Scheduler::store_pages(ScheduledRequest& job, int64_t end) {
   const int64_t most = options_.host.step_pages + options_.max_running;
   for (follow_host_path(job, end); std::ssize(job.host_path) < end; follow_host_path(job, end)) {
     if (std::ssize(stores_.full) >= most || host_.pages.available() == 0) return;
@@ -68,7 +77,7 @@ void Scheduler::store_beside(const ScheduledRequest& job, const SidePool& device
 // For a job that stops running. By now it is known which of its states a hit will need.
 void Scheduler::leave_host(ScheduledRequest& job) {
   if (shares_pages(job)) {
-    store_pages(job);
+    store_pages(job, pages_to_store(job));
     store_beside(job, windows_, host_.windows, stores_.window);
     store_beside(job, checkpoints_, host_.checkpoints, stores_.checkpoints);
     if (has_disk_tier()) write_path(job);
@@ -77,13 +86,30 @@ void Scheduler::leave_host(ScheduledRequest& job) {
   host_.pages.release(std::exchange(job.host_path, {}));
 }
 
+// For a step that is fully planned.
+bool Scheduler::overwrites_stores(const StepPlan& step) const {
+  const PageCopies& stores = step.tiers.stores;
+  if (stores.empty()) return false;
+  const auto is_written = [&](const SidePool& pool, const std::vector<PageCopy>& copies) {
+    return std::ranges::any_of(
+        copies, [&](PageCopy copy) { return pool.is_written_in(copy.device, step.id); });
+  };
+  std::vector<PageId> written;
+  for (const StepRow& row : step.rows) {
+    const int64_t first = row.first_position / options_.page_size - row.kept_pages;
+    written.insert(written.end(), row.pages.begin() + first, row.pages.end());
+  }
+  return have_common_page(written, device_pages(stores.full)) ||
+         is_written(windows_, stores.window) || is_written(checkpoints_, stores.checkpoints);
+}
+
 // Loading
 
 // The most of the job's pages on the host after which it would find its state there too.
 int64_t Scheduler::longest_on_host(const ScheduledRequest& job) const {
   const std::span<const PageId> path = job.host_path;
   int64_t hit = std::ssize(path);
-  while (hit > job.pages_matched &&
+  while (hit > job.pages_matched && !job.receives() &&
          !can_resume_after(path.first(hit), host_.windows, host_.checkpoints)) {
     --hit;
   }
@@ -99,12 +125,13 @@ TierTokens Scheduler::extend_hit_from_host(ScheduledRequest& job, StepPlan& step
   const int64_t hit = longest_on_host(job);
   const int64_t gained = hit - job.pages_matched;
   if (gained <= 0) return {};
-  if (options_.recurrent &&
-      (gained < kLeastPagesForCheckpoint || checkpoints_.held() == checkpoints_.capacity())) {
-    return {};
+  if (!job.receives()) {
+    const bool lacks_checkpoint =
+        gained < kLeastPagesForCheckpoint || checkpoints_.held() == checkpoints_.capacity();
+    if (prices_.host >= 1 || (options_.recurrent && lacks_checkpoint)) return {};
+    if (has_windows() && !load_window(job, hit, step)) return {};
+    if (options_.recurrent) load_checkpoint(job, hit, step);
   }
-  if (has_windows() && !load_window(job, hit, step)) return {};
-  if (options_.recurrent) load_checkpoint(job, hit, step);
   const Range read = job.from_disk;
   const int64_t from_disk = std::max<int64_t>(
       std::min(read.first + read.count, hit) - std::max(read.first, job.pages_matched), 0);
@@ -160,6 +187,14 @@ void Scheduler::load_pages(ScheduledRequest& job, StepPlan& step) {
   }
 }
 
+// Whether the job's next row would. It may share what another job loads.
+bool Scheduler::reads_loads(const ScheduledRequest& job, const StepPlan& step) const {
+  const PageCopies& loads = step.tiers.loads;
+  return !loads.empty() && (job.last_step == step.id ||
+                            have_common_page(std::span(job.pages).first(job.pages_in_tree),
+                                             device_pages(loads.full)));
+}
+
 // Faults
 
 // The copies of the job's pages from index `first` on may be spoilt.
@@ -180,8 +215,8 @@ void Scheduler::lose_stores() {
   host_.windows.detach_written_since(in_flight_.front().id);
   host_.checkpoints.detach_written_since(in_flight_.front().id);
   abandon_disk_orders();
-  resets_disk_ = has_disk_tier();  // A lost step may have been the one to say so.
-  for (Requests* jobs : {&running_, &waiting_}) {
+  stop_cleaning();
+  for (Requests* jobs : {&running_, &receiving_, &waiting_}) {
     for (auto& [place, job] : *jobs) host_.pages.release(std::exchange(job.host_path, {}));
   }
 }

@@ -10,7 +10,7 @@
 namespace shoal {
 
 void Scheduler::handle(LoseSteps /*lose*/, Effects& /*effects*/) {
-  if (in_flight_.empty()) return;
+  if (in_flight_.empty()) return abandon_disk_orders();
   const StepId first_step = in_flight_.front().id;
   std::unordered_set<PageId> spoilt;
   std::unordered_map<RequestId, int64_t> first_lost;  // Positions.
@@ -30,7 +30,7 @@ void Scheduler::handle(LoseSteps /*lose*/, Effects& /*effects*/) {
     const bool has_rows = lost != first_lost.end();
     // One that has just been admitted may have hit their window pages or checkpoints.
     const bool may_have_read =
-        job.first_step >= first_step || job.is_loading() ||
+        job.first_step >= first_step || job.is_loading() || job.receives() ||
         std::ranges::any_of(std::span(job.pages).first(job.pages_in_tree),
                             [&](PageId page) { return spoilt.contains(page); });
     // A slot is updated in place, so it cannot go back.

@@ -33,8 +33,9 @@ int64_t worth_of_skipping(int64_t pages) {
 
 // For a waiting job whose match is up to date. The reserved one if it has no hit.
 PageId Scheduler::checkpoint_of_hit(const ScheduledRequest& job) const {
-  return job.pages_matched == 0 ? kReservedPage
-                                : checkpoints_.beside(job.match.pages[job.pages_matched - 1]);
+  return job.pages_matched == 0 || job.receives()
+             ? kReservedPage
+             : checkpoints_.beside(job.match.pages[job.pages_matched - 1]);
 }
 
 // For a job that is being admitted. It weighs the checkpoints on the job's path.
@@ -82,7 +83,7 @@ void Scheduler::add_state(ScheduledRequest& job, StepRow& row, StepId step) {
 void Scheduler::add_saves(ScheduledRequest& job, StepRow& row, int64_t first, StepId step) {
   const int64_t end = row.first_position + row.token_rows();
   const int64_t size = options_.page_size;
-  if (first / size == end / size || !shares_pages(job)) return;
+  if (first / size == end / size || !will_share(job)) return;
   auto& unnamed = job.state.unnamed;
   for (const auto& [pages, reason] : places_to_save(job, first, end)) {
     const int64_t spared = reason == SaveReason::kAwaitedBranch ? 0 : checkpoints_.wanted();

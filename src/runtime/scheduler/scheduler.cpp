@@ -126,6 +126,7 @@ void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
   windows_.detach_all();
   checkpoints_.detach_all();
   drop_unsent_writes();
+  stop_cleaning();
   host_.forget_all();
   stores_ = {};
 }
@@ -218,8 +219,9 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
   make_room_for_urgent_jobs();
   if (has_windows() || options_.checkpoints > 0) protect_coming_hits();
   if (has_host_tier()) {
-    for (auto& [place, job] : running_) store_pages(job);
+    for (auto& [place, job] : running_) store_pages(job, pages_to_store(job));
   }
+  if (writes_back()) write_back();
   StepPlan step{.id = StepId{steps_planned_}};
   in_flight_.push_back({.id = step.id});
 
@@ -258,11 +260,11 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
     ScheduledRequest* job = takes_new ? admit_next(headroom_pages, step) : *begun++;
     if (job == nullptr) {
       admitting = false;
-    } else if (job->role == DisaggregationRole::kReceives) {
-      await_pages(*job, step);
+    } else if (job->receives()) {
+      await_pages(*job);
     } else if (const int64_t count =
                    std::min({job->positions_to_plan(), budget, window_reach(*job) - job->planned});
-               count > 0) {
+               count > 0 && !reads_loads(*job, step)) {
       add_row(*job, count, step);
       budget -= count;
     }
@@ -274,6 +276,7 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
     return std::nullopt;
   }
   if (options_.drafts.most > 0) add_drafts(step, terms);
+  step.tiers.stores_first = overwrites_stores(step);
   // Only steps touch a checkpoint, and they run in order, so the next may already overwrite these.
   checkpoints_.release(std::exchange(checkpoints_in_step_, {}));
   ++steps_planned_;
@@ -284,7 +287,7 @@ void Scheduler::protect_coming_hits() {
   std::vector<PageId> window_pages;
   std::vector<PageId> checkpoints;
   for (auto& [place, job] : waiting_ | std::views::take(kWatchedRequests)) {
-    if (match_prefix(job) == 0) continue;
+    if (job.receives() || match_prefix(job) == 0) continue;
     if (has_windows()) std::ranges::copy(window_of_hit(job), std::back_inserter(window_pages));
     if (options_.recurrent) checkpoints.push_back(checkpoint_of_hit(job));
   }
@@ -384,13 +387,18 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   while (pages_to_admit(chosen->second) + (alone ? 0 : headroom) > pool_.available()) {
     if (!alone || !void_pins_that_block()) return nullptr;
   }
+  // It waits for what it would evict to be written back, if another plan is sure to follow.
+  if (dirty_pages_ > 0 && !step.is_idle() &&
+      pages_to_admit(chosen->second) > pool_.available() - dirty_pages_) {
+    return nullptr;
+  }
   if (checkpoints_.is_written_in(checkpoint_of_hit(chosen->second), step.id)) return nullptr;
   if (has_windows() && !open_window(chosen->second, step.id)) return nullptr;
   headroom_pages = headroom;
   for (auto ahead = waiting_.begin(); ahead != chosen; ++ahead) ++ahead->second.overtaken;
 
   ScheduledRequest job = dequeue(chosen);
-  if (options_.recurrent) open_state(job);
+  if (options_.recurrent && !job.receives()) open_state(job);
   job.pages_to_branch = std::ssize(job.match.pages);
   job.pages = std::exchange(job.match, {}).pages;
   job.pages.resize(job.pages_matched);
@@ -404,13 +412,15 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
   free_indices_.pop_back();
   index_holders_[job.request_index] = 1;
   const TierTokens loaded = has_host_tier() ? extend_hit_from_host(job, step) : TierTokens{};
+  if (job.receives()) prepare_to_receive(job, step);
   if (!job.cached_tokens) {
     job.cached_tokens = job.pages_matched * options_.page_size;
     job.tier_tokens = loaded;
     counted_.cached_tokens += *job.cached_tokens;
     counted_.unsaved_tokens += job.pages_to_branch * options_.page_size - *job.cached_tokens;
     counted_.prompt_tokens += job.length();
-    step.started.push_back(job.id);
+    // A receiver's pin says so instead, since there may be no step.
+    if (!job.receives()) step.started.push_back(job.id);
   }
   const Place place = job.place();
   return &running_.emplace(place, std::move(job)).first->second;
@@ -418,7 +428,7 @@ Scheduler::ScheduledRequest* Scheduler::admit_next(int64_t& headroom_pages, Step
 
 int64_t Scheduler::reusable_pages(const ScheduledRequest& job) const {
   // A token's logits come from the position before it, so that position must be computed.
-  const bool scores_more = job.next_scored < std::ssize(job.request->prompt);
+  const bool scores_more = !job.receives() && job.next_scored < std::ssize(job.request->prompt);
   int64_t reusable = (scores_more ? job.next_scored : job.length()) - 1;
   // The receiver takes the slot to be settled where the prompt's length alone puts it.
   if (options_.recurrent && job.role == DisaggregationRole::kSends)
@@ -436,8 +446,10 @@ int64_t Scheduler::match_prefix(ScheduledRequest& job) {
   const int64_t searched = was_refilled ? 0 : std::min(job.pages_searched, std::ssize(pages));
   if (shares_pages(job)) follow_tree(pool_, job, pages, reusable);
   int64_t hit = job.pages_searched = std::ssize(pages);
-  while (hit > 0 && !can_resume_after(std::span(pages).first(hit), windows_, checkpoints_))
+  while (hit > 0 && !job.receives() &&
+         !can_resume_after(std::span(pages).first(hit), windows_, checkpoints_)) {
     hit = hit <= searched ? std::min(hit - 1, job.pages_matched) : hit - 1;
+  }
   return job.pages_matched = hit;
 }
 
@@ -531,14 +543,28 @@ PageContent Scheduler::content_of(const ScheduledRequest& job, std::span<const P
       .salt = job.request->cache_salt};
 }
 
+bool Scheduler::have_common_page(std::span<const PageId> many, std::vector<PageId> few) {
+  std::ranges::sort(few);
+  return !few.empty() && std::ranges::any_of(many, [&](PageId page) {
+    return std::ranges::binary_search(few, page);
+  });
+}
+
+int64_t Scheduler::shareable_pages(const ScheduledRequest& job) const {
+  if (!shares_pages(job)) return 0;
+  return options_.caches_only_received ? std::max(job.pages_received, job.pages_to_load)
+                                       : INT64_MAX;
+}
+
 void Scheduler::share_full_pages(ScheduledRequest& job) {
   if (!shares_pages(job)) return;
   const int64_t named = std::ssize(job.tokens) - tokens_past_page();
-  const int64_t full = std::min(job.planned, named) / options_.page_size;
+  const int64_t full =
+      std::min(std::min(job.planned, named) / options_.page_size, shareable_pages(job));
   for (; job.pages_in_tree < full; ++job.pages_in_tree) {
     PageId& page = job.pages[job.pages_in_tree];
     const PageId twin = pool_.remember(content_of(job, job.pages, job.pages_in_tree), page);
-    if (has_windows() && job.pages_in_tree >= job.window.first)
+    if (has_windows() && !job.receives() && job.pages_in_tree >= job.window.first)
       attach(windows_, twin, job.window.at(job.pages_in_tree));
     if (twin == page) continue;
     pool_.hold(twin);
@@ -579,6 +605,7 @@ void Scheduler::vacate(ScheduledRequest& job) {
   if (has_windows()) close_window(job);
   if (options_.recurrent) close_state(job);
   if (has_host_tier()) leave_host(job);
+  job.pages_received = 0;
   release_after_last_step(job, std::exchange(job.pages, {}), job.request_index);
 }
 

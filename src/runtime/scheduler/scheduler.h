@@ -28,6 +28,7 @@ struct SchedulerOptions {
   int64_t max_running = 0;
   int64_t prefill_tokens = 0;  // In one step. Decode rows come on top.
   bool prefix_cache = true;
+  bool caches_only_received = false;  // No page that is computed here joins that cache.
   // A request is admitted only if every running one could still grow by this many tokens.
   // More means fewer preemptions and smaller batches.
   int64_t headroom_tokens = 256;
@@ -54,8 +55,10 @@ struct SchedulerOptions {
 // A request's part in disaggregation. Either way, pages are pinned to the transfer until Unpinned.
 enum class DisaggregationRole {
   kNone,
-  kSends,     // Its prompt's pages are pinned as their steps finish.
-  kReceives,  // They are pinned empty, and it waits for Received. This needs no prefix cache.
+  kSends,  // Its prompt's pages are pinned as their steps finish.
+  // They are pinned, empty but for a hit, and it waits for Received. Its window and its slot come
+  // with them, so a hit needs only full pages.
+  kReceives,
 };
 
 // The request must fit in the pool by itself.
@@ -99,15 +102,22 @@ struct DiscardDraws {
   RequestId id{};
 };
 
-// No step in flight will finish, and whatever they were to write may hold anything.
+// No step in flight will finish, and whatever they were to write may hold anything. Reports on disk
+// orders may be lost too, even if there is no such step.
 struct LoseSteps {};
+
+// From now on, the time to bring a page up from each tier to the next, over that to compute it.
+struct LoadPrices {
+  double host = 0;
+  double disk = 0;
+};
 
 // Allowed only while no request is waiting or running.
 struct FlushCache {};
 
 // Step results must come in the order in which the steps were planned.
 using Event = std::variant<Submit, Cancel, FlushCache, StepResult, Received, Unpinned, LimitOutput,
-                           DiscardDraws, LoseSteps>;
+                           DiscardDraws, LoseSteps, LoadPrices>;
 using Effects = std::vector<std::pair<RequestId, Output>>;
 
 struct SchedulerLoad {
@@ -251,7 +261,9 @@ class Scheduler {
     std::optional<StepId> last_step;
     std::vector<PageId> host_path;  // The copies of its first pages, which it holds.
     int64_t pages_to_load = 0;      // Where its hit on the host ends.
+    int64_t pages_received = 0;     // Or found in their place.
 
+    bool receives() const { return role == DisaggregationRole::kReceives; }
     bool is_loading() const { return pages_in_tree < pages_to_load; }
     bool is_past_prompt() const { return planned >= std::ssize(request->prompt); }
     Place place() const { return {request->priority, id}; }
@@ -295,7 +307,7 @@ class Scheduler {
     int64_t reports_owed = 0;
     int64_t pages = INT64_MAX;  // These two are the least of its reports'.
     bool is_whole = true;
-    int64_t most_pages = 0;  // Of ranks that share files, only some write.
+    std::map<int64_t, int64_t> written;  // The most of any rank with each share.
   };
 
   void handle(Submit& submit, Effects& effects);
@@ -320,7 +332,8 @@ class Scheduler {
 
   void handle(Received& received, Effects& effects);
   void handle(const Unpinned& unpinned, Effects& effects);
-  void await_pages(ScheduledRequest& job, StepPlan& step);
+  void prepare_to_receive(ScheduledRequest& job, StepPlan& step);
+  void await_pages(ScheduledRequest& job);
   void pin(ScheduledRequest& job, int64_t pages);
   void void_pinned(ScheduledRequest& job);
   bool void_pins_that_block();
@@ -350,7 +363,8 @@ class Scheduler {
 
   bool has_host_tier() const { return options_.host.pages > 0; }
   void follow_host_path(ScheduledRequest& job, int64_t most);
-  void store_pages(ScheduledRequest& job);
+  int64_t pages_to_store(const ScheduledRequest& job) const;
+  void store_pages(ScheduledRequest& job, int64_t end);
   void store_beside(const ScheduledRequest& job, const SidePool& device, SidePool& host,
                     std::vector<PageCopy>& stores) const;
   void leave_host(ScheduledRequest& job);
@@ -359,8 +373,18 @@ class Scheduler {
   bool load_window(ScheduledRequest& job, int64_t hit, StepPlan& step);
   void load_checkpoint(ScheduledRequest& job, int64_t hit, StepPlan& step);
   void load_pages(ScheduledRequest& job, StepPlan& step);
+  bool reads_loads(const ScheduledRequest& job, const StepPlan& step) const;
+  bool overwrites_stores(const StepPlan& step) const;
+  void handle(LoadPrices prices, Effects& /*effects*/) { prices_ = prices; }
   void forget_on_host(const ScheduledRequest& job, int64_t first);
   void lose_stores();
+
+  bool writes_back() const { return has_host_tier() && options_.host.policy == WritePolicy::kBack; }
+  void write_back();
+  int64_t pages_soon_taken();
+  bool clean(PageId page);
+  bool go_on_cleaning();
+  void stop_cleaning();
 
   bool has_disk_tier() const { return options_.disk.ranks > 0; }
   DiskWork& order_disk(DiskOrder::Kind kind, const ScheduledRequest& job, int64_t pages);
@@ -409,6 +433,12 @@ class Scheduler {
   bool shares_pages(const ScheduledRequest& job) const {
     return options_.prefix_cache && !job.isolated;
   }
+  // The most of its pages that may be in the tree.
+  int64_t shareable_pages(const ScheduledRequest& job) const;
+  bool will_share(const ScheduledRequest& job) const {
+    return job.pages_in_tree < shareable_pages(job);
+  }
+  static bool have_common_page(std::span<const PageId> many, std::vector<PageId> few);
   int64_t pages_for(int64_t tokens) const;
   // Those of its prompt that a later turn is sure to repeat.
   int64_t lasting_pages(const ScheduledRequest& job) const;
@@ -429,6 +459,9 @@ class Scheduler {
   HostTier host_;
   PageCopies stores_;                        // For the next step.
   std::vector<PageId> checkpoints_in_step_;  // Held by the step that is being planned.
+  LoadPrices prices_;
+  std::optional<ScheduledRequest> cleaning_;  // Stands for the path that is being written back.
+  int64_t dirty_pages_ = 0;                   // The last so many available ones may have no copy.
   std::vector<int32_t> free_indices_;
   std::vector<int32_t> index_holders_;     // Its request, and the pin on its slot.
   std::map<int64_t, DiskWork> disk_work_;  // By number.

@@ -38,13 +38,11 @@ std::vector<PageId> Scheduler::window_of_hit(const ScheduledRequest& job) const 
 
 // False if the job has to wait: for its claim, or for the step that writes its hit's window.
 bool Scheduler::open_window(ScheduledRequest& job, StepId step) {
-  std::vector<PageId> cached = window_of_hit(job);
+  std::vector<PageId> cached = job.receives() ? std::vector<PageId>() : window_of_hit(job);
   const auto is_unwritten = [&](PageId page) { return windows_.is_written_in(page, step); };
   if (windows_.spare() < window_claim(job) || std::ranges::any_of(cached, is_unwritten))
     return false;
-  const int64_t start = job.role == DisaggregationRole::kReceives
-                            ? job.length()
-                            : job.pages_matched * options_.page_size;
+  const int64_t start = job.receives() ? job.length() : job.pages_matched * options_.page_size;
   job.window = windows_.open(window_claim(job), window_start(start), std::move(cached));
   return true;
 }
@@ -73,7 +71,7 @@ void Scheduler::add_window_pages(ScheduledRequest& job, StepRow& row, StepId ste
 void Scheduler::slide_window(ScheduledRequest& job, const RowOwner& owner, StepId step) {
   const bool rests = job.last_step == step;
   int64_t position = std::min(rests ? job.planned : owner.end, std::ssize(job.tokens) - 1);
-  if (shares_pages(job)) position = std::min(position, job.pages_in_tree * options_.page_size);
+  if (will_share(job)) position = std::min(position, job.pages_in_tree * options_.page_size);
   cache_window_pages(job, window_start(position), false);
   windows_.narrow(job.window, window_start(position),
                   rests ? pages_for(job.planned) : job.window.end());
@@ -93,6 +91,7 @@ void Scheduler::close_window(ScheduledRequest& job) {
 // Leaves the job's window pages before index `end` in the cache. Those are kept longest that a hit
 // needs where the job left the tree, where its prompt ends and where it stops.
 void Scheduler::cache_window_pages(const ScheduledRequest& job, int64_t end, bool stops) {
+  if (job.receives() || !shares_pages(job)) return;  // They may be empty, or void.
   const int64_t size = options_.page_size;
   const int64_t prompt = std::ssize(job.request->prompt);
   for (int64_t index = job.window.first; index < std::min(end, job.pages_in_tree); ++index) {

@@ -31,6 +31,7 @@ struct PageLists {
   std::vector<PageId> full;
   std::vector<PageId> window;
   std::vector<PageId> slots;  // At most one.
+  int64_t cached = 0;         // The first so many full ones are filled already, and need not move.
 };
 
 struct KvTransferStatus {
@@ -70,7 +71,7 @@ class KvTransfer {
  public:
   virtual ~KvTransfer() = default;
   virtual void open(RequestId id, const BootstrapInfo& bootstrap, const Request& request) = 0;
-  // Its next pages, in attention group `group`: filled ones for prefill, all empty ones for decode.
+  // Its next pages, in attention group `group`: filled ones for prefill, or all of decode's.
   virtual void pin(RequestId id, int64_t group, PageLists pages) = 0;
   virtual void computed(RequestId /*id*/, const Output& /*first*/) {}  // Prefill only.
   // The request has ended, for this reason unless it was handed over.

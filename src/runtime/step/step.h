@@ -73,7 +73,9 @@ struct StepSize {
   int64_t drafts = 0;         // Among the tokens.
   int64_t drafting_rows = 0;  // Those with next_drafts,
   int64_t draft_passes = 0;   // and the most that one has.
-  int64_t context = 0;        // The positions before its rows, all together.
+  int64_t loads = 0;          // These two are as in its TierOrders.
+  bool confirms = false;
+  int64_t context = 0;  // The positions before its rows, all together.
 };
 
 struct LayerPlacement {
@@ -103,7 +105,7 @@ struct StepPlan {
 
   bool is_idle() const { return rows.empty() && tiers.empty(); }
   StepSize size() const {
-    StepSize size;
+    StepSize size{.loads = tiers.loads.size(), .confirms = tiers.confirms};
     for (const StepRow& row : rows) {
       size.tokens += row.token_rows();
       size.context += row.first_position;

@@ -20,7 +20,8 @@ struct PageCopies {
   std::vector<PageCopy> window;
   std::vector<PageCopy> checkpoints;
 
-  bool empty() const { return full.empty() && window.empty() && checkpoints.empty(); }
+  int64_t size() const { return std::ssize(full) + std::ssize(window) + std::ssize(checkpoints); }
+  bool empty() const { return size() == 0; }
 };
 
 // A host page that lies beside the full page with this index.
@@ -48,22 +49,28 @@ struct DiskOrder {
 // One rank has finished an order.
 struct DiskReport {
   int64_t number = 0;
-  // For a look-up, where the longest hit ends. Otherwise the full pages that were read, which are
-  // the first, or that were newly written.
+  // For a look-up, where the longest hit ends. For a read, the full pages before the first that
+  // failed. For a write, those of its share that were new.
   int64_t pages = 0;
   bool is_whole = true;  // No file failed.
+  int64_t share = 0;     // Ranks with different ones keep different host pages.
+  double read_seconds = 0;
 };
 
-// A step makes its stores, then its loads, and then computes its rows.
+// A step makes its stores and then its loads, beside its rows. No row reads what its step loads.
 struct TierOrders {
   PageCopies stores;
   PageCopies loads;
+  bool stores_first = false;  // Its rows overwrite some of what it stores, so they must wait.
+  // Its result must show that all of the group's ranks have made their copies.
+  bool confirms = false;
   std::vector<DiskOrder> disk;
   bool resets_disk = false;  // Before all else, earlier disk orders end.
   bool awaits_disk = false;  // If the step has no other work, it waits a little for a report.
 
   bool empty() const {
-    return stores.empty() && loads.empty() && disk.empty() && !resets_disk && !awaits_disk;
+    return stores.empty() && loads.empty() && !confirms && disk.empty() && !resets_disk &&
+           !awaits_disk;
   }
 };
 

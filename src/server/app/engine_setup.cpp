@@ -28,7 +28,10 @@ EngineOptions basic_options(const Options& options, const ServerOptions& server,
                              .stages = plan.layout.stages};
   const HostTierPlan& tier = plan.host_tier;
   scheduler.host = {tier.pages, tier.window_pages, tier.checkpoints, tier.step_pages,
-                    options.plan.tiers.stores_at_once};
+                    options.plan.tiers.policy};
+  // The prefill server's layout may round otherwise.
+  scheduler.caches_only_received = options.plan.role == Role::kDecode &&
+                                   (options.plan.tiers.prompt_only || options.plan.deterministic);
   if (tier.disk_bytes > 0) {
     scheduler.disk = {plan.layout.stages * plan.layout.attention_tp,
                       ceil_div(kLeastDiskTokens, plan.limits.page_size)};

@@ -119,11 +119,11 @@ void declare_ignored_flags(FlagTable& flags) {
       "disaggregation-decode-tp= disaggregation-decode-dp= disaggregation-prefill-pp= pdlb-url= "
       "num-reserved-decode-tokens= disaggregation-decode-enable-offload-kvcache "
       "disaggregation-decode-polling-interval= disaggregation-decode-enable-fake-auto "
-      "disaggregation-decode-enable-radix-cache disaggregation-decode-extra-slots= "
+      "disaggregation-decode-extra-slots= "
       "disaggregation-decode-retraction-backup= optimistic-prefill-retries= "
       "optimistic-prefill-attempts= disaggregation-decode-allocation-policy= "
       "disaggregation-decode-host-receive-threshold= disaggregation-decode-first-token-stream= "
-      "disaggregation-max-top-logprobs-num= disaggregation-decode-radix-cache-prompt-only",
+      "disaggregation-max-top-logprobs-num=",
       "it tunes a part of SGLang's disaggregation that has no counterpart here");
   flags.ignore("speculative-draft-load-format= speculative-draft-model-quantization=",
                "a draft model is loaded as the model is, in the format that its checkpoint has");

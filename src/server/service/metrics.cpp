@@ -183,6 +183,8 @@ std::vector<GroupFigure> figures_of(const KvTransferStatus& kv_transfer, bool se
                      "The time spent reading the last request's pages.", 1e3 * seconds});
   figures.push_back({"kv_transfer_speed_gb_s", Gauge, "Its speed.",
                      seconds > 0 ? count(kv_transfer.last_bytes) / seconds / 1e9 : 0});
+  figures.push_back({"kv_transfer_total_mb", Gauge, "Its size, in MiB.",
+                     count(kv_transfer.last_bytes) / (1 << 20)});
   return figures;
 }
 

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <cstring>
 #include <thread>
 
 #include "compute/cuda/cuda_device.h"
@@ -79,6 +80,9 @@ void make_every_call() {
         [&] { fabric->all_to_all(gemm.row(0).data, parcels, gemm.row(1).data, parcels); })();
     fabric->all_reduce(Team::kReplica, gemm.row(0));
   };
+  const StridedCopy halves{
+      gemm.row(1).data, Gemm::kBytes / 2, gemm.row(0).data, Gemm::kBytes / 2, 8, 2};
+  device.copy_aside({&halves, 1})();
   step();
   device.capture(step)();
   EXPECT_EQ(gemm.first_value(), 0x1p28F);
@@ -104,8 +108,48 @@ TEST_F(HostCode, EachCallThatFailsIsAnErrorThatSaysWhatWasBeingDone) {
     failed.insert(machine().failed);
   }
   EXPECT_THAT(failed, IsSupersetOf({"cudaMalloc", "cudaLaunchKernelExC", "cudaStreamEndCapture",
-                                    "cudaGraphLaunch", "cuTensorMapEncodeTiled", "ncclCommSplit",
-                                    "ncclGroupEnd", "ncclAllReduce", "ncclDevCommCreate"}));
+                                    "cudaGraphLaunch", "cudaMemcpy2DAsync",
+                                    "cuTensorMapEncodeTiled", "ncclCommSplit", "ncclGroupEnd",
+                                    "ncclAllReduce", "ncclDevCommCreate"}));
+}
+
+// The emulator runs a stream no sooner than something waits for it.
+TEST_F(HostCode, CopiesAsideFollowEarlierWorkAndHoldUpOnlyWhatAwaitsThem) {
+  const Gemm gemm;
+  Device& device = *gemm.device;
+  const Buffer host = device.allocate_staging(Gemm::kBytes);
+  const auto copied = [&] { return to_float(*reinterpret_cast<const BF16*>(host.get())); };
+  device.ops().run(Linear{gemm.row(0), gemm.weight.get(), {}, gemm.row(1)});
+  const StridedCopy copy{host.get(), Gemm::kBytes, gemm.row(1).data, Gemm::kBytes, Gemm::kBytes, 1};
+  const std::function<void()> await = device.copy_aside({&copy, 1});
+  EXPECT_EQ(gemm.first_value(), 1);
+  EXPECT_EQ(copied(), 0);
+  await();
+  wait_for(device);
+  EXPECT_EQ(copied(), Gemm::kWidth);
+}
+
+TEST_F(HostCode, AStridedCopyIsOneCallUnlessItsStrideIsPastCudasLimit) {
+  constexpr int64_t kRuns = 3;
+  const std::unique_ptr<Device> device = make_device(open_runtime(0, true));
+  const Buffer memory = device->allocate(kRuns * 2 * kGiB);
+  const Buffer host = device->allocate_staging(2 * kRuns);
+  const auto calls_for = [&](std::span<const StridedCopy> copies) {
+    const int64_t before = machine().calls;
+    device->copy_aside(copies)();
+    return machine().calls - before;
+  };
+  calls_for({});
+  const int64_t ordering = calls_for({});
+  for (const auto& [stride, calls] : {std::pair{2 * kGiB - 1, int64_t{1}}, {2 * kGiB, kRuns}}) {
+    std::memcpy(host.get(), "abc...", 2 * kRuns);
+    const std::array<StridedCopy, 2> there_and_back{
+        {{memory.get(), stride, host.get(), 1, 1, kRuns},
+         {host.get() + kRuns, 1, memory.get(), stride, 1, kRuns}}};
+    EXPECT_EQ(calls_for(there_and_back), ordering + 2 * calls);
+    wait_for(*device);
+    EXPECT_EQ(std::string_view(reinterpret_cast<const char*>(host.get()), 2 * kRuns), "abcabc");
+  }
 }
 
 TEST_F(HostCode, ASurveyOutlivesAnyFigureThatNvmlLacks) {

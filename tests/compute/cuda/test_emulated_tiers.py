@@ -12,11 +12,12 @@ FLAGS = """--load-format dummy --skip-tokenizer-init --skip-self-check --enable-
 --enable-hierarchical-cache --hicache-ratio 3 --hicache-storage-backend file"""
 
 
-def test_pages_from_the_host_and_from_disk_give_the_same_bits(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_pages_from_the_host_and_from_disk_give_the_same_bits(tmp_path, ranks):
     config = GPU_CONFIG | {"max_position_embeddings": 320, "first_k_dense_replace": 2}
     env = machine(SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR=str(tmp_path))
     options = {"device": "cuda", "program": EMULATED_PROGRAM, "env": env}
-    with Server(write_config(tmp_path, config), *FLAGS.split(), **options) as server:
+    with Server(write_config(tmp_path, config), *FLAGS.split(), "--tp", ranks, **options) as server:
 
         def ask(prompt):
             sampling = {"max_new_tokens": 3, "ignore_eos": True}

@@ -2,12 +2,14 @@
 
 #include <gtest/gtest.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <fstream>
 #include <thread>
 
 #include "base/error.h"
+#include "runtime/disk/disk_tier.h"
 
 namespace shoal::disk {
 namespace {
@@ -151,6 +153,17 @@ TEST_F(PageFilesTest, WritingGoesOnOnceTheFolderHasBeenRemoved) {
   EXPECT_TRUE(files.write(key(1), page(1)) && holds(files, 1));
 }
 
+TEST_F(PageFilesTest, NothingIsDoneInAFolderThatTakesThePlaceOfItsOwn) {
+  const PageFiles files(parent(), 10 * kFileBytes);
+  ASSERT_TRUE(files.write(key(1), page(1)));
+  fs::rename(files.folder(), parent() / "moved");
+  fs::create_directory_symlink(parent() / "moved", files.folder());
+  EXPECT_FALSE(files.has(key(1)) || holds(files, 1) || files.touch(key(1), {}));
+  EXPECT_FALSE(files.write(key(2), page(2)));
+  files.remove(key(1));
+  EXPECT_EQ(stored().size(), 1);
+}
+
 TEST_F(PageFilesTest, AFolderThatOthersCanOpenOrALinkIsRefused) {
   const fs::path folder = PageFiles(parent(), kFileBytes).folder();
   fs::permissions(folder, fs::perms::others_read, fs::perm_options::add);
@@ -158,6 +171,27 @@ TEST_F(PageFilesTest, AFolderThatOthersCanOpenOrALinkIsRefused) {
   fs::remove(folder);
   fs::create_directory_symlink(parent(), folder);
   EXPECT_THROW(PageFiles(parent(), kFileBytes), Error);
+}
+
+TEST_F(PageFilesTest, ALookUpDoesNotWaitForAStuckRead) {
+  using enum DiskOrder::Kind;
+  std::vector<std::byte> memory = page(1);
+  DiskTier tier(PageFiles(parent(), kFileBytes), {.page_size = 1, .full = {memory, kPageBytes}});
+  const auto start = [&](int64_t number, DiskOrder::Kind kind) {
+    tier.start({.number = number, .kind = kind, .tokens = {7}, .pages = {PageId{1}}});
+  };
+  const auto next_report = [&] { return tier.take_reports(std::chrono::seconds(20)).at(0); };
+  start(1, kWrite);
+  ASSERT_EQ(next_report().pages, 1);
+  const fs::path pipe = stored().at(0);
+  fs::remove(pipe);
+  ASSERT_EQ(mkfifo(pipe.c_str(), S_IRWXU), 0);  // Opening it waits for a writer.
+
+  start(2, kRead);
+  start(3, kLookUp);
+  EXPECT_NO_THROW(EXPECT_EQ(next_report().number, 3));
+  const std::ofstream writer(pipe);
+  EXPECT_FALSE(next_report().is_whole);
 }
 
 }  // namespace

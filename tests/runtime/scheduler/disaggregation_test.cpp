@@ -22,6 +22,8 @@ class DisaggregatedRun {
     int64_t window_copies = 0;
     int64_t slot_copies = 0;
     int64_t loaded = 0;
+    std::array<int64_t, 3> spared{};  // Pages that did not move: plain, windowed and recurrent.
+    int64_t loaded_by_decode = 0;
   };
 
   DisaggregatedRun(uint64_t seed, bool with_tiers) : random_(seed), with_tiers_(with_tiers) {}
@@ -33,7 +35,9 @@ class DisaggregatedRun {
     EXPECT_EQ(decode_.free_pages(), decode_pages_);
     EXPECT_EQ(prefill_.load().held_window_pages + decode_.load().held_window_pages, 0);
     EXPECT_EQ(prefill_.load().held_slots + decode_.load().held_slots, 0);
+    EXPECT_EQ(decode_.load().held_host_pages + decode_.load().held_checkpoints, 0);
     seen.loaded += prefill_.load().loaded_pages;
+    seen.loaded_by_decode += decode_.load().loaded_pages;
     seen.preempted_senders += prefill_.load().preemptions;
     for (const auto& [id, request] : requests_) {
       const Output& output = decode_.output(id);
@@ -61,7 +65,8 @@ class DisaggregatedRun {
     return least + static_cast<int64_t>(random_() % (most - least + 1));
   }
 
-  SchedulerOptions options(int64_t pages, bool prefix_cache) {
+  SchedulerOptions options(int64_t pages, bool decodes) {
+    const bool prefix_cache = !decodes || between(0, 3) > 0;
     const int64_t least = least_window_pages(window_tokens_, page_size_);
     const bool has_tiers = with_tiers_ && prefix_cache;
     return {.pages = pages,
@@ -69,6 +74,7 @@ class DisaggregatedRun {
             .max_running = between(1, 6),
             .prefill_tokens = between(1, longest_prompt_),
             .prefix_cache = prefix_cache,
+            .caches_only_received = decodes && between(0, 2) == 0,
             .headroom_tokens = 0,
             .preemption_margin = 0,
             .drafts = drafts_,
@@ -76,9 +82,10 @@ class DisaggregatedRun {
             .window_pages = between(least, 5 * least),
             .recurrent = recurrent_,
             .checkpoints = recurrent_ && prefix_cache ? between(0, 6) : 0,
-            .host = has_tiers ? HostTierOptions{3 * pages, 10 * least, 8, between(1, 3)}
+            .host = has_tiers ? HostTierOptions{3 * pages, 10 * least, 8, between(1, 3),
+                                                static_cast<WritePolicy>(between(0, 2))}
                               : HostTierOptions{},
-            .disk = {.ranks = has_tiers ? between(0, 1) : 0},
+            .disk = {.ranks = has_tiers && !decodes ? between(0, 1) : 0},
             .stages = between(1, between(1, 4))};
   }
 
@@ -97,6 +104,7 @@ class DisaggregatedRun {
       for (int64_t left = between(1, longest_prompt_); left > 0; --left)
         request.prompt.push_back(between(0, recurrent_ ? 60 : 9) == 0 ? 1 : 2);
       if (between(0, 5) == 0) request.prompt.back() = HashModel::kBadToken;
+      if (!requests_.empty() && between(0, 2) == 0) continue_conversation(request);
       request.priority = between(0, highest_priority_);
       requests_[decode_.submit(request, DisaggregationRole::kReceives)] = request;
     } else if (roll < 8 && !transfers_.empty()) {
@@ -105,6 +113,9 @@ class DisaggregatedRun {
       decode_.cancel(id);
       prefill_.cancel(transfer.sender);
       prefill_.apply(Unpinned{transfer.sender});
+    } else if (roll == 8 && with_clients && !requests_.empty()) {
+      const RequestId id = std::prev(requests_.end())->first;  // It may have no pages yet.
+      if (!transfers_.contains(id) && cancelled_.insert(id).second) decode_.cancel(id);
     } else if (roll < 35 && !transfers_.empty()) {
       advance(pick_transfer(), seen);
     } else if (roll < 70 || side.load().steps_in_flight == 0) {
@@ -117,6 +128,14 @@ class DisaggregatedRun {
     take_pinned();
   }
 
+  // Its prompt then starts with an earlier one and its reply.
+  void continue_conversation(Request& request) {
+    const RequestId earlier{between(0, std::ssize(requests_) - 1)};
+    std::vector<TokenId> text = requests_.at(earlier).prompt;
+    std::ranges::copy(decode_.output(earlier).tokens, std::back_inserter(text));
+    std::copy_n(text.begin(), std::min(text.size(), request.prompt.size()), request.prompt.begin());
+  }
+
   std::map<RequestId, Transfer>::iterator pick_transfer() {
     return std::next(transfers_.begin(), between(0, std::ssize(transfers_) - 1));
   }
@@ -126,6 +145,7 @@ class DisaggregatedRun {
       Request request = requests_.at(pinned.id);
       request.sampling.max_new_tokens = std::min<int64_t>(request.sampling.max_new_tokens, 1);
       const RequestId sender = prefill_.submit(request, DisaggregationRole::kSends);
+      EXPECT_LT(pinned.pages.cached, std::ssize(pinned.pages.full));
       transfers_[pinned.id] = {sender, pinned.pages};
       receivers_[sender] = pinned.id;
     }
@@ -141,8 +161,12 @@ class DisaggregatedRun {
   void advance(std::map<RequestId, Transfer>::iterator entry, Coverage& seen) {
     auto& [id, transfer] = *entry;
     if (transfer.copied < transfer.from.full.size()) {
-      decode_.model().copy_page(prefill_.model(), transfer.from.full[transfer.copied],
-                                transfer.into.full.at(transfer.copied));
+      if (std::cmp_less(transfer.copied, transfer.into.cached)) {
+        ++seen.spared.at(recurrent_ ? 2 : window_tokens_ > 0 ? 1 : 0);
+      } else {
+        decode_.model().copy_page(prefill_.model(), transfer.from.full[transfer.copied],
+                                  transfer.into.full.at(transfer.copied));
+      }
       ++transfer.copied;
       seen.late_copies += cancelled_.contains(id) ? 1 : 0;
       return;
@@ -190,8 +214,8 @@ class DisaggregatedRun {
   int64_t highest_priority_ = between(0, 2);
   int64_t decode_pages_ = recurrent_ ? 10 : 24;
   int64_t prefill_pages_ = between(ceil_div(longest_prompt_ + 1, page_size_), decode_pages_);
-  Simulation prefill_{options(prefill_pages_, true)};
-  Simulation decode_{options(decode_pages_, false)};
+  Simulation prefill_{options(prefill_pages_, false)};
+  Simulation decode_{options(decode_pages_, true)};
   std::map<RequestId, Request> requests_;
   std::map<RequestId, Transfer> transfers_;
   std::map<RequestId, RequestId> receivers_;
@@ -202,12 +226,76 @@ TEST(DisaggregationRole, GivesEveryRequestItsOwnTokensAndBothSidesEveryPageBack)
   DisaggregatedRun::Coverage seen;
   for (uint64_t seed = 0; seed < 4000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    DisaggregatedRun(seed, seed >= 3000).run(seen);
+    DisaggregatedRun(seed, seed >= 2000).run(seen);
   }
   EXPECT_GT(std::min({seen.finished, seen.late_copies, seen.preempted, seen.reused,
                       seen.preempted_senders, seen.window_copies, seen.slot_copies, seen.loaded}),
             100);
+  EXPECT_GT(std::min(std::ranges::min(seen.spared), seen.loaded_by_decode), 100);
   EXPECT_GT(seen.voided, 10);
+}
+
+TEST(DisaggregationRole, NoTransferRestsOnPagesThatAStepMayYetFailToWrite) {
+  Simulation decode({.pages = 8, .page_size = 4, .max_running = 2, .prefill_tokens = 16});
+  const RequestId writer = decode.submit(counting(9, 1));
+  decode.submit(counting(10, 1), DisaggregationRole::kReceives);
+  ASSERT_NE(decode.launch_step(), nullptr);
+  EXPECT_TRUE(decode.take_pinned().empty());
+  decode.cancel(writer);
+  decode.lose_steps();
+  decode.run_until_idle();
+  EXPECT_EQ(decode.take_pinned().at(0).pages.cached, 0);
+}
+
+// Serves the request with the pages of a prefill server that has nothing cached. Gives how many of
+// them the decode server did not need.
+int64_t pages_spared(Simulation& decode, SchedulerOptions options, const Request& request) {
+  const RequestId id = decode.submit(request, DisaggregationRole::kReceives);
+  decode.run_until_idle();
+  const PageLists into = decode.take_pinned().at(0).pages;
+
+  options.caches_only_received = false;
+  Simulation prefill(options);
+  Request first = request;
+  first.sampling.max_new_tokens = 1;
+  const RequestId sender = prefill.submit(first, DisaggregationRole::kSends);
+  prefill.run_until_idle();
+  const PageLists from = prefill.take_pinned().at(0).pages;
+  for (size_t i = into.cached; i < into.full.size(); ++i)
+    decode.model().copy_page(prefill.model(), from.full.at(i), into.full[i]);
+  for (size_t i = 0; i < into.window.size(); ++i)
+    decode.model().copy_window_page(prefill.model(), from.window.at(i), into.window[i]);
+  for (const PageId slot : into.slots)
+    decode.model().copy_recurrence(prefill.model(), from.slots.at(0), slot);
+
+  decode.apply(Received{id, prefill.output(sender)});
+  decode.run_until_idle();
+  EXPECT_EQ(decode.output(id).tokens, HashModel::expected(request).tokens);
+  return into.cached;
+}
+
+TEST(DisaggregationRole, OnlyATurnsNewPagesMoveWithEveryKindOfStateAndFromEitherTier) {
+  for (int bits = 0; bits < 16; ++bits) {
+    SCOPED_TRACE(bits);
+    const bool has_host = (bits & 8) != 0;
+    const SchedulerOptions options{.pages = 8,
+                                   .page_size = 16,
+                                   .max_running = 2,
+                                   .prefill_tokens = 128,
+                                   .caches_only_received = (bits & 4) != 0,
+                                   .window_tokens = (bits & 1) != 0 ? 20 : 0,
+                                   .window_pages = (bits & 1) != 0 ? 12 : 0,
+                                   .recurrent = (bits & 2) != 0,
+                                   .host = {.pages = has_host ? 32 : 0, .step_pages = 2}};
+    Simulation decode(options);
+    Request turn = counting(3 * 16 + 5, 2 * 16);
+    EXPECT_EQ(pages_spared(decode, options, turn), 0);
+    if (has_host) pages_spared(decode, options, counting(7 * 16 + 5, 1, 1000));
+    std::ranges::copy(HashModel::expected(turn).tokens, std::back_inserter(turn.prompt));
+    const int64_t repeated = options.caches_only_received ? 3 : 5;
+    EXPECT_EQ(pages_spared(decode, options, turn), repeated);
+    EXPECT_EQ(decode.load().loaded_pages, has_host ? repeated : 0);
+  }
 }
 
 // Its later pins hold its last pages alone. Were those in the tree, they would outlast their

@@ -329,8 +329,9 @@ class RandomRun {
       for (const auto& [id, request] : requests_) sim_.limit_output(id, std::nullopt);
       sim_.run_until_idle();
       sim_.flush_cache();
+      sim_.apply(LoadPrices{});
       sim_.model().damage_file(random_());
-      for (int again = 0; again < 2 && !requests_.empty(); ++again)
+      for (int again = 0; again < 3 && !requests_.empty(); ++again)
         submit(requests_[RequestId{between(0, std::ssize(requests_) - 1)}]);
       for (int64_t actions = between(20, 100); actions > 0; --actions) act();
     }
@@ -406,8 +407,8 @@ class RandomRun {
                     .window_pages = between(0, 8 * options.window_pages),
                     .checkpoints = between(0, 8 * options.checkpoints),
                     .step_pages = between(1, between(1, 12)),
-                    .stores_at_once = between(0, 3) > 0};
-    if (between(0, 1) == 0) {
+                    .policy = static_cast<WritePolicy>(std::max<int64_t>(between(-3, 2), 0))};
+    if (between(0, 2) > 0) {
       options.disk = {.ranks = between(1, 3), .least_pages = between(1, 2)};
       options.host.pages = between(1, 2 * options.pages);
     }
@@ -470,6 +471,10 @@ class RandomRun {
       const RequestId id = pick_started();
       const int64_t tokens = std::ssize(sim_.output(id).tokens) + between(0, 1);
       sim_.limit_output(id, between(0, 1) == 0 ? std::optional(tokens) : std::nullopt);
+    } else if (roll == 26 && options_.host.pages > 0) {
+      sim_.apply(LoadPrices{0.3 * static_cast<double>(between(0, 4)), 0.2});
+    } else if (roll == 27 && load.steps_in_flight == 0) {
+      sim_.lose_steps();
     } else if (roll < 65 || load.steps_in_flight == 0) {
       const double price = 0.25 * static_cast<double>(between(0, 4));
       sim_.launch_step(between(0, 1) == 0 ? DraftBudget{} : DraftBudget{price, between(0, 3)});

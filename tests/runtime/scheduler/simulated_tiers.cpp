@@ -114,7 +114,6 @@ DiskReport HashModel::carry_out(const DiskOrder& order) {
 void HashModel::spoil(const TierOrders& orders) {
   const Slot garbage{.hash = 0xbad};
   take_disk_orders(orders);
-  late_reports_.clear();
   for (const PageCopy& store : orders.stores.full)
     std::ranges::fill(host_pages_.at(index_of(store.host)), garbage);
   for (const PageCopy& store : orders.stores.window)

@@ -37,8 +37,13 @@ StepResult HashModel::run(const StepPlan& step, std::optional<RequestId> unmaske
   StepResult result{.id = step.id};
   take_disk_orders(step.tiers);
   result.disk = work_on_disk(step.id);
-  copy(step.tiers.stores, false);
-  copy(step.tiers.loads, true);
+  // Copies run beside the rows, so they may come before or after them.
+  const auto make_copies = [&] {
+    copy(step.tiers.stores, false);
+    copy(step.tiers.loads, true);
+  };
+  const bool copies_first = step.tiers.stores_first || static_cast<int64_t>(step.id) % 3 == 2;
+  if (copies_first) make_copies();
   const bool recurrent = !recurrences_.empty();
   std::vector<std::pair<WindowRead, StateRead>> reads;
   reads.reserve(step.rows.size());
@@ -51,6 +56,7 @@ StepResult HashModel::run(const StepPlan& step, std::optional<RequestId> unmaske
     if (recurrent) write_state(row, state);
     if (mtp_) run_mtp(row, out);
   }
+  if (!copies_first) make_copies();
   return result;
 }
 
@@ -334,6 +340,7 @@ void Simulation::lose_steps() {
     model_.spoil(step);
   }
   early_results_.clear();
+  model_.lose_reports();
   apply(LoseSteps{});
 }
 

@@ -54,6 +54,7 @@ class HashModel {
 
   // The disk finishes an order in about one step of this many, and no sooner than it must.
   void slow_disk_down(uint64_t steps) { disk_steps_ = steps; }
+  void lose_reports() { late_reports_.clear(); }
   void damage_file(uint64_t which);  // It is still found, but cannot be read.
   int64_t files() const { return std::ssize(files_); }
   void take_files_of(const HashModel& other) { files_ = other.files_; }

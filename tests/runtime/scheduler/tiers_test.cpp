@@ -60,19 +60,76 @@ TEST(HostTier, OthersDecodeInEveryStepOfALongLoad) {
   push_off_the_device(sim);
   const RequestId decoder = sim.submit(counting(2, 20, 900));
   sim.submit(conversation());
-  for (int steps = 0; steps < 4; ++steps) {
+  for (int steps = 0; steps < 5; ++steps) {
     const StepPlan* step = sim.launch_step();
     ASSERT_NE(step, nullptr);
-    EXPECT_EQ(step->tiers.loads.full.size(), 2);
+    EXPECT_EQ(step->tiers.loads.full.size(), steps < 4 ? 2 : 0);
+    EXPECT_FALSE(step->tiers.stores_first);
     EXPECT_EQ(step->rows.at(0).owner, decoder);
-    EXPECT_EQ(step->rows.size(), steps == 3 ? 2 : 1);
+    EXPECT_EQ(step->rows.size(), steps < 4 ? 1 : 2);
     sim.finish_step();
+  }
+}
+
+TEST(HostTier, WritingBackStoresNothingUntilItIsAboutToBeEvicted) {
+  for (const int kinds : {0, 1, 2, 3}) {
+    SCOPED_TRACE(kinds);
+    SchedulerOptions options = tiered(kinds);
+    options.host.policy = WritePolicy::kBack;
+    options.window_pages *= 3;
+    options.checkpoints *= 3;
+    Simulation sim(options);
+    sim.run_alone(conversation());
+    EXPECT_EQ(sim.load().stored_pages, 0);
+    push_off_the_device(sim);
+    EXPECT_EQ(sim.load().stored_pages, 8);
+    EXPECT_EQ(sim.run_alone(conversation()).tier_tokens.host, 8 * kTierPage);
+  }
+}
+
+TEST(HostTier, WritingBackHoldsUpNoRow) {
+  SchedulerOptions options = tiered();
+  options.host.policy = WritePolicy::kBack;
+  Simulation sim(options);
+  sim.run_alone(conversation());
+  const RequestId decoder = sim.submit(counting(2, 12, 900));
+  const RequestId evictor = sim.submit(counting(10 * kTierPage, 1, 5000));
+  while (!sim.output(evictor).finish) {
+    const StepPlan* step = sim.launch_step();
+    ASSERT_NE(step, nullptr);
+    EXPECT_FALSE(step->tiers.stores_first);
+    EXPECT_EQ(step->rows.at(0).owner, decoder);
+    sim.finish_step();
+  }
+  sim.run_until_idle();
+  const Output again = sim.run_alone(conversation());
+  EXPECT_EQ(again.cached_tokens, 8 * kTierPage);
+  EXPECT_EQ(again.tier_tokens.host, 7 * kTierPage);
+}
+
+TEST(HostTier, WritingBackKeepsAStateThatIsEvictedLongBeforeItsPages) {
+  SchedulerOptions options = tiered(2);
+  options.host.policy = WritePolicy::kBack;
+  options.pages = 60;
+  Simulation sim(options);
+  for (const TokenId first : {0, 1000, 2000, 3000, 4000}) sim.run_alone(conversation(first));
+  EXPECT_EQ(sim.load().evicted_pages, 0);
+  EXPECT_EQ(sim.run_alone(conversation()).tier_tokens.host, 8 * kTierPage);
+}
+
+TEST(HostTier, NothingIsLoadedWhileComputingIsFaster) {
+  Simulation sim(tiered());
+  sim.run_alone(conversation());
+  for (const auto& [price, loaded] : {std::pair{1.1, 0}, {0.9, 8}}) {
+    push_off_the_device(sim);
+    sim.apply(LoadPrices{.host = price});
+    EXPECT_EQ(sim.run_alone(conversation()).cached_tokens, loaded * kTierPage);
   }
 }
 
 TEST(HostTier, TheSelectivePolicyStoresOnlyWhatASecondRequestHasUsed) {
   SchedulerOptions options = tiered();
-  options.host.stores_at_once = false;
+  options.host.policy = WritePolicy::kSelective;
   Simulation sim(options);
   sim.run_alone(conversation());
   EXPECT_EQ(sim.load().stored_pages, 0);
@@ -133,6 +190,33 @@ TEST(DiskTier, AnotherServerReadsAPrefixWithEveryKindOfState) {
     EXPECT_EQ(second.computed_positions(), 11);
     EXPECT_EQ(second.load().written_pages, 0);
   }
+}
+
+TEST(DiskTier, NothingIsReadWhileComputingIsFasterThanReadingAndLoading) {
+  Simulation sim(with_disk(tiered()));
+  sim.run_alone(conversation());
+  for (const auto& [price, read] : {std::pair{0.8, 0}, {0.6, 8}}) {
+    sim.flush_cache();
+    sim.apply(LoadPrices{.host = 0.3, .disk = price});
+    EXPECT_EQ(sim.run_alone(conversation()).cached_tokens, read * kTierPage);
+  }
+}
+
+TEST(DiskTier, ReportsThatAreLostBetweenStepsHoldNoRequestAndNoPage) {
+  Simulation sim(with_disk(tiered()));
+  sim.run_alone(conversation());
+  sim.flush_cache();
+  const RequestId id = sim.submit(conversation());
+  while (sim.load().held_host_pages == 0) {
+    ASSERT_NE(sim.launch_step(), nullptr);
+    sim.finish_step();
+  }
+  sim.launch_step();
+  sim.finish_step();  // One of two ranks has reported its read.
+  sim.lose_steps();
+  sim.run_until_idle();
+  EXPECT_EQ(sim.output(id).tokens, HashModel::expected(conversation()).tokens);
+  EXPECT_EQ(sim.load().held_host_pages, 0);
 }
 
 TEST(DiskTier, ADamagedFileEndsTheHitAndIsWrittenAgain) {

@@ -1,28 +1,18 @@
 #include <map>
 
 #include "base/error.h"
-#include "compute/cuda/driver/driver.h"
+#include "compute/cuda/driver/handles.h"
 #include "compute/cuda/offload/offload.h"
 
 namespace shoal::cuda {
 namespace {
-
-using Event = std::shared_ptr<CUevent_st>;
-
-Event make_event() {
-  cudaEvent_t event = nullptr;
-  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-  return {event, cudaEventDestroy};
-}
 
 class CudaOffloadOps final : public OffloadOps {
  public:
   explicit CudaOffloadOps(Queue& queue) : queue_(queue) {
     queue_.begin_op("the start of the stream for experts' weights", 0);
     with_main_stream([&](cudaStream_t /*main*/) {
-      cudaStream_t stream = nullptr;
-      check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-      uploads_.reset(stream, cudaStreamDestroy);
+      uploads_ = make_stream();
       uploaded_ = make_event();
     });
   }

@@ -262,6 +262,25 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
   return cudaSuccess;
 }
 
+cudaError_t cudaMemcpy2DAsync(void* dst, size_t dpitch, const void* src, size_t spitch,
+                              size_t width, size_t height, cudaMemcpyKind /*kind*/,
+                              cudaStream_t stream) {
+  BEGIN_CALL_ON(stream);
+  for (const auto& [side, pitch] : {std::pair<const void*, size_t>{dst, dpitch}, {src, spitch}}) {
+    if (width > pitch || pitch > std::numeric_limits<int32_t>::max())
+      return refuse(cudaErrorInvalidPitchValue, "a pitch is out of range");
+    if (!gpu().kind_of(side, static_cast<int64_t>((height - 1) * pitch + width)))
+      return refuse(cudaErrorInvalidValue, "a copy is not within an allocation");
+  }
+  gpu().enqueue(stream, [=] {
+    for (size_t row = 0; row < height; ++row) {
+      std::memcpy(static_cast<char*>(dst) + row * dpitch,
+                  static_cast<const char*>(src) + row * spitch, width);
+    }
+  });
+  return cudaSuccess;
+}
+
 // Streams and events
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned /*flags*/,
