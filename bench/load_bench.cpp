@@ -136,6 +136,35 @@ void pack_for_cpu(const Checkpoint& checkpoint) {
                *checkpoint_source(checkpoint.folder, model.quantization), *device, [](int64_t) {});
 }
 
+// An update's check and its load, in turn with a first load, from the page cache.
+void compare_update(const Checkpoint& checkpoint, int trials) {
+  const ModelConfig& model = checkpoint.model;
+  const auto open = [&] { return checkpoint_source(checkpoint.folder, model.quantization); };
+  const LoadProgress unseen = [](int64_t) {};
+  checkpoint.read_plainly();
+  std::vector<double> first(trials);
+  std::vector<double> again(trials);
+  std::vector<double> ratios(trials);
+  for (int i = 0; i < trials; ++i) {
+    const std::unique_ptr<Device> device = make_cpu_device({.threads = 2});
+    LoadedWeights loaded;
+    first[i] = seconds_of([&] {
+      loaded = load_weights(model, make_layout(model, {}), false, *open(), *device, unseen);
+    });
+    again[i] = seconds_of([&] {
+      fingerprint_of(model, false, *open());
+      reload_weights(model, {}, *open(), *device, unseen, loaded);
+    });
+    ratios[i] = first[i] / again[i];
+  }
+  fmt::print(
+      "a first load takes {:.2f} s, and an update {:.2f} s: {:.2f} times as fast ({:.2f} to "
+      "{:.2f})\n",
+      median(first), median(again), median(ratios), std::ranges::min(ratios),
+      std::ranges::max(ratios));
+  std::fflush(stdout);
+}
+
 void compare(Checkpoint& checkpoint, const char* label, int trials,
              const std::function<void()>& work) {
   std::vector<double> plain(trials);
@@ -170,6 +199,7 @@ void run(const fs::path& folder, int trials) {
     compare(wide, "--tp 8 --ep 8", trials, [&] { stage(wide, experts, 8); });
     compare(wide, "the same, one node of two", trials, [&] { stage(wide, experts, 4); });
     compare(wide, "one rank, packed for a CPU", trials, [&] { pack_for_cpu(wide); });
+    compare_update(wide, trials);
   }
   Checkpoint many(folder / "load-bench-many", kManyTensors);
   const auto fingerprint = [&] {

@@ -56,7 +56,6 @@ void HostServer::use_style(api::StreamStyle style) {
   if (!services_.contains(style)) {
     api::ServiceOptions options;
     options.model_name = "a-publisher/a-stand-in";
-    options.weight_version = "default";
     options.vocab = model_.bounds.vocab;
     options.context_length = options.kv_tokens = model_.bounds.longest_request;
     options.page_size = kPageSize;

@@ -1,6 +1,6 @@
 shoal_folder(service PUBLIC shoal_engine shoal_http shoal_template prometheus-cpp::core)
 shoal_folder(generation PUBLIC shoal_service)
-shoal_folder(dialects PUBLIC shoal_generation)
+shoal_folder(dialects PUBLIC shoal_generation PRIVATE OpenSSL::Crypto)
 shoal_folder(admin PUBLIC shoal_dialects)
 shoal_folder(app PUBLIC shoal_admin shoal_launch PRIVATE shoal_shared)
 shoal_runs_once(shoal_admin shoal_app)

@@ -37,6 +37,9 @@ def test_each_event_is_a_part_of_the_whole_reply(tmp_path, style):
     assert (texts[-1] if repeats else "".join(texts)) == whole["text"]
     assert not repeats or all(map(str.startswith, texts[1:], texts))
     del whole["text"], whole["meta_info"]["e2e_latency"], events[-1]["meta_info"]["e2e_latency"]
+    assert whole["meta_info"].pop("weight_versions") == events[-1]["meta_info"].pop(
+        "weight_versions"
+    )
     assert len(events) == 12
     for i, event in enumerate(events):
         meta = whole["meta_info"] | {"completion_tokens": i + 1}

@@ -10,7 +10,9 @@ constexpr size_t kMostQuotedBytes = 1000;
 
 class Broadcast final : public http::Reply {
  public:
-  Broadcast(RouterContext& context, const http::Request& request, const http::Wake& wake) {
+  Broadcast(RouterContext& context, const http::Request& request, const http::Wake& wake,
+            bool sums_up)
+      : sums_up_(sums_up) {
     http::Call call = call_like(request, context.options);
     for (WorkerPool::Lease& lease : context.pool.lease_all(wake)) {
       call.server = lease.spec().url;
@@ -28,14 +30,38 @@ class Broadcast final : public http::Reply {
       if (!piece) continue;
       answers_[i]["status"] = piece->status;
       answers_[i]["reply"] = piece->bytes.substr(0, kMostQuotedBytes);
+      if (sums_up_) sum_up(*piece, answers_[i].at("url"));
       status_ = std::max(status_, piece->status);
       calls_[i].reset();
     }
     if (std::ranges::any_of(calls_, &std::optional<UpstreamCall>::has_value)) return std::nullopt;
-    return http::json_piece({{"workers", answers_}}, status_);
+    sum_["workers"] = answers_;
+    return http::json_piece(sum_, status_);
   }
 
  private:
+  // The first of the worst replies speaks for all.
+  void sum_up(const http::Piece& piece, const std::string& url) {
+    http::Json own = http::Json::parse(piece.bytes, nullptr, /*allow_exceptions=*/false);
+    if (!own.is_object()) own = http::Json::object();
+    const auto field = [&](const char* key) { return own.value(key, http::Json()); };
+    if (piece.status > status_) {
+      const http::Json message = field("message");
+      sum_ = {
+          {"success", false},
+          {"message", fmt::format("{}: {}", url,
+                                  message.is_string() ? message.get<std::string>()
+                                                      : fmt::format("status {}", piece.status))}};
+    } else if (status_ == 200) {
+      if (const http::Json paused = field("num_paused_requests"); paused.is_number_unsigned())
+        own["num_paused_requests"] = paused_ += paused.get<uint64_t>();
+      sum_.update(own);
+    }
+  }
+
+  const bool sums_up_;
+  http::Json sum_ = http::Json::object();
+  uint64_t paused_ = 0;
   std::vector<std::optional<UpstreamCall>> calls_;
   http::Json answers_ = http::Json::array();
   int status_ = 200;
@@ -44,7 +70,14 @@ class Broadcast final : public http::Reply {
 }  // namespace
 
 ReplyPtr broadcast(RouterContext& context, const http::Request& request, const http::Wake& wake) {
-  return std::make_unique<Broadcast>(context, request, wake);
+  return std::make_unique<Broadcast>(context, request, wake, false);
+}
+
+ReplyPtr change_models(RouterContext& context, const http::Request& request,
+                       const http::Wake& wake) {
+  if (context.pool.workers().empty())
+    throw Error(ErrorKind::kUnavailable, "the router has no worker", "add one with POST /workers");
+  return std::make_unique<Broadcast>(context, request, wake, true);
 }
 
 }  // namespace shoal::router

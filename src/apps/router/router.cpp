@@ -15,7 +15,16 @@ namespace {
 
 using http::Access;
 
-enum class Way { kGenerate, kAnyWorker, kEveryWorker, kPool, kReadiness, kLiveness, kMetrics };
+enum class Way {
+  kGenerate,
+  kAnyWorker,
+  kEveryWorker,
+  kEveryModel,
+  kPool,
+  kReadiness,
+  kLiveness,
+  kMetrics
+};
 
 struct Route {
   std::string_view path;  // A last * stands for any text.
@@ -49,6 +58,11 @@ constexpr Route kRoutes[] = {
     {"/separate_reasoning", Way::kAnyWorker},
     {"/flush_cache", Way::kEveryWorker, Access::kAdmin},
     {"/abort_request", Way::kEveryWorker, Access::kAdmin},
+    {"/update_weights_from_disk", Way::kEveryModel, Access::kAdmin},
+    {"/pause_generation", Way::kEveryModel, Access::kAdmin},
+    {"/continue_generation", Way::kEveryModel, Access::kAdmin},
+    {"/release_memory_occupation", Way::kEveryModel, Access::kAdmin},
+    {"/resume_memory_occupation", Way::kEveryModel, Access::kAdmin},
     {"/health", Way::kReadiness, Access::kAnyone},
     {"/health_generate", Way::kReadiness, Access::kAnyone},
     {"/ready", Way::kReadiness, Access::kAnyone},
@@ -151,6 +165,12 @@ ReplyPtr Router::dispatch(const http::Request& request, http::Wake wake) {
       if (route->path == "/flush_cache") context_.pool.forget_prefixes();
       if (route->path == "/abort_request") context_.aborts.note(*request.body);
       return broadcast(context_, request, wake);
+    case Way::kEveryModel:
+      if (const std::optional<Error> refusal = keys.weight_refusal())
+        return ready(http::error_piece(*refusal, 403));
+      if (route->path == "/update_weights_from_disk" || route->path == "/release_memory_occupation")
+        context_.pool.forget_prefixes();
+      return change_models(context_, request, wake);
     case Way::kPool:
       return ready(route->on_pool(context_.pool, request));
     case Way::kMetrics:

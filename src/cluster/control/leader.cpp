@@ -123,7 +123,7 @@ void Leader::admit(Link link, const Hello& hello) {
   members[hello.number].link = link;
   members[hello.number].host = hello.host;
   if (!hello.is_rank) return admit_node(sender, differing);
-  tell(members[hello.number], roster_ ? Admitted{true, kept_gathers_} : Admitted{});
+  tell(members[hello.number], roster_ ? Admitted{true, kept_gathers_, weights_} : Admitted{});
 }
 
 void Leader::admit_node(Sender node, const std::string& differing) {
@@ -358,11 +358,24 @@ std::vector<int64_t> Leader::serving(int64_t replica) const {
 
 // Work for ranks
 
-void Leader::ask(int64_t rank, std::string rank_call, std::function<void(std::string)> on_answer) {
+void Leader::ask(int64_t rank, std::string rank_call, std::function<void(std::string)> on_answer,
+                 bool after_steps) {
   const std::scoped_lock lock(mutex_);
   if (roster_ && !roster_->is_serving(rank)) return on_answer(kRankIsLost);
   calls_[++calls_made_] = {rank, std::move(on_answer)};
-  tell(ranks_[rank], RankCall{calls_made_, std::move(rank_call)});
+  tell(ranks_[rank], RankCall{calls_made_, std::move(rank_call), after_steps});
+}
+
+void Leader::tell_late_ranks(std::string weights) {
+  const std::scoped_lock lock(mutex_);
+  weights_ = std::move(weights);
+}
+
+bool Leader::is_settled() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(std::views::iota(int64_t{0}, options_.replicas), [&](int64_t replica) {
+    return replicas_[replica].is_open || serving(replica).empty();
+  });
 }
 
 std::shared_ptr<StepLine> Leader::line_to(Range ranks) {

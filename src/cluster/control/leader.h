@@ -66,7 +66,11 @@ class Leader {
   // never closes it.
   std::shared_ptr<StepLine> line_to(Range ranks);
   // `on_answer` must be quick, and must not call the leader. If the rank is lost, it is told so.
-  void ask(int64_t rank, std::string rank_call, std::function<void(std::string)> on_answer);
+  void ask(int64_t rank, std::string rank_call, std::function<void(std::string)> on_answer,
+           bool after_steps = false);
+  void tell_late_ranks(std::string weights);  // See Admitted.
+  // Whether no rank that serves may be waiting for a lost one.
+  bool is_settled() const;
   ClusterHealth health() const;
 
   // From now on, a loss that the server can outlive closes its replica's lines, and the lost ranks
@@ -166,6 +170,7 @@ class Leader {
   std::map<int64_t, Call> calls_;
   int64_t calls_made_ = 0;
   std::vector<Gathered> kept_gathers_;
+  std::string weights_;
   std::string reached_at_;
   Clock::time_point began_at_ = Clock::now();
   Clock::time_point logged_at_ = Clock::now();

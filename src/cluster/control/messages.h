@@ -57,6 +57,7 @@ struct Gathered {
 struct Admitted {
   bool is_late = false;        // The server is serving, and this rank takes a lost one's place.
   std::vector<Gathered> kept;  // If so, what the ranks agreed on when it started, in order.
+  std::string weights;         // And which it serves, if they have been updated.
 };
 
 struct Ready {
@@ -72,6 +73,7 @@ struct Masks {
 struct RankCall {
   int64_t number = 0;
   std::string bytes;
+  bool after_steps = false;  // Or else once the steps that came before it have ended.
 };
 
 // How near a report is likely to be to the first cause. Nearer ones win.

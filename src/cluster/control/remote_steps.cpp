@@ -134,11 +134,13 @@ std::optional<Message> run_steps(Member& member, Executor& executor, const StepB
         owed.pop_front();
         continue;
       }
-      if (const auto* rank_call = std::get_if<RankCall>(&*message)) {
+      const auto* rank_call = std::get_if<RankCall>(&*message);
+      if (rank_call != nullptr && !rank_call->after_steps) {
         start_call(*rank_call);
         continue;
       }
-      if (std::holds_alternative<Halt>(*message) || std::holds_alternative<Regroup>(*message)) {
+      if (rank_call != nullptr || std::holds_alternative<Halt>(*message) ||
+          std::holds_alternative<Regroup>(*message)) {
         order = std::move(message);
         break;
       }

@@ -57,8 +57,8 @@ class StepReceiver {
   std::vector<std::shared_ptr<const Request>> requests_;  // By request index.
 };
 
-// Runs the leader's steps. Gives its next Halt or Regroup once they have ended, or nothing if the
-// server stops. `guard` runs all work, and must report what it throws.
+// Runs the leader's steps. Gives its next Halt, Regroup or call after steps once they have ended,
+// or nothing if the server stops. `guard` runs all work, and must report what it throws.
 std::optional<Message> run_steps(Member& member, Executor& executor, const StepBounds& bounds,
                                  bool answers,
                                  const std::function<void(const RankCall&)>& start_call,

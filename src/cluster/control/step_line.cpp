@@ -1,6 +1,15 @@
 #include "cluster/control/step_line.h"
 
 namespace shoal::cluster {
+namespace {
+
+// Each stage has zeros for the others' layers.
+void add_stage(std::vector<int32_t>& sums, const std::vector<int32_t>& earlier) {
+  sums.resize(std::max(sums.size(), earlier.size()));
+  for (size_t i = 0; i < earlier.size(); ++i) sums[i] += earlier[i];
+}
+
+}  // namespace
 
 void StepLine::send(const Message& message) {
   if (const auto* step = std::get_if<StepPlan>(&message)) {
@@ -12,15 +21,15 @@ void StepLine::send(const Message& message) {
   for (const ControlLinks::Link rank : ranks_) links_.send(rank, bytes);
 }
 
-// The last stage has the rows, and each has its own layers' load.
+// The last stage has the rows, and each has its own layers' load and routed experts.
 StepResult StepLine::next_result() {
   StepResult whole;
   for (Channel<StepResult>& stage : results_) {
     std::optional<StepResult> result = stage.pop();
     if (!result) throw StepLost();
-    result->slot_tokens.resize(std::max(result->slot_tokens.size(), whole.slot_tokens.size()));
-    for (size_t i = 0; i < whole.slot_tokens.size(); ++i)
-      result->slot_tokens[i] += whole.slot_tokens[i];
+    add_stage(result->slot_tokens, whole.slot_tokens);
+    for (size_t i = 0; i < std::min(result->rows.size(), whole.rows.size()); ++i)
+      add_stage(result->rows[i].experts, whole.rows[i].experts);
     result->disk.insert(result->disk.end(), whole.disk.begin(), whole.disk.end());
     whole = std::move(*result);
   }

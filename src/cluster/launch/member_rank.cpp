@@ -9,7 +9,7 @@
 #include "cluster/control/remote_steps.h"
 #include "cluster/diagnosis/check_rank.h"
 #include "cluster/rank/meeting.h"
-#include "cluster/rank/rank.h"
+#include "cluster/rank/rank_weights.h"
 #include "cluster/rank/shared_settings.h"
 #include "model/parallel/regrouping.h"
 
@@ -18,8 +18,9 @@ namespace {
 
 using cluster::SharedSettings;
 
-// What a serving rank does beside its steps: a KV transfer, or switching its profiling.
-using RankCall = std::variant<transfer::Pull, bool>;
+// What a serving rank does beside its steps: a KV transfer, switching its profiling, or work on its
+// weights.
+using RankCall = std::variant<transfer::Pull, bool, WeightOrder>;
 
 void agree(Bootstrap& everyone, const SharedSettings& settings) {
   const auto first = wire::decode<SharedSettings>(everyone.all_gather(wire::encode(settings))[0]);
@@ -28,11 +29,14 @@ void agree(Bootstrap& everyone, const SharedSettings& settings) {
   }
 }
 
-void agree_on_weights(Bootstrap& everyone, const Fingerprint& own, bool is_late) {
+void agree_on_weights(Bootstrap& everyone, const Fingerprint& own, bool is_late,
+                      const WeightSet& served) {
   const std::string sent = everyone.rank() == 0 ? wire::encode(own.checksums) : "";
   const auto first = wire::decode<std::vector<uint32_t>>(everyone.all_gather(sent)[0]);
   const std::string found =
-      differing_tensors(own, first, is_late ? "rank 0 when the server started" : "rank 0");
+      served.number > 0
+          ? differing_tensors(own, served.checksums, "rank 0 at the last update")
+          : differing_tensors(own, first, is_late ? "rank 0 when the server started" : "rank 0");
   if (!found.empty())
     throw invalid(found, is_late ? kChangedWeightsRemedy : "give every node the same checkpoint");
 }
@@ -90,13 +94,26 @@ RankTies ties_of(const RankLaunchArgs& args, cluster::Member& member, Bootstrap&
   return ties;
 }
 
-void run_call(Rank& rank, cluster::Member& member, const cluster::RankCall& asked) {
+void obey(RankWeights& weights, cluster::Member& member, const cluster::RankCall& asked) {
+  const auto order = std::get<WeightOrder>(wire::decode<RankCall>(asked.bytes));
+  const WeightAnswer answer = weights.obey(order);
+  const auto* load = std::get_if<LoadWeights>(&order);
+  if (answer.problem && load != nullptr && load->must_succeed) throw failure(*answer.problem);
+  member.send(cluster::RankCall{asked.number, wire::encode(answer)});
+}
+
+void run_call(Rank& rank, RankWeights& weights, std::jthread& checker, cluster::Member& member,
+              const cluster::RankCall& asked) {
   const auto answer = [&member, number = asked.number](std::string problem) {
     member.send(cluster::RankCall{number, std::move(problem)});
   };
   auto rank_call = wire::decode<RankCall>(asked.bytes);
   if (auto* pull = std::get_if<transfer::Pull>(&rank_call))
     return rank.port().pull(std::move(*pull), answer);
+  if (std::holds_alternative<WeightOrder>(rank_call)) {
+    checker = std::jthread([&weights, &member, asked] { obey(weights, member, asked); });
+    return;
+  }
   try {
     rank.set_profiling(std::get<bool>(rank_call));
     answer({});
@@ -107,11 +124,12 @@ void run_call(Rank& rank, cluster::Member& member, const cluster::RankCall& aske
 
 // Runs steps and obeys orders until the server stops.
 void serve(Rank& rank, Executor& executor, cluster::Member& member, int64_t number,
-           const std::function<std::unique_ptr<TensorSource>()>& open) {
+           RankWeights& weights) {
   const MemoryPlan& plan = rank.plan();
   const cluster::StepBounds bounds{plan.model.vocab, plan.longest_request(), plan.limits.requests,
                                    plan.limits.tokens, plan.limits.draft_tokens - 1};
   int64_t epoch = 0;
+  std::jthread checker;
   // Once it is halted, whatever waited for a peer or for the leader throws, and that is no news.
   const auto guard = [&](const std::function<void()>& work) {
     guarded(member, [&] {
@@ -122,9 +140,15 @@ void serve(Rank& rank, Executor& executor, cluster::Member& member, int64_t numb
       }
     });
   };
-  while (std::optional<cluster::Message> order = cluster::run_steps(
-             member, executor, bounds, plan.layout.attention_rank() == 0,
-             [&](const cluster::RankCall& asked) { run_call(rank, member, asked); }, guard)) {
+  while (
+      std::optional<cluster::Message> order = cluster::run_steps(
+          member, executor, bounds, plan.layout.attention_rank() == 0,
+          [&](const cluster::RankCall& asked) { run_call(rank, weights, checker, member, asked); },
+          guard)) {
+    if (const auto* asked = std::get_if<cluster::RankCall>(&*order)) {
+      guarded(member, [&] { obey(weights, member, *asked); });
+      continue;
+    }
     if (const auto* halt = std::get_if<cluster::Halt>(&*order)) {
       member.send(cluster::Obeyed{halt->epoch, rank.held_experts()});
       continue;
@@ -136,7 +160,9 @@ void serve(Rank& rank, Executor& executor, cluster::Member& member, int64_t numb
       Layout layout = regrouped(plan.layout, regroup.ranks);
       layout.rank = meeting.rank();
       layout.placements = std::move(regroup.placements);
-      rank.regroup(std::move(layout), open, meeting, [&] { return member.is_halted(epoch); });
+      rank.regroup(
+          std::move(layout), [&] { return weights.open(); }, meeting,
+          [&] { return member.is_halted(epoch); });
       member.send(cluster::Obeyed{epoch});
     });
   }
@@ -158,7 +184,7 @@ RankFabrics connect(Rank& rank, cluster::Member& member, const RankLaunchArgs& a
 }
 
 void serve_as_rank(const Invocation& call, const RankLaunchArgs& args, cluster::Member& member,
-                   Bootstrap& everyone, bool is_late) {
+                   Bootstrap& everyone, bool is_late, const WeightSet& served = {}) {
   RankTies ties = ties_of(args, member, everyone);
   ties.is_late = is_late;
   const ShowPhase& phase = ties.phase;
@@ -182,11 +208,12 @@ void serve_as_rank(const Invocation& call, const RankLaunchArgs& args, cluster::
   const int64_t readers =
       plan.layout.stages > 1 ? std::min(node_ranks, plan.layout.ranks) : node_ranks;
   Meeting node(member, {args.number - args.number % readers, readers}, args.number);
+  SeenFiles seen(call.options.model, call.environment);
   std::unique_ptr<TensorSource> source =
       open_weights(call.options.model, files, model, is_late ? nullptr : &node);
   if (node_ranks < everyone.ranks() || can_recover(call.options)) {
     phase("comparing weights");
-    agree_on_weights(everyone, rank.fingerprint(*source), is_late);
+    agree_on_weights(everyone, rank.fingerprint(*source), is_late, served);
   } else {
     everyone.all_gather({});  // The ranks connect under a deadline, which no download may use up.
   }
@@ -195,14 +222,12 @@ void serve_as_rank(const Invocation& call, const RankLaunchArgs& args, cluster::
   Executor& executor =
       rank.load(*source, waits_to_regroup ? RankFabrics{} : connect(rank, member, args));
   source.reset();
+  RankWeights weights(rank, call, {node.rank(), node.ranks()}, served.number, std::move(seen));
 
   phase(cluster::kServing);
   member.set_hooks({[&] { rank.abort(); }, [&] { return rank.seconds_waited(); }});
   member.send(cluster::Ready{wire::encode(rank.report())});
-  guarded(member, [&] {
-    serve(rank, executor, member, args.number,
-          [&] { return open_weights(call.options.model, files, model, nullptr); });
-  });
+  guarded(member, [&] { serve(rank, executor, member, args.number, weights); });
   member.await_stop();
   member.set_hooks({});
 }
@@ -226,7 +251,12 @@ void run_member_rank(const Invocation& call, const RankLaunchArgs& args) {
     cluster::Admitted admitted = member.await_admission();
     if (!admitted.is_late) return serve_as_rank(call, args, member, everyone, false);
     PastMeeting past(std::move(admitted.kept), ranks, args.number);
-    serve_as_rank(call, args, member, past, true);
+    const WeightSet served =
+        admitted.weights.empty() ? WeightSet() : wire::decode<WeightSet>(admitted.weights);
+    Options options = call.options;
+    options.model = options_for(served, options.model);
+    serve_as_rank({call.flags, options, call.environment, call.log, call.command, call.secret},
+                  args, member, past, true, served);
   });
   // Leaving at once would make the other ranks fail too, and their errors might be taken for the
   // cause.
@@ -244,5 +274,6 @@ RankReport decode_rank_report(std::string_view bytes) { return wire::decode<Rank
 
 std::string encode_pull(const transfer::Pull& pull) { return wire::encode(RankCall(pull)); }
 std::string encode_profiling(bool on) { return wire::encode(RankCall(on)); }
+std::string encode_order(const WeightOrder& order) { return wire::encode(RankCall(order)); }
 
 }  // namespace shoal

@@ -3,6 +3,7 @@
 #include "cluster/control/control_links.h"
 #include "cluster/rank/nccl_log.h"
 #include "cluster/rank/rank.h"
+#include "cluster/rank/weight_orders.h"
 #include "model/parallel/in_process_fabric.h"
 
 namespace shoal {
@@ -29,5 +30,6 @@ RankReport decode_rank_report(std::string_view bytes);
 // The calls that a rank takes. It answers with what went wrong, if anything did.
 std::string encode_pull(const transfer::Pull& pull);
 std::string encode_profiling(bool on);
+std::string encode_order(const WeightOrder& order);
 
 }  // namespace shoal

@@ -51,6 +51,10 @@ void declare_limit_flags(FlagTable& flags, PlanOptions& plan) {
       .by_default("a series up to --cuda-graph-max-bs");
 
   flags.section("Memory and batches", Sharing::kRanksAndNodes);
+  flags.sets("enable-return-routed-experts", plan.records_experts,
+             "cache each token's experts, for requests that have return_routed_experts");
+  flags.sets("enable-memory-saver", plan.memory_saver,
+             "let /release_memory_occupation give back the memory of weights and caches");
   flags
       .integer("context-length|context=N", plan.context_length, 1, kMaxCount,
                "the most tokens in a prompt and its output together")

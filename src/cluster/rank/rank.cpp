@@ -80,11 +80,12 @@ cluster::SharedSettings cache_settings(const MemoryPlan& plan, const KvPools& kv
   settings["Shoal's version"] = SHOAL_VERSION;
   settings["--page-size"] = std::to_string(plan.limits.page_size);
   for (const CachePool& pool : kv.pools) {
-    if (pool.array.kind == PageKind::kCheckpoint) continue;
+    if (pool.array.kind == PageKind::kCheckpoint || pool.holds_experts) continue;
     settings[fmt::format("the {}'s type (--kv-cache-dtype, --device)", pool.array.name)] =
         name_of(pool.array.type);
   }
   settings["the drafter (--speculative-algorithm)"] = drafter_of(plan);
+  if (plan.limits.records_experts) settings["--enable-return-routed-experts"] = "on";
   return settings;
 }
 
@@ -280,6 +281,11 @@ Executor& Rank::load(TensorSource& source, RankFabrics fabrics) {
   StartUp start{.tries_weights = call_.options.device.self_check,
                 .patience_seconds = stall_limit_seconds(call_.options, back_end_.name),
                 .neighbours = fabrics_.neighbours()};
+  if (call_.options.plan.memory_saver) {
+    start.weights_in = Region::kWeights;
+    // Other servers reach a KV port's pages by their physical addresses.
+    if (call_.options.plan.role == Role::kWhole) start.caches_in = Region::kCache;
+  }
   start.connected = [&](const Peers& peers) {
     if (fabrics_.any() != nullptr) check_links(peers);
     // What NCCL has taken may leave no room, which is better known before the weights are read.
@@ -311,6 +317,12 @@ Executor& Rank::load(TensorSource& source, RankFabrics fabrics) {
   }
   deadline_.reset();
   return *runner_;
+}
+
+void Rank::name_weights(const ModelOptions& options, std::optional<Fingerprint> fingerprint) {
+  fingerprint_ = std::move(fingerprint);
+  if (plan_.host_tier.disk_bytes == 0) return;
+  runner_->rename_disk(cache_identity(options, plan_, *fingerprint_, back_end_.name, *device_));
 }
 
 void Rank::regroup(Layout layout, const std::function<std::unique_ptr<TensorSource>()>& open,
@@ -396,7 +408,8 @@ void place_experts(const BalancingOptions& options, MemoryPlan& plan) {
 }
 
 std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files,
-                                           const ModelConfig& model, Bootstrap* node) {
+                                           const ModelConfig& model, Bootstrap* node,
+                                           Range beside) {
   if (options.load_format == "dummy") return dummy_source();
   const std::vector<int32_t> classes = files.token_classes(model);
   const auto open = [&](const std::filesystem::path& folder, const auto& config) {
@@ -404,7 +417,9 @@ std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const Mo
                              {.parallel_reads = options.parallel_reads,
                               .node = node,
                               .aliases = config.names.aliases,
-                              .token_classes = classes});
+                              .token_classes = classes,
+                              .node_rank = beside.first,
+                              .node_ranks = beside.count});
   };
   std::unique_ptr<TensorSource> source = open(files.model_folder(), model);
   if (!model.draft_model || model.draft_model->is_bundled) return source;

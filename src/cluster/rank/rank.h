@@ -28,7 +28,7 @@ struct RankTies {
 };
 
 inline constexpr const char* kChangedWeightsRemedy =
-    "leave a checkpoint as it is while it is served, and start the server again for a new one";
+    "leave a checkpoint as it is while it is served, and write a new one to another folder";
 
 // How one rank reaches the others of its replica.
 struct RankLinks {
@@ -78,6 +78,12 @@ class Rank {
   RankReport report() const;
   transfer::KvPort& port();
   const HeldExperts& held_experts() const { return runner_->held_experts(); }
+  const std::optional<Fingerprint>& known_fingerprint() const { return fingerprint_; }
+  // With no step in flight. The second says whose weights they now are.
+  void reload(TensorSource& source, const LoadProgress& progress) {
+    runner_->reload(source, progress);
+  }
+  void name_weights(const ModelOptions& options, std::optional<Fingerprint> fingerprint);
   // Leaves its peers, reads the experts that `layout` adds, and joins that one's ranks.
   // `is_halted` says whether abort() has been called meanwhile. It needs the fingerprint.
   void regroup(Layout layout, const std::function<std::unique_ptr<TensorSource>()>& open,
@@ -121,8 +127,10 @@ class Rank {
 // Reads --init-expert-location into the plan.
 void place_experts(const BalancingOptions& options, MemoryPlan& plan);
 
-// Downloads the weights if they are on the hub. `node` is null for an only rank.
+// Downloads the weights if they are on the hub. `node` is null for a rank that waits for no other,
+// and `beside` then says which it is of how many that read at once.
 std::unique_ptr<TensorSource> open_weights(const ModelOptions& options, const ModelFiles& files,
-                                           const ModelConfig& model, Bootstrap* node);
+                                           const ModelConfig& model, Bootstrap* node,
+                                           Range beside = {0, 1});
 
 }  // namespace shoal

@@ -156,6 +156,10 @@ class KvReceiver final : public TransferEndpoint {
     if (const auto early = lost_early_.extract(link)) lose(link, early.mapped());
   }
 
+  void weights_changed() override {
+    for (const auto& [link, name] : names_) send(link, Weights{options.weights.checksums});
+  }
+
   void tell(Peer& peer, TransferMessage message) {
     if (peer.link) {
       send(*peer.link, message);

@@ -72,6 +72,8 @@ class KvSender final : public TransferEndpoint {
     std::string name;
     std::string refusal;
     bool has_offer = false;
+    Weights weights;
+    std::string other_weights;  // How they differ from this server's, for now.
   };
 
   void with(RequestId id, std::function<void(Room, Meeting&)> change) {
@@ -96,12 +98,16 @@ class KvSender final : public TransferEndpoint {
     if (std::holds_alternative<Greeting>(message)) {
       peers_[link] = {.name = "the decode server at " + links.state(link).remote_host};
       send(link, Greeting{options.settings});
-      if (agrees(link, message)) send(link, Weights{options.weights.checksums});
+      refuse_if_unlike(link, message);
     } else if (std::holds_alternative<Weights>(message) && peers_.contains(link)) {
-      if (!agrees(link, message)) return;
+      Peer& peer = peers_.at(link);
+      if (!peer.refusal.empty()) return;
+      peer.weights = std::get<Weights>(std::move(message));
+      peer.other_weights = mismatch(peer.weights, peer.name);
+      if (std::exchange(peer.has_offer, true)) return;
       send(link, Offer{options.groups});
-      peers_.at(link).has_offer = true;
-      log.info("{} has connected", peers_.at(link).name);
+      log.info("{} has connected", peer.name);
+      if (!peer.other_weights.empty()) log.warn("{}", peer.other_weights);
     } else if (const auto* expect = std::get_if<Expect>(&message);
                expect != nullptr && peers_.contains(link)) {
       Meeting* meeting = enter(expect->room, &Meeting::their_digest, expect->digest);
@@ -128,12 +134,14 @@ class KvSender final : public TransferEndpoint {
     }
   }
 
-  bool agrees(Link link, const TransferMessage& message) {
+  void weights_changed() override {
+    for (auto& [link, peer] : peers_) peer.other_weights = mismatch(peer.weights, peer.name);
+  }
+
+  void refuse_if_unlike(Link link, const TransferMessage& greeting) {
     Peer& peer = peers_.at(link);
-    if (!peer.refusal.empty()) return false;
-    peer.refusal = mismatch(message, peer.name);
+    peer.refusal = mismatch(greeting, peer.name);
     if (!peer.refusal.empty()) log.warn("{}", peer.refusal);
-    return peer.refusal.empty();
   }
 
   void follow(Link link, Room room, const TransferMessage& message) {
@@ -189,6 +197,9 @@ class KvSender final : public TransferEndpoint {
           "the prefill and decode servers have different prompts for one bootstrap_room; give both "
           "the same request, tokenizer and chat template"));
     }
+    // Neither server's weights change while its half is open.
+    if (both_came && !meeting.problem && !peers_.at(*meeting.link).other_weights.empty())
+      meeting.problem = failed(failure(peers_.at(*meeting.link).other_weights));
     if (meeting.problem) {
       if (meeting.link) send(*std::exchange(meeting.link, {}), Drop{room, *meeting.problem});
       if (meeting.request) {

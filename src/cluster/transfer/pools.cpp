@@ -7,6 +7,7 @@ namespace shoal::transfer {
 namespace {
 
 constexpr int64_t kTokensArray = -1;
+constexpr int64_t kExpertsArray = -2;
 constexpr int64_t kMostArraysOfALayer = 16;
 
 // `memory` is [arrays * pages, entries, width].
@@ -22,6 +23,16 @@ Pool pool_of(const ConstActivations<3>& memory, std::vector<int64_t> arrays,
           .parts = array.parts.empty() ? std::vector<EntryPart>{{0, 0, bytes}} : array.parts,
           .kind = array.kind,
           .arrays = std::move(arrays)};
+}
+
+// Each layer is a part of the entry, since the other side's stages may have other layers.
+Pool experts_pool(const CachePool& cache, int64_t layers) {
+  Pool pool = pool_of(cache.memory, {kExpertsArray});
+  const int64_t bytes = pool.entry_bytes / layers;
+  pool.parts.clear();
+  for (int64_t i = 0; i < layers; ++i)
+    pool.parts.push_back({cache.layers[0] + i, i * bytes, bytes});
+  return pool;
 }
 
 // One array of one of the other side's ranks.
@@ -125,6 +136,10 @@ std::vector<Pool> pools_of(const KvPools& kv) {
   for (const CachePool& cache : kv.pools) {
     // A decode server has no use for checkpoints.
     if (cache.array.kind == PageKind::kCheckpoint || cache.layers.empty()) continue;
+    if (cache.holds_experts) {
+      pools.push_back(experts_pool(cache, kv.experts.shape[1]));
+      continue;
+    }
     std::vector<int64_t> arrays(cache.layers.size());
     for (size_t i = 0; i < arrays.size(); ++i) {
       SHOAL_CHECK(cache.places.at(i) < kMostArraysOfALayer);

@@ -48,6 +48,13 @@ void TransferEndpoint::replace_group(int64_t group, std::vector<RemotePools> ran
   });
 }
 
+void TransferEndpoint::replace_weights(Fingerprint weights) {
+  post([this, weights = std::move(weights)] {
+    options.weights = weights;
+    weights_changed();
+  });
+}
+
 std::string TransferEndpoint::mismatch(const TransferMessage& message,
                                        const std::string& sender) const {
   std::string found;

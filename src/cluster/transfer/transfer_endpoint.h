@@ -25,6 +25,8 @@ class TransferEndpoint : public KvTransfer {
   void stop() final;
   // For a group whose ranks have started again.
   void replace_group(int64_t group, std::vector<RemotePools> ranks);
+  // While none of this server's requests is open.
+  void replace_weights(Fingerprint weights);
 
  protected:
   using Clock = std::chrono::steady_clock;
@@ -47,6 +49,7 @@ class TransferEndpoint : public KvTransfer {
   virtual void lose(Link link, const cluster::ControlLinks::Loss& loss) = 0;
   virtual void tick() {}  // A few times a second.
   virtual void groups_changed() {}
+  virtual void weights_changed() = 0;
 
   EndpointOptions options;
   KvTransferListener& host;

@@ -23,12 +23,13 @@ struct Greeting {
   cluster::SharedSettings settings;
 };
 
-// Each side's second message: the checksums of its Fingerprint.
+// The decode server's second message, and again after each update: the checksums of its
+// Fingerprint. The prefill server compares them as the two halves of a request meet.
 struct Weights {
   std::vector<uint32_t> checksums;
 };
 
-// Follows those from the prefill server, if the two sides agree, and again if its ranks change.
+// The prefill server's second, if the two sides' settings agree, and again if its ranks change.
 struct Offer {
   std::vector<std::vector<RemotePools>> groups;
 };

@@ -279,7 +279,8 @@ Results Router::route(Rig& rig, const std::vector<float>& logits, const std::vec
            .rule = rule,
            .slot_of_expert = rig.list(slot_of_expert),
            .slots = rig.integers<2>({rows, top_k}),
-           .weights = rig.floats<2>({rows, top_k}, {}, Strides::kDense)};
+           .weights = rig.floats<2>({rows, top_k}, {}, Strides::kDense),
+           .experts = rig.integers<2>({rows, top_k})};
   if (!bias.empty()) op.bias = rig.list(bias);
   if (by_token) {
     std::vector<int32_t> table(kVocab * top_k);
@@ -292,7 +293,8 @@ Results Router::route(Rig& rig, const std::vector<float>& logits, const std::vec
   rig.run(op);
   // A weight carries the error of the softmax's sum, and of exp(), whose argument is rounded
   // and may be as large as 8.
-  return {rig.read("slots", op.slots), rig.read("weights", op.weights, summing(experts + 64))};
+  return {rig.read("slots", op.slots), rig.read("weights", op.weights, summing(experts + 64)),
+          rig.read("experts", op.experts)};
 }
 
 Results combine(Rig& rig, const Shape<3>& shape, Shared shared, uint64_t seed) {

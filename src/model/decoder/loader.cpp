@@ -1,5 +1,6 @@
 #include "model/decoder/loader.h"
 
+#include <algorithm>
 #include <span>
 
 #include "model/checkpoint/finite_check.h"
@@ -78,15 +79,10 @@ class SlotFinder final : public Lister {
   Visit visit_;
 };
 
-class Packer final : public WeightSupplier {
+// Reads each weight, and leaves it to a subclass where that goes.
+class WeightReader : public WeightSupplier {
  public:
-  Packer(TensorSource& source, Device& device, const LoadProgress& progress,
-         std::vector<Buffer>& vectors)
-      : source_(source),
-        device_(device),
-        progress_(progress),
-        vectors_(vectors),
-        start_bytes_(device.allocated_bytes()) {}
+  explicit WeightReader(TensorSource& source) : source_(source) {}
 
   Vector vector(const std::vector<TensorName>& parts, int64_t size, const Adjust& adjust) override {
     std::vector<float> values;
@@ -112,8 +108,64 @@ class Packer final : public WeightSupplier {
     return {upload(std::vector<int32_t>(values.begin(), values.end())), {size}};
   }
 
+  std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
+                                 const MatrixShape& shape) override {
+    return pack(shape, [&](int64_t part) { return read(parts[part], shape.format_of(part)); });
+  }
+
+  std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) override {
+    return pack(shape, [&](int64_t index, FfnPart part) {
+      return read(name.tensor(index, part), shape.format_of(part), part);
+    });
+  }
+
+  std::unique_ptr<MlaUp> mla_up(const TensorName& name, const MlaUpShape& shape) override {
+    const std::vector<TensorUse> parts = mla_up_parts(name, shape);
+    return pack(shape, [&](int64_t part) { return read(parts[part].name, *parts[part].format); });
+  }
+
+ protected:
+  virtual const std::byte* put(std::span<const std::byte> values) = 0;
+  virtual std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& values) = 0;
+  virtual std::unique_ptr<Ffns> pack(const FfnShape& shape, const FfnReader& values) = 0;
+  virtual std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& values) = 0;
+  // A NaN in one token's row harms only that token, and the trial step finds one in the head.
+  virtual bool must_be_finite(TensorRole role) const {
+    return role != TensorRole::kEmbedding && role != TensorRole::kHead;
+  }
+
+  template <class T>
+  const T* upload(const std::vector<T>& values) {
+    return reinterpret_cast<const T*>(put(std::as_bytes(std::span(values))));
+  }
+
+  TensorSource& source_;
+
+ private:
+  MatrixSource read(const TensorName& name, WeightFormat format, std::optional<FfnPart> part = {}) {
+    const MatrixSource values = source_.matrix(name, format);
+    if (part == FfnPart::kGate) rounder_.begin_ffn();
+    const bool rounds = is_blocked(format) && values.format != format;
+    if (is_integer(format) || rounds || must_be_finite(name.role))
+      require_finite_values(name.name, values);
+    return rounds ? rounder_.round(values, format, name.role, part) : values;
+  }
+
+  MatrixRounder rounder_;
+};
+
+// Into new memory.
+class Packer final : public WeightReader {
+ public:
+  Packer(TensorSource& source, Device& device, const LoadProgress& progress, LoadedWeights& loaded)
+      : WeightReader(source),
+        device_(device),
+        progress_(progress),
+        loaded_(loaded),
+        start_bytes_(device.allocated_bytes()) {}
+
   NgramTable table(const TensorName& name, int64_t vocab) override {
-    HostTable host = source_.table(name);
+    HostTable& host = loaded_.tables.emplace_back(source_.table(name));
     const int64_t runs = name.columns / kNgramScaleRun;
     host.classes.resize(vocab);
     if (host.format) {
@@ -131,69 +183,113 @@ class Packer final : public WeightSupplier {
         {upload(host.classes), {vocab}}};
   }
 
-  std::unique_ptr<Matrix> matrix(const std::vector<TensorName>& parts,
-                                 const MatrixShape& shape) override {
-    return pack(shape, MatrixReader(
-                           [&](int64_t part) { return read(parts[part], shape.format_of(part)); }));
-  }
-
-  std::unique_ptr<Ffns> ffns(const FfnName& name, const FfnShape& shape) override {
-    return pack(shape, FfnReader([&](int64_t index, FfnPart part) {
-                  return read(name.tensor(index, part), shape.format_of(part), part);
-                }));
-  }
-
-  std::unique_ptr<MlaUp> mla_up(const TensorName& name, const MlaUpShape& shape) override {
-    const std::vector<TensorUse> parts = mla_up_parts(name, shape);
-    return pack(shape, MatrixReader([&](int64_t part) {
-                  return read(parts[part].name, *parts[part].format);
-                }));
-  }
-
  private:
-  template <class T>
-  const T* upload(const std::vector<T>& values) {
-    const int64_t bytes = std::ssize(values) * int64_t{sizeof(T)};
-    std::byte* memory = vectors_.emplace_back(device_.allocate(bytes)).get();
-    device_.upload(memory, values.data(), bytes);
+  const std::byte* put(std::span<const std::byte> values) override {
+    std::byte* memory = loaded_.vectors.emplace_back(device_.allocate(std::ssize(values))).get();
+    device_.upload(memory, values.data(), std::ssize(values));
     wait_for(device_);
-    return reinterpret_cast<const T*>(memory);
+    return memory;
   }
 
-  // The host's pages stay until the device has let go of them.
   const std::byte* map(const std::shared_ptr<std::byte>& pages, int64_t bytes) {
-    Buffer mapped = device_.map_host(pages.get(), bytes);
-    const auto unmap = [pages, release = mapped.get_deleter()](std::byte* start) {
-      release(start);
-    };
-    return vectors_.emplace_back(mapped.release(), unmap).get();
+    return loaded_.mapped.emplace_back(device_.map_host(pages.get(), bytes)).get();
   }
 
-  MatrixSource read(const TensorName& name, WeightFormat format, std::optional<FfnPart> part = {}) {
-    const MatrixSource values = source_.matrix(name, format);
-    // A NaN in one token's row harms only that token, and the trial step finds one in the head.
-    const bool is_vocabulary =
-        name.role == TensorRole::kEmbedding || name.role == TensorRole::kHead;
-    if (part == FfnPart::kGate) rounder_.begin_ffn();
-    const bool rounds = is_blocked(format) && values.format != format;
-    if (is_integer(format) || rounds || !is_vocabulary) require_finite_values(name.name, values);
-    return rounds ? rounder_.round(values, format, name.role, part) : values;
+  std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& values) override {
+    return listed(device_.pack(shape, values));
+  }
+  std::unique_ptr<Ffns> pack(const FfnShape& shape, const FfnReader& values) override {
+    return listed(device_.pack(shape, values));
+  }
+  std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& values) override {
+    return listed(device_.pack(shape, values));
   }
 
-  template <class Shape>
-  std::unique_ptr<Packed<Shape>> pack(const Shape& shape, const auto& values) {
-    auto packed = device_.pack(shape, values);
+  template <class Weights>
+  std::unique_ptr<Weights> listed(std::unique_ptr<Weights> packed) {
+    loaded_.packed.emplace_back(packed.get());
     progress_(device_.allocated_bytes() - start_bytes_);
     return packed;
   }
 
-  TensorSource& source_;
   Device& device_;
   const LoadProgress& progress_;
-  std::vector<Buffer>& vectors_;
+  LoadedWeights& loaded_;
   int64_t start_bytes_;
-  MatrixRounder rounder_;
 };
+
+// Over what a Packer gave, which is declared again in the same order.
+class Repacker final : public WeightReader {
+ public:
+  Repacker(TensorSource& source, Device& device, const LoadProgress& progress,
+           const LoadedWeights& loaded, bool has_tied_head)
+      : WeightReader(source),
+        device_(device),
+        progress_(progress),
+        loaded_(loaded),
+        has_tied_head_(has_tied_head) {}
+
+  NgramTable table(const TensorName& name, int64_t /*vocab*/) override {
+    const HostTable& host = loaded_.tables.at(tables_++);
+    source_.read_table_over(name, host);
+    upload(host.classes);
+    return {};
+  }
+
+ private:
+  // No trial step follows.
+  bool must_be_finite(TensorRole role) const override {
+    return role != TensorRole::kEmbedding || has_tied_head_;
+  }
+
+  const std::byte* put(std::span<const std::byte> values) override {
+    std::byte* memory = loaded_.vectors.at(vectors_++).get();
+    device_.upload(memory, values.data(), std::ssize(values));
+    wait_for(device_);
+    return memory;
+  }
+
+  std::unique_ptr<Matrix> pack(const MatrixShape& shape, const MatrixReader& values) override {
+    return repack(shape, values);
+  }
+  std::unique_ptr<Ffns> pack(const FfnShape& shape, const FfnReader& values) override {
+    return repack(shape, values);
+  }
+  std::unique_ptr<MlaUp> pack(const MlaUpShape& shape, const MatrixReader& values) override {
+    return repack(shape, values);
+  }
+
+  template <class Shape>
+  std::unique_ptr<Packed<Shape>> repack(const Shape& shape, const auto& values) {
+    Packed<Shape>& packed = *std::get<Packed<Shape>*>(loaded_.packed.at(packed_++));
+    SHOAL_CHECK(packed.shape() == shape, "weights are declared in another order");
+    device_.repack(packed, values);
+    progress_(bytes_ += device_.sizing().packed_bytes(shape));
+    return nullptr;
+  }
+
+  Device& device_;
+  const LoadProgress& progress_;
+  const LoadedWeights& loaded_;
+  const bool has_tied_head_;
+  size_t vectors_ = 0;
+  size_t packed_ = 0;
+  size_t tables_ = 0;
+  int64_t bytes_ = 0;
+};
+
+// A slot whose expert is unknown gets any, since nothing is routed to it.
+Layout holding(Layout layout, const ModelConfig& model, const HeldExperts& held) {
+  std::vector<balance::Placement> placements;
+  for (int64_t layer = 0; layer < std::ssize(held); ++layer) {
+    balance::Placement& placement =
+        placements.emplace_back(layout.placement_of(layer, model.moe->experts));
+    std::ranges::transform(held[layer], placement.begin() + layout.slots().first,
+                           [](int32_t expert) { return std::max(expert, 0); });
+  }
+  layout.placements = std::move(placements);
+  return layout;
+}
 
 }  // namespace
 
@@ -223,8 +319,8 @@ void load_experts(const ModelConfig& model, const Layout& layout, const HeldExpe
   const std::unique_ptr<TensorSource> source = open(lister.uses);
   source->begin_reading(lister.uses);
   const LoadProgress unseen = [](int64_t) {};
-  std::vector<Buffer> no_vectors;
-  Packer packer(*source, device, unseen, no_vectors);
+  LoadedWeights unkept;
+  Packer packer(*source, device, unseen, unkept);
   for_each_slot([&](const FfnName& name, const FfnShape& shape, int64_t slot, bool) {
     const std::unique_ptr<Ffns> packed = packer.ffns(name, shape);
     const auto from = packed->memory_of(0);
@@ -242,11 +338,23 @@ void load_experts(const ModelConfig& model, const Layout& layout, const HeldExpe
 LoadedWeights load_weights(const ModelConfig& model, const Layout& layout, bool with_mtp,
                            TensorSource& source, Device& device, const LoadProgress& progress) {
   source.begin_reading(tensor_uses(model, layout, with_mtp));
-  LoadedWeights loaded;
-  Packer packer(source, device, progress, loaded.vectors);
+  LoadedWeights loaded{.layout = layout};
+  Packer packer(source, device, progress, loaded);
   loaded.weights = declare_weights(model, layout, with_mtp, packer);
   source.end_reading();
   return loaded;
+}
+
+void reload_weights(const ModelConfig& model, const HeldExperts& held, TensorSource& source,
+                    Device& device, const LoadProgress& progress, LoadedWeights& loaded) {
+  const Layout layout = holding(loaded.layout, model, held);
+  const bool with_mtp = loaded.weights.drafter != nullptr;
+  source.begin_reading(tensor_uses(model, layout, with_mtp));
+  wait_for(device);
+  Repacker repacker(source, device, progress, loaded, model.tied_embeddings);
+  loaded.weights.rope_factors = declare_weights(model, layout, with_mtp, repacker).rope_factors;
+  source.end_reading();
+  wait_for(device);
 }
 
 }  // namespace shoal

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <variant>
 
 #include "compute/ops/device.h"
 #include "model/decoder/model_weights.h"
@@ -12,7 +13,12 @@ using LoadProgress = std::function<void(int64_t bytes)>;
 
 struct LoadedWeights {
   ModelWeights weights;
+  Layout layout;  // As it was then.
+  // All that the supplier gave out, in order.
   std::vector<Buffer> vectors;  // The memory behind each Vector.
+  std::vector<std::variant<Matrix*, Ffns*, MlaUp*>> packed;
+  std::vector<HostTable> tables;
+  std::vector<Buffer> mapped;  // Their pages, which stay until the device has let go of them.
 };
 
 // What one rank reads, in the order in which it is packed.
@@ -36,5 +42,10 @@ void load_experts(const ModelConfig& model, const Layout& layout, const HeldExpe
 // is reported at once.
 LoadedWeights load_weights(const ModelConfig& model, const Layout& layout, bool with_mtp,
                            TensorSource& source, Device& device, const LoadProgress& progress);
+
+// Reads another checkpoint of the same model over them, with the experts in `held`. It allocates
+// nothing on the device. If it throws, the weights are a mixture.
+void reload_weights(const ModelConfig& model, const HeldExperts& held, TensorSource& source,
+                    Device& device, const LoadProgress& progress, LoadedWeights& loaded);
 
 }  // namespace shoal

@@ -61,6 +61,7 @@ struct CachePool {
   // many as any rank has, and for one more into which it borrows.
   bool is_split = false;
   int64_t allocated_layers = std::ssize(layers);
+  bool holds_experts = false;  // It is KvPools::experts, and counts as the stage's first layer's.
 };
 
 // One array of full pages of a layer that has a home.
@@ -74,7 +75,8 @@ struct KvPools {
   std::vector<CachePool> pools;
   std::vector<std::vector<Activations<3>>> layers;  // Each one's arrays, as it declared them.
   View<TokenId, 2> tokens;                          // [pages, page_size]
-  View<int32_t, 3> experts;  // [pages * page_size, layers, top_k] or null. It is one of the pools.
+  // [pages * page_size, the stage's layers, top_k] or null. Layers with no experts have zeros.
+  View<int32_t, 3> experts;
   std::vector<std::vector<LentArray>>
       lent;  // By layer. Away from its home, `layers` has these too.
 };

@@ -33,6 +33,8 @@ class MoeSublayer final : public FfnSublayer {
         gathers_(weights.layout().exchange == ExpertExchange::kGather) {
     const TensorNames::Moe& names = weights.model().names.moe;
     const Layout& layout = weights.layout();
+    if (layer_ < weights.model().layer_count())
+      place_in_stage_ = layer_ - layout.layers_of(layout.stage, weights.model()).first;
     router_ = weights.unquantized({{names.router, moe_.experts}}, hidden_);
     if (spec.router_bias) router_bias_ = weights.vector(names.router_bias, moe_.experts);
     if (spec.routes_by_token) {
@@ -75,6 +77,8 @@ class MoeSublayer final : public FfnSublayer {
     place(logits_, buffers.named("router logits"), {tokens, moe_.experts});
     place(slots_, buffers.named("expert slots"), {tokens, moe_.top_k});
     place(slot_weights_, buffers.named("expert weights"), {tokens, moe_.top_k});
+    if (buffers.limits().records_experts && place_in_stage_ >= 0)
+      place(chosen_, buffers.named("chosen experts"), {tokens, moe_.top_k});
     if (shared_stays_apart_) shared_rows_ = buffers.rows("shared expert rows", hidden_);
     if (shared_gate_) place(shared_logits_, buffers.named("shared expert gate"), {tokens, 1});
     if (down_) latent_ = buffers.rows("latent rows", row_width_);
@@ -88,11 +92,16 @@ class MoeSublayer final : public FfnSublayer {
   LayerCoroutine run(const Pass& pass, FfnRows group) const {
     const Spread spread = gathers_ ? Spread::kEveryRow : Spread::kDispatch;
     if (shared_stays_apart_) run_shared(pass, group, apart(pass));
+    const View<int32_t, 2> chosen = pass.lasting(chosen_);
+    const bool records = chosen.data != nullptr;
     for (const FfnTile& tile : pass.comm.enter_ffn(spread, group)) {
       const auto slots = pass.lasting(slots_).rows(0, tile.count());
       const auto weights = pass.lasting(slot_weights_).rows(0, tile.count());
       const Activations<2> shared = combines_shared() ? tile.out : Activations<2>{};
-      const FfnTile routed = route(pass, tile, slots, weights);
+      const int64_t first = gathers_ ? 0 : tile.tokens.data - group.tokens.data;
+      const auto experts = records ? chosen.rows(first, tile.count()) : chosen;
+      const FfnTile routed = route(pass, tile, slots, weights, experts);
+      if (records && gathers_) record(pass, spread, tile.tokens, experts);
       const Activations<3> results = results_.rows(0, gathers_ ? tile.count() : 0);
       if (gathers_) {
         run_experts(pass, {routed.in, slots, nullptr, 0, results, routed.rounded});
@@ -111,6 +120,7 @@ class MoeSublayer final : public FfnSublayer {
       pass.comm.combine(shared, tile.out);
     }
     pass.comm.leave_ffn(spread, group);
+    if (records && !gathers_) record(pass, spread, group.tokens, chosen.rows(0, group.count()));
   }
 
   Activations<2> apart(const Pass& pass) const override { return pass.live(shared_rows_); }
@@ -120,13 +130,14 @@ class MoeSublayer final : public FfnSublayer {
 
   // Gives the rows that the experts take.
   FfnTile route(const Pass& pass, const FfnTile& tile, View<int32_t, 2> slots,
-                View<float, 2> weights) const {
+                View<float, 2> weights, View<int32_t, 2> experts) const {
     const int64_t rows = tile.count();
     const auto logits = logits_.rows(0, rows);
     if (rows > 0) {
       pass.ops.run(Linear{tile.in, router_.get(), {}, logits});
       pass.ops.run(Route{tile.tokens, logits, router_bias_, routing_,
-                         pass.tables.slot_of_expert[layer_], slots, weights, experts_of_token_});
+                         pass.tables.slot_of_expert[layer_], slots, weights, experts_of_token_,
+                         experts});
     }
     FfnTile sent = tile;
     if (down_) {
@@ -135,6 +146,14 @@ class MoeSublayer final : public FfnSublayer {
       if (rows > 0) pass.ops.run(Linear{tile.in, down_.get(), {}, sent.in});
     }
     return sent;
+  }
+
+  void record(const Pass& pass, Spread spread, View<const StepToken, 1> tokens,
+              View<int32_t, 2> experts) const {
+    const View<int32_t, 3>& all = pass.kv.experts;
+    pass.comm.record_experts(spread, tokens, experts,
+                             {all.data + place_in_stage_ * moe_.top_k,
+                              Extents<2>{{all.shape[0], moe_.top_k}, {all.stride[0], 1}}});
   }
 
   void run_shared(const Pass& pass, const FfnRows& rows, const Activations<2>& out) const {
@@ -155,6 +174,7 @@ class MoeSublayer final : public FfnSublayer {
   RoutingRule routing_;
   MoeConfig moe_;
   int64_t layer_;
+  int64_t place_in_stage_ = -1;  // A drafter's layer has none.
   int64_t hidden_;
   int64_t row_width_;  // Of routed experts.
   int64_t ranks_;
@@ -176,7 +196,8 @@ class MoeSublayer final : public FfnSublayer {
   View<float, 2> logits_;
   View<int32_t, 2> slots_;
   View<float, 2> slot_weights_;
-  Activations<3> results_;  // [tokens, top_k, row width], unless tokens are dispatched
+  View<int32_t, 2> chosen_;  // Null unless its experts are recorded.
+  Activations<3> results_;   // [tokens, top_k, row width], unless tokens are dispatched
 };
 
 // Routed experts on latent rows. Their norm needs every rank's part of the sum, so what comes of it

@@ -196,6 +196,23 @@ void Comm::count_load(View<const int32_t, 2> slots, View<int32_t, 1> slot_tokens
   wiring_.ops.run(CountSlots{slots, static_cast<int32_t>(layout().slots().first), slot_tokens});
 }
 
+void Comm::record_experts(Spread spread, View<const StepToken, 1> tokens, View<int32_t, 2> experts,
+                          View<int32_t, 2> record) {
+  int64_t first = 0;
+  int64_t end = tokens.shape[0];
+  if (spread != Spread::kEveryRow) {
+    gather_shares({reinterpret_cast<std::byte*>(experts.data), DType::kF32, experts});
+  } else if (layout().attention_groups > 1) {
+    const Range own = rows_of_group(group_tokens_, layout().attention_group());
+    const int64_t before = tokens.data - wiring_.buffers.all_tokens.data;
+    first = std::max(first, own.first - before);
+    end = std::min(end, own.first + own.count - before);
+  }
+  if (first >= end) return;
+  wiring_.ops.run(
+      StoreExperts{tokens.rows(first, end - first), experts.rows(first, end - first), record});
+}
+
 Comm::HeadRows Comm::enter_head(const Activations<2>& in, View<float, 2> logits,
                                 std::span<const int64_t> group_rows) {
   const ExchangeBuffers& buffers = wiring_.buffers;

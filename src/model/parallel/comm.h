@@ -99,6 +99,10 @@ class Comm {
   void combine(const ConstActivations<2>& shared, const Activations<2>& out);
   // Adds this rank's among `slots` to `slot_tokens`, unless that is null.
   void count_load(View<const int32_t, 2> slots, View<int32_t, 1> slot_tokens);
+  // Gives `record` the experts of the group's own tokens. See StoreExperts. Under kEveryRow these
+  // are a tile's rows. Otherwise they are the group's, of which this rank has filled its share.
+  void record_experts(Spread spread, View<const StepToken, 1> tokens, View<int32_t, 2> experts,
+                      View<int32_t, 2> record);
 
   // The GEMM for this rank's slice of the output head. Group g wants group_rows[g] rows of
   // logits, perhaps none. Leaving fills `logits`.

@@ -154,11 +154,23 @@ KvPools declare_caches(const MemoryPlan& plan, std::span<const Layer> layers, co
       pool.places.push_back(place);
     }
   }
+  const Range own_layers = layout.layers_of(layout.stage, plan.model);
+  if (plan.limits.records_experts) {
+    static_assert(sizeof(int32_t) == size_of(DType::kF32));
+    kv.pools.push_back(
+        {.array = {"routed experts", DType::kF32, own_layers.count * plan.model.moe->top_k},
+         .layers = {own_layers.first},
+         .holds_experts = true});
+  }
   for (CachePool& pool : kv.pools) {
     place(pool.memory, pool.array.type, allocate,
           {pool.allocated_layers * pages_of(pool), pool.array.entries(plan.limits.page_size),
            pool.array.width});
     pool.memory.shape[0] = std::ssize(pool.layers) * pages_of(pool);
+    if (!pool.holds_experts) continue;
+    kv.experts = {
+        reinterpret_cast<int32_t*>(pool.memory.data),
+        {pages_of(pool) * plan.limits.page_size, own_layers.count, plan.model.moe->top_k}};
   }
   kv.layers.resize(layers.size());
   kv.lent.resize(layers.size());

@@ -179,6 +179,9 @@ StepLimits resolve_limits(const ModelConfig& model, const Layout& layout,
     limits.lanes = 2;
     limits.overlap_tokens = *options.experts.overlap_tokens * layout.attention_tp;
   }
+  if (options.records_experts && !model.moe)
+    throw invalid("this model has no experts to return", "drop --enable-return-routed-experts");
+  limits.records_experts = options.records_experts;
   limits.tokens = round_up(limits.prefill_tokens + limits.draws(), limits.lanes);
   limits.absorbed_tokens = std::min(limits.tokens, std::max(graph_rows, +kLeastAbsorbedTokens));
   limits.logit_rows = std::min(limits.tokens, std::max(graph_rows, +kLeastLogitRows));

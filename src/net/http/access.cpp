@@ -40,4 +40,11 @@ std::optional<Error> Keys::refusal(Access access, std::string_view authorization
       "send it as Authorization: Bearer KEY, or as x-api-key with no Authorization header");
 }
 
+std::optional<Error> Keys::weight_refusal() const {
+  if (!admin.empty() || allow_weight_updates) return std::nullopt;
+  return invalid("this route changes what is served, and there is no admin key",
+                 "start with --admin-api-key, or with --allow-weight-updates if every caller is "
+                 "trusted");
+}
+
 }  // namespace shoal::http

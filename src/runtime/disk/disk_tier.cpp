@@ -1,5 +1,6 @@
 #include "runtime/disk/disk_tier.h"
 
+#include <cstring>
 #include <utility>
 
 #include "base/error.h"
@@ -24,7 +25,8 @@ const HostPool& DiskTier::pool_of(const CacheShape& shape, Part part) {
 
 DiskTier::Keys::Keys(const CacheShape& shape, const DiskOrder& order) : shape_(shape) {
   const int64_t named = shape.page_size + shape.tokens_past_page;
-  Digest key = digest_of({bytes_of(shape.identity), bytes_of(order.salt)});
+  Digest key{};
+  std::memcpy(key.data(), order.salt.data(), sizeof key);  // See start().
   for (std::span left(order.tokens); std::ssize(left) >= named;
        left = left.subspan(shape.page_size)) {
     key = chain_.emplace_back(digest_of({bytes_of(key), bytes_of(left.first(named))}));
@@ -51,7 +53,10 @@ std::jthread DiskTier::start_serving(std::deque<DiskOrder>& queue, const char* n
   });
 }
 
+// The identity goes into the salt at once, since it may change while the order waits.
 void DiskTier::start(DiskOrder order) {
+  const Digest root = digest_of({bytes_of(shape_.identity), bytes_of(order.salt)});
+  order.salt.assign(reinterpret_cast<const char*>(root.data()), sizeof root);
   using enum DiskOrder::Kind;
   std::deque<DiskOrder>& queue = order.kind == kLookUp ? look_ups_
                                  : order.kind == kRead ? reads_

@@ -42,6 +42,8 @@ class DiskTier {
   DiskTier(PageFiles files, CacheShape shape);
 
   void start(DiskOrder order);
+  // For the orders that start from now on, on the same thread.
+  void rename(std::string identity) { shape_.identity = std::move(identity); }
   // Waits up to `patience` for there to be one.
   std::vector<DiskReport> take_reports(std::chrono::milliseconds patience);
   // Drops the orders that have not begun, except removals, and returns once no order is left. None
@@ -73,7 +75,7 @@ class DiskTier {
   DiskReport remove(const DiskOrder& order, const Keys& keys) const;
 
   const PageFiles files_;
-  const CacheShape shape_;
+  CacheShape shape_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::deque<DiskOrder> look_ups_;

@@ -20,6 +20,12 @@ OutputThread::OutputThread(int64_t group, FairWorkers& slow_workers, Events even
         }
       }) {}
 
+void OutputThread::post(std::vector<PostedOutput> outputs) {
+  for (PostedOutput& posted : outputs)
+    posted.output.weight_version = std::exchange(posted.delivery->new_weight_version, std::nullopt);
+  inbox_.push(std::move(outputs));
+}
+
 // The request goes on meanwhile, and whatever it draws past a stop is dropped.
 void OutputThread::take(PostedOutput posted) {
   Delivery& delivery = *posted.delivery;

@@ -20,8 +20,12 @@ struct Delivery {
   FairWorkers::QueuePtr queue;       // For the Outputs that may be slow to process.
   std::atomic<int64_t> queued = 0;
 
-  int64_t group = 0;  // Under the engine's lock.
-  Output totals;      // Under its group's lock. It has no tokens.
+  // Under the engine's lock:
+  int64_t group = 0;
+  bool awaits_peer = false;  // On a prefill server, until the decode server has pages for it.
+  // Under its group's lock, or the engine's while it is in none:
+  Output totals;                                  // It has no tokens.
+  std::optional<std::string> new_weight_version;  // For its next Output.
 
   std::mutex mutex;
   std::function<void(Output)> sink;  // Empty once the request has ended.
@@ -60,7 +64,7 @@ class OutputThread {
     thread_.join();
   }
 
-  void post(std::vector<PostedOutput> outputs) { inbox_.push(std::move(outputs)); }
+  void post(std::vector<PostedOutput> outputs);  // With their requests' group locked.
 
  private:
   void take(PostedOutput posted);

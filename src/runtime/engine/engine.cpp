@@ -53,7 +53,9 @@ Arrival arrival_of(EngineRequest submission, const FairWorkers::QueuePtr& output
     std::vector<TokenId> drawn;
     for (const Output& output : arrival.earlier)
       drawn.insert(drawn.end(), output.tokens.begin(), output.tokens.end());
+    const std::optional<int64_t> experts_from = request.experts_from;
     request = request.after(drawn);
+    request.experts_from = experts_from;  // Those Outputs came with none.
   }
   if (role == DisaggregationRole::kSends) {  // The decode server draws the rest.
     SamplingParams& sampling = request.sampling;
@@ -70,7 +72,8 @@ Engine::Engine(EngineOptions options, const std::vector<Executor*>& executors, s
     : options_(std::move(options)),
       output_workers_("output worker", worker_count(), 0),
       mask_workers_("mask worker", worker_count(), kPacedMaskNiceness),
-      is_lost_(executors.size()) {
+      is_lost_(executors.size()),
+      weight_version_(options_.weight_version) {
   if (options_.make_transfer) transfer_ = options_.make_transfer(*this);
   const Group::Context context{options_, log, mask_workers_, transfer_.get(),
                                [this](int64_t group) { return next_id(group); }};
@@ -145,18 +148,31 @@ std::vector<RequestId> Engine::submit(std::vector<EngineRequest> submissions) {
     for (Output& output : earlier)
       replayed.push_back({request.delivery, std::move(output), PostedOutput::Kind::kReplayed});
     if (!replayed.empty()) delivery.thread->post(std::move(replayed));
-    if (request.request) groups_[delivery.group]->admit(std::move(request));
+    if (request.request) admit(std::move(request));
   }
   lock.unlock();
   plan_ahead(std::move(groups));
   return ids;
 }
 
+// To the group that its delivery names.
+void Engine::admit(GroupRequest request) {
+  Delivery& delivery = *request.delivery;
+  delivery.new_weight_version = weight_version_;
+  if (holds_arrivals_) {
+    held_[delivery.id] = std::make_unique<GroupRequest>(std::move(request));
+    return;
+  }
+  delivery.awaits_peer = request.bootstrap && options_.role == DisaggregationRole::kSends;
+  groups_[delivery.group]->admit(std::move(request));
+}
+
 void Engine::check_room(int64_t requests) const {
-  if (fault_) throw Error(ErrorKind::kUnavailable, fault_->what(), fault_->remedy());
+  if (const std::optional<Error>& error = fault_ ? fault_ : refusal_)
+    throw Error(ErrorKind::kUnavailable, error->what(), error->remedy());
   if (std::ranges::count(is_lost_, false) == 0)
     throw Error(ErrorKind::kUnavailable, "every rank has been lost", "try again later");
-  int64_t waiting = 0;
+  int64_t waiting = std::ssize(held_);
   int64_t free_indices = 0;
   for (size_t i = 0; i < groups_.size(); ++i) {
     waiting += groups_[i]->gauges().waiting;
@@ -197,6 +213,7 @@ void Engine::cancel(std::span<const RequestId> ids) {
     for (const RequestId id : ids) {
       auto node = deliveries_.extract(id);
       if (!node) continue;
+      held_.erase(id);
       groups_[groups.emplace_back(node.mapped()->group)]->cancel(id, why);
       cancelled.push_back(std::move(node.mapped()));
     }
@@ -210,6 +227,7 @@ void Engine::stop(RequestId id, const Finish& why) {
   const auto found = deliveries_.find(id);
   if (found == deliveries_.end()) return;
   const int64_t group = found->second->group;
+  held_.erase(id);
   groups_[group]->cancel(id, why);
   lock.unlock();
   plan_ahead({group});
@@ -235,8 +253,9 @@ std::vector<int64_t> Engine::end_requests(const std::optional<std::string>& name
                                           const Finish& finish) {
   std::vector<int64_t> groups;
   for (const auto& [id, delivery] : deliveries_) {
-    if (!name || delivery->name == *name)
-      groups_[groups.emplace_back(delivery->group)]->end(delivery, finish);
+    if (name && delivery->name != *name) continue;
+    held_.erase(id);
+    groups_[groups.emplace_back(delivery->group)]->end(delivery, finish);
   }
   return groups;
 }
@@ -269,6 +288,11 @@ void Engine::resume_paced(int64_t group) {
 // A request that is in transfer never leaves its first group.
 
 void Engine::start(RequestId id) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = deliveries_.find(id); found != deliveries_.end())
+      found->second->awaits_peer = false;
+  }
   groups_[first_group_of(id)]->start(id);
   plan_ahead({first_group_of(id)});
 }
@@ -334,13 +358,17 @@ void Engine::resume(int64_t replica, std::span<const int64_t> groups,
 
 EngineStatus Engine::status() const {
   EngineStatus status;
+  std::vector<int64_t> held(groups_.size());
   {
     const std::scoped_lock lock(mutex_);
     status.fault = fault_;
     status.moved_requests = moved_requests_;
+    status.holds_steps = holds_steps_;
+    for (const auto& [id, request] : held_) ++held[request->delivery->group];
   }
   for (const auto& group : groups_) {
-    const SchedulerLoad& load = status.groups.emplace_back(group->status()).load;
+    SchedulerLoad& load = status.groups.emplace_back(group->status()).load;
+    load.waiting += held[status.groups.size() - 1];
     status.load.waiting += load.waiting;
     status.load.running += load.running;
     status.load.steps_in_flight += load.steps_in_flight;
@@ -358,7 +386,7 @@ EngineStatus Engine::status() const {
 
 std::optional<Error> Engine::check_health() {
   std::unique_lock lock(mutex_);
-  if (fault_) return fault_;
+  if (fault_ || refusal_) return fault_ ? fault_ : refusal_;
   const std::vector<bool> is_lost = is_lost_;
   lock.unlock();
   for (int64_t group = 0; group < std::ssize(groups_); ++group) {

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
@@ -15,6 +16,7 @@ namespace shoal {
 
 struct Delivery;
 class Group;
+struct GroupRequest;
 class OutputThread;
 class Replica;
 
@@ -58,6 +60,25 @@ class Engine final : private KvTransferListener {
   void resume(int64_t replica, std::span<const int64_t> groups, const balance::Topology& topology,
               std::vector<balance::Placement> placements);
 
+  // One thread pauses generation and changes the weights by these. Those with a stop give false if
+  // that comes first.
+
+  // From now on, new requests are held: they wait outside the groups.
+  void hold_arrivals();
+  // Waits for the groups' requests to end.
+  bool drain(const std::stop_token& stop);
+  // Plans no more steps, and returns once none is in flight.
+  bool hold_steps(const std::stop_token& stop);
+  // With both held. The groups' requests are held too, and the caches are emptied. Gives how many
+  // are held.
+  int64_t retract();
+  // Until it is unset, held and new requests fail with this, and so does check_health().
+  void refuse(const std::optional<Error>& error);
+  void name_weights(std::string version);  // After retract().
+  void go_on();
+  bool has_requests() const;  // Held ones aside.
+  std::string weight_version() const;
+
  private:
   struct LoadReader {
     std::vector<int64_t> reports;  // The one that it waits for from each replica.
@@ -77,6 +98,7 @@ class Engine final : private KvTransferListener {
   void answer_load_readers();
 
   // These need the lock.
+  void admit(GroupRequest request);
   void check_room(int64_t requests) const;
   std::optional<int64_t> choose_group(std::optional<int64_t> named,
                                       const std::optional<BootstrapInfo>& bootstrap);
@@ -93,6 +115,12 @@ class Engine final : private KvTransferListener {
   int64_t turn_ = 0;           // Where the search for the next request's group starts.
   int64_t moved_requests_ = 0;
   std::optional<Error> fault_;
+  std::optional<Error> refusal_;
+  std::string weight_version_;
+  bool holds_arrivals_ = false;
+  bool holds_steps_ = false;
+  // In the order of their arrival. GroupRequest is not known here.
+  std::map<RequestId, std::unique_ptr<GroupRequest>> held_;
 
   std::mutex readers_mutex_;
   std::deque<LoadReader> load_readers_;

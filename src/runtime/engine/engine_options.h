@@ -23,7 +23,8 @@ struct EngineOptions {
   DisaggregationRole role =
       DisaggregationRole::kNone;  // Of the requests that have a bootstrap address.
   std::function<std::unique_ptr<KvTransfer>(KvTransferListener&)>
-      make_transfer;  // Called once, at the start.
+      make_transfer;                       // Called once, at the start.
+  std::string weight_version = "default";  // Of the first weights.
 
   int64_t steps_in_flight() const {
     return overlap || scheduler.stages > 1 ? scheduler.steps_in_flight() : 1;

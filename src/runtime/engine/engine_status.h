@@ -20,6 +20,7 @@ struct EngineStatus {
   int64_t oldest_step_replica = 0;
   std::vector<BalanceStatus> balance;  // For each replica, if the load is counted.
   int64_t moved_requests = 0;          // From lost groups to others, since the start.
+  bool holds_steps = false;
   std::optional<KvTransferStatus> kv_transfer;
   std::optional<Error> fault;  // After one, every request has failed and no more are taken.
 };

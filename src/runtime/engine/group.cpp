@@ -123,22 +123,23 @@ void Group::flush_cache() {
   apply(FlushCache{});
 }
 
-std::vector<GroupRequest> Group::evacuate(const std::string& cause) {
+std::vector<GroupRequest> Group::evacuate(const std::optional<std::string>& cause) {
   const Change change(*this);
   end_probes();
   std::vector<GroupRequest> moving;
   while (!members_.empty()) {
     const Member& member = members_.begin()->second;
     GroupRequest rest = member;
-    rest.losses += member.has_started ? 1 : 0;
+    if (member.has_started) ++(cause ? rest.losses : rest.delivery->totals.preemptions);
     if (rest.bootstrap) {
-      cut_short(rest.delivery,
-                failed({ErrorKind::kUnavailable, "its pages were on a lost rank: " + cause,
-                        "send the request again"}));
-    } else if (rest.losses > kMostLosses) {
+      cut_short(rest.delivery, failed({ErrorKind::kUnavailable,
+                                       cause ? "its pages were on a lost rank: " + *cause
+                                             : "it was retracted during its KV transfer",
+                                       "send the request again"}));
+    } else if (cause && rest.losses > kMostLosses) {
       cut_short(rest.delivery, failed(failure(fmt::format(
                                    "{} ranks in turn were lost while they ran it; the last was {}",
-                                   rest.losses, cause))));
+                                   rest.losses, *cause))));
     } else {
       rest.request = std::make_shared<const Request>(member.request->after(member.drawn));
       if (rest.grammar) rest.grammar = rest.grammar->afresh();

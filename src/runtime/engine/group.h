@@ -55,8 +55,8 @@ class Group {
   bool has_requests() const;  // Probes aside.
   void flush_cache();
   // For a group that is lost, with no step in flight. Gives up the requests that can go on
-  // elsewhere, and fails the others with `cause`.
-  std::vector<GroupRequest> evacuate(const std::string& cause);
+  // elsewhere, and fails the others with `cause`. With none, it is only being emptied.
+  std::vector<GroupRequest> evacuate(const std::optional<std::string>& cause);
 
   // See Scheduler. A step has no rows if there is nothing to compute.
   bool awaits_results(const DraftBudget& terms);

@@ -62,7 +62,7 @@ void Replica::plan_ahead() {
 
 bool Replica::may_plan() const {
   const std::scoped_lock lock(mutex_);
-  return !is_paused_ && awaited_step_ != steps_finished_ &&
+  return !is_paused_ && !is_held_ && awaited_step_ != steps_finished_ &&
          steps_planned_ - steps_finished_ < options_.steps_in_flight();
 }
 
@@ -177,7 +177,7 @@ void Replica::finish(Step& step, std::optional<std::vector<int32_t>> slot_tokens
   }
   step_started_ = now;
   ++steps_finished_;
-  if (is_paused_) step_finished_.notify_all();
+  if (is_paused_ || is_held_) step_finished_.notify_all();
   lock.unlock();
   plan_ahead();
   if (counted) events_.counted();
@@ -191,6 +191,15 @@ void Replica::pause() {
     is_paused_ = true;
   }
   const std::scoped_lock planning(planning_mutex_);  // A step may be half planned.
+}
+
+void Replica::hold(bool is_held) {
+  {
+    const std::scoped_lock planning(planning_mutex_);
+    const std::scoped_lock lock(mutex_);
+    is_held_ = is_held;
+  }
+  plan_ahead();
 }
 
 bool Replica::await_rest(const std::stop_token& stop) {
@@ -230,7 +239,7 @@ int64_t Replica::count_soon() {
 
 std::optional<balance::Record> Replica::totals_once_counted(int64_t number) const {
   const std::scoped_lock lock(mutex_);
-  if (!is_paused_ && !balancer_->has_counted(number)) return std::nullopt;
+  if (!is_paused_ && !is_held_ && !balancer_->has_counted(number)) return std::nullopt;
   return balancer_->totals();
 }
 

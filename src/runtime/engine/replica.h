@@ -32,14 +32,16 @@ class Replica {
   void plan_ahead();
   // Plans no more, as it does by itself once a step is lost.
   void pause();
-  // After a pause, waits until no step is in flight. False if a stop came first.
+  // The same for as long as it is held, whatever its ranks do.
+  void hold(bool is_held);
+  // After either, waits until no step is in flight. False if a stop came first.
   bool await_rest(const std::stop_token& stop);
   // At rest. From now on these of its groups step together.
   void resume(std::vector<int64_t> serving, const balance::Topology& topology,
               std::vector<balance::Placement> placements);
 
   Status status() const;
-  // See ExpertBalancer. While it is paused, what it has counted will do.
+  // See ExpertBalancer. While it is paused or held, what it has counted will do.
   int64_t count_soon();
   std::optional<balance::Record> totals_once_counted(int64_t number) const;
 
@@ -90,6 +92,7 @@ class Replica {
   mutable std::mutex mutex_;
   std::condition_variable_any step_finished_;
   bool is_paused_ = false;
+  bool is_held_ = false;
   int64_t steps_planned_ = 0;
   int64_t steps_finished_ = 0;
   std::optional<int64_t> awaited_step_;  // A group needs its results before it can plan.

@@ -80,10 +80,11 @@ RunCuts run_cuts(const MemoryPlan& plan, const GroupRows& groups) {
   return cuts;
 }
 
-// Drafting and the next stage read every hidden state, and the experts' load counts every token. A
-// graph has fixed rows, and one attention group does not know which rows another wants.
+// Drafting and the next stage read every hidden state, and the experts' load and record count every
+// token. A graph has fixed rows, and one attention group does not know which rows another wants.
 int64_t first_wanted_row(const MemoryPlan& plan, const StagedStep& step, const GroupRows& groups) {
-  const bool wants_all = plan.limits.mtp || plan.layout.counts_load || groups.bucket.rows > 0 ||
+  const bool wants_all = plan.limits.mtp || plan.layout.counts_load ||
+                         plan.limits.records_experts || groups.bucket.rows > 0 ||
                          plan.layout.attention_groups > 1 || !plan.layout.is_last_stage();
   return wants_all ? 0 : step.first_row_with_logits();
 }

@@ -17,6 +17,7 @@ class HostPages {
 
   // See disk::CacheShape for `identity`.
   void open_disk(disk::PageFiles files, std::string identity);
+  void rename_disk(std::string identity) { disk_->rename(std::move(identity)); }
   // Carries out the step's TierOrders, beside what `launch_rest` queues for the rest of it.
   PendingStep launch(StepPlan step, Fabric* fabric,
                      const std::function<PendingStep(StepPlan)>& launch_rest);

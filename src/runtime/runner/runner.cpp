@@ -36,8 +36,12 @@ Runner::Runner(MemoryPlan plan, Device& device, Fabric* fabric, TensorSource& so
       decoder_(plan_.model, loaded_.weights) {
   allocate_workspaces();
   start.size_kv(plan_, allocated_bytes());
+  device_.allocate_in(start.caches_in);
   allocate_kv();
+  device_.allocate_in(Region::kLasting);
   fill_tables();
+  if (plan_.limits.records_experts && plan_.layout.attention_rank() == 0)
+    routed_.emplace(plan_, device_, kv_);
   if (loaded_.weights.drafter) {
     drafter_.emplace(
         DraftRunner::Parts{plan_, device_, peers_, decoder_, space_, tables_, kv_, arrays_},
@@ -83,10 +87,17 @@ LoadedWeights Runner::load(Fabric* fabric, TensorSource& source, const StartUp& 
   if (fabric != nullptr || plan_.layout.ranks == 1)
     start.connected(peers_.emplace(plan_, device_, fabric, patience_seconds_, start.neighbours));
   uncounted_bytes_ = device_.allocated_bytes() - plan_.bytes.exchange;
+  device_.allocate_in(start.weights_in);
   LoadedWeights loaded =
       load_weights(plan_.model, plan_.layout, plan_.limits.mtp, source, device_, start.progress);
+  device_.allocate_in(Region::kLasting);
   start.progress(plan_.bytes.weights);
   return loaded;
+}
+
+void Runner::reload(TensorSource& source, const LoadProgress& progress) {
+  reload_weights(plan_.model, held_experts_, source, device_, progress, loaded_);
+  if (!loaded_.weights.rope_factors.empty()) fill_tables();
 }
 
 Allocate Runner::allocator(Buffer (Device::*source)(int64_t)) {
@@ -227,13 +238,15 @@ PendingStep Runner::launch_rows(StepPlan step) {
     run_uncaptured(*staged, groups);
   }
   if (has_head()) staged->download(device_);
+  const auto add_experts = routed_ ? routed_->launch(staged->plan(), page_tables_, turn) : nullptr;
   const auto add_drafts = drafter_ ? drafter_->launch(*staged, turn) : nullptr;
   if (groups.bucket.rows == 0 && (drafter_ || plan_.layout.attention_cp > 1)) meet_group();
   const auto add_load = experts_->launch(staged->plan().experts);
   slot.done->record();
-  return [this, staged, &slot, add_drafts, add_load] {
+  return [this, staged, &slot, add_experts, add_drafts, add_load] {
     slot.done->wait();
     StepResult result = has_head() ? staged->result() : StepResult{.id = staged->plan().id};
+    if (add_experts) add_experts(result);
     if (add_drafts) add_drafts(result);
     if (add_load) add_load(result);
     return result;

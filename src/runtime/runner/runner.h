@@ -10,6 +10,7 @@
 #include "runtime/runner/group_rows.h"
 #include "runtime/runner/host_pages.h"
 #include "runtime/runner/peers.h"
+#include "runtime/runner/routed_experts.h"
 #include "runtime/runner/staged_step.h"
 #include "runtime/step/step.h"
 
@@ -26,6 +27,8 @@ struct StartUp {
   bool tries_weights = false;  // One token goes through them, and must give finite logits.
   double patience_seconds = kDefaultPatienceSeconds;  // See Peers.
   Neighbours neighbours;
+  Region weights_in = Region::kLasting;
+  Region caches_in = Region::kLasting;
 };
 
 // Runs steps on one device. It allocates what the plan says when it is made, and nothing later.
@@ -47,6 +50,10 @@ class Runner final : public Executor {
   void open_disk(disk::PageFiles files, std::string identity) {
     host_pages_->open_disk(std::move(files), std::move(identity));
   }
+
+  // Once every step has been collected. Whatever is cached is then void. See reload_weights().
+  void reload(TensorSource& source, const LoadProgress& progress);
+  void rename_disk(std::string identity) { host_pages_->rename_disk(std::move(identity)); }
 
   // A rank regroups by these, in order, once every step has been collected or has thrown. Its
   // caches stay as they are.
@@ -112,7 +119,8 @@ class Runner final : public Executor {
   HeldExperts held_experts_;
   std::optional<ExpertTables> experts_;
   std::optional<DraftRunner> drafter_;
-  std::byte* relay_ = nullptr;  // See PageRelay.
+  std::optional<RoutedExperts> routed_;  // On the rank that answers for its group.
+  std::byte* relay_ = nullptr;           // See PageRelay.
   std::optional<HostPages> host_pages_;
 };
 

@@ -103,6 +103,7 @@ void Scheduler::handle(Received& received, Effects& effects) {
   job.cached_tokens = first.cached_tokens;
   job.tier_tokens = first.tier_tokens;
   RowResult row{std::move(first.tokens), std::move(first.scores), std::move(first.prompt_scores)};
+  row.experts = std::move(first.experts);
   job.isolated = first.pages_void;
   const Place place = job.place();
   take_row(job, {.reaches_end = true}, row, effects);

@@ -12,6 +12,18 @@
 namespace shoal {
 namespace {
 
+// A cached prompt costs a step nothing to compute, but its routed experts fill the step's result.
+constexpr int64_t kMostReportedPositions = 1 << 16;
+
+// False if a row that ends at `end` must wait for a step with room. The first always has room.
+bool take_room_for_experts(const Request& request, int64_t end, int64_t& reported) {
+  if (!request.experts_from || end != std::ssize(request.prompt)) return true;
+  const int64_t more = std::max<int64_t>(end - *request.experts_from, 0);
+  if (reported > 0 && reported + more > kMostReportedPositions) return false;
+  reported += more;
+  return true;
+}
+
 double held_share(int64_t held, int64_t all) {
   return all > 0 ? static_cast<double>(held) / static_cast<double>(all) : 0;
 }
@@ -122,6 +134,8 @@ void Scheduler::handle(const Cancel& cancel, Effects& /*effects*/) {
 
 void Scheduler::handle(FlushCache /*flush*/, Effects& /*effects*/) {
   SHOAL_CHECK(places_.empty());
+  // A request that comes again must not take what was read for it before.
+  for (auto& [number, work] : disk_work_) work.owner.id = RequestId{-1};
   pool_.forget_all();
   windows_.detach_all();
   checkpoints_.detach_all();
@@ -190,6 +204,7 @@ void Scheduler::take_row(ScheduledRequest& job, const RowOwner& owner, RowResult
     output.prompt_scores = std::exchange(job.prompt_scores, {});
     output.tokens = std::move(row.tokens);
     output.scores = std::move(row.scores);
+    output.experts = std::move(row.experts);
     job.tokens.insert(job.tokens.end(), output.tokens.begin(), output.tokens.end());
     job.unread -= std::ssize(output.tokens);
     counted_.generated_tokens += std::ssize(output.tokens);
@@ -250,6 +265,7 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
 
   // Prompts share the budget. Those that have begun go before new ones of their priority.
   int64_t budget = prefill_budget();
+  int64_t reported = 0;
   int64_t headroom_pages = headroom_of_running();
   for (auto begun = prefilling.begin(); budget > 0;) {
     const bool has_begun = begun != prefilling.end();
@@ -264,7 +280,8 @@ std::optional<StepPlan> Scheduler::plan(const DraftBudget& terms) {
       await_pages(*job);
     } else if (const int64_t count =
                    std::min({job->positions_to_plan(), budget, window_reach(*job) - job->planned});
-               count > 0 && !reads_loads(*job, step)) {
+               count > 0 && !reads_loads(*job, step) &&
+               take_room_for_experts(*job->request, job->planned + count, reported)) {
       add_row(*job, count, step);
       budget -= count;
     }

@@ -22,6 +22,7 @@ class PageTables {
     table.insert(table.end(), row.pages.begin(), row.pages.end());
     return table;
   }
+  std::span<const PageId> of(int32_t request_index) const { return tables_.at(request_index); }
 
  private:
   std::unordered_map<int32_t, std::vector<PageId>> tables_;

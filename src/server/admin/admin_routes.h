@@ -16,6 +16,12 @@ ReplyPtr dump_expert_record(const Service& service, const Field& body, http::Wak
 ReplyPtr start_profile(const Service& service, const Field& body, http::Wake wake);
 ReplyPtr stop_profile(const Service& service, const Field& body, http::Wake wake);
 
+ReplyPtr update_weights(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr pause_generation(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr continue_generation(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr release_memory(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr resume_memory(const Service& service, const Field& body, http::Wake wake);
+
 Json model_card(const Service& service);
 http::Piece list_models(const Service& service, const Field& body);
 http::Piece model_info(const Service& service, const Field& body);

@@ -5,8 +5,19 @@
 #include "net/http/url.h"
 #include "server/admin/admin_routes.h"
 #include "server/service/metrics.h"
+#include "server/service/weight_control.h"
 
 namespace shoal::api {
+namespace {
+
+Json with_current_weights(const Service& service, Json info) {
+  if (service.options.weights != nullptr)
+    info["model_path"] = service.options.weights->model_path();
+  info["weight_version"] = service.engine.weight_version();
+  return info;
+}
+
+}  // namespace
 
 Json model_card(const Service& service) {
   return {{"id", service.options.model_name},
@@ -28,12 +39,12 @@ http::Piece list_models(const Service& service, const Field& /*body*/) {
 }
 
 http::Piece model_info(const Service& service, const Field& /*body*/) {
-  return json_piece(service.options.model_info);
+  return json_piece(with_current_weights(service, service.options.model_info));
 }
 
 http::Piece server_info(const Service& service, const Field& /*body*/) {
   const EngineStatus status = service.engine.status();
-  Json info = service.options.server_info;
+  Json info = with_current_weights(service, service.options.server_info);
   const int64_t page_size = service.options.page_size;
   const Json fixed = info.at("internal_states").at(0);
   Json& states = info.at("internal_states") = Json::array();

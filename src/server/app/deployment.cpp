@@ -15,7 +15,6 @@ constexpr std::chrono::seconds kProgressPeriod{5};
 
 api::ServiceOptions service_options(const ServerOptions& server, const MemoryPlan& plan) {
   return {.model_name = server.model_name,
-          .weight_version = server.weight_version,
           .vocab = plan.model.vocab,
           .context_length = plan.limits.context_length,
           .kv_tokens = plan.kv_tokens(),
@@ -44,12 +43,6 @@ RankTies ties_of_only_rank(const Invocation& call, const ShowPhase& phase) {
   };
   ties.give_up = [](const Error& error) { exit_at_once(report(error)); };
   return ties;
-}
-
-Executor& load_only_rank(const Invocation& call, const ModelFiles& files, Rank& rank,
-                         const ShowPhase& phase) {
-  phase("fetching weights");
-  return rank.load(*open_weights(call.options.model, files, rank.plan().model, nullptr), {});
 }
 
 using ProfilingDone = std::function<void(std::string problem)>;
@@ -85,7 +78,10 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   if (lead != nullptr) {
     lead->start_ranks();
   } else {
-    executors = {&load_only_rank(call, files, *only_rank_, phase)};
+    phase("fetching weights");
+    SeenFiles seen(options.model, call.environment);
+    executors = {&only_rank_->load(*open_weights(options.model, files, model, nullptr), {})};
+    only_ranks_weights_.emplace(*only_rank_, call, Range{0, 1}, 0, std::move(seen));
   }
   const std::vector<RankReport> ranks =
       lead != nullptr ? lead->await_ranks() : std::vector{only_rank_->report()};
@@ -102,8 +98,12 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
     }
   };
   MadeTransfer made{.bootstrap_port = options.transfer.bootstrap_port};
-  const EngineOptions engine = engine_options(call, server, ranks, pull_on, made);
+  EngineOptions engine = engine_options(call, server, ranks, pull_on, made);
+  engine.weight_version = server.weight_version;
   engine_.emplace(engine, executors, call.log);
+  weight_ranks_.emplace(lead != nullptr ? &lead->leader() : nullptr, std::ssize(ranks),
+                        only_ranks_weights_ ? &*only_ranks_weights_ : nullptr);
+  live_weights_.emplace(call, model, *engine_, *weight_ranks_, made.endpoint);
 
   api::ServiceOptions settings = service_options(server, plan);
   settings.caches_tokens = options.plan.prefix_cache;
@@ -130,13 +130,17 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
     };
   }
   settings.expert_dumps = options.balancing.dump_folder;
+  if (plan.limits.records_experts)
+    settings.experts_per_token = model.layer_count() * model.moe->top_k;
+  settings.weights = &*live_weights_;
+  settings.weight_refusal = server.http.keys.weight_refusal();
 
   service_.emplace(std::move(settings), *engine_, std::move(text.tokenizer),
                    std::move(text.chat_template), memory, call.log);
   step_limit_ = std::chrono::duration_cast<Clock::duration>(
       std::chrono::duration<double>(step_limit_seconds(options, device)));
   if (can_recover(options)) {
-    recovery_.emplace(call.log, plan, lead->leader(), *engine_, made.endpoint,
+    recovery_.emplace(call.log, plan, lead->leader(), *engine_, *weight_ranks_, made.endpoint,
                       stall_limit_seconds(options, device));
   } else if (options.plan.layout.lost_ranks) {
     call.log.warn(

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cluster/launch/lead_node.h"
+#include "server/app/live_weights.h"
 #include "server/app/recovery.h"
 #include "server/app/server_options.h"
 #include "server/service/service.h"
@@ -21,7 +22,10 @@ class Deployment {
 
  private:
   std::optional<Rank> only_rank_;
+  std::optional<RankWeights> only_ranks_weights_;
+  std::optional<WeightRanks> weight_ranks_;
   std::optional<Engine> engine_;
+  std::optional<LiveWeights> live_weights_;
   std::optional<api::Service> service_;
   std::optional<Recovery> recovery_;
   Clock::duration step_limit_{};

@@ -2,6 +2,8 @@
 
 #include <spdlog/logger.h>
 
+#include <ranges>
+
 #include "base/thread_name.h"
 #include "model/parallel/expert_slots.h"
 #include "model/parallel/regrouping.h"
@@ -10,11 +12,13 @@
 namespace shoal {
 
 Recovery::Recovery(spdlog::logger& log, MemoryPlan plan, cluster::Leader& leader, Engine& engine,
-                   transfer::TransferEndpoint* endpoint, double patience_seconds)
+                   WeightRanks& weights, transfer::TransferEndpoint* endpoint,
+                   double patience_seconds)
     : log_(log),
       plan_(std::move(plan)),
       leader_(leader),
       engine_(engine),
+      weights_(weights),
       endpoint_(endpoint),
       patience_(patience_seconds) {
   const Layout& layout = plan_.layout;
@@ -32,6 +36,10 @@ Recovery::Recovery(spdlog::logger& log, MemoryPlan plan, cluster::Leader& leader
 
 // If it gives up, another change is on its way.
 void Recovery::take(const cluster::Change& change, const std::stop_token& stop) {
+  const WeightRanks::Hold hold = weights_.hold_for_recovery(stop);
+  if (!hold) return;
+  const auto joined = std::views::keys(change.joined);
+  weights_.catch_up({joined.begin(), joined.end()}, stop);
   if (!paused_at_) paused_at_ = Clock::now();
   if (!engine_.pause(change.replica, stop)) return;
   offer_pools(change);

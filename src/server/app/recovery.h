@@ -3,6 +3,7 @@
 #include "cluster/launch/lead_node.h"
 #include "cluster/transfer/transfer_endpoint.h"
 #include "runtime/engine/engine.h"
+#include "server/app/weight_ranks.h"
 
 namespace shoal {
 
@@ -11,7 +12,7 @@ class Recovery {
  public:
   // `endpoint` is null without disaggregation. All but `plan` must outlive it.
   Recovery(spdlog::logger& log, MemoryPlan plan, cluster::Leader& leader, Engine& engine,
-           transfer::TransferEndpoint* endpoint, double patience_seconds);
+           WeightRanks& weights, transfer::TransferEndpoint* endpoint, double patience_seconds);
 
  private:
   void take(const cluster::Change& change, const std::stop_token& stop);
@@ -23,6 +24,7 @@ class Recovery {
   const MemoryPlan plan_;
   cluster::Leader& leader_;
   Engine& engine_;
+  WeightRanks& weights_;
   transfer::TransferEndpoint* endpoint_;
   const cluster::Seconds patience_;
   std::optional<Clock::time_point> paused_at_;

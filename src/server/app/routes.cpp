@@ -38,6 +38,7 @@ struct Route {
   OnText on_text = nullptr;
   http::Piece (*on_query)(const Service&, std::string_view target) = nullptr;
   Count count = nullptr;  // In place of generating.
+  bool changes_model = false;
 
   bool takes(std::string_view method) const {
     return std::ranges::any_of(split(methods, ','),
@@ -60,6 +61,14 @@ constexpr Route counting(std::string_view path, const Dialect& dialect, Count co
 
 constexpr Route on_text(std::string_view path, OnText work) {
   return {path, "POST", nullptr, nullptr, Access::kUser, nullptr, work};
+}
+
+constexpr Route changing_model(std::string_view path, std::string_view methods, Start start) {
+  return {.path = path,
+          .methods = methods,
+          .start = start,
+          .access = Access::kAdmin,
+          .changes_model = true};
 }
 
 // From the engine's state, so it waits for no step.
@@ -103,6 +112,11 @@ constexpr std::array kRoutes{
           Access::kAdmin},
     Route{"/start_profile", "GET, POST", nullptr, start_profile, Access::kAdmin},
     Route{"/stop_profile", "GET, POST", nullptr, stop_profile, Access::kAdmin},
+    changing_model("/update_weights_from_disk", "POST", update_weights),
+    changing_model("/pause_generation", "POST", pause_generation),
+    changing_model("/continue_generation", "POST", continue_generation),
+    changing_model("/release_memory_occupation", "GET, POST", release_memory),
+    changing_model("/resume_memory_occupation", "GET, POST", resume_memory),
     on_text("/tokenize", tokenize),
     on_text("/v1/tokenize", tokenize),
     on_text("/detokenize", detokenize),
@@ -119,6 +133,10 @@ const Route* find_route(std::string_view path) {
 
 Error no_route(std::string_view path) {
   constexpr std::string_view kVersion = "/v1";
+  if (path.starts_with("/update_weights_from_")) {
+    return {ErrorKind::kNotFound, fmt::format("there is no route {:.200}", path),
+            "save the weights, and call /update_weights_from_disk"};
+  }
   const bool has_one_too_many =
       path.starts_with("/v1/v1/") && find_route(path.substr(kVersion.size()));
   return {ErrorKind::kNotFound, fmt::format("there is no route {:.200}", path),
@@ -274,6 +292,8 @@ ReplyPtr Api::dispatch(const http::Request& request, http::Wake wake) const {
                             405));
   }
   const Service& service = ready_service(route->takes_new_work());
+  if (route->changes_model && service.options.weight_refusal)
+    return ready(refusal_of(request, *service.options.weight_refusal, 403));
   if (route->dialect != nullptr && route->count == nullptr)
     return generate(service, *route, request, live_ids_, std::move(wake));
   MemoryClaim memory = claim_for_parsing(service, *route, *request.body);

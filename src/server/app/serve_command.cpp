@@ -66,6 +66,7 @@ void watch(const Invocation& call, Deployment& deployment, LeadNode* lead, api::
     if (status.fault || signal == SIGINT || (signal == SIGTERM && signalled)) return;
     if (passed_on_signal(lead) == SIGINT) return;
     if (draining && requests == 0 && server.open_replies() == 0) return;
+    if (draining && status.holds_steps) return;  // Its requests would wait for ever.
     signalled |= signal == SIGTERM;
     if (!draining && (signalled || passed_on_signal(lead) == SIGTERM)) {
       draining = true;

@@ -171,13 +171,14 @@ void declare_ignored_flags(FlagTable& flags) {
   flags.ignore(
       "weight-loader-disable-mmap weight-loader-prefetch-checkpoints "
       "weight-loader-drop-cache-after-load delete-ckpt-after-loading startup-weight-load-mode= "
-      "weight-cache-mode= weight-cache-socket= weight-cache-timeout= enable-memory-saver "
-      "enable-weights-cpu-backup remote-instance-weight-loader-seed-instance-ip= "
+      "weight-cache-mode= weight-cache-socket= weight-cache-timeout= "
+      "remote-instance-weight-loader-seed-instance-ip= "
       "remote-instance-weight-loader-backend= "
       "remote-instance-weight-loader-seed-instance-service-port= engine-info-bootstrap-port= "
       "remote-instance-weight-loader-send-weights-group-ports= modelexpress-config= "
       "remote-instance-weight-loader-start-seed-via-transfer-engine weight-cache-transport=",
-      "weights are read once from their files, which are left as they are");
+      "weights are read from their files, which are left as they are");
+  flags.ignore("enable-weights-cpu-backup", "released weights are read from their files again");
   flags.ignore(
       "disable-fast-image-processor image-processor-backend= mm-attention-backend= "
       "keep-mm-feature-on-device mm-max-concurrent-calls= mm-per-request-timeout= "
@@ -321,7 +322,7 @@ void declare_refused_flags(FlagTable& flags) {
       "trust-request-chat-template",
       "the server runs no outside code");
   flags.refuse(
-      "enable-return-hidden-states return-hidden-states-mode= enable-return-routed-experts "
+      "enable-return-hidden-states return-hidden-states-mode= "
       "enable-return-indexer-topk enable-return-aux-hidden-states",
       "replies carry no tensors");
   flags.refuse(
@@ -330,7 +331,8 @@ void declare_refused_flags(FlagTable& flags) {
       "requests are taken as they are sent, so set this in each request");
   flags.refuse("return-input-ids return-output-ids",
                "a chat gets its token ids by sending return_token_ids");
-  flags.refuse("enable-prefill-weight-versions", "the weights never change while a server runs");
+  flags.refuse("enable-prefill-weight-versions",
+               "no cached prompt outlives an update, so the last version read all of it");
   flags.refuse("enable-http2 fastapi-root-path= grpc-mode smg-grpc-mode grpc-port=",
                "the server speaks HTTP/1.1, so put a proxy in front of it");
 }

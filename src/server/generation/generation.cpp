@@ -19,6 +19,7 @@ class Generation final : public http::Reply {
   Generation(const Service& service, PreparedRequest request, std::shared_ptr<ReplyWriter> writer,
              http::Wake wake)
       : engine_(service.engine),
+        experts_per_token_(service.options.experts_per_token),
         watch_(service, request.stream, request.request_id),
         writer_(std::move(writer)),
         stream_(request.stream),
@@ -40,6 +41,7 @@ class Generation final : public http::Reply {
       const int64_t index = std::ssize(choices_);
       const bool follows_twin = index > 0 && choices_.back().prompt == sequence.prompt;
       Choice& choice = choices_.emplace_back(index, sequence.id, sequence.prompt);
+      choice.versions = std::move(sequence.sent_versions);
       choice.was_handed_over =
           sequence.bootstrap && service.options.role == DisaggregationRole::kReceives;
       if (const auto& syntax = sequence.prompt->syntax) {
@@ -122,13 +124,30 @@ class Generation final : public http::Reply {
     lock.unlock();
 
     Choice& choice = choices_[arrival.index];
+    note_version(choice, arrival.output);
     merge(choice.total, std::move(arrival.output));
+    if (std::vector<int32_t>& experts = choice.total.experts; !experts.empty()) {
+      // Without those of drafts that were not kept.
+      experts.resize(std::min(std::ssize(experts), choice.routed_positions() * experts_per_token_));
+    }
     if (choice.parsed) choice.parsed->catch_up(choice.total);
     choice.seconds =
         resumption_.seconds + std::chrono::duration<double>(arrival.time - started_).count();
     is_replay_ = arrival.was_sent;
     if (choice.total.finish) note_finish(*choice.total.finish);
     return &choice;
+  }
+
+  // Only a choice with no tokens has a span with none.
+  void note_version(Choice& choice, const Output& output) const {
+    std::vector<WeightSpan>& spans = choice.versions;
+    if (spans.empty()) {
+      spans.push_back(
+          {0, output.weight_version ? *output.weight_version : engine_.weight_version()});
+    } else if (output.weight_version && *output.weight_version != spans.back().version &&
+               !output.tokens.empty()) {
+      spans.push_back({std::ssize(choice.total.tokens), *output.weight_version});
+    }
   }
 
   void note_finish(const Finish& finish) {
@@ -204,6 +223,7 @@ class Generation final : public http::Reply {
   }
 
   Engine& engine_;
+  int64_t experts_per_token_;
   RequestWatch watch_;
   std::shared_ptr<ReplyWriter> writer_;
   bool stream_;

@@ -77,9 +77,10 @@ struct Prompt {
   std::string id;
   std::string cache_salt;
   std::optional<LogprobParams> logprobs;
-  Named<int64_t> scores_from{-1, {}};  // The position after which the prompt is scored, if any.
-  bool require_reasoning = false;      // The constraint waits for the reasoning's end.
-  bool keep_text = false;              // For the writer.
+  Named<int64_t> scores_from{-1, {}};   // The position after which the prompt is scored, if any.
+  std::optional<int64_t> experts_from;  // See Request.
+  bool require_reasoning = false;       // The constraint waits for the reasoning's end.
+  bool keep_text = false;               // For the writer.
 };
 
 // What any dialect asks for. Each value is in range by itself.

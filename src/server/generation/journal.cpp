@@ -149,6 +149,12 @@ void JournalWriter::record(const Choice& choice, LazyJson& out) {
   if (const int64_t events = writer_.numbered_events()) add(R"(,"e":)", events);
   if (const Counts counts = counts_of(total); counts != before.counts)
     add(R"(,"counts":)", Json(counts));
+  if (before.versions < choice.versions.size()) {
+    Json spans = Json::array();
+    for (const auto& [start, version] : std::span(choice.versions).subspan(before.versions))
+      spans.push_back({start, version});
+    add(R"(,"weights":)", spans);
+  }
   if (!total.scores.empty() && writer_.repeats_scores()) {
     const int64_t each = choice.prompt->scores_per_position();
     add(R"(,"scores":)", scores_json(std::span(total.scores).subspan(before.tokens), each, out));
@@ -161,7 +167,8 @@ void JournalWriter::record(const Choice& choice, LazyJson& out) {
 }
 
 void JournalWriter::pass_over(const Choice& choice) {
-  recorded_[choice.index] = {true, choice.total.tokens.size(), counts_of(choice.total)};
+  recorded_[choice.index] = {true, choice.total.tokens.size(), counts_of(choice.total),
+                             choice.versions.size()};
 }
 
 Journal::Journal(const Service& service, std::string_view records)
@@ -199,7 +206,8 @@ void Journal::read_opening(const Json& record) {
 }
 
 void Journal::read_tokens(const Json& record) {
-  Output& sent = sent_[number_up_to(record.at("c"), std::ssize(seeds_) - 1)];
+  const int64_t choice = number_up_to(record.at("c"), std::ssize(seeds_) - 1);
+  Output& sent = sent_[choice];
   if (sent.finish) throw bad_journal("goes on after a choice's end");
   const Json::array_t& tokens = list_at(record, "t");
   for (const Json& token : tokens) sent.tokens.push_back(read_token(token));
@@ -212,6 +220,14 @@ void Journal::read_tokens(const Json& record) {
     sent.cached_tokens = count(0);
     sent.preemptions = count(1);
     sent.drafts = {count(2), count(3), count(4)};
+  }
+  for (const Json& span : record.value("weights", Json::array())) {
+    std::vector<WeightSpan>& spans = versions_[choice];
+    const int64_t start = number_up_to(span.at(0), spans.empty() ? 0 : std::ssize(sent.tokens));
+    if (!spans.empty() && start <= spans.back().start)
+      throw bad_journal("has weights' versions out of order");
+    spans.push_back({start, span.at(1).get<std::string>()});
+    held_bytes_ += sizeof(WeightSpan);
   }
   if (record.contains("scores")) read_scores(record.at("scores"), sent.scores);
   if (record.contains("prompt_scores")) read_scores(record.at("prompt_scores"), sent.prompt_scores);
@@ -261,6 +277,7 @@ void Journal::resume(PreparedRequest& request, const ReplyWriter& writer) && {
     sequence.request.sampling.seed = seeds_[i];
     sequence.is_aborted = all_aborted_ || aborted_.contains(sequence.id);
     if (!sent_.contains(i)) continue;
+    sequence.sent_versions = std::move(versions_[i]);
     Output& sent = sequence.sent.emplace(std::move(sent_.at(i)));
     if (std::ssize(sent.tokens) > sequence.request.sampling.max_new_tokens)
       throw bad_journal("has more tokens than its request has room for");

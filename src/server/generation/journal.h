@@ -37,6 +37,7 @@ class JournalWriter {
     bool any = false;
     size_t tokens = 0;
     Counts counts{};
+    size_t versions = 0;
   };
 
   const ReplyWriter& writer_;
@@ -68,6 +69,7 @@ class Journal {
   uint64_t digest_ = 0;
   std::vector<uint64_t> seeds_;
   std::map<size_t, Output> sent_;  // By choice.
+  std::map<size_t, std::vector<WeightSpan>> versions_;
   Resumption resumption_;
   std::set<std::string> aborted_;
   bool all_aborted_ = false;

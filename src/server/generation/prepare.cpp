@@ -23,6 +23,8 @@ constexpr int64_t kBytesPerBias = 96;
 constexpr int64_t kBytesPerStopByte = 96;
 constexpr int64_t kBytesPerPatternByte = 512;  // Compiled once for a prompt's choices.
 constexpr int64_t kBytesPerOutputToken = 24;
+constexpr int64_t kMaxPromptExpertBytes = 512 * kMiB;  // One message carries them.
+constexpr int64_t kCopiesOfExperts = 5;    // A list that grows by doubling, its base64, and JSON.
 constexpr int64_t kScoredInAdvance = 512;  // Tokens of output.
 constexpr int64_t kCopiesOfText = 6;  // The whole and its parts, which grow by doubling, and JSON.
 
@@ -82,6 +84,7 @@ class Preparer {
       sampling.stop_tokens.insert(sampling.stop_tokens.end(), options_.eos_tokens.begin(),
                                   options_.eos_tokens.end());
     }
+    common.request.experts_from = shared->experts_from = prompt.experts_from;
     check_limits(prompt, *shared);
     claim_memory(output, *shared, sampling.max_new_tokens);
 
@@ -255,7 +258,21 @@ class Preparer {
     return std::max<int64_t>(std::ssize(prompt.tokens) - *prompt.logprobs->prompt_start, 0);
   }
 
+  int64_t prompt_expert_bytes(const PreparedPrompt& prompt) const {
+    const int64_t length = std::ssize(prompt.tokens);
+    return (length - prompt.experts_from.value_or(length)) * options_.experts_per_token *
+           int64_t{sizeof(int32_t)};
+  }
+
   void check_limits(const Prompt& prompt, const PreparedPrompt& prepared) {
+    if (const int64_t bytes = prompt_expert_bytes(prepared);
+        bytes < 0 || bytes > kMaxPromptExpertBytes) {
+      const int64_t length = std::ssize(prepared.tokens);
+      const int64_t most =
+          kMaxPromptExpertBytes / options_.experts_per_token / int64_t{sizeof(int32_t)};
+      throw out_of_range({*prepared.experts_from, "routed_experts_start_len"},
+                         std::max<int64_t>(length - most, 0), length);
+    }
     const OutputSettings& output = *prompt.output;
     const std::string& field = prompt.content.field;
     const int64_t count = output.choices.value;
@@ -280,6 +297,7 @@ class Preparer {
     result_.fixed_bytes += output.choices.value * each +
                            bytes_of(text.stop_regex) * kBytesPerPatternByte +
                            (prompt.text ? std::ssize(*prompt.text) : 0);
+    score_bytes_ += output.choices.value * prompt_expert_bytes(prompt) * kCopiesOfExperts;
     if (prompt.logprobs) {
       const auto scores_for = [&](int64_t tokens) {
         return output.choices.value *
@@ -331,8 +349,9 @@ int64_t count_prompt_tokens(const Service& service, Named<Prompt::Content> chat,
 }
 
 int64_t held_bytes(const Output& output) {
-  int64_t bytes =
-      std::ssize(output.tokens) * kBytesPerOutputToken + std::ssize(output.text) * kCopiesOfText;
+  int64_t bytes = std::ssize(output.tokens) * kBytesPerOutputToken +
+                  std::ssize(output.text) * kCopiesOfText +
+                  std::ssize(output.experts) * int64_t{sizeof(int32_t)} * kCopiesOfExperts;
   for (const auto* scores : {&output.scores, &output.prompt_scores}) {
     if (scores->empty()) continue;
     const PositionScores& first = scores->front();

@@ -29,6 +29,7 @@ struct SequenceRequest {
   // passed the router.
   std::optional<Output> sent;
   bool is_aborted = false;
+  std::vector<WeightSpan> sent_versions;
 };
 
 // Where a resumed stream stands, apart from its sequences.
@@ -42,7 +43,7 @@ struct PreparedRequest {
   bool stream = false;
   std::string request_id;
   std::string left_out;
-  MemoryClaim memory;       // Covers the first log-probabilities,
+  MemoryClaim memory;       // Covers the first log-probabilities and experts,
   int64_t fixed_bytes = 0;  // and this much that is there from the start.
   Origin origin;
   bool is_routed = false;  // By a router that wants its journal, and can take it elsewhere.

@@ -79,6 +79,7 @@ void merge(Output& total, Output more) {
   append(total.tokens, more.tokens);
   append(total.scores, more.scores);
   append(total.prompt_scores, more.prompt_scores);
+  append(total.experts, more.experts);
   total.text += more.text;
   total.cached_tokens = more.cached_tokens;
   total.tier_tokens = more.tier_tokens;

@@ -20,7 +20,8 @@ size_t weight_of(std::span<const Choice> choices) {
   size_t weight = 0;
   for (const Choice& choice : choices) {
     const size_t positions = choice.prompt->tokens.size() + choice.total.tokens.size();
-    weight = std::max(weight, positions * (1 + 4 * choice.prompt->scores_per_position()));
+    weight = std::max(weight, positions * (1 + 4 * choice.prompt->scores_per_position()) +
+                                  choice.total.experts.size());
   }
   return kFixedValues + weight;
 }

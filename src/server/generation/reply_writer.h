@@ -12,6 +12,7 @@ struct PreparedPrompt {
   std::vector<TokenId> tokens;
   std::optional<std::string> text;  // If it came as text, and the dialect asked to keep that.
   std::optional<LogprobParams> logprobs;
+  std::optional<int64_t> experts_from;  // See Request.
   TextOptions text_options;
   int64_t stream_interval = 1;        // Tokens an event.
   std::optional<ReplySyntax> syntax;  // Of a chat.
@@ -19,6 +20,12 @@ struct PreparedPrompt {
   int64_t scores_per_position() const {
     return logprobs ? 1 + logprobs->top + std::ssize(logprobs->tokens) : 0;
   }
+};
+
+// The weights that drew a choice's tokens, from this one to the next span's first.
+struct WeightSpan {
+  int64_t start = 0;
+  std::string version;
 };
 
 // One sequence, and all of its output that the client is due so far.
@@ -30,6 +37,13 @@ struct Choice {
   Output total;
   std::unique_ptr<ParsedReply> parsed;  // Of a chat.
   double seconds = 0;                   // Since the request came.
+  std::vector<WeightSpan> versions;     // One or more, once it has an Output.
+
+  // The last token has gone through no layer.
+  int64_t routed_positions() const {
+    return std::max<int64_t>(
+        std::ssize(prompt->tokens) + std::ssize(total.tokens) - 1 - *prompt->experts_from, 0);
+  }
 };
 
 // How much of a Choice's total earlier events carried.

@@ -19,6 +19,7 @@ class ExpertRecorder;
 class Metrics;
 class RequestLog;
 class ResponseStore;
+class WeightControl;
 
 // The reasons that aborted requests are given.
 inline constexpr const char* kAbortedOnRequest = "aborted through /abort_request";
@@ -32,7 +33,6 @@ enum class StreamStyle {
 
 struct ServiceOptions {
   std::string model_name;
-  std::string weight_version;
   int64_t vocab = 0;
   int64_t context_length = 0;
   int64_t kv_tokens = 0;
@@ -55,6 +55,9 @@ struct ServiceOptions {
   std::optional<std::filesystem::path> expert_dumps;  // Where the recorder writes, if there is one.
   // Switches every rank, and then gives what went wrong, if anything did. Empty without GPUs.
   std::function<void(bool on, std::function<void(std::string problem)>)> set_profiling;
+  WeightControl* weights = nullptr;
+  std::optional<Error> weight_refusal;  // Why no one may call its routes.
+  int64_t experts_per_token = 0;        // Over all layers. 0 unless they are recorded.
   Json model_info;
   Json server_info;  // Lacks the figures that change.
 };

@@ -9,7 +9,7 @@ shoal_library(cuda_emulator
   SOURCES ${kernels} emulator/async_copy.cpp emulator/cudart.cpp emulator/driver.cpp
     emulator/deep_gemm.cpp emulator/fa3.cpp
     emulator/gpu.cpp emulator/nccl.cpp emulator/nccl_port.cpp emulator/nvml.cpp emulator/simt.cpp
-    emulator/tensor_cores.cpp emulator/thread_block.cpp
+    emulator/tensor_cores.cpp emulator/thread_block.cpp emulator/virtual_memory.cpp
   PUBLIC shoal_cuda_host)
 target_include_directories(shoal_cuda_emulator PUBLIC ${PROJECT_SOURCE_DIR}/tests emulator)
 target_compile_options(shoal_cuda_emulator PRIVATE -ftls-model=initial-exec)

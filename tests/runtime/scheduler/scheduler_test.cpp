@@ -36,6 +36,20 @@ TEST(Scheduler, CancelKeepsPagesUntilTheRunningStepFinishes) {
   EXPECT_EQ(sim.free_pages(), 2);
 }
 
+TEST(Scheduler, AStepReportsTheExpertsOfOneVeryLongCachedPrompt) {
+  Simulation sim({.pages = 170, .page_size = 256, .max_running = 4, .prefill_tokens = 16384});
+  Request request = counting(40'000, 1, HashModel::kBadToken + 1);
+  sim.run_alone(request);
+  request.experts_from = 0;
+  for (int twin = 0; twin < 2; ++twin) sim.submit(request);
+  request.experts_from = 39'000;
+  sim.submit(request);
+
+  EXPECT_EQ(sim.launch_step()->rows.size(), 2);
+  EXPECT_EQ(sim.launch_step()->rows.size(), 1);
+  sim.run_until_idle();
+}
+
 TEST(Scheduler, RowsListOnlyThePagesThatTheyWrite) {
   Simulation sim(small(1100));
   sim.run_alone(counting(4000, 100));

@@ -1,5 +1,7 @@
 #include "server/dialects/common/meta_info.h"
 
+#include <openssl/evp.h>
+
 namespace shoal::api {
 namespace {
 
@@ -15,6 +17,29 @@ Json speculation_report(const Output& total) {
 }
 
 }  // namespace
+
+Json weight_spans(const Choice& choice) {
+  Json spans = Json::array();
+  for (const auto& [start, version] : choice.versions) {
+    if (!spans.empty()) spans.back()["end"] = start;
+    spans.push_back({{"version", version}, {"start", start}, {"end", choice.total.tokens.size()}});
+  }
+  return spans;
+}
+
+Json routed_experts(const Choice& choice, const ServiceOptions& options) {
+  constexpr size_t kPieceBytes = 3 << 20;  // OpenSSL counts in an int.
+  const std::vector<int32_t>& experts = choice.total.experts;
+  if (std::ssize(experts) != choice.routed_positions() * options.experts_per_token) return nullptr;
+  const auto* bytes = reinterpret_cast<const unsigned char*>(experts.data());
+  const size_t size = experts.size() * sizeof(int32_t);
+  std::string text((size + 2) / 3 * 4, '\0');  // It also writes the terminator.
+  for (size_t first = 0; first < size; first += kPieceBytes) {
+    EVP_EncodeBlock(reinterpret_cast<unsigned char*>(&text[first / 3 * 4]), bytes + first,
+                    static_cast<int>(std::min(kPieceBytes, size - first)));
+  }
+  return text;
+}
 
 MetaInfo::MetaInfo(const Service& service, const Field& body)
     : options_(service.options),
@@ -102,14 +127,18 @@ Json MetaInfo::of(const Choice& choice, const Sent& skipped, LazyJson& out) cons
             {"prompt_tokens", prompt.size()},
             {"completion_tokens", total.tokens.size()},
             {"cached_tokens", total.cached_tokens},
-            {"weight_version", options_.weight_version},
+            {"weight_version", choice.versions.back().version},
             {"total_retractions", total.preemptions}};
   if (choice.prompt->logprobs) {
     Json lists = scores(choice, {0, skipped.events == 0 ? prompt_positions(choice) : 0},
                         {skipped.tokens, total.scores.size()}, out);
     for (const auto& [key, list] : lists.items()) meta[key] = std::move(list);
   }
-  if (total.finish) meta["e2e_latency"] = choice.seconds;
+  if (total.finish) {
+    meta["e2e_latency"] = choice.seconds;
+    meta["weight_versions"] = weight_spans(choice);
+    if (choice.prompt->experts_from) meta["routed_experts"] = routed_experts(choice, options_);
+  }
   if (total.finish && options_.has_host_tier) {
     const auto [host, disk] = total.tier_tokens;
     Json& details = meta["cached_tokens_details"];

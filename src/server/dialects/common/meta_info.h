@@ -11,6 +11,12 @@ inline Json matched_stop(const Finish& finish) {
   return nullptr;
 }
 
+// `weight_versions`: which weights drew each run of a choice's tokens.
+Json weight_spans(const Choice& choice);
+// `routed_experts`, for a choice that asked: its int32s in base64. Null if it ended before they
+// were all computed.
+Json routed_experts(const Choice& choice, const ServiceOptions& options);
+
 // Writes SGLang's `meta_info`: a choice's counts, finish and log-probabilities.
 class MetaInfo {
  public:

@@ -5,6 +5,14 @@
 #include "server/dialects/common/request_fields.h"
 
 namespace shoal::api {
+namespace {
+
+Json weights_metadata(const Choice& choice) {
+  return {{"weight_version", choice.versions.back().version},
+          {"weight_versions", weight_spans(choice)}};
+}
+
+}  // namespace
 
 OpenAiWriter::OpenAiWriter(const Service& service, const Field& body, const Origin& origin,
                            const Names& names)
@@ -77,7 +85,14 @@ void OpenAiWriter::whole(std::span<const Choice> choices, LazyJson& out) {
     add_token_ids(entry, choices[i], true);
     return entry;
   });
-  out.append_json(envelope(names_.whole, std::move(list), usage_json(choices)));
+  Json reply = envelope(names_.whole, std::move(list), usage_json(choices));
+  reply["metadata"] = weights_metadata(choices[0]);
+  if (choices[0].prompt->experts_from) reply["sglext"] = extension(choices[0]);
+  out.append_json(reply);
+}
+
+Json OpenAiWriter::extension(const Choice& choice) const {
+  return {{"routed_experts", routed_experts(choice, service_.options)}};
 }
 
 Json OpenAiWriter::running_usage(const Choice& choice) const {
@@ -95,7 +110,9 @@ void OpenAiWriter::send_chunk(const Choice& choice, Json own_keys, bool with_fin
   if (std::exchange(is_first_chunk_, false)) add_token_ids(own_keys, choice, is_first_event_);
   Json entry = framed(choice.index, std::move(own_keys));
   if (with_finish) add_finish(entry, choice);
-  send(envelope(names_.chunk, Json::array({std::move(entry)}), running_usage(choice)), out);
+  Json chunk = envelope(names_.chunk, Json::array({std::move(entry)}), running_usage(choice));
+  if (with_finish) chunk["metadata"] = weights_metadata(choice);
+  send(chunk, out);
 }
 
 void OpenAiWriter::send_delta(const Choice& choice, DeltaForm& form, const Delta& delta,
@@ -118,6 +135,11 @@ void OpenAiWriter::send_delta(const Choice& choice, DeltaForm& form, const Delta
 }
 
 void OpenAiWriter::finish(std::span<const Choice> choices, LazyJson& out) {
+  if (choices[0].prompt->experts_from) {
+    Json chunk = envelope(names_.chunk, Json::array(), nullptr);
+    chunk["sglext"] = extension(choices[0]);
+    send(chunk, out);
+  }
   if (final_usage_) send(envelope(names_.chunk, Json::array(), usage_json(choices)), out);
   DataStreamWriter::finish(choices, out);
 }

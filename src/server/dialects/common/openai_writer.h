@@ -51,6 +51,7 @@ class OpenAiWriter : public DataStreamWriter {
   static void add_finish(Json& entry, const Choice& choice);
   void add_token_ids(Json& keys, const Choice& choice, bool with_prompt);
   std::span<const TokenId> take_unsent_ids(const Choice& choice);
+  Json extension(const Choice& choice) const;  // `sglext`, which has room for one.
   Json running_usage(const Choice& choice) const;
   Json envelope(const char* object, Json choices, Json usage) const;
   Json usage_json(std::span<const Choice> choices) const;

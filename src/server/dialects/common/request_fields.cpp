@@ -111,6 +111,24 @@ std::vector<http::LiveIds::Id> ids_of(const Field& body) {
   return ids;
 }
 
+// A batch may have a list of either field.
+void read_routed_experts(const Service& service, const Field& body, std::vector<Prompt>& prompts) {
+  if (!body["return_routed_experts"].is_set()) return;
+  if (service.options.experts_per_token == 0) {
+    throw body["return_routed_experts"].error("needs a server with --enable-return-routed-experts");
+  }
+  const auto of_prompt = [&](const char* key, int64_t prompt) {
+    const Field field = body[key];
+    if (!field.is_list()) return field;
+    if (field.length(kMaxSequences) == std::ssize(prompts)) return field.item(prompt);
+    throw field.must_be(fmt::format("one value, or a list of {}", prompts.size()));
+  };
+  for (int64_t i = 0; i < std::ssize(prompts); ++i) {
+    if (of_prompt("return_routed_experts", i).flag(false))
+      prompts[i].experts_from = of_prompt("routed_experts_start_len", i).integer(0, INT32_MAX, 0);
+  }
+}
+
 }  // namespace
 
 ParsedRequest begin_request(const Service& service, const Field& body, Endpoint endpoint) {
@@ -135,6 +153,7 @@ void end_request(const Service& service, const Field& body, GenerationRequest& r
         prompt.output->choices.field,
         fmt::format("times the number of prompts is over the limit of {}", kMaxSequences));
   }
+  read_routed_experts(service, body, request.prompts);
   request.bootstrap = read_bootstrap_fields(service, body, choices);
 }
 

@@ -51,7 +51,7 @@ constexpr Refusal kRefusals[] = {
      "is not supported; only text is served"},
     {kFlat, "modalities", "is not supported; only text is served", R"(["text"])"},
     {kAll,
-     "return_hidden_states return_routed_experts return_indexer_topk return_entropy return_bytes "
+     "return_hidden_states return_indexer_topk return_entropy return_bytes "
      "return_sampling_mask return_flat_raw_sampling_mask return_flat_raw_top_logprobs "
      "return_flat_raw_output_top_logprobs stream_options.include_internal_content",
      kNotBuilt},
@@ -69,7 +69,7 @@ constexpr Refusal kRefusals[] = {
      "is not supported here; use /generate or /v1/chat/completions"},
     {kAgents,
      "logprobs top_logprobs return_logprob return_token_ids return_prompt_token_ids input_ids "
-     "functions continue_final_message",
+     "return_routed_experts functions continue_final_message",
      "is not supported here; use /v1/chat/completions"},
     {kAgents, "n", "is not supported here; use /v1/chat/completions", "1"},
     {kMessages, "container compaction resumption", kNotBuilt},

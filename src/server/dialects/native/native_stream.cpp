@@ -5,7 +5,7 @@
 namespace shoal::api {
 namespace {
 
-enum NativeGap : uint8_t { kText, kIds, kTokens, kCached, kRetractions, kFirstList };
+enum NativeGap : uint8_t { kText, kIds, kTokens, kCached, kVersion, kRetractions, kFirstList };
 
 constexpr size_t kScoresPerTurn = 1 << 13;
 
@@ -25,6 +25,7 @@ NativeStream::NativeStream(Json event, StreamStyle style, const MetaInfo& meta_i
   Json& meta = event["meta_info"];
   meta["completion_tokens"] = Stencil::gap(kTokens);
   meta["cached_tokens"] = Stencil::gap(kCached);
+  meta["weight_version"] = Stencil::gap(kVersion);
   meta["total_retractions"] = Stencil::gap(kRetractions);
   for (Json& value : meta) {
     if (!value.is_array()) continue;
@@ -93,6 +94,8 @@ void NativeStream::write(const Choice& choice, const Sent& sent, LazyJson& out) 
         return out.append_value(std::ssize(total.tokens));
       case kCached:
         return out.append_value(total.cached_tokens);
+      case kVersion:
+        return out.append_value(std::string_view(choice.versions.back().version));
       case kRetractions:
         return out.append_value(total.preemptions);
       default:

@@ -78,7 +78,8 @@ void* driver_stand_in(std::string_view name) {
                }),
       {"cuProfilerStart", reinterpret_cast<void*>(+[] { return log_profiler("start"); })},
       {"cuProfilerStop", reinterpret_cast<void*>(+[] { return log_profiler("stop"); })}};
-  return find_function(kTable, name);
+  void* function = find_function(kTable, name);
+  return function != nullptr ? function : virtual_memory_stand_in(name);
 }
 
 void* library_function(Library library, const char* name) {

@@ -8,6 +8,7 @@
 namespace shoal::cuda {
 
 void* driver_stand_in(std::string_view name);
+void* virtual_memory_stand_in(std::string_view name);
 void* nccl_stand_in(std::string_view name);
 void* nvml_stand_in(std::string_view name);
 

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <cstring>
 #include <utility>
 
 #include "base/error.h"
@@ -63,12 +64,29 @@ bool Gpu::release(void* memory, Kind kind) {
   return true;
 }
 
+void Gpu::map(std::byte* start, int64_t bytes) {
+  mprotect(start, bytes, PROT_READ | PROT_WRITE);
+  if (machine().computes) std::memset(start, 0xFF, bytes);
+  if (machine().computes && machine().hides_memory) mprotect(start, bytes, PROT_NONE);
+  mappings_.emplace(start,
+                    Mapping{start, bytes, bytes, Kind::kDevice, /*fresh=*/!machine().computes});
+}
+
+void Gpu::unmap(std::byte* start, int64_t bytes) {
+  mappings_.erase(start);
+  madvise(start, bytes, MADV_DONTNEED);
+  mprotect(start, bytes, PROT_NONE);
+}
+
 std::optional<Gpu::Kind> Gpu::kind_of(const void* memory, int64_t bytes) const {
   const auto* first = static_cast<const std::byte*>(memory);
   const auto after = mappings_.upper_bound(first);
   if (after == mappings_.begin()) return std::nullopt;
   const auto& [start, mapping] = *std::prev(after);
-  return first + bytes <= start + mapping.bytes ? std::optional(mapping.kind) : std::nullopt;
+  const std::byte* end = start + mapping.bytes;
+  for (auto next = after; next != mappings_.end() && next->first == end; ++next)
+    end += next->second.bytes;
+  return first + bytes <= end ? std::optional(mapping.kind) : std::nullopt;
 }
 
 bool Gpu::take_if_fresh(const void* memory, int64_t bytes) {

@@ -61,7 +61,10 @@ class Gpu {
   // Null if the GPU is full. With a `file`, other processes can map the memory too.
   std::byte* allocate(int64_t bytes, Kind kind, int file = -1);
   bool release(void* memory, Kind kind);
-  // What [memory, memory + bytes) lies in, if it is one allocation.
+  // Makes reserved addresses device memory, which holds anything.
+  void map(std::byte* start, int64_t bytes);
+  void unmap(std::byte* start, int64_t bytes);
+  // What [memory, memory + bytes) lies in, if it is one allocation, or mappings that adjoin.
   std::optional<Kind> kind_of(const void* memory, int64_t bytes) const;
   // Whether it is a whole allocation that nothing has asked about, and so still holds zeros.
   bool take_if_fresh(const void* memory, int64_t bytes);
