@@ -218,7 +218,7 @@ void Group::price_loads(const StepResult& result, StepCounts counts, Clock::dura
   const LoadPrices prices = load_costs_.prices();
   if (before.host + before.disk < 1 && prices.host + prices.disk >= 1) {
     context_.log.warn(
-        "a page from the {} tier has taken {:.2g} times as long as computing it, so that tier is "
+        "a page from the {} tier has taken {:.1f} times as long as computing it, so that tier is "
         "not read for some minutes",
         prices.host >= 1 ? "host" : "disk",
         prices.host >= 1 ? prices.host : prices.host + prices.disk);
