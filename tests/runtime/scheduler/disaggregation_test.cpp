@@ -288,7 +288,7 @@ TEST(DisaggregationRole, OnlyATurnsNewPagesMoveWithEveryKindOfStateAndFromEither
                                    .recurrent = (bits & 2) != 0,
                                    .host = {.pages = has_host ? 32 : 0, .step_pages = 2}};
     Simulation decode(options);
-    Request turn = counting(3 * 16 + 5, 2 * 16);
+    Request turn = counting(3 * 16 + 5, 32);
     EXPECT_EQ(pages_spared(decode, options, turn), 0);
     if (has_host) pages_spared(decode, options, counting(7 * 16 + 5, 1, 1000));
     std::ranges::copy(HashModel::expected(turn).tokens, std::back_inserter(turn.prompt));

@@ -487,13 +487,11 @@ class RandomRun {
       sim_.limit_output(id, between(0, 1) == 0 ? std::optional(tokens) : std::nullopt);
     } else if (roll == 26 && options_.host.pages > 0) {
       sim_.apply(LoadPrices{0.3 * static_cast<double>(between(0, 4)), 0.2});
-    } else if (roll == 27 && load.steps_in_flight == 0) {
+    } else if (load.steps_in_flight == 0 ? roll == 27 : roll > 96) {
       sim_.lose_steps();
     } else if (roll < 65 || load.steps_in_flight == 0) {
       const double price = 0.25 * static_cast<double>(between(0, 4));
       sim_.launch_step(between(0, 1) == 0 ? DraftBudget{} : DraftBudget{price, between(0, 3)});
-    } else if (roll > 96) {
-      sim_.lose_steps();
     } else {
       const bool is_late = roll < 75 && !sim_.start_order().empty();
       sim_.finish_step(is_late ? std::optional(pick_started()) : std::nullopt);
