@@ -32,8 +32,8 @@ ModelOptions options_for(const WeightSet& weights, ModelOptions options) {
 }
 
 // A trainer may point a link such as `latest` at each new folder.
-SeenFiles::SeenFiles(ModelOptions options, const Environment& environment)
-    : options_(std::move(options)), environment_(environment) {
+SeenFiles::SeenFiles(ModelOptions options, Environment environment)
+    : options_(std::move(options)), environment_(std::move(environment)) {
   const auto local = files().local_folder(options_.path);
   if (local && is_directory(*local)) options_.path = canonical(*local);
   stamps_ = stamps();

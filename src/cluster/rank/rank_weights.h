@@ -14,7 +14,7 @@ ModelOptions options_for(const WeightSet& weights, ModelOptions options);
 // A checkpoint's files, as they were when they were first seen.
 class SeenFiles {
  public:
-  SeenFiles(ModelOptions options, const Environment& environment);
+  SeenFiles(ModelOptions options, Environment environment);
 
   const ModelOptions& options() const { return options_; }
   ModelFiles files() const { return {options_, environment_}; }

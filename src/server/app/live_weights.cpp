@@ -153,7 +153,7 @@ std::optional<std::string> LiveWeights::load(const WeightSet& weights) {
 std::optional<Error> LiveWeights::read_again() {
   const std::optional<std::string> problem = load(served_);
   if (!problem) return std::nullopt;
-  const Error refusal(
+  Error refusal(
       ErrorKind::kUnavailable,
       fmt::format("the server has no whole weights, and cannot read its last ones again ({})",
                   *problem),

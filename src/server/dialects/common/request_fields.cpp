@@ -118,7 +118,7 @@ void read_routed_experts(const Service& service, const Field& body, std::vector<
     throw body["return_routed_experts"].error("needs a server with --enable-return-routed-experts");
   }
   const auto of_prompt = [&](const char* key, int64_t prompt) {
-    const Field field = body[key];
+    Field field = body[key];
     if (!field.is_list()) return field;
     if (field.length(kMaxSequences) == std::ssize(prompts)) return field.item(prompt);
     throw field.must_be(fmt::format("one value, or a list of {}", prompts.size()));
