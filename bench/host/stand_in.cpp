@@ -49,8 +49,9 @@ void run_rank(const StandIn& model, uint16_t leader_port, int64_t rank) {
                          {true, rank, "stand-in"}, [](const cluster::Stop& /*stop*/) { _exit(0); });
   member.send(cluster::Ready{});
   TimedExecutor executor(model);
+  cluster::StepReceiver receiver(model.bounds);
   cluster::run_steps(
-      member, executor, model.bounds, true, [](const cluster::RankCall& /*call*/) {},
+      member, executor, receiver, true, [](const cluster::RankCall& /*call*/) {},
       [](const std::function<void()>& loop) { loop(); });
 }
 

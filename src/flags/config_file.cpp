@@ -45,10 +45,13 @@ std::optional<FlagValues> values_of(const Flag& flag, const YAML::Node& node) {
     }
     return on ? std::optional(values) : std::nullopt;
   }
-  if (node.IsMap()) {
+  const auto text_of = [](const YAML::Node& value) {
+    if (!value.IsMap()) return value.Scalar();
     int count = 0;
-    values.push_back(
-        to_json(node, 0, count).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    return to_json(value, 0, count).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  };
+  if (node.IsMap()) {
+    values.push_back(text_of(node));
   } else if (node.IsScalar() && flag.arity == Arity::kOne) {
     values.push_back(node.Scalar());
   } else if (node.IsScalar()) {
@@ -56,7 +59,7 @@ std::optional<FlagValues> values_of(const Flag& flag, const YAML::Node& node) {
   } else if (flag.arity == Arity::kOne && node.size() > 1) {
     throw invalid(fmt::format("{} takes one value, not a list", flag.names[0]));
   } else {
-    for (const auto& item : node) values.push_back(item.Scalar());
+    for (const auto& item : node) values.push_back(text_of(item));
   }
   return values.empty() ? std::nullopt : std::optional(values);
 }

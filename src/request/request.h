@@ -50,6 +50,8 @@ struct Request {
   int64_t resumed = 0;
   std::optional<int64_t> experts_from;  // Give the routed experts of each position from this one.
 
+  int32_t adapter = 0;  // Its LoRA adapter's slot plus 1. The salt then tells adapters apart.
+
   // What is left to do once it has given these tokens, and with the first its prompt's scores.
   Request after(std::span<const TokenId> drawn) const;
 

@@ -119,7 +119,8 @@ def test_a_config_file_that_cannot_be_read_says_where(shoal, tmp_path, saved, wo
         ("--return-output-ids", "return_token_ids"),
         ("""--model-loader-extra-config '{"presharded_path": "x"}'""", '"presharded_path"'),
         ("--tp 2 --numa-node 0", "1 of the 2 numbers"),
-        ("--lora-paths a b", "LoRA adapters are not supported"),
+        ("--enable-lora --max-lora-rank 8", "both --max-lora-rank and --lora-target-modules"),
+        ("--lora-paths a=/x a=/y", "two adapters named"),
         ("--json-model-override-args {a:1}", "--json-model-override-args is not valid JSON"),
     ],
 )

@@ -81,11 +81,11 @@ def test_a_current_launch_command_plans_or_names_what_is_not_built(causes, model
 @pytest.mark.parametrize("command", ["plan --gpu h200", "serve --port 0"])
 def test_the_model_comes_before_flags_the_layout_and_limits(causes, command):
     name, own = command.split(" ", 1)
-    flags = """--context-length 1M --speculative-algorithm NEXTN --tp 8 --ep 3 --enable-lora
+    flags = """--context-length 1M --speculative-algorithm NEXTN --tp 8 --ep 3 --enable-watermark
         --quantization compressed-tensors --dtype half"""
     check(
         causes("k2", f"{own} {flags}", name),
-        ["the checkpoint is", "--dtype half", "LoRA", "3 expert groups", "MTP", "1000000"],
+        ["the checkpoint is", "--dtype half", "watermark", "3 expert groups", "MTP", "1000000"],
     )
 
 

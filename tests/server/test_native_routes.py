@@ -177,7 +177,7 @@ def test_a_bad_sampling_parameter_is_named(tiny, key, value):
         ({"input_ids": [1], "token_ids_logprob": [97]}, "token_ids_logprob[0]"),
         ({"input_ids": [1], "top_logprobs_num": 98}, "top_logprobs_num"),
         ({"input_ids": [1], "logprob_start_len": 2}, "logprob_start_len"),
-        ({"input_ids": [1], "lora_path": "x"}, "lora_path is not supported"),
+        ({"input_ids": [1], "lora_path": "x"}, "lora_path needs a server with --enable-lora"),
         ({"input_ids": [1], "cache_salt": 5}, "cache_salt must be a string"),
         ({"input_ids": [1], "rid": "x" * 2000}, "rid is over the limit"),
         ({"input_ids": [[1]] * 33, "sampling_params": {"n": 128}}, "limit of 4096"),

@@ -62,9 +62,9 @@ def answer(server, tokens=20, prompt=PROMPT):
     return scores(server.call("/generate", body(tokens, prompt)))
 
 
-def begin(server, pool, tokens=LONG):
+def begin(server, pool, tokens=LONG, **fields):
     """Gives the future of a request's last event, once it has drawn a token."""
-    asked = body(tokens) | {"stream": True}
+    asked = body(tokens) | {"stream": True} | fields
     asked["sampling_params"]["stream_interval"] = tokens
     stream = server.open("/generate", asked)
     stream.readline()

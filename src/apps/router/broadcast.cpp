@@ -1,5 +1,7 @@
 #include "apps/router/broadcast.h"
 
+#include <fmt/ranges.h>
+
 #include "apps/router/upstream_call.h"
 #include "net/http/json_reply.h"
 
@@ -35,23 +37,36 @@ class Broadcast final : public http::Reply {
       calls_[i].reset();
     }
     if (std::ranges::any_of(calls_, &std::optional<UpstreamCall>::has_value)) return std::nullopt;
+    if (sums_up_ && status_ != 200) name_those_changed();
     sum_["workers"] = answers_;
     return http::json_piece(sum_, status_);
   }
 
  private:
+  void name_those_changed() {
+    std::vector<std::string> urls;
+    for (const http::Json& answer : answers_) {
+      if (answer.at("status") == 200) urls.push_back(answer.at("url"));
+    }
+    if (urls.empty()) return;
+    http::Json& message = sum_[sum_.contains("error_message") ? "error_message" : "message"];
+    message = fmt::format("{}. The workers may now differ, as it succeeded on {}",
+                          message.get<std::string>(), fmt::join(urls, ", "));
+  }
+
   // The first of the worst replies speaks for all.
   void sum_up(const http::Piece& piece, const std::string& url) {
     http::Json own = http::Json::parse(piece.bytes, nullptr, /*allow_exceptions=*/false);
     if (!own.is_object()) own = http::Json::object();
     const auto field = [&](const char* key) { return own.value(key, http::Json()); };
     if (piece.status > status_) {
-      const http::Json message = field("message");
-      sum_ = {
-          {"success", false},
-          {"message", fmt::format("{}: {}", url,
-                                  message.is_string() ? message.get<std::string>()
-                                                      : fmt::format("status {}", piece.status))}};
+      const char* key = own.contains("error_message") ? "error_message" : "message";
+      const http::Json message = field(key);
+      sum_ = {{"success", false},
+              {key, fmt::format("{}: {}", url,
+                                message.is_string() ? message.get<std::string>()
+                                                    : fmt::format("status {}", piece.status))}};
+      if (own.contains("loaded_adapters")) sum_["loaded_adapters"] = field("loaded_adapters");
     } else if (status_ == 200) {
       if (const http::Json paused = field("num_paused_requests"); paused.is_number_unsigned())
         own["num_paused_requests"] = paused_ += paused.get<uint64_t>();

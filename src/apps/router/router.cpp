@@ -63,6 +63,8 @@ constexpr Route kRoutes[] = {
     {"/continue_generation", Way::kEveryModel, Access::kAdmin},
     {"/release_memory_occupation", Way::kEveryModel, Access::kAdmin},
     {"/resume_memory_occupation", Way::kEveryModel, Access::kAdmin},
+    {"/load_lora_adapter", Way::kEveryModel, Access::kAdmin},
+    {"/unload_lora_adapter", Way::kEveryModel, Access::kAdmin},
     {"/health", Way::kReadiness, Access::kAnyone},
     {"/health_generate", Way::kReadiness, Access::kAnyone},
     {"/ready", Way::kReadiness, Access::kAnyone},

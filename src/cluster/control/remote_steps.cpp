@@ -91,7 +91,7 @@ void StepReceiver::complete(StepRow& row) {
 }
 
 // Launching waits for masks, and on a CPU for the whole step, so receiving has a thread of its own.
-std::optional<Message> run_steps(Member& member, Executor& executor, const StepBounds& bounds,
+std::optional<Message> run_steps(Member& member, Executor& executor, StepReceiver& receiver,
                                  bool answers,
                                  const std::function<void(const RankCall&)>& start_call,
                                  const std::function<void(const std::function<void()>&)>& guard) {
@@ -126,7 +126,6 @@ std::optional<Message> run_steps(Member& member, Executor& executor, const StepB
   });
   std::optional<Message> order;
   guard([&] {
-    StepReceiver receiver(bounds);
     std::deque<std::promise<std::vector<MaskWord>>> owed;
     while (std::optional<Message> message = member.receive()) {
       if (auto* masks = std::get_if<Masks>(&*message); masks != nullptr && !owed.empty()) {

@@ -59,7 +59,7 @@ class StepReceiver {
 
 // Runs the leader's steps. Gives its next Halt, Regroup or call after steps once they have ended,
 // or nothing if the server stops. `guard` runs all work, and must report what it throws.
-std::optional<Message> run_steps(Member& member, Executor& executor, const StepBounds& bounds,
+std::optional<Message> run_steps(Member& member, Executor& executor, StepReceiver& receiver,
                                  bool answers,
                                  const std::function<void(const RankCall&)>& start_call,
                                  const std::function<void(const std::function<void()>&)>& guard);

@@ -128,6 +128,8 @@ void serve(Rank& rank, Executor& executor, cluster::Member& member, int64_t numb
   const MemoryPlan& plan = rank.plan();
   const cluster::StepBounds bounds{plan.model.vocab, plan.longest_request(), plan.limits.requests,
                                    plan.limits.tokens, plan.limits.draft_tokens - 1};
+  // Requests go on after a call that waited for the steps, and start afresh after a halt.
+  std::optional<cluster::StepReceiver> receiver(std::in_place, bounds);
   int64_t epoch = 0;
   std::jthread checker;
   // Once it is halted, whatever waited for a peer or for the leader throws, and that is no news.
@@ -142,13 +144,14 @@ void serve(Rank& rank, Executor& executor, cluster::Member& member, int64_t numb
   };
   while (
       std::optional<cluster::Message> order = cluster::run_steps(
-          member, executor, bounds, plan.layout.attention_rank() == 0,
+          member, executor, *receiver, plan.layout.attention_rank() == 0,
           [&](const cluster::RankCall& asked) { run_call(rank, weights, checker, member, asked); },
           guard)) {
     if (const auto* asked = std::get_if<cluster::RankCall>(&*order)) {
       guarded(member, [&] { obey(weights, member, *asked); });
       continue;
     }
+    receiver.emplace(bounds);
     if (const auto* halt = std::get_if<cluster::Halt>(&*order)) {
       member.send(cluster::Obeyed{halt->epoch, rank.held_experts()});
       continue;

@@ -7,6 +7,7 @@
 #include "base/split.h"
 #include "base/thread_name.h"
 #include "cluster/launch/network.h"
+#include "cluster/rank/adapter_flags.h"
 #include "cluster/rank/model_files.h"
 
 namespace shoal {
@@ -26,6 +27,7 @@ std::vector<std::string> rank_flags(const Invocation& call) {
   }
   for (const std::string_view word : split(call.options.layout_wishes.numa.flags, ' '))
     words.emplace_back(word);
+  std::ranges::copy(adapter_limit_flags(call.options.plan.adapters), std::back_inserter(words));
   return words;
 }
 

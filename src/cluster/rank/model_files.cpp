@@ -7,20 +7,29 @@
 #include "base/gguf_names.h"
 #include "model/families/draft_models.h"
 #include "model/families/families.h"
-#include "net/hub/hub.h"
 #include "text/tokenizer/token_classes.h"
 
 namespace shoal {
 
 namespace fs = std::filesystem;
 
+// No shell expands the tilde in --model-path=~/x, or in a config file.
+fs::path ModelFiles::without_tilde(const std::string& path) const {
+  return path.starts_with("~/") ? options_.home + path.substr(1) : path;
+}
+
+HubSettings ModelFiles::hub() const {
+  HubSettings settings = hub_settings(environment_);
+  if (options_.download_dir) settings.cache = *options_.download_dir;
+  return settings;
+}
+
 bool ModelFiles::prefers_gguf(const std::string& path) const {
   return path == options_.path && options_.load_format == "gguf";
 }
 
 std::optional<fs::path> ModelFiles::local_folder(const std::string& path) const {
-  // No shell expands the tilde in --model-path=~/x, or in a config file.
-  fs::path local = path.starts_with("~/") ? options_.home + path.substr(1) : path;
+  fs::path local = without_tilde(path);
   const QuantizedName name = fs::exists(local) ? QuantizedName{local} : split_quantization(local);
   if (fs::is_directory(name.place)) {
     const std::vector<std::string> files = files_within(name.place);
@@ -53,8 +62,6 @@ std::optional<fs::path> ModelFiles::local_folder(const std::string& path) const 
 
 fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weights) const {
   if (const auto local = local_folder(path)) return *local;
-  HubSettings settings = hub_settings(environment_);
-  if (options_.download_dir) settings.cache = *options_.download_dir;
   const bool is_model = path == options_.path;
   HubCommits& commits = *options_.commits;
   const std::scoped_lock lock(commits.mutex_);
@@ -62,7 +69,7 @@ fs::path ModelFiles::locate(const std::string& path, bool tokenizer, bool weight
   if (commits.by_repository_.contains(path)) commit = commits.by_repository_[path];
   const std::string other_revision = path == options_.draft_path ? options_.draft_revision : "main";
   fs::path snapshot = fetch_model(path, is_model ? options_.revision : other_revision,
-                                  {tokenizer, weights, prefers_gguf(path)}, settings, commit);
+                                  {tokenizer, weights, prefers_gguf(path)}, hub(), commit);
   commits.by_repository_[path] = commit_of_fetched(snapshot);
   return snapshot;
 }
@@ -127,6 +134,17 @@ fs::path ModelFiles::model_folder() const {
 }
 
 fs::path ModelFiles::draft_folder() const { return locate(options_.draft_path, false, true); }
+
+fs::path ModelFiles::adapter_folder(const std::string& path) const {
+  std::error_code error;
+  fs::path local = canonical(without_tilde(path), error);
+  if (!error) return is_directory(local) ? local : absolute(without_tilde(path)).parent_path();
+  if (path.find_first_of("/.~") == 0 || std::ranges::count(path, '/') != 1) {
+    throw invalid(fmt::format("there is no folder {:?}", path),
+                  "give the adapter's folder, or its Hugging Face id");
+  }
+  return fetch_model(path, "main", {.tokenizer = false, .adapter = true}, hub());
+}
 
 fs::path ModelFiles::tokenizer_folder() const {
   return locate(options_.tokenizer_path, true, false);

@@ -6,6 +6,7 @@
 
 #include "cluster/rank/options.h"
 #include "model/spec/model_config.h"
+#include "net/hub/hub.h"
 
 namespace shoal {
 
@@ -39,6 +40,7 @@ class ModelFiles {
   std::filesystem::path model_folder() const;
   std::filesystem::path draft_folder() const;  // With its weights.
   std::filesystem::path tokenizer_folder() const;
+  std::filesystem::path adapter_folder(const std::string& path) const;  // With no links in it.
   // For the model's n-gram tables. Empty if it has none, or its weights are dummy ones.
   std::vector<int32_t> token_classes(const ModelConfig& model) const;
   std::optional<std::string> commit() const;  // Unset for a model in a folder.
@@ -46,6 +48,8 @@ class ModelFiles {
   std::optional<std::filesystem::path> local_folder(const std::string& path) const;
 
  private:
+  HubSettings hub() const;
+  std::filesystem::path without_tilde(const std::string& path) const;
   bool prefers_gguf(const std::string& path) const;
   std::filesystem::path locate(const std::string& path, bool tokenizer, bool weights) const;
 

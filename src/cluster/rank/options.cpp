@@ -1,6 +1,7 @@
 #include "cluster/rank/options.h"
 
 #include "base/error.h"
+#include "cluster/rank/adapter_flags.h"
 #include "cluster/rank/model_files.h"
 #include "cluster/rank/offload_flags.h"
 #include "cluster/rank/tier_flags.h"
@@ -119,6 +120,7 @@ void declare_serving_rank_flags(FlagTable& flags, Options& options) {
   declare_expert_flags(flags, options.plan, options.balancing);
   declare_offload_flags(flags, options);
   declare_speculation_flags(flags, options.plan, options.model);
+  declare_adapter_flags(flags, options);
   declare_transfer_flags(flags, options.transfer, options.plan.role, options.cluster);
   flags.then([&] {
     const int64_t given = std::ssize(options.device.numa_nodes);

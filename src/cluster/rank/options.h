@@ -30,6 +30,11 @@ struct ModelOptions {
   std::shared_ptr<HubCommits> commits;     // Shared by every copy.
 };
 
+struct NamedAdapter {
+  std::string name;
+  std::string path;
+};
+
 // The flags that every rank reads, typed and checked.
 struct Options {
   ModelOptions model;
@@ -39,7 +44,8 @@ struct Options {
   ClusterOptions cluster;
   BalancingOptions balancing;
   TransferOptions transfer;
-  std::string host;  // Where HTTP listens.
+  std::vector<NamedAdapter> adapters;  // To load at the start.
+  std::string host;                    // Where HTTP listens.
   int64_t request_memory_bytes = 0;
   std::optional<double> watchdog_seconds;
   std::string log_level;

@@ -84,6 +84,7 @@ class Rank {
     runner_->reload(source, progress);
   }
   void name_weights(const ModelOptions& options, std::optional<Fingerprint> fingerprint);
+  void install(Adapter& adapter, int64_t slot) { runner_->install(adapter, slot); }  // Likewise.
   // Leaves its peers, reads the experts that `layout` adds, and joins that one's ranks.
   // `is_halted` says whether abort() has been called meanwhile. It needs the fingerprint.
   void regroup(Layout layout, const std::function<std::unique_ptr<TensorSource>()>& open,

@@ -87,6 +87,10 @@ WeightAnswer RankWeights::obey(const WeightOrder& order, const std::stop_token& 
       if (rank_.plan().layout.rank != 0) answer.fingerprint.tensors.clear();
     } else if (const auto* loading = std::get_if<LoadWeights>(&order)) {
       load(loading->weights, answer, stop);
+    } else if (const auto* adapter = std::get_if<CheckAdapter>(&order)) {
+      answer.identity = adapters_.check(*adapter);
+    } else if (const auto* installing = std::get_if<InstallAdapter>(&order)) {
+      adapters_.install(*installing);
     } else {
       const auto [weights, caches] = std::get<KeepMemory>(order);
       if (!weights) held_.reset();

@@ -3,8 +3,7 @@
 #include <set>
 #include <stop_token>
 
-#include "cluster/rank/rank.h"
-#include "cluster/rank/weight_orders.h"
+#include "cluster/rank/rank_adapters.h"
 
 namespace shoal {
 
@@ -60,6 +59,7 @@ class RankWeights {
   std::optional<int64_t> held_;        // Unset while the weights are released, or a mixture.
   SeenFiles last_loaded_;
   std::set<Region> released_;
+  RankAdapters adapters_{rank_, call_};
 };
 
 }  // namespace shoal

@@ -20,7 +20,7 @@ struct WeightSet {
   std::vector<uint32_t> checksums;  // Of its Fingerprint, once the ranks have checked it.
 };
 
-// Changes nothing, and so runs beside steps. The other orders need a rank with none in flight.
+// Changes nothing, and so runs beside steps. Orders that do need a rank with none in flight.
 struct CheckWeights {
   WeightSet weights;
   int64_t serving = 0;  // The number of the set that a failed update goes back to.
@@ -38,12 +38,30 @@ struct KeepMemory {
   bool caches = true;
 };
 
-using WeightOrder = std::variant<CheckWeights, LoadWeights, KeepMemory>;
+// Like CheckWeights, for a LoRA adapter.
+struct CheckAdapter {
+  std::string path;
+};
+
+// The adapter with this identity: the one last checked, the slot's own, or else that at `path`.
+struct InstallAdapter {
+  std::string path;
+  std::string identity;
+  int64_t slot = 0;
+};
+
+using WeightOrder =
+    std::variant<CheckWeights, LoadWeights, KeepMemory, CheckAdapter, InstallAdapter>;
+
+inline bool runs_beside_steps(const WeightOrder& order) {
+  return std::holds_alternative<CheckWeights>(order) || std::holds_alternative<CheckAdapter>(order);
+}
 
 struct WeightAnswer {
   std::optional<std::string> problem;
   bool has_written = false;  // Over its weights.
   Fingerprint fingerprint;   // For a check. Only a replica's first rank names the tensors.
+  std::string identity;      // Of a checked adapter.
 };
 
 }  // namespace shoal

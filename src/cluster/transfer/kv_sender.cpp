@@ -195,7 +195,7 @@ class KvSender final : public TransferEndpoint {
     if (both_came && meeting.own_digest != meeting.their_digest && !meeting.problem) {
       meeting.problem = failed(failure(
           "the prefill and decode servers have different prompts for one bootstrap_room; give both "
-          "the same request, tokenizer and chat template"));
+          "the same request, tokenizer, chat template and LoRA adapters"));
     }
     // Neither server's weights change while its half is open.
     if (both_came && !meeting.problem && !peers_.at(*meeting.link).other_weights.empty())

@@ -23,7 +23,8 @@ Finish passed_on(const Finish& why, std::string_view prefix) {
 uint64_t digest_of(const Request& request) {
   uint64_t digest = request.sampling.max_new_tokens > 0 ? 1 : 2;
   for (const TokenId token : request.prompt) digest = mix_bits(digest + token);
-  for (const char byte : wire::encode(request.logprobs) + wire::encode(request.experts_from))
+  for (const char byte :
+       wire::encode(request.logprobs) + wire::encode(request.experts_from) + request.cache_salt)
     digest = mix_bits(digest + static_cast<uint8_t>(byte));
   return digest;
 }

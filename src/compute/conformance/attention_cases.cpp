@@ -227,6 +227,14 @@ void mla_prefill_takes_a_prefix_far_longer_than_its_chunk(Trial& trial) {
   }
 }
 
+void mla_prefill_expands_with_the_sequences_adapter(Trial& trial) {
+  Mla mla = real_mla(2);
+  mla.low_rank = 5;
+  const Batch batch({{35, 170}, {6, 6}, {3, 9}, {2, 70}}, 64);
+  trial.expect_like_reference(mla.workload(batch),
+                              [&](Rig& rig) { return mla.prefill(rig, batch); });
+}
+
 void gqa_attention_serves_prefill_and_decode_together(Trial& trial) {
   for (const auto& [gqa, page_size] :
        {std::pair{kOddGqa, 1}, {kOddGqa, 7}, {kSmolGqa, 16}, {kQwenGqa, 64}, {kUngrouped, 16}}) {
@@ -311,6 +319,7 @@ std::vector<Case> attention_cases() {
           SHOAL_CASE(mla_decode_takes_one_long_sequence_or_many_heads),
           SHOAL_CASE(mla_prefill_attends_causally_after_a_cached_prefix),
           SHOAL_CASE(mla_prefill_takes_a_prefix_far_longer_than_its_chunk),
+          SHOAL_CASE(mla_prefill_expands_with_the_sequences_adapter),
           SHOAL_CASE(gqa_attention_serves_prefill_and_decode_together),
           SHOAL_CASE(gqa_attention_takes_heads_of_256),
           SHOAL_CASE(gqa_attention_takes_one_long_sequence_or_many_short_ones),

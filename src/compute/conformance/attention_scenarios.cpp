@@ -118,14 +118,24 @@ Results Mla::prefill(Rig& rig, const Batch& batch) const {
       batch.place_cache(rig, layout(), fp8, cache_with_fault(batch, random, entry(), entry() - 1));
   const View<PageId, 1> pages = rig.list(batch.page_list);
   const Activations<3> out = rig.activations<3>({batch.rows(), up.heads, up.value});
+  LowRank adapted;
+  RowAdapters adapters;
+  if (low_rank > 0) {
+    adapted =
+        random_low_rank(rig, random, {1, up.heads * (up.nope + up.value), up.latent}, low_rank);
+    adapters = random_adapters(rig, random, std::ssize(batch.sequences));
+  }
   for (int64_t i = std::ssize(batch.sequences) - 1; i >= 0; --i) {
     const auto [first, tokens, length, first_page, state] = batch.sequences[i];
     rig.run(MlaPrefill{queries.rows(first, tokens), cache,
                        pages.rows(first_page, ceil_div(length, batch.page_size)), length, weights,
-                       softmax_scale(query()), out.rows(first, tokens)});
+                       softmax_scale(query()), out.rows(first, tokens), adapted,
+                       adapters.rows(i, 1)});
   }
   const Precision& precision = rig.precision();
-  const double expanded = precision.head_gemm(up.latent, up) + rounding(precision.cache);
+  // With an adapter, keys and values are stored once more.
+  const double expanded =
+      precision.head_gemm(up.latent, up) + (low_rank > 0 ? 2 : 1) * rounding(precision.cache);
   return {rig.read("out", out,
                    attention_variance(precision, query(), batch.workload().max_length, expanded))};
 }

@@ -462,11 +462,11 @@ Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden, int64
   Results results{rig.read("token pool", op.token_pool)};
   if (table != nullptr) results.insert(results.begin(), rig.read("residual", op.residual));
   if (streams == 0) return results;
-  Result& resolved = results.emplace_back("resolved tokens", std::vector<float>{}, 4);
+  Result& resolved = results.emplace_back("resolved tokens", std::vector<float>{}, 5);
   constexpr TokenId kUnresolved[] = {-1, -1};
-  for (const auto& [token, position, slot, window_slot] : rig.fetch(op.resolved)) {
-    for (const int64_t field :
-         {int64_t{token.resolve(kUnresolved)}, int64_t{position}, slot, window_slot}) {
+  for (const auto& [token, position, slot, window_slot, adapter] : rig.fetch(op.resolved)) {
+    for (const int64_t field : {int64_t{token.resolve(kUnresolved)}, int64_t{position}, slot,
+                                window_slot, int64_t{adapter}}) {
       resolved.values.push_back(static_cast<float>(field));
     }
   }

@@ -35,6 +35,13 @@ Workload workload_with(int64_t tokens, const MatrixShape& shape);
 // With streams, it also asks for the resolved tokens. With no hidden size, it has no table.
 Results embed(Rig& rig, const Batch& batch, int64_t vocab, int64_t hidden, int64_t streams = 0,
               WeightFormat format = WeightFormat::kBF16);
+// Of a few adapters with ranks up to `rank`, of which the first has none. Its values have about
+// the size of the input's.
+LowRank random_low_rank(Rig& rig, Random& random, const Shape<3>& matrices_rows_columns,
+                        int64_t rank);
+RowAdapters random_adapters(Rig& rig, Random& random, int64_t tokens);
+// With `top_k` above 0 they are experts, of which the rank holds some.
+Results adapted_ffns(Rig& rig, const FfnShape& shape, int64_t tokens, int64_t top_k, int64_t rank);
 Results add_norm(Rig& rig, int64_t tokens, int64_t hidden, bool with_delta);
 Results rms_norm(Rig& rig, const Shape<3>& shape);
 Results rounded_norms(Rig& rig, int64_t width);
@@ -92,6 +99,7 @@ struct Mla {
   bool fp8 = false;
   int64_t top_k = 0;  // 0: dense.
   int64_t group = 1;
+  int64_t low_rank = 0;  // Above 0, prefills have adapters.
 
   Fp8Entry layout() const { return Fp8Entry::mla(up.latent, rope); }
   int64_t entry() const { return up.latent + rope; }

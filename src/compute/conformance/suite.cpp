@@ -38,8 +38,9 @@ void Trial::expect_replay_like_reference(const Workload& workload, const Scenari
 
 std::vector<Case> all_cases() {
   std::vector<Case> all;
-  for (const auto list : {dense_cases, stream_cases, moe_cases, attention_cases, window_cases,
-                          index_cases, recurrent_cases, ngram_cases, sampling_cases}) {
+  for (const auto list :
+       {dense_cases, stream_cases, moe_cases, attention_cases, window_cases, index_cases,
+        recurrent_cases, ngram_cases, low_rank_cases, sampling_cases}) {
     std::ranges::copy(list(), std::back_inserter(all));
   }
   return all;

@@ -52,6 +52,7 @@ std::vector<Case> all_cases();
 std::vector<Case> attention_cases();
 std::vector<Case> dense_cases();
 std::vector<Case> index_cases();
+std::vector<Case> low_rank_cases();
 std::vector<Case> moe_cases();
 std::vector<Case> ngram_cases();
 std::vector<Case> recurrent_cases();

@@ -38,6 +38,9 @@ class CpuOps final : public Ops {
   // mix_snapshots.cpp
   void run(const MixSnapshots& op) override;
 
+  // low_rank.cpp
+  void run(const AddLowRank& op) override;
+
   // gemms.cpp
   void run(const Linear& op) override;
   void run(const FeedForward& op) override;

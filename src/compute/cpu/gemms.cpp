@@ -79,9 +79,10 @@ void write_sums(const float* sums, int64_t rows, const PanelMatrix& matrix, int6
   }
 }
 
-template <class Input, class Output>
+// `tapped(row)` gives a row's place in the taps, or -1 if it has no adapter.
+template <class Input, class Output, class Tapped>
 void run_ffns(const Context& context, const Ffns& weights, std::span<const int64_t> ends,
-              const Input& input, const Output& output) {
+              const Input& input, const Output& output, const FfnTaps& taps, const Tapped& tapped) {
   const Kernels& kernels = context.kernels;
   const std::vector<PackedFfn>& ffns = static_cast<const PackedFfns&>(weights).ffns;
   const int64_t hidden = weights.shape().hidden;
@@ -101,7 +102,23 @@ void run_ffns(const Context& context, const Ffns& weights, std::span<const int64
   const auto join = [&](const Batch& batch, int64_t panel, float* sums) {
     const int64_t count = batch.rows * kPanelRows;
     const Operands out = gated(batch);
+    const int64_t first = panel * kPanelRows;
+    const int64_t columns = std::min(kPanelRows, width - first);
+    const auto for_each_tapped = [&](const auto& visit) {
+      for (int64_t row = 0; row < batch.rows && taps.exist(); ++row) {
+        if (const int64_t at = tapped(batch.first + row); at >= 0)
+          visit(sums + row * kPanelRows, at);
+      }
+    };
+    for_each_tapped([&](float* gate, int64_t at) {
+      const float* addends = taps.addends.as<float>()[at].data + first;
+      kernels.blend(gate, 1, addends, 1, columns, gate);
+      kernels.blend(gate + count, 1, addends + width, 1, columns, gate + count);
+    });
     kernels.glu(sums, sums + count, weights.shape().glu, count, sums);
+    for_each_tapped([&](const float* activated, int64_t at) {
+      std::copy_n(activated, columns, taps.activated.as<float>()[at].data + first);
+    });
     for (int64_t row = 0; row < batch.rows; ++row) {
       kernels.store_operands(sums + row * kPanelRows, kPanelRows, out, row, panel * kPanelRows);
     }
@@ -195,7 +212,8 @@ void CpuOps::run(const FeedForward& op) {
   run_ffns(
       context_, *op.weights, {op.in.shape.data(), 1},
       [&](int64_t t) { return op.in.as<float>()[t].data; },
-      [&](int64_t t) { return op.out.as<float>()[t].data; });
+      [&](int64_t t) { return op.out.as<float>()[t].data; }, op.taps,
+      [&](int64_t t) { return op.taps.adapters[t][0] != 0 ? t : -1; });
 }
 
 void CpuOps::run(const RunExperts& op) {
@@ -222,7 +240,10 @@ void CpuOps::run(const RunExperts& op) {
   run_ffns(
       context_, *op.weights, ends,
       [&](int64_t row) { return op.in.as<float>()[op.row_of(choices[row] / top_k)].data; },
-      [&](int64_t row) { return op.out.as<float>().data + choices[row] * hidden; });
+      [&](int64_t row) { return op.out.as<float>().data + choices[row] * hidden; }, op.taps,
+      [&](int64_t row) {
+        return op.taps.adapters[choices[row] / top_k][0] != 0 ? choices[row] : -1;
+      });
 }
 
 void CpuOps::run(const MlaAbsorb& op) {

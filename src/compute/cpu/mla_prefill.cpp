@@ -30,6 +30,15 @@ TileRows expand(const Context& context, const MlaPrefill& op, int64_t head, int6
     rows[key] = row;
   }
 
+  const int32_t adapter = op.adapters.data != nullptr ? op.adapters[0][0] : 0;
+  const int64_t rank = op.adapted.rank_of(adapter);
+  const auto adapt = [&](int64_t key, int64_t first_row, int64_t count, float* sums) {
+    kernels.widen(entries[key], shape.latent, scratch.row.data());
+    const LowRankRow row{scratch.row.data(), sums};
+    kernels.add_low_rank(
+        {&row, 1}, op.adapted.down.as<BF16>()[0][adapter - 1].rows(0, rank),
+        op.adapted.up.as<BF16>()[0][adapter - 1].rows(0, rank).slice(1, first_row, count));
+  };
   const auto project = [&](const PanelMatrix& matrix, int64_t offset) {
     const Operands latents{scratch.operands.data(), keys, matrix.format};
     const bool is_staged = offset > 0 && matrix.format == weights.keys[head].format;
@@ -39,7 +48,10 @@ TileRows expand(const Context& context, const MlaPrefill& op, int64_t head, int6
     }
     for (int64_t panel = 0; panel < matrix.panels(); ++panel) {
       kernels.multiply(latents, matrix.panel(panel), scratch.sums.data(), kPanelRows);
+      const int64_t first_row =
+          head * (shape.nope + shape.value) + (offset > 0 ? shape.nope : 0) + panel * kPanelRows;
       for (int64_t key = 0; key < keys; ++key) {
+        if (rank > 0) adapt(key, first_row, matrix.rows_in(panel), &scratch.sums[key * kPanelRows]);
         kernels.narrow(&scratch.sums[key * kPanelRows], matrix.rows_in(panel),
                        &scratch.expanded[key * width + offset + panel * kPanelRows]);
       }

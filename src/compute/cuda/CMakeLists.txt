@@ -66,6 +66,7 @@ target_sources(shoal_cuda_kernels INTERFACE
   recurrent/short_conv.cu
   rows/embed.cu
   rows/gate.cu
+  rows/low_rank.cu
   rows/mix_snapshots.cu
   rows/mix_streams.cu
   rows/ngrams.cu

@@ -201,8 +201,17 @@ void CudaOps::run(const Linear& linear) {
   run_linear(queue_, op, library);
 }
 
+void CudaOps::run(const AddLowRank& op) {
+  queue_.begin_op("AddLowRank ({} tokens, {} in, {} out)", op.out.shape[0], op.in.shape[2],
+                  op.out.shape[2]);
+  require_vectors(queue_, op.in);
+  for (const LowRank& part : std::span(op.parts).first(op.part_count))
+    require_vectors(queue_, part.down);
+  launch_add_low_rank(queue_, op);
+}
+
 void CudaOps::run(const FeedForward& op) {
-  deep::DeepGemmOps* library = deep_gemm_for(op);
+  deep::DeepGemmOps* library = op.taps.exist() ? nullptr : deep_gemm_for(op);
   queue_.begin_op(SHOAL_DEEP_GEMM_LABEL(library, "fp8-gemm-backend",
                                         "FeedForward ({} tokens, hidden {}, width {})"),
                   op.in.shape[0], op.in.shape[1], op.weights->shape().width);
@@ -426,7 +435,7 @@ void CudaOps::run(const Route& op) {
 }
 
 void CudaOps::run(const RunExperts& op) {
-  deep::DeepGemmOps* library = deep_gemm_for(op);
+  deep::DeepGemmOps* library = op.taps.exist() ? nullptr : deep_gemm_for(op);
   queue_.begin_op(SHOAL_DEEP_GEMM_LABEL(library, "moe-runner-backend",
                                         "RunExperts ({} tokens, {} each of {} experts)"),
                   op.slots.shape[0], op.slots.shape[1], op.weights->shape().count);

@@ -23,6 +23,7 @@ class CudaOps final : public Ops {
   void run(const Gate& op) override;
   void run(const Linear& linear) override;
   void run(const FeedForward& op) override;
+  void run(const AddLowRank& op) override;
   void run(const GatherRows& op) override;
   void run(const MergeRows& op) override;
 

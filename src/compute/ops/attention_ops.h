@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compute/ops/batch.h"
+#include "compute/ops/low_rank.h"
 #include "compute/ops/view.h"
 #include "compute/ops/weights.h"
 
@@ -74,6 +75,9 @@ struct MlaPrefill {
   const MlaUp* weights = nullptr;
   float softmax_scale = 0;
   Activations<3> out;  // [tokens, heads, value]
+  // If the weights have adapters: their one matrix, and in the first row the sequence's adapter.
+  LowRank adapted;
+  RowAdapters adapters;
 };
 
 // An RMS norm over all of a token's query heads, and one over all its key heads, in two halves so

@@ -16,6 +16,7 @@ struct StepToken {
   int32_t position = 0;
   int64_t slot = 0;         // Its cache entry: page * page_size + offset.
   int64_t window_slot = 0;  // The same in its window page, if the model has any.
+  int32_t adapter = 0;      // See RowAdapters.
 
   // The default value is padding: it writes to the reserved page and goes to no expert.
   constexpr bool is_padding() const { return slot == 0; }

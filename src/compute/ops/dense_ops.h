@@ -1,6 +1,7 @@
 #pragma once
 
 #include "compute/ops/batch.h"
+#include "compute/ops/low_rank.h"
 #include "compute/ops/view.h"
 #include "compute/ops/weights.h"
 
@@ -74,6 +75,36 @@ struct FeedForward {
   const Ffns* weights = nullptr;  // count is 1
   Activations<2> out;             // [tokens, hidden]
   RoundedRows rounded;
+  FfnTaps taps;
+};
+
+// out[t, g] += transpose(up) * (down * in[t, g]), in FP32, for each part and with token t's
+// adapter. Group g takes matrix g, or its expert's. A row with no adapter, or whose expert is not
+// among the matrices, is left as it was. No sum depends on another row.
+struct AddLowRank {
+  static constexpr int kMostParts = 5;
+
+  ConstActivations<3> in;  // [tokens, groups, columns]; groups may share a row by a stride of 0
+  RowAdapters adapters;
+  std::array<LowRank, kMostParts> parts;
+  int32_t part_count = 0;
+  Activations<3> out;     // [tokens, groups, the parts' rows]; may be FP32
+  bool replaces = false;  // What was in the parts' rows.
+  // These are as in RunExperts, or null. With `rounded`, the data of `in` is not read.
+  View<const int32_t, 2> slots;
+  int32_t first_slot = 0;
+  View<const int32_t, 1> in_rows;
+  RoundedRows rounded;
+
+  constexpr int64_t row_of(int64_t token) const {
+    return in_rows.data != nullptr ? in_rows[token] : token;
+  }
+  // Negative if the row is to be left.
+  constexpr int64_t matrix_of(int64_t token, int64_t group) const {
+    const int64_t matrix = slots.data != nullptr ? slots[token][group] - first_slot : group;
+    const bool is_held = matrix >= 0 && matrix < parts[0].up.shape[0];
+    return is_held && adapters[token][0] != 0 ? matrix : -1;
+  }
 };
 
 // The mean of the n parts of each row, which replaces `out` or is added to it.

@@ -30,7 +30,8 @@ PackMessages pack_op(const RoundBuffers& buffers, const Dispatch& tokens) {
           .counts = buffers.sent,
           .addresses = buffers.addresses.rows(0, count),
           .message_rows = buffers.message_rows.rows(0, count),
-          .places = buffers.places.rows(0, count)};
+          .places = buffers.places.rows(0, count),
+          .adapters = tokens.adapters};
 }
 
 View<const ExpertChoice, 2> addresses_in(const View<std::byte, 2>& messages,
@@ -55,14 +56,16 @@ InboxPass inbox_pass(const RoundBuffers& buffers, Range messages, Range choices,
       .rows = lists.rows.rows(0, choices.count),
       .places = lists.places.rows(0, messages.count),
       .weights = lists.weights.rows(0, messages.count),
-      .scales = lists.scales.rows(0, messages.count)};
+      .scales = lists.scales.rows(0, messages.count),
+      .adapters = lists.adapters.rows(0, choices.count)};
 
   const Activations<2> results = shape.sums ? lists.results.rows(0, choices.count)
                                             : buffers.replies.rows(choices.first, choices.count);
   RunExperts experts{.slots = {open.slots.data, {choices.count, 1}},
                      .first_slot = open.first_slot,
                      .out = results.split_heads(1),
-                     .in_rows = open.rows};
+                     .in_rows = open.rows,
+                     .taps = {.adapters = {open.adapters.data, {choices.count, 1}}}};
   const Activations<2> values(
       inbox.data, format.type,
       Extents<2>{{messages.count, format.hidden}, {format.bytes() / size_of(format.type), 1}});

@@ -40,7 +40,8 @@ struct InboxLists {
   View<int32_t, 2> places;
   View<float, 2> weights;
   View<float, 2> scales;
-  Activations<2> results;  // Null where they are the replies.
+  Activations<2> results;     // Null where they are the replies.
+  View<int32_t, 1> adapters;  // Null unless experts have any.
 };
 
 struct RoundBuffers {
@@ -72,9 +73,10 @@ struct Dispatch {
   View<const float, 2> weights;
   int64_t most_tokens = 0;  // On any rank.
   bool overlaps = false;    // Another half-batch has work to do meanwhile.
+  RowAdapters adapters;
 };
 
-// Is given all of the op but its weights.
+// Is given all of the op but its weights, and of its taps only the adapters.
 using Experts = std::function<void(const RunExperts&)>;
 
 // A round is these three calls. Work between two of them overlaps a transfer.

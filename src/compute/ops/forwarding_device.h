@@ -69,6 +69,7 @@ class ForwardingDevice : public Device, private Ops {
   void run(const Gate& op) override { show(op); }
   void run(const Linear& op) override { show(op); }
   void run(const FeedForward& op) override { show(op); }
+  void run(const AddLowRank& op) override { show(op); }
   void run(const GatherRows& op) override { show(op); }
   void run(const MergeRows& op) override { show(op); }
   void run(const MlaStore& op) override { show(op); }

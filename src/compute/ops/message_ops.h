@@ -9,11 +9,13 @@
 namespace shoal {
 
 inline constexpr int32_t kNoMessage = kNoSlot;
+inline constexpr int64_t kMostAddressed = INT16_MAX;  // Of expert slots, and of adapters.
 
 // One entry of a token's address. Both numbers count within all that the token's rank sends to the
 // slot's rank.
 struct alignas(16) ExpertChoice {
-  int32_t slot;
+  int16_t slot;
+  int16_t adapter;  // The token's.
   float weight;
   int32_t place;    // Among the choices.
   int32_t message;  // kNoMessage unless this is the token's first choice on that rank.
@@ -56,6 +58,7 @@ struct PackMessages {
   View<ExpertChoice, 2> addresses;
   View<int32_t, 2> message_rows;  // At a token's first choice for a destination, else kNoMessage.
   View<int32_t, 2> places;        // Each choice's, counting on from rank to rank; any for kNoSlot.
+  RowAdapters adapters;           // Or null.
 
   // In what follows, a choice is token * top_k + k.
   constexpr int32_t rank_of(int64_t choice) const {
@@ -86,11 +89,13 @@ struct PackMessages {
   // to one place.
   constexpr void number(int64_t choice, RoundCount count, RoundCount before) const {
     message_rows.data[choice] = count.packed > 0 ? before.packed : kNoMessage;
-    if (rank_of(choice) < 0) addresses.data[choice] = {kNoSlot, 0, 0, kNoMessage};
+    if (rank_of(choice) < 0) addresses.data[choice] = {kNoSlot, 0, 0, 0, kNoMessage};
+    const auto adapter =
+        static_cast<int16_t>(adapters.data != nullptr ? adapters[choice / format.top_k][0] : 0);
     for (int64_t other = choice, done = 0; done < count.choices; ++other) {
       if (rank_of(other) != rank_of(choice)) continue;
-      addresses.data[other] = {slots.data[other], weights.data[other],
-                               before.choices + static_cast<int32_t>(done++),
+      addresses.data[other] = {static_cast<int16_t>(slots.data[other]), adapter,
+                               weights.data[other], before.choices + static_cast<int32_t>(done++),
                                other == choice ? before.messages : kNoMessage};
     }
   }
@@ -151,11 +156,12 @@ struct OpenMessages {
   RoundCount room{};  // No part has more.
   int32_t first_slot = 0;
   int32_t slots_per_rank = 0;
-  View<int32_t, 1> slots;   // [choices]
-  View<int32_t, 1> rows;    // [choices]: each one's message
-  View<int32_t, 2> places;  // [messages, top_k], dense: in `slots`, or kNoSlot if it is elsewhere
-  View<float, 2> weights;   // [messages, top_k], dense
-  View<float, 2> scales;    // [messages, format.scales()], dense
+  View<int32_t, 1> slots;     // [choices]
+  View<int32_t, 1> rows;      // [choices]: each one's message
+  View<int32_t, 2> places;    // [messages, top_k], dense: in `slots`, or kNoSlot if it is elsewhere
+  View<float, 2> weights;     // [messages, top_k], dense
+  View<float, 2> scales;      // [messages, format.scales()], dense
+  View<int32_t, 1> adapters;  // [choices] or null
 
   constexpr InboxPart part(int32_t index) const {
     if (parts.data != nullptr) return parts[index];
@@ -181,6 +187,7 @@ struct OpenMessages {
       if (!is_here) continue;
       slots[part.first_choice + choice.place] = choice.slot;
       rows[part.first_choice + choice.place] = row;
+      if (adapters.data != nullptr) adapters[part.first_choice + choice.place] = choice.adapter;
     }
     const auto runs = static_cast<int32_t>(scales.shape[1]);
     for (int32_t i = first; i < part.messages * runs; i += step) {

@@ -63,6 +63,7 @@ struct RunExperts {
   // With `in_rows`, about how many tokens of all ranks made these choices. It only steers tiles. 0:
   // the list has room for every choice that each token could have on this rank.
   int64_t routed_tokens = 0;
+  FfnTaps taps;
 
   constexpr int64_t row_of(int64_t token) const {
     return in_rows.data != nullptr ? in_rows[token] : token;

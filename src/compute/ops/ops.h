@@ -30,6 +30,7 @@ class Ops {
   virtual void run(const Gate& op) = 0;
   virtual void run(const Linear& op) = 0;
   virtual void run(const FeedForward& op) = 0;
+  virtual void run(const AddLowRank& op) = 0;
   virtual void run(const GatherRows& op) = 0;
   virtual void run(const MergeRows& op) = 0;
 

@@ -167,6 +167,7 @@ struct Workload {
   std::vector<MatrixShape> fp32_matrices;  // Those of `matrices` whose output is FP32.
   bool delays_reads = false;               // MixStreams has `reads`.
   std::vector<NgramWorkload> ngrams;
+  int64_t low_rank = 0;  // Above 0, AddLowRank is called, and FFNs may be tapped.
 };
 
 // Layers that make the same call list it once.

@@ -184,6 +184,11 @@ void ReferenceOps::run(const MlaPrefill& op) {
     const int64_t first_row = head * (shape.nope + shape.value);
     multiply(latents, plain(op.weights), first_row, keys.slice(1, 0, shape.nope));
     multiply(latents, plain(op.weights), first_row + shape.nope, values);
+    for (int64_t j = 0; j < op.length && op.adapters.data != nullptr; ++j) {
+      const int32_t adapter = op.adapters[0][0];
+      add_low_rank(op.adapted, 0, adapter, latents[j].data, first_row, keys[j].rows(0, shape.nope));
+      add_low_rank(op.adapted, 0, adapter, latents[j].data, first_row + shape.nope, values[j]);
+    }
     for (int64_t t = 0; t < tokens; ++t) {
       attend(
           query[t][head], op.length - tokens + t + 1, [&](int64_t j) { return keys[j].data; },

@@ -74,14 +74,26 @@ void multiply(View<const float, 2> in, const PlainMatrix& weight, int64_t first_
   }
 }
 
-void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, View<float, 2> out) {
+void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, View<float, 2> out,
+               const FfnTaps& taps, std::span<const int64_t> rows, int64_t each) {
   const PlainFfns::One& ffn = ffns.ffns[index];
   const std::array shape{in.shape[0], ffn.gate.values.rows};
   std::vector<float> gate(shape[0] * shape[1]);
   std::vector<float> up(gate.size());
   multiply(in, ffn.gate, 0, {gate.data(), shape});
   multiply(in, ffn.up, 0, {up.data(), shape});
-  for (size_t i = 0; i < up.size(); ++i) up[i] = join(ffns.shape().glu, gate[i], up[i]);
+  const int64_t width = shape[1];
+  for (int64_t row = 0; row < shape[0]; ++row) {
+    const bool is_tapped = taps.exist() && taps.adapters[rows[row] / each][0] != 0;
+    for (int64_t i = 0, at = row * width; i < width; ++i, ++at) {
+      if (is_tapped) {
+        gate[at] += taps.addends.as<float>()[rows[row]][i];
+        up[at] += taps.addends.as<float>()[rows[row]][width + i];
+      }
+      up[at] = join(ffns.shape().glu, gate[at], up[at]);
+      if (is_tapped) taps.activated.as<float>()[rows[row]][i] = up[at];
+    }
+  }
   multiply({up.data(), shape}, ffn.down, 0, out);
 }
 
@@ -147,7 +159,10 @@ void ReferenceOps::run(const Linear& op) {
 }
 
 void ReferenceOps::run(const FeedForward& op) {
-  apply_ffn(op.in.as<float>(), *static_cast<const PlainFfns*>(op.weights), 0, op.out.as<float>());
+  std::vector<int64_t> rows(op.in.shape[0]);
+  std::iota(rows.begin(), rows.end(), 0);
+  apply_ffn(op.in.as<float>(), *static_cast<const PlainFfns*>(op.weights), 0, op.out.as<float>(),
+            op.taps, rows, 1);
 }
 
 void ReferenceOps::run(const MergeRows& op) {

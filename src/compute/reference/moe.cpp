@@ -116,7 +116,7 @@ void ReferenceOps::run(const RunExperts& op) {
     }
     if (picks.empty()) continue;
     const View<float, 2> batch(rows.data(), {std::ssize(picks), hidden});
-    apply_ffn(batch, ffns, expert, batch);
+    apply_ffn(batch, ffns, expert, batch, op.taps, picks, top_k);
     for (int64_t i = 0; i < std::ssize(picks); ++i) {
       std::copy_n(batch[i].data, hidden, op.out.as<float>().data + picks[i] * hidden);
     }

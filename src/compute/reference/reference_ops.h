@@ -50,7 +50,12 @@ float log_add_exp(float a, float b);  // log(exp(a) + exp(b))
 // out[t, r] = in[t] . weight[first_row + r], for each column r of out.
 void multiply(View<const float, 2> in, const PlainMatrix& weight, int64_t first_row,
               View<float, 2> out);
-void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, View<float, 2> out);
+// Row r is the taps' rows[r], of which a token has `each`.
+void apply_ffn(View<const float, 2> in, const PlainFfns& ffns, int64_t index, View<float, 2> out,
+               const FfnTaps& taps, std::span<const int64_t> rows, int64_t each);
+// To `out`, from the matrix's rows that start at `first_row`.
+void add_low_rank(const LowRank& factors, int64_t matrix, int32_t adapter, const float* in,
+                  int64_t first_row, View<float, 1> out);
 // In these two, `entry` gives the cache's shape whether or not it is FP8.
 void store(const std::vector<float>& values, const Fp8Entry& entry, const KvLayer& cache,
            int64_t slot);
@@ -71,6 +76,7 @@ class ReferenceOps final : public Ops {
   void run(const Gate& op) override;
   void run(const Linear& op) override;
   void run(const FeedForward& op) override;
+  void run(const AddLowRank& op) override;
   void run(const GatherRows& op) override;
   void run(const MergeRows& op) override;
 

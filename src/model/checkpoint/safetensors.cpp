@@ -193,10 +193,7 @@ Safetensors::Safetensors(fs::path folder, std::vector<NameAlias> aliases)
       throw invalid(listing_ + " has no \"weight_map\" from tensors to files", kDownloadAgain);
     }
   } else if (fs::is_symlink(folder_ / kSingleName) || fs::exists(folder_ / kSingleName)) {
-    listing_ = (folder_ / kSingleName).string();
-    for (const auto& entry : open(kSingleName).entries()) {
-      file_of_tensor_.emplace(entry.first, kSingleName);
-    }
+    open_alone(kSingleName);
   } else {
     throw invalid(
         fmt::format("{} has neither {} nor {}", folder_.string(), kSingleName, kIndexName),
@@ -204,7 +201,25 @@ Safetensors::Safetensors(fs::path folder, std::vector<NameAlias> aliases)
   }
 }
 
+Safetensors::Safetensors(const OneFile& file) : folder_(file.path.parent_path()) {
+  open_alone(file.path.filename());
+}
+
 Safetensors::~Safetensors() = default;
+
+void Safetensors::open_alone(const std::string& file_name) {
+  listing_ = (folder_ / file_name).string();
+  for (const auto& entry : open(file_name).entries())
+    file_of_tensor_.emplace(entry.first, file_name);
+}
+
+std::vector<std::string> Safetensors::names() const {
+  std::vector<std::string> names;
+  names.reserve(file_of_tensor_.size());
+  for (const auto& entry : file_of_tensor_) names.push_back(entry.first);
+  std::ranges::sort(names);
+  return names;
+}
 
 Safetensors::File& Safetensors::open(const std::string& file_name) {
   if (!stays_inside(file_name)) {

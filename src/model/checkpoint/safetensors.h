@@ -38,11 +38,16 @@ struct ExpertStack {
 class Safetensors {
  public:
   explicit Safetensors(std::filesystem::path folder, std::vector<NameAlias> aliases = {});
+  struct OneFile {
+    std::filesystem::path path;
+  };
+  explicit Safetensors(const OneFile& file);
   Safetensors(const Safetensors&) = delete;
   Safetensors& operator=(const Safetensors&) = delete;
   ~Safetensors();
 
   bool has(const std::string& name) const { return file_of_tensor_.contains(locate(name).name); }
+  std::vector<std::string> names() const;  // Sorted.
   // Throws an Error that names the file, if the tensor is absent or the file damaged.
   StoredTensor tensor(const std::string& name);
   // Opens the files of those that it has, several at once. Throws as tensor() does.
@@ -51,6 +56,7 @@ class Safetensors {
  private:
   class File;
   File& open(const std::string& file_name);
+  void open_alone(const std::string& file_name);
   // The first spelling that the files have, or else `name`.
   std::string stored_name(const std::string& name) const;
   // The same, or else the expert's place in a tensor that stacks all the layer's.

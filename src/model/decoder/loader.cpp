@@ -299,6 +299,11 @@ std::vector<TensorUse> tensor_uses(const ModelConfig& model, const Layout& layou
   return std::move(lister.uses);
 }
 
+std::vector<AdapterSite> all_adapter_sites(const ModelConfig& model) {
+  Lister lister;
+  return declare_weights(model, make_layout(model, {}), false, lister).sites;
+}
+
 Fingerprint fingerprint_of(const ModelConfig& model, bool with_mtp, TensorSource& source) {
   return source.fingerprint(tensor_uses(model, make_layout(model, {}), with_mtp));
 }

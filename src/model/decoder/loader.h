@@ -24,6 +24,9 @@ struct LoadedWeights {
 // What one rank reads, in the order in which it is packed.
 std::vector<TensorUse> tensor_uses(const ModelConfig& model, const Layout& layout, bool with_mtp);
 
+// Those of a rank that has the whole model.
+std::vector<AdapterSite> all_adapter_sites(const ModelConfig& model);
+
 // Of every tensor that any rank reads, so it is the same in every layout.
 Fingerprint fingerprint_of(const ModelConfig& model, bool with_mtp, TensorSource& source);
 

@@ -51,7 +51,8 @@ ModelWeights declare_weights(const ModelConfig& model, const Layout& layout, boo
   if (layout.is_first_stage() || (is_last && (with_mtp || model.tied_embeddings)))
     weights.embedding = outer.embedding(model.names.embedding, model.hidden);
   for (int64_t index = 0; index < model.layer_count(); ++index) {
-    weights.layers.push_back(declare_layer({model, layout, index, supplier}));
+    SiteFinder finder(model, index, supplier, weights.sites);
+    weights.layers.push_back(declare_layer({model, layout, index, finder}));
   }
   if (is_last) {
     weights.final_norm = {outer, model.names.final_norm, ResidualNorm::Before::kHead};

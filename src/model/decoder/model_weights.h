@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/decoder/adapter_sites.h"
 #include "model/decoder/drafter.h"
 
 namespace shoal {
@@ -12,6 +13,7 @@ struct ModelWeights {
   std::shared_ptr<Matrix> head;
   std::vector<float> rope_factors;   // For the model's own layers. See rope_table().
   std::unique_ptr<Drafter> drafter;  // Null unless it is asked for.
+  std::vector<AdapterSite> sites;    // A drafter has none: it drafts as for the base model.
 
   std::vector<Sublayer*> sublayers() const;  // Those that it has, and the drafter.
 };

@@ -93,9 +93,10 @@ class DeltaSublayer final : public AttentionSublayer {
     Ops& ops = pass.ops;
     const std::span<const Activations<3>> arrays = pass.kv.layers[layer_];
     const auto normed = pass.live(pass.space.normed);
-    ops.run(Linear{normed, in_.get(), {}, pass.live(projected_), pass.live(pass.space.rounded)});
-    ops.run(Linear{normed, to_scalars_.get(), {}, pass.live(scalars_)});
-    if (is_kda()) ops.run(Linear{part(pass, kDecayPart), decay_up_.get(), {}, pass.live(decays_)});
+    pass.apply(Linear{normed, in_.get(), {}, pass.live(projected_), pass.live(pass.space.rounded)});
+    pass.apply(Linear{normed, to_scalars_.get(), {}, pass.live(scalars_)});
+    if (is_kda())
+      pass.apply(Linear{part(pass, kDecayPart), decay_up_.get(), {}, pass.live(decays_)});
 
     const auto decays = is_kda() ? decays_ : scalars_.slice(1, own_.heads, own_.heads);
     const int64_t keys = own_.key_heads * own_.key_width;
@@ -115,11 +116,11 @@ class DeltaSublayer final : public AttentionSublayer {
 
   void project(const Pass& pass) const override {
     const auto gates = gate_up_ ? pass.live(gates_) : part(pass, kGatePart);
-    if (gate_up_) pass.ops.run(Linear{part(pass, kGatePart), gate_up_.get(), {}, gates});
+    if (gate_up_) pass.apply(Linear{part(pass, kGatePart), gate_up_.get(), {}, gates});
     pass.ops.run(Gate{pass.live(attended_).split_heads(own_.heads), gates.split_heads(own_.heads),
                       spec_.gate_function, gain_, epsilon_});
     const auto heads = tiles_heads() ? tile_heads(pass) : pass.live(attended_);
-    pass.ops.run(Linear{heads, out_.get(), {}, pass.live(pass.space.delta)});
+    pass.apply(Linear{heads, out_.get(), {}, pass.live(pass.space.delta)});
   }
 
  private:

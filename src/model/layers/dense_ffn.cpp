@@ -17,7 +17,7 @@ class DenseFfnSublayer final : public FfnSublayer {
   LayerCoroutine run(const Pass& pass) const override {
     const FfnRows group = group_rows(pass);
     for (const FfnTile& tile : pass.comm.enter_ffn(spread_, group)) {
-      pass.ops.run(FeedForward{tile.in, weights_.get(), tile.out, tile.rounded});
+      pass.apply(FeedForward{tile.in, weights_.get(), tile.out, tile.rounded}, tile.tokens);
     }
     pass.comm.leave_ffn(spread_, group);
     co_return;

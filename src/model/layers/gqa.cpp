@@ -84,8 +84,8 @@ class GqaSublayer final : public AttentionSublayer {
     const KvLayer& cache = pass.kv.layers[layer_][0];
     const auto projected = pass.live(projected_);
     for (const Pass& part : pass.own_parts()) {
-      pass.ops.run(Linear{part.live(pass.space.normed), in_.get(), in_bias_, part.live(projected_),
-                          part.live(pass.space.rounded)});
+      part.apply(Linear{part.live(pass.space.normed), in_.get(), in_bias_, part.live(projected_),
+                        part.live(pass.space.rounded)});
     }
     pass.comm.gather_context(projected);
     const auto query = part_of_queries(pass, 0);
@@ -113,7 +113,7 @@ class GqaSublayer final : public AttentionSublayer {
       pass.ops.run(Gate{pass.live(attended_).split_heads(own_.heads), part_of_queries(pass, 1),
                         GateFunction::kSigmoid});
     }
-    pass.ops.run(Linear{pass.live(attended_), out_.get(), out_bias_, pass.live(pass.space.delta)});
+    pass.apply(Linear{pass.live(attended_), out_.get(), out_bias_, pass.live(pass.space.delta)});
   }
 
  private:

@@ -73,16 +73,16 @@ void Indexer::select(const Pass& pass, std::span<const Activations<3>> arrays,
   const IndexCache cache = cache_of(arrays);
   const auto normed = pass.live(pass.space.normed);
   if (key_weight_) {
-    pass.ops.run(
+    pass.apply(
         Linear{normed, key_weight_.get(), {}, pass.live(key_), pass.live(pass.space.rounded)});
   }
   for (const Pass& part : pass.own_parts()) {
-    pass.ops.run(Linear{part.live(compressed_query),
-                        query_weight_.get(),
-                        {},
-                        part.live(query_),
-                        part.live(rounded)});
-    pass.ops.run(Linear{part.live(normed), head_weight_.get(), {}, part.live(head_weights_)});
+    part.apply(Linear{part.live(compressed_query),
+                      query_weight_.get(),
+                      {},
+                      part.live(query_),
+                      part.live(rounded)});
+    part.apply(Linear{part.live(normed), head_weight_.get(), {}, part.live(head_weights_)});
   }
   pass.ops.run(IndexStore{pass.tokens, pass.live(query_).split_heads(spec_.heads), pass.live(key_),
                           key_gain_, key_bias_, kNormEpsilon, pass.tables.rope[layer_], pairing(),

@@ -132,7 +132,7 @@ class MlaSublayer final : public AttentionSublayer {
     const KvLayer& cache = pass.kv.layers[layer_][0];
     const std::vector<int64_t>& widths = in_->shape().part_rows;
     const auto projected = pass.live(projected_);
-    ops.run(Linear{
+    pass.apply(Linear{
         pass.live(pass.space.normed), in_.get(), {}, projected, pass.live(pass.space.rounded)});
     const auto query = expand_query(pass, projected.slice(1, 0, widths[0])).split_heads(heads_);
     ops.run(MlaStore{pass.tokens, query, projected.slice(1, widths[0], widths[1]), latent_gain_,
@@ -146,28 +146,29 @@ class MlaSublayer final : public AttentionSublayer {
       if (run.long_length > 0) {
         const auto pages = run.sequences.pages.rows(run.long_first_page,
                                                     ceil_div(run.long_length, cache.shape[1]));
-        ops.run(MlaPrefill{run.of(query), cache, pages, run.long_length, up, softmax_scale_,
-                           run.of(out)});
+        pass.apply(MlaPrefill{run.of(query), cache, pages, run.long_length, up, softmax_scale_,
+                              run.of(out)},
+                   run.of(pass.tokens));
         continue;
       }
       const auto absorbed = by_token(absorbed_query_, run.tokens);
       const auto latent_out = by_token(absorbed_out_, run.tokens);
-      ops.run(MlaAbsorb{run.of(query), up, absorbed});
+      pass.apply(MlaAbsorb{run.of(query), up, absorbed}, run.of(pass.tokens));
       ops.run(MlaDecode{absorbed, cache, run.sequences, softmax_scale_, latent_out,
                         run.of(pass.lasting(selected_)), spec_.group});
-      ops.run(MlaValues{latent_out, up, run.of(out)});
+      pass.apply(MlaValues{latent_out, up, run.of(out)}, run.of(pass.tokens));
     }
   }
 
   void project(const Pass& pass) const override {
     if (gate_) {
       const auto gates = pass.live(gates_);
-      pass.ops.run(Linear{
+      pass.apply(Linear{
           pass.live(pass.space.normed), gate_.get(), {}, gates, pass.live(pass.space.rounded)});
       pass.ops.run(Gate{pass.live(attended_).split_heads(heads_), gates.split_heads(heads_),
                         GateFunction::kSigmoid});
     }
-    pass.ops.run(Linear{pass.live(attended_), out_.get(), {}, pass.live(pass.space.delta)});
+    pass.apply(Linear{pass.live(attended_), out_.get(), {}, pass.live(pass.space.delta)});
   }
 
  private:
@@ -200,8 +201,9 @@ class MlaSublayer final : public AttentionSublayer {
       const auto absorbed = by_head(absorbed_query_, rows.count);
       const auto latent_out = by_head(absorbed_out_, rows.count);
       if (rows.count > 0) {
-        pass.ops.run(
-            MlaAbsorb{query.rows(first, rows.count), kv_up_.get(), absorbed.slice(1, own, heads_)});
+        pass.apply(
+            MlaAbsorb{query.rows(first, rows.count), kv_up_.get(), absorbed.slice(1, own, heads_)},
+            pass.tokens.rows(first, rows.count));
       }
       pass.comm.collect(*pass.home, absorbed.data, part_bytes(absorbed));
       for (const AttentionRun& run : pass.runs) {
@@ -213,8 +215,9 @@ class MlaSublayer final : public AttentionSublayer {
       }
       pass.comm.scatter(*pass.home, latent_out.data, part_bytes(latent_out));
       if (rows.count > 0) {
-        pass.ops.run(MlaValues{latent_out.slice(1, own, heads_), kv_up_.get(),
-                               attended_.rows(first, rows.count).split_heads(heads_)});
+        pass.apply(MlaValues{latent_out.slice(1, own, heads_), kv_up_.get(),
+                             attended_.rows(first, rows.count).split_heads(heads_)},
+                   pass.tokens.rows(first, rows.count));
       }
     }
   }
@@ -225,14 +228,13 @@ class MlaSublayer final : public AttentionSublayer {
     const RoundedRows rounded = pass.live(rounded_query_);
     pass.ops.run(RmsNorm{projected.split_heads(1), query_gain_, spec_.norm_epsilon, rounded});
     for (const Pass& part : pass.own_parts()) {
-      pass.ops.run(
+      part.apply(
           Linear{part.live(projected), query_up_.get(), {}, part.live(query_), part.live(rounded)});
     }
     if (!indexer_) return pass.live(query_);
     const auto arrays = std::span(pass.kv.layers[layer_]).subspan(1);
     if (pooler_) {
-      pass.ops.run(
-          Linear{pass.live(pass.space.normed), to_pool_.get(), {}, pass.live(pool_input_)});
+      pass.apply(Linear{pass.live(pass.space.normed), to_pool_.get(), {}, pass.live(pool_input_)});
       pooler_->pool(pass, pass.live(pool_input_), arrays.back(), {}, Indexer::cache_of(arrays));
     }
     indexer_->select(pass, arrays, projected, rounded, pass.lasting(selected_));

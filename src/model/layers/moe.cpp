@@ -102,11 +102,12 @@ class MoeSublayer final : public FfnSublayer {
       const auto experts = records ? chosen.rows(first, tile.count()) : chosen;
       const FfnTile routed = route(pass, tile, slots, weights, experts);
       if (records && gathers_) record(pass, spread, tile.tokens, experts);
+      const RowAdapters adapters = pass.tables.adapters.of(tile.tokens);
       const Activations<3> results = results_.rows(0, gathers_ ? tile.count() : 0);
       if (gathers_) {
-        run_experts(pass, {routed.in, slots, nullptr, 0, results, routed.rounded});
+        run_experts(pass, {routed.in, slots, nullptr, 0, results, routed.rounded}, adapters);
       } else {
-        pass.comm.dispatch(routed, slots, weights);
+        pass.comm.dispatch(routed, slots, weights, adapters);
       }
       // Meanwhile tokens travel, or the CPU runs offloaded experts.
       if (combines_shared() && tile.count() > 0) run_shared(pass, tile, tile.out);
@@ -115,7 +116,7 @@ class MoeSublayer final : public FfnSublayer {
         continue;
       }
       co_await LayerCoroutine::Pause{};
-      pass.comm.serve([&](const RunExperts& op) { run_experts(pass, op); });
+      pass.comm.serve([&](const RunExperts& op) { run_experts(pass, op, op.taps.adapters); });
       co_await LayerCoroutine::Pause{};
       pass.comm.combine(shared, tile.out);
     }
@@ -134,7 +135,7 @@ class MoeSublayer final : public FfnSublayer {
     const int64_t rows = tile.count();
     const auto logits = logits_.rows(0, rows);
     if (rows > 0) {
-      pass.ops.run(Linear{tile.in, router_.get(), {}, logits});
+      pass.apply(Linear{tile.in, router_.get(), {}, logits}, tile.tokens);
       pass.ops.run(Route{tile.tokens, logits, router_bias_, routing_,
                          pass.tables.slot_of_expert[layer_], slots, weights, experts_of_token_,
                          experts});
@@ -143,7 +144,7 @@ class MoeSublayer final : public FfnSublayer {
     if (down_) {
       sent.in = latent_.rows(0, rows);
       sent.rounded = {};
-      if (rows > 0) pass.ops.run(Linear{tile.in, down_.get(), {}, sent.in});
+      if (rows > 0) pass.apply(Linear{tile.in, down_.get(), {}, sent.in}, tile.tokens);
     }
     return sent;
   }
@@ -157,18 +158,18 @@ class MoeSublayer final : public FfnSublayer {
   }
 
   void run_shared(const Pass& pass, const FfnRows& rows, const Activations<2>& out) const {
-    pass.ops.run(FeedForward{rows.in, shared_.get(), out, rows.rounded});
+    pass.apply(FeedForward{rows.in, shared_.get(), out, rows.rounded}, rows.tokens);
     if (!shared_gate_) return;
     const Activations<2> logits = shared_logits_.rows(0, rows.count());
-    pass.ops.run(Linear{rows.in, shared_gate_.get(), {}, logits});
+    pass.apply(Linear{rows.in, shared_gate_.get(), {}, logits}, rows.tokens);
     pass.ops.run(Gate{out.split_heads(1), logits.split_heads(1), GateFunction::kSigmoid});
   }
 
-  void run_experts(const Pass& pass, RunExperts op) const {
+  void run_experts(const Pass& pass, RunExperts op, RowAdapters adapters) const {
     op.weights = experts_.get();
     op.first_slot = static_cast<int32_t>(pass.comm.layout().slots().first);
     pass.comm.count_load(op.slots, pass.tables.slot_tokens[layer_]);
-    pass.ops.run(op);
+    pass.tables.adapters.run(pass.ops, adapters, op);
   }
 
   RoutingRule routing_;
@@ -235,7 +236,7 @@ class LatentMoeSublayer final : public FfnSublayer {
       co_await LayerCoroutine::Pause{};
     shared_->run(pass).finish();
     pass.ops.run(RmsNorm{group.out.split_heads(1), gain_, epsilon_});
-    pass.ops.run(Linear{group.out, up_.get(), {}, apart(pass)});
+    pass.apply(Linear{group.out, up_.get(), {}, apart(pass)});
   }
 
   Activations<2> apart(const Pass& pass) const override { return pass.live(widened_); }

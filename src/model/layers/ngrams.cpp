@@ -38,7 +38,7 @@ class EngramSublayer final : public NgramSublayer {
     }
     const auto projected = pass.live(projected_);
     const int64_t keys = streams_ * hidden_;
-    pass.ops.run(Linear{pass.live(looked_up_), projection_.get(), {}, projected});
+    pass.apply(Linear{pass.live(looked_up_), projection_.get(), {}, projected});
     pass.ops.run(AddNgrams{pass.live(pass.space.residual), projected.slice(1, 0, keys),
                            projected.slice(1, keys, hidden_), stream_gain_, key_gain_, epsilon_});
   }

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "compute/ops/ops.h"
+#include "model/layers/adapters.h"
 #include "model/layers/cache.h"
 #include "model/parallel/comm.h"
 
@@ -43,6 +44,7 @@ struct Tables {
   View<int32_t, 2> slot_of_expert;  // [layers, slot_tables * experts]
   View<int32_t, 2> slot_tokens;     // [layers, experts_per_rank], if the load is counted
   View<TokenId, 1> last_sampled_tokens;
+  Adapters adapters;
 };
 
 // Consecutive token rows that one attention call serves: many short sequences, or one long one.
@@ -86,6 +88,13 @@ struct Pass {
     return runs.first(only_stores ? 0 : runs.size()) | std::views::filter(&AttentionRun::is_own);
   }
   bool is_away() const { return home && home != comm.layout().kv_rank(); }
+
+  // For an op that reads weights of one of the model's layers, on the rows of these tokens.
+  template <class Op>
+  void apply(const Op& op, View<const StepToken, 1> rows) const {
+    tables.adapters.run(ops, tables.adapters.of(rows), op);
+  }
+  void apply(const Linear& op) const { apply(op, tokens); }
 
   // The same pass on other memory, which must outlive it.
   Pass in(const Workspace& other) const {

@@ -100,11 +100,11 @@ class WindowSublayer final : public AttentionSublayer {
     const auto compressed_query = projected.slice(1, 0, spec_.query_rank);
     const RoundedRows rounded = pass.live(rounded_query_);
     const auto query = pass.live(query_).split_heads(heads_);
-    ops.run(Linear{
+    pass.apply(Linear{
         pass.live(pass.space.normed), in_.get(), {}, projected, pass.live(pass.space.rounded)});
     ops.run(RmsNorm{compressed_query.split_heads(1), query_gain_, epsilon_, rounded});
     for (const Pass& part : pass.own_parts()) {
-      ops.run(Linear{
+      part.apply(Linear{
           part.live(compressed_query), query_up_.get(), {}, part.live(query_), part.live(rounded)});
     }
     ops.run(WindowStore{pass.tokens, query, projected.slice(1, spec_.query_rank, spec_.width),
@@ -125,12 +125,12 @@ class WindowSublayer final : public AttentionSublayer {
   void project(const Pass& pass) const override {
     const auto grouped = pass.live(grouped_);
     for (int64_t group = 0; group < std::ssize(out_down_); ++group) {
-      pass.ops.run(Linear{pass.live(attended_).slice(1, group * group_width(), group_width()),
-                          out_down_[group].get(),
-                          {},
-                          grouped.slice(1, group * spec_.out_rank, spec_.out_rank)});
+      pass.apply(Linear{pass.live(attended_).slice(1, group * group_width(), group_width()),
+                        out_down_[group].get(),
+                        {},
+                        grouped.slice(1, group * spec_.out_rank, spec_.out_rank)});
     }
-    pass.ops.run(Linear{grouped, out_up_.get(), {}, pass.live(pass.space.delta)});
+    pass.apply(Linear{grouped, out_up_.get(), {}, pass.live(pass.space.delta)});
   }
 
  private:
@@ -171,12 +171,12 @@ class WindowSublayer final : public AttentionSublayer {
   void pool(const Pass& pass, std::span<const Activations<3>> arrays) const {
     const auto input = pass.live(pool_input_);
     const int64_t width = pooler_->projected_width();
-    pass.ops.run(Linear{pass.live(pass.space.normed), to_pool_.get(), {}, input});
+    pass.apply(Linear{pass.live(pass.space.normed), to_pool_.get(), {}, input});
     pooler_->pool(pass, input.slice(1, 0, width), arrays[kStates], arrays[kPooled], {}, entries_);
     if (!indexer_) return;
     const auto keys = to_index_ ? pass.live(index_input_)
                                 : input.slice(1, width, index_pooler_->projected_width());
-    if (to_index_) pass.ops.run(Linear{pass.live(entries_), to_index_.get(), {}, keys});
+    if (to_index_) pass.apply(Linear{pass.live(entries_), to_index_.get(), {}, keys});
     index_pooler_->pool(pass, keys, arrays[kIndexStates], {},
                         Indexer::cache_of(arrays.subspan(kIndex)));
   }

@@ -180,9 +180,10 @@ void Comm::leave_ffn(Spread spread, const FfnRows& group) {
   }
 }
 
-void Comm::dispatch(const FfnTile& tile, View<const int32_t, 2> slots,
-                    View<const float, 2> weights) {
-  wiring_.link->dispatch({tile.in, slots, weights, tile.most_on_any_rank, wiring_.overlaps});
+void Comm::dispatch(const FfnTile& tile, View<const int32_t, 2> slots, View<const float, 2> weights,
+                    RowAdapters adapters) {
+  wiring_.link->dispatch(
+      {tile.in, slots, weights, tile.most_on_any_rank, wiring_.overlaps, adapters});
 }
 
 void Comm::serve(const Experts& experts) { wiring_.link->serve(experts); }

@@ -94,7 +94,8 @@ class Comm {
   void leave_ffn(Spread spread, const FfnRows& group);
 
   // A tile's round, if its spread is kDispatch. See ExpertLink.
-  void dispatch(const FfnTile& tile, View<const int32_t, 2> slots, View<const float, 2> weights);
+  void dispatch(const FfnTile& tile, View<const int32_t, 2> slots, View<const float, 2> weights,
+                RowAdapters adapters = {});
   void serve(const std::function<void(const RunExperts&)>& experts);
   void combine(const ConstActivations<2>& shared, const Activations<2>& out);
   // Adds this rank's among `slots` to `slot_tokens`, unless that is null.

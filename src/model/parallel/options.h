@@ -82,6 +82,14 @@ struct TierOptions {
   double disk_gb = 32;
 };
 
+// Room for LoRA adapters. With no slots there is none.
+struct AdapterOptions {
+  int64_t slots = 0;
+  int64_t rank = 0;
+  std::vector<std::string> targets;  // See is_target().
+  bool reaches_experts = true;       // Routed ones. It does not if they may be offloaded.
+};
+
 enum class Role { kWhole, kPrefill, kDecode };
 
 // Every flag that bears on memory. Unset values are chosen to suit the model and the hardware.
@@ -116,6 +124,7 @@ struct PlanOptions {
   bool deterministic = false;
   OffloadOptions offload;
   TierOptions tiers;
+  AdapterOptions adapters;
   bool records_experts = false;  // See StepLimits.
   bool memory_saver = false;     // Weights and caches can be released.
   std::optional<int64_t> stage;  // The one to plan. If unset, that with the least memory to spare.

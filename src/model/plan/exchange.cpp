@@ -151,7 +151,7 @@ ExchangeBuffers declare_exchange(const MemoryPlan& plan, const Sizing& sizing,
     int64_t bytes = 0;
     for (const MoeWorkload& moe : plan.workload.moe)
       bytes = std::max(bytes, sizing.packed_bytes(moe.experts));
-    place(buffers.arriving, allocate, {bytes});
+    place(buffers.arriving, allocate, {bytes + plan.expert_adapter_bytes});
   }
   return buffers;
 }
@@ -172,7 +172,10 @@ InboxLists declare_lists(const MemoryPlan& plan, const Sizing& sizing, const All
   if (plan.layout.exchange == ExpertExchange::kGather) return {};
   RoundShape widest = round_shape(plan, sizing, /*low_latency=*/true);
   widest.tokens = plan.limits.round_tokens();
-  return declare_lists(widest, plan.workload.moe[0].dispatched_rows, allocate);
+  const int64_t choices = plan.workload.moe[0].dispatched_rows;
+  InboxLists lists = declare_lists(widest, choices, allocate);
+  if (plan.expert_adapter_bytes > 0) place(lists.adapters, allocate, {choices});
+  return lists;
 }
 
 // Sized for the worst case, in which every rank's tokens choose this rank's experts.

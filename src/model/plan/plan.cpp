@@ -8,6 +8,7 @@
 #include "model/decoder/drafting.h"
 #include "model/decoder/model_weights.h"
 #include "model/parallel/expert_slots.h"
+#include "model/plan/adapter_memory.h"
 #include "model/plan/buffers.h"
 #include "model/plan/exchange.h"
 #include "model/plan/offload_plan.h"
@@ -23,6 +24,7 @@ namespace shoal {
 namespace {
 
 constexpr int64_t kShortRequestTokens = 256;
+constexpr int64_t kAdapterKernels = 16;  // In a layer's part of a graph, at most.
 
 Workload workload_of(const MemoryPlan& plan, const PlanOptions& options,
                      const ModelWeights& weights) {
@@ -40,6 +42,7 @@ Workload workload_of(const MemoryPlan& plan, const PlanOptions& options,
     work.streams = model.streams->count;
     work.delays_reads = model.streams->delay_reads;
   }
+  if (plan.adapters.slots > 0) work.low_rank = plan.adapters.rank;
   work.snapshots = model.snapshots_before(model.layer_count());
   if (limits.mtp && model.draft_model) declare_feature_calls(model.hidden, work);
   for (const Sublayer* sublayer : weights.sublayers()) sublayer->declare_calls(limits, work);
@@ -58,6 +61,7 @@ int64_t rank_memory(const ModelConfig& model, const Hardware& hardware, int64_t 
 }
 
 void take_traits(std::span<const Layer> layers, MemoryPlan& plan) {
+  plan.extra_kernels = 0;
   for (const Layer& layer : layers) {
     if (!layer.attention) continue;
     const AttentionTraits traits = layer.attention->traits();
@@ -65,6 +69,7 @@ void take_traits(std::span<const Layer> layers, MemoryPlan& plan) {
     plan.extra_kernels = std::max(plan.extra_kernels, traits.extra_kernels);
   }
   if (plan.model.streams) plan.extra_kernels += ResidualNorm::kStreamKernels;
+  if (plan.adapters.slots > 0) plan.extra_kernels += kAdapterKernels;
 }
 
 int64_t fixed_workspace_bytes(const MemoryPlan& plan, ModelWeights& weights, const Sizing& sizing) {
@@ -82,6 +87,16 @@ int64_t fixed_workspace_bytes(const MemoryPlan& plan, ModelWeights& weights, con
   return bytes;
 }
 
+void size_adapters(MemoryPlan& plan, const ModelWeights& weights, const Sizing& sizing) {
+  plan.bytes.adapters = 0;
+  const Allocate count = [&](int64_t more) {
+    plan.bytes.adapters += aligned(more);
+    return nullptr;
+  };
+  plan.expert_adapter_bytes =
+      declare_adapters(plan, weights.sites, sizing, count).most_expert_bytes();
+}
+
 // The limits, and all that follows from them but the caches.
 void size_steps(MemoryPlan& plan, ModelWeights& weights, const PlanOptions& options,
                 const Hardware& hardware, const Sizing& sizing) {
@@ -89,6 +104,7 @@ void size_steps(MemoryPlan& plan, ModelWeights& weights, const PlanOptions& opti
   take_traits(weights.layers, plan);
   plan.workload = workload_of(plan, options, weights);
   plan.bytes.workspace = fixed_workspace_bytes(plan, weights, sizing);
+  size_adapters(plan, weights, sizing);
   plan.bytes.exchange = exchange_bytes(plan, sizing);
   plan.bytes.reserve = reserve_bytes(plan, hardware);
 }
@@ -122,7 +138,7 @@ void warn_of_states(const MemoryPlan& plan, const PlanOptions& options,
 std::vector<std::string> warnings_for(const MemoryPlan& plan, const PlanOptions& options,
                                       const Hardware& hardware) {
   const StepLimits& limits = plan.limits;
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = adapter_warnings(plan.model, plan.adapters);
   if (plan.kv_tokens() < limits.context_length) {
     warnings.push_back(
         fmt::format("the KV pool holds {} tokens, so no request can reach the context length of {}",
@@ -225,9 +241,17 @@ MemoryPlan plan_device(const ModelConfig& model, const PlanOptions& options,
   MemoryPlan plan;
   plan.model = model;
   plan.split = split;
+  plan.adapters = options.adapters;
+  plan.adapters.reaches_experts = !options.offload.is_wanted();
   plan.layout = make_layout(model, wanted);
   plan.layout.stage = options.stage.value_or(0);
   allow_for(options.experts, options.deterministic, model, plan.layout);
+
+  if (plan.layout.exchange != ExpertExchange::kGather && plan.layout.all_slots() > kMostAddressed) {
+    throw invalid(fmt::format("a layer has {} slots for experts, and an all-to-all reaches {}",
+                              plan.layout.all_slots(), kMostAddressed),
+                  "lower --ep-num-redundant-experts, or drop --moe-a2a-backend");
+  }
 
   WeightCounter counter(sizing);
   ModelWeights weights = declare_weights(model, plan.layout, options.mtp, counter);

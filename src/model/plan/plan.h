@@ -13,9 +13,10 @@ struct RankBytes {
   int64_t state = 0;  // Slots and checkpoints.
   int64_t workspace = 0;
   int64_t exchange = 0;
-  int64_t reserve = 0;  // For CUDA and NCCL, or on a CPU for the server's own heap.
+  int64_t reserve = 0;   // For CUDA and NCCL, or on a CPU for the server's own heap.
+  int64_t adapters = 0;  // Their slots and their working memory.
 
-  int64_t allocated() const { return weights + kv + state + workspace + exchange; }
+  int64_t allocated() const { return weights + kv + state + workspace + exchange + adapters; }
   int64_t total() const { return allocated() + reserve; }
 };
 
@@ -59,6 +60,8 @@ struct MemoryPlan {
   ExpertSplit split;
   HostShare host;
   HostTierPlan host_tier;
+  AdapterOptions adapters;
+  int64_t expert_adapter_bytes = 0;  // The most that one layer's routed experts have.
   int64_t kv_bytes_per_token = 0;
   int64_t kv_page_bytes = 0;
   int64_t kv_pages = 0;      // Those that requests can have. The reserved page comes on top.

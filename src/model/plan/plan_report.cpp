@@ -29,6 +29,7 @@ std::vector<MemoryPart> memory_parts(const MemoryPlan& plan) {
                                 {"library reserve", 'R', bytes.reserve},
                                 {"free", '.', plan.rank_memory_bytes - bytes.total()}};
   if (bytes.state > 0) parts.insert(parts.begin() + 2, {"recurrent state", 'T', bytes.state});
+  if (bytes.adapters > 0) parts.insert(parts.begin() + 1, {"LoRA adapters", 'L', bytes.adapters});
   return parts;
 }
 
@@ -281,12 +282,14 @@ nlohmann::ordered_json plan_json(const MemoryPlan& plan, int64_t request_length)
           {"memory_bytes_per_rank", plan.rank_memory_bytes},
           {"bytes_per_rank",
            {{"weights", bytes.weights},
+            {"adapters", bytes.adapters},
             {"kv", bytes.kv},
             {"state", bytes.state},
             {"workspace", bytes.workspace},
             {"exchange", bytes.exchange},
             {"reserve", bytes.reserve},
             {"total", bytes.total()}}},
+          {"lora_slots", plan.adapters.slots},
           {"offload", offload_json(plan)},
           {"host_tier", host_tier_json(plan)},
           {"warnings", plan.warnings}};

@@ -105,15 +105,19 @@ DoesNotFit too_large(const MemoryPlan& plan, const Hardware& hardware) {
     remedy =
         fmt::format("lower {}--chunked-prefill-size, --max-running-requests or --context-length",
                     graphs > 0 ? "--cuda-graph-max-bs, " : "");
+    if (bytes.adapters > 0)
+      remedy +=
+          ", or ask for less with --max-loras-per-batch, --max-lora-rank or --lora-target-modules";
   }
   return {
       ErrorKind::kInvalid,
       fmt::format(
           "the model does not fit: each of {} {}{} has {}, and needs {} before any KV "
-          "(weights {}, {}workspaces {}, exchange buffers {}, reserve {})",
+          "(weights {}, {}{}workspaces {}, exchange buffers {}, reserve {})",
           plan.layout.world_size() / plan.layout.stages, hardware.gpu ? "GPUs" : "CPU ranks",
           plan.layout.stages > 1 ? fmt::format(" of stage {}", plan.layout.stage) : "",
           format_bytes(memory), format_bytes(bytes.total()), format_bytes(bytes.weights),
+          bytes.adapters > 0 ? fmt::format("adapters {}, ", format_bytes(bytes.adapters)) : "",
           bytes.state > 0 ? fmt::format("recurrent state {}, ", format_bytes(bytes.state)) : "",
           format_bytes(bytes.workspace), format_bytes(bytes.exchange), format_bytes(bytes.reserve)),
       remedy};

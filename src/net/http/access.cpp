@@ -1,24 +1,14 @@
 #include "net/http/access.h"
 
 #include <openssl/crypto.h>
-#include <openssl/sha.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/ascii.h"
+#include "base/sha256.h"
 
 namespace shoal::http {
 namespace {
-
-using Digest = std::array<unsigned char, SHA256_DIGEST_LENGTH>;
-
-Digest digest_of(std::string_view text) {
-  Digest digest{};
-  const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
-  SHOAL_CHECK(SHA256(bytes, text.size(), digest.data()) != nullptr);
-  return digest;
-}
 
 bool carries(std::string_view authorization, std::string_view key) {
   constexpr std::string_view kScheme = "bearer ";
@@ -26,7 +16,8 @@ bool carries(std::string_view authorization, std::string_view key) {
   authorization.remove_prefix(
       std::min(authorization.find_first_not_of(' ', kScheme.size()), authorization.size()));
   // Digests have one length, so the comparison does not stop at the shorter text's end.
-  return CRYPTO_memcmp(digest_of(authorization).data(), digest_of(key).data(), sizeof(Digest)) == 0;
+  const std::string wanted = sha256(key);
+  return CRYPTO_memcmp(sha256(authorization).data(), wanted.data(), wanted.size()) == 0;
 }
 
 }  // namespace

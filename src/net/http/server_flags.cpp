@@ -131,7 +131,8 @@ void declare_server_flags(FlagTable& flags, ServerOptions& options) {
                 "the port to listen on; 0 takes any free one");
   declare_keys(flags, options.keys);
   flags.sets("allow-weight-updates", options.keys.allow_weight_updates,
-             "open the routes that update, pause and release the model with no --admin-api-key");
+             "open the routes that change the model or its adapters, and pause it, with no "
+             "--admin-api-key");
   flags
       .text("cors-allowed-origins*ORIGIN", options.origins,
             "the web pages that may call this server, or * for all")

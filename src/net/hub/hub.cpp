@@ -26,6 +26,7 @@ constexpr const char* kWeightIndex = "model.safetensors.index.json";
 
 // The files that a model may lack, and the index that names its weights.
 Names small_files(HubFiles wanted) {
+  if (wanted.adapter) return {};
   Names names = {"generation_config.json", "hf_quant_config.json", "quantize_config.json",
                  "quant_config.json"};
   if (wanted.tokenizer) {
@@ -56,6 +57,7 @@ std::set<std::string> shards_in(const fs::path& index) {
 // The files that make a snapshot complete. `has` tells which the model is known to have.
 Names required_files(HubFiles wanted, const fs::path& snapshot,
                      const std::function<bool(const std::string&)>& has) {
+  if (wanted.adapter) return {"adapter_config.json", "adapter_model.safetensors"};
   Names names = {"config.json"};
   if (wanted.tokenizer) {
     names.emplace_back(!has("tokenizer.json") && has("tiktoken.model") ? "tiktoken.model"
@@ -91,7 +93,8 @@ CachedSnapshot find_cached(const RepoCache& cache, const std::string& revision, 
 // The revision moves only to a snapshot that serves all that its old one did, so an interrupted
 // update, or one of the configuration alone, leaves the previous snapshot in use.
 void move_revision(const RepoCache& cache, const std::string& revision, const std::string& commit) {
-  for (const HubFiles part : {HubFiles{true, false}, HubFiles{false, true}}) {
+  for (const HubFiles part :
+       {HubFiles{true, false}, HubFiles{false, true}, HubFiles{.adapter = true}}) {
     if (find_cached(cache, revision, part).lacks.empty() &&
         !find_cached(cache, commit, part).lacks.empty()) {
       return;
@@ -109,6 +112,7 @@ Names names_in(const Listing& listing) {
 }
 
 bool means_gguf(const QuantizedName& model, HubFiles wanted, const Names& files) {
+  if (wanted.adapter) return false;
   return wanted.gguf || !model.quantization.empty() || has_only_gguf(files);
 }
 
@@ -169,8 +173,11 @@ fs::path download_snapshot(const Listing& listing, const std::string& revision, 
     std::vector<RemoteFile> files;
     for (const std::string& name : names) {
       if (!listed(name)) {
-        throw invalid(fmt::format("{} has no {} at revision {}", listing.repo_id, name, revision),
-                      "choose a model with config.json, tokenizer.json and safetensors weights");
+        throw invalid(
+            fmt::format("{} has no {} at revision {}", listing.repo_id, name, revision),
+            wanted.adapter
+                ? "choose a PEFT adapter that has safetensors weights"
+                : "choose a model with config.json, tokenizer.json and safetensors weights");
       }
       files.push_back(listing.files.at(name));
     }

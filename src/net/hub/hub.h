@@ -26,7 +26,8 @@ HubSettings hub_settings(const std::function<std::optional<std::string>(const ch
 struct HubFiles {
   bool tokenizer = true;
   bool weights = true;
-  bool gguf = false;  // Even if the repository has safetensors too.
+  bool gguf = false;     // Even if the repository has safetensors too.
+  bool adapter = false;  // A PEFT adapter's two files, in place of all the others.
 };
 
 // Brings a model into the cache, in huggingface_hub's layout, and returns its snapshot folder.

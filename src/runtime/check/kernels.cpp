@@ -1,5 +1,7 @@
 #include "runtime/check/kernels.h"
 
+#include <numeric>
+
 #include "compute/conformance/scenarios.h"
 #include "compute/conformance/suite.h"
 #include "compute/reference/reference_device.h"
@@ -71,6 +73,8 @@ Results accept_drafts(Rig& rig) {
           {"next slots", {static_cast<float>(next.slot), static_cast<float>(next.window_slot)}}};
 }
 
+constexpr int64_t kAdaptedWidth = 256;  // It holds whole blocks of any format.
+
 class KernelChecks {
  public:
   KernelChecks(const MemoryPlan& plan, std::unique_ptr<Device> device,
@@ -93,6 +97,7 @@ class KernelChecks {
     for (const DeltaWorkload& call : work_.delta) recurrence(call);
     for (const NgramWorkload& call : work_.ngrams) ngrams(call);
     for (const MoeWorkload& call : work_.moe) routing(call);
+    if (work_.low_rank > 0) adapters();
     sampling();
     return std::move(found_);
   }
@@ -102,6 +107,20 @@ class KernelChecks {
     conformance::compare(op, scenario(rig_), scenario(reference_), found_);
     rig_.clear();
     reference_.clear();
+  }
+
+  // On a small FFN in the format of each of the model's.
+  void adapters() {
+    std::vector<FfnShape> shapes = work_.dense_ffns;
+    for (const MoeWorkload& moe : work_.moe) shapes.push_back(moe.experts);
+    for (FfnShape& shape : shapes) {
+      shape.count = 1;
+      shape.hidden = std::gcd(shape.hidden, kAdaptedWidth);
+      shape.width = std::gcd(shape.width, kAdaptedWidth);
+      compare(fmt::format("AddLowRank (rank {}, around {} weights)", work_.low_rank,
+                          format_name(shape.format)),
+              [&](Rig& rig) { return adapted_ffns(rig, shape, kRows, 0, work_.low_rank); });
+    }
   }
 
   void rows() {

@@ -15,6 +15,7 @@ class OutputThread;
 struct Delivery {
   RequestId id{};
   std::string name;
+  std::shared_ptr<const AdapterLease> adapter;
   OutputThread* thread = nullptr;
   std::optional<OutputStage> stage;  // If it has text.
   FairWorkers::QueuePtr queue;       // For the Outputs that may be slow to process.

@@ -27,7 +27,9 @@ Arrival arrival_of(EngineRequest submission, const FairWorkers::QueuePtr& output
   delivery->name = std::move(submission.name);
   delivery->sink = std::move(submission.sink);
   delivery->queue = outputs;
+  delivery->adapter = std::move(submission.adapter);
   Request request = std::move(submission.request);
+  if (delivery->adapter) request.adapter = static_cast<int32_t>(delivery->adapter->slot + 1);
   if (submission.text) {
     delivery->stage.emplace(
         std::move(*submission.text), submission.keep_stop_token_text,
@@ -137,6 +139,10 @@ std::vector<RequestId> Engine::submit(std::vector<EngineRequest> submissions) {
   std::vector<int64_t> groups;
   std::unique_lock lock(mutex_);
   check_room(std::ssize(arrivals));
+  for (const Arrival& arrival : arrivals) {
+    const auto& adapter = arrival.request.delivery->adapter;
+    if (adapter && adapter->revoked) throw Error(*adapter->revoked);
+  }
   for (auto& [request, named, earlier] : arrivals) {
     Delivery& delivery = *request.delivery;
     delivery.group = groups.emplace_back(*choose_group(named, request.bootstrap));
@@ -239,6 +245,16 @@ void Engine::abort(const std::optional<std::string>& name, const std::string& re
       end_requests(name, {.reason = Finish::Reason::kAborted, .text = reason});
   lock.unlock();
   plan_ahead(std::move(groups));
+}
+
+void Engine::revoke(AdapterLease& adapter, const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  adapter.revoked = error;
+  for (const auto& [id, delivery] : deliveries_) {
+    if (delivery->adapter.get() != &adapter) continue;
+    held_.erase(id);
+    groups_[delivery->group]->end(delivery, failed(error));
+  }
 }
 
 void Engine::fail(const Error& error) {

@@ -40,6 +40,7 @@ class Engine final : private KvTransferListener {
   void abort(const std::optional<std::string>& name, const std::string& reason);
   // Ends every request with the error, and refuses later ones.
   void fail(const Error& error);
+  void revoke(AdapterLease& adapter, const Error& error);  // The same for one adapter's.
   // False, and nothing is done, if any request is waiting or running.
   bool flush_cache();
   EngineStatus status() const;

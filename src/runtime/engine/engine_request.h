@@ -6,6 +6,12 @@
 
 namespace shoal {
 
+// A LoRA adapter's place on the ranks, which is its own for as long as anything points to this.
+struct AdapterLease {
+  int64_t slot = 0;
+  std::optional<Error> revoked;  // Under the engine's lock.
+};
+
 struct EngineRequest {
   std::string name;  // What abort() knows it by.
   Request request;
@@ -23,6 +29,7 @@ struct EngineRequest {
   // What it gave on another server, with no text and no Finish, and no id past the vocabulary. The
   // sink gets these first, as if they had just been drawn, up to any that ends the request.
   std::vector<Output> earlier;
+  std::shared_ptr<const AdapterLease> adapter;  // Or null.
 };
 
 }  // namespace shoal

@@ -33,8 +33,15 @@ HeldExperts experts_of_rank(const MemoryPlan& plan, const Tables& tables) {
 }
 
 ExpertTables::ExpertTables(const MemoryPlan& plan, Device& device, const Peers& peers,
-                           const Decoder& decoder, const Tables& tables, HeldExperts& held)
-    : plan_(plan), device_(device), peers_(peers), decoder_(decoder), tables_(tables), held_(held) {
+                           const Decoder& decoder, const Tables& tables,
+                           const AdapterMemory& adapters, HeldExperts& held)
+    : plan_(plan),
+      device_(device),
+      peers_(peers),
+      decoder_(decoder),
+      tables_(tables),
+      adapters_(adapters),
+      held_(held) {
   HostCopies host;
   for (int64_t layer = 0; layer < tables.slot_of_expert.shape[0]; ++layer) {
     placements_.push_back(plan.layout.placement_of(layer, plan.model.moe->experts));
@@ -143,9 +150,10 @@ void ExpertTables::copy_experts(int64_t layer, const balance::Placement& next) {
   std::vector<std::vector<std::span<std::byte>>> memory;
   std::byte* lowest = experts.memory_of(0)[0].data();
   for (int64_t index = 0; index < own.count; ++index) {
-    for (const std::span<std::byte> piece : memory.emplace_back(experts.memory_of(index))) {
+    auto& pieces = memory.emplace_back(experts.memory_of(index));
+    std::ranges::copy(adapters_.memory_of(layer, index), std::back_inserter(pieces));
+    for (const std::span<std::byte> piece : pieces)
       lowest = std::min(lowest, piece.data(), std::less());
-    }
   }
 
   std::byte* free = peers_.buffers().arriving.data;

@@ -4,6 +4,7 @@
 
 #include "model/decoder/decoder.h"
 #include "model/decoder/loader.h"
+#include "model/plan/adapter_memory.h"
 #include "runtime/runner/peers.h"
 #include "runtime/step/step.h"
 
@@ -15,7 +16,7 @@ class ExpertTables {
   // Fills the routing tables. All of the arguments must outlive it. While an expert is on its way
   // to a slot, `held` has kUnknownExpert there.
   ExpertTables(const MemoryPlan& plan, Device& device, const Peers& peers, const Decoder& decoder,
-               const Tables& tables, HeldExperts& held);
+               const Tables& tables, const AdapterMemory& adapters, HeldExperts& held);
 
   // Queues the work, with every other rank of the replica. Once the device has done it, the result
   // completes the step's. Until then it holds memory that the device reads and writes.
@@ -36,6 +37,7 @@ class ExpertTables {
   const Peers& peers_;
   const Decoder& decoder_;
   const Tables& tables_;
+  const AdapterMemory& adapters_;
   HeldExperts& held_;
   std::vector<balance::Placement> placements_;
 };

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "model/layers/rope.h"
+#include "runtime/runner/adapter_slots.h"
 
 namespace shoal {
 namespace {
@@ -100,6 +101,11 @@ void Runner::reload(TensorSource& source, const LoadProgress& progress) {
   if (!loaded_.weights.rope_factors.empty()) fill_tables();
 }
 
+void Runner::install(Adapter& adapter, int64_t slot) {
+  SHOAL_CHECK(slot >= 0 && slot < plan_.adapters.slots);
+  fill_slot(adapters_, slot, adapter, held_experts_, device_);
+}
+
 Allocate Runner::allocator(Buffer (Device::*source)(int64_t)) {
   return [this, source](int64_t bytes) {
     return memory_.emplace_back((device_.*source)(bytes)).get();
@@ -112,6 +118,8 @@ void Runner::allocate_workspaces() {
   device_.reserve(plan_.workload);
   space_ = declare_workspace(plan_, loaded_.weights, device_.sizing(), on_device);
   tables_ = declare_tables(plan_, loaded_.weights.layers, on_device);
+  adapters_ = declare_adapters(plan_, loaded_.weights.sites, device_.sizing(), on_device);
+  tables_.adapters = adapters_.adapters;
   arrays_ = declare_step_arrays(plan_.model, plan_.limits, on_device);
   if (plan_.host_tier.relay_bytes > 0) relay_ = on_device(plan_.host_tier.relay_bytes);
   for (HostSlot& slot : slots_) {
@@ -145,7 +153,7 @@ void Runner::fill_tables() {
 
 // Like the warm-up, it computes only padding, and so writes to no request's pages.
 void Runner::prepare_steps() {
-  experts_.emplace(plan_, device_, *peers_, decoder_, tables_, held_experts_);
+  experts_.emplace(plan_, device_, *peers_, decoder_, tables_, adapters_, held_experts_);
   if (drafter_) drafter_->capture_passes();
   for (const int64_t rows : plan_.limits.graph_batches) capture({false, rows});
   for (const int64_t rows : plan_.limits.verify_batches) capture({true, rows});

@@ -5,6 +5,7 @@
 
 #include "model/decoder/decoder.h"
 #include "model/decoder/loader.h"
+#include "model/plan/adapter_memory.h"
 #include "runtime/runner/draft_runner.h"
 #include "runtime/runner/expert_tables.h"
 #include "runtime/runner/group_rows.h"
@@ -15,6 +16,8 @@
 #include "runtime/step/step.h"
 
 namespace shoal {
+
+class Adapter;
 
 // How the maker of a Runner follows and steers its start.
 struct StartUp {
@@ -45,6 +48,9 @@ class Runner final : public Executor {
 
   PendingStep launch(StepPlan step) override;
   const KvPools& kv() const { return kv_; }
+
+  // With no step in flight.
+  void install(Adapter& adapter, int64_t slot);
 
   // Before the first request, if the plan has a disk tier. See disk::CacheShape for `identity`.
   void open_disk(disk::PageFiles files, std::string identity) {
@@ -110,6 +116,7 @@ class Runner final : public Executor {
   Decoder decoder_;
   Workspace space_;
   Tables tables_;
+  AdapterMemory adapters_;
   KvPools kv_;
   StepArrays arrays_;
   PageTables page_tables_;

@@ -37,7 +37,8 @@ const LogprobParams* logprobs_of(const StepRow& row) {
 StepToken step_token(const StepRow& row, TokenRef token, int64_t position, int64_t page_size) {
   const int64_t listed = position - row.kept_pages * page_size;
   return {token, narrow(position), slot_of(row.pages.data(), page_size, listed),
-          row.window_pages.empty() ? 0 : slot_of(row.window_pages.data(), page_size, listed)};
+          row.window_pages.empty() ? 0 : slot_of(row.window_pages.data(), page_size, listed),
+          row.request->adapter};
 }
 
 StagedStep::StagedStep(StepPlan plan, Bucket bucket, RunCuts cuts, const StepLimits& limits,

@@ -342,6 +342,10 @@ void OpTimer::run(const AddNorm& op) {
 }
 void OpTimer::run(const RmsNorm& op) { row_op(bytes_of(op.values, op.values)); }
 void OpTimer::run(const Gate& op) { row_op(bytes_of(op.values, op.values, op.gates)); }
+// As for rows with no adapter.
+void OpTimer::run(const AddLowRank& op) {
+  row_op(real(op.out.shape[0] * int64_t{sizeof(int32_t)}));
+}
 void OpTimer::run(const GatherRows& op) { row_op(bytes_of(op.out, op.out)); }
 void OpTimer::run(const MergeRows& op) { row_op(bytes_of(op.in, op.out)); }
 void OpTimer::run(const MlaStore& op) { row_op(bytes_of(op.query, op.compressed, op.compressed)); }

@@ -20,6 +20,7 @@ class OpTimer final : public Ops, public ExchangeOps {
   void run(const Gate& op) override;
   void run(const Linear& op) override;
   void run(const FeedForward& op) override;
+  void run(const AddLowRank& op) override;
   void run(const GatherRows& op) override;
   void run(const MergeRows& op) override;
 

@@ -21,8 +21,10 @@ ReplyPtr pause_generation(const Service& service, const Field& body, http::Wake 
 ReplyPtr continue_generation(const Service& service, const Field& body, http::Wake wake);
 ReplyPtr release_memory(const Service& service, const Field& body, http::Wake wake);
 ReplyPtr resume_memory(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr load_adapter(const Service& service, const Field& body, http::Wake wake);
+ReplyPtr unload_adapter(const Service& service, const Field& body, http::Wake wake);
 
-Json model_card(const Service& service);
+Json model_cards(const Service& service);  // The model's, and then its adapters'.
 http::Piece list_models(const Service& service, const Field& body);
 http::Piece model_info(const Service& service, const Field& body);
 http::Piece server_info(const Service& service, const Field& body);

@@ -4,6 +4,7 @@
 
 #include "net/http/url.h"
 #include "server/admin/admin_routes.h"
+#include "server/service/adapter_list.h"
 #include "server/service/metrics.h"
 #include "server/service/weight_control.h"
 
@@ -16,8 +17,6 @@ Json with_current_weights(const Service& service, Json info) {
   info["weight_version"] = service.engine.weight_version();
   return info;
 }
-
-}  // namespace
 
 Json model_card(const Service& service) {
   return {{"id", service.options.model_name},
@@ -34,8 +33,23 @@ Json model_card(const Service& service) {
                                                       std::chrono::seconds(service.started_at)))}};
 }
 
+}  // namespace
+
+Json model_cards(const Service& service) {
+  Json cards = Json::array({model_card(service)});
+  if (service.options.adapters == nullptr) return cards;
+  for (const auto& adapter : service.options.adapters->named()) {
+    cards.emplace_back(model_card(service))
+        .update(Json{{"id", adapter->name},
+                     {"display_name", adapter->name},
+                     {"root", adapter->path},
+                     {"parent", service.options.model_name}});
+  }
+  return cards;
+}
+
 http::Piece list_models(const Service& service, const Field& /*body*/) {
-  return json_piece({{"object", "list"}, {"data", Json::array({model_card(service)})}});
+  return json_piece({{"object", "list"}, {"data", model_cards(service)}});
 }
 
 http::Piece model_info(const Service& service, const Field& /*body*/) {

@@ -1,10 +1,13 @@
-// The routes that update the weights, pause generation and release memory.
+// The routes that update the weights, load adapters, pause generation and release memory.
+
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <future>
 
 #include "server/admin/admin_routes.h"
 #include "server/dialects/common/request_fields.h"
+#include "server/service/adapter_list.h"
 #include "server/service/weight_control.h"
 
 namespace shoal::api {
@@ -44,10 +47,11 @@ class ControlReply final : public http::Reply {
 
 // Every one of SGLang's requests may have the last two, and the first steers only PyTorch.
 void refuse_other_fields(const Field& body, std::vector<std::string_view> known) {
+  const std::string listed = known.empty() ? "none" : fmt::to_string(fmt::join(known, ", "));
   known.insert(known.end(), {"torch_empty_cache", "rid", "http_worker_ipc"});
   for (const std::string& key : body.keys()) {
     if (body[key] && std::ranges::count(known, key) == 0)
-      throw body[key].error("is not a field of this route");
+      throw body[key].error("is not a field of this route, which takes " + listed);
   }
 }
 
@@ -59,6 +63,13 @@ http::Piece update_reply(bool success, const std::string& message, int64_t held)
   return piece;
 }
 
+std::string read_path(const Field& field, const char* kinds) {
+  std::string path = field.text();
+  if (path.empty() || path.size() > kLongestPathBytes || path.find('\0') != std::string::npos)
+    throw field.must_be(kinds);
+  return path;
+}
+
 // No graph is ever captured again, and the reply always waits for the load.
 WeightUpdate read_update(const Field& body) {
   refuse_other_fields(
@@ -66,13 +77,10 @@ WeightUpdate read_update(const Field& body) {
              "flush_cache", "is_async", "recapture_cuda_graph", "token_step"});
   if (!body["flush_cache"].flag(true))
     throw body["flush_cache"].error("must be true, since the caches hold the old weights' results");
-  WeightUpdate update{.path = body["model_path"].text(),
-                      .aborts_requests = body["abort_all_requests"].flag(false),
-                      .keeps_pause = body["keep_pause"].flag(false)};
-  if (update.path.empty() || update.path.size() > kLongestPathBytes ||
-      update.path.find('\0') != std::string::npos) {
-    throw body["model_path"].must_be("a folder, a GGUF file or a Hugging Face id");
-  }
+  WeightUpdate update{
+      .path = read_path(body["model_path"], "a folder, a GGUF file or a Hugging Face id"),
+      .aborts_requests = body["abort_all_requests"].flag(false),
+      .keeps_pause = body["keep_pause"].flag(false)};
   if (body["weight_version"]) update.version = read_label(body["weight_version"], "");
   if (const Field format = body["load_format"]) {
     update.load_format = format.text();
@@ -109,7 +117,61 @@ ReplyPtr reply_after(const Service& service, std::function<void(WeightControl&)>
       std::move(wake));
 }
 
+http::Piece adapter_reply(const AdapterList* adapters, const std::string& problem) {
+  Json loaded = Json::object();
+  if (adapters != nullptr) {
+    for (const auto& adapter : adapters->named()) loaded[adapter->name] = adapter->path;
+  }
+  http::Piece piece = json_piece(
+      {{"success", problem.empty()}, {"error_message", problem}, {"loaded_adapters", loaded}},
+      problem.empty() ? 200 : 400);
+  piece.problem = problem;
+  return piece;
+}
+
+using Change = std::function<void(WeightControl&)>;
+
+ReplyPtr change_adapters(const Service& service, const std::function<Change()>& read,
+                         http::Wake wake) {
+  const AdapterList* adapters = service.options.adapters;
+  try {
+    if (adapters == nullptr)
+      throw invalid("this server has no room for adapters", "start it with --enable-lora");
+    const auto work = [adapters, change = read()](WeightControl& control) {
+      try {
+        change(control);
+        return adapter_reply(adapters, "");
+      } catch (const Error& error) {
+        return adapter_reply(adapters, error.one_line());
+      }
+    };
+    return std::make_unique<ControlReply>(service, work, std::move(wake));
+  } catch (const Error& error) {
+    return std::make_unique<http::ReadyReply>(adapter_reply(adapters, error.one_line()));
+  }
+}
+
 }  // namespace
+
+// Every adapter stays on the device, so `pinned` asks for nothing.
+ReplyPtr load_adapter(const Service& service, const Field& body, http::Wake wake) {
+  const auto read = [&]() -> Change {
+    refuse_other_fields(body, {"lora_name", "lora_path", "pinned", "lora_id"});
+    return [name = body["lora_name"].text(),
+            path = read_path(body["lora_path"], "a folder or a Hugging Face id")](
+               WeightControl& control) { control.load_adapter(name, path); };
+  };
+  return change_adapters(service, read, std::move(wake));
+}
+
+ReplyPtr unload_adapter(const Service& service, const Field& body, http::Wake wake) {
+  const auto read = [&]() -> Change {
+    refuse_other_fields(body, {"lora_name", "lora_path", "pinned", "lora_id"});
+    return
+        [name = body["lora_name"].text()](WeightControl& control) { control.unload_adapter(name); };
+  };
+  return change_adapters(service, read, std::move(wake));
+}
 
 ReplyPtr update_weights(const Service& service, const Field& body, http::Wake wake) {
   try {

@@ -102,8 +102,12 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   engine.weight_version = server.weight_version;
   engine_.emplace(engine, executors, call.log);
   weight_ranks_.emplace(lead != nullptr ? &lead->leader() : nullptr, std::ssize(ranks),
-                        only_ranks_weights_ ? &*only_ranks_weights_ : nullptr);
+                        only_ranks_weights_ ? &*only_ranks_weights_ : nullptr, plan.adapters.slots);
   live_weights_.emplace(call, model, *engine_, *weight_ranks_, made.endpoint);
+  for (const auto& [name, path] : options.adapters) {
+    phase(fmt::format("loading the adapter {:?}", name));
+    live_weights_->load_adapter(name, path);
+  }
 
   api::ServiceOptions settings = service_options(server, plan);
   settings.caches_tokens = options.plan.prefix_cache;
@@ -133,6 +137,7 @@ Deployment::Deployment(const Invocation& call, const ServerOptions& server,
   if (plan.limits.records_experts)
     settings.experts_per_token = model.layer_count() * model.moe->top_k;
   settings.weights = &*live_weights_;
+  if (plan.adapters.slots > 0) settings.adapters = &weight_ranks_->adapters();
   settings.weight_refusal = server.http.keys.weight_refusal();
 
   service_.emplace(std::move(settings), *engine_, std::move(text.tokenizer),

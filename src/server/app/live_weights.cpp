@@ -11,12 +11,6 @@ constexpr int64_t kMostPostedChanges = 64;
 constexpr const char* kAbortedForPause = "aborted through /pause_generation";
 constexpr const char* kAbortedForUpdate = "aborted through /update_weights_from_disk";
 
-std::optional<std::string> first_problem(const std::vector<WeightAnswer>& answers) {
-  const auto found = std::ranges::find_if(
-      answers, [](const WeightAnswer& answer) { return answer.problem.has_value(); });
-  return found != answers.end() ? found->problem : std::nullopt;
-}
-
 }  // namespace
 
 LiveWeights::LiveWeights(const Invocation& call, const ModelConfig& model, Engine& engine,
@@ -130,12 +124,17 @@ Fingerprint LiveWeights::check(const WeightSet& weights) {
   return first;
 }
 
-// Afterwards no request has a page, nothing is cached, and the ranks are idle and stay as they are.
-int64_t LiveWeights::empty_engine() {
+// Afterwards the ranks are idle and stay as they are.
+void LiveWeights::hold_ranks() {
   engine_.hold_arrivals();
   if (!engine_.hold_steps(stop_.get_token())) throw stopped_by_shutdown();
   if (!hold_) hold_ = ranks_.hold_once_settled(stop_.get_token());
   if (!hold_) throw stopped_by_shutdown();
+}
+
+// Then no request has a page, and nothing is cached.
+int64_t LiveWeights::empty_engine() {
+  hold_ranks();
   return engine_.retract();
 }
 

@@ -26,11 +26,15 @@ class LiveWeights final : public api::WeightControl {
   void go_on() override;
   void release(api::MemoryTags tags) override;
   void resume(api::MemoryTags tags) override;
+  void load_adapter(const std::string& name, const std::string& path) override;
+  void unload_adapter(const std::string& name) override;
 
  private:
   WeightSet locate(const api::WeightUpdate& update);
   Fingerprint check(const WeightSet& weights);
+  void hold_ranks();
   int64_t empty_engine();
+  int64_t await_slot();
   std::optional<std::string> load(const WeightSet& weights);
   std::optional<Error> read_again();
   std::optional<Error> settle();

@@ -46,7 +46,9 @@ void Recovery::take(const cluster::Change& change, const std::stop_token& stop) 
   engine_.evacuate(groups_of(change.lost), change.cause);
   if (change.serving.empty()) return;
   const std::optional<Layout> layout = plan_.layout.regroups ? regroup(change, stop) : plan_.layout;
-  if (!layout || !leader_.reopen(change.replica)) return;
+  if (!layout) return;
+  restore_adapters(change.serving, stop);
+  if (!leader_.reopen(change.replica)) return;
 
   balance::Topology topology;
   std::vector<balance::Placement> placements;
@@ -78,6 +80,21 @@ std::optional<Layout> Recovery::regroup(const cluster::Change& change,
   const cluster::Regroup order{.ranks = change.serving, .placements = layout.placements};
   if (!leader_.regroup(change.replica, order, patience_, stop)) return std::nullopt;
   return layout;
+}
+
+// One adapter's lost files must not keep the others from being served.
+void Recovery::restore_adapters(const std::vector<int64_t>& ranks, const std::stop_token& stop) {
+  for (const auto& adapter : weights_.adapters().in_slots()) {
+    const std::optional<std::string> problem = weights_.install_again(*adapter, ranks, stop);
+    if (!problem) continue;
+    const Error error = failure(fmt::format("the adapter {:?} was unloaded, as it could not be "
+                                            "read again after a rank was lost ({})",
+                                            adapter->name, *problem),
+                                "load it again");
+    log_.error("{}", error.one_line());
+    weights_.adapters().remove(adapter);
+    engine_.revoke(*adapter, error);
+  }
 }
 
 void Recovery::offer_pools(const cluster::Change& change) const {

@@ -17,6 +17,7 @@ class Recovery {
  private:
   void take(const cluster::Change& change, const std::stop_token& stop);
   std::optional<Layout> regroup(const cluster::Change& change, const std::stop_token& stop);
+  void restore_adapters(const std::vector<int64_t>& ranks, const std::stop_token& stop);
   void offer_pools(const cluster::Change& change) const;
   std::vector<int64_t> groups_of(std::span<const int64_t> ranks) const;
 

@@ -117,6 +117,8 @@ constexpr std::array kRoutes{
     changing_model("/continue_generation", "POST", continue_generation),
     changing_model("/release_memory_occupation", "GET, POST", release_memory),
     changing_model("/resume_memory_occupation", "GET, POST", resume_memory),
+    changing_model("/load_lora_adapter", "POST", load_adapter),
+    changing_model("/unload_lora_adapter", "POST", unload_adapter),
     on_text("/tokenize", tokenize),
     on_text("/v1/tokenize", tokenize),
     on_text("/detokenize", detokenize),
@@ -210,7 +212,12 @@ ReplyPtr generate(const Service& service, const Route& route, const http::Reques
 }
 
 http::Piece one_model(const Service& service, std::string_view name) {
-  if (name == service.options.model_name) return json_piece(model_card(service));
+  for (const Json& card : model_cards(service)) {
+    const std::string id = card.at("id");
+    const bool is_adapter = !card.at("parent").is_null();
+    if (name == id || (is_adapter && name == service.options.model_name + ":" + id))
+      return json_piece(card);
+  }
   throw Error(ErrorKind::kNotFound, fmt::format("the model {:.200} does not exist", name),
               "this server has " + service.options.model_name, "model");
 }

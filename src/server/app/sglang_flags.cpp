@@ -214,19 +214,15 @@ void declare_ignored_flags(FlagTable& flags) {
   flags.ignore("engram-config= enable-hi-engram hi-engram-config=",
                "n-gram tables are always whole in each node's host memory");
   flags.ignore(
-      "max-loras-per-batch= lora-backend= max-lora-rank= lora-target-modules* max-loaded-loras= "
-      "max-lora-chunk-size= lora-eviction-policy= enable-lora-overlap-loading "
-      "experts-shared-outer-loras no-experts-shared-outer-loras lora-use-virtual-experts "
-      "lora-strict-loading no-lora-strict-loading record-nolora-graph no-record-nolora-graph "
-      "lora-drain-wait-threshold= ds-channel-config-path= ds-heavy-channel-num= "
+      "ds-channel-config-path= ds-heavy-channel-num= "
       "ds-heavy-token-num= ds-heavy-channel-type= ds-sparse-decode-threshold= "
       "offload-num-in-group= "
       "offload-prefetch-step= offload-mode= "
       "hisparse-config|hierarchical-sparse-attention-extra-config= dllm-block-size= "
       "dllm-algorithm-config= dllm-fdfo no-dllm-fdfo elastic-ep-join-rank-offset= "
       "elastic-ep-scale-timeout= http2-max-concurrent-streams= file-storage-path= sidecar-args= "
-      "smg-http-sidecar-port|grpc-http-sidecar-port= max-host-loras= max-device-loras= "
-      "device-lora-eviction-policy= watermark-algorithm= watermark-config= "
+      "smg-http-sidecar-port|grpc-http-sidecar-port= "
+      "watermark-algorithm= watermark-config= "
       "return-aux-hidden-state-layer-ids+ sampling-mask-max-tokens= "
       "prefill-kv-cache-dequant-dtype= enable-w4a4-mxfp4-megamoe moe-ascend-ops-config= "
       "elastic-ep-retiree-lifecycle= elastic-ep-reuse-cuda-graph paged-experts-num-resident= "
@@ -300,7 +296,6 @@ void declare_refused_flags(FlagTable& flags) {
       "there is one loader, for plain safetensors");
   flags.refuse("tokenizer-mode=auto,slow model-config-parser=auto,hf",
                "Mistral's own tokenizer and configuration files are not read");
-  flags.refuse("enable-lora lora-paths*", "LoRA adapters are not supported");
   flags.refuse(
       "is-embedding enable-multimodal enable-llama4-multimodal encoder-only language-only "
       "encoder-urls+ encoder-register-urls+ dllm-algorithm= multi-item-scoring-delimiter= "

@@ -32,7 +32,7 @@ std::vector<WeightAnswer> WeightRanks::ask(const std::vector<int64_t>& ranks,
   for (const int64_t rank : ranks) {
     leader_->ask(
         rank, bytes, [inbox, rank](std::string answer) { inbox->push({rank, std::move(answer)}); },
-        !std::holds_alternative<CheckWeights>(order));
+        !runs_beside_steps(order));
   }
   std::map<int64_t, std::string> heard;
   while (heard.size() < ranks.size()) {
@@ -71,6 +71,19 @@ void WeightRanks::serve(const WeightSet& weights) {
 
 void WeightRanks::catch_up(const std::vector<int64_t>& joined, const std::stop_token& stop) {
   if (served_.number > 0) ask(joined, LoadWeights{served_, /*must_succeed=*/true}, stop);
+}
+
+std::optional<std::string> WeightRanks::install_again(const api::ServedAdapter& adapter,
+                                                      const std::vector<int64_t>& ranks,
+                                                      const std::stop_token& stop) {
+  return first_problem(
+      ask(ranks, InstallAdapter{adapter.path, adapter.identity, adapter.slot}, stop));
+}
+
+std::optional<std::string> first_problem(const std::vector<WeightAnswer>& answers) {
+  const auto found = std::ranges::find_if(
+      answers, [](const WeightAnswer& answer) { return answer.problem.has_value(); });
+  return found != answers.end() ? found->problem : std::nullopt;
 }
 
 }  // namespace shoal

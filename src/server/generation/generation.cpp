@@ -54,7 +54,8 @@ class Generation final : public http::Reply {
           .group = sequence.group,
           .grammar = std::move(sequence.matcher),
           .bootstrap = std::move(sequence.bootstrap),
-          .sink = [this, index](Output output) { receive(index, std::move(output), false); }});
+          .sink = [this, index](Output output) { receive(index, std::move(output), false); },
+          .adapter = std::move(sequence.adapter)});
       if (follows_twin) {
         submission.text = submissions[index - 1].text;  // Its stops are compiled already.
       } else if (service.tokenizer) {

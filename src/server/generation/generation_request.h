@@ -3,6 +3,7 @@
 #include <set>
 #include <variant>
 
+#include "server/service/adapter_list.h"
 #include "server/service/service.h"
 #include "text/grammar/patterns.h"
 #include "text/output/call_parser.h"
@@ -76,6 +77,7 @@ struct Prompt {
   std::shared_ptr<const OutputSettings> output;  // A batch may share one.
   std::string id;
   std::string cache_salt;
+  std::shared_ptr<const ServedAdapter> adapter;  // Or null.
   std::optional<LogprobParams> logprobs;
   Named<int64_t> scores_from{-1, {}};   // The position after which the prompt is scored, if any.
   std::optional<int64_t> experts_from;  // See Request.

@@ -91,7 +91,10 @@ class Preparer {
     common.id = prompt.id;
     common.request.prompt = shared->tokens;
     common.request.logprobs = shared->logprobs;
-    common.request.cache_salt = prompt.cache_salt;
+    common.adapter = prompt.adapter;
+    // A user's salt is UTF-8, which never has this byte.
+    common.request.cache_salt =
+        (prompt.adapter ? '\xFF' + prompt.adapter->identity : "") + prompt.cache_salt;
     common.request.priority = request_.priority;
     common.text = shared->text_options;
     common.prompt = shared;

@@ -30,6 +30,7 @@ struct SequenceRequest {
   std::optional<Output> sent;
   bool is_aborted = false;
   std::vector<WeightSpan> sent_versions;
+  std::shared_ptr<const AdapterLease> adapter;
 };
 
 // Where a resumed stream stands, apart from its sequences.

@@ -15,6 +15,7 @@ namespace shoal::api {
 
 using http::Json;
 
+class AdapterList;
 class ExpertRecorder;
 class Metrics;
 class RequestLog;
@@ -56,8 +57,9 @@ struct ServiceOptions {
   // Switches every rank, and then gives what went wrong, if anything did. Empty without GPUs.
   std::function<void(bool on, std::function<void(std::string problem)>)> set_profiling;
   WeightControl* weights = nullptr;
-  std::optional<Error> weight_refusal;  // Why no one may call its routes.
-  int64_t experts_per_token = 0;        // Over all layers. 0 unless they are recorded.
+  const AdapterList* adapters = nullptr;  // Null without --enable-lora.
+  std::optional<Error> weight_refusal;    // Why no one may call its routes.
+  int64_t experts_per_token = 0;          // Over all layers. 0 unless they are recorded.
   Json model_info;
   Json server_info;  // Lacks the figures that change.
 };

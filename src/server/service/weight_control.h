@@ -37,6 +37,8 @@ class WeightControl {
   virtual void go_on() = 0;
   virtual void release(MemoryTags tags) = 0;
   virtual void resume(MemoryTags tags) = 0;
+  virtual void load_adapter(const std::string& name, const std::string& path) = 0;
+  virtual void unload_adapter(const std::string& name) = 0;
 };
 
 }  // namespace shoal::api

@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+from lora_adapters import save_adapter
 from mock_hub import REPO, running_hub
-from shoal_process import TINY_CONFIG, Server, run
+from shoal_process import TINY_CONFIG, Server, run, tiny_server
 
 
 def environment(url: str, home: Path) -> dict[str, str]:
@@ -29,3 +31,14 @@ def test_a_plan_fetches_the_file_that_names_a_format(tmp_path: Path) -> None:
     with running_hub(files) as hub:
         result = run("plan", "--model-path", REPO, env=environment(hub.url, tmp_path))
     assert (result.returncode, "NVFP4_AWQ" in result.stderr) == (2, True)
+
+
+def test_an_adapter_comes_from_the_hub(tmp_path: Path) -> None:
+    module, hidden = "model.layers.0.mlp.up_proj", TINY_CONFIG["hidden_size"]
+    shapes = {"A": (8, hidden), "B": (TINY_CONFIG["intermediate_size"], 8)}
+    tensors = {f"{module}.lora_{side}.weight": torch.ones(shape) for side, shape in shapes.items()}
+    save_adapter(tmp_path / "adapter", tensors)
+    with running_hub({file.name: file.read_bytes() for file in tmp_path.glob("adapter/*")}) as hub:
+        env = environment(hub.url, tmp_path / "cache")
+        with tiny_server(tmp_path, "--lora-paths", REPO, env=env) as server:
+            assert server.call("/v1/models")["data"][1]["id"] == REPO

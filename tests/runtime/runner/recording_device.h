@@ -55,7 +55,10 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
   void watch(const AddNgrams& op) { record(op, op.residual, op.keys, op.value); }
   void watch(const RmsNorm& op) { record(op, op.values, op.gain, op.epsilon); }
   void watch(const Linear& op) { record(op, op.in, op.weight, op.bias, op.out); }
-  void watch(const FeedForward& op) { record(op, op.in, op.weights, op.out); }
+  void watch(const FeedForward& op) { record(op, op.in, op.weights, op.out, op.taps.addends); }
+  void watch(const AddLowRank& op) {
+    record(op, op.in, op.adapters, op.parts[0].up, op.out, op.slots, op.in_rows);
+  }
   void watch(const GatherRows& op) { record(op, op.in, op.indices, op.out); }
   void watch(const MlaStore& op) {
     record(op, op.tokens, op.query, op.compressed, op.gain, op.epsilon, op.rope, op.cache);
@@ -99,7 +102,7 @@ class RecordingDevice final : public ForwardingDevice<RecordingDevice> {
     routed_slots.insert(op.slots.data, op.slots.data + op.slots.elements());
   }
   void watch(const RunExperts& op) {
-    record(op, op.in, op.slots, op.weights, op.first_slot, op.out, op.in_rows);
+    record(op, op.in, op.slots, op.weights, op.first_slot, op.out, op.in_rows, op.taps.addends);
   }
   void watch(const Combine& op) { record(op, op.rows, op.slots, op.weights, op.shared, op.out); }
   void watch(const Sample& op) {

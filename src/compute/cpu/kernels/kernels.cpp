@@ -7,6 +7,7 @@
 #include "compute/cpu/kernels/amx_gemm-inl.h"
 #include "compute/cpu/kernels/elementwise-inl.h"
 #include "compute/cpu/kernels/gemm-inl.h"
+#include "compute/cpu/kernels/low_rank-inl.h"
 #include "compute/cpu/kernels/panels-inl.h"
 #include "compute/cpu/kernels/recurrent-inl.h"
 #include "compute/cpu/kernels/softmax-inl.h"
@@ -36,6 +37,7 @@ Kernels kernels(std::string_view instruction_set) {
           .normed_dot = normed_dot,
           .glu = glu,
           .gate = gate,
+          .add_low_rank = add_low_rank,
           .convolve = convolve,
           .bounded_decays = bounded_decays,
           .extend_block = extend_block,

@@ -93,6 +93,11 @@ struct DeltaToken {
   float* out;
 };
 
+struct LowRankRow {
+  const float* in = nullptr;
+  float* out = nullptr;
+};
+
 // Counts are in elements, and no kernel reads or writes past them.
 struct Kernels {
   std::string_view instruction_set;
@@ -133,6 +138,10 @@ struct Kernels {
   void (*glu)(const float* gate, const float* up, Glu glu, int64_t count, float* out);
   // values *= function(gates)
   void (*gate)(const float* gates, GateFunction function, int64_t count, float* values);
+
+  // For each row, out += transpose(up) * (down * in).
+  void (*add_low_rank)(std::span<const LowRankRow> rows, View<const BF16, 2> down,
+                       View<const BF16, 2> up);
 
   // One token of ShortConv, from its inputs, the oldest first.
   void (*convolve)(std::span<const float* const, kConvTaps> inputs, View<const float, 2> weight,

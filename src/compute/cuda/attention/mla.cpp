@@ -6,6 +6,7 @@
 #include "compute/cuda/attention/attention.h"
 #include "compute/cuda/gemm/gemm.h"
 #include "compute/cuda/packed_weights.h"
+#include "compute/cuda/rows/rows.h"
 #include "compute/cuda/sm90/attention/tiling.h"
 #include "compute/cuda/sm90/gemm/choice.h"
 
@@ -116,6 +117,17 @@ void run_mla_prefill(Queue& queue, const MlaPrefill& op, const AttentionScratch&
                      .weights = packed(op.weights).expand.view,
                      .first_row = first * kHeadRows,
                      .out = expanded});
+    if (op.adapters.data != nullptr) {
+      LowRank part = op.adapted;
+      part.up = part.up.slice(3, first * kHeadRows, heads * kHeadRows);
+      launch_add_low_rank(queue,
+                          {.in = entries.slice(2, 0, kMlaLatent),
+                           .adapters = {op.adapters.data, Extents<2>{{op.length, 1}, {0, 1}}},
+                           .parts = {part},
+                           .part_count = 1,
+                           .out = expanded,
+                           .in_rows = slots});
+    }
     if (library != nullptr) {
       library->run({op.query.slice(1, first, heads).as<BF16>(),
                     {expanded.as<BF16>().data, {op.length, heads, kHeadRows}},

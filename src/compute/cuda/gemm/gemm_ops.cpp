@@ -5,6 +5,7 @@
 #include "compute/cuda/gemm/gemm.h"
 #include "compute/cuda/moe/moe.h"
 #include "compute/cuda/packed_weights.h"
+#include "compute/cuda/rows/rows.h"
 #include "compute/cuda/sm90/gemm/choice.h"
 
 namespace shoal::cuda {
@@ -69,9 +70,27 @@ struct FfnGemms {
     }
   }
 
-  void run(Queue& queue, const ConstActivations<2>& in, const RoundedRows& rounded) const {
-    multiply(queue, gate_up, in, rounded, quantized);
+  void run(Queue& queue, const ConstActivations<2>& in, const RoundedRows& rounded,
+           const FfnTaps& taps, int64_t rows_each) const {
+    if (taps.exist()) {
+      activate_apart(queue, in, rounded,
+                     {taps, activated.as<BF16>(), down.out_rows, gate_up.live_rows, rows_each});
+    } else {
+      multiply(queue, gate_up, in, rounded, quantized);
+    }
     multiply(queue, down, activated, gate_up.rounded, nullptr);
+  }
+
+  // Adapters add to the gate and up before they are joined, so the GEMM cannot do that.
+  void activate_apart(Queue& queue, const ConstActivations<2>& in, const RoundedRows& rounded,
+                      const TappedGlu& join) const {
+    Gemm plain = gate_up;
+    plain.gated = false;
+    plain.rounded = {};
+    plain.out = one_head(join.taps.spare);
+    multiply(queue, plain, in, rounded, quantized);
+    launch_tapped_glu(queue, join, gate_up.glu);
+    if (gate_up.rounded.exist()) launch_quantize(queue, join.out, join.live_rows, gate_up.rounded);
   }
 
   std::byte* quantized;
@@ -100,7 +119,7 @@ void run_expert_pass(Queue& queue, const RunExperts& op, const MoeWorkload& rout
   const FfnScratch layout(shape, rows, top_k, op.in.data == nullptr);
   FfnGemms ffn(packed(op.weights), queue.scratch(layout), layout,
                {op.out.data, DType::kBF16, {rows * top_k, shape.hidden}});
-  if (rows == 1 && !dispatched && top_k <= kMaxTopK) {
+  if (rows == 1 && !dispatched && top_k <= kMaxTopK && !op.taps.exist()) {
     ffn.gate_up.cut = choose_cut(gate_up_size(1, shape, top_k, !queue.deterministic),
                                  queue.usable_multiprocessors());
     ffn.down.cut = {kSmallTile};
@@ -116,7 +135,7 @@ void run_expert_pass(Queue& queue, const RunExperts& op, const MoeWorkload& rout
                           queue.usable_multiprocessors());
     group_pairs(queue, op, layout, ffn);
   }
-  ffn.run(queue, op.in, op.rounded);
+  ffn.run(queue, op.in, op.rounded, op.taps, top_k);
 }
 
 }  // namespace
@@ -163,7 +182,8 @@ void run_feed_forward(Queue& queue, const FeedForward& op, deep::DeepGemmOps* li
     FfnGemms ffn(packed(op.weights), queue.scratch(layout), layout, op.out.rows(first, rows));
     cut_dense(queue, ffn.gate_up);
     cut_dense(queue, ffn.down);
-    ffn.run(queue, op.in.rows(first, rows), op.rounded.rows(first, rows));
+    ffn.run(queue, op.in.rows(first, rows), op.rounded.rows(first, rows),
+            op.taps.of_tokens(first, rows, 1), 1);
   });
 }
 
@@ -176,6 +196,7 @@ void run_experts(Queue& queue, const RunExperts& op, const MoeWorkload& routing,
     RunExperts part = op;
     part.slots = op.slots.rows(first, rows);
     part.out = op.out.rows(first, rows);
+    part.taps = op.taps.of_tokens(first, rows, op.slots.shape[1]);
     if (shares_rows) {
       part.in_rows = op.in_rows.rows(first, rows);
       part.routed_tokens = ceil_div(op.routed_tokens * rows, op.slots.shape[0]);

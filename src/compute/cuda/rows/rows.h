@@ -22,6 +22,17 @@ void launch_gate(Queue& queue, const Gate& op, const RoundedRows& rounded);
 void launch_merge_rows(Queue& queue, const MergeRows& op);
 void launch_qk_squares(Queue& queue, const QkSquares& op);
 void launch_qk_norm(Queue& queue, const QkNorm& op);
+void launch_add_low_rank(Queue& queue, const AddLowRank& op);
+
+// Joins the gate's and up's outputs, which are in taps.spare, with the taps' addends.
+struct TappedGlu {
+  FfnTaps taps;
+  View<BF16, 2> out;                // [rows, width]
+  const int32_t* places = nullptr;  // Each row's in the other taps, if that is not its own.
+  const int32_t* live_rows = nullptr;
+  int64_t rows_each = 1;  // For a token.
+};
+void launch_tapped_glu(Queue& queue, const TappedGlu& op, const Glu& glu);
 // out[i] = in[indices[i]], or in[i] if `indices` is null.
 void launch_copy_rows(Queue& queue, View<const BF16, 3> in, const int32_t* indices,
                       View<BF16, 3> out);

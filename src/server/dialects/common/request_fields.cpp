@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "server/dialects/common/adapter_fields.h"
 #include "server/dialects/common/bootstrap_fields.h"
 #include "server/dialects/common/constraint_fields.h"
 #include "server/dialects/common/unread_fields.h"
@@ -117,15 +118,10 @@ void read_routed_experts(const Service& service, const Field& body, std::vector<
   if (service.options.experts_per_token == 0) {
     throw body["return_routed_experts"].error("needs a server with --enable-return-routed-experts");
   }
-  const auto of_prompt = [&](const char* key, int64_t prompt) {
-    Field field = body[key];
-    if (!field.is_list()) return field;
-    if (field.length(kMaxSequences) == std::ssize(prompts)) return field.item(prompt);
-    throw field.must_be(fmt::format("one value, or a list of {}", prompts.size()));
-  };
   for (int64_t i = 0; i < std::ssize(prompts); ++i) {
-    if (of_prompt("return_routed_experts", i).flag(false))
-      prompts[i].experts_from = of_prompt("routed_experts_start_len", i).integer(0, INT32_MAX, 0);
+    if (of_prompt(body["return_routed_experts"], i, prompts).flag(false))
+      prompts[i].experts_from =
+          of_prompt(body["routed_experts_start_len"], i, prompts).integer(0, INT32_MAX, 0);
   }
 }
 
@@ -144,6 +140,12 @@ ParsedRequest begin_request(const Service& service, const Field& body, Endpoint 
   return parsed;
 }
 
+Field of_prompt(const Field& field, int64_t prompt, const std::vector<Prompt>& prompts) {
+  if (!field.is_list()) return field;
+  if (field.length(kMaxSequences) == std::ssize(prompts)) return field.item(prompt);
+  throw field.must_be(fmt::format("one value, or a list of {}", prompts.size()));
+}
+
 void end_request(const Service& service, const Field& body, GenerationRequest& request) {
   int64_t choices = 0;
   for (const Prompt& prompt : request.prompts) {
@@ -154,6 +156,7 @@ void end_request(const Service& service, const Field& body, GenerationRequest& r
         fmt::format("times the number of prompts is over the limit of {}", kMaxSequences));
   }
   read_routed_experts(service, body, request.prompts);
+  read_adapters(service, body, request.prompts);
   request.bootstrap = read_bootstrap_fields(service, body, choices);
 }
 

@@ -41,6 +41,9 @@ std::shared_ptr<OutputSettings> read_agent_output(const Service& service, const 
 
 // A short string, such as an id.
 std::string read_label(const Field& field, const std::string& fallback);
+// For a field that has one value for all prompts, or a list with one for each.
+Field of_prompt(const Field& field, int64_t prompt, const std::vector<Prompt>& prompts);
+
 std::string read_cache_salt(const Field& salt, const Field& extra_key);
 int64_t max_top_logprobs(const Service& service);
 

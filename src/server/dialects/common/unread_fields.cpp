@@ -43,7 +43,7 @@ constexpr std::string_view kSampling =
 constexpr Refusal kRefusals[] = {
     // Features that are not built.
     {kAll,
-     "lora_path lora_id input_embeds positional_embed_overrides custom_logit_processor "
+     "lora_id input_embeds positional_embed_overrides custom_logit_processor "
      "session_params suffix task decision_layout multi_item_delimiter_indices "
      "token_indices_to_pool token_ids_logprob_rows background beam_width moderation",
      kNotBuilt},
