@@ -1,14 +1,14 @@
 #include "base/sha256.h"
 
-#include <openssl/sha.h>
+#include "base/hasher.h"
 
 namespace shoal {
 
 std::string sha256(std::string_view bytes) {
-  std::string digest(SHA256_DIGEST_LENGTH, 0);
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
-         reinterpret_cast<unsigned char*>(digest.data()));
-  return digest;
+  Hasher hasher;
+  hasher.add(std::as_bytes(std::span(bytes)));
+  const std::vector<unsigned char> digest = hasher.finish();
+  return {digest.begin(), digest.end()};
 }
 
 }  // namespace shoal
