@@ -31,6 +31,8 @@ void put_arithmetic(wire::Writer& out, const MemoryPlan& plan, const std::string
   const Layout& layout = plan.layout;
   out.put(std::vector{layout.attention_tp, layout.attention_cp, layout.dense_tp, layout.expert_tp});
   out.put(layout.exchange == ExpertExchange::kGather ? layout.expert_groups : 1);
+  // A GPU rounds a tapped FFN's inner values, also in the rows that have no adapter.
+  if (back_end == "cuda") out.put(plan.adapters.targets);
   const std::string description = device.description();
   if (plan.split.offloads()) {
     out.put(description);
